@@ -1,0 +1,50 @@
+//! The admin port: `/metrics`, `/healthz` and `/readyz`.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use axum::{
+    Router,
+    extract::State,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use http::{StatusCode, header::CONTENT_TYPE};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio::net::TcpListener;
+
+use super::Shell;
+
+/// Binds the port now, so that a clash stops the start, and returns the server.
+pub(super) async fn bind(address: SocketAddr, shell: Shell) -> anyhow::Result<impl Future<Output = ()> + use<>> {
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}; choose another with --admin-addr"))?;
+    let routes = Router::new()
+        // Liveness depends on nothing outside: a restart does not mend an apiserver.
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readyz))
+        .route("/metrics", get(metrics))
+        .with_state(shell);
+    Ok(async move {
+        if let Err(error) = axum::serve(listener, routes).await {
+            tracing::error!(%error, "the admin port stopped");
+        }
+    })
+}
+
+async fn readyz(State(shell): State<Shell>) -> (StatusCode, String) {
+    match shell.0.health.failing().as_slice() {
+        [] => (StatusCode::OK, "ok\n".to_owned()),
+        parts => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for: {}\n", parts.join(", "))),
+    }
+}
+
+async fn metrics(State(shell): State<Shell>) -> Response {
+    shell.0.metrics.leader.set(shell.is_leader().into());
+    shell.0.metrics.ready.set(shell.is_ready().into());
+    match TextEncoder::new().encode_to_string(&shell.registry().gather()) {
+        Ok(text) => ([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}

@@ -1,0 +1,126 @@
+//! The Kubernetes client: a deadline on every call, no hidden retries, and no write without the Lease.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use http::{Method, Request, Response};
+use kube::{
+    Client, Config,
+    client::Body,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use prometheus::IntCounterVec;
+use tower::BoxError;
+
+use super::{ClusterArgs, lease::Leadership};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A client for the cluster that `args` name, whose calls have a deadline and are tried once.
+pub async fn connect(args: &ClusterArgs) -> anyhow::Result<Client> {
+    let options = KubeConfigOptions { context: args.context.clone(), ..KubeConfigOptions::default() };
+    let mut config = match (&args.kubeconfig, &args.context) {
+        (Some(path), _) => {
+            let file = Kubeconfig::read_from(path).with_context(|| format!("cannot read {}", path.display()))?;
+            Config::from_custom_kubeconfig(file, &options).await.context("cannot use the kubeconfig")?
+        }
+        (None, Some(_)) => Config::from_kubeconfig(&options).await.context("cannot use the kubeconfig")?,
+        (None, None) => Config::infer().await.context("found no cluster: set KUBECONFIG or pass --kubeconfig")?,
+    };
+    // kube would repeat a write for minutes, long after the decision behind it went stale.
+    config.default_retry = false;
+    let client = Client::try_from(config).context("cannot set up the Kubernetes client")?;
+    Ok(intercept(client, |client, request| within(CALL_DEADLINE, client, request)))
+}
+
+/// The deadline covers the whole reply, except for a watch, whose body is meant to last.
+async fn within(deadline: Duration, client: Client, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+    let streams = is_watch(&request);
+    let call = async {
+        let response = client.send(request).await?;
+        if streams {
+            return Ok(response);
+        }
+        let (head, body) = response.into_parts();
+        Ok(Response::from_parts(head, body.collect_bytes().await?.into()))
+    };
+    let late = |_| format!("the apiserver did not answer within {}", crate::duration::format(deadline));
+    tokio::time::timeout(deadline, call).await.map_err(late)?
+}
+
+/// Counts requests, and refuses writes unless `leadership` is certain at the moment of sending.
+pub(super) fn gated(client: Client, leadership: Leadership, requests: IntCounterVec) -> Client {
+    intercept(client, move |client, request| {
+        let (leadership, requests) = (leadership.clone(), requests.clone());
+        async move {
+            let method = request.method().clone();
+            if method != Method::GET && !leadership.is_certain() {
+                return Err("not writing: this replica does not hold the Lease".into());
+            }
+            let verb = if is_watch(&request) { "WATCH" } else { method.as_str() };
+            let result = client.send(request).await;
+            let code = result.as_ref().ok().map(Response::status);
+            requests.with_label_values(&[verb, code.as_ref().map_or("none", |code| code.as_str())]).inc();
+            Ok(result?)
+        }
+    })
+}
+
+/// A client whose every request goes through `handle`, which gets the inner client to send it with.
+pub(super) fn intercept<F>(inner: Client, handle: impl Fn(Client, Request<Body>) -> F + Send + 'static) -> Client
+where
+    F: Future<Output = Result<Response<Body>, BoxError>> + Send + 'static,
+{
+    let namespace = inner.default_namespace().to_owned();
+    Client::new(tower::service_fn(move |request| handle(inner.clone(), request)), namespace)
+}
+
+pub(super) fn is_watch(request: &Request<Body>) -> bool {
+    request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus::Opts;
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    use super::*;
+
+    /// A server that sends the head of a reply and never its body.
+    async fn stalling_server() -> Client {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            loop {
+                let (mut socket, _) = listener.accept().await.unwrap();
+                tokio::spawn(async move {
+                    socket.readable().await.unwrap();
+                    socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n").await.unwrap();
+                    std::future::pending::<()>().await;
+                });
+            }
+        });
+        Client::try_from(Config::new(url.parse().unwrap())).unwrap()
+    }
+
+    fn request(method: Method, uri: &str) -> Request<Body> {
+        Request::builder().method(method).uri(uri).body(Body::empty()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn the_deadline_covers_the_body_unless_it_is_a_watch() {
+        let client = stalling_server().await;
+        let stalled = within(Duration::from_millis(50), client.clone(), request(Method::GET, "/api")).await;
+        assert_eq!(stalled.unwrap_err().to_string(), "the apiserver did not answer within 50ms");
+        assert!(within(CALL_DEADLINE, client, request(Method::GET, "/api?&watch=true")).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_replica_without_the_lease_reads_but_does_not_write() {
+        let requests = IntCounterVec::new(Opts::new("requests", "help"), &["method", "code"]).unwrap();
+        let client = gated(stalling_server().await, Leadership::new(true), requests);
+        assert!(client.send(request(Method::GET, "/api")).await.is_ok());
+        let refusal = client.send(request(Method::PATCH, "/api")).await.unwrap_err();
+        assert!(refusal.to_string().contains("does not hold the Lease"), "{refusal}");
+    }
+}
