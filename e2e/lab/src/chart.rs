@@ -1,0 +1,91 @@
+//! Our Helm charts, as the real `helm` renders them.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{Stage, output, programs, until, workspace};
+
+const RBAC: &str = "rbac.authorization.k8s.io/v1";
+
+/// The folder of a chart.
+pub fn dir(name: &str) -> PathBuf {
+    workspace::root().join("charts").join(name)
+}
+
+async fn helm(stage: &Stage) -> Result<Command> {
+    stage.cluster().command(programs::path("helm").await?, stage.namespace())
+}
+
+/// Renders a chart as a release that is named after the stage's namespace and lives in it.
+pub async fn render_text(stage: &Stage, name: &str, values: &Value) -> Result<String> {
+    let mut helm = helm(stage).await?;
+    let namespace = stage.namespace();
+    helm.args(["template", namespace]).arg(dir(name)).args(["--namespace", namespace, "--values=-"]);
+    output(helm, &values.to_string()).await
+}
+
+/// The objects of [`render_text`].
+pub async fn render(stage: &Stage, name: &str, values: &Value) -> Result<Vec<Value>> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&render_text(stage, name, values).await?)?;
+    Ok(documents.into_iter().filter(Value::is_object).collect())
+}
+
+/// Checks a chart with `helm lint`, and its objects with a strict dry run on the server.
+pub async fn verify(stage: &Stage, name: &str, values: &Value) -> Result<()> {
+    let mut lint = helm(stage).await?;
+    lint.args(["lint", "--strict", "--values"]).arg(stage.write("values.json", values.to_string())?).arg(dir(name));
+    output(lint, "").await?;
+    let manifests = render_text(stage, name, values).await?;
+    let dry_run = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"];
+    stage.kubectl(&dry_run, &manifests).await.map(drop)
+}
+
+/// Installs the CRDs, service accounts and RBAC among rendered objects, and waits until the rights are in force.
+pub async fn install_rights(stage: &Stage, objects: &[Value]) -> Result<()> {
+    let cluster = stage.cluster();
+    for object in objects {
+        let namespace = object["metadata"]["namespace"].as_str().unwrap_or(stage.namespace());
+        let plural = format!("{}s", object["kind"].as_str().unwrap_or_default().to_lowercase());
+        let collection = match plural.as_str() {
+            "customresourcedefinitions" => {
+                cluster.install_crd(object).await?;
+                continue;
+            }
+            "serviceaccounts" => cluster.objects_in(namespace, "v1/serviceaccounts"),
+            "roles" | "rolebindings" => cluster.objects_in(namespace, &format!("{RBAC}/{plural}")),
+            "clusterroles" | "clusterrolebindings" => cluster.objects(&format!("{RBAC}/{plural}")),
+            _ => continue,
+        };
+        collection.apply(object).await?;
+    }
+    for binding in objects.iter().filter(|object| object.get("roleRef").is_some()) {
+        let Some(review) = first_right(binding, objects) else { continue };
+        let reviews = cluster.objects("authorization.k8s.io/v1/subjectaccessreviews");
+        until("the chart's rights", async || {
+            ensure!(reviews.create(&review).await?["status"]["allowed"] == true, "not allowed: {review}");
+            Ok(())
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// An access review for one right that a binding grants.
+fn first_right(binding: &Value, objects: &[Value]) -> Option<Value> {
+    let (role, account) = (&binding["roleRef"], &binding["subjects"][0]);
+    let is_role = |object: &&Value| object["kind"] == role["kind"] && object["metadata"]["name"] == role["name"];
+    let rule = objects.iter().find(is_role)?["rules"].as_array()?.iter().find(|rule| rule["resources"].is_array())?;
+    let user = format!("system:serviceaccount:{}:{}", account["namespace"].as_str()?, account["name"].as_str()?);
+    Some(json!({"spec": {"user": user, "resourceAttributes": {
+        "namespace": binding["metadata"]["namespace"], "group": rule["apiGroups"][0], "resource": rule["resources"][0],
+        "verb": rule["verbs"][0], "name": rule["resourceNames"][0],
+    }}}))
+}
+
+/// The pod spec of the first rendered workload of this kind.
+pub fn pod_spec<'a>(objects: &'a [Value], kind: &str) -> Result<&'a Value> {
+    let workload = objects.iter().find(|object| object["kind"] == kind);
+    Ok(&workload.with_context(|| format!("the chart has no {kind}"))?["spec"]["template"]["spec"])
+}

@@ -1,0 +1,70 @@
+//! What the controllers asked of the apiserver, by its own account.
+
+use std::path::Path;
+
+use anyhow::Result;
+use fs_err as fs;
+use serde_json::{Value, json};
+
+/// Only service accounts are audited, and only controllers under test use those.
+pub(super) fn policy() -> Value {
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived", "ResponseStarted"],
+        "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}, {"level": "None"}],
+    })
+}
+
+/// One finished request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Request {
+    /// `get`, `list`, `watch`, `create`, `update`, `patch` or `delete`.
+    pub verb: String,
+    /// The plural of its kind; empty for discovery.
+    pub resource: String,
+    /// Its path and query.
+    pub uri: String,
+    /// The HTTP status of the answer.
+    pub code: u64,
+    /// Whether RBAC refused it.
+    pub forbidden: bool,
+}
+
+impl Request {
+    /// Whether it could change anything.
+    pub fn is_write(&self) -> bool {
+        !["get", "list", "watch"].contains(&self.verb.as_str())
+    }
+
+    /// Whether it is a watch or concerns a Lease: the upkeep that goes on while nothing happens.
+    pub fn is_upkeep(&self) -> bool {
+        self.verb == "watch" || self.resource == "leases"
+    }
+}
+
+/// The requests of the service accounts of `namespace`, from every audit log in `dir`.
+pub(super) fn read(dir: &Path, namespace: &str) -> Result<Vec<Request>> {
+    let user = format!("\"username\":\"system:serviceaccount:{namespace}:");
+    let mut requests = Vec::new();
+    for file in fs::read_dir(dir)? {
+        let path = file?.path();
+        if path.extension().is_none_or(|extension| extension != "jsonl") {
+            continue;
+        }
+        let log = fs::read_to_string(path)?;
+        // The last line may be half written.
+        for line in log.split_inclusive('\n').filter(|line| line.ends_with('\n') && line.contains(&user)) {
+            let entry: Value = serde_json::from_str(line)?;
+            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            requests.push(Request {
+                verb: text(&entry["verb"]),
+                resource: text(&entry["objectRef"]["resource"]),
+                uri: text(&entry["requestURI"]),
+                code: entry["responseStatus"]["code"].as_u64().unwrap_or_default(),
+                forbidden: entry["annotations"]["authorization.k8s.io/decision"] == "forbid",
+            });
+        }
+    }
+    Ok(requests)
+}

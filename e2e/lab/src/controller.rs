@@ -1,0 +1,206 @@
+//! Runs one of our binaries as its chart would: under the chart's service account, with only the chart's rights.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use handover_common::lock;
+use serde_json::{Value, json};
+
+use crate::{
+    Process, Stage, chart, free_port,
+    route::Upstream,
+    workspace::{self, Profile},
+};
+
+/// How to start a controller. By default it is `NAME run`, confined to the stage's namespace.
+#[derive(Clone)]
+#[must_use]
+pub struct Launch {
+    stage: Stage,
+    name: String,
+    values: Value,
+    workload: &'static str,
+    command: Option<Vec<String>>,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+    profile: Profile,
+}
+
+impl Launch {
+    pub(crate) fn new(stage: &Stage, name: &str) -> Self {
+        Self {
+            stage: stage.clone(),
+            name: name.to_owned(),
+            // Without election, a killed controller's successor need not wait for the Lease.
+            values: json!({"namespaces": [stage.namespace()], "leaderElection": {"enabled": false}}),
+            workload: "Deployment",
+            command: None,
+            args: Vec::new(),
+            env: Vec::new(),
+            profile: Profile::Debug,
+        }
+    }
+
+    /// Sets a top-level chart value. The rights and the arguments both come from the rendered chart.
+    pub fn value(mut self, key: &str, value: Value) -> Self {
+        self.values[key] = value;
+        self
+    }
+
+    /// Leaves a top-level chart value at the chart's default.
+    pub fn default_value(mut self, key: &str) -> Self {
+        self.values.as_object_mut().map(|values| values.remove(key));
+        self
+    }
+
+    /// Works in all namespaces, as a chart with no values does. For scenarios with a cluster of their own.
+    pub fn cluster_wide(self) -> Self {
+        self.default_value("namespaces")
+    }
+
+    /// Takes the account of another kind of workload in the chart, and runs `command` in place of its arguments.
+    pub fn role(mut self, workload: &'static str, command: &[&str]) -> Self {
+        (self.workload, self.command) = (workload, Some(command.iter().map(|&arg| arg.to_owned()).collect()));
+        self
+    }
+
+    /// Adds arguments after the chart's.
+    pub fn args(mut self, args: &[&str]) -> Self {
+        self.args.extend(args.iter().map(|&arg| arg.to_owned()));
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
+        self.env.push((name.to_owned(), value.into()));
+        self
+    }
+
+    /// Runs the optimised build, for benchmarks.
+    pub fn release(mut self) -> Self {
+        self.profile = Profile::Release;
+        self
+    }
+
+    /// Starts it and waits until it is ready.
+    pub async fn start(self) -> Result<Controller> {
+        let controller = self.spawn().await?;
+        controller.ready().await?;
+        Ok(controller)
+    }
+
+    /// Starts it without waiting.
+    pub async fn spawn(self) -> Result<Controller> {
+        let stage = &self.stage;
+        let binary = workspace::binary(&self.name, self.profile).await?;
+        let objects = chart::render(stage, &self.name, &self.values).await?;
+        chart::install_rights(stage, &objects).await?;
+        let pod = chart::pod_spec(&objects, self.workload)?;
+        let account = pod["serviceAccountName"].as_str().context("the chart's pods have no service account")?;
+        let mut args = match self.command {
+            Some(command) => command,
+            None => serde_json::from_value(pod["containers"][0]["args"].clone()).context("the chart gives no args")?,
+        };
+        args.extend(self.args);
+        let mut env: Vec<(String, String)> = (pod["containers"][0]["env"].as_array().into_iter().flatten())
+            .filter_map(|entry| Some((entry["name"].as_str()?.to_owned(), entry["value"].as_str()?.to_owned())))
+            .collect();
+        env.extend(self.env);
+
+        let port = free_port()?;
+        let request = json!({"spec": {"expirationSeconds": 7 * 86_400}});
+        let issued = stage.objects("v1/serviceaccounts").post(&format!("{account}/token"), &request).await?;
+        let token = issued["status"]["token"].as_str().context("no token was issued")?;
+        let server = stage.route(Upstream::ApiServer(stage.cluster().address)).await?;
+        let kubeconfig = stage.cluster().credentials.kubeconfig(server, token, stage.namespace());
+        let name = format!("{}-{port}", self.name);
+        let kubeconfig = stage.write(&format!("{name}.kubeconfig"), kubeconfig.to_string())?;
+        let recipe = Recipe { name, binary, args, env, kubeconfig, port };
+        let http = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(30)).build()?;
+        let process = Mutex::new(recipe.start(stage)?);
+        let controller = Controller(Arc::new(Parts { recipe, process, http }));
+        stage.enlist(&controller);
+        Ok(controller)
+    }
+}
+
+struct Recipe {
+    name: String,
+    binary: PathBuf,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+    kubeconfig: PathBuf,
+    port: u16,
+}
+
+impl Recipe {
+    fn start(&self, stage: &Stage) -> Result<Arc<Process>> {
+        let sandbox = &stage.cluster().sandbox;
+        let mut command = sandbox.command(&self.binary);
+        command.args(&self.args).env("KUBECONFIG", &self.kubeconfig);
+        command.env("HANDOVER_ADMIN_ADDR", format!("127.0.0.1:{}", self.port)).envs(self.env.iter().cloned());
+        Ok(Arc::new(sandbox.start(&self.name, &mut command)?))
+    }
+}
+
+/// A controller's process. It runs until its scenario ends.
+#[derive(Clone)]
+pub struct Controller(Arc<Parts>);
+
+struct Parts {
+    recipe: Recipe,
+    process: Mutex<Arc<Process>>,
+    http: reqwest::Client,
+}
+
+impl Controller {
+    /// The current process: to kill, signal, measure or read its log.
+    pub fn process(&self) -> Arc<Process> {
+        lock(&self.0.process).clone()
+    }
+
+    /// Kills it, if it still runs, starts it again and waits until it is ready.
+    pub async fn restart(&self, stage: &Stage) -> Result<()> {
+        self.process().kill();
+        *lock(&self.0.process) = self.0.recipe.start(stage)?;
+        self.ready().await
+    }
+
+    /// The address of its admin port.
+    pub fn admin_url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.0.recipe.port)
+    }
+
+    /// Reads a path of its admin port. Any status but 200 is an error that quotes the body.
+    pub async fn get(&self, path: &str) -> Result<String> {
+        let response = self.0.http.get(self.admin_url() + path).send().await?;
+        let (status, body) = (response.status(), response.text().await?);
+        ensure!(status.is_success(), "{path} answered {status}: {body}");
+        Ok(body)
+    }
+
+    /// Waits until `/readyz` passes.
+    pub async fn ready(&self) -> Result<()> {
+        self.process().ready(async || self.get("/readyz").await.map(drop)).await
+    }
+
+    /// The sum of a metric over the series that have all of `labels`, or `None` if there is no such series.
+    pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Result<Option<f64>> {
+        Ok(sum(&self.get("/metrics").await?, name, labels))
+    }
+}
+
+fn sum(exposition: &str, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
+    let has = |series: &str, (label, value): &(&str, &str)| {
+        ["{", ","].iter().any(|before| series.contains(&format!("{before}{label}=\"{value}\"")))
+    };
+    (exposition.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' ')))
+        .filter(|(series, _)| series.is_empty() || series.starts_with('{'))
+        .filter(|(series, _)| labels.iter().all(|label| has(series, label)))
+        .filter_map(|(_, value)| value.parse::<f64>().ok())
+        .reduce(|a, b| a + b)
+}

@@ -1,0 +1,104 @@
+//! Runs scenarios as tests, or one as the demo.
+
+use std::{
+    process::ExitCode,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use anyhow::Result;
+use handover_common::{output::exit, process};
+use libtest_mimic::{Arguments, Trial};
+use tokio::{runtime::Runtime, sync::OnceCell};
+
+use crate::{Cluster, Scenario, Stage, programs, route::Direct};
+
+/// Scenarios mostly wait, so more of them run at once than there are cores.
+const SIDE_BY_SIDE: usize = 6;
+
+/// The last line of a demo that stays up. `cargo xtask demo` knows it too.
+const KEPT: &str = "Press Ctrl-C to stop it all.";
+
+/// Runs `main` on a runtime, and turns its error into a message and an exit code.
+pub fn main(main: impl Future<Output = Result<()>>) -> ExitCode {
+    process::install_tls_provider();
+    exit(Runtime::new().map_err(Into::into).and_then(|runtime| runtime.block_on(main)))
+}
+
+/// The `main` of a test target. It takes the usual filters and flags of `cargo test`.
+pub fn test(scenarios: Vec<Scenario>) -> ExitCode {
+    process::install_tls_provider();
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(SIDE_BY_SIDE);
+    let runtime = match Runtime::new() {
+        Ok(runtime) => runtime,
+        Err(error) => return exit(Err(error.into())),
+    };
+    let shared = Arc::new(Shared::default());
+    let trials = scenarios.into_iter().map(|scenario| {
+        let (runtime, shared) = (runtime.handle().clone(), shared.clone());
+        Trial::test(scenario.name, move || {
+            Ok(runtime.block_on(shared.test(&scenario)).map_err(|e| format!("{e:#}"))?)
+        })
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
+
+#[derive(Default)]
+struct Shared {
+    cluster: OnceCell<Arc<Cluster>>,
+    stages: AtomicUsize,
+}
+
+impl Shared {
+    async fn cluster_for(&self, scenario: &Scenario) -> Result<Arc<Cluster>> {
+        match &scenario.founder {
+            Some(found) => found().await.map(Arc::new),
+            None => self.cluster.get_or_try_init(async || Cluster::start().await.map(Arc::new)).await.cloned(),
+        }
+    }
+
+    async fn test(&self, scenario: &Scenario) -> Result<()> {
+        let namespace = format!("stage-{}", self.stages.fetch_add(1, Ordering::Relaxed));
+        let stage = Stage::new(self.cluster_for(scenario).await?, &namespace, Arc::new(Direct), false).await?;
+        let result = scenario.play(&stage).await;
+        stage.strike();
+        result
+    }
+}
+
+/// The flags of a demo.
+#[derive(Debug, clap::Args)]
+pub struct DemoArgs {
+    /// Leave everything running, until Ctrl-C.
+    #[arg(long)]
+    pub keep: bool,
+}
+
+/// Plays one scenario aloud, on a cluster of its own.
+pub async fn demo(title: &str, scenario: Scenario, args: &DemoArgs) -> Result<()> {
+    println!("\n{title}\n  Starting a real control plane on loopback. Pods are played by a stand-in for the kubelet.");
+    let cluster = Shared::default().cluster_for(&scenario).await?;
+    let stage = Stage::new(cluster, "demo", Arc::new(Direct), true).await?;
+    scenario.play(&stage).await?;
+    println!("  Every step above was checked, and the safety rule held throughout.");
+    if args.keep {
+        let stop = process::termination()?;
+        let kubectl = programs::path("kubectl").await?;
+        println!("\nIn another terminal:");
+        println!("  export KUBECONFIG={}", stage.cluster().admin_kubeconfig(stage.namespace())?.display());
+        println!("  export PATH={}:$PATH", kubectl.parent().unwrap_or(&kubectl).display());
+        stage.suggestions().iter().for_each(|line| println!("  {line}"));
+        println!("{KEPT}");
+        stop.await;
+    }
+    stage.strike();
+    Ok(())
+}
+
+/// A stage on a new cluster, for a benchmark.
+pub async fn bench_stage() -> Result<Stage> {
+    Stage::new(Arc::new(Cluster::start().await?), "bench", Arc::new(Direct), true).await
+}

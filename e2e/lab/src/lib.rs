@@ -1,0 +1,32 @@
+//! A real Kubernetes control plane on loopback, and the harness that runs scenarios on it.
+//!
+//! A [`Scenario`] is a script and a safety rule. It plays on a [`Stage`]: a namespace of a [`Cluster`], in which it
+//! starts the real binary as a [`Controller`] with only its chart's rights. [`harness`] runs scenarios as tests or as
+//! the demo. Every child process belongs to a [`Sandbox`], which ends it however this process ends.
+
+pub mod chart;
+pub mod cluster;
+mod controller;
+pub mod harness;
+pub mod keystone;
+pub mod kubelet;
+mod objects;
+pub mod pki;
+pub mod programs;
+pub mod registry;
+pub mod route;
+mod sandbox;
+mod scenario;
+mod stage;
+mod wait;
+pub mod workspace;
+
+pub use self::{
+    cluster::Cluster,
+    controller::{Controller, Launch},
+    objects::Objects,
+    sandbox::{Process, Sandbox, Usage, free_port, output},
+    scenario::Scenario,
+    stage::Stage,
+    wait::{until, until_within},
+};

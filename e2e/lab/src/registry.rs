@@ -1,0 +1,1 @@
+//! An image registry on loopback.

@@ -1,0 +1,33 @@
+//! How a controller reaches what it calls: the seam for a fault proxy.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use futures::future::BoxFuture;
+
+use crate::Stage;
+
+/// A server that a controller is about to be pointed at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Upstream {
+    /// The stage's apiserver, which speaks TLS under the cluster's authority.
+    ApiServer(SocketAddr),
+    /// A server that speaks plain HTTP.
+    Http(SocketAddr),
+}
+
+/// Gives a controller the address to use for a server. The scenario's own calls never pass through it.
+pub trait Route: Send + Sync {
+    /// The address at which the controller reaches `upstream`.
+    fn to<'a>(&'a self, stage: &'a Stage, upstream: Upstream) -> BoxFuture<'a, Result<SocketAddr>>;
+}
+
+/// Nothing in between.
+pub struct Direct;
+
+impl Route for Direct {
+    fn to<'a>(&'a self, _: &'a Stage, upstream: Upstream) -> BoxFuture<'a, Result<SocketAddr>> {
+        let (Upstream::ApiServer(address) | Upstream::Http(address)) = upstream;
+        Box::pin(std::future::ready(Ok(address)))
+    }
+}

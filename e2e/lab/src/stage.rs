@@ -1,0 +1,185 @@
+//! Where one run of a scenario plays: a namespace, a narrator, and the controllers started there.
+
+use std::{
+    net::SocketAddr,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Result, ensure};
+use handover_common::lock;
+use serde_json::Value;
+
+use crate::{
+    Cluster, Controller, Launch, Objects,
+    cluster::audit::Request,
+    output, programs,
+    route::{Route, Upstream},
+    workspace::{self, Profile},
+};
+
+/// One run of a scenario. Cheap to clone.
+#[derive(Clone)]
+pub struct Stage(Arc<Parts>);
+
+struct Parts {
+    namespace: String,
+    route: Arc<dyn Route>,
+    narrated: bool,
+    notes: Mutex<Notes>,
+    cluster: Arc<Cluster>,
+}
+
+#[derive(Default)]
+struct Notes {
+    story: Vec<String>,
+    controllers: Vec<Controller>,
+    secrets: Vec<String>,
+    suggestions: Vec<String>,
+    forbidden_expected: bool,
+    state: http::Extensions,
+}
+
+impl Stage {
+    /// Makes the namespace. With `narrated`, what the scenario says is printed.
+    pub async fn new(cluster: Arc<Cluster>, namespace: &str, route: Arc<dyn Route>, narrated: bool) -> Result<Self> {
+        cluster.create_namespace(namespace).await?;
+        Ok(Self(Arc::new(Parts { namespace: namespace.to_owned(), route, narrated, notes: Mutex::default(), cluster })))
+    }
+
+    /// The cluster, which other stages may share.
+    pub fn cluster(&self) -> &Cluster {
+        &self.0.cluster
+    }
+
+    /// This stage's namespace. Its name is unique in the cluster, so it can also name cluster-scoped objects.
+    pub fn namespace(&self) -> &str {
+        &self.0.namespace
+    }
+
+    /// A collection in the namespace, such as `v1/secrets` or `apps/v1/deployments`, as the administrator.
+    pub fn objects(&self, resource: &str) -> Objects {
+        self.cluster().objects_in(self.namespace(), resource)
+    }
+
+    /// Prepares to start the controller `name` from its chart.
+    pub fn controller(&self, name: &str) -> Launch {
+        Launch::new(self, name)
+    }
+
+    /// The address to give a controller for a server.
+    pub async fn route(&self, upstream: Upstream) -> Result<SocketAddr> {
+        self.0.route.to(self, upstream).await
+    }
+
+    /// Tells what happens next, or what was just seen. The demo prints it, and so does a failed test.
+    pub fn say(&self, line: impl Into<String>) {
+        let line = line.into();
+        if self.0.narrated {
+            println!("  {line}");
+        }
+        lock(&self.0.notes).story.push(line);
+    }
+
+    /// Adds a line to the things to try that `demo --keep` prints.
+    pub fn suggest(&self, line: impl Into<String>) {
+        lock(&self.0.notes).suggestions.push(line.into());
+    }
+
+    /// Names a secret. The run fails if it turns up in a controller's log or metrics, or in an Event.
+    pub fn conceal(&self, secret: impl Into<String>) {
+        lock(&self.0.notes).secrets.push(secret.into());
+    }
+
+    /// Says that this scenario withholds a right on purpose. Otherwise any refusal by RBAC fails the run.
+    pub fn expect_forbidden(&self) {
+        lock(&self.0.notes).forbidden_expected = true;
+    }
+
+    /// This run's one value of a type: what the script and its safety rule both need to know.
+    pub fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        lock(&self.0.notes).state.get_or_insert_default::<Arc<T>>().clone()
+    }
+
+    /// Writes a scratch file of this stage's own.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
+        self.cluster().sandbox.write(&format!("{}/{name}", self.namespace()), content)
+    }
+
+    /// Runs `kubectl` as the administrator, in the namespace.
+    pub async fn kubectl(&self, args: &[&str], input: &str) -> Result<String> {
+        self.run(programs::path("kubectl").await?, args, input).await
+    }
+
+    /// Runs `helm` as the administrator, in the namespace.
+    pub async fn helm(&self, args: &[&str]) -> Result<String> {
+        self.run(programs::path("helm").await?, args, "").await
+    }
+
+    /// Runs a command of one of our binaries as the administrator, in the namespace.
+    pub async fn cli(&self, name: &str, args: &[&str], input: &str) -> Result<String> {
+        self.run(workspace::binary(name, Profile::Debug).await?, args, input).await
+    }
+
+    async fn run(&self, program: PathBuf, args: &[&str], input: &str) -> Result<String> {
+        let mut command = self.cluster().command(program, self.namespace())?;
+        command.args(args);
+        output(command, input).await
+    }
+
+    /// The notes of the Events with this reason on the object of this name in the namespace, oldest first.
+    pub async fn events(&self, object: &str, reason: &str) -> Result<Vec<String>> {
+        let query = format!("fieldSelector=regarding.name={object},reason={reason}");
+        let mut events = self.objects("events.k8s.io/v1/events").list_where(&query).await?;
+        events.sort_by_key(|event| event["eventTime"].to_string());
+        Ok(events.iter().filter_map(|event| event["note"].as_str().map(str::to_owned)).collect())
+    }
+
+    /// The finished requests of this stage's controllers, by the apiserver's audit log.
+    pub fn requests(&self) -> Result<Vec<Request>> {
+        self.cluster().requests(self.namespace())
+    }
+
+    /// The controllers that were started here.
+    pub fn controllers(&self) -> Vec<Controller> {
+        lock(&self.0.notes).controllers.clone()
+    }
+
+    pub(crate) fn enlist(&self, controller: &Controller) {
+        lock(&self.0.notes).controllers.push(controller.clone());
+    }
+
+    pub(crate) fn suggestions(&self) -> Vec<String> {
+        lock(&self.0.notes).suggestions.clone()
+    }
+
+    /// What holds at the end of every scenario: no right was missing, nothing panicked, and no secret leaked.
+    pub(crate) async fn inspect(&self) -> Result<()> {
+        let refused = self.requests()?.into_iter().find(|request| request.forbidden);
+        ensure!(refused.is_none() || lock(&self.0.notes).forbidden_expected, "the chart lacks a right: {refused:?}");
+        let mut published = Value::from(self.objects("events.k8s.io/v1/events").list().await?).to_string();
+        for controller in self.controllers() {
+            published += &controller.process().log();
+            if controller.process().exit_status().is_none() {
+                published += &controller.get("/metrics").await?;
+            }
+        }
+        ensure!(!published.contains("panicked at"), "a controller panicked");
+        let leak = lock(&self.0.notes).secrets.iter().find(|secret| published.contains(*secret)).cloned();
+        ensure!(leak.is_none(), "a log, metric or Event holds the secret {leak:?}");
+        Ok(())
+    }
+
+    /// What was said, and the ends of the controllers' logs.
+    pub(crate) fn evidence(&self) -> String {
+        let mut lines = if self.0.narrated { Vec::new() } else { lock(&self.0.notes).story.clone() };
+        lines.extend(self.controllers().iter().map(|controller| controller.process().tail()));
+        lines.join("\n")
+    }
+
+    /// Ends the controllers and drops the run's state, even if a clone of the stage lives on somewhere.
+    pub(crate) fn strike(&self) {
+        let notes = std::mem::take(&mut *lock(&self.0.notes));
+        notes.controllers.iter().for_each(|controller| controller.process().kill());
+    }
+}

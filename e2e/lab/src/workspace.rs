@@ -1,0 +1,56 @@
+//! The checkout that the lab runs from, and the binaries built from it.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tokio::{process::Command, sync::Mutex};
+
+/// The top folder of the checkout.
+pub fn root() -> &'static Path {
+    let lab = Path::new(env!("CARGO_MANIFEST_DIR"));
+    lab.ancestors().nth(2).unwrap_or(lab)
+}
+
+/// How a binary is built.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Profile {
+    /// Quickly, sharing dependencies with the tests.
+    Debug,
+    /// As it ships: optimised, and with its own crate's features alone.
+    Release,
+}
+
+/// The path of one of our binaries, built first so that no scenario runs a stale one.
+pub async fn binary(name: &str, profile: Profile) -> Result<PathBuf> {
+    static BUILT: Mutex<BTreeMap<(String, Profile), PathBuf>> = Mutex::const_new(BTreeMap::new());
+    let mut built = BUILT.lock().await;
+    if let Some(path) = built.get(&(name.to_owned(), profile)) {
+        return Ok(path.clone());
+    }
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root()).args(["build", "--quiet", "--message-format=json-render-diagnostics", "--bin", name]);
+    match profile {
+        Profile::Debug => cargo.arg("--workspace"),
+        Profile::Release => cargo.args(["--release", "--package", name]),
+    };
+    // Some build scripts watch the variables that cargo set for us, and would run again.
+    for (variable, _) in env::vars_os() {
+        if variable.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(variable);
+        }
+    }
+    let child = cargo.stdout(Stdio::piped()).kill_on_drop(true).spawn().context("cannot run cargo")?;
+    let output = child.wait_with_output().await?;
+    ensure!(output.status.success(), "{name} does not build");
+    let path = (serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten())
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no binary named {name}"))?;
+    built.insert((name.to_owned(), profile), path.clone());
+    Ok(path)
+}
