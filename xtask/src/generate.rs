@@ -1,0 +1,40 @@
+//! The files that are generated and committed.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo::root;
+
+/// Writes the generated files or, with `check`, fails if any differs from what would be written.
+pub fn all(check: bool) -> Result<()> {
+    for (path, content) in files()? {
+        if fs::read_to_string(&path).is_ok_and(|present| present == content) {
+            continue;
+        }
+        ensure!(!check, "{} is stale: run `cargo xtask gen`", path.display());
+        fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn files() -> Result<Vec<(PathBuf, String)>> {
+    let charts = root().join("charts");
+    let shared = fs::read_to_string(charts.join("_handover.tpl"))?;
+    let mut files = Vec::new();
+    for chart in fs::read_dir(charts)? {
+        let templates = chart?.path().join("templates");
+        if templates.is_dir() {
+            files.push((templates.join("_handover.tpl"), shared.clone()));
+        }
+    }
+    Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn nothing_generated_is_stale() {
+        super::all(true).unwrap();
+    }
+}
