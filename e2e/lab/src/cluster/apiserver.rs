@@ -27,8 +27,26 @@ impl ApiServer {
         port: u16,
         flags: &[String],
     ) -> Result<Self> {
+        Self::start_on(None, sandbox, credentials, etcd_url, port, flags).await
+    }
+
+    /// Starts one that sees `host` as its host name, which names its identity Lease. That needs Linux, and either
+    /// root or user namespaces.
+    pub async fn start_on(
+        host: Option<&str>,
+        sandbox: &Sandbox,
+        credentials: &Credentials,
+        etcd_url: &str,
+        port: u16,
+        flags: &[String],
+    ) -> Result<Self> {
+        let program = programs::path("kube-apiserver").await?;
         sandbox.write("audit-policy.json", audit::policy().to_string())?;
-        let mut command = sandbox.command(programs::path("kube-apiserver").await?);
+        let mut command = sandbox.command(if host.is_some() { "unshare".as_ref() } else { program.as_os_str() });
+        if let Some(host) = host {
+            command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+            command.args(["--uts", "sh", "-c", r#"hostname "$0" && exec "$@""#, host]).arg(&program);
+        }
         command.current_dir(sandbox.dir()).args([
             &format!("--etcd-servers={etcd_url}"),
             &format!("--secure-port={port}"),

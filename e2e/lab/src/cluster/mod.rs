@@ -26,6 +26,8 @@ pub struct Cluster {
     pub address: SocketAddr,
     /// Its keys and tokens.
     pub credentials: Arc<Credentials>,
+    /// What the caller of [`Cluster::around`] assembled, for its scenarios to find and to end with the cluster.
+    pub parts: http::Extensions,
     client: Client,
     own: Option<ControlPlane>,
     /// Its folder and processes. Last, so that it is dropped last.
@@ -57,7 +59,7 @@ impl Cluster {
     pub async fn around(sandbox: Arc<Sandbox>, credentials: Arc<Credentials>, apiserver: &ApiServer) -> Result<Self> {
         let (address, client) = (apiserver.address, apiserver.client.clone());
         let kubelet = Kubelet::start(client.clone()).await?;
-        Ok(Self { kubelet, address, credentials, client, own: None, sandbox })
+        Ok(Self { kubelet, address, credentials, parts: http::Extensions::new(), client, own: None, sandbox })
     }
 
     async fn start_manager(&self) -> Result<Process> {
