@@ -1,0 +1,186 @@
+//! The custom resources. Neither may be among the encrypted ones: they must stay readable while no key is.
+
+#![allow(clippy::duplicated_attributes, reason = "each printed column repeats the same settings")]
+
+mod status;
+
+use jiff::Timestamp;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{CustomResource, CustomResourceExt, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::status::*;
+use crate::{
+    key::{Cloud, InvalidName, Key, Vault, VaultType},
+    report::PluginReport,
+};
+
+/// The API group.
+pub const GROUP: &str = "kms.handover.dev";
+/// The name of the one `EtcdEncryption` in a cluster.
+pub const NAME: &str = "cluster";
+/// The field manager of our writes.
+pub const MANAGER: &str = "kms-hsm";
+
+const DURATION: &str = r"^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$";
+const AZURE_NAME: &str = "^[A-Za-z0-9-]+$";
+
+/// Both CRDs.
+pub fn crds() -> [CustomResourceDefinition; 2] {
+    [EtcdEncryption::crd(), KeyringReport::crd()]
+}
+
+/// Whether `name` may be among the encrypted resources.
+pub fn check_resource(name: &str) -> Result<(), String> {
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
+        return Err(format!("{name:?} is not the name of one resource, such as secrets or widgets.example.com"));
+    }
+    if name.ends_with(GROUP) || name == "leases.coordination.k8s.io" {
+        return Err(format!("{name} must stay readable without a key"));
+    }
+    Ok(())
+}
+
+/// Which key encrypts etcd.
+#[derive(CustomResource, KubeSchema, Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "kms.handover.dev",
+    version = "v1alpha1",
+    kind = "EtcdEncryption",
+    doc = "Which Azure key encrypts etcd, and what has been proven about the data.",
+    status = "EncryptionStatus",
+    derive = "PartialEq",
+    validation = Rule::new("self.metadata.name == 'cluster'").message("there is one etcd, so the name must be cluster"),
+    printcolumn(name = "Key version", type_ = "string", json_path = ".spec.azure.activeKey.keyVersion"),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct EncryptionSpec {
+    /// The name of the KMS v2 provider that comes first in the apiservers' EncryptionConfiguration.
+    #[schemars(length(min = 1, max = 253), pattern("^[^:]+$"))]
+    pub provider_name: String,
+    /// How many apiservers there are. Nothing is proven until that many are seen.
+    #[schemars(range(min = 1, max = 100))]
+    pub api_servers: i32,
+    /// Every encrypted resource, as the EncryptionConfiguration names it, such as `secrets` or
+    /// `widgets.example.com`. Wildcards are not allowed.
+    #[serde(default = "default_resources")]
+    #[schemars(length(min = 1, max = 100), inner(length(max = 317), pattern("^[a-z0-9][a-z0-9.-]*$")))]
+    pub resources: Vec<String>,
+    /// How long etcd backups are kept. A key is retired once it has been unused for this long.
+    #[serde(default = "thirty_days")]
+    #[schemars(length(max = 32), pattern(DURATION))]
+    pub backup_retention: String,
+    /// How long before the write key expires to warn.
+    #[serde(default = "thirty_days")]
+    #[schemars(length(max = 32), pattern(DURATION))]
+    pub expiry_warning: String,
+    /// How many objects to rewrite a second. 0 sets no limit.
+    #[serde(default = "default_rate")]
+    #[schemars(range(min = 0))]
+    pub rewrites_per_second: i32,
+    /// Stops rotating and rewriting. The plugins go on with the keyring that they have.
+    #[serde(default)]
+    pub suspend: bool,
+    /// The keys.
+    pub azure: AzureSpec,
+}
+
+fn default_resources() -> Vec<String> {
+    vec!["secrets".to_owned()]
+}
+
+fn thirty_days() -> String {
+    "720h".to_owned()
+}
+
+fn default_rate() -> i32 {
+    100
+}
+
+/// Keys in Azure. This field and its parent are required, so removing them cannot reset `keyVaultType`.
+#[derive(KubeSchema, Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[x_kube(
+    validation = Rule::new("self.keyVaultType == oldSelf.keyVaultType").message("keyVaultType is immutable"),
+    validation = Rule::new(
+        "!has(self.backupKey) || self.backupKey.keyVaultName.lowerAscii() == self.activeKey.keyVaultName.lowerAscii()"
+    ).message("activeKey and backupKey must be in the same vault")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AzureSpec {
+    /// AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or AzureBleuCloud.
+    #[serde(default = "default_cloud")]
+    #[schemars(length(max = 64))]
+    pub cloud: String,
+    /// The service that holds both keys. Immutable.
+    #[serde(default)]
+    pub key_vault_type: VaultType,
+    /// The key to write with. Changing it starts a rotation.
+    pub active_key: KeyRef,
+    /// A further key to read with, in the same vault. It is not retired while it is named here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup_key: Option<KeyRef>,
+    /// Rotate to each new version of the active key, such as those that the vault's rotation policy makes.
+    #[serde(default)]
+    pub follow_versions: bool,
+}
+
+fn default_cloud() -> String {
+    "AzurePublicCloud".to_owned()
+}
+
+impl AzureSpec {
+    /// The key that `reference` means in this cloud and type of vault.
+    pub fn key(&self, reference: &KeyRef) -> Result<Key, InvalidName> {
+        Vault::new(Cloud::named(&self.cloud)?, self.key_vault_type, &reference.key_vault_name)?
+            .key(&reference.key_name, &reference.key_version)
+    }
+}
+
+/// One version of a key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyRef {
+    /// The vault's name.
+    #[schemars(length(min = 3, max = 24), pattern(AZURE_NAME))]
+    pub key_vault_name: String,
+    /// The key's name.
+    #[schemars(length(min = 1, max = 127), pattern(AZURE_NAME))]
+    pub key_name: String,
+    /// The key's version.
+    #[schemars(length(min = 1, max = 255), pattern(AZURE_NAME))]
+    pub key_version: String,
+}
+
+/// What an agent saw on its node.
+#[derive(CustomResource, JsonSchema, Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "kms.handover.dev",
+    version = "v1alpha1",
+    kind = "KeyringReport",
+    doc = "What one node's KMS plugin really does. Its agent writes it; it is named after the node.",
+    derive = "PartialEq",
+    printcolumn(name = "Epoch", type_ = "integer", json_path = ".spec.plugin.keyring.epoch"),
+    printcolumn(name = "Write key", type_ = "string", json_path = ".spec.plugin.keyring.write"),
+    printcolumn(name = "Problem", type_ = "string", json_path = ".spec.problem"),
+    printcolumn(name = "Reported", type_ = "date", json_path = ".spec.reportedAt")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ReportSpec {
+    /// When the agent asked the plugin, by the node's clock.
+    #[schemars(with = "String")]
+    pub reported_at: Timestamp,
+    /// The plugin's answer. Absent if it gave none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<PluginReport>,
+    /// Whether the socket is served by a plugin that knows nothing of keyrings.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub foreign_plugin: bool,
+    /// Why the plugin did not answer, or why the agent did not write the wanted keyring.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}

@@ -1,0 +1,167 @@
+//! `kms-hsm config`: the files that set a cluster up, all derived from the key's URL.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use handover_common::output::print;
+use serde_json::json;
+
+use crate::{
+    VERSION,
+    key::{Key, VaultType},
+    keyring::Keyring,
+};
+
+const FILES: [&str; 5] =
+    ["encryption-config.yaml", "keyring.json", "static-pod.yaml", "kube-apiserver+json.yaml", "etcd-encryption.yaml"];
+
+/// The arguments of `config`.
+#[derive(Debug, clap::Parser)]
+pub struct ConfigArgs {
+    /// The key, as https://VAULT.SUFFIX/keys/NAME/VERSION. It gives the cloud and the type of vault.
+    #[arg(value_name = "KEY_URL")]
+    key: Key,
+    /// To encrypt a running cluster, roll out `read` to every apiserver, and only then `write`.
+    #[arg(long, value_enum, ignore_case = true, default_value = "write")]
+    stage: Stage,
+    /// The provider's name. It is part of the stored data: a cluster that is already encrypted must keep its own.
+    #[arg(long, default_value = "azurekmsprovider", value_name = "NAME")]
+    provider_name: String,
+    /// How many apiservers there are.
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100))]
+    api_servers: u8,
+    /// The resources to encrypt.
+    #[arg(long, default_value = "secrets", value_delimiter = ',', value_name = "A,B")]
+    resources: Vec<String>,
+    /// Former keys that the keyring must read with, when it is rebuilt for a backup.
+    #[arg(long, value_name = "KEY_URL")]
+    old_key: Vec<Key>,
+    /// The plugin's image.
+    #[arg(long, default_value_t = format!("localhost/handover/kms-hsm:{VERSION}"))]
+    image: String,
+    /// Print only this file.
+    #[arg(long, value_name = "FILE", value_parser = FILES)]
+    only: Option<String>,
+    /// Write the files into this folder. None is overwritten.
+    #[arg(long, value_name = "DIR", conflicts_with = "output")]
+    out_dir: Option<PathBuf>,
+    /// YAML documents, or one JSON object of file names and contents.
+    #[arg(short, long, ignore_case = true, value_parser = ["yaml", "json"])]
+    output: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Stage {
+    /// Read encrypted data, and go on writing plaintext.
+    Read,
+    /// Write encrypted data, and still read plaintext.
+    Write,
+}
+
+pub(super) fn run(args: &ConfigArgs) -> anyhow::Result<()> {
+    let mut files = files(args)?;
+    files.retain(|(name, _)| args.only.as_ref().is_none_or(|only| only == name));
+    if let Some(folder) = &args.out_dir {
+        if let Some((name, _)) = files.iter().find(|(name, _)| folder.join(name).exists()) {
+            anyhow::bail!("{} exists; choose another --out-dir", folder.join(name).display());
+        }
+        fs_err::create_dir_all(folder)?;
+        return files.iter().try_for_each(|(name, text)| Ok(fs_err::write(folder.join(name), text)?));
+    }
+    let text = match &files[..] {
+        _ if args.output.as_ref().is_some_and(|format| format.eq_ignore_ascii_case("json")) => {
+            serde_json::to_string_pretty(&serde_json::Value::from_iter(files))? + "\n"
+        }
+        [(_, text)] => text.clone(),
+        _ => files.iter().map(|(name, text)| format!("---\n# Source: {name}\n{text}")).collect(),
+    };
+    Ok(print(&text)?)
+}
+
+fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let ConfigArgs { key, provider_name, .. } = args;
+    ensure!(!provider_name.is_empty() && !provider_name.contains(':'), "--provider-name must be a name with no colon");
+    let resources: Vec<String> = args.resources.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
+    for name in &resources {
+        crate::api::check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
+    }
+    let mut keyring = Keyring::new(1, key.clone());
+    for old in &args.old_key {
+        ensure!(old.vault == key.vault, "--old-key {old} is in another vault than {key}");
+        keyring.supersede(old);
+    }
+    let kms = format!(
+        "kms: {{apiVersion: v2, name: {}, endpoint: \"unix:///run/kms-hsm/plugin.sock\", timeout: 10s}}",
+        json!(provider_name)
+    );
+    let identity = "identity: {}".to_owned();
+    let (first, second) = if args.stage == Stage::Write { (kms, identity) } else { (identity, kms) };
+    // What the user typed goes in as JSON, which YAML reads as the same text whatever it holds.
+    let values = [
+        ("FIRST_PROVIDER", first),
+        ("SECOND_PROVIDER", second),
+        ("RESOURCES", json!(resources).to_string()),
+        ("PROVIDER_NAME", json!(provider_name).to_string()),
+        ("IMAGE", json!(args.image).to_string()),
+        ("API_SERVERS", args.api_servers.to_string()),
+        ("CLOUD", key.vault.cloud.name.to_owned()),
+        ("VAULT_TYPE", key.vault.type_.to_string()),
+        ("IS_HSM", (key.vault.type_ == VaultType::ManagedHsm).to_string()),
+        ("VAULT", key.vault.name().to_owned()),
+        ("KEY_NAME", key.name().to_owned()),
+        ("KEY_VERSION", key.version().to_owned()),
+    ];
+    let fill = |template: &'static str| -> String {
+        let value = |part| values.iter().find(|(name, _)| *name == part).map_or(part, |(_, value)| value.as_str());
+        template.split('@').map(value).collect::<Vec<&str>>().concat()
+    };
+    let texts = [
+        fill(include_str!("templates/encryption-config.yaml")),
+        keyring.to_json()?,
+        fill(include_str!("templates/static-pod.yaml")),
+        fill(include_str!("templates/kube-apiserver+json.yaml")),
+        fill(include_str!("templates/etcd-encryption.yaml")),
+    ];
+    Ok(FILES.into_iter().zip(texts).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::api::EtcdEncryption;
+
+    fn generate(line: &str) -> anyhow::Result<Vec<String>> {
+        let args = ConfigArgs::try_parse_from(["config"].into_iter().chain(line.split(' ')))?;
+        Ok(files(&args)?.into_iter().map(|(_, text)| text).collect())
+    }
+
+    #[test]
+    fn the_cloud_and_the_type_come_from_the_url() {
+        let url = "https://prod.managedhsm.usgovcloudapi.net/keys/123/0123";
+        let files = generate(url).unwrap();
+        let azure = serde_saphyr::from_str::<EtcdEncryption>(&files[4]).unwrap().spec.azure;
+        assert_eq!(azure.key(&azure.active_key).unwrap().to_string(), url);
+        assert_eq!(Keyring::parse(&files[1]).unwrap().write.to_string(), url);
+        assert!(files[2].contains("--managed-hsm=true") && files[2].contains("--require-keyring"));
+    }
+
+    #[test]
+    fn the_stage_decides_which_provider_writes() {
+        for (stage, first) in [("read", "identity"), ("write", "kms")] {
+            let files = generate(&format!("https://prod.vault.azure.net/keys/k/1 --stage {stage}")).unwrap();
+            let config: Value = serde_saphyr::from_str(&files[0]).unwrap();
+            let providers = config["resources"][0]["providers"].as_array().unwrap();
+            assert!(providers.len() == 2 && providers[0].get(first).is_some(), "{config}");
+        }
+    }
+
+    #[test]
+    fn a_configuration_that_would_lock_the_cluster_out_is_refused() {
+        for resources in ["*.*", "keyringreports.kms.handover.dev", "leases.coordination.k8s.io"] {
+            assert!(generate(&format!("https://prod.vault.azure.net/keys/k/1 --resources {resources}")).is_err());
+        }
+    }
+}

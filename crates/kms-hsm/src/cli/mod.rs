@@ -1,0 +1,59 @@
+//! The command line.
+
+mod audit;
+mod check;
+mod config;
+mod etcd;
+mod export;
+
+use clap::Parser;
+use handover_common::output::print;
+
+use crate::{agent, api, plugin, rotation};
+
+/// Encrypts etcd with Azure Key Vault or Managed HSM, and rotates the key without restarting an apiserver.
+#[derive(Debug, Parser)]
+#[command(name = "kms-hsm", version, propagate_version = true)]
+pub enum Command {
+    /// Serve KMS to the apiserver on this node. Takes the flags of Azure/kubernetes-kms.
+    Plugin(plugin::PluginArgs),
+    /// Keep this node's keyring file current, and report what its plugin does.
+    Agent(agent::AgentArgs),
+    /// Run the controller, which drives rotations.
+    Run(rotation::ControllerArgs),
+    /// Try a key with this machine's credential, and name what is wrong.
+    Check(check::CheckArgs),
+    /// Print the files that set a cluster up for a key.
+    Config(config::ConfigArgs),
+    /// Export the cluster's keyring, for a node that joins or is restored.
+    Keyring(export::KeyringArgs),
+    /// Count what etcd holds, by key. It only reads, and decrypts nothing.
+    Audit(audit::AuditArgs),
+    /// Print the CustomResourceDefinitions.
+    Crds,
+}
+
+impl Command {
+    /// Parses this process's arguments, or exits.
+    pub fn from_env() -> Self {
+        Self::parse_from(plugin::from_go_syntax(std::env::args_os().collect()))
+    }
+
+    /// Runs the command.
+    pub async fn run(self) -> anyhow::Result<()> {
+        // Boxed, so that the plugin does not carry the state of the largest command.
+        match self {
+            Self::Plugin(args) => Box::pin(plugin::run(&args)).await,
+            Self::Agent(args) => Box::pin(agent::run(&args)).await,
+            Self::Run(args) => Box::pin(rotation::run(&args)).await,
+            Self::Check(args) => Box::pin(check::run(&args)).await,
+            Self::Config(args) => config::run(&args),
+            Self::Keyring(args) => Box::pin(export::run(&args)).await,
+            Self::Audit(args) => Box::pin(audit::run(&args)).await,
+            Self::Crds => {
+                let documents: Result<Vec<_>, _> = api::crds().iter().map(serde_saphyr::to_string).collect();
+                Ok(print(&documents?.join("---\n"))?)
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The keyring: the one key that a plugin writes with, and all those that it reads with.
+//!
+//! A keyring only grows. A retired key stays listed, so that enabling it in the vault is all that an old backup
+//! needs; what ends a key's use is its owner disabling it there.
+
+use std::{
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::Context;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::key::Key;
+
+const FORMAT_VERSION: i32 = 1;
+
+/// The keys of every plugin in a cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Keyring {
+    /// The version of this format: 1.
+    pub version: i32,
+    /// Rises with every change. 0 is a plugin that runs on its flags.
+    pub epoch: i64,
+    /// The key that encrypts.
+    pub write: Key,
+    /// Keys that only decrypt, and may yet become the write key.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<Key>,
+    /// Former write keys, oldest first. They decrypt, and never encrypt again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub superseded: Vec<Key>,
+}
+
+/// Why one keyring may not replace another.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Regression {
+    /// It is not newer.
+    #[error("its epoch, {offered}, is not above {held}")]
+    Epoch {
+        /// The epoch in use.
+        held: i64,
+        /// The epoch on offer.
+        offered: i64,
+    },
+    /// Data may still need a key that it lacks.
+    #[error("it lacks {0}")]
+    Drops(Box<Key>),
+    /// The apiservers would see an old `key_id` again.
+    #[error("it goes back to writing with {0}")]
+    Reuses(Box<Key>),
+}
+
+impl Keyring {
+    /// A keyring of one key.
+    pub fn new(epoch: i64, write: Key) -> Self {
+        Self { version: FORMAT_VERSION, epoch, write, read: Vec::new(), superseded: Vec::new() }
+    }
+
+    /// Every key, roughly oldest first.
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.superseded.iter().chain([&self.write]).chain(&self.read)
+    }
+
+    /// Whether it can decrypt with `key`.
+    pub fn contains(&self, key: &Key) -> bool {
+        self.keys().any(|held| held == key)
+    }
+
+    /// Lets it decrypt with `key`.
+    pub fn add(&mut self, key: &Key) {
+        if !self.contains(key) {
+            self.read.push(key.clone());
+        }
+    }
+
+    /// Records that `key`, unless it is the write key, has had its turn.
+    pub fn supersede(&mut self, key: &Key) {
+        if *key != self.write && !self.superseded.contains(key) {
+            let spelled = self.take_read(key);
+            self.superseded.push(spelled);
+        }
+    }
+
+    /// Makes `key` the write key.
+    pub fn promote(&mut self, key: &Key) {
+        if *key != self.write {
+            let spelled = self.take_read(key);
+            let former = std::mem::replace(&mut self.write, spelled);
+            self.supersede(&former);
+        }
+    }
+
+    /// Keeps the spelling that is already listed, because data may carry its hash.
+    fn take_read(&mut self, key: &Key) -> Key {
+        self.read.iter().position(|held| held == key).map_or_else(|| key.clone(), |index| self.read.remove(index))
+    }
+
+    /// Whether `next` is safe to use in place of this keyring. The agent and the plugin both ask.
+    pub fn admits(&self, next: &Self) -> Result<(), Regression> {
+        if next.epoch <= self.epoch {
+            return Err(Regression::Epoch { held: self.epoch, offered: next.epoch });
+        }
+        if let Some(key) = self.keys().find(|key| !next.contains(key)) {
+            return Err(Regression::Drops(Box::new(key.clone())));
+        }
+        if self.superseded.contains(&next.write) {
+            return Err(Regression::Reuses(Box::new(next.write.clone())));
+        }
+        Ok(())
+    }
+
+    /// Parses the file's text.
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let keyring: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        anyhow::ensure!(keyring.version == FORMAT_VERSION, "format version {} is unknown", keyring.version);
+        anyhow::ensure!(keyring.epoch > 0, "the epoch must be at least 1");
+        anyhow::ensure!(!keyring.superseded.contains(&keyring.write), "the write key is also listed as superseded");
+        Ok(keyring)
+    }
+
+    /// The file's text.
+    pub fn to_json(&self) -> serde_json::Result<String> {
+        Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    /// Reads the file. `None` means that it does not exist.
+    pub fn load(path: &Path) -> anyhow::Result<Option<Self>> {
+        match fs_err::read_to_string(path) {
+            Ok(text) => Self::parse(&text).map(Some).with_context(|| format!("{} is no keyring", path.display())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Replaces the file in one step that survives a power cut.
+    pub fn store(&self, path: &Path) -> anyhow::Result<()> {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(self.to_json()?.as_bytes())?;
+            // It holds only URLs, and the plugin may run as another user.
+            file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            fs_err::File::open(folder)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::key::example;
+
+    fn rotated() -> Keyring {
+        let mut keyring = Keyring::new(3, example("1"));
+        keyring.promote(&example("2"));
+        keyring
+    }
+
+    #[test]
+    fn a_successor_is_newer_keeps_every_key_and_never_goes_back() {
+        let held = rotated();
+        assert_eq!(held.admits(&Keyring { epoch: 4, ..rotated() }), Ok(()));
+        assert_eq!(held.admits(&rotated()), Err(Regression::Epoch { held: 3, offered: 3 }));
+        assert_eq!(held.admits(&Keyring::new(4, example("2"))), Err(Regression::Drops(example("1").into())));
+        let back = Keyring { read: vec![example("2")], ..Keyring::new(4, example("1")) };
+        assert_eq!(held.admits(&back), Err(Regression::Reuses(example("1").into())));
+    }
+
+    #[test]
+    fn promotion_keeps_the_listed_spelling() {
+        let mut keyring = Keyring { read: vec![example("AB")], ..rotated() };
+        keyring.promote(&example("ab"));
+        assert_eq!(keyring.write.id(), example("AB").id());
+        assert_eq!((keyring.read, keyring.superseded), (vec![], vec![example("1"), example("2")]));
+    }
+
+    #[test]
+    fn the_file_round_trips_and_survives_an_editor() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("keyring.json");
+        assert_eq!(Keyring::load(&path).unwrap(), None);
+        rotated().store(&path).unwrap();
+        assert_eq!(Keyring::load(&path).unwrap(), Some(rotated()));
+        let edited = format!("\u{feff}{}", rotated().to_json().unwrap().replace('\n', "\r\n"));
+        assert_eq!(Keyring::parse(&edited).unwrap(), rotated());
+    }
+
+    #[test]
+    fn a_damaged_or_future_file_is_an_error_and_not_an_absence() {
+        let text = rotated().to_json().unwrap();
+        for bad in ["", &text[..text.len() / 2], &text.replace("\"version\": 1", "\"version\": 2")] {
+            assert!(Keyring::parse(bad).is_err(), "{bad}");
+        }
+    }
+}

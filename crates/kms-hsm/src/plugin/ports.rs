@@ -1,0 +1,61 @@
+//! The health port and the metrics port.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::Context;
+use axum::{Router, routing::get};
+use handover_common::process::register;
+use http::{StatusCode, Uri, header::CONTENT_TYPE};
+use prometheus::{IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use tokio::{net::TcpListener, time::Instant};
+
+use super::{PluginArgs, service::Service};
+use crate::VERSION;
+
+/// Binds both ports, and serves them for as long as the process lives.
+pub(super) async fn serve(args: &PluginArgs, service: &Arc<Service>, registry: Registry) -> anyhow::Result<()> {
+    listen(args.health_address(), "--healthz-port", health(args, service.clone())).await?;
+    listen(args.metrics_address()?, "--metrics-addr", metrics(service.clone(), registry)?).await
+}
+
+async fn listen(address: SocketAddr, flag: &str, routes: Router) -> anyhow::Result<()> {
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.with_context(|| format!("cannot listen on {address}; choose another port with {flag}"))?;
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}
+
+fn health(args: &PluginArgs, service: Arc<Service>) -> Router {
+    let (liveness, timeout) = (args.healthz_path.clone(), args.healthz_timeout);
+    // The path is compared by hand, because the router panics on some that a user could pass.
+    Router::new().fallback(async move |uri: Uri| match uri.path() {
+        // A restart does not mend a vault, and in a sidecar it may take the apiserver down too.
+        path if path == liveness => (StatusCode::OK, "ok".to_owned()),
+        "/readyz" => match service.status(Instant::now() + timeout).await {
+            Ok(status) if status.healthz == "ok" => (StatusCode::OK, status.healthz),
+            Ok(status) => (StatusCode::SERVICE_UNAVAILABLE, status.healthz),
+            Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status.message().to_owned()),
+        },
+        _ => (StatusCode::NOT_FOUND, String::new()),
+    })
+}
+
+fn metrics(service: Arc<Service>, registry: Registry) -> prometheus::Result<Router> {
+    let build = Opts::new("handover_build_info", "The running program and its version.")
+        .const_label("component", "kms-hsm-plugin")
+        .const_label("version", VERSION);
+    register(&registry, IntGauge::with_opts(build))?.set(1);
+    let epoch = IntGauge::new("handover_kms_keyring_epoch", "The epoch being served: 0 on the flags, -1 with none.");
+    let epoch = register(&registry, epoch)?;
+    let ignored = IntGauge::new("handover_kms_keyring_file_ignored", "1 if the keyring file is missing or refused.");
+    let ignored = register(&registry, ignored)?;
+    let scrape = async move || {
+        epoch.set(service.keys.current().map_or(-1, |keyring| keyring.epoch));
+        ignored.set(service.keys.problem().is_some().into());
+        match TextEncoder::new().encode_to_string(&registry.gather()) {
+            Ok(text) => Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text)),
+            Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
+        }
+    };
+    Ok(Router::new().route("/metrics", get(scrape)))
+}

@@ -1,0 +1,170 @@
+//! What the plugin does, apart from how it is asked.
+
+use std::sync::Arc;
+
+use tokio::time::{Instant, timeout_at};
+use tonic::Status;
+
+use super::{
+    envelope::{self, Annotations, Encoding, Sealed},
+    health::{Health, Version},
+    keys::Keys,
+    merge::Merger,
+};
+use crate::{
+    VERSION,
+    key::Key,
+    proto::v2::{EncryptResponse, StatusResponse},
+    report::{Failure, PluginReport, Trial},
+    vault::{Algorithm, Cause, Plaintext, VaultError, Vaults},
+};
+
+/// An apiserver refuses a plugin whose version changes under it, and the existing plugins say this one.
+const STATUS_VERSION: &str = "v2beta1";
+/// The size of the keys that an apiserver has us wrap.
+const DATA_KEY_LENGTH: usize = 32;
+
+pub(super) struct Service {
+    pub vaults: Arc<Vaults>,
+    pub keys: Keys,
+    pub health: Arc<Health>,
+    pub encoding: Encoding,
+    pub decryptions: Merger<(String, Sealed), Result<Plaintext, VaultError>>,
+}
+
+impl From<VaultError> for Status {
+    fn from(error: VaultError) -> Self {
+        match error.cause {
+            Cause::BadRequest => Self::invalid_argument(error.to_string()),
+            cause if cause.is_definite() => Self::failed_precondition(error.to_string()),
+            _ => Self::unavailable(error.to_string()),
+        }
+    }
+}
+
+impl Service {
+    fn write_key(&self) -> Result<Key, Status> {
+        Ok(self.keys.current().map_err(Status::unavailable)?.write.clone())
+    }
+
+    /// An error stops the apiserver's writes within three minutes; an unhealthy answer lets them go on. So a refusal
+    /// is an error, and an outage is only unhealthy.
+    pub(super) async fn status(&self, deadline: Instant) -> Result<StatusResponse, Status> {
+        let key = self.write_key()?;
+        let healthz = match self.health.check(&key, deadline).await {
+            Ok(_) => "ok".to_owned(),
+            Err(error) if error.cause.is_definite() => return Err(error.into()),
+            Err(error) => error.to_string(),
+        };
+        Ok(StatusResponse { version: STATUS_VERSION.to_owned(), healthz, key_id: key.id() })
+    }
+
+    pub(super) async fn encrypt(&self, plaintext: &[u8], deadline: Instant) -> Result<EncryptResponse, Status> {
+        let key = self.write_key()?;
+        // Nothing is wrapped with a key that has not just been seen to unwrap.
+        let algorithm = self.health.check(&key, deadline).await?;
+        let ciphertext = self.seal(&key, algorithm, plaintext, deadline).await?;
+        Ok(EncryptResponse { ciphertext, key_id: key.id(), annotations: envelope::annotate(&key, algorithm) })
+    }
+
+    pub(super) async fn decrypt(
+        &self,
+        ciphertext: &[u8],
+        key_id: &str,
+        annotations: &Annotations,
+        deadline: Instant,
+    ) -> Result<Plaintext, Status> {
+        let key = self.keys.resolve(key_id, annotations).map_err(Status::failed_precondition)?;
+        let sealed = envelope::algorithm(annotations).and_then(|algorithm| Sealed::parse(algorithm, ciphertext));
+        let sealed = sealed.map_err(|why| Status::invalid_argument(format!("key {key}: {why}")))?;
+        Ok(self.open(&key, &sealed, deadline).await?)
+    }
+
+    /// An apiserver checks a v1 provider's health by encrypting, so serving v1 reads takes this too.
+    pub(super) async fn encrypt_v1(&self, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Status> {
+        let key = self.write_key()?;
+        if self.health.check(&key, deadline).await? == Algorithm::AesKeyWrap {
+            return Err(Status::failed_precondition(format!("key {key} is an AES key, and KMS v1 needs RSA")));
+        }
+        self.seal(&key, Algorithm::RsaPkcs1, plaintext, deadline).await
+    }
+
+    /// KMS v1 stores no key id, so each key is tried, oldest first.
+    pub(super) async fn decrypt_v1(&self, ciphertext: &[u8], deadline: Instant) -> Result<Plaintext, Status> {
+        let keyring = self.keys.current().map_err(Status::unavailable)?;
+        let sealed = Sealed::parse(Algorithm::RsaPkcs1, ciphertext).map_err(Status::invalid_argument)?;
+        let only_key = keyring.keys().count() == 1;
+        let mut refusals = Vec::new();
+        for key in keyring.keys() {
+            match self.open(key, &sealed, deadline).await {
+                // With this padding a wrong key may yield noise in place of an error.
+                Ok(plain) if only_key || plain.len() == DATA_KEY_LENGTH || *plain == b"ping" => return Ok(plain),
+                Ok(_) => refusals.push(format!("key {key}: the result is no data key")),
+                Err(error) if error.cause.is_definite() => refusals.push(error.to_string()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Err(Status::failed_precondition(format!("no key decrypts this KMS v1 value: {}", refusals.join("; "))))
+    }
+
+    async fn seal(&self, key: &Key, how: Algorithm, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Status> {
+        if plaintext.is_empty() {
+            return Err(Status::invalid_argument("there is nothing to encrypt"));
+        }
+        let ciphertext = self.vaults.encrypt(key, how, &self.encoding.input(how, plaintext), deadline).await?;
+        let stored = self.encoding.stored(how, ciphertext);
+        // A key of a size that we could not read back must not be written with.
+        Sealed::parse(how, &stored).map_err(|why| Status::failed_precondition(format!("key {key}: {why}")))?;
+        Ok(stored)
+    }
+
+    async fn open(&self, key: &Key, sealed: &Sealed, deadline: Instant) -> Result<Plaintext, VaultError> {
+        let work = {
+            let (vaults, key, sealed) = (self.vaults.clone(), key.clone(), sealed.clone());
+            async move { vaults.decrypt(&key, sealed.algorithm, &sealed.ciphertext, deadline).await }
+        };
+        let answer = timeout_at(deadline, self.decryptions.run((key.id(), sealed.clone()), work)).await.ok().flatten();
+        let decrypted =
+            answer.unwrap_or_else(|| Err(VaultError::new(key, Cause::Unreachable, "no answer within the deadline")))?;
+        sealed
+            .plaintext(decrypted)
+            .ok_or_else(|| VaultError::new(key, Cause::BadRequest, "the result is not base64url"))
+    }
+
+    /// Tries the write key and `others`, and says what is being served.
+    pub(super) async fn report(&self, others: Vec<Key>, follow: bool, deadline: Instant) -> PluginReport {
+        self.keys.reload(&self.vaults);
+        let keyring = self.keys.current().ok();
+        let mut wanted: Vec<Key> = keyring.iter().map(|keyring| keyring.write.clone()).collect();
+        for key in others {
+            if !wanted.contains(&key) {
+                wanted.push(key);
+            }
+        }
+        let trials = futures::future::join_all(wanted.into_iter().map(|key| self.trial(key, deadline))).await;
+        let newest = match keyring.as_ref().filter(|_| follow) {
+            Some(keyring) => Some(self.health.describe(&keyring.write, Version::Newest, deadline).await),
+            None => None,
+        };
+        PluginReport {
+            version: VERSION.to_owned(),
+            keyring: keyring.as_deref().cloned(),
+            keyring_problem: self.keys.problem(),
+            fallback: self.keys.fallback().cloned(),
+            trials,
+            newest_problem: newest.as_ref().and_then(|newest| newest.as_ref().err()).map(ToString::to_string),
+            newest: newest.and_then(Result::ok).map(|attributes| attributes.key),
+        }
+    }
+
+    async fn trial(&self, key: Key, deadline: Instant) -> Trial {
+        let failure = self.health.check(&key, deadline).await.err();
+        let attributes = self.health.describe(&key, Version::Exact, deadline).await.ok();
+        Trial {
+            key,
+            failure: failure.map(|error| Failure { cause: error.cause, message: error.to_string() }),
+            expiry_unknown: attributes.is_none(),
+            expires_at: attributes.and_then(|attributes| attributes.expires),
+        }
+    }
+}

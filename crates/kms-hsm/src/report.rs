@@ -1,0 +1,67 @@
+//! What a plugin says about itself.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{key::Key, keyring::Keyring, vault::Cause};
+
+/// What a plugin really does.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct PluginReport {
+    /// The plugin's version.
+    pub version: String,
+    /// The keyring that it serves. Absent while it waits for one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keyring: Option<Keyring>,
+    /// Why it does not use the keyring file as that now stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keyring_problem: Option<String>,
+    /// The key that it would write with if it started without its keyring file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Key>,
+    /// The keys that it has tried.
+    pub trials: Vec<Trial>,
+    /// The newest version of the write key, if the agent asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest: Option<Key>,
+    /// Why it could not look that up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest_problem: Option<String>,
+}
+
+impl PluginReport {
+    /// The trial of `key`.
+    pub fn trial(&self, key: &Key) -> Option<&Trial> {
+        self.trials.iter().find(|trial| trial.key == *key)
+    }
+}
+
+/// The outcome of wrapping and unwrapping random bytes with a key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Trial {
+    /// The key's URL.
+    pub key: Key,
+    /// Why it failed. Absent if it worked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
+    /// When the key stops encrypting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub expires_at: Option<Timestamp>,
+    /// Whether the plugin could not read the key's attributes, and so cannot tell when it expires.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub expiry_unknown: bool,
+}
+
+/// Why a trial failed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Failure {
+    /// The kind of failure, such as `KeyDisabled`.
+    #[schemars(with = "String")]
+    pub cause: Cause,
+    /// The details, and what to do.
+    pub message: String,
+}

@@ -1,0 +1,200 @@
+//! Turns what the planner found into the parts of the status that people read.
+
+use handover_common::{
+    conditions::{Conditions, READY, RECONCILING, STALLED, Status},
+    duration,
+};
+use jiff::Timestamp;
+
+use super::{
+    evidence::Snapshot,
+    hold::{Hold, Reason, list},
+    members::{Members, is_fresh, problem, served},
+    target::Wanted,
+};
+use crate::{
+    api::{EncryptionStatus, KEY_EXPIRING, KeyState, KeyStatus, NodeStatus, Phase, UP_TO_DATE},
+    key::Key,
+};
+
+/// What the planner found, beyond what it stored.
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// The first step that does not hold. `None` means that all live data is proven to be under the write key.
+    pub hold: Option<Hold>,
+    /// Why the spec's key is not followed. The key in use is looked after all the same.
+    pub objection: Option<Hold>,
+    /// The key that is to become the write key.
+    pub target: Option<Key>,
+    /// Whether every apiserver was seen to have the provider, and every plugin to work.
+    pub all_can_read: bool,
+}
+
+/// Fills in the phase, the keys, the nodes and the conditions, and returns the reason of `Ready`.
+pub(super) fn describe(
+    status: &mut EncryptionStatus,
+    snapshot: &Snapshot,
+    wanted: Option<&Wanted>,
+    members: &Members,
+    findings: &Findings,
+    now: Timestamp,
+) -> Reason {
+    status.observed_generation = snapshot.generation;
+    status.phase = phase(status, findings);
+    status.keys = keys(status, wanted, members, findings, now);
+    status.nodes = nodes(status, snapshot, now);
+
+    let up_to_date = verdict(status, findings);
+    let ready = broken_key(status, members).unwrap_or_else(|| up_to_date.clone());
+    let (expiring, expiry_reason, expiry_message) = expiry(status, wanted, members, now);
+    let mut conditions = Conditions::new(&mut status.conditions, snapshot.generation, now);
+    conditions.set(KEY_EXPIRING, expiring, expiry_reason, &expiry_message);
+    for (type_, Hold { reason, message }) in [(UP_TO_DATE, &up_to_date), (READY, &ready)] {
+        conditions.set(type_, reason.status(), &reason.to_string(), message);
+    }
+    for (type_, holds) in [(RECONCILING, ready.reason.is_progress()), (STALLED, ready.reason.stalls())] {
+        if holds {
+            conditions.set(type_, true, &ready.reason.to_string(), &ready.message);
+        } else {
+            conditions.remove(type_);
+        }
+    }
+    ready.reason
+}
+
+fn phase(status: &EncryptionStatus, findings: &Findings) -> Phase {
+    let ever_written = status.rotation.is_some() || !status.history.is_empty();
+    match &status.proof {
+        _ if findings.target.is_some() => Phase::ReadOnlyDeploy,
+        None if ever_written || findings.all_can_read => Phase::WritePromote,
+        None => Phase::ReadOnlyDeploy,
+        Some(proof) if proof.verified_at.is_some() && status.undeclared_resources.is_empty() => Phase::Completed,
+        Some(_) => Phase::Migrating,
+    }
+}
+
+fn verdict(status: &EncryptionStatus, findings: &Findings) -> Hold {
+    match (&findings.hold, &findings.objection, &findings.target) {
+        // An objection comes first, since no wait ends it.
+        (_, Some(hold), _) | (Some(hold), None, _) => hold.clone(),
+        (None, None, Some(target)) => Reason::WaitingForNodes.because(format!("it is the turn of {target}")),
+        (None, None, None) => {
+            let key = list(status.keyring.iter().map(|keyring| &keyring.write));
+            Reason::Verified.because(format!("all live data is under {key}"))
+        }
+    }
+}
+
+fn keys(
+    status: &EncryptionStatus,
+    wanted: Option<&Wanted>,
+    members: &Members,
+    findings: &Findings,
+    now: Timestamp,
+) -> Vec<KeyStatus> {
+    let Some(keyring) = &status.keyring else { return Vec::new() };
+    let proven = findings.hold.is_none();
+    let pending = findings.target.iter().filter(|target| !keyring.contains(target));
+    let describe = |key: &Key| {
+        let before = status.keys.iter().find(|before| before.url == *key);
+        let role = match &findings.target {
+            _ if *key == keyring.write => Some(KeyState::Active),
+            Some(target) if target == key && keyring.contains(key) => Some(KeyState::Staged),
+            Some(target) if target == key => Some(KeyState::Pending),
+            _ => None,
+        };
+        let unused_since = before.and_then(|before| before.unused_since).or(proven.then_some(now));
+        let unused_since = unused_since.filter(|_| role.is_none());
+        let retires_at = unused_since.zip(wanted).and_then(|(since, wanted)| since.checked_add(wanted.retention).ok());
+        let held_by = wanted.filter(|_| role.is_none()).and_then(|wanted| holder(key, wanted, members));
+        let state = role.unwrap_or(match unused_since {
+            None => KeyState::ReadOnly,
+            Some(_) if !proven => KeyState::Unverified,
+            Some(_) if held_by.is_none() && retires_at.is_some_and(|end| end <= now) => KeyState::Retired,
+            Some(_) => KeyState::Unused,
+        });
+        KeyStatus {
+            url: key.clone(),
+            fingerprint: key.fingerprint(),
+            once_retired: state == KeyState::Retired || before.is_some_and(|before| before.once_retired),
+            expires_at: members.plugins().filter_map(|(_, plugin)| plugin.trial(key)?.expires_at).min(),
+            state,
+            unused_since,
+            retires_at,
+            held_by,
+        }
+    };
+    keyring.keys().chain(pending).map(describe).collect()
+}
+
+fn holder(key: &Key, wanted: &Wanted, members: &Members) -> Option<String> {
+    let falling_back: Vec<_> =
+        members.plugins().filter(|(_, plugin)| plugin.fallback.as_ref() == Some(key)).map(|(name, _)| name).collect();
+    if !falling_back.is_empty() {
+        let nodes = list(falling_back);
+        Some(format!("without its keyring file the plugin on {nodes} would write with it; pass --require-keyring"))
+    } else if wanted.backup.as_ref() == Some(key) {
+        Some("spec.azure.backupKey names it".to_owned())
+    } else if wanted.active == *key && !wanted.follow {
+        Some("spec.azure.activeKey names it".to_owned())
+    } else {
+        None
+    }
+}
+
+fn nodes(status: &EncryptionStatus, snapshot: &Snapshot, now: Timestamp) -> Vec<NodeStatus> {
+    let reports = snapshot.roll.iter().flat_map(|roll| &roll.reports);
+    let nodes = reports.map(|(name, report)| {
+        let (fresh, keyring) = (is_fresh(report.reported_at, now), served(report));
+        NodeStatus {
+            name: name.clone(),
+            current: fresh && keyring.is_some() && keyring == status.keyring.as_ref(),
+            epoch: keyring.map(|keyring| keyring.epoch),
+            write_key: keyring.map(|keyring| keyring.write.clone()),
+            problem: if fresh { problem(report).cloned() } else { Some("its report is stale".to_owned()) },
+        }
+    });
+    nodes.collect()
+}
+
+/// A key that the apiservers may need, and that the vault refuses. Their caches hide that until they restart.
+fn broken_key(status: &EncryptionStatus, members: &Members) -> Option<Hold> {
+    let needed = status.keys.iter().filter(|key| matches!(key.state, KeyState::Active | KeyState::ReadOnly));
+    needed.flat_map(|key| members.plugins().map(move |member| (key, member))).find_map(|(key, (name, plugin))| {
+        let failure = plugin.trial(&key.url)?.failure.as_ref().filter(|failure| failure.cause.is_definite())?;
+        let reason = match key.state {
+            KeyState::Active => Reason::KeyUnusable,
+            _ if failure.cause.still_decrypts() => return None,
+            _ => Reason::KeyUnreadable,
+        };
+        Some(reason.because(format!("node {name}: {}", failure.message)))
+    })
+}
+
+/// An expired key still decrypts, so nothing fails until an apiserver next needs it to encrypt.
+fn expiry(
+    status: &EncryptionStatus,
+    wanted: Option<&Wanted>,
+    members: &Members,
+    now: Timestamp,
+) -> (Status, &'static str, String) {
+    let unknown = |why: &str| (Status::Unknown, "ExpiryUnknown", why.to_owned());
+    let active = status.keys.iter().find(|key| key.state == KeyState::Active);
+    let Some((KeyStatus { url, expires_at, .. }, wanted)) = active.zip(wanted) else {
+        return unknown("there is no write key to judge");
+    };
+    if !members.plugins().filter_map(|(_, plugin)| plugin.trial(url)).any(|trial| !trial.expiry_unknown) {
+        return unknown("no plugin has read the write key's attributes, which takes the permission to get the key");
+    }
+    match expires_at {
+        None => (Status::False, "NoExpiry", format!("{url} has no expiry date")),
+        Some(end) if *end <= now => (Status::True, "Expired", format!("{url} expired at {end}; rotate now")),
+        Some(end) if now.checked_add(wanted.expiry_warning).is_ok_and(|horizon| horizon < *end) => {
+            (Status::False, "NotSoon", format!("{url} expires at {end}"))
+        }
+        Some(end) => {
+            let within = duration::format(wanted.expiry_warning);
+            (Status::True, "ExpiresSoon", format!("{url} expires at {end}, within {within}; rotate before then"))
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What the planner is given. All of it comes from live reads, and none from a cache.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    time::Duration,
+};
+
+use handover_common::hash::sha256_hex;
+use jiff::Timestamp;
+
+use crate::api::{EncryptionSpec, EncryptionStatus, ReportSpec};
+
+/// Everything that one decision rests on.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Snapshot {
+    /// The resource's generation.
+    pub generation: Option<i64>,
+    /// Its spec.
+    pub spec: EncryptionSpec,
+    /// Its status.
+    pub status: EncryptionStatus,
+    /// Who is there, or why that could not be read.
+    pub roll: Result<Roll, String>,
+    /// What the apiservers say. It is costly, so it is absent until a plan asks for it.
+    pub survey: Option<Survey>,
+    /// The longest that a write can be in flight in an apiserver.
+    pub write_drain: Duration,
+}
+
+/// The nodes and apiservers that have made themselves known, alive or not.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Roll {
+    /// The agents' reports, by node.
+    pub reports: BTreeMap<String, ReportSpec>,
+    /// The apiservers' identity Leases.
+    pub leases: Vec<Lease>,
+}
+
+/// An apiserver's identity Lease.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lease {
+    /// Its name.
+    pub name: String,
+    /// The apiserver's host name.
+    pub host: Option<String>,
+    /// When it was last renewed.
+    pub renewed: Timestamp,
+}
+
+impl fmt::Display for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.host.as_ref().unwrap_or(&self.name))
+    }
+}
+
+/// The outcome of trying to reach every apiserver.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Survey {
+    /// One for each that answered.
+    pub visits: Vec<Visit>,
+    /// The last failure to reach one.
+    pub error: Option<String>,
+}
+
+/// One apiserver's metrics.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Visit {
+    /// The hash of its Lease's name. It gives one only once a KMS v2 plugin has answered it.
+    pub id_hash: Option<String>,
+    /// When its process started.
+    pub started: String,
+    /// Its version, such as `v1.34.3`.
+    pub version: Option<String>,
+    /// The KMS v2 providers that have answered it.
+    pub providers: BTreeSet<String>,
+    /// Its counters, after the canary if there was one.
+    pub counters: Counters,
+    /// Its counters before the canary, or why that could not be written. Absent if none was asked for.
+    pub canary: Option<Result<Counters, String>>,
+}
+
+/// What an apiserver has read from etcd and written to it since it started.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Counters {
+    /// Decryptions.
+    pub reads: Tally,
+    /// Encryptions.
+    pub writes: Tally,
+    /// Whether its metrics count transformations without saying of which resource.
+    pub lacks_resources: bool,
+}
+
+/// Counts of one direction.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Tally {
+    /// By the hash of the KMS v2 key id.
+    pub by_key: BTreeMap<String, i64>,
+    /// By resource and by the prefix of the stored value.
+    pub by_prefix: BTreeMap<(String, String), i64>,
+}
+
+impl Tally {
+    /// Whether it counts `resource` under `provider`.
+    pub fn shows(&self, resource: &str, provider: &str) -> bool {
+        self.by_prefix.get(&(resource.to_owned(), prefix(provider))).is_some_and(|count| *count > 0)
+    }
+}
+
+/// How an apiserver's metrics name a key id or a Lease.
+pub fn metric_hash(name: &str) -> String {
+    format!("sha256:{}", sha256_hex(name))
+}
+
+/// How a value in etcd begins when this KMS v2 provider wrote it.
+pub fn prefix(provider: &str) -> String {
+    format!("k8s:enc:kms:v2:{provider}:")
+}

@@ -1,0 +1,108 @@
+//! Who takes part, and whether every one of them is accounted for.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    evidence::{Lease, Roll},
+    hold::{Hold, Reason, list},
+};
+use crate::{api::ReportSpec, key::Key, keyring::Keyring, report::PluginReport};
+
+/// Agents report every 15 s and apiservers renew every 10 s.
+const FRESH_FOR: SignedDuration = SignedDuration::from_secs(60);
+
+/// Whether a heartbeat is recent. One from the future counts for no longer than one from the past.
+pub(super) fn is_fresh(at: Timestamp, now: Timestamp) -> bool {
+    now.duration_since(at).abs() < FRESH_FOR
+}
+
+/// The living part of a roll.
+pub(super) struct Members<'a> {
+    pub reports: Vec<(&'a str, &'a ReportSpec)>,
+    pub leases: Vec<&'a Lease>,
+    silent: Vec<&'a str>,
+}
+
+impl<'a> Members<'a> {
+    pub(super) fn of(roll: &'a Roll, now: Timestamp) -> Self {
+        let named = roll.reports.iter().map(|(name, report)| (name.as_str(), report));
+        let (reports, silent): (Vec<_>, Vec<_>) = named.partition(|(_, report)| is_fresh(report.reported_at, now));
+        Self {
+            reports,
+            leases: roll.leases.iter().filter(|lease| is_fresh(lease.renewed, now)).collect(),
+            silent: silent.into_iter().map(|(name, _)| name).collect(),
+        }
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.reports.iter().map(|(name, _)| *name)
+    }
+
+    pub(super) fn plugins(&self) -> impl Iterator<Item = (&'a str, &'a PluginReport)> {
+        self.reports.iter().filter_map(|(name, report)| Some((*name, report.plugin.as_ref()?)))
+    }
+
+    /// Reports, Leases and the declared number agree, and every plugin answers.
+    pub(super) fn all_present(&self, declared: i32) -> Result<(), Hold> {
+        if usize::try_from(declared) != Ok(self.reports.len()) || self.reports.len() != self.leases.len() {
+            return Err(Reason::MembersDisagree.because(format!(
+                "spec.apiServers is {declared}; fresh reports: {}; stale reports: {}; live apiservers: {}",
+                list(self.names()),
+                list(&self.silent),
+                list(&self.leases)
+            )));
+        }
+        match self.reports.iter().find(|(_, report)| report.plugin.is_none()) {
+            None => Ok(()),
+            Some((name, report)) if report.foreign_plugin => {
+                Err(Reason::PluginTooOld.because(format!("node {name} runs a plugin without keyrings; replace it")))
+            }
+            Some((name, report)) => Err(Reason::PluginUnreachable
+                .because(format!("node {name}: {}", report.problem.as_deref().unwrap_or("the plugin is silent")))),
+        }
+    }
+
+    /// Every plugin serves exactly `keyring`. After a restore two keyrings can share an epoch, so that is not enough.
+    pub(super) fn all_serve(&self, keyring: &Keyring) -> Result<(), Hold> {
+        let behind: Vec<String> = (self.reports.iter())
+            .filter(|(_, report)| served(report) != Some(keyring))
+            .map(|(name, report)| problem(report).map_or_else(|| (*name).to_owned(), |why| format!("{name} ({why})")))
+            .collect();
+        if behind.is_empty() {
+            return Ok(());
+        }
+        Err(Reason::WaitingForNodes.because(format!("keyring {} is not yet served on {}", keyring.epoch, list(behind))))
+    }
+
+    /// Every plugin has wrapped and unwrapped with `key`.
+    pub(super) fn all_use(&self, key: &Key) -> Result<(), Hold> {
+        for (name, plugin) in self.plugins() {
+            if let Some(failure) = plugin.trial(key).and_then(|trial| trial.failure.as_ref()) {
+                let reason =
+                    if failure.cause.is_definite() { Reason::KeyUnusable } else { Reason::EvidenceUnavailable };
+                return Err(reason.because(format!("node {name}: {}", failure.message)));
+            }
+        }
+        let untried: Vec<_> =
+            self.plugins().filter(|(_, plugin)| plugin.trial(key).is_none()).map(|(n, _)| n).collect();
+        if untried.is_empty() {
+            return Ok(());
+        }
+        Err(Reason::WaitingForNodes.because(format!("{key} has not yet been tried on {}", list(untried))))
+    }
+
+    /// Whether the vault has refused `key` to any plugin.
+    pub(super) fn refused(&self, key: &Key) -> bool {
+        self.plugins().filter_map(|(_, plugin)| plugin.trial(key)?.failure.as_ref()).any(|no| no.cause.is_definite())
+    }
+}
+
+/// The keyring that a node's plugin serves.
+pub(super) fn served(report: &ReportSpec) -> Option<&Keyring> {
+    report.plugin.as_ref()?.keyring.as_ref()
+}
+
+/// What the agent or else the plugin complains of.
+pub(super) fn problem(report: &ReportSpec) -> Option<&String> {
+    report.problem.as_ref().or_else(|| report.plugin.as_ref()?.keyring_problem.as_ref())
+}

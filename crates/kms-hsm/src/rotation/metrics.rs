@@ -1,0 +1,56 @@
+//! The controller's gauges. They mirror the status, and go when the resource does.
+
+use handover_common::process::register;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry};
+
+use crate::api::{EncryptionStatus, KeyState};
+
+pub(super) struct Metrics {
+    pub turns: IntCounterVec,
+    phase: IntGaugeVec,
+    condition: IntGaugeVec,
+    keys: IntGaugeVec,
+    nodes: IntGaugeVec,
+    objects: IntGaugeVec,
+    expiry: IntGaugeVec,
+}
+
+impl Metrics {
+    pub(super) fn new(registry: &Registry) -> prometheus::Result<Self> {
+        let gauges = |name, help, labels| register(registry, IntGaugeVec::new(Opts::new(name, help), labels));
+        let turns = Opts::new("handover_kms_reconciles_total", "Turns of the controller's loop.");
+        Ok(Self {
+            turns: register(registry, IntCounterVec::new(turns, &["result"]))?,
+            phase: gauges("handover_kms_phase", "1 for the present phase.", &["phase"])?,
+            condition: gauges("handover_kms_condition", "1 for each condition.", &["type", "status", "reason"])?,
+            keys: gauges("handover_kms_keys", "Keys in each state.", &["state"])?,
+            nodes: gauges("handover_kms_nodes", "Nodes, by whether they serve the wanted keyring.", &["current"])?,
+            objects: gauges("handover_kms_pass_objects", "Objects in the latest pass over the data.", &["outcome"])?,
+            expiry: gauges("handover_kms_key_expiry_timestamp_seconds", "When the write key expires.", &[])?,
+        })
+    }
+
+    pub(super) fn show(&self, status: Option<&EncryptionStatus>) {
+        for gauges in [&self.phase, &self.condition, &self.keys, &self.nodes, &self.objects, &self.expiry] {
+            gauges.reset();
+        }
+        let Some(status) = status else { return };
+        self.phase.with_label_values(&[format!("{:?}", status.phase)]).set(1);
+        for condition in &status.conditions {
+            self.condition.with_label_values(&[&condition.type_, &condition.status, &condition.reason]).set(1);
+        }
+        for key in &status.keys {
+            self.keys.with_label_values(&[format!("{:?}", key.state)]).inc();
+            if let Some(end) = key.expires_at.filter(|_| key.state == KeyState::Active) {
+                self.expiry.with_label_values::<&str>(&[]).set(end.as_second());
+            }
+        }
+        for node in &status.nodes {
+            self.nodes.with_label_values(&[node.current.to_string()]).inc();
+        }
+        if let Some(progress) = &status.progress {
+            self.objects.with_label_values(&["settled"]).set(progress.settled);
+            self.objects.with_label_values(&["refused"]).set(progress.refused);
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! The controller, which takes a cluster from one key to the next.
+//!
+//! 1. **Stage.** Every plugin wraps and unwraps with the new key, then gets a keyring that reads with it.
+//! 2. **Promote.** Once all of them serve that keyring, the key becomes the write key. A canary write through each
+//!    apiserver must show up under it in that apiserver's own metrics.
+//! 3. **Rewrite.** Every object is patched with `{}`.
+//! 4. **Verify.** Passes repeat until one, begun after earlier writes have landed, settles every object while no
+//!    apiserver restarts, joins, or counts a single read or write under another key.
+//! 5. **Retire.** Other keys are then unused, and retired once the backups that need them are gone. The counters
+//!    stay under watch, and any movement takes the claim back.
+//!
+//! [`plan`] decides all of this from a [`Snapshot`]. `controller`, `survey` and [`rewrite`] do the I/O.
+
+mod controller;
+mod describe;
+pub mod evidence;
+mod hold;
+mod members;
+mod merge;
+mod metrics;
+mod plan;
+mod proof;
+pub mod rewrite;
+mod scrape;
+mod survey;
+mod target;
+
+pub use self::{
+    controller::{ControllerArgs, run},
+    evidence::Snapshot,
+    hold::Reason,
+    plan::{Next, Plan, plan},
+};

@@ -1,0 +1,317 @@
+//! The decision: given what is known, which keyring the nodes should have, what is proven, and what to do next.
+
+use jiff::Timestamp;
+
+use super::{
+    describe::{Findings, describe},
+    evidence::{Roll, Snapshot, Survey, metric_hash},
+    hold::{Hold, Reason, list},
+    members::{Members, served},
+    merge::merge,
+    proof::{self, Goal},
+    target::{Wanted, turn},
+};
+use crate::{
+    api::{EncryptionStatus, Progress, Proof, Rotation},
+    key::Key,
+    keyring::Keyring,
+};
+
+const HISTORY_LENGTH: usize = 5;
+
+/// A decision.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Plan {
+    /// The status to store. The agents take the keyring from it.
+    pub status: EncryptionStatus,
+    /// The reason of its `Ready` condition.
+    pub reason: Reason,
+    /// What to do.
+    pub next: Next,
+}
+
+/// What the controller should do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    /// Look again later.
+    Wait,
+    /// Read every apiserver's metrics, and plan again with them.
+    Survey {
+        /// Whether to write through each apiserver as well.
+        canary: bool,
+    },
+    /// Go on with the pass in `status.progress`.
+    Rewrite,
+    /// Patch the objects that were refused again.
+    Retry,
+}
+
+/// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
+pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let wanted = Wanted::parse(&snapshot.spec);
+    let nobody = Roll::default();
+    let members = Members::of(snapshot.roll.as_ref().unwrap_or(&nobody), now);
+    let mut status = snapshot.status.clone();
+    let mut findings = Findings::default();
+    let mut next = Next::Wait;
+    let outcome = wanted.as_ref().map_err(Hold::clone).and_then(|wanted| {
+        let (status, findings, next) = (&mut status, &mut findings, &mut next);
+        Planner { snapshot, wanted, members: &members, now, status, findings, next }.advance()
+    });
+    findings.hold = outcome.err();
+    let reason = describe(&mut status, snapshot, wanted.as_ref().ok(), &members, &findings, now);
+    Plan { status, reason, next }
+}
+
+struct Planner<'a> {
+    snapshot: &'a Snapshot,
+    wanted: &'a Wanted,
+    members: &'a Members<'a>,
+    now: Timestamp,
+    status: &'a mut EncryptionStatus,
+    findings: &'a mut Findings,
+    next: &'a mut Next,
+}
+
+impl<'a> Planner<'a> {
+    /// Walks the steps in order and stops at the first that does not hold. `Ok` means that all of them do.
+    fn advance(&mut self) -> Result<(), Hold> {
+        let spec = &self.snapshot.spec;
+        let roll = self.snapshot.roll.as_ref().map_err(|why| Reason::EvidenceUnavailable.because(why))?;
+        let keyring = self.learn_keyring(roll)?;
+        self.doubt(&keyring);
+        self.choose_target(&keyring);
+        if spec.suspend {
+            return Err(Reason::Suspended.because("spec.suspend is set"));
+        }
+        self.members.all_present(spec.api_servers)?;
+        self.members.all_serve(&keyring)?;
+
+        if let Some(target) = self.findings.target.clone() {
+            self.members.all_use(&target)?;
+            self.survey(&keyring.write, false)?;
+            return Err(self.stage_or_promote(keyring, &target));
+        }
+        if self.status.progress.as_ref().is_some_and(|progress| !progress.pending.is_empty()) {
+            return Err(self.rewrite());
+        }
+        let survey = self.survey(&keyring.write, self.status.proof.is_none())?;
+        self.prove_promotion(&keyring.write, survey)?;
+        self.verify(&keyring.write)
+    }
+
+    /// Makes the published keyring a successor of every node's own, and one that reads with the backup key.
+    fn learn_keyring(&mut self, roll: &Roll) -> Result<Keyring, Hold> {
+        let published = self.status.keyring.clone();
+        if published.is_none() {
+            // A node that has not reported may be the only one that knows a key.
+            self.members.all_present(self.snapshot.spec.api_servers)?;
+        }
+        let mut keyring = merge(published.as_ref(), roll, &self.wanted.active);
+        if published.as_ref() != Some(&keyring) {
+            // The nodes have a past that the status did not know of, so nothing that it says of the data stands.
+            self.status.keys.iter_mut().for_each(|key| key.unused_since = None);
+            if let Some(former) = published.map(|former| former.write).filter(|former| *former != keyring.write) {
+                self.begin_rotation(&former, &keyring.write);
+            }
+            self.publish(&keyring);
+        }
+        let backup = self.wanted.backup.as_ref().filter(|_| self.wanted.fits(&keyring).is_ok());
+        if let Some(backup) = backup.filter(|backup| !keyring.contains(backup)) {
+            keyring.add(backup);
+            keyring.epoch = keyring.epoch.saturating_add(1);
+            self.publish(&keyring);
+        }
+        Ok(keyring)
+    }
+
+    fn publish(&mut self, keyring: &Keyring) {
+        self.status.keyring = Some(keyring.clone());
+        self.void();
+    }
+
+    fn void(&mut self) {
+        self.status.proof = None;
+        self.status.progress = None;
+    }
+
+    /// Voids the proof if the spec, the reports or the Leases show that it no longer covers the cluster.
+    fn doubt(&mut self, keyring: &Keyring) {
+        self.status.undeclared_resources.retain(|resource| !self.wanted.resources.contains(resource));
+        let Some(proof) = &self.status.proof else { return };
+        let Members { reports, leases, .. } = self.members;
+        let holds = proof.provider_name == self.snapshot.spec.provider_name
+            && proof.resources == self.wanted.resources
+            && reports.iter().all(|(name, _)| proof.nodes.iter().any(|known| known == name))
+            && reports.iter().filter_map(|(_, report)| served(report)).all(|held| held.write == keyring.write)
+            && leases.iter().all(|lease| self.status.api_servers.iter().any(|known| known.lease == lease.name));
+        if !holds {
+            self.void();
+        }
+    }
+
+    fn choose_target(&mut self, keyring: &Keyring) {
+        let desired = self.wanted.key(self.status, keyring, self.members);
+        // A rotation that has written nothing yet is called off by naming the write key again.
+        let called_off = !self.wanted.follow && desired.as_ref() == Ok(&keyring.write);
+        let lapsed = |to: &Key| keyring.superseded.contains(to) || (called_off && *to != keyring.write);
+        self.status.rotation.take_if(|rotation| lapsed(&rotation.to));
+        self.findings.objection = desired.clone().err();
+        let under_way = self.status.rotation.as_ref().map(|rotation| &rotation.to);
+        let turn = turn(desired.ok(), under_way, keyring, self.members);
+        (self.findings.target, self.status.queued_key) = (turn.target, turn.queued);
+    }
+
+    fn begin_rotation(&mut self, from: &Key, to: &Key) {
+        let (from, to) = (Some(from.clone()), to.clone());
+        self.status.rotation = Some(Rotation { from, to, started_at: self.now, completed_at: None });
+    }
+
+    /// The caller has seen every plugin serve `keyring`, so a key that is in it can be read on every node.
+    fn stage_or_promote(&mut self, mut keyring: Keyring, target: &Key) -> Hold {
+        if self.status.rotation.as_ref().is_none_or(|rotation| rotation.to != *target) {
+            self.begin_rotation(&keyring.write, target);
+        }
+        let message = if keyring.contains(target) {
+            keyring.promote(target);
+            self.findings.target = None;
+            format!("the nodes are switching to {target}")
+        } else {
+            keyring.add(target);
+            format!("the nodes are learning to read with {target}")
+        };
+        keyring.epoch = keyring.epoch.saturating_add(1);
+        self.publish(&keyring);
+        Reason::WaitingForNodes.because(message)
+    }
+
+    fn goal<'k>(&self, key: &'k Key) -> Goal<'k>
+    where
+        'a: 'k,
+    {
+        Goal { provider: &self.snapshot.spec.provider_name, resources: &self.wanted.resources, key }
+    }
+
+    /// Asks for a survey, or takes in the one at hand. What a part of it disproves counts even if the rest is missing.
+    fn survey(&mut self, write: &Key, canary: bool) -> Result<&'a Survey, Hold> {
+        let Some(survey) = &self.snapshot.survey else {
+            *self.next = Next::Survey { canary };
+            return Err(Reason::WaitingForApiServers.because("reading the apiservers' metrics"));
+        };
+        let leases = &self.members.leases;
+        let movement = self.goal(write).compare(&mut self.status.api_servers, &proof::identify(leases, survey));
+        if movement.voids_promotion {
+            self.void();
+        }
+        for label in &movement.old_uses {
+            self.restart_retention(label);
+            self.status.progress = None;
+            self.status.proof.iter_mut().for_each(|proof| proof.verified_at = None);
+        }
+        let undeclared = proof::under_kms(survey).filter(|resource| !self.wanted.resources.contains(resource));
+        self.status.undeclared_resources.extend(undeclared.cloned());
+
+        proof::gate(leases, survey, &self.snapshot.spec.provider_name)?;
+        let known = self.status.api_servers.len();
+        self.status.api_servers.retain(|witness| leases.iter().any(|lease| lease.name == witness.lease));
+        if self.status.api_servers.len() != known {
+            // An apiserver has left, and took the record of its last writes with it.
+            self.void();
+        }
+        Ok(survey)
+    }
+
+    /// A key that was just used may be in today's backup. A use that names no known key could be of any.
+    fn restart_retention(&mut self, label: &str) {
+        let named = |key: &Key| key.ids().iter().any(|id| metric_hash(id) == label);
+        let known = self.status.keys.iter().any(|key| named(&key.url));
+        self.status.keys.iter_mut().filter(|key| !known || named(&key.url)).for_each(|key| key.unused_since = None);
+    }
+
+    fn prove_promotion(&mut self, write: &Key, survey: &Survey) -> Result<(), Hold> {
+        if self.status.proof.is_some() {
+            return Ok(());
+        }
+        self.members.all_use(write)?;
+        self.findings.all_can_read = true;
+        for (lease, visit) in proof::identify(&self.members.leases, survey) {
+            self.goal(write).written_by(lease, visit)?;
+        }
+        self.status.proof = Some(Proof {
+            since: self.now,
+            provider_name: self.snapshot.spec.provider_name.clone(),
+            resources: self.wanted.resources.clone(),
+            nodes: self.members.names().map(str::to_owned).collect(),
+            passes: 0,
+            verified_at: None,
+        });
+        Ok(())
+    }
+
+    fn rewrite(&mut self) -> Hold {
+        *self.next = Next::Rewrite;
+        match self.status.progress.as_ref().and_then(|progress| progress.error.as_ref()) {
+            Some(why) => Reason::ListFailed.because(why),
+            None => Reason::Rewriting.because(format!("rewriting and checking {}", list(&self.wanted.resources))),
+        }
+    }
+
+    /// Judges the pass that has ended, or begins one. The survey has already discarded a pass that met an old key.
+    fn verify(&mut self, write: &Key) -> Result<(), Hold> {
+        let Some(proof) = &mut self.status.proof else { return Err(self.rewrite()) };
+        if let Some(progress) = self.status.progress.as_ref().filter(|progress| !progress.refusals.is_empty()) {
+            *self.next = Next::Retry;
+            return Err(refused(progress));
+        }
+        // The declared resources get their one pass, but nothing can be verified.
+        if proof.passes > 0 && !self.status.undeclared_resources.is_empty() {
+            proof.verified_at = None;
+            self.status.progress = None;
+            self.status.keys.iter_mut().for_each(|key| key.unused_since = None);
+            return Err(Reason::UndeclaredResource.because(format!(
+                "the apiservers also keep {} under KMS; add that to spec.resources",
+                list(&self.status.undeclared_resources)
+            )));
+        }
+        if proof.verified_at.is_some() {
+            return Ok(());
+        }
+        if self.status.progress.as_ref().is_some_and(|progress| progress.conclusive && progress.refused == 0) {
+            proof.verified_at = Some(self.now);
+            let first = Rotation { from: None, to: write.clone(), started_at: proof.since, completed_at: None };
+            self.record(first);
+            return Ok(());
+        }
+        let drained = proof.since.checked_add(self.snapshot.write_drain).is_ok_and(|end| end <= self.now);
+        if proof.passes > 0 && !drained {
+            return Err(
+                Reason::Draining.because("waiting for writes under an old key to land before checking the data")
+            );
+        }
+        proof.passes = proof.passes.saturating_add(1);
+        let pending = self.wanted.resources.clone();
+        self.status.progress = Some(Progress { conclusive: drained, pending, ..Progress::default() });
+        Err(self.rewrite())
+    }
+
+    /// Moves the rotation to the history. A cluster's first verification is entered as `first`.
+    fn record(&mut self, first: Rotation) {
+        let history = &mut self.status.history;
+        if let Some(rotation) = self.status.rotation.take().or(history.is_empty().then_some(first)) {
+            history.insert(0, Rotation { completed_at: Some(self.now), ..rotation });
+            history.truncate(HISTORY_LENGTH);
+        }
+        if let Some(queued) = self.status.queued_key.take() {
+            self.findings.target = Some(queued);
+        }
+    }
+}
+
+fn refused(progress: &Progress) -> Hold {
+    let named = progress.refusals.iter().map(|refusal| {
+        let namespace = refusal.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        format!("{} {namespace}{}", refusal.resource, refusal.name)
+    });
+    let why = progress.refusals.first().map(|refusal| refusal.message.as_str()).unwrap_or_default();
+    Reason::ObjectsRefused.because(format!("cannot rewrite {}: {why}", list(named)))
+}

@@ -1,0 +1,160 @@
+//! What the apiservers' own counters prove, and what they disprove.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    evidence::{Lease, Survey, Tally, Visit, metric_hash, prefix},
+    hold::{Hold, Reason, list},
+};
+use crate::{api::Witness, key::Key};
+
+/// KMS v2 is stable from this version on.
+const OLDEST_VERSION: (u32, u32) = (1, 29);
+
+/// How the data should be stored.
+pub(super) struct Goal<'a> {
+    pub provider: &'a str,
+    pub resources: &'a [String],
+    pub key: &'a Key,
+}
+
+/// How the counters have moved since they were last read.
+#[derive(Debug, Default)]
+pub(super) struct Movement {
+    /// An apiserver joined or restarted, or wrote in an old way.
+    pub voids_promotion: bool,
+    /// The key id hashes, and the resources with a prefix, that were read or written.
+    pub old_uses: BTreeSet<String>,
+}
+
+/// Pairs each Lease with its apiserver's visit, where there was one.
+pub(super) fn identify<'a>(leases: &[&'a Lease], survey: &'a Survey) -> Vec<(&'a Lease, &'a Visit)> {
+    let visit = |lease: &Lease| {
+        let hash = Some(metric_hash(&lease.name));
+        survey.visits.iter().find(|visit| visit.id_hash == hash)
+    };
+    leases.iter().filter_map(|lease| Some((*lease, visit(lease)?))).collect()
+}
+
+/// The version gate: every live apiserver was reached, no other was, and each speaks KMS v2 with our provider.
+pub(super) fn gate(leases: &[&Lease], survey: &Survey, provider: &str) -> Result<(), Hold> {
+    let seen = identify(leases, survey);
+    let unseen = list(leases.iter().filter(|lease| !seen.iter().any(|(other, _)| other.name == lease.name)));
+    for visit in &survey.visits {
+        let lease = seen.iter().find(|(_, other)| other.id_hash == visit.id_hash).map(|(lease, _)| lease.to_string());
+        let who = lease.map_or_else(|| format!("an apiserver (among: {unseen})"), |name| format!("apiserver {name}"));
+        let version = visit.version.as_deref().unwrap_or_default();
+        match parse_version(version) {
+            None => return Err(Reason::VersionUnknown.because(format!("{who} gives its version as {version:?}"))),
+            Some(found) if found < OLDEST_VERSION => {
+                return Err(Reason::ApiServerTooOld.because(format!("{who} is {version}; KMS v2 needs v1.29")));
+            }
+            Some(_) => {}
+        }
+        if !visit.providers.contains(provider) {
+            return Err(Reason::ProviderNotConfigured.because(format!(
+                "{who} has had no answer from a KMS v2 provider named {provider}; check its EncryptionConfiguration"
+            )));
+        }
+    }
+    if seen.len() < leases.len() {
+        let why = survey.error.as_deref().unwrap_or("new connections led only to the others");
+        return Err(Reason::ApiServerUnreachable.because(format!("cannot read the metrics of {unseen}: {why}")));
+    }
+    if survey.visits.len() > leases.len() {
+        return Err(Reason::MembersDisagree.because(format!(
+            "more apiservers answer than hold a live Lease ({}); each needs its own host name",
+            list(leases)
+        )));
+    }
+    Ok(())
+}
+
+/// Reads `v1.34.3-rc.1+vendor` as 1.34.
+fn parse_version(text: &str) -> Option<(u32, u32)> {
+    let mut parts = text.strip_prefix('v').unwrap_or(text).split(|c: char| !c.is_ascii_digit());
+    // A build without version information calls itself v0.0.0, which says nothing about its age.
+    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?)).filter(|(major, _)| *major > 0)
+}
+
+impl Goal<'_> {
+    /// The counts of everything but our key and our provider.
+    fn old(&self, tally: &Tally) -> BTreeMap<String, i64> {
+        let (hash, ours) = (metric_hash(&self.key.id()), prefix(self.provider));
+        let keys = tally.by_key.iter().filter(|(other, _)| **other != hash).map(|(hash, count)| (hash.clone(), *count));
+        let prefixes = (tally.by_prefix.iter())
+            .filter(|((resource, prefix), _)| *prefix != ours && self.resources.contains(resource))
+            .map(|((resource, prefix), count)| (format!("{resource} {}", readable(prefix)), *count));
+        keys.chain(prefixes).filter(|(_, count)| *count > 0).collect()
+    }
+
+    /// Brings `witnesses` up to date with the apiservers that were seen, and says what changed.
+    pub(super) fn compare(&self, witnesses: &mut Vec<Witness>, seen: &[(&Lease, &Visit)]) -> Movement {
+        let mut movement = Movement::default();
+        for (lease, visit) in seen {
+            let now = Witness {
+                lease: lease.name.clone(),
+                started: visit.started.clone(),
+                old_reads: self.old(&visit.counters.reads),
+                old_writes: self.old(&visit.counters.writes),
+            };
+            let before = witnesses.extract_if(.., |witness| witness.lease == now.lease).last();
+            let before = before.filter(|before| before.started == now.started);
+            movement.voids_promotion |= before.is_none();
+            let before = before.unwrap_or_default();
+            let written: Vec<_> = moved(&before.old_writes, &now.old_writes).collect();
+            movement.voids_promotion |= !written.is_empty();
+            movement.old_uses.extend(written.into_iter().chain(moved(&before.old_reads, &now.old_reads)).cloned());
+            witnesses.push(now);
+        }
+        witnesses.sort_by(|a, b| a.lease.cmp(&b.lease));
+        movement
+    }
+
+    /// Whether the canary shows this apiserver writing every resource under our provider, with our key alone.
+    pub(super) fn written_by(&self, lease: &Lease, visit: &Visit) -> Result<(), Hold> {
+        let before = match &visit.canary {
+            Some(Ok(before)) => &before.writes,
+            Some(Err(why)) => return Err(Reason::CanaryFailed.because(format!("apiserver {lease}: {why}"))),
+            None => return Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} awaits a canary"))),
+        };
+        let (after, ours) = (&visit.counters.writes, prefix(self.provider));
+        if visit.counters.lacks_resources {
+            return Err(Reason::EvidenceUnavailable
+                .because(format!("the metrics of apiserver {lease} do not say which resources it encrypts")));
+        }
+        for resource in self.resources {
+            let other =
+                moved(&before.by_prefix, &after.by_prefix).find(|(name, prefix)| name == resource && *prefix != ours);
+            let fault = match other {
+                Some((_, prefix)) => format!("writes {resource} as {}", readable(prefix)),
+                None if after.shows(resource, self.provider) => continue,
+                None => format!("has not written {resource} under it"),
+            };
+            return Err(Reason::ResourceNotEncrypted.because(format!(
+                "every apiserver has the provider {}, but {lease} {fault}; list it first for that resource",
+                self.provider
+            )));
+        }
+        let hash = metric_hash(&self.key.id());
+        if moved(&before.by_key, &after.by_key).eq([&hash]) {
+            return Ok(());
+        }
+        Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} does not yet write with {}", self.key)))
+    }
+}
+
+/// Every resource that an apiserver has kept under any KMS provider. Another provider's name may hide our keys.
+pub(super) fn under_kms(survey: &Survey) -> impl Iterator<Item = &String> {
+    (survey.visits.iter())
+        .flat_map(|visit| visit.counters.reads.by_prefix.keys().chain(visit.counters.writes.by_prefix.keys()))
+        .filter_map(|(resource, prefix)| prefix.starts_with("k8s:enc:kms:").then_some(resource))
+}
+
+fn moved<'a, K: Ord>(before: &'a BTreeMap<K, i64>, after: &'a BTreeMap<K, i64>) -> impl Iterator<Item = &'a K> {
+    after.iter().filter(|(name, count)| before.get(name).unwrap_or(&0) != *count).map(|(name, _)| name)
+}
+
+fn readable(prefix: &str) -> &str {
+    if prefix.is_empty() { "identity" } else { prefix }
+}

@@ -1,0 +1,200 @@
+//! The pass over the data.
+//!
+//! A merge patch of `{}` makes an apiserver read the object from etcd and, only if it is stale, store it again. The
+//! patch carries no content and no version, so it cannot undo anyone's write.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::{StreamExt, stream};
+use handover_common::{output::causes, truncate};
+use kube::{
+    Api, Client, Resource,
+    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
+    core::Request,
+    discovery,
+};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::api::{MANAGER, Progress, Refusal};
+
+const PAGE_SIZE: u32 = 500;
+const CONCURRENT_PATCHES: usize = 16;
+/// After this long the controller stores the progress and looks at the members again.
+const STEP: Duration = Duration::from_secs(2);
+const NAMED_REFUSALS: usize = 20;
+const RETRIES: u32 = 3;
+
+/// All objects of one resource.
+pub(super) struct Collection {
+    client: Client,
+    name: String,
+    resource: ApiResource,
+}
+
+/// A page of a list, with nothing kept but names: annotations can hold a Secret's content.
+#[derive(Deserialize)]
+struct Page {
+    metadata: Position,
+    items: Option<Vec<Item>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Position {
+    r#continue: Option<String>,
+    remaining_item_count: Option<i64>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    metadata: Name,
+}
+
+#[derive(Deserialize)]
+struct Name {
+    namespace: Option<String>,
+    name: String,
+}
+
+impl Collection {
+    /// Looks up a resource by its name in an EncryptionConfiguration.
+    pub(super) async fn find(client: &Client, name: &str) -> anyhow::Result<Self> {
+        let (plural, group) = name.split_once('.').unwrap_or((name, ""));
+        let group = discovery::group(client, group).await.with_context(|| format!("cannot look up {name}"))?;
+        let found = group.resources_by_stability().into_iter().find(|(resource, _)| resource.plural == plural);
+        let (resource, _) = found.with_context(|| format!("the apiserver serves no resource named {name}"))?;
+        Ok(Self { client: client.clone(), name: name.to_owned(), resource })
+    }
+
+    pub(super) fn kind(&self) -> &str {
+        &self.resource.kind
+    }
+
+    pub(super) fn api(&self, namespace: Option<&str>) -> Api<DynamicObject> {
+        match namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
+            None => Api::all_with(self.client.clone(), &self.resource),
+        }
+    }
+
+    fn request(&self, namespace: Option<&str>) -> Request {
+        Request::new(DynamicObject::url_path(&self.resource, namespace))
+    }
+
+    async fn list(&self, cursor: Option<String>, limit: u32) -> kube::Result<Page> {
+        let params = ListParams { limit: Some(limit), continue_token: cursor, ..ListParams::default() };
+        self.client.request(self.request(None).list_metadata(&params).map_err(kube::Error::BuildRequest)?).await
+    }
+
+    async fn page(&self, cursor: Option<String>, limit: u32) -> kube::Result<Page> {
+        match self.list(cursor.clone(), limit).await {
+            // A cursor expires with etcd's compaction. The answer brings one that goes on from the same name in the
+            // present, and whatever was created behind it meanwhile is under the new key already.
+            Err(kube::Error::Api(status)) if cursor.is_some() && matches!(status.code, 400 | 410) => {
+                let fresh = status.metadata.and_then(|metadata| metadata.continue_);
+                self.list(fresh.filter(|cursor| !cursor.is_empty()), limit).await
+            }
+            result => result,
+        }
+    }
+
+    async fn patch(&self, object: &Name) -> kube::Result<()> {
+        let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() };
+        let nothing = Patch::Merge(serde_json::Map::new());
+        let request = self.request(object.namespace.as_deref()).patch_metadata(&object.name, &params, &nothing);
+        self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)
+    }
+
+    /// `None` means that the object is settled: it was patched, or it is gone.
+    async fn settle(&self, object: Name) -> Option<Refusal> {
+        let mut tries = 0;
+        loop {
+            let error = self.patch(&object).await.err()?;
+            let passing = match &error {
+                kube::Error::Api(status) if self.says_gone(status, &object.name) => return None,
+                kube::Error::Api(status) => matches!(status.code, 409 | 429 | 502..=504),
+                _ => true,
+            };
+            tries += 1;
+            if !passing || tries > RETRIES {
+                let message = truncate(&causes(&error), 400).to_owned();
+                return Some(Refusal {
+                    resource: self.name.clone(),
+                    namespace: object.namespace,
+                    name: object.name,
+                    message,
+                });
+            }
+            sleep(Duration::from_millis(100 << tries).mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+
+    /// A webhook or a missing namespace can also answer 404, for an object that is still in etcd.
+    fn says_gone(&self, status: &kube::core::Status, name: &str) -> bool {
+        let about = status.details.as_ref().map(|details| (details.kind.as_str(), details.name.as_str()));
+        status.code == 404 && about == Some((self.resource.plural.as_str(), name))
+    }
+}
+
+/// Goes on with the pass for a moment. `per_second` limits the patches, unless it is 0.
+pub async fn step(client: &Client, progress: &mut Progress, per_second: u32) {
+    let Some(resource) = progress.pending.first().cloned() else { return };
+    let result = walk(client, &resource, progress, per_second).await;
+    progress.error = result.err().map(|error| truncate(&causes(error.as_ref()), 1000).to_owned());
+}
+
+async fn walk(client: &Client, resource: &str, progress: &mut Progress, per_second: u32) -> anyhow::Result<()> {
+    let collection = &Collection::find(client, resource).await?;
+    let limit = if per_second == 0 { PAGE_SIZE } else { per_second.saturating_mul(2).min(PAGE_SIZE) };
+    let spacing = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
+    let began = Instant::now();
+    while began.elapsed() < STEP {
+        let page = collection.page(progress.cursor.clone(), limit).await;
+        let Page { metadata, items } = page.with_context(|| format!("cannot list {resource}"))?;
+        let listed = Instant::now();
+        let mut outcomes = stream::iter(items.into_iter().flatten().zip(1..))
+            .map(|(item, turn)| async move {
+                if !spacing.is_zero() {
+                    sleep_until(listed + spacing * turn).await;
+                }
+                collection.settle(item.metadata).await
+            })
+            .buffer_unordered(CONCURRENT_PATCHES);
+        while let Some(outcome) = outcomes.next().await {
+            count(progress, outcome);
+        }
+        progress.remaining = metadata.remaining_item_count;
+        progress.cursor = metadata.r#continue.filter(|cursor| !cursor.is_empty());
+        if progress.cursor.is_none() {
+            progress.pending.retain(|pending| pending != resource);
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn count(progress: &mut Progress, outcome: Option<Refusal>) {
+    let Some(refusal) = outcome else { return progress.settled = progress.settled.saturating_add(1) };
+    progress.refused = progress.refused.saturating_add(1);
+    if progress.refusals.len() < NAMED_REFUSALS {
+        progress.refusals.push(refusal);
+    }
+}
+
+/// Patches the named refusals again, and drops those that settle. The count stays, so a whole new pass follows.
+pub async fn retry(client: &Client, progress: &mut Progress) -> anyhow::Result<()> {
+    let mut found: Option<Collection> = None;
+    let mut left = Vec::new();
+    for Refusal { resource, namespace, name, .. } in progress.refusals.clone() {
+        let collection = match found.take().filter(|collection| collection.name == resource) {
+            Some(collection) => collection,
+            None => Collection::find(client, &resource).await?,
+        };
+        left.extend(collection.settle(Name { namespace, name }).await);
+        found = Some(collection);
+    }
+    progress.refusals = left;
+    Ok(())
+}

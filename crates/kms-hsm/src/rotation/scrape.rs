@@ -1,0 +1,98 @@
+//! Reads the few series that we need from an apiserver's `/metrics`.
+
+use std::collections::BTreeMap;
+
+use super::evidence::{Tally, Visit};
+
+const START: &str = "process_start_time_seconds";
+const BUILD: &str = "kubernetes_build_info";
+const KEY_USES: &str = "apiserver_envelope_encryption_key_id_hash_total";
+const KEY_STATUS: &str = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds";
+const TRANSFORMATIONS: &str = "apiserver_storage_transformation_operations_total";
+
+/// Parses the text format. A line of ours that cannot be read is an error, since skipping it could hide a use.
+pub(super) fn parse(text: &str) -> Result<Visit, String> {
+    let mut visit = Visit::default();
+    for line in text.lines() {
+        let name = line.split(['{', ' ']).next().unwrap_or_default();
+        if [START, BUILD, KEY_USES, KEY_STATUS, TRANSFORMATIONS].contains(&name) {
+            take(&mut visit, name, &line[name.len()..]).ok_or_else(|| format!("cannot parse the metric {name}"))?;
+        }
+    }
+    if visit.started.is_empty() {
+        return Err(format!("the metrics lack {START}, so a restart would go unseen"));
+    }
+    Ok(visit)
+}
+
+fn take(visit: &mut Visit, name: &str, rest: &str) -> Option<()> {
+    let (labels, value) = rest.rsplit_once(' ')?;
+    // The values of these series hold no quotes, so there is nothing to unescape.
+    let labels: BTreeMap<&str, &str> = (labels.trim_matches(['{', '}']).split_terminator("\","))
+        .map(|pair| pair.split_once("=\"").map(|(name, value)| (name, value.trim_end_matches('"'))))
+        .collect::<Option<_>>()?;
+    let label = |name| labels.get(name).map(|value| (*value).to_owned());
+    let count = value.parse::<f64>().ok()? as i64;
+    match name {
+        START => visit.started = value.to_owned(),
+        BUILD => visit.version = label("git_version"),
+        KEY_STATUS => {
+            visit.id_hash = label("apiserver_id_hash");
+            visit.providers.extend(label("provider_name"));
+        }
+        KEY_USES => add(tally(visit, &labels)?.by_key.entry(label("key_id_hash")?).or_default(), count),
+        _ if labels.get("status").is_some_and(|status| *status != "OK") => {}
+        _ => match label("resource") {
+            Some(resource) => {
+                add(
+                    tally(visit, &labels)?.by_prefix.entry((resource, label("transformer_prefix")?)).or_default(),
+                    count,
+                );
+            }
+            None => visit.counters.lacks_resources = true,
+        },
+    }
+    Some(())
+}
+
+fn add(total: &mut i64, count: i64) {
+    *total = total.saturating_add(count);
+}
+
+fn tally<'a>(visit: &'a mut Visit, labels: &BTreeMap<&str, &str>) -> Option<&'a mut Tally> {
+    match *labels.get("transformation_type")? {
+        "from_storage" => Some(&mut visit.counters.reads),
+        "to_storage" => Some(&mut visit.counters.writes),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_series_of_an_apiserver_are_read() {
+        let visit = parse(&format!(
+            r#"# HELP {KEY_USES} ignored
+{KEY_USES}{{apiserver_id_hash="sha256:a",key_id_hash="sha256:k",provider_name="p",transformation_type="to_storage"}} 1.2e+06
+{KEY_STATUS}{{apiserver_id_hash="sha256:a",key_id_hash="sha256:k",provider_name="p"}} 1.7e+09
+{TRANSFORMATIONS}{{resource="secrets",status="OK",transformation_type="to_storage",transformer_prefix=""}} 2
+{TRANSFORMATIONS}{{resource="secrets",status="Unavailable",transformation_type="to_storage",transformer_prefix="k8s:enc:kms:v2:p:"}} 5
+{BUILD}{{git_version="v1.34.3",platform="linux/amd64"}} 1
+{START} 1.79818e+09
+"#
+        ))
+        .unwrap();
+        assert_eq!((visit.id_hash.as_deref(), visit.version.as_deref()), (Some("sha256:a"), Some("v1.34.3")));
+        assert_eq!(visit.counters.writes.by_key["sha256:k"], 1_200_000);
+        assert_eq!(visit.counters.writes.by_prefix, [(("secrets".to_owned(), String::new()), 2)].into());
+        assert!(visit.providers.contains("p"));
+    }
+
+    #[test]
+    fn a_page_that_could_hide_a_use_or_a_restart_is_refused() {
+        assert!(parse("<html>").is_err());
+        assert!(parse(&format!("{START} 1\n{KEY_USES}{{key_id_hash=\"k\"}} 1")).is_err());
+    }
+}

@@ -1,0 +1,122 @@
+//! Reaches each apiserver behind the cluster's one address, by opening new connections until all were seen.
+
+use anyhow::{Context, anyhow, ensure};
+use handover_common::{
+    output::causes,
+    process::{ClusterArgs, connect},
+};
+use jiff::Timestamp;
+use kube::{
+    Client,
+    api::{ListParams, Patch, PatchParams},
+};
+use serde_json::{Value, json};
+
+use super::{
+    evidence::{Survey, Visit},
+    rewrite::Collection,
+    scrape,
+};
+use crate::api::{EncryptionSpec, MANAGER};
+
+const CANARY_NAME: &str = "kms-hsm-canary";
+const CANARY_ANNOTATION: &str = "kms.handover.dev/canary";
+/// A balancer that picks at random misses one of five apiservers in fewer than one survey in ten thousand.
+const ATTEMPTS_PER_APISERVER: usize = 10;
+const FAILURES_PER_APISERVER: usize = 3;
+
+/// Visits every apiserver, and writes a canary through each if `canary_namespace` is given.
+pub(super) async fn survey(cluster: &ClusterArgs, spec: &EncryptionSpec, canary_namespace: Option<&str>) -> Survey {
+    let expected = usize::try_from(spec.api_servers).unwrap_or_default();
+    let mut survey = Survey::default();
+    let mut failures = 0;
+    for _ in 0..expected * ATTEMPTS_PER_APISERVER {
+        match visit(cluster, spec, canary_namespace, &survey.visits).await {
+            Ok(visit) => survey.visits.extend(visit),
+            Err(error) => {
+                failures += 1;
+                survey.error = Some(causes(error.as_ref()));
+            }
+        }
+        if survey.visits.len() >= expected || failures >= expected * FAILURES_PER_APISERVER {
+            break;
+        }
+    }
+    survey
+}
+
+/// `None` means that the connection led to an apiserver that was already seen.
+async fn visit(
+    cluster: &ClusterArgs,
+    spec: &EncryptionSpec,
+    canary_namespace: Option<&str>,
+    seen: &[Visit],
+) -> anyhow::Result<Option<Visit>> {
+    // A new client has a pool of its own, and requests in sequence stay on its one connection.
+    let client = connect(cluster).await?;
+    let before = metrics(&client).await?;
+    if seen.iter().any(|other| is_same_process(other, &before)) {
+        return Ok(None);
+    }
+    let Some(namespace) = canary_namespace else { return Ok(Some(before)) };
+    // This health check makes the apiserver poll its plugin, and not wait out the minute. Its answer does not matter.
+    get(&client, "/readyz").await.ok();
+    let written = write_canaries(&client, spec, namespace, &before).await;
+    let after = metrics(&client).await?;
+    ensure!(is_same_process(&before, &after), "one connection led to two apiservers; use a TCP load balancer");
+    let canary = Some(written.map(|()| before.counters).map_err(|error| causes(error.as_ref())));
+    Ok(Some(Visit { canary, ..after }))
+}
+
+fn is_same_process(a: &Visit, b: &Visit) -> bool {
+    (&a.id_hash, &a.started) == (&b.id_hash, &b.started)
+}
+
+async fn get(client: &Client, path: &str) -> anyhow::Result<String> {
+    Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?)
+}
+
+async fn metrics(client: &Client) -> anyhow::Result<Visit> {
+    scrape::parse(&get(client, "/metrics").await?).map_err(|why| anyhow!(why))
+}
+
+async fn write_canaries(client: &Client, spec: &EncryptionSpec, namespace: &str, before: &Visit) -> anyhow::Result<()> {
+    let is_ours = |resource: &String| resource == "secrets" || resource == "configmaps";
+    let mut key_is_shown = spec.resources.iter().any(is_ours);
+    for resource in &spec.resources {
+        let written = if is_ours(resource) {
+            write_own(&Collection::find(client, resource).await?, namespace).await
+        } else if !key_is_shown || !before.counters.writes.shows(resource, &spec.provider_name) {
+            key_is_shown = true;
+            touch_any(&Collection::find(client, resource).await?).await
+        } else {
+            continue;
+        };
+        written.with_context(|| format!("cannot write a canary among {resource}"))?;
+    }
+    Ok(())
+}
+
+fn stamp() -> Value {
+    json!({CANARY_ANNOTATION: Timestamp::now().to_string()})
+}
+
+async fn write_own(collection: &Collection, namespace: &str) -> anyhow::Result<()> {
+    let metadata = json!({"name": CANARY_NAME, "annotations": stamp()});
+    let object = json!({"apiVersion": "v1", "kind": collection.kind(), "metadata": metadata});
+    let params = PatchParams::apply(MANAGER).force();
+    collection.api(Some(namespace)).patch_metadata(CANARY_NAME, &params, &Patch::Apply(object)).await?;
+    Ok(())
+}
+
+/// We cannot make an object of an arbitrary kind, so one of the user's gets an annotation and loses it again.
+async fn touch_any(collection: &Collection) -> anyhow::Result<()> {
+    let found = collection.api(None).list_metadata(&ListParams::default().limit(1)).await?.items.pop();
+    let object = found.context("there is no object to write, so its encryption cannot be shown; create one")?.metadata;
+    let (api, name) = (collection.api(object.namespace.as_deref()), object.name.unwrap_or_default());
+    let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() };
+    for annotations in [stamp(), json!({CANARY_ANNOTATION: null})] {
+        api.patch_metadata(&name, &params, &Patch::Merge(json!({"metadata": {"annotations": annotations}}))).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Signing in with a certificate. The SDK's own credential for this needs OpenSSL, so we sign its assertion.
+
+use anyhow::{Context, anyhow};
+use aws_lc_rs::{digest, rand, rsa::KeyPair, signature::RSA_PKCS1_SHA256};
+use azure_core::{error::ErrorKind, http::ClientMethodOptions};
+use azure_identity::ClientAssertion;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+use jiff::Timestamp;
+use p12_keystore::{KeyStore, Pkcs12ImportPolicy};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use serde_json::json;
+
+const LIFETIME_SECONDS: i64 = 600;
+
+#[derive(Debug)]
+pub(super) struct Certificate {
+    key: KeyPair,
+    thumbprint: String,
+    client: String,
+    audience: String,
+}
+
+impl Certificate {
+    /// Takes PKCS#12, or PEM with the leaf certificate first and an unencrypted key.
+    pub(super) fn parse(file: &[u8], password: &str, client: &str, audience: String) -> anyhow::Result<Self> {
+        let (certificate, key) = if let Ok(certificate) = CertificateDer::from_pem_slice(file) {
+            let key = PrivateKeyDer::from_pem_slice(file).ok().context("it has no unencrypted private key")?;
+            (certificate.to_vec(), key.secret_der().to_vec())
+        } else {
+            let store = KeyStore::from_pkcs12(file, password, Pkcs12ImportPolicy::Relaxed)
+                .map_err(|_| anyhow!("it is neither PEM nor PKCS#12, or aadClientCertPassword is wrong"))?;
+            let (_, chain) = store.private_key_chain().context("it has no private key")?;
+            (chain.certs().first().context("it has no certificate")?.as_der().to_vec(), chain.key().as_der().to_vec())
+        };
+        let key = KeyPair::from_pkcs8(&key).or_else(|_| KeyPair::from_der(&key)).ok();
+        Ok(Self {
+            key: key.context("its key is not RSA of at least 2048 bits")?,
+            // The thumbprint only names the certificate to Entra ID.
+            thumbprint: BASE64.encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, &certificate)),
+            client: client.to_owned(),
+            audience,
+        })
+    }
+
+    fn sign(&self) -> Result<String, aws_lc_rs::error::Unspecified> {
+        let now = Timestamp::now().as_second();
+        let mut id = [0; 16];
+        rand::fill(&mut id)?;
+        let header = json!({"alg": "RS256", "typ": "JWT", "x5t": self.thumbprint});
+        let claims = json!({
+            "aud": self.audience, "iss": self.client, "sub": self.client,
+            "jti": BASE64.encode(id), "nbf": now, "exp": now + LIFETIME_SECONDS,
+        });
+        let signed = format!("{}.{}", BASE64.encode(header.to_string()), BASE64.encode(claims.to_string()));
+        let mut signature = vec![0; self.key.public_modulus_len()];
+        self.key.sign(&RSA_PKCS1_SHA256, &rand::SystemRandom::new(), signed.as_bytes(), &mut signature)?;
+        Ok(format!("{signed}.{}", BASE64.encode(signature)))
+    }
+}
+
+#[async_trait::async_trait]
+impl ClientAssertion for Certificate {
+    async fn secret(&self, _: Option<ClientMethodOptions<'_>>) -> azure_core::Result<String> {
+        self.sign().map_err(|_| azure_core::Error::with_message(ErrorKind::Credential, "cannot sign the assertion"))
+    }
+}

@@ -1,0 +1,401 @@
+//! One situation each, played on a simulated cluster in which everything works unless the case says otherwise.
+
+use std::time::Duration;
+
+use handover_common::conditions;
+use jiff::Timestamp;
+use kms_hsm::{
+    api::{EncryptionStatus, KEY_EXPIRING, KeyState, Phase, Refusal},
+    key::{Key, VaultType},
+    keyring::Keyring,
+    report::{Failure, PluginReport},
+    rotation::{
+        Next, Reason, Snapshot,
+        evidence::{Roll, Survey, Visit, prefix},
+        plan,
+    },
+    vault::Cause,
+};
+
+use crate::fixtures::*;
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+struct Sim {
+    snapshot: Snapshot,
+    now: Timestamp,
+    served: [Keyring; 2],
+    visits: Vec<Visit>,
+    object: Key,
+    reason: Reason,
+    /// Changes the reports and Leases on their way to the planner.
+    tamper: Box<dyn Fn(&mut Roll)>,
+    /// Whether the second apiserver keeps this key, whatever its plugin says.
+    stuck_on: Option<Key>,
+}
+
+fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
+    roll.reports.get_mut(node).unwrap().plugin.as_mut().unwrap()
+}
+
+fn refuse(version: u8, cause: Cause) -> Box<dyn Fn(&mut Roll)> {
+    let failure = Failure { cause, message: format!("key {}: {cause}", key(version)) };
+    Box::new(move |roll| plugin(roll, "b").trials[usize::from(version)].failure = Some(failure.clone()))
+}
+
+impl Sim {
+    /// A cluster that is adopted and verified under key 0.
+    fn new() -> Self {
+        let (status, roll) = (EncryptionStatus::default(), Ok(Roll::default()));
+        let mut sim = Self {
+            snapshot: Snapshot { generation: Some(1), spec: spec(0), status, roll, survey: None, write_drain: DRAIN },
+            now: START,
+            served: [0; 2].map(|epoch| Keyring::new(epoch, key(0))),
+            visits: NODES.map(visit).into(),
+            object: key(0),
+            reason: Reason::Verified,
+            tamper: Box::new(|_| {}),
+            stuck_on: None,
+        };
+        sim.settles_on(Reason::Verified, "v0");
+        sim
+    }
+
+    /// The same, and then rotated to key 1.
+    fn rotated() -> Self {
+        let mut sim = Self::new();
+        sim.want(1).settles_on(Reason::Verified, "v1");
+        sim
+    }
+
+    fn want(&mut self, version: u8) -> &mut Self {
+        self.snapshot.spec.azure.active_key = spec(version).azure.active_key;
+        self
+    }
+
+    fn status(&self) -> &EncryptionStatus {
+        &self.snapshot.status
+    }
+
+    fn state(&self, version: u8) -> KeyState {
+        self.status().keys.iter().find(|known| known.url == key(version)).unwrap().state
+    }
+
+    fn turn(&mut self) {
+        self.now += Duration::from_secs(20);
+        for held in &mut self.served {
+            if let Some(wanted) = self.snapshot.status.keyring.as_ref().filter(|wanted| held.admits(wanted).is_ok()) {
+                *held = wanted.clone();
+            }
+        }
+        let reports =
+            NODES.iter().zip(&self.served).map(|(node, held)| ((*node).into(), report(Some(held.clone()), self.now)));
+        let mut roll = Roll { reports: reports.collect(), leases: NODES.map(|node| lease(node, self.now)).into() };
+        (self.tamper)(&mut roll);
+        (self.snapshot.roll, self.snapshot.survey) = (Ok(roll), None);
+        let mut decided = plan(&self.snapshot, self.now);
+        if let Next::Survey { canary } = decided.next {
+            let keys = [&self.served[0].write, self.stuck_on.as_ref().unwrap_or(&self.served[1].write)];
+            for (visit, key) in self.visits.iter_mut().zip(keys) {
+                visit.canary = canary.then(|| Ok(visit.counters.clone()));
+                if canary {
+                    count(&mut visit.counters.writes, key);
+                }
+            }
+            self.snapshot.survey = Some(Survey { visits: self.visits.clone(), error: None });
+            decided = plan(&self.snapshot, self.now);
+        }
+        if decided.next == Next::Rewrite {
+            count(&mut self.visits[0].counters.reads, &self.object);
+            self.object = self.served[0].write.clone();
+            decided.status.progress.as_mut().unwrap().pending.clear();
+        }
+        conditions::check(&decided.status.conditions, Some(1)).unwrap();
+        (self.snapshot.status, self.reason) = (decided.status, decided.reason);
+    }
+
+    fn until(&mut self, phase: Phase) {
+        let reached = (0..40).any(|_| {
+            self.turn();
+            self.status().phase == phase
+        });
+        assert!(reached, "{:#?}", self.status());
+    }
+
+    #[track_caller]
+    fn settles_on(&mut self, reason: Reason, mention: &str) {
+        (0..40).for_each(|_| self.turn());
+        let ready = &self.status().conditions[0];
+        assert!(self.reason == reason && ready.message.contains(mention), "{ready:?}");
+    }
+}
+
+#[test]
+fn a_rotation_passes_through_hypershifts_phases_and_then_rests() {
+    let mut sim = Sim::new();
+    sim.want(1);
+    let mut phases: Vec<_> = (0..20).map(|_| (sim.turn(), sim.status().phase).1).collect();
+    phases.dedup();
+    assert_eq!(phases, [Phase::ReadOnlyDeploy, Phase::WritePromote, Phase::Migrating, Phase::Completed]);
+    assert_eq!((sim.state(0), sim.state(1)), (KeyState::Retired, KeyState::Active));
+    let settled = sim.status().clone();
+    sim.turn();
+    assert_eq!(sim.status(), &settled);
+}
+
+#[test]
+fn a_third_key_waits_its_turn() {
+    let mut sim = Sim::new();
+    sim.want(1).until(Phase::WritePromote);
+    sim.want(2).turn();
+    assert_eq!(sim.status().queued_key, Some(key(2)));
+    sim.settles_on(Reason::Verified, "v2");
+    assert!(sim.status().history.iter().map(|entry| &entry.to).eq(&[key(2), key(1), key(0)]));
+    assert_eq!(sim.served[0].superseded, [key(0), key(1)]);
+}
+
+#[test]
+fn a_rotation_whose_key_breaks_is_overtaken() {
+    let mut sim = Sim::new();
+    sim.want(1).until(Phase::WritePromote);
+    sim.tamper = refuse(1, Cause::KeyExpired);
+    sim.settles_on(Reason::KeyUnusable, "node b");
+    sim.want(2).settles_on(Reason::Verified, "v2");
+}
+
+#[test]
+fn a_key_that_one_plugin_cannot_use_never_enters_the_keyring() {
+    for (cause, reason) in
+        [(Cause::UnsupportedKeyType, Reason::KeyUnusable), (Cause::Unreachable, Reason::EvidenceUnavailable)]
+    {
+        let mut sim = Sim::new();
+        sim.tamper = refuse(1, cause);
+        sim.want(1).settles_on(reason, "node b");
+        assert_eq!((sim.state(1), sim.served[0].contains(&key(1))), (KeyState::Pending, false));
+        sim.want(0).settles_on(Reason::Verified, "v0");
+    }
+}
+
+#[test]
+fn the_version_gate_tells_too_old_from_cannot_tell() {
+    for (version, reason) in [
+        (Some("v1.28.9"), Reason::ApiServerTooOld),
+        (Some("v0.0.0-master+$Format:%H$"), Reason::VersionUnknown),
+        (Some("banana"), Reason::VersionUnknown),
+        (None, Reason::VersionUnknown),
+    ] {
+        let mut sim = Sim::new();
+        sim.visits[1].version = version.map(str::to_owned);
+        sim.want(1).settles_on(reason, "apiserver b");
+        assert_eq!(sim.status().rotation, None);
+        sim.visits[1].version = Some("v1.29.0-rc.1+vendor".to_owned());
+        sim.settles_on(Reason::Verified, "v1");
+    }
+}
+
+#[test]
+fn whoever_is_missing_blocks_a_rotation_and_is_named() {
+    let cases: [(fn(&mut Roll), _, _); 6] = [
+        (|roll| roll.reports.get_mut("b").unwrap().reported_at -= DAY, Reason::MembersDisagree, "stale reports: b"),
+        (|roll| roll.reports.get_mut("b").unwrap().reported_at += DAY, Reason::MembersDisagree, "stale reports: b"),
+        (|roll| roll.leases[0].renewed -= DAY, Reason::MembersDisagree, "live apiservers: b"),
+        (|roll| roll.reports.get_mut("b").unwrap().plugin = None, Reason::PluginUnreachable, "node b"),
+        (|roll| plugin(roll, "b").keyring = None, Reason::WaitingForNodes, "served on b"),
+        (
+            |roll| roll.reports.values_mut().for_each(|report| (report.plugin, report.foreign_plugin) = (None, true)),
+            Reason::PluginTooOld,
+            "node a",
+        ),
+    ];
+    for (tamper, reason, mention) in cases {
+        let mut sim = Sim::new();
+        sim.tamper = Box::new(tamper);
+        sim.want(1).settles_on(reason, mention);
+        assert_eq!((sim.status().phase, &sim.served[0].write), (Phase::ReadOnlyDeploy, &key(0)));
+    }
+}
+
+#[test]
+fn an_apiserver_that_cannot_be_seen_suspends_every_claim() {
+    let mut sim = Sim::rotated();
+    sim.visits.pop();
+    sim.settles_on(Reason::ApiServerUnreachable, "metrics of b");
+    assert_eq!((sim.state(0), sim.status().conditions[0].status.as_str()), (KeyState::Unverified, "Unknown"));
+}
+
+#[test]
+fn nothing_is_rewritten_while_an_apiserver_lags() {
+    let mut sim = Sim::new();
+    sim.stuck_on = Some(key(0));
+    sim.want(1).settles_on(Reason::WaitingForApiServers, "apiserver b");
+    assert_eq!((sim.status().phase, &sim.object), (Phase::WritePromote, &key(0)));
+}
+
+#[test]
+fn a_key_is_retired_after_the_retention_and_any_use_starts_that_again() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.backup_retention = "2d".to_owned();
+    sim.want(1).settles_on(Reason::Verified, "v1");
+    sim.now += DAY;
+    count(&mut sim.visits[1].counters.writes, &key(0));
+    sim.turn();
+    assert_eq!((sim.status().phase, sim.state(0)), (Phase::WritePromote, KeyState::ReadOnly));
+    for state in [KeyState::Unused, KeyState::Unused, KeyState::Retired] {
+        sim.settles_on(Reason::Verified, "v1");
+        assert_eq!(sim.state(0), state);
+        sim.now += DAY;
+    }
+}
+
+#[test]
+fn a_restart_or_a_new_member_voids_completed_but_keeps_the_clock() {
+    let changes: [fn(&mut Sim); 2] = [
+        |sim| sim.visits[1] = Visit { started: "later".to_owned(), ..visit("b") },
+        |sim| {
+            sim.tamper = Box::new(|roll| {
+                let report = roll.reports.remove("b").unwrap();
+                roll.reports.insert("c".to_owned(), report);
+            });
+        },
+    ];
+    for change in changes {
+        let mut sim = Sim::rotated();
+        let keys = sim.status().keys.clone();
+        change(&mut sim);
+        sim.turn();
+        assert!(sim.status().phase != Phase::Completed && sim.state(0) == KeyState::Unverified);
+        sim.settles_on(Reason::Verified, "v1");
+        assert_eq!(sim.status().keys, keys);
+    }
+}
+
+#[test]
+fn a_key_that_a_node_would_fall_back_to_or_the_spec_names_is_not_retired() {
+    let mut sim = Sim::new();
+    sim.tamper = Box::new(|roll| plugin(roll, "b").fallback = Some(key(0)));
+    sim.snapshot.spec.azure.backup_key = Some(spec(3).azure.active_key);
+    sim.want(1).settles_on(Reason::Verified, "v1");
+    assert_eq!([sim.state(0), sim.state(3)], [KeyState::Unused; 2]);
+    assert!(sim.status().keys[0].held_by.as_ref().unwrap().contains("plugin on b"));
+    assert!(sim.served[1].contains(&key(3)));
+}
+
+#[test]
+fn an_undeclared_resource_blocks_retirement_even_after_its_series_is_gone() {
+    let mut sim = Sim::rotated();
+    sim.visits[1].counters.reads.by_prefix.insert(("configmaps".to_owned(), prefix("another-name")), 1);
+    sim.settles_on(Reason::UndeclaredResource, "configmaps");
+    sim.visits[1] = Visit { started: "later".to_owned(), ..visit("b") };
+    sim.settles_on(Reason::UndeclaredResource, "configmaps");
+    assert_eq!((sim.status().phase, sim.state(0)), (Phase::Migrating, KeyState::ReadOnly));
+}
+
+#[test]
+fn a_declared_resource_must_be_seen_under_our_provider() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.resources.push("configmaps".to_owned());
+    sim.settles_on(Reason::ResourceNotEncrypted, "a has not written configmaps");
+    sim.snapshot.spec.provider_name = "other".to_owned();
+    sim.settles_on(Reason::ProviderNotConfigured, "apiserver a");
+}
+
+#[test]
+fn a_refused_object_withholds_completion() {
+    let mut sim = Sim::new();
+    sim.want(1).until(Phase::Migrating);
+    while !sim.status().progress.as_ref().is_some_and(|progress| progress.conclusive) {
+        sim.turn();
+    }
+    let progress = sim.snapshot.status.progress.as_mut().unwrap();
+    let (resource, namespace) = ("secrets".to_owned(), Some("shop".to_owned()));
+    progress.refusals.push(Refusal { resource, namespace, name: "db".to_owned(), message: "denied".to_owned() });
+    progress.refused = 30;
+    sim.settles_on(Reason::ObjectsRefused, "secrets shop/db: denied");
+    // The named one settles, but 29 more were never named.
+    sim.snapshot.status.progress.as_mut().unwrap().refusals.clear();
+    sim.turn();
+    assert_eq!(sim.reason, Reason::Rewriting);
+}
+
+#[test]
+fn going_back_is_refused_even_by_a_recreated_resource() {
+    let mut sim = Sim::rotated();
+    sim.want(0).settles_on(Reason::KeyReused, "set activeKey to https://prod.vault.azure.net/keys/etcd/v1");
+    let epoch = sim.served[0].epoch;
+    sim.snapshot.status = EncryptionStatus::default();
+    sim.settles_on(Reason::KeyReused, "v0");
+    assert_eq!((&sim.served[0].write, sim.state(0)), (&key(1), KeyState::Unused));
+    assert!(sim.served[0].epoch > epoch);
+}
+
+#[test]
+fn a_recreated_resource_cannot_change_the_type_or_drop_a_key() {
+    let mut sim = Sim::new();
+    sim.want(1).until(Phase::WritePromote);
+    sim.turn();
+    sim.snapshot.status = EncryptionStatus::default();
+    sim.snapshot.spec.azure.key_vault_type = VaultType::ManagedHsm;
+    sim.want(2).settles_on(Reason::KeyVaultTypeChanged, "KeyVault");
+    assert!(sim.status().keyring.as_ref().unwrap().keys().eq(&[key(0), key(1)]));
+}
+
+#[test]
+fn another_spelling_of_the_write_key_is_no_rotation() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.azure.active_key.key_version = "V0".to_owned();
+    sim.settles_on(Reason::Verified, "v0");
+    assert_eq!((sim.status().keys.len(), sim.served[0].epoch), (1, 1));
+}
+
+#[test]
+fn a_strangers_keyring_is_read_with_but_not_followed() {
+    let mut sim = Sim::new();
+    sim.served[1] = Keyring::new(40, key(3));
+    sim.settles_on(Reason::Verified, "v0");
+    assert!(sim.served.iter().all(|held| held.epoch == 41 && held.contains(&key(3))));
+}
+
+#[test]
+fn a_new_version_is_followed_once_every_plugin_sees_it() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.azure.follow_versions = true;
+    sim.tamper = Box::new(|roll| plugin(roll, "a").newest = Some(key(1)));
+    sim.settles_on(Reason::Verified, "v0");
+    sim.tamper = Box::new(|roll| NODES.iter().for_each(|node| plugin(roll, node).newest = Some(key(1))));
+    sim.settles_on(Reason::Verified, "v1");
+    assert_eq!(sim.state(0), KeyState::Retired);
+    sim.tamper = Box::new(|roll| plugin(roll, "b").newest_problem = Some("no role".to_owned()));
+    sim.settles_on(Reason::NewestVersionUnknown, "node b: no role");
+}
+
+#[test]
+fn a_disabled_key_that_data_needs_is_named_and_an_expired_one_is_fine() {
+    for (cause, reason) in
+        [(Cause::KeyDisabled, Reason::KeyUnreadable), (Cause::KeyExpired, Reason::WaitingForApiServers)]
+    {
+        let mut sim = Sim::new();
+        (sim.stuck_on, sim.tamper) = (Some(key(0)), refuse(0, cause));
+        sim.want(1).settles_on(reason, "https://prod.vault.azure.net/keys/etcd/");
+    }
+}
+
+#[test]
+fn expiry_is_announced_a_month_ahead() {
+    let mut sim = Sim::new();
+    sim.tamper = Box::new(|roll| plugin(roll, "a").trials[0].expires_at = Some(START + DAY * 40));
+    for (days, reason) in [(0, "NotSoon"), (11, "ExpiresSoon"), (30, "Expired")] {
+        sim.now += DAY * days;
+        sim.turn();
+        assert_eq!(conditions::find(&sim.status().conditions, KEY_EXPIRING).unwrap().reason, reason);
+    }
+}
+
+#[test]
+fn a_suspended_or_senseless_spec_changes_nothing() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.suspend = true;
+    sim.want(1).settles_on(Reason::Suspended, "spec.suspend");
+    sim.snapshot.spec.azure.cloud = "Mars".to_owned();
+    sim.settles_on(Reason::InvalidSpec, "Mars");
+    assert_eq!(sim.served[0], Keyring::new(1, key(0)));
+}
