@@ -1,0 +1,553 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdencryptions.kms.handover.dev
+spec:
+  group: kms.handover.dev
+  names:
+    kind: EtcdEncryption
+    plural: etcdencryptions
+    singular: etcdencryption
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.azure.activeKey.keyVersion
+      name: Key version
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Which Azure key encrypts etcd, and what has been proven about the data.
+        properties:
+          spec:
+            description: Which key encrypts etcd.
+            properties:
+              apiServers:
+                description: How many apiservers there are. Nothing is proven until that many are seen.
+                format: int32
+                maximum: 100.0
+                minimum: 1.0
+                type: integer
+              azure:
+                description: The keys.
+                properties:
+                  activeKey:
+                    description: The key to write with. Changing it starts a rotation.
+                    properties:
+                      keyName:
+                        description: The key's name.
+                        maxLength: 127
+                        minLength: 1
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                      keyVaultName:
+                        description: The vault's name.
+                        maxLength: 24
+                        minLength: 3
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                      keyVersion:
+                        description: The key's version.
+                        maxLength: 255
+                        minLength: 1
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                    required:
+                    - keyName
+                    - keyVaultName
+                    - keyVersion
+                    type: object
+                  backupKey:
+                    description: >-
+                      A further key to read with, in the same vault. It is not retired while it is
+                      named here.
+                    nullable: true
+                    properties:
+                      keyName:
+                        description: The key's name.
+                        maxLength: 127
+                        minLength: 1
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                      keyVaultName:
+                        description: The vault's name.
+                        maxLength: 24
+                        minLength: 3
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                      keyVersion:
+                        description: The key's version.
+                        maxLength: 255
+                        minLength: 1
+                        pattern: ^[A-Za-z0-9-]+$
+                        type: string
+                    required:
+                    - keyName
+                    - keyVaultName
+                    - keyVersion
+                    type: object
+                  cloud:
+                    default: AzurePublicCloud
+                    description: >-
+                      AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or
+                      AzureBleuCloud.
+                    maxLength: 64
+                    type: string
+                  followVersions:
+                    default: false
+                    description: >-
+                      Rotate to each new version of the active key, such as those that the vault's
+                      rotation policy makes.
+                    type: boolean
+                  keyVaultType:
+                    default: KeyVault
+                    description: The service that holds both keys. Immutable.
+                    enum:
+                    - KeyVault
+                    - ManagedHSM
+                    type: string
+                required:
+                - activeKey
+                type: object
+                x-kubernetes-validations:
+                - message: keyVaultType is immutable
+                  rule: self.keyVaultType == oldSelf.keyVaultType
+                - message: activeKey and backupKey must be in the same vault
+                  rule: "!has(self.backupKey) || self.backupKey.keyVaultName.lowerAscii() == self.activeKey.keyVaultName.lowerAscii()"
+              backupRetention:
+                default: 720h
+                description: >-
+                  How long etcd backups are kept. A key is retired once it has been unused for
+                  this long.
+                maxLength: 32
+                pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
+                type: string
+              expiryWarning:
+                default: 720h
+                description: How long before the write key expires to warn.
+                maxLength: 32
+                pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
+                type: string
+              providerName:
+                description: >-
+                  The name of the KMS v2 provider that comes first in the apiservers'
+                  EncryptionConfiguration.
+                maxLength: 253
+                minLength: 1
+                pattern: ^[^:]+$
+                type: string
+              resources:
+                default:
+                - secrets
+                description: |-
+                  Every encrypted resource, as the EncryptionConfiguration names it, such as `secrets` or
+                  `widgets.example.com`. Wildcards are not allowed.
+                items:
+                  maxLength: 317
+                  pattern: ^[a-z0-9][a-z0-9.-]*$
+                  type: string
+                maxItems: 100
+                minItems: 1
+                type: array
+              rewritesPerSecond:
+                default: 100
+                description: How many objects to rewrite a second. 0 sets no limit.
+                format: int32
+                minimum: 0.0
+                type: integer
+              suspend:
+                default: false
+                description: Stops rotating and rewriting. The plugins go on with the keyring that they have.
+                type: boolean
+            required:
+            - apiServers
+            - azure
+            - providerName
+            type: object
+          status:
+            description: What has been proven, and what is in the way.
+            nullable: true
+            properties:
+              apiServers:
+                description: Each apiserver's counters when they were last read.
+                items:
+                  description: >-
+                    How often one apiserver process has used anything but the write key, by key id
+                    hash or by resource and prefix.
+                  properties:
+                    lease:
+                      description: The name of its identity Lease.
+                      type: string
+                    oldReads:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: What it read.
+                      type: object
+                    oldWrites:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: What it wrote.
+                      type: object
+                    started:
+                      description: Its `process_start_time_seconds`.
+                      type: string
+                  required:
+                  - lease
+                  - started
+                  type: object
+                type: array
+              conditions:
+                description: >-
+                  Ready, EtcdDataEncryptionUpToDate and KeyExpiring; Reconciling or Stalled while
+                  they hold.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              history:
+                description: The last five finished rotations, newest first.
+                items:
+                  description: A move from one key to another.
+                  properties:
+                    completedAt:
+                      description: When it was verified.
+                      nullable: true
+                      type: string
+                    from:
+                      description: The write key before. Absent for the first verification of a cluster.
+                      nullable: true
+                      type: string
+                    startedAt:
+                      description: When it began.
+                      type: string
+                    to:
+                      description: The write key after.
+                      type: string
+                  required:
+                  - startedAt
+                  - to
+                  type: object
+                type: array
+              keyring:
+                description: The keyring that every node should have.
+                nullable: true
+                properties:
+                  epoch:
+                    description: Rises with every change. 0 is a plugin that runs on its flags.
+                    format: int64
+                    type: integer
+                  read:
+                    description: Keys that only decrypt, and may yet become the write key.
+                    items:
+                      type: string
+                    type: array
+                  superseded:
+                    description: Former write keys, oldest first. They decrypt, and never encrypt again.
+                    items:
+                      type: string
+                    type: array
+                  version:
+                    description: "The version of this format: 1."
+                    format: int32
+                    type: integer
+                  write:
+                    description: The key that encrypts.
+                    type: string
+                required:
+                - epoch
+                - version
+                - write
+                type: object
+              keys:
+                description: Each key, and whether data may need it.
+                items:
+                  description: One key.
+                  properties:
+                    expiresAt:
+                      description: When it stops encrypting.
+                      nullable: true
+                      type: string
+                    fingerprint:
+                      description: Its fingerprint, as HyperShift computes it.
+                      type: string
+                    heldBy:
+                      description: What keeps it from being retired, apart from time.
+                      nullable: true
+                      type: string
+                    onceRetired:
+                      description: Whether it was ever reported as Retired. Such a key never becomes the write key.
+                      type: boolean
+                    retiresAt:
+                      description: When the last backup that needs it is gone.
+                      nullable: true
+                      type: string
+                    state:
+                      description: Only a Retired key is safe to disable.
+                      enum:
+                      - Pending
+                      - Staged
+                      - Active
+                      - ReadOnly
+                      - Unverified
+                      - Unused
+                      - Retired
+                      type: string
+                    unusedSince:
+                      description: When live data was first proven not to need it. Any later use clears this.
+                      nullable: true
+                      type: string
+                    url:
+                      description: Its URL.
+                      type: string
+                  required:
+                  - fingerprint
+                  - state
+                  - url
+                  type: object
+                type: array
+              nodes:
+                description: Each node's report, in short.
+                items:
+                  description: One node.
+                  properties:
+                    current:
+                      description: Whether its report is fresh and shows the wanted keyring.
+                      type: boolean
+                    epoch:
+                      description: The epoch that its plugin serves.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    name:
+                      description: Its name.
+                      type: string
+                    problem:
+                      description: What is wrong there.
+                      nullable: true
+                      type: string
+                    writeKey:
+                      description: The key that its plugin writes with.
+                      nullable: true
+                      type: string
+                  required:
+                  - current
+                  - name
+                  type: object
+                type: array
+              observedGeneration:
+                description: The generation of the spec that this describes.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                default: ReadOnlyDeploy
+                description: How far the data is on its way to the wanted key.
+                enum:
+                - ReadOnlyDeploy
+                - WritePromote
+                - Migrating
+                - Completed
+                type: string
+              progress:
+                description: The latest pass over the data.
+                nullable: true
+                properties:
+                  conclusive:
+                    description: >-
+                      Whether it began after the last write under an old key must have landed. Only
+                      such a pass can verify.
+                    type: boolean
+                  cursor:
+                    description: Where the list of that resource goes on.
+                    nullable: true
+                    type: string
+                  error:
+                    description: Why the resource in hand cannot be listed.
+                    nullable: true
+                    type: string
+                  pending:
+                    description: The resources that it has yet to finish, the one in hand first.
+                    items:
+                      type: string
+                    type: array
+                  refusals:
+                    description: The first of those.
+                    items:
+                      description: An object that could not be patched.
+                      properties:
+                        message:
+                          description: The apiserver's answer.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          nullable: true
+                          type: string
+                        resource:
+                          description: Its resource.
+                          type: string
+                      required:
+                      - message
+                      - name
+                      - resource
+                      type: object
+                    type: array
+                  refused:
+                    description: How many objects could not be patched.
+                    format: int64
+                    type: integer
+                  remaining:
+                    description: About how many objects of the resource in hand are left, if the apiserver says.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  settled:
+                    description: How many objects were patched or found gone.
+                    format: int64
+                    type: integer
+                required:
+                - conclusive
+                - refused
+                - settled
+                type: object
+              proof:
+                description: Present once every apiserver is proven to write with the write key.
+                nullable: true
+                properties:
+                  nodes:
+                    description: The nodes that reported.
+                    items:
+                      type: string
+                    type: array
+                  passes:
+                    description: How many passes over the data have begun since.
+                    format: int32
+                    type: integer
+                  providerName:
+                    description: The provider that they wrote under.
+                    type: string
+                  resources:
+                    description: The resources that they wrote.
+                    items:
+                      type: string
+                    type: array
+                  since:
+                    description: When every apiserver was seen to write with the write key.
+                    type: string
+                  verifiedAt:
+                    description: When a whole pass met no other key.
+                    nullable: true
+                    type: string
+                required:
+                - nodes
+                - passes
+                - providerName
+                - resources
+                - since
+                type: object
+              queuedKey:
+                description: The key that waits for that rotation to end.
+                nullable: true
+                type: string
+              rotation:
+                description: The rotation under way.
+                nullable: true
+                properties:
+                  completedAt:
+                    description: When it was verified.
+                    nullable: true
+                    type: string
+                  from:
+                    description: The write key before. Absent for the first verification of a cluster.
+                    nullable: true
+                    type: string
+                  startedAt:
+                    description: When it began.
+                    type: string
+                  to:
+                    description: The write key after.
+                    type: string
+                required:
+                - startedAt
+                - to
+                type: object
+              undeclaredResources:
+                description: >-
+                  Resources that an apiserver was seen to keep under KMS, and that
+                  `spec.resources` lacks.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        title: EtcdEncryption
+        type: object
+        x-kubernetes-validations:
+        - message: there is one etcd, so the name must be cluster
+          rule: self.metadata.name == 'cluster'
+    served: true
+    storage: true
+    subresources:
+      status: {}

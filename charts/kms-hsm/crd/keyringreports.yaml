@@ -1,0 +1,147 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: keyringreports.kms.handover.dev
+spec:
+  group: kms.handover.dev
+  names:
+    kind: KeyringReport
+    plural: keyringreports
+    singular: keyringreport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.plugin.keyring.epoch
+      name: Epoch
+      type: integer
+    - jsonPath: .spec.plugin.keyring.write
+      name: Write key
+      type: string
+    - jsonPath: .spec.problem
+      name: Problem
+      type: string
+    - jsonPath: .spec.reportedAt
+      name: Reported
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          What one node's KMS plugin really does. Its agent writes it; it is named after
+          the node.
+        properties:
+          spec:
+            description: What an agent saw on its node.
+            properties:
+              foreignPlugin:
+                description: Whether the socket is served by a plugin that knows nothing of keyrings.
+                type: boolean
+              plugin:
+                description: The plugin's answer. Absent if it gave none.
+                nullable: true
+                properties:
+                  fallback:
+                    description: The key that it would write with if it started without its keyring file.
+                    nullable: true
+                    type: string
+                  keyring:
+                    description: The keyring that it serves. Absent while it waits for one.
+                    nullable: true
+                    properties:
+                      epoch:
+                        description: Rises with every change. 0 is a plugin that runs on its flags.
+                        format: int64
+                        type: integer
+                      read:
+                        description: Keys that only decrypt, and may yet become the write key.
+                        items:
+                          type: string
+                        type: array
+                      superseded:
+                        description: Former write keys, oldest first. They decrypt, and never encrypt again.
+                        items:
+                          type: string
+                        type: array
+                      version:
+                        description: "The version of this format: 1."
+                        format: int32
+                        type: integer
+                      write:
+                        description: The key that encrypts.
+                        type: string
+                    required:
+                    - epoch
+                    - version
+                    - write
+                    type: object
+                  keyringProblem:
+                    description: Why it does not use the keyring file as that now stands.
+                    nullable: true
+                    type: string
+                  newest:
+                    description: The newest version of the write key, if the agent asked for it.
+                    nullable: true
+                    type: string
+                  newestProblem:
+                    description: Why it could not look that up.
+                    nullable: true
+                    type: string
+                  trials:
+                    default: []
+                    description: The keys that it has tried.
+                    items:
+                      description: The outcome of wrapping and unwrapping random bytes with a key.
+                      properties:
+                        expiresAt:
+                          description: When the key stops encrypting.
+                          nullable: true
+                          type: string
+                        expiryUnknown:
+                          description: >-
+                            Whether the plugin could not read the key's attributes, and so cannot tell when
+                            it expires.
+                          type: boolean
+                        failure:
+                          description: Why it failed. Absent if it worked.
+                          nullable: true
+                          properties:
+                            cause:
+                              description: The kind of failure, such as `KeyDisabled`.
+                              type: string
+                            message:
+                              description: The details, and what to do.
+                              type: string
+                          required:
+                          - cause
+                          - message
+                          type: object
+                        key:
+                          description: The key's URL.
+                          type: string
+                      required:
+                      - key
+                      type: object
+                    type: array
+                  version:
+                    default: ""
+                    description: The plugin's version.
+                    type: string
+                type: object
+              problem:
+                description: >-
+                  Why the plugin did not answer, or why the agent did not write the wanted
+                  keyring.
+                nullable: true
+                type: string
+              reportedAt:
+                description: When the agent asked the plugin, by the node's clock.
+                type: string
+            required:
+            - reportedAt
+            type: object
+        required:
+        - spec
+        title: KeyringReport
+        type: object
+    served: true
+    storage: true

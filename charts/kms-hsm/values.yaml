@@ -1,0 +1,147 @@
+# The resources in the EtcdEncryption's spec.resources. The controller may list and patch these, and no others.
+encryptedResources: [secrets]
+# The longest that a write can be in flight. Keep it above the apiservers' --request-timeout.
+writeDrain: 65s
+
+agent:
+  # Run an agent beside each plugin. Turn this off where the agents are sidecars, as in a hosted control plane.
+  enabled: true
+  # The plugin's socket on the node. Azure's plugin used /opt/azurekms.socket.
+  pluginSocket: /run/kms-hsm/plugin.sock
+  # The plugin's keyring file on the node, in a folder of its own.
+  keyring: /var/lib/kms-hsm/keyring.json
+  # The labels of exactly those nodes that run an apiserver.
+  nodeSelector:
+    node-role.kubernetes.io/control-plane: ""
+  # The pods' tolerations. A missing agent blocks every rotation, so the default tolerates all taints.
+  tolerations: [{operator: Exists}]
+  # The pods' priority class.
+  priorityClassName: system-node-critical
+  # The pod's security context. The agent must run as the owner of the socket and of the keyring's folder.
+  podSecurityContext:
+    runAsUser: 0
+    seccompProfile: {type: RuntimeDefault}
+  # The container's requests and limits.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # Further arguments of `agent`.
+  extraArgs: []
+  serviceAccount:
+    # Empty means the release's full name and `-agent`. It is created if serviceAccount.create is set.
+    name: ""
+
+crds:
+  # Install the CustomResourceDefinitions.
+  enabled: true
+  # Keep them, and so the EtcdEncryption, when the release is uninstalled.
+  keep: true
+
+# How many replicas to run. One works and the others stand by.
+replicaCount: 1
+
+leaderElection:
+  # Work only while holding a Lease. Needed for more than one replica.
+  enabled: true
+
+image:
+  # Where you pushed the image.
+  repository: localhost/handover/kms-hsm
+  # Empty means the chart's appVersion.
+  tag: ""
+  # A digest, such as `sha256:...`, takes the place of the tag.
+  digest: ""
+  # When the kubelet pulls the image.
+  pullPolicy: IfNotPresent
+# Secrets for pulling the image, as `{name: ...}`.
+imagePullSecrets: []
+# Replaces the name that is made from the release's.
+fullnameOverride: ""
+
+log:
+  # `text` or `json`.
+  format: text
+  # `error`, `warn`, `info`, `debug` or `trace`.
+  level: info
+
+serviceAccount:
+  # Create the service account.
+  create: true
+  # Empty means the release's full name.
+  name: ""
+  # Its annotations.
+  annotations: {}
+
+rbac:
+  # Create the roles and their bindings.
+  create: true
+
+# The container's requests and limits.
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+# The pod's security context. It fixes no user id, so that OpenShift can choose one.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+# The container's security context.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+# The labels of the nodes to run on.
+nodeSelector: {}
+# The pods' tolerations.
+tolerations: []
+# The pods' affinity.
+affinity: {}
+# Empty means: across nodes, where possible.
+topologySpreadConstraints: []
+# The pods' priority class.
+priorityClassName: ""
+# Further pod labels.
+podLabels: {}
+# Further pod annotations.
+podAnnotations: {}
+# Further arguments of `run`.
+extraArgs: []
+# Further environment variables, as in a container.
+extraEnv: []
+# Further volumes.
+volumes: []
+# Their mounts.
+volumeMounts: []
+
+proxy:
+  # Sets HTTPS_PROXY.
+  https: ""
+  # Sets HTTP_PROXY.
+  http: ""
+  # Sets NO_PROXY.
+  noProxy: ""
+
+podDisruptionBudget:
+  # Create a PodDisruptionBudget.
+  enabled: false
+  # How many replicas a drain may take at once.
+  maxUnavailable: 1
+
+serviceMonitor:
+  # Create a ServiceMonitor for the Prometheus operator.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with our alerts.
+  enabled: false
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+networkPolicy:
+  # Create a NetworkPolicy.
+  enabled: false
+  # The peers that may reach the admin port. Empty means all.
+  metricsFrom: []
+  # Egress rules. The default allows all; the controller needs only the apiserver.
+  egress: [{}]
