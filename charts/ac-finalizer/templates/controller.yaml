@@ -1,0 +1,39 @@
+{{- define "ac-finalizer.args" -}}
+{{- if .Values.issuer.enabled }}
+- --issuer
+- --verify-interval={{ default "10m" .Values.issuer.verifyInterval }}
+{{- end }}
+{{- end }}
+
+{{- define "ac-finalizer.env" }}{{ end }}
+
+{{- define "ac-finalizer.rules" -}}
+- {apiGroups: [""], resources: [secrets], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+- {apiGroups: [""], resources: [pods, replicationcontrollers], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets, replicasets], verbs: [list, watch]}
+- {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+- {apiGroups: [credentials.handover.dev], resources: [credentialguards], verbs: [list, watch]}
+- {apiGroups: [credentials.handover.dev], resources: [credentialguards/status], verbs: [update]}
+- {apiGroups: [keystone.openstack.org], resources: [keystoneapplicationcredentials], verbs: [list]}
+{{- range $name, $profile := include "ac-finalizer.profiles" . | fromYaml }}
+{{- $resource := required (printf "profiles.extra.%s.resource is needed" $name) $profile.resource }}
+- {apiGroups: [{{ default "" $profile.spec.group | quote }}], resources: [{{ quote $resource }}], verbs: [get, list, watch]}
+{{- end }}
+{{- if .Values.issuer.enabled }}
+- {apiGroups: [""], resources: [secrets], verbs: [get, create, update, delete]}
+- {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [patch]}
+- {apiGroups: [credentials.handover.dev], resources: [applicationcredentials], verbs: [get, list, watch, patch]}
+- {apiGroups: [credentials.handover.dev], resources: [applicationcredentials/status], verbs: [update]}
+{{- end }}
+{{- end }}
+
+{{- define "ac-finalizer.clusterRules" -}}
+- {apiGroups: [credentials.handover.dev], resources: [consumerprofiles], verbs: [list, watch]}
+- {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}
+{{- end }}
+
+{{- define "ac-finalizer.ownRules" }}{{ end }}
+
+{{- include "handover.controller" . }}

@@ -1,0 +1,35 @@
+//! Events, for changes that someone should hear of.
+
+use handover_common::{
+    conditions::{self, Condition, READY},
+    process::{EventType, Shell},
+};
+use k8s_openapi::api::core::v1::ObjectReference;
+use tracing::info;
+
+use crate::{api::EXPIRING, cluster::live};
+
+/// Publishes an Event, or only logs it if the namespace is being deleted and takes nothing new.
+pub async fn event(shell: &Shell, regarding: ObjectReference, type_: EventType, reason: &str, note: &str) {
+    let namespace = regarding.namespace.as_deref().unwrap_or_default();
+    if live::is_terminating(&shell.client(), namespace).await.unwrap_or(true) {
+        info!(reason, "{note}");
+    } else {
+        shell.event(regarding, type_, reason, note).await;
+    }
+}
+
+/// Announces a new kind of failure, a recovery, and a credential that nears its end.
+pub async fn changes(shell: &Shell, regarding: ObjectReference, before: &[Condition], after: &[Condition]) {
+    for new in after {
+        let old = conditions::find(before, &new.type_);
+        let (type_, reason) = match (new.type_.as_str(), new.status == "True") {
+            _ if old.is_some_and(|old| old.reason == new.reason) => continue,
+            (READY, false) => (EventType::Warning, new.reason.as_str()),
+            (READY, true) if old.is_some_and(|old| old.status != "True") => (EventType::Normal, "Recovered"),
+            (EXPIRING, true) => (EventType::Warning, EXPIRING),
+            _ => continue,
+        };
+        event(shell, regarding.clone(), type_, reason, &new.message).await;
+    }
+}

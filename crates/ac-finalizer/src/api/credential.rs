@@ -1,0 +1,236 @@
+use std::collections::BTreeMap;
+
+use handover_common::conditions::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+
+const DURATION: &str = r"^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$";
+const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+
+/// The credential to keep issued.
+#[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "credentials.handover.dev",
+    version = "v1alpha1",
+    kind = "ApplicationCredential",
+    namespaced,
+    category = "handover",
+    status = "ApplicationCredentialStatus",
+    doc = "Keeps a Keystone application credential in a Secret, renews it, and revokes the old ones.",
+    printcolumn(name = "Secret", type_ = "string", json_path = ".status.secretName"),
+    printcolumn(name = "Expires", type_ = "string", json_path = ".status.current.expiresAt"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Status", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(
+    validation = Rule::new("!(self.restartConsumers && self.target.immutable)")
+        .message("a restart cannot move a consumer to another Secret: unset restartConsumers or target.immutable"),
+    validation = Rule::new("self.target.name != self.authSecretRef.name")
+        .message("the target cannot be the Secret that holds the login")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ApplicationCredentialSpec {
+    /// The login of the user who owns the credential.
+    pub auth_secret_ref: AuthSecretRef,
+    /// The names of its roles. When empty, all the roles that the user has in the project.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub roles: Vec<String>,
+    /// Limits it to these API calls.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub access_rules: Vec<AccessRule>,
+    /// Lets it create and delete other credentials and trusts.
+    #[serde(default)]
+    pub unrestricted: bool,
+    /// How long each credential lasts, such as `720h` or `30d`.
+    #[serde(default = "default_lifetime")]
+    #[schemars(regex(pattern = DURATION))]
+    pub lifetime: String,
+    /// How long before its expiry it is replaced. When absent, a third of the lifetime.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = DURATION))]
+    pub renew_before: Option<String>,
+    /// The Secret to publish it in.
+    pub target: Target,
+    /// Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an older credential.
+    #[serde(default)]
+    pub restart_consumers: bool,
+    /// When a superseded credential is revoked. Either way, not while a consumer here may hold it.
+    #[serde(default)]
+    pub revoke: RevokePolicy,
+    /// What deleting this resource does to its credentials and Secrets.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+    /// Issues, restarts and revokes nothing. Holds and deletion still work.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+/// A Secret with the key `clouds.yaml`, and optionally `secure.yaml` and `cacert`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AuthSecretRef {
+    /// Its name, in this namespace.
+    #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+    /// Which cloud to use, if the file has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cloud: Option<String>,
+}
+
+/// An API call that a credential may make.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct AccessRule {
+    /// The type of the service, such as `compute`.
+    #[schemars(length(min = 1, max = 64))]
+    pub service: String,
+    /// The HTTP method.
+    #[schemars(regex(pattern = "^(GET|HEAD|POST|PUT|PATCH|DELETE)$"))]
+    pub method: String,
+    /// The path, in which `*` is one segment and `**` is any number.
+    #[schemars(length(max = 225), regex(pattern = "^/"))]
+    pub path: String,
+}
+
+/// Where a credential is published. The Secret always has `AC_ID`, `AC_SECRET` and `clouds.yaml`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Target {
+    /// The name of the Secret or, with `immutable`, the start of each name.
+    #[schemars(length(max = 240), regex(pattern = OBJECT_NAME))]
+    pub name: String,
+    /// Makes a new, immutable Secret for each credential. `status.secretName` names the newest.
+    #[serde(default)]
+    pub immutable: bool,
+    /// Takes over a Secret that exists already. Its other keys stay.
+    #[serde(default)]
+    pub adopt: bool,
+    /// Adds a key for each `OS_*` environment variable, for `envFrom`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub env: bool,
+    /// Further keys, such as `cloud.conf`, and the Jinja template of each.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub templates: BTreeMap<String, String>,
+    /// The name of the cloud in `clouds.yaml`. When absent, the name that it has in the login.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cloud: Option<String>,
+    /// The path at which consumers find the key `cacert`, to be written into their configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_file: Option<String>,
+}
+
+/// When a superseded credential is revoked.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RevokePolicy {
+    /// Once it has expired, since copies elsewhere cannot be seen.
+    #[default]
+    AtExpiry,
+    /// As soon as nothing in this namespace can hold it.
+    WhenUnused,
+}
+
+/// What deleting an `ApplicationCredential` does.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    /// Revokes its credentials and deletes their Secrets, once nothing here uses them.
+    #[default]
+    Revoke,
+    /// Leaves them.
+    Orphan,
+}
+
+/// The ledger of the credentials that exist, or are about to.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ApplicationCredentialStatus {
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// `Ready` and `ConsumersCurrent`; `CredentialExpiring` and `Stalled` while they are true.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+    /// The Secret with the current credential.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_name: Option<String>,
+    /// When the current credential will be replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renew_at: Option<Time>,
+    /// The last value of the annotation `credentials.handover.dev/renew` that was acted on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_handled_renew: Option<String>,
+    /// The credential that is published.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub current: Option<Credential>,
+    /// The credential that is being made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pending: Option<Intent>,
+    /// Superseded credentials that are not yet revoked, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub previous: Vec<Credential>,
+}
+
+/// What is stored before Keystone is asked for a credential, so that a retry finds it rather than makes another.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Intent {
+    /// Its name in Keystone.
+    pub name: String,
+    /// Why it was asked for.
+    pub reason: String,
+    /// The Secret that it is published in.
+    pub secret_name: String,
+    /// The login that makes it, and that will revoke it.
+    pub auth_secret_ref: AuthSecretRef,
+    /// The Keystone that has it.
+    pub auth_url: String,
+    /// The user who owns it.
+    pub user_id: String,
+    /// A digest of the settings that it is made from.
+    pub spec_hash: String,
+    /// The value that the renewal annotation had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub renew: Option<String>,
+}
+
+/// A credential that was published.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Credential {
+    /// Its ID in Keystone.
+    pub id: String,
+    /// How it came about.
+    #[serde(flatten)]
+    pub origin: Intent,
+    /// When it was published.
+    pub issued_at: Time,
+    /// When it expires, as Keystone reported it.
+    pub expires_at: Time,
+    /// When it replaced other content of its Secret. Pods from before may not have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced_content: Option<Cutoff>,
+    /// When it was itself replaced in its Secret. Only pods from before can have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overwritten: Option<Cutoff>,
+    /// What keeps it from being revoked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked_by: Option<String>,
+}
+
+/// A moment that divides pods into those created before it and those created after.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Cutoff {
+    /// The second in which it fell.
+    pub time: Time,
+    /// The UIDs of the pods that their creation time cannot place, and that count as created before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tied_pods: Vec<String>,
+}
+
+fn default_lifetime() -> String {
+    "720h".to_owned()
+}

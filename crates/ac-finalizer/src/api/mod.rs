@@ -1,0 +1,40 @@
+//! The custom resources, and the labels, annotations and finalizers that go with them.
+
+// Clippy takes the `type_` of one printer column for a duplicate of the next one's.
+#![allow(clippy::duplicated_attributes)]
+
+mod credential;
+mod guard;
+mod profile;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub use self::{credential::*, guard::*, profile::*};
+
+/// The finalizer of a hold, unless its guard names another. keystone-operator honours `openstack.org/*-ac-consumer`.
+pub const DEFAULT_FINALIZER: &str = "openstack.org/handover-ac-consumer";
+/// Keeps an `ApplicationCredential` until its credentials are revoked.
+pub const ISSUER_FINALIZER: &str = "credentials.handover.dev/revoke";
+/// On a Secret: who holds it.
+pub const HOLDS_ANNOTATION: &str = "credentials.handover.dev/holds";
+/// On an `ApplicationCredential`: each new value asks for a new credential.
+pub const RENEW_ANNOTATION: &str = "credentials.handover.dev/renew";
+/// On an issued Secret, as a label with the value `true`, and as an annotation that says what it contains.
+pub const ISSUED: &str = "credentials.handover.dev/issued";
+/// Begins the pod template annotation by which a workload is restarted.
+pub const RESTART_PREFIX: &str = "credentials.handover.dev/restarted-";
+
+/// A condition that is there while something depends on a credential that ends soon.
+pub const EXPIRING: &str = "CredentialExpiring";
+/// A condition that is true once no consumer can have a superseded credential.
+pub const CONSUMERS_CURRENT: &str = "ConsumersCurrent";
+
+/// The definitions of all three kinds.
+pub fn crds() -> [CustomResourceDefinition; 3] {
+    [ApplicationCredential::crd(), ConsumerProfile::crd(), CredentialGuard::crd()]
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

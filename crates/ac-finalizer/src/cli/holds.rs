@@ -1,0 +1,71 @@
+//! `ac-finalizer holds`. It judges from live reads, so it works whether or not the controller runs.
+
+use anyhow::Context;
+use handover_common::{output::OutputArgs, process};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::Scope;
+use crate::guard::{
+    controller::plan_live,
+    holds::Basis,
+    plan::{Entry, SecretPlan, Verdict},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    scope: Scope,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Default, Serialize)]
+struct Row {
+    namespace: String,
+    secret: String,
+    holder: Option<String>,
+    guard: Option<String>,
+    finalizer: Option<String>,
+    since: Option<Timestamp>,
+    state: &'static str,
+    why: String,
+}
+
+pub async fn execute(args: Args) -> anyhow::Result<()> {
+    let client = process::connect(&args.scope.cluster).await?;
+    let mut rows = Vec::new();
+    for (namespace, secrets) in args.scope.secrets(&client).await? {
+        let planned = plan_live(&client, &namespace, secrets).await;
+        let (_, plan) = planned.with_context(|| format!("cannot read namespace {namespace}"))?;
+        plan.secrets.values().for_each(|planned| rows.extend(describe(&namespace, planned)));
+    }
+    let cells = rows.iter().map(|row| {
+        let (holder, guard) = (row.holder.clone().unwrap_or_default(), row.guard.clone().unwrap_or_default());
+        let since = row.since.map(|since| since.to_string()).unwrap_or_default();
+        [row.namespace.clone(), row.secret.clone(), holder, guard, since, row.state.to_owned(), row.why.clone()]
+    });
+    Ok(args.output.print(&rows, ["NAMESPACE", "SECRET", "HOLDER", "GUARD", "SINCE", "STATE", "WHY"], cells)?)
+}
+
+fn describe(namespace: &str, planned: &SecretPlan) -> Vec<Row> {
+    let secret = &planned.secret;
+    let blank = || Row { namespace: namespace.to_owned(), secret: secret.name.to_string(), ..Row::default() };
+    if secret.is_marked() && secret.holds().is_empty() {
+        let why = secret.unreadable().unwrap_or("it has our finalizer but no record of holds").to_owned();
+        return vec![Row { state: "Unknown", why, ..blank() }];
+    }
+    let is_recorded = |entry: &&Entry| secret.holds().iter().any(|hold| hold.identity() == entry.hold.identity());
+    let row = |Entry { hold, verdict }: &Entry| {
+        let (state, why) = match (verdict, &hold.basis) {
+            (Verdict::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
+            (Verdict::InUse, Basis::Workload) => ("InUse", "its pods refer to it".to_owned()),
+            (Verdict::InUse, Basis::Login) => ("InUse", "the login is needed to revoke".to_owned()),
+            (Verdict::Blocked(why), _) => ("Blocked", why.clone()),
+            (Verdict::Release, _) => ("Releasable", "a running controller releases it".to_owned()),
+        };
+        let (holder, finalizer) = (Some(hold.holder.to_string()), Some(hold.finalizer.clone()));
+        Row { holder, guard: hold.guard.clone(), finalizer, since: Some(hold.since), state, why, ..blank() }
+    };
+    planned.entries.iter().filter(is_recorded).map(row).collect()
+}

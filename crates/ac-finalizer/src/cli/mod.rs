@@ -1,0 +1,142 @@
+//! The command line.
+
+mod holds;
+mod release;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use clap::{Parser, Subcommand, builder::BoolishValueParser};
+use handover_common::{
+    duration, output,
+    process::{self, ClusterArgs, Component, RunArgs, Shell},
+};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client, Resource, ResourceExt, api::PartialObjectMeta, core::NamespaceResourceScope};
+
+use crate::{
+    NAME, api,
+    cluster::{Index, SecretInfo, Trigger, live},
+    guard::controller::{Guard, Lanes},
+    issuer::controller::{Inbox, Issuer},
+    metrics::Metrics,
+};
+
+/// Keeps an OpenStack application credential alive while something still uses it.
+#[derive(Debug, Parser)]
+#[command(name = NAME, version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run the controller.
+    Run(Run),
+    /// Show who holds which Secret, and why.
+    Holds(holds::Args),
+    /// Free holds without proof, for when the controller is gone.
+    Release(release::Args),
+    /// Print the CustomResourceDefinitions as YAML.
+    Crds,
+}
+
+#[derive(Debug, clap::Args)]
+struct Run {
+    /// Also issue, renew and revoke credentials for ApplicationCredential resources.
+    #[arg(long, env = "HANDOVER_ISSUER", value_parser = BoolishValueParser::new())]
+    issuer: bool,
+    /// How often the issuer tests that a published credential still logs in.
+    #[arg(long, env = "HANDOVER_VERIFY_INTERVAL", default_value = "10m", value_name = "DURATION", value_parser = interval)]
+    verify_interval: Duration,
+    #[command(flatten)]
+    process: RunArgs,
+}
+
+/// Where a command for people looks.
+#[derive(Debug, clap::Args)]
+struct Scope {
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    /// Only in these namespaces [default: all].
+    #[arg(short, long, visible_alias = "namespace", value_delimiter = ',', value_name = "A,B")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    namespaces: Vec<String>,
+}
+
+impl Cli {
+    /// Carries the command out.
+    pub async fn execute(self) -> anyhow::Result<()> {
+        match self.command {
+            Command::Run(run) => {
+                let component = Component { name: NAME, version: env!("CARGO_PKG_VERSION") };
+                process::run(component, &run.process, async |shell| run.control(&shell).await).await
+            }
+            Command::Holds(args) => holds::execute(args).await,
+            Command::Release(args) => release::execute(args).await,
+            Command::Crds => api::crds()
+                .iter()
+                .try_for_each(|crd| Ok(output::print(&format!("---\n{}", serde_saphyr::to_string(crd)?))?)),
+        }
+    }
+}
+
+impl Run {
+    async fn control(&self, shell: &Shell) -> anyhow::Result<()> {
+        let metrics = Metrics::new(shell.registry())?;
+        let (lanes, inbox) = (Lanes::default(), self.issuer.then(Arc::<Inbox>::default));
+        let (to_guard, to_issuer) = (lanes.clone(), inbox.clone());
+        let index = Index::start(shell, move |trigger| {
+            if let Trigger::Namespace(namespace) = trigger {
+                to_guard.trigger(namespace);
+            }
+            to_issuer.iter().for_each(|inbox| inbox.trigger(&trigger));
+        });
+        let issue = async {
+            if let Some(inbox) = &inbox {
+                Issuer::new(shell, &index, &metrics, self.verify_interval).run(inbox).await;
+            }
+        };
+        let guard = Guard::new(shell, &index, &metrics);
+        tokio::select! {
+            () = index.maintain() => {}
+            _ = futures::future::join(issue, guard.run(&lanes)) => {}
+        }
+        Ok(())
+    }
+}
+
+impl Scope {
+    fn apis<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, client: &Client) -> Vec<Api<K>> {
+        if self.namespaces.is_empty() {
+            return vec![Api::all(client.clone())];
+        }
+        let names = BTreeSet::from_iter(self.namespaces.iter().map(|name| name.trim().to_lowercase()));
+        names.iter().map(|namespace| Api::namespaced(client.clone(), namespace)).collect()
+    }
+
+    /// The Secrets of each namespace in which some Secret bears a trace of a hold, by name.
+    async fn secrets(&self, client: &Client) -> anyhow::Result<BTreeMap<String, Vec<Arc<SecretInfo>>>> {
+        let mut by_namespace = BTreeMap::<String, Vec<_>>::new();
+        for api in self.apis::<PartialObjectMeta<Secret>>(client) {
+            let listed =
+                live::list(&api, |secret| Some((secret.namespace()?, SecretInfo::new(&secret.metadata)))).await;
+            for (namespace, secret) in listed.context("cannot list Secrets; --namespaces narrows the search")? {
+                by_namespace.entry(namespace).or_default().push(Arc::new(secret));
+            }
+        }
+        by_namespace.retain(|_, secrets| secrets.iter().any(|secret| secret.is_marked()));
+        by_namespace.values_mut().for_each(|secrets| secrets.sort_by(|a, b| a.name.cmp(&b.name)));
+        Ok(by_namespace)
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let interval = duration::parse(text).map_err(|error| error.to_string())?;
+    if interval >= Duration::from_secs(1) { Ok(interval) } else { Err("the interval is at least 1s".to_owned()) }
+}

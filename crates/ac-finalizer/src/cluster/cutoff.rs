@@ -1,0 +1,37 @@
+//! Tells the pods from before a change from those after it.
+//!
+//! The apiserver's times are whole seconds, and a new pod often follows a change within the same one. So a cutoff
+//! also lists the pods of that second which existed when the change was noticed.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::Pod;
+use crate::api::Cutoff;
+
+/// A time as the apiserver would store it.
+pub fn whole_second(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
+}
+
+impl Cutoff {
+    /// The cutoff for a change that the apiserver dated `written`, given pods that were listed after it.
+    ///
+    /// Without that date there is only our own clock, which may be behind, so every listed pod counts as earlier.
+    pub(crate) fn new<'a>(
+        written: Option<Timestamp>,
+        now: Timestamp,
+        pods: impl IntoIterator<Item = &'a Arc<Pod>>,
+    ) -> Self {
+        let time = whole_second(written.unwrap_or(now));
+        let tied = pods.into_iter().filter(|pod| pod.created == time || (written.is_none() && pod.created > time));
+        Self { time: Time(time), tied_pods: tied.map(|pod| pod.uid.to_string()).collect() }
+    }
+
+    /// Whether the pod counts as created before.
+    pub(crate) fn follows(&self, pod: &Pod) -> bool {
+        pod.created < self.time.0 || self.tied_pods.iter().any(|uid| **uid == *pod.uid)
+    }
+}

@@ -1,0 +1,88 @@
+//! What we keep of a Secret: some of its metadata, and never its data.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ObjectMeta;
+
+use super::labels::Labels;
+use crate::{
+    api::{DEFAULT_FINALIZER, HOLDS_ANNOTATION, ISSUED},
+    guard::holds::{self, Hold},
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct SecretInfo {
+    pub name: Box<str>,
+    pub uid: Box<str>,
+    resource_version: Box<str>,
+    pub labels: Labels,
+    pub created: Timestamp,
+    pub deleted: Option<Timestamp>,
+    pub finalizers: Box<[String]>,
+    /// The `KeystoneApplicationCredential` that made it.
+    pub keystone_owner: Option<Box<str>>,
+    /// The record of its holds, or why that cannot be read.
+    record: Option<Box<Result<Vec<Hold>, String>>>,
+}
+
+impl SecretInfo {
+    pub fn new(meta: &ObjectMeta) -> Self {
+        let text = |field: &Option<String>| field.as_deref().unwrap_or_default().into();
+        let mut owners = meta.owner_references.iter().flatten();
+        let record = meta.annotations.as_ref().and_then(|annotations| annotations.get(HOLDS_ANNOTATION));
+        Self {
+            name: text(&meta.name),
+            uid: text(&meta.uid),
+            resource_version: text(&meta.resource_version),
+            labels: Labels::new(meta.labels.as_ref()),
+            created: meta.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0),
+            deleted: meta.deletion_timestamp.as_ref().map(|time| time.0),
+            finalizers: meta.finalizers.clone().unwrap_or_default().into(),
+            keystone_owner: (owners.find(|owner| owner.kind == "KeystoneApplicationCredential"))
+                .map(|owner| owner.name.as_str().into()),
+            record: record.map(|text| Box::new(holds::decode(text))),
+        }
+    }
+
+    /// The recorded holds. None if the record is unreadable.
+    pub fn holds(&self) -> &[Hold] {
+        self.record.as_deref().and_then(|record| record.as_deref().ok()).unwrap_or_default()
+    }
+
+    /// Why the record cannot be read.
+    pub fn unreadable(&self) -> Option<&str> {
+        self.record.as_deref()?.as_ref().err().map(String::as_str)
+    }
+
+    pub fn has_finalizer(&self, name: &str) -> bool {
+        self.finalizers.iter().any(|finalizer| finalizer == name)
+    }
+
+    pub fn is_issued(&self) -> bool {
+        self.labels.get(ISSUED).is_some()
+    }
+
+    /// Whether it bears any trace of a hold.
+    pub fn is_marked(&self) -> bool {
+        self.record.is_some() || self.has_finalizer(DEFAULT_FINALIZER)
+    }
+
+    /// Whether the two differ in anything that a plan looks at.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        *self != Self { resource_version: self.resource_version.clone(), ..other.clone() }
+    }
+
+    /// Enough metadata to write against exactly this version.
+    pub fn precondition(&self) -> ObjectMeta {
+        ObjectMeta {
+            name: Some(self.name.to_string()),
+            uid: Some(self.uid.to_string()),
+            resource_version: Some(self.resource_version.to_string()),
+            deletion_timestamp: self.deleted.map(Time),
+            finalizers: Some(self.finalizers.to_vec()),
+            // The text is not kept. An empty one equals no record that we write, so the annotation is always sent.
+            annotations: self.record.as_ref().map(|_| [(HOLDS_ANNOTATION.to_owned(), String::new())].into()),
+            ..ObjectMeta::default()
+        }
+    }
+}

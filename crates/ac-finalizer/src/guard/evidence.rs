@@ -1,0 +1,104 @@
+//! What pods and workloads show about a rollout.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    api::Cutoff,
+    cluster::{Holder, Pod, Profile, Runtime, Workload},
+};
+
+/// The pods and workloads that a profile finds for one consumer.
+#[derive(Debug, Default)]
+pub struct Group<'a> {
+    pub pods: Vec<&'a Arc<Pod>>,
+    rolling: Option<&'a Workload>,
+    terminating: Option<&'a Pod>,
+}
+
+/// The groups of one profile.
+#[derive(Debug, Default)]
+pub struct Groups<'a> {
+    by_name: BTreeMap<&'a str, Group<'a>>,
+    empty: Group<'a>,
+}
+
+impl<'a> Groups<'a> {
+    pub fn new(profile: &Profile, runtime: &'a Runtime) -> Self {
+        let mut by_name = BTreeMap::<&str, Group>::new();
+        for pod in &runtime.pods {
+            let Some(name) = profile.group_of_pod(&pod.labels) else { continue };
+            let group = by_name.entry(name).or_default();
+            group.pods.push(pod);
+            group.terminating = group.terminating.or(pod.terminating.then_some(pod));
+        }
+        for workload in runtime.workloads().iter().filter(|workload| workload.rolling) {
+            if let Some(name) = profile.group_of_pod(&workload.labels) {
+                by_name.entry(name).or_default().rolling.get_or_insert(workload);
+            }
+        }
+        Self { by_name, empty: Group::default() }
+    }
+
+    pub fn of(&self, profile: &Profile, consumer: &str) -> &Group<'a> {
+        self.by_name.get(profile.group_of_consumer(consumer)).unwrap_or(&self.empty)
+    }
+}
+
+impl Group<'_> {
+    /// Why a pod of an earlier template may be left, whenever it was created.
+    pub fn unsettled(&self) -> Option<String> {
+        let rolling = self.rolling.map(|workload| format!("the rollout of {} is not finished", workload.id));
+        rolling.or_else(|| Some(format!("Pod/{} is still terminating", self.terminating?.name)))
+    }
+
+    /// A pod that a deleted consumer is about to take with it. Orphans never go, and so are not waited for.
+    pub fn departing(&self, runtime: &Runtime, shared: bool) -> Option<&Pod> {
+        let doomed = |pod: &Pod| match runtime.maker(pod) {
+            Some(maker) => maker.terminating || maker.owner.is_some(),
+            None => pod.owner.is_some(),
+        };
+        self.terminating.or_else(|| self.pods.iter().find(|pod| !shared && doomed(pod)).map(|pod| pod.as_ref()))
+    }
+}
+
+/// Whether the pod was made from what its consumer said before the cutoff.
+///
+/// A pod of the cutoff's own second is not, if its workload was edited since: [`Group::unsettled`] then answers for it.
+pub fn predates(pod: &Pod, cutoff: &Cutoff, runtime: &Runtime) -> bool {
+    let edited = || runtime.maker(pod).is_some_and(|maker| maker.edited && maker.written >= Some(cutoff.time.0));
+    pod.created < cutoff.time.0 || (cutoff.follows(pod) && !edited())
+}
+
+/// How one workload, or one bare pod, refers to one Secret.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Use<'a> {
+    /// Its own spec refers to it, and not only something that it made earlier.
+    pub current: bool,
+    /// It is being deleted, or has been and left pods behind.
+    pub leaving: bool,
+    pub pod: Option<&'a Pod>,
+}
+
+/// Who refers to the Secrets that `wanted` picks.
+pub fn uses(runtime: &Runtime, wanted: impl Fn(&str) -> bool) -> BTreeMap<(&str, Holder), Use<'_>> {
+    let mut uses = BTreeMap::<(&str, Holder), Use>::new();
+    for workload in runtime.workloads() {
+        for secret in workload.secrets.iter().filter(|secret| wanted(secret)) {
+            let holder = runtime.holder_of_workload(workload);
+            let found = uses.entry((secret, holder.clone())).or_default();
+            found.current |= *holder == workload.id;
+            found.leaving |= workload.terminating;
+        }
+    }
+    for pod in &runtime.pods {
+        for secret in pod.secrets.iter().filter(|secret| wanted(secret)) {
+            let found = uses.entry((secret, runtime.holder_of_pod(pod))).or_default();
+            found.pod.get_or_insert(pod);
+            match runtime.maker(pod) {
+                Some(maker) => found.leaving |= maker.terminating,
+                None => (found.current, found.leaving) = (true, found.leaving || pod.terminating),
+            }
+        }
+    }
+    uses
+}

@@ -1,0 +1,74 @@
+//! When the credentials of keystone-operator end. No hold can stop that, so a guard warns of it.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
+use serde_json::Value;
+use tracing::warn;
+
+use super::plan::Plan;
+use crate::cluster::{Failure, SecretInfo, live};
+
+const LONGEST_NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
+const DEFAULT_DAYS: i64 = 365;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Expiry {
+    pub at: Timestamp,
+    pub warn_from: Timestamp,
+}
+
+/// The expiry of each held Secret that a `KeystoneApplicationCredential` made, by the Secret's name.
+pub async fn read(client: &Client, namespace: &str, plan: &Plan) -> BTreeMap<String, Expiry> {
+    let held = plan.secrets.values().filter(|planned| !planned.kept().is_empty()).map(|planned| &planned.secret);
+    let owned: Vec<_> = held.filter_map(|secret| Some((secret, secret.keystone_owner.as_deref()?))).collect();
+    if owned.is_empty() {
+        return BTreeMap::new();
+    }
+    let kind = GroupVersionKind::gvk("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential");
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::from_gvk(&kind));
+    let listed = live::or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
+    let owners = BTreeMap::from_iter(listed.unwrap_or_else(|error| {
+        warn!(error = %Failure::reading("keystoneapplicationcredentials", &error), "cannot warn of expiry");
+        Vec::new()
+    }));
+    owned
+        .iter()
+        .filter_map(|(secret, owner)| Some((secret.name.to_string(), of(secret, owners.get(*owner)?)?)))
+        .collect()
+}
+
+/// The owner tells the expiry of its current credential only. That of an earlier one follows from its lifetime.
+fn of(secret: &SecretInfo, owner: &Value) -> Option<Expiry> {
+    let days = owner["spec"]["expirationDays"].as_i64().unwrap_or(DEFAULT_DAYS);
+    let lifetime = SignedDuration::from_secs(days.checked_mul(86_400)?);
+    let stated = owner["status"]["expiresAt"].as_str().filter(|_| owner["status"]["secretName"] == *secret.name);
+    // A time before the Secret existed is no expiry, but the way to force a rotation.
+    let stated = stated.and_then(|text| text.parse().ok()).filter(|at| *at > secret.created);
+    let at = stated.or_else(|| secret.created.checked_add(lifetime).ok())?;
+    Some(Expiry { at, warn_from: at.checked_sub(LONGEST_NOTICE.min(lifetime / 4)).ok()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_credential_ends_one_lifetime_after_its_secret_was_made() {
+        let meta = json!({"name": "a", "creationTimestamp": "2030-01-01T00:00:00Z"});
+        let expiry = |current: &str, stated: &str| {
+            let owner = json!({"spec": {"expirationDays": 8}, "status": {"secretName": current, "expiresAt": stated}});
+            let Expiry { at, warn_from } = of(&SecretInfo::new(&from_value(meta.clone()).unwrap()), &owner).unwrap();
+            [warn_from, at].map(|time| time.strftime("%m-%d").to_string())
+        };
+        assert_eq!(expiry("b", "2030-02-01T00:00:00Z"), ["01-07", "01-09"]);
+        assert_eq!(expiry("a", "2030-02-01T00:00:00Z"), ["01-30", "02-01"]);
+        assert_eq!(expiry("a", "2001-01-01T00:00:00Z"), ["01-07", "01-09"]);
+    }
+}

@@ -1,0 +1,118 @@
+//! Turns a plan into the status of one guard.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use handover_common::conditions::{Conditions, READY, STALLED};
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::{
+    expiry::Expiry,
+    plan::{ConsumerKey, Entry, Plan, Report, Standing, Verdict},
+};
+use crate::{
+    api::{ConsumerStatus, CredentialGuard, CredentialGuardStatus, EXPIRING},
+    cluster::{Failure, Reason},
+    summarize,
+};
+
+/// Keeps the object well under the apiserver's limit on size.
+const MOST_CONSUMERS: usize = 2000;
+
+/// `None` if the guard is not in force.
+pub fn status(
+    guard: &CredentialGuard,
+    plan: &Plan,
+    expiries: &BTreeMap<String, Expiry>,
+    now: Timestamp,
+) -> Option<CredentialGuardStatus> {
+    let report = plan.reports.get(&guard.name_any())?;
+    let before = guard.status.clone().unwrap_or_default();
+    let mut consumers = consumers(guard, plan, report, &before.consumers);
+
+    let mut list = before.conditions;
+    let mut conditions = Conditions::new(&mut list, guard.metadata.generation, now);
+    let unprotected = consumers.iter().flat_map(|consumer| {
+        consumer.unprotected.iter().map(move |secret| {
+            let ConsumerStatus { kind, name, .. } = consumer;
+            let message = format!("{kind}/{name} names Secret {secret}, which is missing or cannot take a hold");
+            Failure::new(Reason::Unprotected, message)
+        })
+    });
+    let failures: BTreeSet<_> =
+        (report.failures.iter().cloned().chain(unprotected)).map(|f| (f.reason, f.message)).collect();
+    conditions.remove(STALLED);
+    match failures.first() {
+        None => _ = conditions.set(READY, true, "Guarding", "Every Secret that a consumer names is held"),
+        Some((reason, _)) => {
+            let (name, message) = (format!("{reason:?}"), summarize(failures.iter().map(|(_, message)| message)));
+            conditions.set(READY, false, &name, &message);
+            if *reason == Reason::InvalidSpec {
+                conditions.set(STALLED, true, &name, &message);
+            }
+        }
+    }
+
+    let expiring = consumers.iter().flat_map(|consumer| {
+        consumer.held.iter().filter_map(move |secret| {
+            let expiry = expiries.get(secret).filter(|expiry| expiry.warn_from <= now)?;
+            Some(format!(
+                "{}/{} holds Secret {secret}, whose credential ends at {}",
+                consumer.kind, consumer.name, expiry.at
+            ))
+        })
+    });
+    match summarize(expiring) {
+        message if message.is_empty() => conditions.remove(EXPIRING),
+        message => conditions.set(EXPIRING, true, "ExpiresSoon", &message),
+    };
+
+    let holds = consumers.iter().map(|consumer| consumer.held.len()).sum::<usize>().try_into().unwrap_or(i64::MAX);
+    if consumers.len() > MOST_CONSUMERS {
+        consumers.sort_by_key(|consumer| consumer.blocked_by.is_none() && consumer.unprotected.is_empty());
+        consumers.truncate(MOST_CONSUMERS);
+    }
+    Some(CredentialGuardStatus { observed_generation: guard.metadata.generation, conditions: list, holds, consumers })
+}
+
+fn consumers(guard: &CredentialGuard, plan: &Plan, report: &Report, before: &[ConsumerStatus]) -> Vec<ConsumerStatus> {
+    let mut held: BTreeMap<ConsumerKey, Vec<(&str, &Entry)>> =
+        report.consumers.keys().map(|key| (key.clone(), Vec::new())).collect();
+    for (secret, planned) in &plan.secrets {
+        let own = planned.entries.iter().filter(|entry| entry.hold.guard == guard.metadata.name);
+        for entry in own.filter(|entry| entry.verdict != Verdict::Release) {
+            let key = (entry.hold.holder.clone(), entry.hold.profile().map(str::to_owned));
+            held.entry(key).or_default().push((secret, entry));
+        }
+    }
+    let proven_before: BTreeMap<_, _> = (before.iter())
+        .map(|old| ((&*old.kind, &*old.name, &old.profile), old.application_credential_secret.as_deref()))
+        .collect();
+    let describe = |(key, entries): (&ConsumerKey, &Vec<(&str, &Entry)>)| {
+        let (holder, profile) = key;
+        let standing = report.consumers.get(key);
+        let earlier = proven_before.get(&(&*holder.kind, &*holder.name, profile)).copied().flatten();
+        let blocks = entries.iter().filter_map(|(secret, entry)| match &entry.verdict {
+            Verdict::Blocked(why) => Some(format!("{secret}: {why}")),
+            Verdict::InUse | Verdict::Release => None,
+        });
+        ConsumerStatus {
+            kind: holder.kind.to_string(),
+            name: holder.name.to_string(),
+            profile: profile.clone(),
+            application_credential_secret: proven(standing, entries, earlier).map(str::to_owned),
+            held: entries.iter().map(|(secret, _)| (*secret).to_owned()).collect(),
+            unprotected: standing.map(|standing| standing.unprotected.clone()).unwrap_or_default(),
+            blocked_by: Some(summarize(blocks)).filter(|text| !text.is_empty()),
+        }
+    };
+    held.iter().map(describe).collect()
+}
+
+/// A Secret is proven when the consumer is ready with it and holds nothing older. Until then, the last one stands.
+fn proven<'a>(standing: Option<&'a Standing>, entries: &[(&str, &Entry)], earlier: Option<&'a str>) -> Option<&'a str> {
+    let moved_on = entries.iter().all(|(_, entry)| entry.verdict == Verdict::InUse);
+    let is_held = |name: &&str| entries.iter().any(|(secret, _)| secret == name);
+    let ready_with = standing.and_then(|standing| standing.ready_with.as_deref());
+    ready_with.filter(|_| moved_on).filter(is_held).or(earlier.filter(is_held))
+}

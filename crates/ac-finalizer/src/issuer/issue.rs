@@ -1,0 +1,242 @@
+//! Makes a credential: intent, secret, Keystone, a test login, the Secret, and last the ledger.
+
+use handover_common::{hash::sha256_hex, lock, truncate};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
+use kube::{
+    Resource, ResourceExt,
+    api::{DeleteParams, ObjectMeta},
+};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::Instant;
+
+use super::{
+    controller::Pass,
+    error::{Cause, Result},
+    keystone::{Session, Standing},
+    login::Login,
+    plan::{self, Facts, Renewal, Revocation, Schedule},
+    render::{Content, Data, SECRET_KEY, render},
+    target::{self, Stamp},
+};
+use crate::{
+    NAME,
+    api::{Credential, Cutoff, Intent, RENEW_ANNOTATION},
+    cluster::{FieldPath, live, whole_second},
+    written_by,
+};
+
+impl Pass<'_> {
+    /// Brings the current credential in line with the spec and the time.
+    pub(super) async fn issue(&mut self, schedule: Schedule) -> Result<()> {
+        let login = Login::read(&self.secrets, &self.resource.spec.auth_secret_ref).await?;
+        let spec_hash = plan::spec_hash(&self.resource.spec, schedule, &login.cloud.identity(), login.ca.as_deref());
+        if self.status.pending.as_ref().is_some_and(|pending| pending.spec_hash != spec_hash) {
+            self.abandon_pending().await?;
+        }
+        if let Some(intent) = self.status.pending.clone() {
+            login.hold(&self.client, self.key).await?;
+            return self.fulfil(&intent, &login, &login.session().await?, schedule).await;
+        }
+        let Some(renewal) = self.renewal(&login, schedule, &spec_hash).await? else {
+            return login.hold(&self.client, self.key).await;
+        };
+
+        // Whatever can be known to fail does so before Keystone is asked for anything.
+        plan::check_backlog(&self.status, renewal)?;
+        self.render(&login, "id", &"secret".into())?;
+        let target = &self.resource.spec.target;
+        if let Some(existing) = self.secrets.get_opt(&target.name).await?.filter(|_| !target.immutable) {
+            target::check_writable(&existing, &self.key.name, target)?;
+        }
+        if live::is_terminating(&self.client, &self.key.namespace).await? {
+            return Ok(());
+        }
+        let session = login.session().await?;
+        login.hold(&self.client, self.key).await?;
+        let intent = self.intend(renewal, spec_hash, &session)?;
+        self.status.pending = Some(intent.clone());
+        self.save().await?;
+        self.fulfil(&intent, &login, &session, schedule).await
+    }
+
+    async fn renewal(&self, login: &Login, schedule: Schedule, spec_hash: &str) -> Result<Option<Renewal>> {
+        let Some(current) = &self.status.current else { return Ok(Some(Renewal::First)) };
+        let secret = self.secrets.get_opt(&current.origin.secret_name).await?;
+        let secret = secret.filter(|secret| {
+            // A Secret with a stable name goes on serving while it is held. An immutable one has to be replaced.
+            let is_leaving = secret.metadata.deletion_timestamp.is_some() && secret.immutable == Some(true);
+            !is_leaving && Stamp::of(secret).is_some_and(|stamp| stamp.id == current.id && stamp.is_intact(secret))
+        });
+        let request = self.resource.annotations().get(RENEW_ANNOTATION);
+        let facts = Facts { status: &self.status, schedule, spec_hash, request, intact: secret.is_some() };
+        let renewal = plan::renewal(&facts, Timestamp::now());
+        let tested = lock(&self.issuer.tested).get(self.key).copied();
+        match secret.as_ref().and_then(secret_in) {
+            Some(secret) if renewal.is_none() && tested.is_none_or(|at| at.elapsed() >= self.issuer.test_interval) => {
+                if login.keystone()?.test(&current.id, &secret).await? != Standing::Works {
+                    return Ok(Some(Renewal::Refused));
+                }
+                lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
+                Ok(None)
+            }
+            _ => Ok(renewal),
+        }
+    }
+
+    fn intend(&self, renewal: Renewal, spec_hash: String, session: &Session) -> Result<Intent> {
+        let (spec, unique) = (&self.resource.spec, hex::encode(random::<5>()?));
+        Ok(Intent {
+            name: format!("handover.{}.{}.{unique}", self.key.namespace, truncate(&self.key.name, 128)),
+            reason: format!("{renewal:?}"),
+            secret_name: if spec.target.immutable {
+                format!("{}-{unique}", spec.target.name)
+            } else {
+                spec.target.name.clone()
+            },
+            auth_secret_ref: spec.auth_secret_ref.clone(),
+            auth_url: session.url().to_owned(),
+            user_id: session.user_id.clone(),
+            spec_hash,
+            renew: self.resource.annotations().get(RENEW_ANNOTATION).cloned(),
+        })
+    }
+
+    fn render(&self, login: &Login, id: &str, secret: &SecretString) -> Result<Data> {
+        render(&self.resource.spec.target, &Content { cloud: &login.cloud, ca: login.ca.as_deref(), id, secret })
+    }
+
+    /// Every step finds what an earlier attempt left, so this is safe to repeat.
+    async fn fulfil(&mut self, intent: &Intent, login: &Login, session: &Session, schedule: Schedule) -> Result<()> {
+        if session.user_id != intent.user_id {
+            self.abandon_pending().await?;
+            return Err(Cause::KeystoneError.because("the login has become another user's; starting again"));
+        }
+        let secret = self.stage(intent).await?;
+        let issued = match session.find(&intent.user_id, &intent.name).await? {
+            Some(issued) => issued,
+            None => {
+                let expires_at = Timestamp::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
+                let description = format!("Managed by {NAME} for ApplicationCredential {}", self.key);
+                session.create(&intent.name, &description, &secret, &self.resource.spec, expires_at).await?
+            }
+        };
+        if session.keystone().test(&issued.id, &secret).await? != Standing::Works {
+            session.delete(&intent.user_id, &issued.id).await?;
+            return Err(Cause::NewCredentialRefused.because("a new credential could not log in, and was not published"));
+        }
+        let data = self.render(login, &issued.id, &secret)?;
+        let published =
+            target::publish(&self.secrets, &self.key.name, &self.resource.spec.target, intent, &issued, data).await?;
+        lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
+        self.record(&published).await
+    }
+
+    /// Catches the ledger up with a credential that was published just before an attempt was cut short.
+    pub(super) async fn recover(&mut self) -> Result<()> {
+        let Some(pending) = &self.status.pending else { return Ok(()) };
+        match self.secrets.get_opt(&pending.secret_name).await? {
+            Some(secret) => self.record(&secret).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the pending credential the current one, if this Secret has it.
+    async fn record(&mut self, secret: &Secret) -> Result<()> {
+        let pending = self.status.pending.clone().zip(Stamp::of(secret));
+        let Some((intent, stamp)) = pending.filter(|(intent, stamp)| intent.name == stamp.name) else { return Ok(()) };
+        let managers = secret.metadata.managed_fields.as_deref().unwrap_or_default();
+        let written = FieldPath::parse("data.AC_ID").ok().and_then(|path| path.written_at(managers));
+        let shares_secret = |old: &Credential| old.origin.secret_name == intent.secret_name;
+        let replaces = stamp.replaced || self.status.previous.iter().chain(&self.status.current).any(shares_secret);
+        let cutoff = if replaces { Some(self.cutoff(written).await) } else { None };
+        self.unstage(&intent).await?;
+
+        let status = &mut self.status;
+        status.previous.extend(status.current.take());
+        for old in status.previous.iter_mut().filter(|old| shares_secret(old) && old.overwritten.is_none()) {
+            old.overwritten.clone_from(&cutoff);
+        }
+        let note = format!("Published credential {} in Secret {} ({})", stamp.id, intent.secret_name, intent.reason);
+        let issued = self.issuer.metrics.issued.with_label_values(&[&intent.reason]);
+        status.pending = None;
+        status.last_handled_renew = intent.renew.clone().or(status.last_handled_renew.take());
+        status.secret_name = Some(intent.secret_name.clone());
+        status.current = Some(Credential {
+            id: stamp.id,
+            origin: intent,
+            issued_at: Time(whole_second(Timestamp::now())),
+            expires_at: Time(stamp.expires_at),
+            replaced_content: cutoff,
+            overwritten: None,
+            blocked_by: None,
+        });
+        self.save().await?;
+        issued.inc();
+        self.announce("Issued", &note).await;
+        Ok(())
+    }
+
+    /// Divides the pods that can have read the Secret before it was `written` from those that cannot.
+    async fn cutoff(&self, written: Option<Timestamp>) -> Cutoff {
+        let now = Timestamp::now();
+        match live::pods(&self.client, &self.key.namespace).await {
+            Ok(pods) => Cutoff::new(written, now, &pods),
+            // With no list to break the tie, every pod of that second counts as earlier.
+            Err(_) => Cutoff::new(written.unwrap_or(now).checked_add(SignedDuration::from_secs(1)).ok(), now, []),
+        }
+    }
+
+    /// Deletes a credential that was never published, if Keystone got as far as making it.
+    pub(super) async fn abandon_pending(&mut self) -> Result<()> {
+        let Some(intent) = self.status.pending.clone() else { return Ok(()) };
+        let session = self.session_for(&intent).await?;
+        if let Some(issued) = session.find(&intent.user_id, &intent.name).await? {
+            session.delete(&intent.user_id, &issued.id).await?;
+            self.count(Revocation::Abandoned);
+        }
+        self.unstage(&intent).await?;
+        self.status.pending = None;
+        self.save().await
+    }
+
+    /// The secret of the pending credential, which is chosen and stored here so that no reply can be lost with it.
+    async fn stage(&self, intent: &Intent) -> Result<SecretString> {
+        let name = staging_name(intent);
+        if let Some(stored) = self.secrets.get_opt(&name).await?.as_ref().and_then(secret_in) {
+            return Ok(stored);
+        }
+        // Keystone ignores all but the first 72 bytes.
+        let secret = SecretString::from(hex::encode(random::<32>()?));
+        let owner_references = Some(self.resource.owner_ref(&()).into_iter().collect());
+        let staging = Secret {
+            metadata: ObjectMeta { name: Some(name), owner_references, ..ObjectMeta::default() },
+            data: Some([(SECRET_KEY.to_owned(), ByteString(secret.expose_secret().into()))].into()),
+            immutable: Some(true),
+            ..Secret::default()
+        };
+        self.secrets.create(&written_by(NAME), &staging).await?;
+        Ok(secret)
+    }
+
+    async fn unstage(&self, intent: &Intent) -> Result<()> {
+        match self.secrets.delete(&staging_name(intent), &DeleteParams::default()).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            deleted => Ok(deleted.map(drop)?),
+        }
+    }
+}
+
+fn staging_name(intent: &Intent) -> String {
+    format!("handover-pending-{}", &sha256_hex(&intent.name)[..16])
+}
+
+fn secret_in(secret: &Secret) -> Option<SecretString> {
+    Some(str::from_utf8(target::value(secret, SECRET_KEY)?).ok()?.into())
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Cause::KeystoneError.because("the system gave no random bytes"))?;
+    Ok(bytes)
+}

@@ -1,0 +1,17 @@
+//! The issuer: keeps a working Keystone credential in a Secret, and revokes the ones that it replaces.
+//!
+//! The status of an `ApplicationCredential` is the ledger. A credential's name and secret are stored before Keystone
+//! hears of them, so an attempt that is cut short at any point is finished by the next, and never repeated.
+
+mod clouds;
+pub mod controller;
+mod error;
+mod issue;
+mod keystone;
+mod login;
+mod plan;
+mod render;
+mod retire;
+mod status;
+mod target;
+mod usage;

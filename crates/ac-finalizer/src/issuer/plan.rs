@@ -1,0 +1,253 @@
+//! When to issue and when to revoke. No I/O.
+
+use std::collections::BTreeSet;
+
+use handover_common::{duration, hash::sha256_hex};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::{
+    error::{Cause, Result},
+    usage::Usage,
+};
+use crate::{
+    api::{ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, RevokePolicy},
+    cluster::whole_second,
+};
+
+const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_secs(5);
+/// Bounds what a loop, such as a fight over the target, can pile up in Keystone and in status.
+const MOST_PREVIOUS: usize = 100;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Schedule {
+    pub lifetime: SignedDuration,
+    renew_before: SignedDuration,
+}
+
+impl Schedule {
+    pub fn parse(spec: &ApplicationCredentialSpec) -> Result<Self> {
+        let parse = |field: &str, text: &str| -> Result<_> {
+            let parsed =
+                duration::parse(text).map_err(|error| Cause::InvalidSpec.because(format!("{field}: {error}")))?;
+            Ok(SignedDuration::try_from(parsed).unwrap_or(SignedDuration::MAX))
+        };
+        let lifetime = parse("lifetime", &spec.lifetime)?;
+        let renew_before = spec.renew_before.as_deref().map_or(Ok(lifetime / 3), |text| parse("renewBefore", text))?;
+        if lifetime < SHORTEST_LIFETIME {
+            return Err(Cause::InvalidSpec.because("lifetime must be at least 5s"));
+        }
+        if renew_before.is_zero() || renew_before >= lifetime {
+            return Err(Cause::InvalidSpec.because("renewBefore must be more than zero and less than lifetime"));
+        }
+        Ok(Self { lifetime, renew_before })
+    }
+
+    /// How long before its real expiry a credential is replaced. If it was given too short a life for the margin in
+    /// the spec, a third of that life, so that renewals never follow each other without pause.
+    fn margin(&self, credential: &Credential) -> SignedDuration {
+        let life = credential.expires_at.0.duration_since(credential.issued_at.0);
+        if self.renew_before < life { self.renew_before } else { life / 3 }
+    }
+
+    pub fn renew_at(&self, credential: &Credential) -> Timestamp {
+        before_expiry(credential, self.margin(credential))
+    }
+
+    /// From when to warn of whatever still depends on it: half way from its renewal to its end.
+    pub fn warn_at(&self, credential: &Credential) -> Timestamp {
+        before_expiry(credential, self.margin(credential) / 2)
+    }
+}
+
+fn before_expiry(credential: &Credential, margin: SignedDuration) -> Timestamp {
+    let earliest = credential.issued_at.0.saturating_add(SignedDuration::from_secs(1)).unwrap_or(Timestamp::MAX);
+    whole_second(credential.expires_at.0.saturating_sub(margin).unwrap_or(earliest)).max(earliest)
+}
+
+/// A digest of everything that shapes a credential or its Secret, and of nothing else.
+pub fn spec_hash(spec: &ApplicationCredentialSpec, schedule: Schedule, identity: &Value, ca: Option<&[u8]>) -> String {
+    let target = &spec.target;
+    let shape = json!([
+        [json!(spec.auth_secret_ref.name), identity.clone(), json!(ca.map(sha256_hex))],
+        [json!(BTreeSet::from_iter(&spec.roles)), json!(BTreeSet::from_iter(&spec.access_rules))],
+        [json!(spec.unrestricted), json!(schedule.lifetime.as_secs())],
+        [json!(target.name), json!(target.immutable), json!(target.env), json!(target.templates)],
+        [&target.cloud, &target.ca_file],
+    ]);
+    sha256_hex(shape.to_string())[..16].to_owned()
+}
+
+/// Why a new credential is needed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Renewal {
+    First,
+    Due,
+    SpecChanged,
+    Requested,
+    /// Its Secret was deleted or edited, and Keystone tells a secret only once.
+    SecretChanged,
+    /// It no longer logs in.
+    Refused,
+}
+
+pub struct Facts<'a> {
+    pub status: &'a ApplicationCredentialStatus,
+    pub schedule: Schedule,
+    pub spec_hash: &'a str,
+    /// The value of the renewal annotation.
+    pub request: Option<&'a String>,
+    /// Whether the current credential's Secret is as we wrote it.
+    pub intact: bool,
+}
+
+pub fn renewal(facts: &Facts, now: Timestamp) -> Option<Renewal> {
+    let Some(current) = &facts.status.current else { return Some(Renewal::First) };
+    let checks = [
+        (Renewal::Due, facts.schedule.renew_at(current) <= now),
+        (Renewal::SpecChanged, current.origin.spec_hash != facts.spec_hash),
+        (Renewal::Requested, facts.request.is_some() && facts.request != facts.status.last_handled_renew.as_ref()),
+        (Renewal::SecretChanged, !facts.intact),
+    ];
+    checks.into_iter().find_map(|(renewal, applies)| applies.then_some(renewal))
+}
+
+/// Only a renewal that is due may add to a backlog, as it cannot come in a loop and must not be missed.
+pub fn check_backlog(status: &ApplicationCredentialStatus, renewal: Renewal) -> Result<()> {
+    if status.previous.len() < MOST_PREVIOUS || renewal == Renewal::Due {
+        return Ok(());
+    }
+    let message = format!("{MOST_PREVIOUS} earlier credentials are not yet revoked, so none is added for {renewal:?}");
+    Err(Cause::TooManyCredentials.because(message))
+}
+
+/// Why a credential may be revoked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Revocation {
+    Unused,
+    Expired,
+    Deleted,
+    /// It was never published.
+    Abandoned,
+}
+
+/// Whether a superseded credential may go or, if not, what it waits for. Time alone is never enough.
+pub fn revocation(
+    credential: &Credential,
+    usage: &Usage,
+    policy: RevokePolicy,
+    deleting: bool,
+    now: Timestamp,
+) -> std::result::Result<Revocation, String> {
+    let expired = credential.expires_at.0 <= now;
+    match usage.describe() {
+        Some(_) if expired && usage.is_only_doubt() => Ok(Revocation::Expired),
+        Some(users) => Err(users),
+        None if deleting => Ok(Revocation::Deleted),
+        None if policy == RevokePolicy::WhenUnused => Ok(Revocation::Unused),
+        None if expired => Ok(Revocation::Expired),
+        None => Err("nothing here uses it, and revoke is AtExpiry".to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::from_value;
+
+    use super::*;
+
+    fn spec(more: &Value) -> ApplicationCredentialSpec {
+        let mut spec = json!({"authSecretRef": {"name": "login"}, "target": {"name": "t"}, "lifetime": "300s"});
+        spec.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        from_value(spec).unwrap()
+    }
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn credential(expires: i64) -> Credential {
+        from_value(json!({
+            "id": "1", "name": "n", "reason": "First", "secretName": "t", "authSecretRef": {"name": "login"},
+            "authUrl": "", "userId": "u", "specHash": "h", "issuedAt": at(0), "expiresAt": at(expires),
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn renewal_is_scheduled_from_the_expiry_that_keystone_gave() {
+        let schedule = Schedule::parse(&spec(&json!({"renewBefore": "120s"}))).unwrap();
+        assert_eq!(schedule.renew_at(&credential(300)), at(180));
+        assert_eq!(schedule.renew_at(&credential(200)), at(80));
+        assert_eq!(schedule.renew_at(&credential(60)), at(40));
+        assert_eq!(schedule.warn_at(&credential(300)), at(240));
+    }
+
+    #[test]
+    fn a_schedule_that_cannot_work_is_refused() {
+        for bad in [
+            json!({"renewBefore": "5m"}),
+            json!({"renewBefore": "0s"}),
+            json!({"lifetime": "1s"}),
+            json!({"lifetime": "999999d"}),
+        ] {
+            assert_eq!(Schedule::parse(&spec(&bad)).unwrap_err().cause(), Cause::InvalidSpec, "{bad}");
+        }
+    }
+
+    #[test]
+    fn only_what_shapes_the_credential_changes_its_hash() {
+        let hash = |more: Value| {
+            let spec = spec(&more);
+            spec_hash(&spec, Schedule::parse(&spec).unwrap(), &Value::Null, None)
+        };
+        let plain = hash(json!({}));
+        assert_eq!(
+            plain,
+            hash(json!({"lifetime": "5m", "renewBefore": "1m", "revoke": "WhenUnused", "suspend": true}))
+        );
+        assert_eq!(hash(json!({"roles": ["a", "b"]})), hash(json!({"roles": ["b", "a"]})));
+        for change in
+            [json!({"roles": ["a"]}), json!({"unrestricted": true}), json!({"target": {"name": "t", "env": true}})]
+        {
+            assert_ne!(plain, hash(change));
+        }
+    }
+
+    #[test]
+    fn each_cause_of_renewal_is_told_apart() {
+        let (old, new) = ("old".to_owned(), "new".to_owned());
+        let status = ApplicationCredentialStatus {
+            current: Some(credential(300)),
+            last_handled_renew: Some(old.clone()),
+            ..Default::default()
+        };
+        let schedule = Schedule::parse(&spec(&json!({}))).unwrap();
+        let calm = || Facts { status: &status, schedule, spec_hash: "h", request: Some(&old), intact: true };
+        assert_eq!(renewal(&calm(), at(199)), None);
+        assert_eq!(renewal(&Facts { request: None, ..calm() }, at(0)), None);
+        assert_eq!(renewal(&calm(), at(200)), Some(Renewal::Due));
+        assert_eq!(renewal(&Facts { spec_hash: "x", ..calm() }, at(0)), Some(Renewal::SpecChanged));
+        assert_eq!(renewal(&Facts { request: Some(&new), ..calm() }, at(0)), Some(Renewal::Requested));
+        assert_eq!(renewal(&Facts { intact: false, ..calm() }, at(0)), Some(Renewal::SecretChanged));
+
+        let backlog =
+            ApplicationCredentialStatus { previous: vec![credential(1); MOST_PREVIOUS], ..Default::default() };
+        assert!(check_backlog(&backlog, Renewal::SecretChanged).is_err());
+        assert!(check_backlog(&backlog, Renewal::Due).is_ok());
+    }
+
+    #[test]
+    fn a_user_outweighs_every_policy_and_a_doubt_lasts_until_expiry() {
+        use RevokePolicy::{AtExpiry, WhenUnused};
+        let judge = |usage: &Usage, policy, now| revocation(&credential(300), usage, policy, false, at(now)).ok();
+        let used = Usage { users: ["Pod/a".to_owned()].into(), ..Usage::default() };
+        let doubted = Usage { doubts: ["cannot read pods".to_owned()].into(), ..Usage::default() };
+        assert_eq!(judge(&Usage::default(), WhenUnused, 0), Some(Revocation::Unused));
+        assert_eq!(judge(&Usage::default(), AtExpiry, 299), None);
+        assert_eq!(judge(&Usage::default(), AtExpiry, 300), Some(Revocation::Expired));
+        assert_eq!(judge(&used, WhenUnused, 999), None);
+        assert_eq!(judge(&doubted, WhenUnused, 299), None);
+        assert_eq!(judge(&doubted, WhenUnused, 300), Some(Revocation::Expired));
+    }
+}

@@ -1,0 +1,103 @@
+//! The conditions of an `ApplicationCredential`, and when they change by themselves. No I/O.
+
+use std::collections::BTreeMap;
+
+use handover_common::{
+    conditions::{Conditions, READY, STALLED},
+    output::causes,
+};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::{
+    error::{Cause, Error},
+    plan::Schedule,
+};
+use crate::{
+    api::{ApplicationCredential, ApplicationCredentialStatus, CONSUMERS_CURRENT, Credential, EXPIRING},
+    summarize,
+};
+
+/// How one pass went.
+pub struct Outcome<'a> {
+    pub error: Option<&'a Error>,
+    /// By the ID of a credential that is to be revoked, what may still have it.
+    pub users: &'a BTreeMap<String, Option<String>>,
+    /// What may still have the content that the Secret had before the current credential.
+    pub behind: Option<String>,
+}
+
+pub fn conclude(
+    resource: &ApplicationCredential,
+    status: &mut ApplicationCredentialStatus,
+    outcome: &Outcome,
+    now: Timestamp,
+) {
+    let schedule = Schedule::parse(&resource.spec).ok();
+    let users = |credential: &Credential| outcome.users.get(&credential.id).and_then(Option::as_deref);
+    let deleting = resource.metadata.deletion_timestamp.is_some();
+    status.observed_generation = resource.metadata.generation;
+    status.renew_at = schedule.zip(status.current.as_ref()).map(|(schedule, current)| Time(schedule.renew_at(current)));
+    let mut conditions = Conditions::new(&mut status.conditions, resource.metadata.generation, now);
+
+    conditions.remove(STALLED);
+    match (outcome.error, &status.current) {
+        (Some(error), _) => {
+            let (reason, message) = (format!("{:?}", error.cause()), causes(error));
+            if error.cause() == Cause::InvalidSpec {
+                conditions.set(STALLED, true, &reason, &message);
+            }
+            conditions.set(READY, false, &reason, &message)
+        }
+        (None, current) if deleting => {
+            let waits = summarize(current.iter().chain(&status.previous).filter_map(users));
+            conditions.set(READY, false, "InUse", &format!("Deletion waits: {waits}"))
+        }
+        (None, Some(current)) if now < current.expires_at.0 => {
+            let reason = if resource.spec.suspend { "Suspended" } else { "Issued" };
+            conditions.set(
+                READY,
+                true,
+                reason,
+                &format!("Secret {} has credential {}", current.origin.secret_name, current.id),
+            )
+        }
+        (None, Some(_)) => conditions.set(READY, false, "Expired", "The credential has expired"),
+        (None, None) if resource.spec.suspend => {
+            conditions.set(READY, false, "Suspended", "Nothing is issued while spec.suspend is set")
+        }
+        (None, None) => conditions.set(
+            READY,
+            false,
+            "NamespaceTerminating",
+            "Nothing is issued in a namespace that is being deleted",
+        ),
+    };
+
+    match status.previous.iter().rev().find_map(users).or(outcome.behind.as_deref()) {
+        Some(users) => conditions.set(CONSUMERS_CURRENT, false, "RolloutPending", users),
+        None => conditions.set(CONSUMERS_CURRENT, true, "Current", "No consumer here can have an earlier credential"),
+    };
+
+    let in_use = status.previous.iter().filter_map(|old| Some((old, users(old)?)));
+    let depended_on = in_use.chain(status.current.iter().map(|current| (current, "it has not been renewed")));
+    let is_ending = |credential| schedule.is_some_and(|schedule| schedule.warn_at(credential) <= now);
+    match depended_on
+        .filter(|(credential, _)| is_ending(credential))
+        .min_by_key(|(credential, _)| credential.expires_at.0)
+    {
+        Some((Credential { id, expires_at: Time(end), .. }, why)) if *end <= now => {
+            conditions.set(EXPIRING, true, "Expired", &format!("Credential {id} expired at {end}, and {why}"))
+        }
+        Some((Credential { id, expires_at: Time(end), .. }, why)) => {
+            conditions.set(EXPIRING, true, "ExpiresSoon", &format!("Credential {id} expires at {end}, and {why}"))
+        }
+        None => conditions.remove(EXPIRING),
+    };
+}
+
+/// The first moment after `since` at which time alone changes something.
+pub fn next_deadline(status: &ApplicationCredentialStatus, schedule: Schedule, since: Timestamp) -> Option<Timestamp> {
+    let ends = status.previous.iter().chain(&status.current).flat_map(|old| [schedule.warn_at(old), old.expires_at.0]);
+    ends.chain(status.renew_at.as_ref().map(|time| time.0)).filter(|time| *time > since).min()
+}

@@ -1,0 +1,132 @@
+//! Who may still have a credential. No I/O.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    api::{Credential, Cutoff},
+    cluster::{Consumer, Consumers, Failure, Pod, Runtime, SecretInfo, Snapshot, Workload},
+    guard::{
+        evidence::{self, Groups},
+        holds::Hold,
+    },
+    summarize,
+};
+
+#[derive(Debug, Default)]
+pub struct Usage {
+    /// What can have it.
+    pub users: BTreeSet<String>,
+    /// What we cannot tell. This stops mattering once the credential has expired and has no Secret left to delete.
+    pub doubts: BTreeSet<String>,
+}
+
+impl Usage {
+    /// `secret` is the credential's Secret, if that still exists.
+    pub fn of(credential: &Credential, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
+        let name = &credential.origin.secret_name;
+        let mut usage = match &credential.overwritten {
+            Some(cutoff) => Self::of_earlier_content(name, cutoff, secret, snapshot),
+            None => Self::of_secret(name, secret, snapshot),
+        };
+        usage.doubts.extend(gaps(snapshot).map(|failure| failure.message));
+        usage.doubts.extend(secret.into_iter().flat_map(foreign_marks));
+        if credential.overwritten.is_none() {
+            usage.users.append(&mut usage.doubts);
+        }
+        usage
+    }
+
+    /// The credential is still in its Secret, so whatever refers to that Secret counts.
+    fn of_secret(name: &str, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
+        let mut holders: BTreeSet<String> = holds(secret).map(|hold| hold.holder.to_string()).collect();
+        if let Ok(runtime) = &snapshot.runtime {
+            holders.extend(evidence::uses(runtime, |used| used == name).keys().map(|(_, holder)| holder.to_string()));
+        }
+        for source in sources(snapshot) {
+            let naming = source.items.iter().filter(|consumer| consumer.names(name));
+            holders.extend(naming.map(|consumer| format!("{}/{}", source.profile.spec.kind, consumer.name)));
+        }
+        Self { users: holders.iter().map(|holder| format!("{holder} uses Secret {name}")).collect(), ..Self::default() }
+    }
+
+    /// New content is not adoption: whatever ran before the cutoff may keep what it read then.
+    pub fn of_earlier_content(name: &str, cutoff: &Cutoff, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
+        let mut usage = Self::default();
+        let Ok(runtime) = &snapshot.runtime else { return usage };
+        usage.users.extend(stragglers(name, cutoff, runtime).map(|pod| straggling(pod, runtime)));
+        for source in sources(snapshot).filter(|source| !source.profile.spec.rereads_secret) {
+            let is_held = |consumer: &Consumer| {
+                holds(secret)
+                    .any(|hold| hold.profile() == Some(&source.profile.name) && *hold.holder.name == consumer.name)
+            };
+            for consumer in source.items.iter().filter(|consumer| consumer.names(name) || is_held(consumer)) {
+                usage.add_consumer(source, consumer, cutoff, runtime);
+            }
+        }
+        for hold in holds(secret) {
+            let Some(profile) = hold.profile() else { continue };
+            if snapshot.consumers(profile).ok().and_then(|source| source.get(&hold.holder.name)).is_none() {
+                usage.doubts.insert(format!("{} holds the Secret and cannot be read", hold.holder));
+            }
+        }
+        usage
+    }
+
+    fn add_consumer(&mut self, source: &Consumers, consumer: &Consumer, cutoff: &Cutoff, runtime: &Runtime) {
+        let groups = Groups::new(&source.profile, runtime);
+        let group = groups.of(&source.profile, &consumer.name);
+        self.users.extend(group.pods.iter().filter(|pod| cutoff.follows(pod)).map(|pod| straggling(pod, runtime)));
+        // Its operator may copy the credential, and a young pod may then have been made from the old copy.
+        let is_stale = |maker: &&Workload| maker.kind.rolls() && maker.written.is_none_or(|at| at < cutoff.time.0);
+        let stale = group.pods.iter().filter_map(|pod| runtime.maker(pod)).find(is_stale);
+        let doubt = (!source.profile.finds_pods()).then(|| "its profile finds no pods".to_owned());
+        let doubt = (doubt.or_else(|| consumer.unready.clone()).or_else(|| group.unsettled()))
+            .or_else(|| Some(format!("{} has not been rolled since", stale?.id)));
+        self.doubts.extend(
+            doubt.map(|why| format!("{}/{} may still have it: {why}", source.profile.spec.kind, consumer.name)),
+        );
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        Some(summarize(self.users.iter().chain(&self.doubts))).filter(|text| !text.is_empty())
+    }
+
+    pub fn is_only_doubt(&self) -> bool {
+        self.users.is_empty()
+    }
+}
+
+/// The pods that refer to the Secret and are from before the cutoff.
+pub fn stragglers<'a>(secret: &'a str, cutoff: &'a Cutoff, runtime: &'a Runtime) -> impl Iterator<Item = &'a Pod> {
+    let refers = move |pod: &&Pod| pod.secrets.iter().any(|name| &**name == secret);
+    runtime.pods.iter().map(AsRef::as_ref).filter(refers).filter(|pod| cutoff.follows(pod))
+}
+
+fn straggling(pod: &Pod, runtime: &Runtime) -> String {
+    let owner = pod.owner.as_ref().map(|_| format!(" of {}", runtime.holder_of_pod(pod))).unwrap_or_default();
+    format!("Pod/{}{owner} started before the Secret changed", pod.name)
+}
+
+fn holds(secret: Option<&SecretInfo>) -> impl Iterator<Item = &Hold> {
+    secret.into_iter().flat_map(SecretInfo::holds)
+}
+
+fn sources(snapshot: &Snapshot) -> impl Iterator<Item = &Consumers> {
+    snapshot.profiles.iter().flatten().filter_map(|(_, source)| source.as_ref().ok())
+}
+
+/// In a namespace that is being deleted no consumer can be added, and the holds speak for those that exist.
+fn gaps(snapshot: &Snapshot) -> impl Iterator<Item = Failure> {
+    let of_kinds = (snapshot.profiles.iter().flatten())
+        .filter_map(|(_, source)| source.as_ref().map_or_else(|failure| Some(failure.clone()), Consumers::unreadable));
+    let of_consumers = of_kinds.chain(snapshot.profiles.as_ref().err().cloned()).filter(|_| !snapshot.terminating);
+    of_consumers.chain(snapshot.runtime.as_ref().err().cloned()).filter(Failure::hides_consumers)
+}
+
+/// Signs of holders that the record does not name, such as the finalizers of the OpenStack service operators.
+fn foreign_marks(secret: &SecretInfo) -> impl Iterator<Item = String> {
+    let is_foreign =
+        |name: &&String| name.ends_with("-ac-consumer") && secret.holds().iter().all(|hold| hold.finalizer != **name);
+    let finalizers = secret.finalizers.iter().filter(is_foreign).map(|name| format!("it has the finalizer {name}"));
+    finalizers.chain(secret.unreadable().map(str::to_owned)).map(|why| format!("Secret {}: {why}", secret.name))
+}
