@@ -1,0 +1,107 @@
+//! `cert-rotation check`: the controller's verdict on a Secret, before it is applied or after.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use handover_common::{
+    output::OutputArgs,
+    process::{self, ClusterArgs},
+};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::manifest;
+use crate::{
+    material::{Cause, Material, Values, Verdict},
+    source::{Object, SourceId, SourceKind},
+};
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct Args {
+    /// A Secret in the cluster.
+    #[arg(group = "input")]
+    secret: Option<String>,
+    /// Its namespace [default: the kubeconfig's].
+    #[arg(short, long, requires = "secret")]
+    namespace: Option<String>,
+    /// A manifest with Secrets, as YAML or JSON; `-` is standard input.
+    #[arg(short, long, group = "input", value_name = "FILE")]
+    filename: Option<PathBuf>,
+    /// A PEM file, as tls.crt.
+    #[arg(long, group = "input", requires = "key", value_name = "FILE")]
+    cert: Option<PathBuf>,
+    /// A PEM file, as tls.key.
+    #[arg(long, requires = "cert", value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// A PEM file, as ca.crt.
+    #[arg(long, requires = "cert", value_name = "FILE")]
+    ca: Option<PathBuf>,
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(Serialize)]
+struct Judgement {
+    name: String,
+    verdict: &'static str,
+    cause: Option<Cause>,
+    expires: Option<Timestamp>,
+    /// What a workload that follows this Secret alone would be stamped with.
+    hash: Option<String>,
+    message: String,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let now = Timestamp::now();
+    let judgements: Vec<Judgement> = (gather(&args).await?.into_iter())
+        .filter_map(|(name, values)| Some(judge(name, &Material::find(&values)?, now)))
+        .collect();
+    ensure!(!judgements.is_empty(), "found no Secret with certificate material, such as tls.crt and tls.key");
+    let rows = judgements.iter().map(|judgement| {
+        let expires = judgement.expires.map(|time| time.to_string()).unwrap_or_default();
+        let hash = judgement.hash.as_deref().unwrap_or_default().chars().take(8).collect();
+        [judgement.name.clone(), judgement.verdict.to_owned(), expires, hash, judgement.message.clone()]
+    });
+    args.output.print(&judgements, ["NAME", "VERDICT", "EXPIRES", "HASH", "MESSAGE"], rows)?;
+    match judgements.iter().find(|judgement| judgement.cause.is_some()) {
+        Some(first) => anyhow::bail!("no workload would be rolled onto {}: {}", first.name, first.message),
+        None => Ok(()),
+    }
+}
+
+async fn gather(args: &Args) -> Result<Vec<(String, Values)>> {
+    if let Some(path) = &args.filename {
+        return manifest::secrets(&manifest::read(path)?).with_context(|| format!("cannot read {}", path.display()));
+    }
+    if let Some(name) = &args.secret {
+        let client = process::connect(&args.cluster).await?;
+        let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+        let id = SourceId::new(SourceKind::Secret, name.strip_prefix("secret/").unwrap_or(name));
+        let object = Object::get(client, &namespace, &id).await.with_context(|| format!("cannot read {id}"))?;
+        let object = object
+            .with_context(|| format!("there is no {id} in {namespace}; see --namespace, or --filename for a file"))?;
+        return Ok(vec![(id.to_string(), object.values)]);
+    }
+    let mut values = Values::new();
+    for (key, path) in [("tls.crt", &args.cert), ("tls.key", &args.key), ("ca.crt", &args.ca)] {
+        if let Some(path) = path {
+            values.insert(key.to_owned(), manifest::read(path)?);
+        }
+    }
+    Ok(vec![(args.cert.iter().map(|path| path.display().to_string()).collect(), values)])
+}
+
+fn judge(name: String, material: &Material, now: Timestamp) -> Judgement {
+    let (verdict, cause, message) = match material.verdict(now) {
+        Verdict::Good if material.is_pair() => ("good", None, "the key belongs to the certificate".to_owned()),
+        Verdict::Good => ("good", None, "it holds PEM material, and no pair to compare".to_owned()),
+        Verdict::CannotTell(doubt) => ("cannot-tell", None, format!("it would roll, with a warning: {doubt}")),
+        Verdict::NotYetValid(begins) => ("not-yet-valid", None, format!("it would roll at {begins}")),
+        Verdict::Rejected(cause, detail) => ("rejected", Some(cause), detail),
+    };
+    let expires = material.leaf.map(|(leaf, _)| leaf.expires);
+    Judgement { name, verdict, cause, expires, hash: material.canary.clone(), message }
+}

@@ -1,0 +1,79 @@
+//! Finds the Secrets in a manifest as people and kubectl write them: YAML or JSON, several documents, or a List.
+
+use std::{io::Read, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::Value;
+
+use crate::material::Values;
+
+/// Well above what kubectl prints for the Secrets of a large namespace.
+const LARGEST_FILE_MIB: u64 = 64;
+
+/// Reads a file or, for `-`, standard input.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    let input: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(fs_err::File::open(path)?) };
+    let mut bytes = Vec::new();
+    input.take((LARGEST_FILE_MIB << 20) + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_FILE_MIB << 20, "{} is larger than {LARGEST_FILE_MIB} MiB", path.display());
+    Ok(bytes)
+}
+
+/// The name and values of each Secret.
+pub fn secrets(bytes: &[u8]) -> Result<Vec<(String, Values)>> {
+    // The parser's own message quotes the lines around the fault, which may be a private key.
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&text(bytes)?).map_err(|error| {
+        let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+        anyhow::anyhow!("it is not valid YAML or JSON{}", place.unwrap_or_default())
+    })?;
+    let objects = documents.iter().flat_map(|document| match document["items"].as_array() {
+        Some(items) => items.as_slice(),
+        None => std::slice::from_ref(document),
+    });
+    let secret = |object: &Value| {
+        let name = match &object["metadata"]["name"] {
+            Value::String(name) => name.clone(),
+            Value::Null => "(unnamed)".to_owned(),
+            other => other.to_string(),
+        };
+        Ok((format!("secret/{name}"), values(object).with_context(|| format!("in the Secret {name}"))?))
+    };
+    objects.filter(|object| object["kind"] == "Secret").map(secret).collect()
+}
+
+/// Windows PowerShell redirects kubectl's output as UTF-16, which kubectl reads back.
+fn text(bytes: &[u8]) -> Result<String> {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    text.context("it is not UTF-8 or UTF-16 text")
+}
+
+fn values(secret: &Value) -> Result<Values> {
+    let mut values = Values::new();
+    for field in ["data", "stringData"] {
+        for (key, value) in secret[field].as_object().into_iter().flatten() {
+            let text = match value {
+                Value::String(text) => text.as_str(),
+                Value::Null => "",
+                _ => bail!("{field}.{key} is not text; put it in quotes"),
+            };
+            let bytes = match field {
+                "data" => STANDARD.decode(text.replace(['\r', '\n'], "")).ok(),
+                _ => Some(text.as_bytes().to_vec()),
+            };
+            values.insert(
+                key.clone(),
+                bytes.with_context(|| format!("data.{key} is not base64; plain text belongs in stringData"))?,
+            );
+        }
+    }
+    Ok(values)
+}

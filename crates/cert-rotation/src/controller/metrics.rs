@@ -1,0 +1,135 @@
+//! The series about workloads. They are made at each scrape from the latest reports, so they go with their workload.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use handover_common::{lock, process::register};
+use prometheus::{
+    GaugeVec, IntCounterVec, IntGauge, Opts, Registry, Result,
+    core::{Collector, Desc},
+    proto::MetricFamily,
+};
+
+use crate::{
+    plan::{Reason, Report, SourceReport},
+    workload::{Kind, WorkloadId},
+};
+
+pub struct Metrics {
+    pub rolls: IntCounterVec,
+    pub in_progress: IntGauge,
+    workloads: Workloads,
+}
+
+impl Metrics {
+    pub fn new(registry: &Registry) -> Result<Self> {
+        let rolls = register(registry, IntCounterVec::new(opts("rolls_total", "Rolls that were begun."), &["kind"]))?;
+        // A counter that appears with its first increment hides that increment from `rate`.
+        Kind::ALL.iter().for_each(|kind| rolls.with_label_values(&[kind.name()]).reset());
+        let in_progress = IntGauge::with_opts(opts("rollouts_in_progress", "Rollouts that count against the cap."));
+        let workloads = Workloads { gauges: Gauges::new()?, standings: Arc::default() };
+        Ok(Self { rolls, in_progress: register(registry, in_progress)?, workloads: register(registry, Ok(workloads))? })
+    }
+
+    pub fn report(&self, id: &WorkloadId, report: Report) {
+        let standing = Standing { reason: report.reason, old_pods: report.old_pods, sources: report.sources.into() };
+        lock(&self.workloads.standings).insert(id.clone(), standing);
+    }
+
+    pub fn forget(&self, id: &WorkloadId) {
+        lock(&self.workloads.standings).remove(id);
+    }
+}
+
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("handover").subsystem("cert_rotation")
+}
+
+struct Standing {
+    reason: Reason,
+    old_pods: usize,
+    sources: Box<[SourceReport]>,
+}
+
+#[derive(Clone)]
+struct Workloads {
+    standings: Arc<Mutex<BTreeMap<WorkloadId, Standing>>>,
+    /// Empty between scrapes.
+    gauges: Gauges,
+}
+
+#[derive(Clone)]
+struct Gauges {
+    state: GaugeVec,
+    old_pods: GaugeVec,
+    in_use_expiry: GaugeVec,
+    stored_expiry: GaugeVec,
+    rejected: GaugeVec,
+}
+
+impl Gauges {
+    fn new() -> Result<Self> {
+        let gauge = |name, help, labels: &[&str]| {
+            GaugeVec::new(opts(name, help), &[&["namespace", "kind", "workload"], labels].concat())
+        };
+        Ok(Self {
+            state: gauge(
+                "workload_state",
+                "1, labelled with the workload's state and the reason.",
+                &["state", "reason"],
+            )?,
+            old_pods: gauge("old_pods", "Pods that are not proven to have the present content.", &[])?,
+            in_use_expiry: gauge(
+                "in_use_expiry_timestamp_seconds",
+                "When the first certificate that a pod started with expires.",
+                &["secret"],
+            )?,
+            stored_expiry: gauge(
+                "stored_expiry_timestamp_seconds",
+                "When the Secret's certificate expires.",
+                &["secret"],
+            )?,
+            rejected: gauge("rejected", "1 while no pod may be rolled onto the Secret.", &["secret", "cause"])?,
+        })
+    }
+
+    fn all(&self) -> [&GaugeVec; 5] {
+        [&self.state, &self.old_pods, &self.in_use_expiry, &self.stored_expiry, &self.rejected]
+    }
+
+    fn fill(&self, id: &WorkloadId, standing: &Standing) {
+        let set = |gauge: &GaugeVec, labels: &[&str], value: f64| {
+            gauge.with_label_values(&[&[&*id.key.namespace, id.kind.name(), &id.key.name], labels].concat()).set(value);
+        };
+        set(&self.state, &[standing.reason.state().name(), &format!("{:?}", standing.reason)], 1.0);
+        set(&self.old_pods, &[], standing.old_pods as f64);
+        for source in &standing.sources {
+            let name = &*source.source.name;
+            for (gauge, expiry) in
+                [(&self.in_use_expiry, source.in_use_expiry), (&self.stored_expiry, source.stored_expiry)]
+            {
+                expiry.inspect(|expiry| set(gauge, &[name], expiry.as_second() as f64));
+            }
+            source.rejected.inspect(|cause| set(&self.rejected, &[name, &format!("{cause:?}")], 1.0));
+        }
+    }
+}
+
+impl Collector for Workloads {
+    fn desc(&self) -> Vec<&Desc> {
+        self.gauges.all().into_iter().flat_map(Collector::desc).collect()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let standings = lock(&self.standings);
+        standings.iter().for_each(|(id, standing)| self.gauges.fill(id, standing));
+        let drain = |gauge: &GaugeVec| {
+            let families = gauge.collect();
+            gauge.reset();
+            families
+        };
+        self.gauges.all().into_iter().flat_map(drain).collect()
+    }
+}

@@ -1,0 +1,117 @@
+//! The I/O around the plan: watches, reads, probes, one write, Events and metrics.
+
+mod announce;
+mod contents;
+mod index;
+mod key;
+mod memory;
+mod metrics;
+mod probes;
+mod reconcile;
+mod watches;
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use handover_common::{
+    cache::Key,
+    lock,
+    process::{Queue, RunArgs, Shell},
+};
+
+use self::{contents::Contents, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
+use crate::{
+    NAME, annotation,
+    gate::{Gate, Limits},
+    optin::Rules,
+    plan::Pace,
+    source::{DigestKey, SourceId},
+    workload::WorkloadId,
+};
+
+const RECONCILES_AT_ONCE: usize = 16;
+
+/// The flags of `run`.
+#[derive(Debug, Clone, clap::Args)]
+pub struct Args {
+    /// The pod template annotation to stamp.
+    #[arg(long, env = "HANDOVER_HASH_ANNOTATION", default_value = annotation::HASH, value_name = "KEY")]
+    #[arg(value_parser = crate::cli::annotation_key)]
+    hash_annotation: String,
+    #[command(flatten)]
+    pace: Pace,
+    #[command(flatten)]
+    limits: Limits,
+    /// The Secret, in our own namespace, for the key that keeps digests of passwords unguessable. We make it.
+    #[arg(long, env = "HANDOVER_KEY_SECRET", default_value = "cert-rotation-key", value_name = "NAME")]
+    key_secret: String,
+    /// Work only in namespaces with these labels.
+    #[arg(long, env = "HANDOVER_NAMESPACE_SELECTOR", value_name = "SELECTOR", value_parser = crate::cli::selector)]
+    namespace_selector: Option<String>,
+    #[command(flatten)]
+    rules: Rules,
+    #[command(flatten)]
+    pub process: RunArgs,
+}
+
+/// Why a reconcile must be tried again.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {0}")]
+    Read(SourceId, #[source] kube::Error),
+    #[error("cannot patch the workload")]
+    Write(#[source] kube::Error),
+    #[error("cannot read or create the Secret {0}")]
+    Key(Key, #[source] kube::Error),
+    #[error("the Secret {0} has no value `key` of {length} bytes or more; delete it, and a new one is made", length = DigestKey::LENGTH)]
+    BadKey(Key),
+    #[error("the system gave no random bytes for a new key")]
+    NoRandomness,
+}
+
+struct Controller {
+    shell: Shell,
+    args: Args,
+    queue: Queue<WorkloadId>,
+    index: Mutex<Index>,
+    contents: Contents,
+    keys: KeyStore,
+    gate: Mutex<Gate>,
+    memories: Mutex<BTreeMap<WorkloadId, Memory>>,
+    metrics: Metrics,
+}
+
+/// Runs until the process is told to stop.
+pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
+    let index = Index::new(args.rules.reloader.resource_label_selector.is_some(), args.namespace_selector.is_some());
+    let controller = Controller {
+        queue: Queue::default(),
+        index: Mutex::new(index),
+        contents: Contents::default(),
+        keys: KeyStore::new(shell.client(), &args.key_secret),
+        gate: Mutex::new(Gate::new(args.limits)),
+        memories: Mutex::default(),
+        metrics: Metrics::new(shell.registry())?,
+        shell,
+        args,
+    };
+    tokio::select! {
+        () = controller.watch() => anyhow::bail!("the watches ended"),
+        () = controller.work() => Ok(()),
+    }
+}
+
+impl Controller {
+    async fn work(&self) {
+        if self.shell.take_charge().await {
+            lock(&self.gate).expect(lock(&self.index).ids());
+            self.queue.run(&self.shell, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)).await;
+        }
+    }
+
+    /// Tells the gate something, and calls up those whose turn it then is.
+    fn at_gate(&self, tell: impl FnOnce(&mut Gate) -> Vec<WorkloadId>) {
+        let mut gate = lock(&self.gate);
+        tell(&mut gate).into_iter().for_each(|id| self.queue.add(id));
+        self.metrics.in_progress.set(gate.in_progress().try_into().unwrap_or(i64::MAX));
+    }
+}

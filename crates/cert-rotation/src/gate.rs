@@ -1,0 +1,269 @@
+//! Decides which workloads may roll now: the cap, its order, and holding back after failures.
+//!
+//! The gate stores nothing. Each plan says what seat its workload has, so after a restart the gate is whole again once
+//! every workload has been looked at, and admits none before that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use crate::{material::Digest, source::SourceId, workload::WorkloadId};
+
+/// The flags of the gate.
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub struct Limits {
+    /// The most rollouts in progress at once. 0 means no cap.
+    #[arg(long, env = "HANDOVER_MAX_ROLLOUTS", default_value_t = 10, value_name = "N")]
+    pub max_rollouts: usize,
+    /// This many failed rollouts onto one content hold the others back, unless as many succeeded. 0 means never.
+    #[arg(long, env = "HANDOVER_MAX_FAILURES", default_value_t = 2, value_name = "N")]
+    pub max_failures: usize,
+}
+
+/// The order of the queue: whose certificate expires first, then who has waited longest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub expires: Timestamp,
+    pub since: Timestamp,
+}
+
+/// A request to roll.
+#[derive(Debug, Clone)]
+pub struct Ticket {
+    pub rank: Rank,
+    /// The contents whose record of failures counts against it.
+    pub onto: Vec<(SourceId, Digest)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Admission {
+    Granted,
+    Queued,
+    /// With the source and the workloads that failed, in words.
+    HeldBack(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Seat {
+    pub place: Place,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Place {
+    #[default]
+    None,
+    Waiting(Rank),
+    HeldBack,
+    Holding,
+}
+
+/// How a workload's rollout onto the present contents ended.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Outcome {
+    pub failed: bool,
+    pub onto: Vec<(SourceId, Digest)>,
+}
+
+#[derive(Default)]
+struct Tally {
+    failed: BTreeSet<WorkloadId>,
+    landed: usize,
+}
+
+pub struct Gate {
+    limits: Limits,
+    /// The workloads that have yet to report since the start. `None` until they are known.
+    unseen: Option<BTreeSet<WorkloadId>>,
+    seats: BTreeMap<WorkloadId, Seat>,
+    holding: usize,
+    waiting: BTreeSet<(Rank, WorkloadId)>,
+    held_back: BTreeSet<WorkloadId>,
+    tallies: BTreeMap<(std::sync::Arc<str>, SourceId, Digest), Tally>,
+}
+
+impl Gate {
+    pub fn new(limits: Limits) -> Self {
+        let (seats, waiting, held_back, tallies) = Default::default();
+        Self { limits, unseen: None, seats, holding: 0, waiting, held_back, tallies }
+    }
+
+    /// Names the workloads that must report before any is admitted.
+    pub fn expect(&mut self, workloads: impl Iterator<Item = WorkloadId>) {
+        self.unseen = Some(workloads.collect());
+    }
+
+    /// How many rollouts are in progress.
+    pub fn in_progress(&self) -> usize {
+        self.holding
+    }
+
+    /// Answers a ticket. A workload that is admitted holds its place until it reports another seat.
+    pub fn admit(&mut self, id: &WorkloadId, ticket: &Ticket) -> Admission {
+        if let Some(failures) = ticket.onto.iter().find_map(|(source, digest)| self.failures(id, source, *digest)) {
+            return Admission::HeldBack(failures);
+        }
+        let seat = self.seats.get(id).cloned().unwrap_or_default();
+        let free = self.free();
+        let ahead = self.waiting.range(..(ticket.rank, id.clone())).filter(|(_, other)| other != id);
+        let has_turn = free == usize::MAX || ahead.take(free).count() < free;
+        if !(has_turn || (self.is_open() && seat.place == Place::Holding)) {
+            return Admission::Queued;
+        }
+        self.seat(id, Seat { place: Place::Holding, ..seat });
+        Admission::Granted
+    }
+
+    /// Takes note of a workload's seat, and returns the workloads whose turn may have come.
+    pub fn report(&mut self, id: &WorkloadId, seat: Seat) -> Vec<WorkloadId> {
+        let opened = self.unseen.as_mut().is_some_and(|unseen| unseen.remove(id) && unseen.is_empty());
+        let old = self.seat(id, seat.clone());
+        let mut woken = Vec::new();
+        if opened || (self.limits.max_rollouts > 0 && old.place != seat.place) {
+            woken.extend(self.waiting.iter().take(self.free()).map(|(_, id)| id.clone()));
+        }
+        if opened || old.outcome != seat.outcome {
+            woken.extend(self.held_back.iter().cloned());
+        }
+        woken
+    }
+
+    /// Takes a workload's place away but keeps its outcome, when its reconcile has failed.
+    pub fn stand_aside(&mut self, id: &WorkloadId) -> Vec<WorkloadId> {
+        let outcome = self.seats.get(id).and_then(|seat| seat.outcome.clone());
+        self.report(id, Seat { place: Place::None, outcome })
+    }
+
+    fn is_open(&self) -> bool {
+        self.unseen.as_ref().is_some_and(BTreeSet::is_empty)
+    }
+
+    fn free(&self) -> usize {
+        match self.limits.max_rollouts {
+            _ if !self.is_open() => 0,
+            0 => usize::MAX,
+            cap => cap.saturating_sub(self.holding),
+        }
+    }
+
+    fn failures(&self, id: &WorkloadId, source: &SourceId, digest: Digest) -> Option<String> {
+        let Tally { failed, landed } = self.tallies.get(&(id.key.namespace.clone(), source.clone(), digest))?;
+        let is_bad = self.limits.max_failures > 0 && failed.len() >= self.limits.max_failures && failed.len() > *landed;
+        let names: Vec<String> =
+            failed.iter().take(3).map(|id| format!("{} {}", id.kind.name(), id.key.name)).collect();
+        is_bad.then(|| format!("{source} failed ({})", names.join(", ")))
+    }
+
+    /// Replaces a workload's seat, and returns the old one.
+    fn seat(&mut self, id: &WorkloadId, seat: Seat) -> Seat {
+        let old = self.seats.remove(id).unwrap_or_default();
+        self.count(id, &old, false);
+        self.count(id, &seat, true);
+        if seat != Seat::default() {
+            self.seats.insert(id.clone(), seat);
+        }
+        old
+    }
+
+    fn count(&mut self, id: &WorkloadId, seat: &Seat, present: bool) {
+        fn mark<T: Ord>(set: &mut BTreeSet<T>, member: T, present: bool) {
+            _ = if present { set.insert(member) } else { set.remove(&member) };
+        }
+        let step = |count: usize| if present { count + 1 } else { count.saturating_sub(1) };
+        match seat.place {
+            Place::None => {}
+            Place::Holding => self.holding = step(self.holding),
+            Place::Waiting(rank) => mark(&mut self.waiting, (rank, id.clone()), present),
+            Place::HeldBack => mark(&mut self.held_back, id.clone(), present),
+        }
+        let Some(outcome) = &seat.outcome else { return };
+        for (source, digest) in &outcome.onto {
+            let key = (id.key.namespace.clone(), source.clone(), *digest);
+            let tally = self.tallies.entry(key.clone()).or_default();
+            if outcome.failed {
+                mark(&mut tally.failed, id.clone(), present);
+            } else {
+                tally.landed = step(tally.landed);
+            }
+            if tally.failed.is_empty() && tally.landed == 0 {
+                self.tallies.remove(&key);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use handover_common::cache::Key;
+
+    use super::*;
+    use crate::{source::SourceKind, workload::Kind};
+
+    fn id(name: &str) -> WorkloadId {
+        WorkloadId { key: Key::new("ns", name), kind: Kind::Deployment }
+    }
+
+    fn onto(content: &str) -> Vec<(SourceId, Digest)> {
+        vec![(SourceId::new(SourceKind::Secret, "shared"), Digest::of([content]))]
+    }
+
+    fn ticket(expires: i64) -> Ticket {
+        Ticket {
+            rank: Rank { expires: Timestamp::from_second(expires).unwrap(), since: Timestamp::MIN },
+            onto: onto("new"),
+        }
+    }
+
+    fn waiting(expires: i64) -> Seat {
+        Seat { place: Place::Waiting(ticket(expires).rank), outcome: None }
+    }
+
+    fn ended(failed: bool, content: &str) -> Seat {
+        Seat { place: Place::None, outcome: Some(Outcome { failed, onto: onto(content) }) }
+    }
+
+    fn gate(max_rollouts: usize, expected: &[&str]) -> Gate {
+        let mut gate = Gate::new(Limits { max_rollouts, max_failures: 2 });
+        gate.expect(expected.iter().map(|name| id(name)));
+        gate
+    }
+
+    #[test]
+    fn the_certificate_that_expires_first_gets_the_next_place() {
+        let mut gate = gate(1, &[]);
+        assert_eq!(gate.admit(&id("first"), &ticket(9)), Admission::Granted);
+        assert!(gate.report(&id("late"), waiting(5)).is_empty() && gate.report(&id("urgent"), waiting(1)).is_empty());
+        assert_eq!(gate.report(&id("first"), Seat::default()), [id("urgent")]);
+        assert_eq!(gate.admit(&id("late"), &ticket(5)), Admission::Queued);
+        assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted);
+        assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted, "a further change keeps its place");
+        assert_eq!(gate.stand_aside(&id("urgent")), [id("late")]);
+    }
+
+    #[test]
+    fn nobody_is_admitted_before_every_workload_has_reported() {
+        for cap in [0, 2] {
+            let mut gate = gate(cap, &["due", "rolling"]);
+            assert_eq!(gate.admit(&id("due"), &ticket(1)), Admission::Queued);
+            assert!(gate.report(&id("due"), waiting(1)).is_empty());
+            assert_eq!(gate.report(&id("rolling"), Seat { place: Place::Holding, outcome: None }), [id("due")]);
+            assert_eq!(gate.admit(&id("due"), &ticket(1)), Admission::Granted);
+            assert_eq!(gate.admit(&id("third"), &ticket(1)) == Admission::Granted, cap == 0);
+        }
+    }
+
+    #[test]
+    fn failures_hold_the_rest_back_while_they_outnumber_successes() {
+        let mut gate = gate(0, &[]);
+        gate.report(&id("a"), ended(true, "new"));
+        gate.report(&id("b"), ended(true, "earlier"));
+        assert_eq!(gate.admit(&id("next"), &ticket(1)), Admission::Granted);
+        gate.report(&id("b"), ended(true, "new"));
+        let held = Admission::HeldBack("secret/shared failed (Deployment a, Deployment b)".to_owned());
+        assert_eq!(gate.admit(&id("last"), &ticket(1)), held);
+        gate.report(&id("last"), Seat { place: Place::HeldBack, outcome: None });
+        gate.report(&id("next"), ended(false, "new"));
+        assert_eq!(gate.report(&id("other"), ended(false, "new")), [id("last")]);
+        assert_eq!(gate.admit(&id("last"), &ticket(1)), Admission::Granted);
+    }
+}

@@ -1,0 +1,149 @@
+//! Which pods have which content.
+
+use jiff::Timestamp;
+
+use super::{Source, report::SourceReport};
+use crate::{
+    material::{Cause, Verdict},
+    record::{Era, History},
+    source::{Scope, SourceId},
+    workload::Pod,
+};
+
+/// What is known of a pod, from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    /// It started with the present content of every source.
+    Fresh,
+    /// It is older than a source's last write, which we did not see.
+    Unproven,
+    /// That, and it started before the certificate was valid.
+    Predates,
+    /// It started with a content that we saw change.
+    Old,
+}
+
+/// One source, its history, and the pods.
+#[derive(Clone, Copy)]
+pub(super) struct Tracked<'a> {
+    pub source: &'a Source,
+    pub history: &'a History,
+    pub pods: &'a [Pod],
+}
+
+impl<'a> Tracked<'a> {
+    pub fn id(self) -> &'a SourceId {
+        &self.source.follow.id
+    }
+
+    pub fn standing(self, pod: &Pod) -> Standing {
+        let valid_from = self.source.material().and_then(|material| material.leaf).map(|(_, begins)| begins);
+        if self.source.digest().is_none() {
+            Standing::Fresh
+        } else if self.history.held_by(pod).is_some_and(|era| era.digest != self.history.digest()) {
+            Standing::Old
+        } else if self.history.era_of(pod).is_some() {
+            Standing::Fresh
+        } else if pod.started.zip(valid_from).is_some_and(|(started, valid_from)| started < valid_from) {
+            Standing::Predates
+        } else {
+            Standing::Unproven
+        }
+    }
+
+    /// The pods that are to stay and started with an earlier content.
+    pub fn old_pods(self) -> impl Iterator<Item = &'a Pod> {
+        self.pods.iter().filter(move |pod| !pod.terminating && self.standing(pod) == Standing::Old)
+    }
+
+    fn held(self) -> impl Iterator<Item = &'a Era> {
+        self.pods.iter().filter_map(move |pod| self.history.held_by(pod))
+    }
+
+    /// No pod's certificate is valid for longer than this.
+    pub fn earliest_expiry(self) -> Option<Timestamp> {
+        self.held().filter_map(|era| Some(era.leaf?.expires)).min()
+    }
+
+    /// Whether new pods would lack a source that they need, or that the present ones had.
+    pub fn is_missed(self) -> bool {
+        let was_used = self.source.follow.reference.is_some() && self.held().any(|era| era.digest.is_some());
+        self.source.content.is_none() && (self.source.is_required() || was_used)
+    }
+
+    /// The material's own verdict, unless it is less than the pods have.
+    pub fn verdict(self, now: Timestamp) -> Verdict {
+        let material = self.source.material();
+        let verdict = material.map_or(Verdict::Good, |material| material.verdict(now));
+        let is_judged = self.source.content.is_some() && self.source.follow.scope != Scope::Unchecked;
+        if !is_judged || matches!(verdict, Verdict::Rejected(..)) {
+            verdict
+        } else if self.source.digest().is_none() && self.held().any(|era| era.digest.is_some()) {
+            Verdict::Rejected(Cause::BadCertificate, "it no longer holds certificate material".to_owned())
+        } else if !material.is_some_and(|material| material.is_pair()) && self.held().any(|era| era.leaf.is_some()) {
+            Verdict::Rejected(Cause::BadKey, "it no longer holds both a certificate and its key".to_owned())
+        } else {
+            verdict
+        }
+    }
+
+    pub fn report(self, now: Timestamp) -> SourceReport {
+        let known = self.pods.iter().filter_map(|pod| self.history.eras.get(self.history.era_of(pod)?));
+        SourceReport {
+            source: self.id().clone(),
+            stored_expiry: self.source.leaf().map(|leaf| leaf.expires),
+            in_use_expiry: known.filter_map(|era| Some(era.leaf?.expires)).min(),
+            rejected: if let Verdict::Rejected(cause, _) = self.verdict(now) { Some(cause) } else { None },
+        }
+    }
+}
+
+/// All sources and all pods of a workload.
+pub(super) struct Census<'a> {
+    pub sources: Vec<Tracked<'a>>,
+    pub pods: Vec<(&'a Pod, Standing)>,
+}
+
+impl<'a> Census<'a> {
+    pub fn take(sources: &'a [Source], histories: &'a [History], pods: &'a [Pod]) -> Self {
+        let sources: Vec<_> =
+            sources.iter().zip(histories).map(|(source, history)| Tracked { source, history, pods }).collect();
+        let worst = |pod| sources.iter().map(|tracked| tracked.standing(pod)).max().unwrap_or(Standing::Fresh);
+        Self { pods: pods.iter().map(|pod| (pod, worst(pod))).collect(), sources }
+    }
+
+    /// The pods that are not terminating.
+    pub fn staying(&self) -> impl Iterator<Item = (&'a Pod, Standing)> {
+        self.pods.iter().copied().filter(|(pod, _)| !pod.terminating)
+    }
+
+    /// How many of those have a standing that `test` accepts.
+    pub fn count(&self, test: impl Fn(Standing) -> bool) -> usize {
+        self.staying().filter(|(_, standing)| test(*standing)).count()
+    }
+
+    /// The sources that have something to follow.
+    pub fn with_content(&self) -> impl Iterator<Item = Tracked<'a>> {
+        self.sources.iter().copied().filter(|tracked| tracked.source.digest().is_some())
+    }
+
+    /// The sources that some pod must be replaced for.
+    pub fn changed(&self) -> impl Iterator<Item = Tracked<'a>> {
+        self.with_content().filter(|tracked| tracked.old_pods().next().is_some())
+    }
+
+    /// The hash for the pod template. For one TLS Secret it is the canary hash.
+    pub fn stamp(&self) -> String {
+        let parts: Vec<_> = self.with_content().map(|tracked| (tracked.id(), tracked.source)).collect();
+        if let [(_, only)] = parts[..]
+            && let Some(canary) = only.canary()
+        {
+            return canary.to_owned();
+        }
+        let fields = parts.into_iter().flat_map(|(id, source)| {
+            let digest = || source.digest().as_ref().map(hex::encode).unwrap_or_default();
+            [id.to_string(), source.canary().map_or_else(digest, str::to_owned)]
+        });
+        hex::encode(handover_common::hash::sha256_fields(fields))
+    }
+}

@@ -1,0 +1,214 @@
+//! A model of one workload, its Secret and its own controller, around the real `plan`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Secret;
+use serde_json::json;
+
+use crate::{
+    gate::Admission,
+    optin::{Follow, Policy},
+    plan::{Method, Pace, Plan, Reason, Served, Snapshot, Source, plan},
+    record::Record,
+    source::{Content, DigestKey, Scope, SourceId, SourceKind, whole_seconds},
+    workload::{Obstacle, Pod, Progress, Reference},
+};
+
+/// A certificate and a key.
+pub type Pair = (&'static str, &'static str);
+
+macro_rules! pair {
+    ($name:literal) => {
+        (
+            include_str!(concat!("../../../tests/forms/loads/", $name, ".crt")),
+            include_str!(concat!("../../../tests/forms/loads/", $name, ".key")),
+        )
+    };
+}
+
+pub const A: Pair = pair!("sec1");
+pub const B: Pair = pair!("pkcs8_p256");
+pub const C: Pair = pair!("ed25519");
+pub const GARBAGE: Pair = ("garbage", "garbage");
+
+pub struct Replica {
+    pub pod: Pod,
+    pub template: u32,
+    /// What it really started with.
+    pub holds: Pair,
+}
+
+pub struct World {
+    pub now: Timestamp,
+    pub pace: Pace,
+    pub policy: Policy,
+    pub scope: Scope,
+    pub key: DigestKey,
+    pub record: Option<Record>,
+    pub undone: bool,
+    pub stamp: Option<String>,
+    pub template: u32,
+    pub obstacle: Option<Obstacle>,
+    pub observed: Option<bool>,
+    pub replicas: Vec<Replica>,
+    pub served: Served,
+    pub pair: Pair,
+    pub extra: BTreeMap<&'static str, &'static str>,
+    pub content: Option<Arc<Content>>,
+    pub rolls: usize,
+    secret: Secret,
+    created: Timestamp,
+    revision: u64,
+}
+
+impl World {
+    /// Two pods on the pair `A`, not yet adopted.
+    pub fn new() -> Self {
+        let now = "2030-01-01T00:00:00Z".parse().unwrap();
+        let mut world = Self {
+            now,
+            pace: Pace { settle: std::time::Duration::ZERO, ..Pace::default() },
+            policy: Policy::default(),
+            scope: Scope::Material,
+            key: DigestKey::new(b"key"),
+            record: None,
+            undone: false,
+            stamp: None,
+            template: 0,
+            obstacle: None,
+            observed: Some(true),
+            replicas: Vec::new(),
+            served: Served::new(),
+            pair: A,
+            extra: BTreeMap::new(),
+            content: None,
+            rolls: 0,
+            secret: Secret::default(),
+            created: now,
+            revision: 0,
+        };
+        world.write(A).wait(5).add_pod().add_pod().wait(5);
+        world
+    }
+
+    pub fn adopted() -> Self {
+        let mut world = Self::new();
+        world.expect(Reason::StartedAfterChange, 0).wait(5);
+        world
+    }
+
+    pub fn wait(&mut self, seconds: i64) -> &mut Self {
+        self.now += SignedDuration::from_secs(seconds);
+        self
+    }
+
+    pub fn write(&mut self, pair: Pair) -> &mut Self {
+        (self.pair, self.revision) = (pair, self.revision + 1);
+        let mut values = self.extra.clone();
+        values.extend([("tls.crt", pair.0), ("tls.key", pair.1)]);
+        values.retain(|_, value| !value.is_empty());
+        let fields = json!([{"time": whole_seconds(self.now), "fieldsV1": {"f:data": {"f:tls.crt": {}}}}]);
+        let metadata = json!({"creationTimestamp": self.created, "resourceVersion": self.revision.to_string(), "managedFields": fields});
+        self.secret = serde_json::from_value(json!({"metadata": metadata, "stringData": values})).unwrap();
+        self.read()
+    }
+
+    pub fn read(&mut self) -> &mut Self {
+        let object = self.secret.clone().into();
+        self.content = Some(Arc::new(Content::read(&object, Some(&self.key), self.content.as_deref(), self.now)));
+        self
+    }
+
+    pub fn delete(&mut self) -> &mut Self {
+        (self.content, self.created) = (None, self.now);
+        self
+    }
+
+    /// The controller loses all that it had in memory.
+    pub fn restart(&mut self) -> &mut Self {
+        self.replicas.iter_mut().for_each(|replica| replica.pod.born = None);
+        self.content = None;
+        self.read()
+    }
+
+    pub fn add_pod(&mut self) -> &mut Self {
+        self.revision += 1;
+        let (tag, born) = (self.revision.try_into().unwrap(), Some(self.revision));
+        let pod = Pod { tag, born, ..Pod::supposed(whole_seconds(self.now)) };
+        self.replicas.push(Replica { pod, template: self.template, holds: self.pair });
+        self
+    }
+
+    /// Replaces up to `count` pods of earlier templates.
+    pub fn advance_rollout(&mut self, count: usize) -> &mut Self {
+        for _ in 0..count {
+            let Some(outdated) = self.replicas.iter().position(|replica| replica.template != self.template) else {
+                break;
+            };
+            self.replicas.remove(outdated);
+            self.add_pod();
+        }
+        self
+    }
+
+    pub fn finish_rollout(&mut self) -> &mut Self {
+        self.advance_rollout(self.replicas.len())
+    }
+
+    pub fn edit_template(&mut self) -> &mut Self {
+        self.template += 1;
+        self
+    }
+
+    pub fn source(&self) -> Source {
+        let reference = Some(Reference { mounted: true, required: true });
+        let follow = Follow { id: SourceId::new(SourceKind::Secret, "tls"), scope: self.scope, reference };
+        Source { follow, content: self.content.clone() }
+    }
+
+    /// Plans, and carries the plan out.
+    pub fn reconcile(&mut self) -> Plan {
+        let replicas = self.replicas.len();
+        let updated = self.replicas.iter().filter(|replica| replica.template == self.template).count();
+        let snapshot = Snapshot {
+            pace: &self.pace,
+            policy: &self.policy,
+            record: self.record.as_ref(),
+            undone: self.undone,
+            stamp: self.stamp.as_deref(),
+            progress: Progress {
+                observed: self.observed,
+                desired: 2,
+                replicas,
+                updated,
+                obstacle: self.obstacle,
+                failed: false,
+            },
+            sources: &[self.source()],
+            pods: &self.replicas.iter().map(|replica| replica.pod).collect::<Vec<_>>(),
+            active_at: self.now,
+            served: Some(&self.served),
+            admission: Admission::Granted,
+            key_secret: "ns/key",
+        };
+        let plan = plan(&snapshot, self.now);
+        self.record = Some(Record::parse(&json!(plan.record).to_string()).unwrap());
+        if let Some(action) = &plan.roll {
+            if let Method::Stamp(hash) = &action.method {
+                self.stamp = Some(hash.clone());
+            }
+            self.rolls += 1;
+            self.edit_template();
+        }
+        plan
+    }
+
+    /// Reconciles, and checks the reason and the number of rolls so far.
+    #[track_caller]
+    pub fn expect(&mut self, reason: Reason, rolls: usize) -> &mut Self {
+        let report = self.reconcile().report;
+        assert_eq!((report.reason, self.rolls), (reason, rolls), "{}", report.message);
+        self
+    }
+}

@@ -1,0 +1,170 @@
+//! What we keep on a workload, in the annotation `record`. Every later release must read what this one writes.
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    material::{Digest, Leaf},
+    plan::Reason,
+    source::{Scope, SourceId},
+    workload::Pod,
+};
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    v: u32,
+    /// Counts our writes, which tells when `kubectl rollout undo` has brought an old record back.
+    #[serde(default)]
+    pub serial: u64,
+    /// Counts the changes of content that we have seen.
+    #[serde(default)]
+    pub changes: u64,
+    pub sources: Vec<History>,
+    /// Where the key of the keyed digests is kept, as `NAMESPACE/NAME`.
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "keySecret")]
+    pub key_secret: Option<Box<str>>,
+    /// A roll that is owed and not yet made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<Pending>,
+    /// Our last roll.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roll: Option<Roll>,
+    /// The last value of the annotation `roll` that was handled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Box<str>>,
+    /// What only the controller can find out, for `cert-rotation status` to show.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finding: Option<Reason>,
+}
+
+/// The contents that one source has had, as far as pods may still hold them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub source: SourceId,
+    /// With `key`, what the digests are of. Digests on different bases cannot be compared.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scope: Scope,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Digest>,
+    /// Oldest first.
+    pub eras: Vec<Era>,
+}
+
+/// A time during which a source had one content. The pods created in it started with that content.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Era {
+    /// `None` while the source was absent or broken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+    pub since: Timestamp,
+    /// The pods that were created within the second `since` but not provably after the change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub before: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leaf: Option<Leaf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pending {
+    pub since: Timestamp,
+    /// When the settling time or the delay ends.
+    pub until: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roll {
+    pub at: Timestamp,
+    /// The count of changes that it was made for.
+    pub changes: u64,
+    /// The sources whose change caused it.
+    pub sources: Vec<SourceId>,
+    /// The hash that it stamped. `None` if it set `spec.restartAt`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stamp: Option<Box<str>>,
+    /// How often it was stamped.
+    pub tries: u8,
+    /// How long it may go without progress.
+    pub timeout: SignedDuration,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Default for Record {
+    fn default() -> Self {
+        let sources = Vec::new();
+        Self {
+            v: VERSION,
+            serial: 0,
+            changes: 0,
+            sources,
+            key_secret: None,
+            pending: None,
+            roll: None,
+            request: None,
+            finding: None,
+        }
+    }
+}
+
+impl Record {
+    /// `None` for text that is not a record of this version, which is then rebuilt from start times.
+    pub fn parse(text: &str) -> Option<Self> {
+        let record: Self = serde_json::from_str(text).ok()?;
+        (record.v == VERSION && record.sources.iter().all(|history| !history.eras.is_empty())).then_some(record)
+    }
+
+    pub fn history(&self, source: &SourceId) -> Option<&History> {
+        self.sources.iter().find(|history| history.source == *source)
+    }
+}
+
+impl History {
+    /// The index of the era in which the pod was created. `None` if that was before we first looked.
+    pub fn era_of(&self, pod: &Pod) -> Option<usize> {
+        self.eras.iter().rposition(|era| era.precedes(pod))
+    }
+
+    /// What the pod started with, as far as we know: a pod from before the first era is taken to be of it.
+    pub fn held_by(&self, pod: &Pod) -> Option<&Era> {
+        self.eras.get(self.era_of(pod).unwrap_or(0))
+    }
+
+    /// The digest of the latest content.
+    pub fn digest(&self) -> Option<Digest> {
+        self.eras.last()?.digest
+    }
+}
+
+impl Era {
+    fn precedes(&self, pod: &Pod) -> bool {
+        self.since < pod.created || (self.since == pod.created && !self.before.contains(&pod.tag))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../tests/record-v1.json");
+
+    #[test]
+    fn a_record_of_version_1_opens_whole() {
+        let record = Record::parse(VERSION_1).unwrap();
+        assert_eq!(
+            serde_json::to_value(record).unwrap(),
+            serde_json::from_str::<serde_json::Value>(VERSION_1).unwrap()
+        );
+    }
+
+    #[test]
+    fn anything_else_counts_as_lost() {
+        let no_eras = r#"{"v":1,"sources":[{"source":"secret/a","eras":[]}]}"#;
+        for text in ["", "{}", "[1]", &VERSION_1.replace(r#""v": 1"#, r#""v": 2"#), no_eras] {
+            assert_eq!(Record::parse(text), None, "{text}");
+        }
+    }
+}
