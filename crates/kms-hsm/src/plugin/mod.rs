@@ -1,5 +1,6 @@
 //! The KMS plugin. It needs a vault and a file, and nothing of Kubernetes: the apiserver needs it in order to start.
 
+mod authority;
 pub mod envelope;
 mod flags;
 mod grpc;
@@ -13,6 +14,7 @@ mod socket;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use futures::TryStreamExt;
 use handover_common::process::{logs, termination};
 use prometheus::Registry;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -45,7 +47,7 @@ pub async fn run(args: &PluginArgs) -> anyhow::Result<()> {
     let service = Arc::new(assemble(args, &registry)?);
     service.keys.reload(&service.vaults);
     let routes = grpc::routes(service.clone(), &registry)?;
-    let listener = UnixListenerStream::new(socket::claim(&args.listen_addr).await?);
+    let listener = UnixListenerStream::new(socket::claim(&args.listen_addr).await?).map_ok(authority::mend);
     ports::serve(args, &service, registry).await?;
     tokio::spawn(follow_keyring(service, args.healthz_timeout));
     info!(version = crate::VERSION, socket = %args.listen_addr.display(), "serving");
