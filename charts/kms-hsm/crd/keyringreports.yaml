@@ -136,6 +136,36 @@ spec:
               reportedAt:
                 description: When the agent asked the plugin, by the node's clock.
                 type: string
+              unserved:
+                description: The keyring in the node's file, if the plugin does not serve it.
+                nullable: true
+                properties:
+                  epoch:
+                    description: Rises with every change. 0 is a plugin that runs on its flags.
+                    format: int64
+                    type: integer
+                  read:
+                    description: Keys that only decrypt, and may yet become the write key.
+                    items:
+                      type: string
+                    type: array
+                  superseded:
+                    description: Former write keys, oldest first. They decrypt, and never encrypt again.
+                    items:
+                      type: string
+                    type: array
+                  version:
+                    description: "The version of this format: 1."
+                    format: int32
+                    type: integer
+                  write:
+                    description: The key that encrypts.
+                    type: string
+                required:
+                - epoch
+                - version
+                - write
+                type: object
             required:
             - reportedAt
             type: object

@@ -119,6 +119,9 @@ impl Agent<'_> {
                 Err(error) => _ = report.problem.get_or_insert(causes(error.as_ref())),
             }
         }
+        // The file may know keys that the plugin does not, and no keyring that lacks them could replace it.
+        let served = report.plugin.as_ref().and_then(|plugin| plugin.keyring.as_ref());
+        report.unserved = Keyring::load(&self.args.keyring).ok().flatten().filter(|file| Some(file) != served);
         self.send(report).await
     }
 
@@ -153,7 +156,13 @@ fn question(resource: Option<&EtcdEncryption>) -> ReportRequest {
 }
 
 async fn ask(socket: &Path, question: ReportRequest) -> ReportSpec {
-    let mut report = ReportSpec { reported_at: Timestamp::now(), plugin: None, foreign_plugin: false, problem: None };
+    let mut report = ReportSpec {
+        reported_at: Timestamp::now(),
+        plugin: None,
+        unserved: None,
+        foreign_plugin: false,
+        problem: None,
+    };
     let mut request = tonic::Request::new(question);
     request.set_timeout(PLUGIN_DEADLINE);
     let answer = match timeout(PLUGIN_DEADLINE, ReporterClient::new(proto::channel(socket)).report(request)).await {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::status::*;
 use crate::{
     key::{Cloud, InvalidName, Key, Vault, VaultType},
+    keyring::Keyring,
     report::PluginReport,
 };
 
@@ -177,6 +178,9 @@ pub struct ReportSpec {
     /// The plugin's answer. Absent if it gave none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<PluginReport>,
+    /// The keyring in the node's file, if the plugin does not serve it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unserved: Option<Keyring>,
     /// Whether the socket is served by a plugin that knows nothing of keyrings.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign_plugin: bool,

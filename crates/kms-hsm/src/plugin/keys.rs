@@ -41,6 +41,11 @@ impl Keys {
         lock(&self.state).problem.clone()
     }
 
+    /// Why an agent's writes would not reach this plugin.
+    pub(super) fn obstacle(&self) -> Option<String> {
+        self.problem().or_else(|| self.file.is_none().then(|| "the plugin runs without --keyring".to_owned()))
+    }
+
     pub(super) fn fallback(&self) -> Option<&Key> {
         self.flagged.as_ref().filter(|_| self.falls_back)
     }

@@ -149,7 +149,7 @@ impl Service {
         PluginReport {
             version: VERSION.to_owned(),
             keyring: keyring.as_deref().cloned(),
-            keyring_problem: self.keys.problem(),
+            keyring_problem: self.keys.obstacle(),
             fallback: self.keys.fallback().cloned(),
             trials,
             newest_problem: newest.as_ref().and_then(|newest| newest.as_ref().err()).map(ToString::to_string),

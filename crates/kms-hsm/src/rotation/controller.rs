@@ -112,7 +112,7 @@ impl Controller<'_> {
         let mut decided = plan(&snapshot, Timestamp::now());
         let mut rest = None;
         if let Next::Survey { canary } = decided.next {
-            let question = EncryptionStatus { conditions: Vec::new(), ..decided.status };
+            let question = EncryptionStatus { conditions: Vec::new(), api_servers: Vec::new(), ..decided.status };
             let earlier = self.rest.as_ref().filter(|rest| rest.question == question);
             if earlier.is_some_and(|rest| rest.until > Instant::now()) {
                 return Ok(POLL_INTERVAL);

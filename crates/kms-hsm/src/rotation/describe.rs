@@ -80,7 +80,8 @@ fn verdict(status: &EncryptionStatus, findings: &Findings) -> Hold {
         (None, None, Some(target)) => Reason::WaitingForNodes.because(format!("it is the turn of {target}")),
         (None, None, None) => {
             let key = list(status.keyring.iter().map(|keyring| &keyring.write));
-            Reason::Verified.because(format!("all live data is under {key}"))
+            let resources = list(status.proof.iter().flat_map(|proof| &proof.resources));
+            Reason::Verified.because(format!("all {resources} are under {key}"))
         }
     }
 }

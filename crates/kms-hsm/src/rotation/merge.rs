@@ -12,6 +12,7 @@ use crate::{key::Key, keyring::Keyring};
 pub(super) fn merge(published: Option<&Keyring>, roll: &Roll, active: &Key) -> Keyring {
     let mut held: Vec<&Keyring> = roll.reports.values().filter_map(served).collect();
     held.sort_by_key(|keyring| (std::cmp::Reverse(keyring.epoch), keyring.write != *active));
+    held.extend(roll.reports.values().filter_map(|report| report.unserved.as_ref()));
     let known: Vec<&Keyring> = published.into_iter().chain(held.iter().copied()).collect();
 
     // A keyring that has moved past our write key descends from ours, so its own was staged on every node. A keyring

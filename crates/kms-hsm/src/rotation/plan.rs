@@ -205,7 +205,8 @@ impl<'a> Planner<'a> {
         }
         for label in &movement.old_uses {
             self.restart_retention(label);
-            self.status.progress = None;
+            // A pass with refusals verifies nothing anyway, and its list is needed.
+            self.status.progress.take_if(|progress| progress.refusals.is_empty());
             self.status.proof.iter_mut().for_each(|proof| proof.verified_at = None);
         }
         let undeclared = proof::under_kms(survey).filter(|resource| !self.wanted.resources.contains(resource));

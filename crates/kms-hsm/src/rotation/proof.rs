@@ -51,6 +51,10 @@ pub(super) fn gate(leases: &[&Lease], survey: &Survey, provider: &str) -> Result
             }
             Some(_) => {}
         }
+        if visit.counters.lacks_resources {
+            return Err(Reason::EvidenceUnavailable
+                .because(format!("the metrics of {who}, {version}, do not say which resources it encrypts")));
+        }
         if !visit.providers.contains(provider) {
             return Err(Reason::ProviderNotConfigured.because(format!(
                 "{who} has had no answer from a KMS v2 provider named {provider}; check its EncryptionConfiguration"
@@ -119,10 +123,6 @@ impl Goal<'_> {
             None => return Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} awaits a canary"))),
         };
         let (after, ours) = (&visit.counters.writes, prefix(self.provider));
-        if visit.counters.lacks_resources {
-            return Err(Reason::EvidenceUnavailable
-                .because(format!("the metrics of apiserver {lease} do not say which resources it encrypts")));
-        }
         for resource in self.resources {
             let other =
                 moved(&before.by_prefix, &after.by_prefix).find(|(name, prefix)| name == resource && *prefix != ours);

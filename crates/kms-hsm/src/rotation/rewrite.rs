@@ -198,3 +198,51 @@ pub async fn retry(client: &Client, progress: &mut Progress) -> anyhow::Result<(
     progress.refusals = left;
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// An apiserver that expects requests whose URI holds these parts, in this order, and gives these answers.
+    fn secrets(script: Vec<(&'static str, u16, Value)>) -> Collection {
+        let script = Mutex::new(script.into_iter());
+        let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let (part, code, mut body) = script.lock().unwrap().next().expect("one request too many");
+            assert!(request.uri().to_string().contains(part), "{}", request.uri());
+            body["code"] = code.into();
+            let body = kube::client::Body::from(body.to_string().into_bytes());
+            std::future::ready(http::Response::builder().status(code).body(body))
+        });
+        let resource = ApiResource::erase::<k8s_openapi::api::core::v1::Secret>(&());
+        Collection { client: Client::new(service, "default"), name: "secrets".to_owned(), resource }
+    }
+
+    #[tokio::test]
+    async fn only_a_success_or_the_objects_own_absence_settles_it() {
+        let missing = |kind, name| json!({"message": "not found", "details": {"kind": kind, "name": name}});
+        for (answers, settles) in [
+            (vec![(409, json!({})), (429, json!({})), (200, json!({}))], true),
+            (vec![(404, missing("secrets", "db"))], true),
+            (vec![(404, missing("namespaces", "shop"))], false),
+            (vec![(404, json!({"message": "a webhook's own code"}))], false),
+            (vec![(409, json!({})); 4], false),
+        ] {
+            let script = answers.iter().map(|(code, body)| ("shop/secrets/db", *code, body.clone())).collect();
+            let object = Name { namespace: Some("shop".to_owned()), name: "db".to_owned() };
+            assert_eq!(secrets(script).settle(object).await.is_none(), settles, "{answers:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn an_expired_cursor_is_exchanged_for_the_one_in_the_answer() {
+        let secrets = secrets(vec![
+            ("continue=old", 410, json!({"reason": "Expired", "metadata": {"continue": "fresh"}})),
+            ("continue=fresh", 200, json!({"metadata": {}, "items": [{"metadata": {"name": "db"}}]})),
+        ]);
+        assert_eq!(secrets.page(Some("old".to_owned()), 1).await.unwrap().items.unwrap()[0].metadata.name, "db");
+    }
+}

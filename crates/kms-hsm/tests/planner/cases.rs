@@ -310,6 +310,8 @@ fn a_refused_object_withholds_completion() {
     let (resource, namespace) = ("secrets".to_owned(), Some("shop".to_owned()));
     progress.refusals.push(Refusal { resource, namespace, name: "db".to_owned(), message: "denied".to_owned() });
     progress.refused = 30;
+    // The apiserver reads it under the old key each time that it refuses the patch.
+    count(&mut sim.visits[0].counters.reads, &key(0));
     sim.settles_on(Reason::ObjectsRefused, "secrets shop/db: denied");
     // The named one settles, but 29 more were never named.
     sim.snapshot.status.progress.as_mut().unwrap().refusals.clear();
@@ -353,6 +355,22 @@ fn a_strangers_keyring_is_read_with_but_not_followed() {
     sim.served[1] = Keyring::new(40, key(3));
     sim.settles_on(Reason::Verified, "v0");
     assert!(sim.served.iter().all(|held| held.epoch == 41 && held.contains(&key(3))));
+}
+
+#[test]
+fn a_keyring_file_that_no_plugin_serves_is_taken_in() {
+    let mut sim = Sim::new();
+    sim.tamper = Box::new(|roll| roll.reports.get_mut("b").unwrap().unserved = Some(Keyring::new(7, key(3))));
+    sim.settles_on(Reason::Verified, "v0");
+    assert_eq!(Keyring::new(7, key(3)).admits(&sim.served[1]), Ok(()));
+}
+
+#[test]
+fn no_rotation_starts_that_could_not_be_verified() {
+    let mut sim = Sim::new();
+    sim.visits[0].counters.lacks_resources = true;
+    sim.want(1).settles_on(Reason::EvidenceUnavailable, "apiserver a");
+    assert_eq!(sim.status().rotation, None);
 }
 
 #[test]

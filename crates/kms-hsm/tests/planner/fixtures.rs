@@ -33,7 +33,7 @@ pub fn report(keyring: Option<Keyring>, now: Timestamp) -> ReportSpec {
     let trials =
         KEYS.map(|version| Trial { key: key(version), failure: None, expires_at: None, expiry_unknown: false });
     let plugin = PluginReport { keyring, trials: trials.collect(), ..PluginReport::default() };
-    ReportSpec { reported_at: now, plugin: Some(plugin), foreign_plugin: false, problem: None }
+    ReportSpec { reported_at: now, plugin: Some(plugin), unserved: None, foreign_plugin: false, problem: None }
 }
 
 pub fn lease(node: &str, now: Timestamp) -> Lease {

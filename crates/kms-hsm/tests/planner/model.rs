@@ -398,6 +398,11 @@ fn safe_when_a_keyring_or_the_resource_is_lost_or_an_apiserver_restarts() {
 }
 
 #[test]
+fn safe_when_the_resource_is_recreated_for_a_third_key() {
+    check(Cluster::new(2, &[Fault::RecreateResource]));
+}
+
+#[test]
 fn safe_when_etcd_is_restored_to_any_earlier_moment() {
     check(Cluster::new(1, &[Fault::RestoreEtcd]));
 }
