@@ -1,0 +1,191 @@
+//! The product as an administrator sees it: the chart's controller and agents, and the resource.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use handover_common::{conditions, lock};
+use handover_lab::{Controller, Launch, Objects, Stage, until_within, workspace::Profile};
+use kms_hsm::{
+    api::{EncryptionStatus, EtcdEncryption, KeyState, Phase},
+    key::Key,
+    keyring::Keyring,
+};
+use serde_json::{Value, json};
+
+use crate::{rig::Rig, traffic::Ledger};
+
+/// An apiserver may take a minute to poll its plugin, and the machine may be busy.
+const PATIENCE: Duration = Duration::from_secs(300);
+const RULE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Handover {
+    pub rig: Arc<Rig>,
+    pub controller: Controller,
+    pub agents: Vec<Controller>,
+    pub resources: Objects,
+    stage: Stage,
+}
+
+fn resources(stage: &Stage) -> Objects {
+    stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions")
+}
+
+pub(crate) fn reference(key: &Key) -> Value {
+    json!({"keyVaultName": key.vault.name(), "keyName": key.name(), "keyVersion": key.version()})
+}
+
+pub(crate) fn state_of(status: &EncryptionStatus, key: &Key) -> Option<KeyState> {
+    status.keys.iter().find(|known| known.url == *key).map(|known| known.state)
+}
+
+impl Handover {
+    /// Starts the controller and an agent for each node, with the chart's rights on `encrypted`.
+    pub(crate) async fn install(stage: &Stage, encrypted: &[&str]) -> Result<Self> {
+        let rig = Rig::of(stage)?;
+        let launch = || -> Launch {
+            let launch = stage.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
+            let launch = launch.value("writeDrain", "5s".into());
+            if rig.profile == Profile::Release { launch.release() } else { launch }
+        };
+        let controller = launch().start().await?;
+        let mut agents = Vec::new();
+        for node in &rig.nodes {
+            let keyring = format!("--keyring={}", node.keyring.display());
+            let socket = format!("--plugin-addr=unix://{}", node.socket.display());
+            agents.push(
+                launch().role("DaemonSet", &["agent", &keyring, &socket, "--node-name", &node.name]).start().await?,
+            );
+        }
+        Ok(Self { rig, controller, agents, resources: resources(stage), stage: stage.clone() })
+    }
+
+    /// The resource that `kms-hsm config` prints, but with no retention to wait out.
+    pub(crate) async fn manifest(&self) -> Result<Value> {
+        let mut resource: Value = serde_saphyr::from_str(&self.rig.config("etcd-encryption.yaml", &[]).await?)?;
+        resource["spec"]["backupRetention"] = "0s".into();
+        Ok(resource)
+    }
+
+    /// Installs it for Secrets, creates the resource, and waits until the first key is verified.
+    pub(crate) async fn adopt(stage: &Stage) -> Result<Self> {
+        let handover = Self::install(stage, &["secrets"]).await?;
+        handover.resources.create(&handover.manifest().await?).await?;
+        handover.verified(&handover.rig.first_key).await?;
+        Ok(handover)
+    }
+
+    pub(crate) async fn edit(&self, spec: Value) -> Result<()> {
+        self.resources.patch("cluster", &json!({"spec": spec})).await.map(drop)
+    }
+
+    pub(crate) async fn want(&self, key: &Key) -> Result<()> {
+        self.edit(json!({"azure": {"activeKey": reference(key)}})).await
+    }
+
+    /// Waits for a status of the current generation that `accept` takes.
+    pub(crate) async fn until(
+        &self,
+        what: &str,
+        accept: impl Fn(&EncryptionStatus) -> bool,
+    ) -> Result<EncryptionStatus> {
+        let check = async || {
+            let resource: EtcdEncryption = serde_json::from_value(self.resources.get("cluster").await?)?;
+            let status = resource.status.context("there is no status")?;
+            conditions::check(&status.conditions, resource.metadata.generation).map_err(anyhow::Error::msg)?;
+            ensure!(accept(&status), "the status is {}", json!(status));
+            Ok(status)
+        };
+        until_within(PATIENCE, what, check).await
+    }
+
+    /// Waits until `Ready` has this reason, with a message that mentions `culprit`.
+    pub(crate) async fn held(&self, reason: &str, culprit: &str) -> Result<EncryptionStatus> {
+        let is_it = |status: &EncryptionStatus| {
+            status.conditions[0].reason == reason && status.conditions[0].message.contains(culprit)
+        };
+        let status = self.until(&format!("{reason} to name {culprit}"), is_it).await?;
+        self.stage.say(format!("{:?}, {reason}: {}", status.phase, status.conditions[0].message));
+        Ok(status)
+    }
+
+    /// Waits until the controller says that all data is under `key`, and checks that against etcd.
+    pub(crate) async fn verified(&self, key: &Key) -> Result<EncryptionStatus> {
+        let status = self.held("Verified", &key.to_string()).await?;
+        ensure!(status.phase == Phase::Completed, "verified in phase {:?}", status.phase);
+        self.rig.all_under("secrets", key).await?;
+        Ok(status)
+    }
+
+    /// Waits until a node's report is one that `accept` takes.
+    pub(crate) async fn reported(&self, node: &str, accept: impl Fn(&Value) -> bool) -> Result<()> {
+        let reports = self.stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
+        let check = async || {
+            let report = reports.get(node).await?;
+            ensure!(accept(&report["spec"]["plugin"]), "the report is {report}");
+            Ok(())
+        };
+        until_within(PATIENCE, "a report", check).await
+    }
+
+    pub(crate) fn stop(&self) {
+        self.agents.iter().chain([&self.controller]).for_each(|role| role.process().kill());
+    }
+
+    pub(crate) async fn resume(&self) -> Result<()> {
+        for role in [&self.controller].into_iter().chain(&self.agents) {
+            role.restart(&self.stage).await?;
+        }
+        Ok(())
+    }
+
+    /// Restarts etcd, the plugins and the apiservers, so that no cache can hide a lost key.
+    pub(crate) async fn restart_cold(&self) -> Result<()> {
+        self.stop();
+        self.rig.restart_etcd(None).await?;
+        for node in &self.rig.nodes {
+            self.rig.restart_plugin(node).await?;
+        }
+        self.rig.start_apiservers().await?;
+        self.resume().await
+    }
+}
+
+#[derive(Default)]
+struct LastLook(Mutex<Option<Instant>>);
+
+/// The safety rule: no read or write fails, every node's keyring reads every value in etcd, and no value is under a
+/// key that is reported as unused.
+pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
+    if let Some(failure) = lock(&stage.state::<Ledger>().failure).clone() {
+        bail!("a reader or writer failed: {failure}");
+    }
+    let last_look = stage.state::<LastLook>();
+    if lock(&last_look.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
+        return Ok(());
+    }
+    *lock(&last_look.0) = Some(Instant::now());
+    let rig = Rig::of(stage)?;
+    let claims = async || -> Result<Vec<Value>> {
+        let resource = resources(stage).find("cluster").await?.unwrap_or_default();
+        Ok(resource["status"]["keys"].as_array().cloned().unwrap_or_default())
+    };
+    let before = claims().await?;
+    // While etcd is stopped there is nothing to judge.
+    let Ok(values) = rig.raw("secrets").await else { return Ok(()) };
+    for claim in claims().await?.iter().filter(|claim| before.contains(claim)) {
+        let id = serde_json::from_value::<Key>(claim["url"].clone())?.id();
+        let unused = claim["state"] == "Unused" || claim["state"] == "Retired";
+        ensure!(!unused || !values.values().any(|value| value.contains(&id)), "etcd belies {claim}");
+    }
+    for node in &rig.nodes {
+        let Some(keyring) = Keyring::load(&node.keyring)? else { continue };
+        let ids: Vec<String> = keyring.keys().map(Key::id).collect();
+        for (path, value) in values.iter().filter(|(_, value)| value.starts_with("k8s:enc:kms:v2:")) {
+            ensure!(ids.iter().any(|id| value.contains(id)), "{} cannot read {path}", node.name);
+        }
+    }
+    Ok(())
+}

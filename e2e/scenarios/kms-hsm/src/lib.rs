@@ -1,0 +1,13 @@
+//! kms-hsm against real apiservers and a vault: its scenarios, its demo act and its benchmark.
+
+mod balancer;
+pub mod bench;
+mod handover;
+mod legacy;
+pub mod plugin;
+mod rig;
+mod scenarios;
+pub mod site;
+mod traffic;
+
+pub use self::scenarios::{all, demo};

@@ -1,0 +1,54 @@
+//! The scenarios. Each has a control plane of its own, since each changes how it is encrypted.
+
+mod adoption;
+mod obstacles;
+mod operation;
+mod rotation;
+
+use anyhow::Result;
+use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
+
+use self::{adoption::*, obstacles::*, operation::*, rotation::*};
+use crate::{handover::nothing_is_lost, rig::Rig, site::Site};
+
+const KEY_VAULT: &str = "prod.vault.azure.net";
+const MANAGED_HSM: &str = "prod.managedhsm.azure.net";
+
+async fn encrypted(host: &str, nodes: u8) -> Result<Cluster> {
+    Rig::encrypted(Site::any(host).await?, nodes, Profile::Debug).await
+}
+
+fn on(
+    found: impl AsyncFn() -> Result<Cluster> + Clone + Send + Sync + 'static,
+    scenarios: Vec<Scenario>,
+) -> impl Iterator<Item = Scenario> {
+    scenarios.into_iter().map(move |scenario| scenario.on(found.clone()))
+}
+
+/// The demo's act.
+pub fn demo() -> Scenario {
+    let name = "the_key_changes_under_running_apiservers";
+    Scenario::new(name, the_key_changes_under_running_apiservers, nothing_is_lost)
+        .on(async || encrypted(MANAGED_HSM, 2).await)
+}
+
+/// Every scenario, the longest first.
+pub fn all() -> Vec<Scenario> {
+    let pair = scenarios![nothing_is_lost => a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore];
+    let single = scenarios![nothing_is_lost =>
+        obstacles_are_named_and_nothing_is_claimed_past_them,
+        new_versions_are_followed_and_a_failing_key_is_announced,
+    ];
+    let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
+    let inherited = scenarios![nothing_is_lost => a_cluster_is_taken_over_from_the_existing_plugins];
+    (on(async || encrypted(KEY_VAULT, 2).await, pair))
+        .chain(on(async || encrypted(KEY_VAULT, 1).await, single))
+        .chain(on(async || plaintext(2).await, plain))
+        .chain(on(async || plaintext(1).await, inherited))
+        .chain([demo()])
+        .collect()
+}
+
+async fn plaintext(nodes: u8) -> Result<Cluster> {
+    Rig::new(Site::any(KEY_VAULT).await?, nodes, Profile::Debug).await?.boot().await
+}

@@ -1,0 +1,116 @@
+//! What users and clusters put in a rotation's way.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Stage, free_port, until};
+use kms_hsm::{
+    api::{KeyState, Phase},
+    key::{Key, VaultType},
+    keyring::Keyring,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    handover::{Handover, reference, state_of},
+    traffic::{self, Traffic},
+};
+
+pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..30).await?;
+    let handover = &Handover::adopt(stage).await?;
+    let (site, first) = (&handover.rig.site, &handover.rig.first_key);
+    let traffic = Traffic::start(stage)?;
+    the_apiserver_refuses_bad_specs(handover).await?;
+
+    let curve = site.create(&json!({"kty": "EC-HSM"})).await?;
+    handover.want(&curve).await?;
+    let status = handover.held("KeyUnusable", "UnsupportedKeyType").await?;
+    ensure!(status.keyring.is_some_and(|keyring| !keyring.contains(&curve)), "an EC key entered the keyring");
+
+    stage.say("A webhook that is down guards one Secret.");
+    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
+    let secrets = stage.objects("v1/secrets");
+    secrets.patch("seed-000003", &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
+    webhooks.create(&dead_webhook()?).await?;
+    until("the webhook", async || secrets.patch("seed-000003", &json!({})).await.err().context("it admits")).await?;
+    let second = site.new_version().await?;
+    handover.want(&second).await?;
+    let status = handover.held("ObjectsRefused", &format!("secrets {}/seed-000003", stage.namespace())).await?;
+    ensure!(status.phase == Phase::Migrating && state_of(&status, first) == Some(KeyState::ReadOnly), "{status:?}");
+    let left = handover.rig.raw("secrets").await?.into_values().filter(|value| value.contains(&first.id())).count();
+    ensure!(left == 1, "{left} Secrets are under the old key, and only one is guarded");
+
+    stage.say("The old key is disabled too early, and a third key arrives.");
+    site.update(first, json!({"enabled": false})).await?;
+    handover.held("KeyUnreadable", &format!("{first}: KeyDisabled")).await?;
+    site.update(first, json!({"enabled": true})).await?;
+    let third = site.new_version().await?;
+    handover.want(&third).await?;
+    handover.until("the queue", |status| status.queued_key.as_ref() == Some(&third)).await?;
+
+    recreate_with_another_type(stage, handover, &second).await?;
+    webhooks.delete("guard").await?;
+    handover.resources.delete("cluster").await?;
+    let mut resource = handover.manifest().await?;
+    resource["spec"]["azure"]["activeKey"] = reference(&third);
+    handover.resources.create(&resource).await?;
+    let status = handover.verified(&third).await?;
+    ensure!([first, &second].iter().all(|key| state_of(&status, key) == Some(KeyState::Retired)), "{status:?}");
+
+    handover.want(&second).await?;
+    let status = handover.held("KeyReused", second.version()).await?;
+    ensure!(state_of(&status, &third) == Some(KeyState::Active), "the cluster went back");
+    traffic.stop().await?;
+    traffic::verify(stage).await.map(drop)
+}
+
+fn other_type(key: &Key) -> &'static str {
+    if key.vault.type_ == VaultType::KeyVault { "ManagedHSM" } else { "KeyVault" }
+}
+
+async fn the_apiserver_refuses_bad_specs(handover: &Handover) -> Result<()> {
+    let key = &handover.rig.first_key;
+    let elsewhere = json!({"keyVaultName": "elsewhere", "keyName": "k", "keyVersion": "1"});
+    for (spec, refusal) in [
+        (json!({"azure": {"keyVaultType": other_type(key)}}), "keyVaultType is immutable"),
+        (json!({"azure": null}), "spec.azure: Required"),
+        (Value::Null, "spec: Required"),
+        (json!({"azure": {"backupKey": elsewhere}}), "same vault"),
+        (json!({"resources": ["*.*"]}), "spec.resources[0]"),
+        (json!({"backupRetention": "a month"}), "spec.backupRetention"),
+    ] {
+        let error = handover.edit(spec.clone()).await.err().with_context(|| format!("{spec} was accepted"))?;
+        ensure!(format!("{error:#}").contains(refusal), "{spec}: {error:#}");
+    }
+    // Leaving the field out means KeyVault, which is a change exactly if it was ManagedHSM.
+    let omitted = handover.edit(json!({"azure": {"keyVaultType": null}})).await;
+    ensure!(omitted.is_ok() == (key.vault.type_ == VaultType::KeyVault), "{omitted:?}");
+    let mut second = handover.manifest().await?;
+    second["metadata"]["name"] = "second".into();
+    ensure!(handover.resources.create(&second).await.is_err(), "a second resource was accepted");
+    Ok(())
+}
+
+async fn recreate_with_another_type(stage: &Stage, handover: &Handover, write: &Key) -> Result<()> {
+    stage.say("The resource is deleted, and made again with another type of vault and no word of the old keys.");
+    let (first, path) = (&handover.rig.first_key, &handover.rig.nodes[0].keyring);
+    let before = Keyring::load(path)?;
+    handover.resources.delete("cluster").await?;
+    handover.reported("node-a", |plugin| plugin["trials"].as_array().is_some_and(|trials| trials.len() == 1)).await?;
+    ensure!(Keyring::load(path)? == before, "the agent touched the file with no resource");
+    let mut resource = handover.manifest().await?;
+    resource["spec"]["azure"]["keyVaultType"] = other_type(first).into();
+    handover.resources.create(&resource).await?;
+    let keyring = handover.held("KeyVaultTypeChanged", write.version()).await?.keyring.context("no keyring")?;
+    ensure!(keyring.write == *write && keyring.contains(first), "a key was dropped: {keyring:?}");
+    Ok(())
+}
+
+fn dead_webhook() -> Result<Value> {
+    Ok(json!({"metadata": {"name": "guard"}, "webhooks": [{
+        "name": "guard.example.com",
+        "clientConfig": {"url": format!("https://127.0.0.1:{}/", free_port()?)},
+        "objectSelector": {"matchLabels": {"guarded": "true"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]}],
+        "failurePolicy": "Fail", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+    }]}))
+}

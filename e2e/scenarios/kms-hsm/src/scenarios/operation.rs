@@ -1,0 +1,113 @@
+//! A cluster in its everyday life.
+
+use anyhow::{Context, Result, ensure};
+use handover_common::conditions;
+use handover_lab::{Stage, chart, until};
+use kms_hsm::{
+    api::{KEY_EXPIRING, KeyState, Progress},
+    keyring::Keyring,
+    rotation::rewrite,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    handover::{Handover, state_of},
+    traffic::{self, Traffic},
+};
+
+pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..30).await?;
+    let handover = &Handover::adopt(stage).await?;
+    let (rig, old) = (&handover.rig, &handover.rig.first_key);
+    the_manifests_are_valid(stage, handover).await?;
+    a_pass_outlives_its_cursor_and_its_objects(stage, handover).await?;
+
+    stage.say("The key will expire in ten days.");
+    let end = jiff::Timestamp::now().as_second() + 10 * 86_400;
+    rig.site.update(old, json!({"exp": end})).await?;
+    handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await?;
+    until("its Event and its metric", async || {
+        let events = stage.cluster().objects("events.k8s.io/v1/events");
+        ensure!(!events.list_where("fieldSelector=reason=KeyExpiring").await?.is_empty(), "there is no Event");
+        let shown = handover.controller.metric("handover_kms_key_expiry_timestamp_seconds", &[]).await?;
+        ensure!(shown == Some(end as f64), "the metric is {shown:?}");
+        Ok(())
+    })
+    .await?;
+
+    stage.say("The vault makes a new version, as its rotation policy would.");
+    let traffic = Traffic::start(stage)?;
+    handover.edit(json!({"backupRetention": "30d", "azure": {"followVersions": true}})).await?;
+    let new = rig.site.new_version().await?;
+    let status = handover.verified(&new).await?;
+    traffic.stop().await?;
+    ensure!(state_of(&status, old) == Some(KeyState::Unused), "a key that backups need is retirable");
+    ensure!(!conditions::is_true(&status.conditions, KEY_EXPIRING), "the warning outlived its key");
+
+    let exported = stage.write("joining-node/placeholder", "")?.with_file_name("keyring.json");
+    stage.cli("kms-hsm", &["keyring", "--file", &exported.to_string_lossy()], "").await?;
+    let printed = Keyring::parse(&stage.cli("kms-hsm", &["keyring"], "").await?)?;
+    ensure!(Keyring::load(&exported)? == status.keyring && Some(printed) == status.keyring, "the export differs");
+
+    stage.say("The write key is disabled. The apiserver stays alive, is no longer ready, and recovers.");
+    let apiserver = rig.nodes[0].apiserver()?;
+    rig.site.update(&new, json!({"enabled": false})).await?;
+    handover.held("KeyUnusable", "KeyDisabled").await?;
+    until("readiness to fail", async || apiserver.get("/readyz").await.err().context("it is ready")).await?;
+    apiserver.get("/livez").await?;
+    rig.site.update(&new, json!({"enabled": true})).await?;
+    apiserver.ready().await?;
+    handover.verified(&new).await?;
+
+    handover.resources.delete("cluster").await?;
+    until("the gauges to go", async || {
+        ensure!(handover.controller.metric("handover_kms_phase", &[]).await?.is_none(), "they are still there");
+        Ok(())
+    })
+    .await?;
+    traffic::verify(stage).await.map(drop)
+}
+
+async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<()> {
+    let sidecars = json!({"agent": {"enabled": false}, "replicaCount": 2, "encryptedResources": ["a.example.com"]});
+    for mut values in [json!({}), sidecars] {
+        // The CRDs are installed already, and kubectl would warn that it did not make them.
+        values["crds"] = json!({"enabled": false});
+        values["fullnameOverride"] = "second".into();
+        chart::verify(stage, "kms-hsm", &values).await?;
+    }
+    let pod = handover.rig.config("static-pod.yaml", &[]).await?;
+    stage.kubectl(&["create", "--namespace=kube-system", "--dry-run=server", "--validate=strict", "-f-"], &pod).await?;
+
+    let patch = stage.write("patch.yaml", handover.rig.config("kube-apiserver+json.yaml", &[]).await?)?;
+    let container = json!({"name": "a", "image": "a", "command": ["kube-apiserver"], "volumeMounts": []});
+    let spec = json!({"containers": [container], "volumes": []});
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec}).to_string();
+    let patch = ["patch", "--local", "-f-", "--type=json", "-ojson", "--patch-file", &patch.to_string_lossy()];
+    let patched = stage.kubectl(&patch, &pod).await?;
+    stage.kubectl(&["create", "--dry-run=server", "--validate=strict", "-f-"], &patched).await?;
+    let command = &serde_json::from_str::<Value>(&patched)?["spec"]["containers"][0]["command"];
+    ensure!(command[1].as_str().is_some_and(|flag| flag.starts_with("--encryption-provider-config=")), "{command}");
+    Ok(())
+}
+
+/// The list is a snapshot, so an object that is deleted after its first page is still on a later one.
+async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Handover) -> Result<()> {
+    let (client, secrets) = (stage.cluster().client(), stage.objects("v1/secrets"));
+    secrets.create(&json!({"metadata": {"name": "vanishing"}})).await?;
+    let listed = i64::try_from(handover.rig.raw("secrets").await?.len())?;
+    let mut progress = Progress { pending: vec!["secrets".to_owned()], ..Progress::default() };
+    rewrite::step(&client, &mut progress, 1).await;
+    ensure!(progress.cursor.is_some() && progress.settled == 2, "the rate was not kept: {progress:?}");
+    secrets.delete("vanishing").await?;
+
+    let mut resumed = progress.clone();
+    let mut lost = Progress { cursor: Some("damaged".to_owned()), settled: 0, ..progress };
+    for (pass, expected) in [(&mut resumed, listed), (&mut lost, listed - 1)] {
+        while !pass.pending.is_empty() && pass.error.is_none() {
+            rewrite::step(&client, pass, 0).await;
+        }
+        ensure!(pass.settled == expected && pass.refused == 0 && pass.error.is_none(), "{pass:?}, not {expected}");
+    }
+    Ok(())
+}
