@@ -1,0 +1,420 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: approvedimages.attestation.handover.dev
+spec:
+  group: attestation.handover.dev
+  names:
+    categories:
+    - handover
+    kind: ApprovedImage
+    plural: approvedimages
+    singular: approvedimage
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Committed")].status
+      name: Committed
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.image
+      name: Image
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A bootable image that nodes may run.
+        properties:
+          spec:
+            description: A bootable image that nodes may run.
+            properties:
+              chain:
+                description: How it boots, if its files allow more than one way.
+                enum:
+                - auto
+                - shim-grub
+                - shim-uki
+                - uki
+                - systemd-boot
+                - shim-systemd-boot
+                - null
+                nullable: true
+                type: string
+              image:
+                description: The image, by digest. It cannot be changed.
+                maxLength: 1024
+                type: string
+                x-kubernetes-validations:
+                - message: "image is immutable: approve another one"
+                  rule: self == oldSelf
+                - message: image must end in @sha256:DIGEST
+                  rule: self.matches('^[^@ ]+@sha256:[0-9a-f]{64}$')
+              imagePullSecrets:
+                description: Secrets with logins for its registry.
+                items:
+                  description: Another object in the same namespace.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      minLength: 1
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                type: array
+              overrides:
+                description: Corrections to what pcr-store knows of its binaries.
+                nullable: true
+                properties:
+                  kernelEvents:
+                    description: How many times the kernel is measured into PCR 4.
+                    format: uint8
+                    maximum: 2.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  shimVersion:
+                    description: Take shim to behave as this version does, such as 16.1.
+                    nullable: true
+                    type: string
+                  systemdVersion:
+                    description: Take systemd-stub and systemd-boot to behave as this version does, such as 257.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+              platformRefs:
+                description: >-
+                  The BootPlatforms that it runs on. Without any, Secure Boot is taken to be on
+                  and PCR 7 is left out.
+                items:
+                  description: Another object in the same namespace.
+                  properties:
+                    name:
+                      description: Its name.
+                      maxLength: 253
+                      minLength: 1
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                type: array
+            required:
+            - image
+            type: object
+          status:
+            description: The PCR values of one image, on one platform, at one stage of the boot.
+            nullable: true
+            properties:
+              chain:
+                description: The chain that was predicted.
+                enum:
+                - auto
+                - shim-grub
+                - shim-uki
+                - uki
+                - systemd-boot
+                - shim-systemd-boot
+                - null
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: "Committed: the values are stored here. Ready: Trustee holds them."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              files:
+                description: The files that the prediction rests on.
+                items:
+                  description: A file that a prediction rests on.
+                  properties:
+                    digest:
+                      description: Its Authenticode digest.
+                      pattern: ^[0-9a-f]{64}$
+                      type: string
+                    path:
+                      description: Its path in the image.
+                      type: string
+                    role:
+                      description: "Its part in the chain: shim, grub, kernel, systemd-boot or uki."
+                      type: string
+                  required:
+                  - digest
+                  - path
+                  - role
+                  type: object
+                type: array
+              handoff:
+                description: What the mixed states of an upgrade are worked out from.
+                nullable: true
+                properties:
+                  authorities:
+                    description: >-
+                      The PCR 7 digests that vouch for the kernel or UKI, even those that an earlier
+                      binary caused already.
+                    items:
+                      pattern: ^[0-9a-f]{64}$
+                      type: string
+                    type: array
+                  kernel:
+                    description: The digest of the kernel that GRUB starts, whether or not it is measured.
+                    nullable: true
+                    pattern: ^[0-9a-f]{64}$
+                    type: string
+                type: object
+              imported:
+                description: Whether the values were taken over by pcr-store import, and not predicted.
+                type: boolean
+              inputs:
+                description: >-
+                  A digest of the spec, the platforms and the version of pcr-store that the
+                  values were computed from.
+                nullable: true
+                pattern: ^[0-9a-f]{64}$
+                type: string
+              observedGeneration:
+                description: The generation that this status is about.
+                format: int64
+                nullable: true
+                type: integer
+              pcrs:
+                description: The values, and the events that replay to them.
+                items:
+                  description: A PCR's value and the events that lead to it.
+                  properties:
+                    events:
+                      default: []
+                      description: The events, in order.
+                      items:
+                        description: One measurement.
+                        properties:
+                          hash:
+                            description: The digest that extends it.
+                            pattern: ^[0-9a-f]{64}$
+                            type: string
+                          id:
+                            description: What is measured, such as Pcr4Shim.
+                            type: string
+                          name:
+                            description: The type of the event.
+                            type: string
+                          pcr:
+                            description: The PCR that it extends.
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                        required:
+                        - hash
+                        - id
+                        - name
+                        - pcr
+                        type: object
+                      type: array
+                    id:
+                      description: The PCR's number.
+                      format: uint8
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    value:
+                      description: Its value in the SHA-256 bank.
+                      pattern: ^[0-9a-f]{64}$
+                      type: string
+                  required:
+                  - id
+                  - value
+                  type: object
+                type: array
+              phases:
+                description: >-
+                  What systemd has measured at the stage that the values are for. With none, they
+                  are for the kernel's start.
+                items:
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  enum:
+                  - os-separator
+                  - enter-initrd
+                  - leave-initrd
+                  - sysinit
+                  - ready
+                  type: string
+                type: array
+              platform:
+                description: >-
+                  The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
+                  enrolled.
+                nullable: true
+                type: string
+              published:
+                description: Whether values of this image have ever been read back from a Trustee.
+                type: boolean
+              variants:
+                description: The values for further platforms and boot stages.
+                items:
+                  description: The PCR values of one image, on one platform, at one stage of the boot.
+                  properties:
+                    handoff:
+                      description: What the mixed states of an upgrade are worked out from.
+                      nullable: true
+                      properties:
+                        authorities:
+                          description: >-
+                            The PCR 7 digests that vouch for the kernel or UKI, even those that an earlier
+                            binary caused already.
+                          items:
+                            pattern: ^[0-9a-f]{64}$
+                            type: string
+                          type: array
+                        kernel:
+                          description: The digest of the kernel that GRUB starts, whether or not it is measured.
+                          nullable: true
+                          pattern: ^[0-9a-f]{64}$
+                          type: string
+                      type: object
+                    imported:
+                      description: Whether the values were taken over by pcr-store import, and not predicted.
+                      type: boolean
+                    pcrs:
+                      description: The values, and the events that replay to them.
+                      items:
+                        description: A PCR's value and the events that lead to it.
+                        properties:
+                          events:
+                            default: []
+                            description: The events, in order.
+                            items:
+                              description: One measurement.
+                              properties:
+                                hash:
+                                  description: The digest that extends it.
+                                  pattern: ^[0-9a-f]{64}$
+                                  type: string
+                                id:
+                                  description: What is measured, such as Pcr4Shim.
+                                  type: string
+                                name:
+                                  description: The type of the event.
+                                  type: string
+                                pcr:
+                                  description: The PCR that it extends.
+                                  format: uint8
+                                  maximum: 255.0
+                                  minimum: 0.0
+                                  type: integer
+                              required:
+                              - hash
+                              - id
+                              - name
+                              - pcr
+                              type: object
+                            type: array
+                          id:
+                            description: The PCR's number.
+                            format: uint8
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                          value:
+                            description: Its value in the SHA-256 bank.
+                            pattern: ^[0-9a-f]{64}$
+                            type: string
+                        required:
+                        - id
+                        - value
+                        type: object
+                      type: array
+                    phases:
+                      description: >-
+                        What systemd has measured at the stage that the values are for. With none, they
+                        are for the kernel's start.
+                      items:
+                        description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                        enum:
+                        - os-separator
+                        - enter-initrd
+                        - leave-initrd
+                        - sysinit
+                        - ready
+                        type: string
+                      type: array
+                    platform:
+                      description: >-
+                        The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
+                        enrolled.
+                      nullable: true
+                      type: string
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: ApprovedImage
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

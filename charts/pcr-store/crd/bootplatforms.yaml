@@ -1,0 +1,98 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: bootplatforms.attestation.handover.dev
+spec:
+  group: attestation.handover.dev
+  names:
+    categories:
+    - handover
+    kind: BootPlatform
+    plural: bootplatforms
+    singular: bootplatform
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.secureBoot
+      name: Secure Boot
+      type: boolean
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The firmware variables and state of a kind of machine.
+        properties:
+          spec:
+            description: >-
+              The firmware variables and state of a kind of machine. pcr-store platform
+              prints one.
+            properties:
+              failedBootOptions:
+                default: 0
+                description: How many boot options fail before the one that works, such as an empty CD drive.
+                format: uint8
+                maximum: 32.0
+                minimum: 0.0
+                type: integer
+              mokList:
+                description: "The enrolled machine owner keys, without those built into shim: signature lists in base64."
+                type: string
+              mokListX:
+                description: The enrolled revocations, likewise.
+                type: string
+              phases:
+                description: >-
+                  What systemd has measured when a node attests. If absent, the image's units
+                  decide; an empty list means nothing.
+                items:
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  enum:
+                  - os-separator
+                  - enter-initrd
+                  - leave-initrd
+                  - sysinit
+                  - ready
+                  type: string
+                nullable: true
+                type: array
+              sbatLevel:
+                description: >-
+                  The SbatLevel that is stored. Shim measures it in place of its own, unless its
+                  own is newer.
+                nullable: true
+                type: string
+              secureBoot:
+                description: Whether Secure Boot is on.
+                type: boolean
+              variables:
+                description: The firmware's keys. Without them, PCR 7 is left out.
+                nullable: true
+                properties:
+                  db:
+                    default: ""
+                    description: What may run.
+                    type: string
+                  dbx:
+                    default: ""
+                    description: What may not.
+                    type: string
+                  kek:
+                    default: ""
+                    description: The key exchange keys.
+                    type: string
+                  pk:
+                    default: ""
+                    description: The platform key.
+                    type: string
+                type: object
+            required:
+            - secureBoot
+            type: object
+        required:
+        - spec
+        title: BootPlatform
+        type: object
+    served: true
+    storage: true

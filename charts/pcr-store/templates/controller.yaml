@@ -1,0 +1,50 @@
+{{- define "pcr-store.args" -}}
+- --check-interval={{ .Values.checkInterval }}
+{{- range .Values.insecureRegistries }}
+- {{ print "--insecure-registry=" . | quote }}
+{{- end }}
+{{- if .Values.registryCa.configMap }}
+- --registry-ca=/etc/pcr-store/registry-ca/{{ .Values.registryCa.key }}
+{{- end }}
+{{- if not .Values.managedTrustees.enabled }}
+- --external-only
+{{- end }}
+{{- end }}
+
+{{- define "pcr-store.env" -}}
+{{- with .Values.trusteeImage }}
+- {name: RELATED_IMAGE_TRUSTEE, value: {{ quote . }}}
+{{- end }}
+{{- end }}
+
+{{- define "pcr-store.rules" -}}
+- {apiGroups: [attestation.handover.dev], resources: [approvedimages], verbs: [get, list, watch, patch]}
+- {apiGroups: [attestation.handover.dev], resources: [attestationkeys], verbs: [list, watch, patch]}
+- {apiGroups: [attestation.handover.dev], resources: [bootplatforms, trustees], verbs: [get, list, watch]}
+- apiGroups: [attestation.handover.dev]
+  resources: [approvedimages/status, attestationkeys/status, trustees/status]
+  verbs: [update]
+- {apiGroups: [trusted-execution-clusters.io], resources: [attestationkeys], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+{{- if .Values.managedTrustees.enabled }}
+- {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
+- {apiGroups: [""], resources: [configmaps, services], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "pcr-store.clusterRules" }}{{ end }}
+
+{{- define "pcr-store.ownRules" }}{{ end }}
+
+{{- $root := deepCopy (dict "Values" .Values) | merge (dict "Chart" .Chart "Release" .Release "Files" .Files) }}
+{{- with .Values.registryCa.configMap }}
+{{- $_ := set $root.Values "volumes" (append $.Values.volumes (dict "name" "registry-ca" "configMap" (dict "name" .))) }}
+{{- $mount := dict "name" "registry-ca" "mountPath" "/etc/pcr-store/registry-ca" "readOnly" true }}
+{{- $_ := set $root.Values "volumeMounts" (append $.Values.volumeMounts $mount) }}
+{{- end }}
+
+{{- include "handover.crds" . }}
+{{ include "handover.controller" $root }}

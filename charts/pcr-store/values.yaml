@@ -1,0 +1,134 @@
+# The image of a managed Trustee, v0.20.0 or later with the built-in attestation service. Sets RELATED_IMAGE_TRUSTEE.
+trusteeImage: ""
+# How often to check that each Trustee still holds the values.
+checkInterval: 3s
+# Registries to reach over plain HTTP, as HOST:PORT.
+insecureRegistries: []
+
+registryCa:
+  # A ConfigMap in the release's namespace with further certificate authorities for registries.
+  configMap: ""
+  # Its key.
+  key: ca.crt
+
+managedTrustees:
+  # Grant the rights to deploy a Trustee. Without them, only external ones work.
+  enabled: true
+
+crds:
+  # Install and upgrade the CRDs.
+  enabled: true
+  # Keep them, and so all approved images, when the release is uninstalled.
+  keep: true
+
+# The namespaces to serve, with a Role in each. Empty means all, with a ClusterRole.
+namespaces: []
+# How many replicas to run. One works and the others stand by.
+replicaCount: 1
+
+leaderElection:
+  # Work only while holding a Lease. Needed for more than one replica.
+  enabled: true
+
+image:
+  # Where you pushed the image.
+  repository: localhost/handover/pcr-store
+  # Empty means the chart's appVersion.
+  tag: ""
+  # A digest, such as `sha256:...`, takes the place of the tag.
+  digest: ""
+  # When the kubelet pulls the image.
+  pullPolicy: IfNotPresent
+# Secrets for pulling the image, as `{name: ...}`.
+imagePullSecrets: []
+# Replaces the name that is made from the release's.
+fullnameOverride: ""
+
+log:
+  # `text` or `json`.
+  format: text
+  # `error`, `warn`, `info`, `debug` or `trace`.
+  level: info
+
+serviceAccount:
+  # Create the service account.
+  create: true
+  # Empty means the release's full name.
+  name: ""
+  # Its annotations.
+  annotations: {}
+
+rbac:
+  # Create the roles and their bindings.
+  create: true
+
+# The container's requests and limits.
+resources:
+  requests: {cpu: 10m, memory: 96Mi}
+# The pod's security context. It fixes no user id, so that OpenShift can choose one.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+# The container's security context.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+# The labels of the nodes to run on.
+nodeSelector: {}
+# The pods' tolerations.
+tolerations: []
+# The pods' affinity.
+affinity: {}
+# Empty means: across nodes, where possible.
+topologySpreadConstraints: []
+# The pods' priority class.
+priorityClassName: ""
+# Further pod labels.
+podLabels: {}
+# Further pod annotations.
+podAnnotations: {}
+# Further arguments of `run`.
+extraArgs: []
+# Further environment variables, as in a container.
+extraEnv: []
+# Further volumes.
+volumes: []
+# Their mounts.
+volumeMounts: []
+
+proxy:
+  # Sets HTTPS_PROXY.
+  https: ""
+  # Sets HTTP_PROXY.
+  http: ""
+  # Sets NO_PROXY.
+  noProxy: ""
+
+podDisruptionBudget:
+  # Create a PodDisruptionBudget.
+  enabled: false
+  # How many replicas a drain may take at once.
+  maxUnavailable: 1
+
+serviceMonitor:
+  # Create a ServiceMonitor for the Prometheus operator.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with our alerts.
+  enabled: false
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+networkPolicy:
+  # Create a NetworkPolicy.
+  enabled: false
+  # The peers that may reach the admin port. Empty means all.
+  metricsFrom: []
+  # Egress rules. The default allows all; the controller needs the apiserver, the registries and Trustee.
+  egress: [{}]

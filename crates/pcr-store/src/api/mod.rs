@@ -1,0 +1,54 @@
+//! The kinds of `attestation.handover.dev/v1alpha1`. Where the upstream operator has a name, we use it.
+
+// The structs that the derive makes cannot be given comments.
+#![allow(missing_docs)]
+
+mod image;
+mod key;
+mod platform;
+mod trustee;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Serialize};
+
+pub use self::{image::*, key::*, platform::*, trustee::*};
+
+/// Keeps an image or a key until Trustee no longer holds its values.
+pub const FINALIZER: &str = "attestation.handover.dev/published";
+/// On an ApprovedImage, keeps its imported values. On an AttestationKey, the digest of upstream's key at the import.
+pub const IMPORTED: &str = "attestation.handover.dev/imported";
+/// The label that `import` puts on the Secrets of upstream's approved keys.
+pub const KEY_LABEL: &str = "attestation.handover.dev/attestation-key";
+/// The label on the objects of a managed Trustee.
+pub const TRUSTEE_LABEL: &str = "attestation.handover.dev/trustee";
+
+/// On an ApprovedImage: its values are stored in its status.
+pub const COMMITTED: &str = "Committed";
+/// On a managed Trustee: its pods run what is asked for.
+pub const DEPLOYED: &str = "Deployed";
+/// On a Trustee: it has our policy.
+pub const POLICY_INSTALLED: &str = "PolicyInstalled";
+/// On a Trustee: the reference values are well within its limit on a request.
+pub const WITHIN_LIMIT: &str = "WithinLimit";
+
+/// Another object in the same namespace.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Ref {
+    /// Its name.
+    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub name: String,
+}
+
+/// All our CRDs.
+pub fn crds() -> [CustomResourceDefinition; 4] {
+    [ApprovedImage::crd(), AttestationKey::crd(), BootPlatform::crd(), Trustee::crd()]
+}
+
+fn conditions_schema(generator: &mut SchemaGenerator) -> Schema {
+    let mut schema = generator.subschema_for::<Vec<handover_common::conditions::Condition>>();
+    schema.insert("x-kubernetes-list-type".to_owned(), "map".into());
+    schema.insert("x-kubernetes-list-map-keys".to_owned(), ["type"].into());
+    schema
+}

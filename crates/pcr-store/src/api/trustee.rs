@@ -1,0 +1,145 @@
+//! Trustee.
+
+use handover_common::conditions::Condition;
+use k8s_openapi::api::core::v1::ResourceRequirements;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Ref;
+
+/// Trustee's default limit on the body of a request.
+pub const DEFAULT_REQUEST_LIMIT: u32 = 2 << 20;
+
+/// The verifier that this namespace's images and keys are published to.
+#[derive(Debug, Clone, Default, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
+#[kube(group = "attestation.handover.dev", version = "v1alpha1", kind = "Trustee", namespaced)]
+#[kube(status = "TrusteeStatus", category = "handover")]
+#[kube(doc = "The verifier that this namespace's images and keys are published to.")]
+#[kube(
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name":"Policy","type":"string","jsonPath":".status.conditions[?(@.type==\"PolicyInstalled\")].reason"}"#
+)]
+#[kube(printcolumn = r#"{"name":"Combinations","type":"integer","jsonPath":".status.combinations"}"#)]
+#[kube(printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#)]
+#[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
+#[x_kube(validation = Rule::new("has(self.external) != has(self.managed)").message("set exactly one of external and managed"))]
+#[x_kube(validation = Rule::new("has(self.managed) == has(oldSelf.managed)").message("a Trustee cannot change between external and managed"))]
+#[serde(rename_all = "camelCase")]
+pub struct TrusteeSpec {
+    /// A Trustee that someone else runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub external: Option<External>,
+    /// A Trustee that pcr-store deploys, from RELATED_IMAGE_TRUSTEE, and keeps converged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<Managed>,
+    /// Leave the resource policy alone, where pcr-store would install one that wants an affirming verdict.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_resource_policy: bool,
+    /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_upstream_keys: bool,
+    /// The largest request that Trustee takes. The default is 2 MiB, as is Trustee's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 4096, max = 33_554_432))]
+    pub request_limit_bytes: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct External {
+    /// The address of its Key Broker Service, without /kbs/v0.
+    #[schemars(regex(pattern = r"^https?://[^@?# ]+$"))]
+    pub url: String,
+    /// A Secret whose private.key is an administrator's Ed25519 key, in PEM.
+    pub admin_key_secret_ref: Ref,
+    /// The certificate authorities to trust for it, in PEM, in place of the system's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<String>,
+    /// Overwrite reference values that someone else wrote, and install our policies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub take_over: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Managed {
+    /// Where pcr-store reaches it, if not through its Service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(regex(pattern = r"^https?://[^@?# ]+$"))]
+    pub url: Option<String>,
+    /// A TLS Secret to serve HTTPS with. Its ca.crt, if it has one, is what pcr-store trusts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls_secret_ref: Option<Ref>,
+    /// A PersistentVolumeClaim of yours for the resources stored in it. Otherwise pcr-store makes one, and never deletes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim_ref: Option<Ref>,
+    /// The storage class of the claim that pcr-store makes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage_class_name: Option<String>,
+    /// How the image configures administrators: Personas in Trustee v0.20, Roles later. By default its tag decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admin_schema: Option<AdminSchema>,
+    /// The user and group to run as. The default is 65532; set 0 to leave the choice to OpenShift.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_as_user: Option<u32>,
+    /// Secrets for pulling its image.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub image_pull_secrets: Vec<Ref>,
+    /// Its container's requests and limits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<ResourceRequirements>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
+pub enum AdminSchema {
+    Personas,
+    Roles,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TrusteeStatus {
+    /// The generation that this status is about.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready: all that is approved was read back. Also PolicyInstalled, WithinLimit and, if managed, Deployed.
+    #[serde(default)]
+    #[schemars(schema_with = "super::conditions_schema")]
+    pub conditions: Vec<Condition>,
+    /// Whether values have ever been read back from it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub published: bool,
+    /// How many combinations of PCR values are approved.
+    #[serde(default)]
+    pub combinations: u32,
+    /// How many attestation keys are trusted.
+    #[serde(default)]
+    pub keys: u32,
+    /// The image that a managed Trustee last rolled out completely.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// That image's tag or digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The version of pcr-store that saw that rollout through.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operator_version: Option<String>,
+}
+
+impl Trustee {
+    /// The largest request that it takes.
+    pub fn request_limit(&self) -> usize {
+        self.spec.request_limit_bytes.unwrap_or(DEFAULT_REQUEST_LIMIT) as usize
+    }
+
+    /// Whether we may overwrite what we did not write.
+    pub fn is_ours_alone(&self) -> bool {
+        self.spec.external.as_ref().is_none_or(|external| external.take_over)
+    }
+}

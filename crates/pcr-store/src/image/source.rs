@@ -1,0 +1,244 @@
+//! Turns a source into a tree: manifests are checked against their digests, and layers are streamed side by side.
+
+use std::{
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use fs_err as fs;
+use futures::{StreamExt, TryStreamExt};
+use handover_common::{output::causes, process::backoff};
+use indicatif::ProgressBar;
+use sha2::{Digest as _, Sha256};
+use tokio::{runtime::Handle, sync::Semaphore};
+
+use super::{
+    Error,
+    cache::LayerCache,
+    layer::{self, Layer},
+    manifest::{self, Content},
+    registry::Repository,
+    tree::Tree,
+};
+use crate::boot::{Refusal, event::Digest, refuse};
+
+/// How many layers are read at once, by all images together.
+const PARALLEL_LAYERS: usize = 4;
+/// How deep indexes may nest.
+const MAX_DEPTH: usize = 4;
+const LAYER_ATTEMPTS: u32 = 3;
+
+/// Where an image is.
+pub enum Source {
+    /// In a registry.
+    Registry(Box<Repository>),
+    /// In an OCI layout, under a tag if it holds several.
+    Oci(PathBuf, Option<String>),
+    /// Unpacked.
+    Directory(PathBuf),
+}
+
+/// Reads images, and remembers their layers.
+pub struct Loader {
+    cache: LayerCache,
+    turns: Semaphore,
+    /// Counts the bytes of layers that are read.
+    pub on_bytes: Arc<dyn Fn(u64) + Send + Sync>,
+}
+
+impl Loader {
+    /// A loader that keeps summaries in `cache`.
+    pub fn new(cache: LayerCache) -> Self {
+        Self { cache, turns: Semaphore::new(PARALLEL_LAYERS), on_bytes: Arc::new(|_| {}) }
+    }
+
+    /// The file system of an image. The bar advances by the compressed size of its layers.
+    pub async fn load(&self, source: &Source, progress: &ProgressBar) -> Result<Tree, Error> {
+        let (mut document, mut tag) = match source {
+            Source::Directory(root) if root.is_dir() => return Ok(Tree::Directory(root.clone())),
+            Source::Directory(root) => refuse!("{} is not a directory", root.display()),
+            Source::Oci(root, tag) => (read_file(&root.join("index.json"))?, tag.as_deref()),
+            Source::Registry(repository) => match repository.reference().digest() {
+                Some(digest) => (source.document(manifest::parse_digest(digest)?).await?, None),
+                None => (read_body(repository, repository.reference().tag().unwrap_or("latest")).await?, None),
+            },
+        };
+        for _ in 0..MAX_DEPTH {
+            match manifest::read(&document, tag.take())? {
+                Content::Manifest(digest) => document = source.document(digest).await?,
+                Content::Layers(layers) => return self.layers(source, layers, progress).await,
+            }
+        }
+        refuse!("indexes are nested over {MAX_DEPTH} deep")
+    }
+
+    async fn layers(&self, source: &Source, layers: Vec<(Digest, u64)>, progress: &ProgressBar) -> Result<Tree, Error> {
+        progress.set_length(layers.iter().fold(0, |total, (_, size)| total.saturating_add(*size)));
+        let mut order: Vec<_> = layers.into_iter().enumerate().collect();
+        // The largest first, so that none is left running alone at the end.
+        order.sort_by_key(|(_, (_, size))| std::cmp::Reverse(*size));
+        let weight = &AtomicUsize::new(0);
+        let one = |(index, (digest, size))| async move {
+            let mut cached = true;
+            let scan = async {
+                cached = false;
+                self.scan(source, digest, size, progress).await
+            };
+            let layer = self.cache.get(digest, scan).await?;
+            progress.inc(if cached { size } else { 0 });
+            if weight.fetch_add(layer.weight(), Ordering::Relaxed) + layer.weight() > layer::MAX_WEIGHT {
+                refuse!("the image has too many files: listing them takes over {} bytes", layer::MAX_WEIGHT);
+            }
+            Ok::<(usize, Arc<Layer>), Error>((index, layer))
+        };
+        let mut done: Vec<_> =
+            futures::stream::iter(order).map(one).buffer_unordered(PARALLEL_LAYERS).try_collect().await?;
+        done.sort_by_key(|(index, _)| *index);
+        Ok(Tree::Layers(done.into_iter().map(|(_, layer)| layer).collect()))
+    }
+
+    async fn scan(&self, source: &Source, digest: Digest, size: u64, progress: &ProgressBar) -> Result<Layer, Error> {
+        if size > layer::MAX_EXPANDED {
+            refuse!("layer sha256:{digest} has {size} bytes, over the limit of {}", layer::MAX_EXPANDED);
+        }
+        let mut failures = 0;
+        loop {
+            let turn = self.turns.acquire().await;
+            // The scan cannot be cancelled from outside, so it stops by itself once nobody waits for it.
+            let (progress, on_bytes, waiting) = (progress.clone(), self.on_bytes.clone(), Arc::new(()));
+            let waiter = Arc::downgrade(&waiting);
+            let report = move |count| {
+                progress.inc(count);
+                on_bytes(count);
+                waiter.strong_count() > 0
+            };
+            let attempt = async {
+                let blob = source.blob(digest).await?;
+                let scanned = tokio::task::spawn_blocking(move || scan_verified(blob, digest, size, report)).await;
+                scanned.map_err(|error| Error::Passing(error.to_string()))?
+            };
+            match attempt.await {
+                Err(Error::Passing(_)) if failures + 1 < LAYER_ATTEMPTS && matches!(source, Source::Registry(_)) => {}
+                result => return result,
+            }
+            drop(turn);
+            tokio::time::sleep(backoff(failures, std::time::Duration::from_secs(2))).await;
+            failures += 1;
+        }
+    }
+}
+
+impl Source {
+    async fn document(&self, digest: Digest) -> Result<Vec<u8>, Error> {
+        let bytes = match self {
+            Self::Registry(repository) => read_body(repository, &format!("sha256:{digest}")).await?,
+            Self::Oci(root, _) | Self::Directory(root) => read_file(&blob_path(root, digest))?,
+        };
+        if Digest::of(&bytes) != digest {
+            return Err(Error::Passing(format!("the manifest does not match its digest sha256:{digest}")));
+        }
+        Ok(bytes)
+    }
+
+    async fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, Error> {
+        Ok(match self {
+            Self::Registry(repository) => {
+                let response = repository.blob(digest).await?;
+                Box::new(Download { response, runtime: Handle::current(), chunk: io::Cursor::default() })
+            }
+            Self::Oci(root, _) | Self::Directory(root) => Box::new(open(&blob_path(root, digest))?),
+        })
+    }
+}
+
+fn blob_path(root: &Path, digest: Digest) -> PathBuf {
+    root.join(format!("blobs/sha256/{digest}"))
+}
+
+fn open(path: &Path) -> Result<fs::File, Error> {
+    fs::File::open(path).map_err(|error| Error::Unavailable(error.to_string()))
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    let read = open(path)?.take(manifest::MAX_BYTES + 1).read_to_end(&mut bytes);
+    read.map_err(|error| Error::Unavailable(error.to_string()))?;
+    check_size(&bytes)?;
+    Ok(bytes)
+}
+
+async fn read_body(repository: &Repository, name: &str) -> Result<Vec<u8>, Error> {
+    let (mut response, mut bytes) = (repository.manifest(name).await?, Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(|error| Error::Passing(causes(&error.without_url())))? {
+        bytes.extend(chunk);
+        check_size(&bytes)?;
+    }
+    Ok(bytes)
+}
+
+fn check_size(document: &[u8]) -> Result<(), Refusal> {
+    if document.len() as u64 > manifest::MAX_BYTES {
+        refuse!("a manifest has over {} bytes", manifest::MAX_BYTES);
+    }
+    Ok(())
+}
+
+/// Scans a layer, and hands out the result, good or bad, only if the bytes were those that `digest` names.
+fn scan_verified(blob: impl Read, digest: Digest, size: u64, report: impl Fn(u64) -> bool) -> Result<Layer, Error> {
+    let mut hashed = Hashed { inner: blob.take(size + 1), hasher: Sha256::new(), count: 0, failure: None, report };
+    let scanned = Layer::scan(&mut hashed);
+    if hashed.failure.is_none() {
+        // A failure of this is recorded like any other.
+        let _ = io::copy(&mut hashed, &mut io::sink());
+    }
+    if let Some(why) = hashed.failure {
+        return Err(Error::Passing(format!("cannot read layer sha256:{digest}: {why}")));
+    }
+    if hashed.count != size || Digest::from(hashed.hasher) != digest {
+        return Err(Error::Passing(format!("layer sha256:{digest} does not match its digest and size")));
+    }
+    scanned.map_err(|Refusal(why)| Refusal(format!("layer sha256:{digest} cannot be read: {why}")).into())
+}
+
+struct Hashed<R, F> {
+    inner: R,
+    hasher: Sha256,
+    count: u64,
+    /// Set when the transport fails, which says nothing about the layer.
+    failure: Option<String>,
+    report: F,
+}
+
+impl<R: Read, F: Fn(u64) -> bool> Read for Hashed<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted =
+            |count: usize| (self.report)(count as u64).then_some(count).ok_or_else(|| io::Error::other("stopped"));
+        let count = self.inner.read(buffer).and_then(wanted).inspect_err(|error| self.failure = Some(causes(error)))?;
+        self.hasher.update(&buffer[..count]);
+        self.count += count as u64;
+        Ok(count)
+    }
+}
+
+/// A response body, read from a blocking thread.
+struct Download {
+    response: reqwest::Response,
+    runtime: Handle,
+    chunk: io::Cursor<bytes::Bytes>,
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            match self.runtime.block_on(self.response.chunk()).map_err(|error| io::Error::other(error.without_url()))? {
+                Some(chunk) => self.chunk = io::Cursor::new(chunk),
+                None => return Ok(0),
+            }
+        }
+        self.chunk.read(buffer)
+    }
+}

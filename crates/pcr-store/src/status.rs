@@ -1,0 +1,91 @@
+//! Reasons, and how a status is written.
+
+use std::fmt::Debug;
+
+use handover_common::conditions::Conditions;
+use kube::{Api, Resource, ResourceExt, api::PostParams, core::object::HasStatus};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Why a condition is as it is. The same word serves Events and metrics.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reason {
+    // An image's values.
+    Computing,
+    ImageCommitted,
+    ComputationFailed,
+    PlatformNotFound,
+    InvalidPlatform,
+    // Whether Trustee holds something.
+    Publishing,
+    Published,
+    PublishedWithoutPlatform,
+    NoTrustee,
+    TrusteeUnreachable,
+    Unauthorized,
+    InvalidSecret,
+    Rejected,
+    WriteDropped,
+    NotOurs,
+    ListFailed,
+    TooLarge,
+    NearLimit,
+    Fits,
+    // Keys.
+    InvalidKey,
+    Superseded,
+    // The Trustee itself.
+    NonUnique,
+    Installed,
+    RolledOut,
+    RollingOut,
+    UnusableImage,
+    DeploymentFailed,
+}
+
+impl Reason {
+    /// The reason as a word.
+    pub fn word(self) -> String {
+        format!("{self:?}")
+    }
+
+    /// This reason with its message.
+    pub fn because(self, message: impl Into<String>) -> Verdict {
+        Verdict { reason: self, message: message.into() }
+    }
+}
+
+/// A reason and a message for people.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Verdict {
+    /// The reason.
+    pub reason: Reason,
+    /// The message.
+    pub message: String,
+}
+
+/// A condition that holds, or why it does not.
+pub type Outcome = Result<Verdict, Verdict>;
+
+/// Sets a condition from an outcome.
+pub fn set(conditions: &mut Conditions, type_: &str, outcome: &Outcome) {
+    let (Ok(verdict) | Err(verdict)) = outcome;
+    conditions.set(type_, outcome.is_ok(), &verdict.reason.word(), &verdict.message);
+}
+
+/// Stores `status` if it differs, provided that the object is still as it was `seen`. Returns whether it wrote.
+pub async fn write<K>(api: &Api<K>, seen: &K, status: K::Status) -> kube::Result<bool>
+where
+    K: Resource + HasStatus<Status: PartialEq> + Clone + Debug + Serialize + DeserializeOwned,
+{
+    if seen.status() == Some(&status) {
+        return Ok(false);
+    }
+    let mut object = seen.clone();
+    *object.status_mut() = Some(status);
+    let params = PostParams { field_manager: Some(crate::NAME.to_owned()), ..PostParams::default() };
+    match api.replace_status(&seen.name_any(), &params, &object).await {
+        Err(kube::Error::Api(refusal)) if refusal.is_not_found() => Ok(false),
+        result => result.map(|_| true),
+    }
+}

@@ -1,0 +1,313 @@
+//! The reconciler of a namespace: its Trustee, and whether that holds the namespace's images and keys.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use handover_common::{
+    conditions::{self, Condition, READY},
+    finalizer::Edit,
+    lock,
+    output::causes,
+    process::{EventType, Next, Shell},
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api, Resource, ResourceExt,
+    api::ListParams,
+    core::{NamespaceResourceScope, object::HasStatus},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::Notify;
+
+use super::{
+    client::{Endpoint, Kbs},
+    delivery::{self, Delivered, Held, Writer},
+    managed,
+    report::{self, Evidence, Step},
+    wanted::{self, Approved},
+};
+use crate::{
+    api::{ApprovedImage, AttestationKey, FINALIZER, Trustee},
+    controller::{Error, Settings},
+    metrics::Metrics,
+    status::{self, Reason, Verdict},
+    upstream::{self, UpstreamKey},
+};
+
+/// Even if nothing seems to have changed, everything is done again after this long.
+const RESYNC: Duration = Duration::from_secs(60);
+
+pub struct Publisher {
+    shell: Shell,
+    metrics: Arc<Metrics>,
+    settings: Settings,
+    changed: Mutex<BTreeSet<Arc<str>>>,
+    memories: Mutex<BTreeMap<Arc<str>, Memory>>,
+    upstream_found: Notify,
+}
+
+/// How the last full pass left a Trustee. It only saves work: a check that finds the same needs no lists.
+struct Memory {
+    trustee: Trustee,
+    kbs: Option<Arc<Kbs>>,
+    delivered: Delivered,
+    upstream_missing: bool,
+    good_until: Instant,
+}
+
+impl Publisher {
+    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: Settings) -> Self {
+        Self {
+            shell,
+            metrics,
+            settings,
+            changed: Mutex::default(),
+            memories: Mutex::default(),
+            upstream_found: Notify::new(),
+        }
+    }
+
+    /// Says that an object of the namespace has changed.
+    pub fn note_change(&self, namespace: &Arc<str>) {
+        lock(&self.changed).insert(namespace.clone());
+    }
+
+    /// Completes once upstream's AttestationKey kind was found to exist.
+    pub async fn upstream_found(&self) {
+        self.upstream_found.notified().await;
+    }
+
+    pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
+        let changed = lock(&self.changed).remove(&namespace);
+        let mut memory = lock(&self.memories).remove(&namespace);
+        let undisturbed = match &memory {
+            Some(memory) if !changed => self.is_as_left(&namespace, memory).await,
+            _ => false,
+        };
+        let result = if undisturbed { Ok(()) } else { self.full_pass(&namespace, &mut memory).await };
+        let next = match memory {
+            Some(memory) => {
+                lock(&self.memories).insert(namespace.clone(), memory);
+                Next::After(self.settings.check_interval)
+            }
+            None => Next::OnChange,
+        };
+        if result.is_err() {
+            self.note_change(&namespace);
+        }
+        result.map(|()| next)
+    }
+
+    async fn is_as_left(&self, namespace: &str, memory: &Memory) -> bool {
+        if Instant::now() >= memory.good_until {
+            return false;
+        }
+        let upstream_appeared = memory.upstream_missing
+            && !matches!(upstream::list(self.shell.client(), namespace, "AttestationKey").await, Ok(None));
+        let held: Result<Held, Verdict> = match self.connect(&memory.trustee, memory.kbs.clone()).await {
+            Ok(kbs) if memory.kbs.as_ref().is_some_and(|old| Arc::ptr_eq(old, &kbs)) => delivery::inspect(&kbs).await,
+            Ok(_) => return false,
+            Err(why) => Err(why),
+        };
+        !upstream_appeared && held == memory.delivered.held
+    }
+
+    async fn full_pass(&self, namespace: &str, memory: &mut Option<Memory>) -> Result<(), Error> {
+        let (images, mut keys) =
+            (self.list::<ApprovedImage>(namespace).await?, self.list::<AttestationKey>(namespace).await?);
+        let trustees = self.list::<Trustee>(namespace).await?;
+        for key in keys.iter_mut().filter(|key| key.metadata.deletion_timestamp.is_none()) {
+            if let Some(held) =
+                Edit::default().with(FINALIZER).apply(&self.api(namespace), &key.metadata, crate::NAME).await?
+            {
+                *key = held;
+            }
+        }
+        let mut approved = Approved { images, keys, upstream_keys: Ok(Vec::new()) };
+        let Some(trustee) = report::active(&trustees) else {
+            *memory = None;
+            self.metrics.clear(namespace);
+            return self.report_objects(namespace, &approved, None).await;
+        };
+
+        let mut upstream_missing = false;
+        if !trustee.spec.ignore_upstream_keys {
+            match upstream::list(self.shell.client(), namespace, "AttestationKey").await {
+                Ok(None) => upstream_missing = true,
+                Ok(Some(keys)) => {
+                    self.upstream_found.notify_one();
+                    approved.upstream_keys = Ok(keys.iter().map(UpstreamKey::from).collect());
+                }
+                Err(error) => {
+                    let message = format!("no key is removed while upstream's cannot be listed: {}", causes(&error));
+                    approved.upstream_keys = Err(Reason::ListFailed.because(message));
+                }
+            }
+        }
+        let wanted = wanted::wanted(&approved, trustee.request_limit());
+
+        let image = self.settings.trustee_image.as_deref();
+        let rollout = match &trustee.spec.managed {
+            Some(_) if self.settings.external_only => {
+                Some(Err(Reason::NotOurs.because("pcr-store runs with --external-only")))
+            }
+            Some(spec) => Some(managed::converge(self.shell.client(), trustee, spec, image).await),
+            None => None,
+        };
+        let before = memory.take().filter(|memory| memory.trustee.uid() == trustee.uid());
+        let kbs = match &rollout {
+            Some(Err(why)) if why.reason == Reason::NotOurs => Err(why.clone()),
+            _ => self.connect(trustee, before.as_ref().and_then(|memory| memory.kbs.clone())).await,
+        };
+        let writer = Writer {
+            owner: trustee.metadata.uid.as_deref().unwrap_or_default(),
+            take_over: trustee.is_ours_alone(),
+            keep_resource_policy: trustee.spec.keep_resource_policy,
+            policy_is_fresh: before.as_ref().is_some_and(|memory| memory.delivered.policy.is_ok()),
+        };
+        let delivered = match &kbs {
+            Ok(kbs) => delivery::deliver(kbs, &wanted, &writer).await,
+            Err(why) => Delivered::nothing(why.clone()),
+        };
+        self.count_writes(namespace, trustee, &delivered).await;
+
+        let evidence = Evidence { trustee, wanted: &wanted, delivered: &delivered };
+        let status = report::trustee(&evidence, rollout.as_ref(), Timestamp::now());
+        let ready = conditions::find(&status.conditions, READY);
+        // A failed call may pass without any change that a watch or a check would show.
+        let failed = |reasons: &[Reason]| ready.is_some_and(|ready| reasons.iter().any(|r| r.word() == ready.reason));
+        let unfinished = failed(&[Reason::ListFailed, Reason::DeploymentFailed])
+            || (delivered.held.is_ok() && failed(&[Reason::TrusteeUnreachable, Reason::Rejected]));
+        *memory = Some(Memory {
+            trustee: trustee.clone(),
+            kbs: kbs.ok(),
+            delivered: delivered.clone(),
+            upstream_missing,
+            good_until: Instant::now() + if unfinished { Duration::ZERO } else { RESYNC },
+        });
+
+        self.metrics.clear(namespace);
+        for (gauges, value) in [
+            (&self.metrics.combinations, wanted.combinations),
+            (&self.metrics.request_bytes, wanted.needed_bytes),
+            (&self.metrics.request_limit, trustee.request_limit()),
+            (&self.metrics.in_step, conditions::is_true(&status.conditions, READY).into()),
+        ] {
+            gauges.with_label_values(&[namespace]).set(value.try_into().unwrap_or(i64::MAX));
+        }
+        let objects = self.report_objects(namespace, &approved, Some(&evidence)).await;
+        self.apply(trustee, Step::Report(status), |status| &status.conditions).await?;
+        for other in trustees.iter().filter(|other| other.uid() != trustee.uid()) {
+            let status = report::bystander(other, trustee, Timestamp::now());
+            self.apply(other, Step::Report(status), |status| &status.conditions).await?;
+        }
+        objects
+    }
+
+    /// Reads the credentials anew, and keeps the `old` connection if they are the same.
+    async fn connect(&self, trustee: &Trustee, old: Option<Arc<Kbs>>) -> Result<Arc<Kbs>, Verdict> {
+        let secrets = self.api::<Secret>(&trustee.namespace().unwrap_or_default());
+        let read = async |name: &str, key: &str| match secrets.get(name).await {
+            Ok(secret) => Ok(secret.data.and_then(|mut data| data.remove(key)).map(|bytes| bytes.0)),
+            Err(error) => Err(Reason::InvalidSecret.because(format!("cannot read Secret {name}: {}", causes(&error)))),
+        };
+        let tls = trustee.spec.managed.as_ref().and_then(|managed| managed.tls_secret_ref.as_ref());
+        let (url, secret, ca) = match (&trustee.spec.external, tls) {
+            (Some(external), _) => {
+                let ca = external.ca_bundle.clone().map(String::into_bytes);
+                (external.url.clone(), external.admin_key_secret_ref.name.clone(), ca)
+            }
+            (None, Some(tls)) => (managed::url(trustee), managed::name(trustee), read(&tls.name, "ca.crt").await?),
+            (None, None) => (managed::url(trustee), managed::name(trustee), None),
+        };
+        let missing = || Reason::InvalidSecret.because(format!("Secret {secret} has no key private.key"));
+        let endpoint = Endpoint { url, admin_key: read(&secret, "private.key").await?.ok_or_else(missing)?, ca };
+        old.filter(|old| *old.endpoint() == endpoint).map_or_else(|| Kbs::new(endpoint).map(Arc::new), Ok)
+    }
+
+    async fn count_writes(&self, namespace: &str, trustee: &Trustee, delivered: &Delivered) {
+        self.metrics.writes.with_label_values(&[namespace]).inc_by(delivered.writes as u64);
+        let had_values = trustee.status.as_ref().is_some_and(|status| status.published);
+        if had_values && delivered.was_empty && delivered.pcrs.is_ok() {
+            self.metrics.repairs.with_label_values(&[namespace]).inc();
+            let note = "Trustee had lost its reference values, and holds them again";
+            self.shell.event(trustee.object_ref(&()), EventType::Normal, "Repaired", note).await;
+        }
+    }
+
+    /// Acts on every image and key. One that fails does not hold up the others.
+    async fn report_objects(
+        &self,
+        namespace: &str,
+        approved: &Approved,
+        evidence: Option<&Evidence<'_>>,
+    ) -> Result<(), Error> {
+        let mut results = Vec::new();
+        for image in &approved.images {
+            let step = report::image(image, evidence, Timestamp::now());
+            results.push(("ApprovedImage", self.apply(image, step, |status| &status.conditions).await));
+        }
+        for key in &approved.keys {
+            let step = report::key(key, approved, evidence, Timestamp::now());
+            results.push(("AttestationKey", self.apply(key, step, |status| &status.conditions).await));
+        }
+        for (kind, result) in &results {
+            if let Ok(Some(state)) = result {
+                self.metrics.objects.with_label_values(&[namespace, kind, state]).inc();
+            }
+        }
+        results.into_iter().try_for_each(|(_, result)| result.map(drop))
+    }
+
+    /// Carries out a step, and returns the object's state for the metrics unless it was released.
+    async fn apply<K>(
+        &self,
+        object: &K,
+        step: Step<K::Status>,
+        conditions_of: impl Fn(&K::Status) -> &Vec<Condition>,
+    ) -> Result<Option<&'static str>, Error>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + HasStatus<Status: PartialEq>,
+        K: Clone + Debug + Serialize + DeserializeOwned,
+    {
+        let api = self.api::<K>(&object.namespace().unwrap_or_default());
+        let ready = |status: &K::Status| conditions::find(conditions_of(status), READY).cloned();
+        let status = match step {
+            Step::Leave => return Ok(Some("uncommitted")),
+            Step::Report(status) => status,
+            Step::Release => {
+                Edit::default().without(FINALIZER).apply(&api, object.meta(), crate::NAME).await?;
+                return Ok(None);
+            }
+        };
+        let (before, Some(now)) = (object.status().and_then(ready), ready(&status)) else { return Ok(None) };
+        let is_ready = now.status == "True";
+        if status::write(&api, object, status).await? && before.is_none_or(|before| before.reason != now.reason) {
+            let type_ = if is_ready || now.reason == Reason::RollingOut.word() {
+                EventType::Normal
+            } else {
+                EventType::Warning
+            };
+            self.shell.event(object.object_ref(&()), type_, &now.reason, &now.message).await;
+        }
+        let waiting = if object.meta().deletion_timestamp.is_some() { "withdrawing" } else { "unpublished" };
+        Ok(Some(if is_ready { "ready" } else { waiting }))
+    }
+
+    /// One consistent read from storage. If it fails, nothing is published.
+    async fn list<K>(&self, namespace: &str) -> Result<Vec<K>, Error>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned,
+    {
+        Ok(self.api(namespace).list(&ListParams::default()).await?.items)
+    }
+
+    fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
+        Api::namespaced(self.shell.client(), namespace)
+    }
+}

@@ -1,0 +1,109 @@
+//! The mixed states of an upgrade.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pcr_store::{
+    boot::{
+        event::{Digest, Event, PCRS, Pcr},
+        machine::{Machine, Phase},
+    },
+    combine::{Tuple, combine},
+    prediction::Prediction,
+};
+use pcr_store_scenarios::fixtures::{
+    image::Distribution,
+    pe::Pe,
+    shared,
+    signer::{Signer, sign},
+};
+use serde::Deserialize;
+
+use crate::{predict, shim_grub, uki};
+
+fn tuples(predictions: &[&Prediction]) -> BTreeSet<Tuple> {
+    combine(predictions.iter().copied()).into_keys().collect()
+}
+
+/// Checks that the combinations of two images are exactly the four boots of either loader with either payload.
+fn assert_mixes_are_real_boots(boot: impl Fn(usize, usize) -> Prediction) {
+    let real: BTreeSet<Tuple> =
+        [(0, 0), (0, 1), (1, 0), (1, 1)].iter().flat_map(|(l, p)| tuples(&[&boot(*l, *p)])).collect();
+    assert_eq!(real.len(), 4);
+    assert_eq!(tuples(&[&boot(0, 0), &boot(1, 1)]), real);
+}
+
+#[test]
+fn they_equal_those_of_compute_pcrs() {
+    #[derive(Deserialize)]
+    struct Case {
+        case: String,
+        images: Vec<Vec<Event>>,
+        tuples: BTreeSet<BTreeMap<String, Digest>>,
+        values: BTreeMap<String, BTreeSet<Digest>>,
+    }
+    let Some(folder) = shared("compute-pcrs") else { return };
+    let cases: Vec<Case> = serde_json::from_slice(&std::fs::read(folder.join("combinations.json")).unwrap()).unwrap();
+    assert!(!cases.is_empty());
+    for case in cases {
+        let stored = |events: &Vec<Event>| {
+            let pcrs = PCRS.map(|id| Pcr::from_events(id, events)).into_iter().filter(|pcr| !pcr.events.is_empty());
+            Prediction { pcrs: pcrs.collect(), imported: true, ..Prediction::default() }
+        };
+        let states = combine(&case.images.iter().map(stored).collect::<Vec<_>>());
+        let named = |tuple: &Tuple| PCRS.iter().filter_map(|id| Some((id.to_string(), tuple.get(*id)?))).collect();
+        assert_eq!(states.keys().map(named).collect::<BTreeSet<_>>(), case.tuples, "{}", case.case);
+        for (name, values) in case.values {
+            let id = name.trim_start_matches("tpm_pcr").parse().unwrap();
+            assert_eq!(states.keys().filter_map(|tuple| tuple.get(id)).collect::<BTreeSet<_>>(), values);
+        }
+    }
+}
+
+#[test]
+fn a_mix_takes_the_count_from_grub_the_signer_from_the_kernel_and_pcr_14_from_shim() {
+    let os = Distribution::new().unwrap();
+    let signers = [Signer::new("old").unwrap(), Signer::new("new").unwrap()];
+    let lists = [[signers[0].list(), signers[1].list()].concat(), [signers[1].list(), signers[0].list()].concat()];
+    for (on, releases) in [(true, ["2.06", "2.12"]), (false, ["2.12", "2.14"])] {
+        assert_mixes_are_real_boots(|loader, payload| {
+            let binaries = shim_grub(
+                &sign(&Pe::shim("16.1", &lists[loader], &[]), &[&os.firmware]).unwrap(),
+                &sign(&Pe::grub("debian", releases[loader]), &[&signers[loader]]).unwrap(),
+                &sign(&Pe::new(&payload.to_string()), &[&signers[payload]]).unwrap(),
+            );
+            // Only the second image's initrd measures the separator.
+            predict(&binaries, &Machine { secure_boot: on, ..os.machine() }, &[Phase::OsSeparator][..payload]).unwrap()
+        });
+    }
+}
+
+#[test]
+fn a_uki_travels_with_its_pcr_11_and_its_inner_kernel() {
+    assert_mixes_are_real_boots(|loader, payload| {
+        let (manager, file) = (
+            Pe::systemd_boot([257, 262][loader]).build(),
+            Pe::uki([257, 262][payload], "k").with(".initrd", [payload as u8]).build(),
+        );
+        let machine = Machine { secure_boot: false, ..Machine::default() };
+        predict(&uki(None, Some(&manager), &file), &machine, &[Phase::EnterInitrd]).unwrap()
+    });
+}
+
+#[test]
+fn platforms_and_kinds_of_chain_do_not_mix_but_an_image_without_a_platform_does() {
+    let os = Distribution::new().unwrap();
+    let boot = |grub: &str, kernel: &str, machine: &Machine| {
+        let binaries = shim_grub(
+            &sign(&Pe::shim("16.1", &os.vendor.authority, &[]), &[&os.firmware]).unwrap(),
+            &sign(&Pe::grub("debian", "2.12").with(".text", grub), &[&os.vendor]).unwrap(),
+            &sign(&Pe::new(kernel), &[&os.vendor]).unwrap(),
+        );
+        predict(&binaries, machine, &[]).unwrap()
+    };
+    let (stated, assumed) = (boot("a", "a", &os.machine()), Machine::default());
+    let elsewhere = Prediction { platform: Some("other".into()), ..boot("b", "b", &os.machine()) };
+    let sealed = predict(&uki(None, None, &Pe::uki(257, "k").build()), &assumed, &[]).unwrap();
+    assert_eq!(tuples(&[&stated, &elsewhere, &sealed]).len(), 3);
+    assert_eq!(tuples(&[&stated, &boot("b", "b", &assumed)]).len(), 4);
+    assert_eq!(tuples(&[&stated, &boot("a", "b", &assumed)]).len(), 2, "no own state may lose its PCR 7");
+}

@@ -1,0 +1,51 @@
+//! Everything that can be tested without a cluster, in one binary because linking is the slow part.
+
+#![cfg(test)]
+
+mod chains;
+mod combinations;
+mod command_line;
+mod images;
+mod parsers;
+mod publishing;
+mod recorded;
+
+use std::sync::Arc;
+
+use pcr_store::{
+    boot::{
+        Refusal,
+        chain::{self, Binaries, Rest},
+        machine::{Machine, Phase},
+        pe::Binary,
+        quirks::Overrides,
+    },
+    prediction::Prediction,
+};
+
+fn binary(file: &[u8]) -> Arc<Binary> {
+    Arc::new(Binary::parse(file).unwrap().unwrap())
+}
+
+fn shim_grub(shim: &[u8], grub: &[u8], kernel: &[u8]) -> Binaries {
+    Binaries { shim: Some(binary(shim)), rest: Rest::Grub { grub: binary(grub), kernel: binary(kernel) } }
+}
+
+fn uki(shim: Option<&[u8]>, systemd_boot: Option<&[u8]>, uki: &[u8]) -> Binaries {
+    Binaries { shim: shim.map(binary), rest: Rest::Uki { systemd_boot: systemd_boot.map(binary), uki: binary(uki) } }
+}
+
+/// The prediction, for a platform named `lab` if the machine has firmware variables.
+fn predict(binaries: &Binaries, machine: &Machine, phases: &[Phase]) -> Result<Prediction, Refusal> {
+    let boot = chain::predict(binaries, machine, phases, &Overrides::default())?;
+    let platform = machine.variables.as_ref().map(|_| "lab".to_owned());
+    Ok(Prediction { pcrs: boot.pcrs, handoff: Some(boot.handoff), platform, ..Prediction::default() })
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl std::fmt::Display>, complaint: &str) {
+    match result {
+        Ok(value) => panic!("expected an error with {complaint:?}, got {value:?}"),
+        Err(error) => assert!(error.to_string().contains(complaint), "{complaint:?} is not in: {error}"),
+    }
+}

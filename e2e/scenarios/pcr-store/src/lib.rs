@@ -1,0 +1,45 @@
+//! Scenarios, demo act and benchmark of pcr-store, and the recorder of real boots.
+
+pub mod bench;
+mod delivery;
+pub mod fixtures;
+mod import;
+mod managed;
+pub mod record;
+mod store;
+mod verifier;
+mod world;
+
+use handover_lab::{Scenario, scenarios};
+
+use crate::{delivery::*, import::*, managed::*, store::*, world::rule};
+
+/// The demo's act.
+pub fn act() -> Scenario {
+    Scenario::new("two_images_are_published_healed_and_withdrawn", two_images_are_published_healed_and_withdrawn, rule)
+}
+
+/// Every scenario.
+pub fn all() -> Vec<Scenario> {
+    let mut all = scenarios![rule =>
+        fifty_images_at_once_all_commit,
+        a_passing_failure_is_retried_and_a_lasting_one_is_a_condition,
+        a_private_registry_opens_to_its_pull_secret,
+        a_changed_platform_recomputes,
+        the_chart_and_the_examples_are_valid_and_bad_specs_are_not,
+        an_unreachable_trustee_holds_back_ready_and_deletion,
+        a_dropped_write_is_not_taken_for_success,
+        what_others_wrote_is_overwritten_only_with_take_over,
+        keys_are_trusted_changed_and_withdrawn,
+        a_failed_list_or_a_restart_shrinks_nothing,
+        the_size_limit_is_announced_and_keeps_only_newcomers_out,
+        tls_and_a_rotated_admin_key_need_no_restart,
+        a_managed_trustee_converges_and_upgrades,
+        a_trustee_that_we_did_not_deploy_is_left_alone,
+        upstream_keys_are_imported_and_followed,
+        version_0_2_2_is_imported,
+        the_later_format_is_imported_beside_what_we_have,
+    ];
+    all.push(act());
+    all
+}
