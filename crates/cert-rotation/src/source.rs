@@ -181,6 +181,7 @@ pub struct Content {
     pub material: Option<Material>,
     pub keyed: Option<Keyed>,
     pub immutable: bool,
+    pub read_at: Timestamp,
     /// The last write that may have changed the material.
     pub material_write: Write,
     /// The last write that may have changed any value.
@@ -204,6 +205,7 @@ impl Content {
             material_write: last_write(&object.meta, |key| !is_pair || covered(key)),
             any_write: last_write(&object.meta, |_| true),
             immutable: object.immutable,
+            read_at: now,
             material,
             keyed,
         };

@@ -3,24 +3,25 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
-    time::{Duration, Instant},
 };
 
 use handover_common::{cache::Key, lock};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 
 use super::Error;
 use crate::source::{Content, DigestKey, Object, SourceId, SourceKind};
 
 /// A watch can fall silent without failing, so no roll rests on a reading older than this.
-const TRUSTED_FOR: Duration = Duration::from_secs(30);
+const TRUSTED_FOR: SignedDuration = SignedDuration::from_secs(30);
+
+pub fn is_recent(content: &Content) -> bool {
+    Timestamp::now().duration_since(content.read_at) < TRUSTED_FOR
+}
 
 struct Reading {
     /// The resourceVersion that the watch showed when we read, and the one that we got, which may be later.
     versions: [Box<str>; 2],
-    /// `None` once it is too old to roll on.
-    at: Option<Instant>,
     content: Arc<Content>,
 }
 
@@ -35,6 +36,8 @@ pub struct Contents(Mutex<BTreeMap<(SourceKind, Key), Slot>>);
 pub struct Need<'a> {
     pub version: &'a str,
     pub key: Option<&'a DigestKey>,
+    /// A roll is about to rest on it.
+    pub recent: bool,
 }
 
 impl Contents {
@@ -62,19 +65,7 @@ impl Contents {
             content.keyed = content.keyed.or(before.and_then(|before| before.keyed));
         }
         let versions = [need.version.into(), version.into()];
-        Ok(Some(
-            slot.insert(Reading { versions, at: Some(Instant::now()), content: Arc::new(content) }).content.clone(),
-        ))
-    }
-
-    /// Whether the reading is recent enough to roll on. If not, the next [`Contents::get`] reads again.
-    pub fn vouch_for(&self, near: &Key, id: &SourceId) -> bool {
-        let Some(slot) = lock(&self.0).get(&(id.kind, near.sibling(&id.name))).cloned() else { return false };
-        let Ok(mut slot) = slot.try_lock() else { return false };
-        slot.as_mut().is_some_and(|reading| {
-            reading.at.take_if(|at| at.elapsed() >= TRUSTED_FOR);
-            reading.at.is_some()
-        })
+        Ok(Some(slot.insert(Reading { versions, content: Arc::new(content) }).content.clone()))
     }
 
     pub fn forget(&self, kind: SourceKind, key: Key) {
@@ -86,6 +77,6 @@ impl Reading {
     fn satisfies(&self, need: Need<'_>) -> bool {
         self.versions.iter().any(|version| **version == *need.version)
             && need.key.is_none_or(|key| self.content.keyed.is_some_and(|keyed| keyed.key_id == key.id))
-            && self.at.is_some()
+            && (!need.recent || is_recent(&self.content))
     }
 }

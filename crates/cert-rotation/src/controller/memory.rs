@@ -17,6 +17,8 @@ pub struct Memory {
     pub uid: Box<str>,
     /// The resourceVersion that our last write replaced. While the cache shows it, the cache is behind.
     pub superseded: Option<Box<str>>,
+    /// A roll is due, and waits for its sources to be read again.
+    pub must_reread: bool,
     /// The latest record that we have seen or made.
     pub record: Option<Arc<Record>>,
     /// When we began to restore erased records, and how many since.

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{
     Controller, Error,
     announce::{self, Circumstances},
-    contents::Need,
+    contents::{self, Need},
     memory::Memory,
     probes,
 };
@@ -79,7 +79,8 @@ impl Controller {
         let circumstances =
             Circumstances { opt_in, is_new: record.is_none(), too_many_sources: follows.len() > MOST_SOURCES };
         follows.truncate(MOST_SOURCES);
-        let sources = self.read(id, follows).await?;
+        let reread = std::mem::take(&mut memory.must_reread);
+        let sources = self.read(id, follows, reread).await?;
         let mut unasked_remain = false;
         if let Some(wire) = &opt_in.policy.wire {
             let pods = lock(&self.index).pods(id);
@@ -105,7 +106,13 @@ impl Controller {
             admission: Admission::Granted,
             key_secret: &key_secret,
         };
-        let Some(mut plan) = self.admitted_plan(id, snapshot) else { return Ok(Next::After(Duration::ZERO)) };
+        let hoped = plan(&snapshot, Timestamp::now());
+        let is_recent = |source: &Source| source.content.as_deref().is_none_or(contents::is_recent);
+        if hoped.roll.is_some() && !reread && !sources.iter().all(is_recent) {
+            memory.must_reread = true;
+            return Ok(Next::After(Duration::ZERO));
+        }
+        let mut plan = self.admit(id, hoped, snapshot);
         self.store(id, workload, &mut plan, memory).await?;
 
         let events = announce::events(&plan, &circumstances, memory);
@@ -118,13 +125,18 @@ impl Controller {
         Ok(if unasked_remain { SOON } else { plan.wake.map_or(Next::OnChange, |wake| Next::After(wait(wake))) })
     }
 
-    async fn read(&self, id: &WorkloadId, follows: Vec<(Follow, Option<Box<str>>)>) -> Result<Vec<Source>, Error> {
+    async fn read(
+        &self,
+        id: &WorkloadId,
+        follows: Vec<(Follow, Option<Box<str>>)>,
+        recent: bool,
+    ) -> Result<Vec<Source>, Error> {
         let mut sources = Vec::with_capacity(follows.len());
         for (follow, version) in follows {
             let mut content = None;
             if let Some(version) = version {
                 let key = if follow.scope == Scope::Material { None } else { Some(self.keys.get().await?) };
-                let need = Need { version: &version, key: key.as_ref() };
+                let need = Need { version: &version, key: key.as_ref(), recent };
                 content = self.contents.get(self.shell.client(), &id.key, &follow.id, need).await?;
             }
             sources.push(Source { follow, content });
@@ -132,24 +144,14 @@ impl Controller {
         Ok(sources)
     }
 
-    /// Plans as if the gate were open and, if that would roll and the gate says no, again with its answer.
-    /// `None` if the sources must be read again first.
-    fn admitted_plan(&self, id: &WorkloadId, snapshot: Snapshot<'_>) -> Option<Plan> {
-        let now = Timestamp::now();
-        let hoped = plan(&snapshot, now);
-        let Some(action) = &hoped.roll else { return Some(hoped) };
-        let read = snapshot.sources.iter().filter(|source| source.content.is_some());
-        if read.filter(|source| !self.contents.vouch_for(&id.key, &source.follow.id)).count() > 0 {
-            return None;
-        }
-        let admission = lock(&self.gate).admit(id, &action.ticket);
-        if admission == Admission::Granted {
-            return Some(hoped);
-        }
-        let refused = plan(&Snapshot { admission, ..snapshot }, now);
+    /// Takes a plan that was made as if the gate were open. If it rolls and the gate says no, plans with that answer.
+    fn admit(&self, id: &WorkloadId, hoped: Plan, snapshot: Snapshot<'_>) -> Plan {
+        let admission = hoped.roll.as_ref().map(|action| lock(&self.gate).admit(id, &action.ticket));
+        let Some(admission) = admission.filter(|admission| *admission != Admission::Granted) else { return hoped };
+        let refused = plan(&Snapshot { admission, ..snapshot }, Timestamp::now());
         // Seated before anything is awaited, so that it cannot miss the call when a place comes free.
         self.at_gate(|gate| gate.report(id, refused.seat.clone()));
-        Some(refused)
+        refused
     }
 
     /// Writes the record and the roll, if there is anything to write.
