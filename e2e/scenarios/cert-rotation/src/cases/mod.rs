@@ -1,0 +1,10 @@
+//! The scenarios, by subject.
+
+pub mod basics;
+pub mod following;
+pub mod material;
+pub mod neighbours;
+pub mod process;
+pub mod storms;
+pub mod switching;
+pub mod wire;
