@@ -44,3 +44,43 @@ async fn an_unsupported_flag_is_refused_by_name() -> Result<()> {
     assert!(site.cli(&["-version"]).await?.contains(kms_hsm::VERSION));
     Ok(())
 }
+
+/// Whether our child's heap or other anonymous memory holds `needle`.
+#[cfg(target_os = "linux")]
+fn remembers(plugin: &Plugin, needle: &[u8]) -> Result<bool> {
+    use std::os::unix::fs::FileExt;
+    let pid = plugin.process.pid();
+    let memory = std::fs::File::open(format!("/proc/{pid}/mem"))?;
+    for region in fs_err::read_to_string(format!("/proc/{pid}/maps"))?.lines() {
+        let ([range, "rw-p", _, _, _] | [range, "rw-p", _, _, _, "[heap]"]) =
+            region.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            continue;
+        };
+        let (start, end) = range.split_once('-').unwrap();
+        let (start, end) = (u64::from_str_radix(start, 16)?, u64::from_str_radix(end, 16)?);
+        let mut bytes = vec![0; usize::try_from(end - start)?];
+        memory.read_exact_at(&mut bytes, start)?;
+        if bytes.windows(needle.len()).any(|window| window == needle) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_data_key_is_gone_from_the_heap_once_its_connection_is() -> Result<()> {
+    use kms_hsm::proto::v2::key_management_service_client::KeyManagementServiceClient;
+    let (_site, key, mut plugin) = healthy(&[]).await?;
+    plugin.decrypt(&plugin.encrypt().await?).await?;
+    assert!(remembers(&plugin, key.version().as_bytes())?, "the search finds nothing at all");
+    // The new client connects only when it is used, and the old one hangs up.
+    plugin.client = KeyManagementServiceClient::new(kms_hsm::proto::channel(&plugin.socket));
+    handover_lab::until("the key to be wiped", async || {
+        // The allocator writes over the start of a freed block by itself.
+        anyhow::ensure!(!remembers(&plugin, &DATA_KEY[16..])?, "it is still there");
+        Ok(())
+    })
+    .await
+}

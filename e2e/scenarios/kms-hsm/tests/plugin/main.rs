@@ -1,7 +1,8 @@
-//! The real plugin and `check` against a vault, with no apiserver anywhere.
+//! The real plugin, `check` and `audit`, with no apiserver anywhere.
 
 #![cfg(test)]
 
+mod audit;
 mod faults;
 mod formats;
 mod keyring;
