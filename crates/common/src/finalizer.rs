@@ -23,7 +23,7 @@ pub enum Error {
     #[error("the object has no name, UID or resourceVersion")]
     Unidentified,
     /// The write failed. A conflict means: read again, and decide again.
-    #[error(transparent)]
+    #[error("the write failed")]
     Kube(#[from] kube::Error),
 }
 
