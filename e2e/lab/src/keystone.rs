@@ -71,6 +71,7 @@ impl Keystone {
             format!(
                 "[database]\nconnection = sqlite:///{dir}/keystone.db\nsqlite_synchronous = false\n\
                  [fernet_tokens]\nkey_repository = {dir}/fernet\n[fernet_receipts]\nkey_repository = {dir}/fernet\n\
+                 [cache]\nenabled = true\nbackend = dogpile.cache.memory\n\
                  [identity]\npassword_hash_rounds = 4\n[application_credential]\nuser_limit = {USER_LIMIT}\n"
             ),
         )?;

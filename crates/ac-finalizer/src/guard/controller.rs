@@ -99,7 +99,7 @@ impl<'a> Guard<'a> {
         }
         let mut plan = plan(&snapshot, Timestamp::now());
         let mut refused = lock(&self.refusals).get(&namespace).cloned();
-        let needs_proof = !plan.inquiries.is_empty() || plan.secrets.values().any(SecretPlan::releases);
+        let needs_proof = plan.must_poll || plan.secrets.values().any(SecretPlan::releases);
         if needs_proof {
             drop((snapshot, plan));
             (snapshot, plan) = plan_live(&client, &namespace, self.index.secrets(&namespace)).await?;
@@ -123,7 +123,7 @@ impl<'a> Guard<'a> {
                 self.report(&namespace, guard, status).await?;
             }
         }
-        Ok(if needs_proof || plan.must_poll || refused.is_some() {
+        Ok(if needs_proof || refused.is_some() {
             Next::After(POLL_INTERVAL)
         } else if expiries.is_empty() {
             Next::OnChange

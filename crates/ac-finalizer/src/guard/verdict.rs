@@ -30,6 +30,8 @@ impl<'a> Planner<'a> {
             return self.judge_unguarded(plan, secret, hold);
         };
         if let Some(failure) = policy.blindness() {
+            // If the whole namespace is going, which only a live read tells, the policy no longer applies.
+            plan.must_poll |= secret.deleted.is_some();
             return blocked(failure);
         }
         let verdict = match (hold.claim(), self.source(hold)) {

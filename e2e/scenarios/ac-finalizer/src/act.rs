@@ -1,0 +1,134 @@
+//! The demo's act: consumers log in to a real Keystone without pause, while their credential is replaced again and again.
+
+use std::{ops::Range, time::Duration};
+
+use anyhow::{Result, ensure};
+use handover_common::lock;
+use handover_lab::{Controller, Scenario, Stage, kubelet::Behaviour, until};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::{
+    cloud::{Cloud, Consumers, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    site::{Site, expect, expect_gone, items, text, workload},
+};
+
+const ROTATIONS: usize = 20;
+const STUCK: Range<usize> = 8..12;
+const KILL_EVERY: usize = 3;
+const SLOW_START: Duration = Duration::from_secs(1);
+/// The controller restarts both. Pods of the second are slow to become ready, and at times never do.
+const CONSUMERS: [&str; 2] = ["cloud-controller", "cinder-csi"];
+
+/// The act, which is also a test.
+pub fn scenario() -> Scenario {
+    Scenario::new("no_login_fails_through_twenty_rotations", play, nothing_in_use_is_revoked)
+}
+
+async fn play(stage: &Stage) -> Result<()> {
+    stage.say("Starting a real Keystone, and ac-finalizer as its issuer.");
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+
+    stage.say("First a control: a script revokes the old credential as soon as the new one is published.");
+    let watched = lock(&cloud.consumers()).watched.take();
+    let first = begin(&cloud).await?;
+    hamper(&site, Behaviour::Stuck);
+    rotate(&cloud, &first, None).await?;
+    cloud.keystone.revoke(&cloud.user, &first).await?;
+    until("the control to show failed logins", async || {
+        ensure!(tally(&cloud).1 >= 3);
+        Ok(())
+    })
+    .await?;
+    stage.say(format!(
+        "  {1} of {0} logins failed, under a consumer whose rollout was stuck.",
+        tally(&cloud).0,
+        tally(&cloud).1
+    ));
+    end(&cloud).await?;
+
+    stage.say(format!("Now {ROTATIONS} rotations in which ac-finalizer revokes, with revoke: WhenUnused."));
+    let mut fresh = Consumers::default();
+    fresh.watched = watched;
+    *lock(&cloud.consumers()) = fresh;
+    let mut current = begin(&cloud).await?;
+    for rotation in 1..=ROTATIONS {
+        let (is_stuck, kills) = (STUCK.contains(&rotation), rotation % KILL_EVERY == 0);
+        hamper(&site, if is_stuck { Behaviour::Stuck } else { Behaviour::Slow(SLOW_START) });
+        current = rotate(&cloud, &current, kills.then_some(&controller)).await?;
+        let waiting = items(&cloud.status("any", |_| true).await?["previous"]).count();
+        let notes = [(is_stuck, ", cinder-csi is stuck"), (kills, ", the controller was killed")];
+        let notes: String = notes.iter().filter_map(|(applies, note)| applies.then_some(*note)).collect();
+        stage.say(format!(
+            "  Rotation {rotation:2}: {:4} logins so far, {waiting} old credentials kept{notes}",
+            tally(&cloud).0
+        ));
+        ensure!(rotation != STUCK.end - 1 || waiting >= STUCK.len(), "the stuck rollout held nothing back");
+    }
+    cloud.status("every old credential revoked", |status| status["previous"].is_null()).await?;
+    cloud.keystone_has(&[&current]).await?;
+    cloud.published(TARGET, &current).await?;
+    let (logins, failures) = tally(&cloud);
+    ensure!(failures == 0 && logins >= ROTATIONS, "{failures} of {logins} logins failed");
+    stage.say(format!("None of {logins} logins failed, and Keystone has exactly the one credential that is in use."));
+
+    stage.suggest("kubectl get applicationcredentials");
+    stage.suggest(format!(
+        "kubectl annotate applicationcredential {RESOURCE} --overwrite credentials.handover.dev/renew=$RANDOM"
+    ));
+    stage.suggest("kubectl events --watch");
+    Ok(())
+}
+
+fn tally(cloud: &Cloud) -> (usize, usize) {
+    let consumers = cloud.consumers();
+    let consumers = lock(&consumers);
+    (consumers.logins, consumers.failures)
+}
+
+fn hamper(site: &Site, behaviour: Behaviour) {
+    let policy = move |pod: &Pod| {
+        if pod.name_any().starts_with(CONSUMERS[1]) { behaviour } else { Behaviour::Ready }
+    };
+    site.stage.cluster().kubelet.behave(&site.namespace, policy);
+}
+
+async fn begin(cloud: &Cloud) -> Result<String> {
+    hamper(&cloud.site, Behaviour::Ready);
+    cloud.pods_log_in(true);
+    let first = cloud.issue(json!({"restartConsumers": true})).await?;
+    for name in CONSUMERS {
+        cloud.site.deployments().apply(&workload("Deployment", name, Some(TARGET))).await?;
+        cloud.site.rolled(name).await?;
+    }
+    Ok(first)
+}
+
+/// Asks for a new credential, and waits until the slow consumer has been restarted for it. A kill falls in between.
+async fn rotate(cloud: &Cloud, old: &str, victim: Option<&Controller>) -> Result<String> {
+    cloud.request(old).await?;
+    if let Some(controller) = victim {
+        cloud
+            .status("work under way", |status| status["pending"].is_object() || status["current"]["id"] != old)
+            .await?;
+        controller.restart(&cloud.site.stage).await?;
+    }
+    let new = cloud.after(old).await?;
+    let is_restarted = |deployment: &Value| {
+        let annotations = deployment["spec"]["template"]["metadata"]["annotations"].as_object();
+        annotations.into_iter().flatten().any(|(_, id)| text(id) == new)
+    };
+    expect(&cloud.site.deployments(), CONSUMERS[1], "restarted", is_restarted).await?;
+    Ok(new)
+}
+
+async fn end(cloud: &Cloud) -> Result<()> {
+    for name in CONSUMERS {
+        cloud.site.deployments().delete(name).await?;
+    }
+    cloud.resources.delete(RESOURCE).await?;
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    cloud.keystone_has(&[]).await
+}

@@ -1,0 +1,157 @@
+//! The benchmark: memory, the time to place a hold, and silence at rest, all in one large namespace.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use handover_lab::{Controller, Objects, Stage, chart, harness, kubelet, until_within, workspace};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api,
+    api::{WatchEvent, WatchParams},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    service::{Heat, profiles, report},
+    site::{GUARD, Site, items, pod_spec, text},
+};
+
+const PEAK_MIB: f64 = 32.0;
+const MEDIAN: Duration = Duration::from_millis(50);
+const SAMPLES: usize = 50;
+/// Longer than any interval at which the controller polls.
+const REST: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(900);
+
+/// The size of the benchmark.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How many consumers. There are ten Secrets and five pods for each.
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(50..=2000))]
+    consumers: u32,
+}
+
+/// Runs it, and fails if a target is missed.
+pub async fn run(args: &Args) -> Result<()> {
+    let consumers = usize::try_from(args.consumers)?;
+    workspace::binary(NAME, workspace::Profile::Release).await?;
+    let stage = harness::bench_stage().await?;
+    let site = Site::of(&stage);
+    let heats = site.objects("heat.openstack.org/v1beta1/heats");
+    stage.say(format!("Making {consumers} consumers, {} Secrets and {} pods.", consumers * 10, consumers * 5));
+    populate(&site, &heats, consumers).await?;
+
+    let began = Instant::now();
+    let controller = site.launch().cluster_wide().release().start().await?;
+    expect_holds(&site, consumers).await?;
+    stage.say(format!("From start to all holds placed and reported: {:.1?}", began.elapsed()));
+
+    let (mut holds, mut patches) = (Vec::new(), Vec::new());
+    for index in 0..SAMPLES {
+        let next = format!("secret-{}", consumers + index);
+        let rotation = json!({"spec": {"auth": {"applicationCredentialSecret": next}}});
+        holds.push(time_until_written(&site, &next, heats.patch(&format!("heat-{index}"), &rotation)).await?);
+        expect_holds(&site, consumers + index + 1).await?;
+        let (spare, touch) = (format!("secret-{}", consumers * 2 + index), json!({"metadata": {"labels": {"a": "b"}}}));
+        patches.push(time_until_written(&site, &spare, site.secrets().patch(&spare, &touch)).await?);
+    }
+    holds.sort();
+    patches.sort();
+    let (median, slow) = (holds[SAMPLES / 2], holds[SAMPLES * 9 / 10]);
+    stage.say(format!(
+        "From sending a consumer's change to seeing its hold: median {median:.1?}, 90% {slow:.1?} (target {MEDIAN:?})"
+    ));
+    stage.say(format!("  A bare patch of a Secret, timed the same way: median {:.1?}", patches[SAMPLES / 2]));
+
+    // Releases read the whole namespace live, which is when the controller needs most memory.
+    each(SAMPLES * 5, async |index| site.pods().delete(&format!("pod-{index}")).await).await?;
+    each(SAMPLES, async |index| report(&heats, &format!("heat-{index}"), true).await).await?;
+    expect_holds(&site, consumers).await?;
+    let writes = rest(&stage, &controller).await?;
+    let peak = controller.process().usage()?.peak_mib;
+    stage.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {PEAK_MIB})"));
+    stage.say(format!("Load average: {}", fs_err::read_to_string("/proc/loadavg")?.trim()));
+    ensure!(peak <= PEAK_MIB && median <= MEDIAN && writes == 0, "a target was missed");
+    Ok(())
+}
+
+async fn each(count: usize, step: impl AsyncFn(usize) -> Result<()>) -> Result<()> {
+    stream::iter(0..count).map(|index| step(index)).buffer_unordered(16).try_collect().await
+}
+
+async fn populate(site: &Site, heats: &Objects, consumers: usize) -> Result<()> {
+    let stage = &site.stage;
+    chart::install_rights(stage, &chart::render(stage, NAME, &json!({})).await?).await?;
+    Heat::install(stage).await?;
+    let own_pods = json!({"spec": {"pods": {"nameLabel": "owner"}}});
+    profiles(stage).patch("heat", &own_pods).await?;
+    each(consumers * 10, async |index| {
+        let metadata =
+            json!({"name": format!("secret-{index}"), "labels": {"application-credentials": "true", "team": "cloud"}});
+        site.secrets()
+            .create(&json!({"metadata": metadata, "stringData": {"AC_SECRET": "x".repeat(2048)}}))
+            .await
+            .map(drop)
+    })
+    .await?;
+    each(consumers, async |index| {
+        let spec = json!({"auth": {"applicationCredentialSecret": format!("secret-{index}")}});
+        let metadata = json!({"name": format!("heat-{index}")});
+        heats.create(&json!({"apiVersion": "heat.openstack.org/v1beta1", "kind": "Heat", "metadata": metadata, "spec": spec})).await?;
+        report(heats, text(&metadata["name"]), true).await
+    })
+    .await?;
+    each(consumers * 5, async |index| {
+        let labels = json!({"service": "heat", "component": "engine", "owner": format!("heat-{}", index / 5)});
+        let mut spec = pod_spec(Some(&format!("secret-{}", consumers * 5 + index)));
+        spec["nodeName"] = json!(kubelet::NODE);
+        site.pods()
+            .create(&json!({"metadata": {"name": format!("pod-{index}"), "labels": labels}, "spec": spec}))
+            .await
+            .map(drop)
+    })
+    .await?;
+    until_within(PATIENCE, "the pods to run", async || {
+        ensure!(site.pods().list_where("fieldSelector=status.phase=Pending&limit=1").await?.is_empty());
+        Ok(())
+    })
+    .await?;
+    site.guard(json!({"profiles": ["heat"]})).await
+}
+
+async fn expect_holds(site: &Site, count: usize) -> Result<()> {
+    until_within(PATIENCE, &format!("{count} holds"), async || {
+        let guard: Value = site.guards().get(GUARD).await?;
+        let blocked = items(&guard["status"]["consumers"]).find_map(|entry| entry["blockedBy"].as_str());
+        ensure!(guard["status"]["holds"] == count, "there are {}; {blocked:?}", guard["status"]["holds"]);
+        Ok(())
+    })
+    .await
+}
+
+/// From just before `cause` is sent until a watch shows the next write to the Secret.
+async fn time_until_written(site: &Site, secret: &str, cause: impl Future<Output = Result<Value>>) -> Result<Duration> {
+    let api = Api::<Secret>::namespaced(site.stage.cluster().client(), &site.namespace);
+    let mut events = api.watch(&WatchParams::default().fields(&format!("metadata.name={secret}")), "0").await?.boxed();
+    events.try_next().await?.context("the watch did not show the Secret")?;
+    let began = Instant::now();
+    let seen = async {
+        let event = tokio::time::timeout(PATIENCE, events.try_next()).await??;
+        ensure!(matches!(event, Some(WatchEvent::Modified(_))), "the watch showed {event:?}");
+        Ok(began.elapsed())
+    };
+    Ok(tokio::try_join!(cause, seen)?.1)
+}
+
+/// Counts the writes while nothing changes.
+async fn rest(stage: &Stage, controller: &Controller) -> Result<usize> {
+    let writes = || anyhow::Ok(stage.requests()?.iter().filter(|request| request.is_write()).count());
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let (before, cpu) = (writes()?, controller.process().usage()?.cpu);
+    tokio::time::sleep(REST).await;
+    let (written, used) = (writes()? - before, controller.process().usage()?.cpu - cpu);
+    stage.say(format!("In {REST:?} of rest: {written} writes (target 0), and {used:?} of processor time"));
+    Ok(written)
+}

@@ -1,0 +1,238 @@
+//! A Keystone user and an `ApplicationCredential` of that user's, and the issuer's safety rule.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
+use handover_common::lock;
+use handover_lab::{
+    Controller, Objects, Stage,
+    keystone::{Keystone, User},
+    kubelet::Running,
+    route::Upstream,
+    until,
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::site::{API, Site, expect, expect_condition, items, key, nothing_in_use_is_exposed, text};
+
+/// The name of the resource, of its target, and of its login Secret.
+pub const RESOURCE: &str = "cloud";
+pub const TARGET: &str = "cloud-config";
+pub const LOGIN: &str = "keystone-login";
+/// Keystone answers one request at a time, for all scenarios.
+const RULE_INTERVAL: Duration = Duration::from_secs(2);
+
+/// So pods log in by turns: Keystone is never idle, and other callers still wait for one login at most.
+static LOGIN_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+/// What the pods of a stage have read, and how their logins went.
+#[derive(Default)]
+pub struct Consumers {
+    /// By the name of each running pod, the credential that it read when it started.
+    credentials: BTreeMap<String, String>,
+    pub logins: usize,
+    pub failures: usize,
+    /// The user whose credentials the safety rule watches.
+    pub watched: Option<User>,
+    checked: Option<Instant>,
+}
+
+/// Every credential that a running pod has read is still in Keystone.
+pub async fn nothing_in_use_is_revoked(stage: &Stage) -> Result<()> {
+    nothing_in_use_is_exposed(stage).await?;
+    let consumers = stage.state::<Mutex<Consumers>>();
+    let (user, before) = {
+        let mut consumers = lock(&consumers);
+        let is_due =
+            !consumers.credentials.is_empty() && consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL);
+        let Some(user) = consumers.watched.clone().filter(|_| is_due) else { return Ok(()) };
+        consumers.checked = Some(Instant::now());
+        (user, consumers.credentials.clone())
+    };
+    let existing = ids(&Keystone::shared().await?.credentials(&user).await?);
+    for (pod, id) in &before {
+        let still_runs = lock(&consumers).credentials.get(pod) == Some(id);
+        ensure!(existing.contains(id) || !still_runs, "credential {id} was revoked under Pod/{pod}");
+    }
+    Ok(())
+}
+
+fn ids(credentials: &[Value]) -> BTreeSet<String> {
+    credentials.iter().map(|credential| text(&credential["id"]).to_owned()).collect()
+}
+
+/// Strikes a pod off when it ends.
+struct Presence(Arc<Mutex<Consumers>>, String);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        lock(&self.0).credentials.remove(&self.1);
+    }
+}
+
+pub struct Cloud {
+    pub site: Site,
+    pub keystone: &'static Keystone,
+    pub user: User,
+    pub resources: Objects,
+    /// Where the controller is told that Keystone is.
+    pub address: SocketAddr,
+}
+
+impl Cloud {
+    /// The usual beginning: an issuer, a user and its login.
+    pub async fn start(site: &Site) -> Result<(Controller, Self)> {
+        let issuer = site.launch().value("issuer", json!({"enabled": true}));
+        tokio::try_join!(issuer.start(), Self::new(site))
+    }
+
+    pub async fn new(site: &Site) -> Result<Self> {
+        let keystone = Keystone::shared().await?;
+        let user = keystone.create_user().await?;
+        site.stage.conceal(&user.password);
+        let address = site.stage.route(Upstream::Http(keystone.address)).await?;
+        let resources = site.objects(&format!("{API}/applicationcredentials"));
+        let cloud = Self { site: site.clone(), keystone, user, resources, address };
+        cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{address}"))})).await?;
+        lock(&cloud.consumers()).watched = Some(cloud.user.clone());
+        cloud.pods_log_in(false);
+        Ok(cloud)
+    }
+
+    pub fn consumers(&self) -> Arc<Mutex<Consumers>> {
+        self.site.stage.state()
+    }
+
+    /// From now on each new pod reads its Secret once, as Cinder CSI does, and may log in with it without pause.
+    pub fn pods_log_in(&self, ceaselessly: bool) {
+        let (secrets, consumers, keystone) = (self.site.secrets(), self.consumers(), self.keystone);
+        self.site.stage.cluster().kubelet.run(&self.site.namespace, move |pod: Pod, _| {
+            let (secrets, consumers) = (secrets.clone(), consumers.clone());
+            async move {
+                let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+                let Some(name) = volumes.find_map(|volume| volume.secret.as_ref()?.secret_name.clone()) else {
+                    return Ok(async {}.boxed());
+                };
+                let secret = secrets.get(&name).await?;
+                let (id, secret) = (key(&secret, "AC_ID")?, key(&secret, "AC_SECRET")?);
+                lock(&consumers).credentials.insert(pod.name_any(), id.clone());
+                let presence = Presence(consumers, pod.name_any());
+                let running: Running = Box::pin(async move {
+                    if !ceaselessly {
+                        std::future::pending::<()>().await;
+                    }
+                    loop {
+                        let _turn = LOGIN_TURN.lock().await;
+                        let accepted = keystone.accepts(&id, &secret).await.unwrap_or(false);
+                        let mut consumers = lock(&presence.0);
+                        consumers.logins += 1;
+                        consumers.failures += usize::from(!accepted);
+                    }
+                });
+                Ok(running)
+            }
+        });
+    }
+
+    pub fn clouds_yaml(&self, url: &str) -> String {
+        let User { name, password, .. } = &self.user;
+        let auth = format!(
+            "      auth_url: {url}\n      username: {name}\n      password: {password}\n      project_name: {name}\n"
+        );
+        format!("clouds:\n  openstack:\n    auth:\n{auth}    region_name: RegionOne\n")
+    }
+
+    pub async fn set_login(&self, keys: Value) -> Result<()> {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": LOGIN}, "stringData": keys});
+        self.site.secrets().apply(&secret).await.map(drop)
+    }
+
+    /// Creates the resource, with `more` on top of a plain spec.
+    pub async fn create(&self, more: Value) -> Result<()> {
+        let mut spec = json!({"authSecretRef": {"name": LOGIN}, "roles": ["member"], "revoke": "WhenUnused", "target": {"name": TARGET}});
+        more.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
+        let resource =
+            json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE}, "spec": spec});
+        self.resources.create(&resource).await.map(drop)
+    }
+
+    /// Creates the resource, and returns the ID of its first credential.
+    pub async fn issue(&self, more: Value) -> Result<String> {
+        self.create(more).await?;
+        self.after("").await
+    }
+
+    pub async fn change(&self, spec: Value) -> Result<()> {
+        self.resources.patch(RESOURCE, &json!({"spec": spec})).await.map(drop)
+    }
+
+    /// Asks for a successor to this credential.
+    pub async fn request(&self, old: &str) -> Result<()> {
+        let annotations = json!({"credentials.handover.dev/renew": old});
+        self.resources.patch(RESOURCE, &json!({"metadata": {"annotations": annotations}})).await.map(drop)
+    }
+
+    pub async fn renew(&self, old: &str) -> Result<String> {
+        self.request(old).await?;
+        self.after(old).await
+    }
+
+    /// Waits for a current credential other than this one, and returns its ID.
+    pub async fn after(&self, old: &str) -> Result<String> {
+        let is_new = |status: &Value| status["current"]["id"].as_str().is_some_and(|id| id != old);
+        Ok(text(&self.status("a new credential", is_new).await?["current"]["id"]).to_owned())
+    }
+
+    pub async fn status(&self, what: &str, check: impl Fn(&Value) -> bool) -> Result<Value> {
+        Ok(expect(&self.resources, RESOURCE, what, |resource| check(&resource["status"])).await?["status"].take())
+    }
+
+    pub async fn condition(&self, type_: &str, reason: &str) -> Result<String> {
+        expect_condition(&self.resources, RESOURCE, type_, reason).await
+    }
+
+    /// Waits until status gives this reason for keeping a superseded credential, and checks that it is kept.
+    pub async fn kept(&self, id: &str, why: &str) -> Result<()> {
+        let is_kept = |old: &Value| old["id"] == id && text(&old["blockedBy"]).contains(why);
+        self.status(&format!("{id} kept for {why:?}"), |status| items(&status["previous"]).any(is_kept)).await?;
+        self.described(id).await.map(drop)
+    }
+
+    /// Waits until the user has exactly these credentials.
+    pub async fn keystone_has(&self, expected: &[&str]) -> Result<()> {
+        until(&format!("Keystone to have just {expected:?}"), async || {
+            let (found, resource) =
+                (ids(&self.keystone.credentials(&self.user).await?), self.resources.find(RESOURCE).await?);
+            let status = &resource.unwrap_or_default()["status"];
+            ensure!(found == expected.iter().map(|&id| id.to_owned()).collect(), "it has {found:?}; status {status}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// A credential as Keystone has it.
+    pub async fn described(&self, id: &str) -> Result<Value> {
+        let credentials = self.keystone.credentials(&self.user).await?;
+        credentials
+            .into_iter()
+            .find(|found| found["id"] == id)
+            .with_context(|| format!("Keystone has no credential {id}"))
+    }
+
+    /// Checks that the Secret has this credential and that it logs in, and returns the Secret.
+    pub async fn published(&self, name: &str, id: &str) -> Result<Value> {
+        let secret = self.site.secrets().get(name).await?;
+        ensure!(key(&secret, "AC_ID")? == id, "Secret {name} has another credential than {id}");
+        self.site.stage.conceal(key(&secret, "AC_SECRET")?);
+        ensure!(self.keystone.accepts(id, &key(&secret, "AC_SECRET")?).await?, "the published credential is refused");
+        Ok(secret)
+    }
+}

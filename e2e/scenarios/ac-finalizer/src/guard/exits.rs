@@ -1,0 +1,199 @@
+//! Failures release nothing, and users can always get out.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios, until};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    service::Heat,
+    site::{
+        GUARD, HOLDS, Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, items,
+        nothing_in_use_is_exposed, text,
+    },
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_exposed =>
+        a_namespace_goes_once_its_consumers_have_torn_down,
+        a_namespace_goes_even_when_its_consumers_cannot_be_read,
+        a_missing_right_is_a_condition_and_releases_nothing,
+        deleting_the_guard_frees_all_but_a_terminating_consumer,
+        an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer,
+        the_release_command_frees_holds_without_a_controller,
+        a_garbled_record_keeps_its_finalizer,
+    ]
+}
+
+async fn a_namespace_goes_once_its_consumers_have_torn_down(stage: &Stage) -> Result<()> {
+    let site = Site::doomed(stage).await?;
+    let (_, heat) = Heat::on_a(&site).await?;
+    heat.tears_down_slowly(true).await?;
+    heat.names("b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+    site.blocked("heat", "generation 2").await?;
+
+    let namespaces = stage.cluster().objects("v1/namespaces");
+    namespaces.delete(&site.namespace).await?;
+    expect_gone(&site.guards(), GUARD).await?;
+    expect_gone(&site.secrets(), "c").await?;
+    site.listed("it is being deleted").await?;
+    site.released_by(&["a", "b"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&namespaces, &site.namespace).await?;
+    let created = stage.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
+    ensure!(created.is_none(), "something was created in the terminating namespace: {created:?}");
+    Ok(())
+}
+
+async fn a_namespace_goes_even_when_its_consumers_cannot_be_read(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let site = Site::doomed(stage).await?;
+    let (controller, heat) = Heat::on_a(&site).await?;
+    heat.tears_down_slowly(true).await?;
+    // An issued Secret stays under guard when the namespace has taken the CredentialGuard.
+    site.secrets().patch("a", &json!({"metadata": {"labels": {"credentials.handover.dev/issued": "true"}}})).await?;
+    expect(&site.secrets(), "a", "held twice", |a| {
+        text(&a["metadata"]["annotations"][HOLDS]).matches("claim").count() == 2
+    })
+    .await?;
+    controller.process().kill();
+    site.launch().value("profiles", json!({"disabled": ["heat"]})).start().await?;
+
+    let namespaces = stage.cluster().objects("v1/namespaces");
+    namespaces.delete(&site.namespace).await?;
+    expect_gone(&site.secrets(), "c").await?;
+    expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 0.0).await?;
+    site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&namespaces, &site.namespace).await
+}
+
+/// Takes a verb on a resource out of the controller's Role, and returns the rules as they were.
+async fn withhold(site: &Site, resource: &str, verb: &str) -> Result<Value> {
+    let mut role = site.objects("rbac.authorization.k8s.io/v1/roles").list().await?.pop().context("no Role")?;
+    let before = role["rules"].clone();
+    for rule in role["rules"].as_array_mut().into_iter().flatten() {
+        if items(&rule["resources"]).any(|listed| listed == resource) {
+            rule["verbs"] = items(&rule["verbs"]).filter(|listed| *listed != verb).cloned().collect();
+        }
+    }
+    set_rules(site, &role["rules"]).await?;
+    let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", site.namespace);
+    until("the right to go", async || {
+        let answer = site.stage.kubectl(&["auth", "can-i", verb, resource, &account], "").await;
+        ensure!(answer.is_err(), "it is still granted");
+        Ok(before.clone())
+    })
+    .await
+}
+
+async fn set_rules(site: &Site, rules: &Value) -> Result<()> {
+    let name = format!("{0}-{NAME}:{0}", site.namespace);
+    site.objects("rbac.authorization.k8s.io/v1/roles").patch(&name, &json!({"rules": rules})).await.map(drop)
+}
+
+async fn a_missing_right_is_a_condition_and_releases_nothing(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let site = Site::of(stage);
+    let (controller, heat) = Heat::on_a(&site).await?;
+
+    stage.say("The watch on pods lives on and shows a finished rollout. Only a live list would be proof.");
+    let rules = withhold(&site, "pods", "list").await?;
+    heat.names("b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+    heat.deploy().await?;
+    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot list")?;
+    site.blocked("heat", "a: cannot read").await?;
+    expect_event(stage, GUARD, "Forbidden").await?;
+    site.released_by(&["a"], set_rules(&site, &rules)).await?;
+
+    withhold(&site, "secrets", "patch").await?;
+    heat.names("c").await?;
+    ensure_mentions(&site.guard_is("WriteFailed").await?, "cannot patch")?;
+    set_rules(&site, &rules).await?;
+    heat.names("b").await?;
+    site.guard_is("Guarding").await?;
+
+    stage.say("A controller that cannot list a kind does not take it for empty.");
+    withhold(&site, "heats", "list").await?;
+    withhold(&site, "heats", "get").await?;
+    controller.restart(stage).await?;
+    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read heats")?;
+    site.blocked("heat", "b: cannot read heats").await?;
+    site.released_by(&["b"], site.guards().delete(GUARD)).await
+}
+
+async fn deleting_the_guard_frees_all_but_a_terminating_consumer(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, _) = Heat::on_a(&site).await?;
+    let leaving = Heat::create(&site, "leaving", "b").await?;
+    site.held("b", &["Heat/leaving"]).await?;
+    leaving.tears_down_slowly(true).await?;
+    leaving.objects.delete("leaving").await?;
+
+    site.released_by(&["a"], site.guards().delete(GUARD)).await?;
+    controller.restart(stage).await?;
+    site.listed("it is being deleted").await?;
+    site.released_by(&["b"], leaving.tears_down_slowly(false)).await?;
+    until("the gauges to go", async || {
+        ensure!(controller.metric("handover_ac_holds", &[]).await?.is_none(), "they are still there");
+        Ok(())
+    })
+    .await
+}
+
+async fn an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, heat) = Heat::on_a(&site).await?;
+    heat.tears_down_slowly(true).await?;
+    let bystander = Heat::create(&site, "bystander", "b").await?;
+    site.held("b", &["Heat/bystander"]).await?;
+
+    site.secrets().delete("a").await?;
+    // The bystander's release shows that the controller has acted on the guard's deletion.
+    site.released_by(&["b"], site.guards().delete(GUARD)).await?;
+    heat.objects.delete("heat").await?;
+    site.listed("it is being deleted").await?;
+    bystander.objects.delete("bystander").await?;
+    site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&site.secrets(), "a").await
+}
+
+async fn the_release_command_frees_holds_without_a_controller(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, heat) = Heat::on_a(&site).await?;
+    heat.names("b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+    site.blocked("heat", "generation 2").await?;
+    controller.process().kill();
+    let cli = async |args: &[&str]| stage.cli(NAME, &[args, &["-n", stage.namespace()]].concat(), "").await;
+
+    let rows: Value = serde_json::from_str(&cli(&["holds", "-o", "json"]).await?)?;
+    let shown: Value = items(&rows).map(|row| json!([row["secret"], row["holder"], row["state"]])).collect();
+    ensure!(shown == json!([["a", "Heat/heat", "Blocked"], ["b", "Heat/heat", "InUse"]]), "{rows}");
+
+    let before = site.secrets().list().await?;
+    ensure!(cli(&["release", "--dry-run"]).await?.matches("WouldRelease").count() == 2, "two Secrets are held");
+    let refusal = cli(&["release", "a", "typo"]).await.err().context("an unknown name was accepted")?;
+    ensure_mentions(&refusal.to_string(), "there is no held Secret typo")?;
+    ensure!(site.secrets().list().await? == before, "a dry run or a refusal changed something");
+
+    site.released_by(&["a"], cli(&["release", "a"])).await?;
+    site.secrets().delete("b").await?;
+    site.released_by(&["b"], cli(&["release"])).await?;
+    expect_gone(&site.secrets(), "b").await
+}
+
+async fn a_garbled_record_keeps_its_finalizer(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    Heat::on_a(&site).await?;
+    stage.say("An erased record is rebuilt for a consumer that still names the Secret.");
+    site.secrets().patch("a", &json!({"metadata": {"annotations": {HOLDS: null}}})).await?;
+    site.held("a", &["Heat/heat"]).await?;
+
+    site.secrets()
+        .patch("a", &json!({"metadata": {"annotations": {HOLDS: "{\"version\": 9, \"holds\": []}"}}}))
+        .await?;
+    ensure_mentions(&site.guard_is("UnreadableRecord").await?, "version 9")?;
+    expect(&site.guards(), GUARD, "no holds", |guard| guard["status"]["holds"] == 0).await?;
+    site.released_by(&["a"], site.guards().delete(GUARD)).await
+}

@@ -1,0 +1,225 @@
+//! Profiles, definitions and the chart. All are cluster-scoped, so each scenario has a cluster of its own.
+
+use std::{env, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, chart, scenarios, until, workspace};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    service::{Heat, crd, heat_crd, profiles, report, ship_profile},
+    site::{
+        GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_metric, is_protected,
+        nothing_in_use_is_exposed,
+    },
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    let mut all = scenarios![nothing_in_use_is_exposed =>
+        profiles_come_and_go_and_break_without_a_restart_or_a_release,
+        the_chart_installs_and_guards_every_kind_that_it_ships,
+    ];
+    if env::var_os("HANDOVER_SHARED").is_some() {
+        all.extend(scenarios![nothing_in_use_is_exposed => the_real_definitions_of_heat_and_keystone_work]);
+    } else {
+        eprintln!(
+            "Skipping the_real_definitions_of_heat_and_keystone_work: HANDOVER_SHARED names no folder of test data."
+        );
+    }
+    let alone = all.into_iter().map(Scenario::alone);
+    alone.chain(scenarios![nothing_in_use_is_exposed => a_held_credential_that_nears_its_end_is_warned_of]).collect()
+}
+
+async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    site.launch().start().await?;
+    site.guard(json!({"profiles": ["heat"]})).await?;
+    site.guard_is("ProfileNotFound").await?;
+    let profile = ship_profile(stage, "heat").await?;
+    site.guard_is("KindNotServed").await?;
+    stage.cluster().install_crd(&heat_crd()).await?;
+    let heat = Heat::guarded(&site).await?;
+
+    let breakages = [
+        (json!({"secretPaths": ["spec..auth"]}), "InvalidProfile", "spec..auth"),
+        (json!({"secretPaths": ["spec.auth.typo"]}), "ProfileChanged", "no longer reads spec.auth.application"),
+        (json!({"secretPaths": ["spec.auth"]}), "InvalidProfile", "is not a string"),
+        (json!({"version": "v9"}), "InvalidProfile", "not as v9"),
+        (json!({"kind": "Heet"}), "KindNotServed", "no longer reads Heat"),
+        (json!({"pods": {"matchExpressions": [{"key": "a", "operator": "Like"}]}}), "InvalidProfile", "Like"),
+    ];
+    for (change, reason, why) in breakages {
+        stage.say(format!("The profile is broken by {change}."));
+        profiles(stage).patch("heat", &json!({"spec": change})).await?;
+        site.guard_is(reason).await?;
+        site.blocked("heat", why).await?;
+        profiles(stage).delete("heat").await?;
+        site.blocked("heat", "there is no ConsumerProfile heat").await?;
+        profiles(stage).apply(&profile).await?;
+        site.guard_is("Guarding").await?;
+    }
+
+    stage.say("A kind that is no longer served may still have objects.");
+    let mut unserved = heat_crd();
+    unserved["spec"]["versions"][0]["served"] = json!(false);
+    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    definitions.apply(&unserved).await?;
+    site.blocked("heat", "exists but is not served").await?;
+    definitions.apply(&heat_crd()).await?;
+    site.guard_is("Guarding").await?;
+
+    site.released_by(&["a"], site.guard(json!({"profiles": ["other"]}))).await?;
+    heat.names("b").await?;
+    site.guard(json!({"profiles": ["heat"]})).await?;
+    site.held("b", &["Heat/heat"]).await?;
+    site.released_by(&["b"], definitions.delete("heats.heat.openstack.org")).await
+}
+
+/// Each kind's service, its plural, and where its operator has the name, before `auth.applicationCredentialSecret`.
+const SERVICES: [(&str, &str, &str, &[&str]); 22] = [
+    ("telemetry", "Autoscaling", "autoscalings", &["aodh"]),
+    ("barbican", "Barbican", "barbicans", &[""]),
+    ("telemetry", "Ceilometer", "ceilometers", &[""]),
+    ("cinder", "Cinder", "cinders", &[""]),
+    ("telemetry", "CloudKitty", "cloudkitties", &[""]),
+    ("cyborg", "Cyborg", "cyborgs", &[""]),
+    ("designate", "Designate", "designates", &["designateAPI"]),
+    ("designate", "DesignateAPI", "designateapis", &[""]),
+    ("glance", "Glance", "glances", &["glanceAPIs.default", "glanceAPIs.edge"]),
+    ("glance", "GlanceAPI", "glanceapis", &[""]),
+    ("heat", "Heat", "heats", &[""]),
+    ("instanceha", "InstanceHa", "instancehas", &[""]),
+    ("ironic", "Ironic", "ironics", &["", "ironicInspector"]),
+    ("manila", "Manila", "manilas", &[""]),
+    ("neutron", "NeutronAPI", "neutronapis", &[""]),
+    ("nova", "Nova", "nova", &[""]),
+    (
+        "octavia",
+        "Octavia",
+        "octavias",
+        &["", "octaviaAPI", "octaviaWorker", "octaviaHousekeeping", "octaviaHealthManager"],
+    ),
+    ("octavia", "OctaviaAPI", "octaviaapis", &[""]),
+    ("placement", "PlacementAPI", "placementapis", &[""]),
+    ("swift", "Swift", "swifts", &["swiftProxy"]),
+    ("swift", "SwiftProxy", "swiftproxies", &[""]),
+    ("watcher", "Watcher", "watchers", &[""]),
+];
+
+async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (release, dir) = (stage.namespace(), chart::dir(NAME).display().to_string());
+    stage.helm(&["install", release, &dir]).await?;
+    let installed = profiles(stage).list().await?;
+    stage.helm(&["upgrade", release, &dir, "--set=issuer.enabled=true"]).await?;
+    let examples = workspace::root().join("deploy").join(NAME).join("examples").display().to_string();
+    stage.kubectl(&["apply", "--dry-run=server", "--validate=strict", "--filename", &examples], "").await?;
+    stage.helm(&["uninstall", release]).await?;
+    ensure!(profiles(stage).list().await?.is_empty(), "the upgrade did not adopt the profiles");
+    let extra = json!({"mine": {"resource": "backups", "spec": {"group": "example.com", "kind": "Backup", "secretPaths": ["spec.a"]}}});
+    chart::verify(stage, NAME, &json!({"issuer": {"enabled": true}, "profiles": {"extra": extra}})).await?;
+
+    site.launch().cluster_wide().start().await?;
+    let names: Vec<&Value> = installed.iter().map(|profile| &profile["metadata"]["name"]).collect();
+    for name in &names {
+        ship_profile(stage, name.as_str().unwrap_or_default()).await?;
+    }
+    site.guard(json!({"profiles": names})).await?;
+
+    let of_services = SERVICES.map(|(service, kind, plural, places)| {
+        let paths = places.iter().map(|place| format!("{place}.auth.applicationCredentialSecret")).collect();
+        (format!("{service}.openstack.org"), "v1beta1", kind, plural, paths)
+    });
+    let capo = (
+        "infrastructure.cluster.x-k8s.io".to_owned(),
+        "v1beta2",
+        "OpenStackCluster",
+        "openstackclusters",
+        vec!["identityRef.name".to_owned()],
+    );
+    let rotations = of_services.into_iter().chain([capo]).map(
+        async |(group, version, kind, plural, paths): (_, _, _, _, Vec<String>)| {
+            stage.cluster().install_crd(&crd(&group, version, kind, plural)).await?;
+            let objects = site.objects(&format!("{group}/{version}/{plural}"));
+            let name_all = async |age: &str| -> Result<Vec<String>> {
+                let mut object =
+                    json!({"apiVersion": format!("{group}/{version}"), "kind": kind, "metadata": {"name": "x"}});
+                let secrets: Vec<String> = (0..paths.len()).map(|index| format!("{plural}-{index}-{age}")).collect();
+                for (path, secret) in paths.iter().zip(&secrets) {
+                    site.issue(&[secret]).await?;
+                    *path
+                        .split('.')
+                        .filter(|part| !part.is_empty())
+                        .fold(&mut object["spec"], |at, part| &mut at[part]) = json!(secret);
+                }
+                until("the kind to be served", async || objects.apply(&object).await).await?;
+                for secret in &secrets {
+                    site.held(secret, &[&format!("{kind}/x")]).await?;
+                }
+                Ok(secrets)
+            };
+            let old = name_all("old").await?;
+            name_all("new").await?;
+            site.released_by(&old.iter().map(String::as_str).collect::<Vec<_>>(), report(&objects, "x", true)).await
+        },
+    );
+    futures::future::try_join_all(rotations).await?;
+    site.guard_is("Guarding").await.map(drop)
+}
+
+/// Plays keystone-operator: a credential of two days, in a Secret that its resource owns, about to end.
+async fn issue_expiring(site: &Site, secret: &str) -> Result<()> {
+    let (version, kind) = ("keystone.openstack.org/v1beta1", "KeystoneApplicationCredential");
+    let owners = site.objects(&format!("{version}/keystoneapplicationcredentials"));
+    let spec = json!({
+        "userName": "heat", "secret": "passwords", "passwordSelector": "Heat", "roles": ["service"],
+        "expirationDays": 2, "gracePeriodDays": 1,
+    });
+    let owner = json!({"apiVersion": version, "kind": kind, "metadata": {"name": "ac-heat"}, "spec": spec});
+    let uid = until("the kind to be served", async || owners.apply(&owner).await).await?["metadata"]["uid"].take();
+    let end = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(1)).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+    owners.patch("ac-heat/status", &json!({"status": {"secretName": secret, "expiresAt": end}})).await?;
+    let reference = json!({"apiVersion": version, "kind": kind, "name": "ac-heat", "uid": uid, "controller": true});
+    site.secrets().patch(secret, &json!({"metadata": {"ownerReferences": [reference]}})).await.map(drop)
+}
+
+async fn warn_and_rotate(site: &Site, heat: &Heat) -> Result<()> {
+    issue_expiring(site, "a").await?;
+    heat.names("b").await?;
+    let warning = expect_condition(&site.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await?;
+    ensure_mentions(&warning, "Heat/heat holds Secret a")?;
+    expect_event(&site.stage, GUARD, "CredentialExpiring").await?;
+    expect_metric(&site.stage, "handover_ac_held_expiry_timestamp_seconds", &[], |at| at > 0.0).await?;
+    site.held("b", &["Heat/heat"]).await?;
+    site.released_by(&["a"], heat.deploy()).await?;
+    site.proven("heat", "b").await?;
+    let guard = site.guards().get(GUARD).await?;
+    ensure!(!guard["status"].to_string().contains("CredentialExpiring"), "the warning outlived the hold");
+    Ok(())
+}
+
+async fn a_held_credential_that_nears_its_end_is_warned_of(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let owners =
+        crd("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential", "keystoneapplicationcredentials");
+    stage.cluster().install_crd(&owners).await?;
+    warn_and_rotate(&site, &Heat::on_a(&site).await?.1).await
+}
+
+async fn the_real_definitions_of_heat_and_keystone_work(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let data = Path::new(&env::var_os("HANDOVER_SHARED").context("HANDOVER_SHARED is not set")?).join("data/openstack");
+    for file in ["heat.openstack.org_heats.yaml", "keystone.openstack.org_keystoneapplicationcredentials.yaml"] {
+        stage.kubectl(&["apply", "--server-side", "--filename=-"], &fs_err::read_to_string(data.join(file))?).await?;
+    }
+    site.launch().start().await?;
+    ship_profile(stage, "heat").await?;
+    let heat = Heat::guarded(&site).await?;
+    heat.objects.patch("heat/status", &json!({"status": {"applicationCredentialSecret": "a"}})).await?;
+    warn_and_rotate(&site, &heat).await?;
+    ensure!(!is_protected(&site.secrets().get("a").await?), "keystone-operator would not revoke the old credential");
+    let remembered = heat.objects.get("heat").await?["status"]["applicationCredentialSecret"].take();
+    ensure!(remembered == "a", "heat-operator's memory of the old Secret was overwritten with {remembered}");
+    Ok(())
+}

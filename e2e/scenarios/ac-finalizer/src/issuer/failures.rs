@@ -1,0 +1,188 @@
+//! Kills, lost replies, and Keystone's refusals.
+
+use anyhow::{Result, ensure};
+use handover_lab::{Controller, Scenario, Stage, keystone::USER_LIMIT, scenarios, until};
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::{
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    gateway::{Fault, Gateway},
+    site::{API, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric},
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked =>
+        a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate,
+        a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted,
+        nothing_is_published_until_it_has_logged_in,
+        keystones_refusals_become_conditions_that_name_the_cause,
+        two_controllers_at_once_issue_one_credential,
+    ]
+}
+
+async fn behind_a_gateway(stage: &Stage) -> Result<(Controller, Cloud, Gateway)> {
+    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let gateway = Gateway::start(cloud.address).await?;
+    cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
+    Ok((controller, cloud, gateway))
+}
+
+async fn struck(gateway: &Gateway) -> Result<()> {
+    until("the fault to strike", async || {
+        ensure!(gateway.has_struck());
+        Ok(())
+    })
+    .await
+}
+
+/// Waits until the rotation is over, with one credential in Keystone and no Secret but the login and the target.
+async fn settled_on(cloud: &Cloud, id: &str) -> Result<()> {
+    let status =
+        cloud.status("nothing in hand", |status| status["previous"].is_null() && status["pending"].is_null()).await?;
+    ensure!(status["current"]["id"] == id, "one request led to a second credential");
+    cloud.keystone_has(&[id]).await?;
+    ensure!(cloud.site.secrets().list().await?.len() == 2, "a Secret was left behind");
+    cloud.published(TARGET, id).await.map(drop)
+}
+
+async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(stage: &Stage) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+    let mut current = cloud.issue(json!({})).await?;
+    for (index, call) in ["login", "search", "creation", "test", "login to revoke", "revocation"].iter().enumerate() {
+        stage.say(format!("The controller dies as Keystone answers its {call}."));
+        cloud.condition("Ready", "Issued").await?;
+        gateway.inject(Fault::HangAfter(index));
+        cloud.request(&current).await?;
+        struck(&gateway).await?;
+        controller.restart(stage).await?;
+        current = cloud.after(&current).await?;
+        settled_on(&cloud, &current).await?;
+    }
+
+    stage.say("The status is set back to what a kill between the Secret's write and its own would leave.");
+    cloud.change(json!({"revoke": "AtExpiry"})).await?;
+    let newest = cloud.renew(&current).await?;
+    controller.process().kill();
+    let status = cloud.status("any", |_| true).await?;
+    let mut old = status["previous"][0].clone();
+    old["overwritten"] = Value::Null;
+    let rewound = json!({"pending": status["current"], "current": old, "previous": null, "lastHandledRenew": null});
+    cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": rewound})).await?;
+    cloud.change(json!({"revoke": "WhenUnused"})).await?;
+    controller.restart(stage).await?;
+    settled_on(&cloud, &newest).await
+}
+
+async fn a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted(stage: &Stage) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+    gateway.inject(Fault::LoseCreation);
+    let first = cloud.issue(json!({})).await?;
+    ensure!(gateway.has_struck(), "no reply was lost");
+    settled_on(&cloud, &first).await?;
+
+    stage.say("The resource is deleted while Keystone has a credential that the controller never heard of.");
+    cloud.condition("Ready", "Issued").await?;
+    gateway.inject(Fault::HangAfter(2));
+    cloud.request(&first).await?;
+    struck(&gateway).await?;
+    controller.process().kill();
+    ensure!(cloud.keystone.credentials(&cloud.user).await?.len() == 2, "the creation did not get through");
+    cloud.resources.delete(RESOURCE).await?;
+
+    stage.say("A web server's 404 is not Keystone saying that a credential is gone.");
+    gateway.inject(Fault::NotFound);
+    controller.restart(stage).await?;
+    ensure_mentions(&cloud.condition("Ready", "KeystoneError").await?, "check auth_url")?;
+    gateway.inject(Fault::None);
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    cloud.keystone_has(&[]).await
+}
+
+async fn nothing_is_published_until_it_has_logged_in(stage: &Stage) -> Result<()> {
+    let (_, cloud, gateway) = behind_a_gateway(stage).await?;
+    let first = cloud.issue(json!({})).await?;
+    gateway.inject(Fault::RefuseCredentials);
+    cloud.request(&first).await?;
+    cloud.condition("Ready", "NewCredentialRefused").await?;
+    cloud.published(TARGET, &first).await?;
+
+    gateway.inject(Fault::QuoteRequest);
+    let message = cloud.condition("Ready", "RequestRejected").await?;
+    ensure_mentions(&message, "Could not use token [redacted]")?;
+    expect_event(stage, RESOURCE, "RequestRejected").await?;
+    for secret in gateway.quoted() {
+        ensure!(secret.len() >= 64 && !message.contains(&secret), "the condition quotes a secret");
+        stage.conceal(secret);
+    }
+    cloud.keystone_has(&[&first]).await?;
+    gateway.inject(Fault::None);
+    settled_on(&cloud, &cloud.after(&first).await?).await
+}
+
+async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let clouds = cloud.clouds_yaml(&format!("http://{}", cloud.address));
+    site.secrets().delete(LOGIN).await?;
+    cloud.create(json!({"roles": ["admin"]})).await?;
+    ensure_mentions(&cloud.condition("Ready", "AuthSecretUnusable").await?, "does not exist")?;
+    cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, "wrong")})).await?;
+    cloud.condition("Ready", "LoginRefused").await?;
+    expect_metric(stage, "handover_ac_issuer_errors_total", &[("reason", "LoginRefused")], |count| count >= 1.0)
+        .await?;
+    cloud.set_login(json!({"clouds.yaml": clouds})).await?;
+    ensure_mentions(&cloud.condition("Ready", "RequestRejected").await?, "role")?;
+    cloud.change(json!({"roles": ["no-such-role"]})).await?;
+    ensure_mentions(&cloud.condition("Ready", "RequestRejected").await?, "no-such-role")?;
+    cloud.change(json!({"roles": ["member"]})).await?;
+    let first = cloud.after("").await?;
+    settled_on(&cloud, &first).await?;
+    expect_event(stage, RESOURCE, "Recovered").await?;
+
+    stage.say("A restricted credential is no login for an issuer.");
+    let spec = json!({"authSecretRef": {"name": TARGET}, "target": {"name": "child"}});
+    cloud
+        .resources
+        .create(
+            &json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": "child"}, "spec": spec}),
+        )
+        .await?;
+    expect_condition(&cloud.resources, "child", "Ready", "Forbidden").await?;
+    cloud.resources.delete("child").await?;
+    expect_gone(&cloud.resources, "child").await?;
+
+    stage.say("A new password takes effect with no restart, and is no reason for a new credential.");
+    let password = "it's #new: yes";
+    cloud
+        .keystone
+        .admin(Method::PATCH, &format!("users/{}", cloud.user.id), Some(&json!({"user": {"password": password}})))
+        .await?;
+    cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, &json!(password).to_string())})).await?;
+    let second = cloud.renew(&first).await?;
+    settled_on(&cloud, &second).await?;
+
+    stage.say("Rotation needs a spare place under Keystone's limit.");
+    cloud.change(json!({"revoke": "AtExpiry"})).await?;
+    let mut current = second;
+    for _ in 1..USER_LIMIT {
+        current = cloud.renew(&current).await?;
+    }
+    cloud.request(&current).await?;
+    ensure_mentions(&cloud.condition("Ready", "LimitReached").await?, &USER_LIMIT.to_string())?;
+    cloud.published(TARGET, &current).await?;
+    cloud.change(json!({"revoke": "WhenUnused"})).await?;
+    settled_on(&cloud, &cloud.after(&current).await?).await
+}
+
+async fn two_controllers_at_once_issue_one_credential(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    let mut current = cloud.issue(json!({})).await?;
+    for _ in 0..3 {
+        settled_on(&cloud, &current).await?;
+        current = cloud.renew(&current).await?;
+    }
+    settled_on(&cloud, &current).await
+}

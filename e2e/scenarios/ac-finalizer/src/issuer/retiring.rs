@@ -1,0 +1,227 @@
+//! When an old credential goes, and when it does not.
+
+use anyhow::{Result, ensure};
+use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios, until};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    service::{Heat, crd, ship_profile},
+    site::{
+        Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, finalizers, items, text, workload,
+    },
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked =>
+        renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off,
+        a_deleted_namespace_revokes_first_and_then_lets_the_login_go,
+        restarts_reach_every_workload_and_a_straggler_is_named,
+        at_expiry_keeps_an_unused_credential,
+        an_immutable_secret_lasts_until_its_consumers_have_moved,
+        a_stable_name_serves_consumers_that_profiles_describe,
+        deletion_waits_for_pods_and_then_revokes,
+        orphan_and_the_release_command_leave_credentials_alone,
+    ]
+}
+
+async fn renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({"lifetime": "20s", "renewBefore": "10s", "revoke": "AtExpiry"})).await?;
+    site.run_pod("straggler", TARGET).await?;
+    let status = cloud.status("a time for renewal", |status| status["renewAt"].is_string()).await?;
+    let described = cloud.described(text(&status["current"]["id"])).await?;
+    let expiry: Timestamp = format!("{}Z", text(&described["expires_at"])).parse()?;
+    ensure!(text(&status["current"]["expiresAt"]).parse::<Timestamp>()? == expiry, "status differs from Keystone");
+
+    cloud.after(&first).await?;
+    cloud.change(json!({"lifetime": "1h"})).await?;
+    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/straggler")?;
+    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/straggler")?;
+    expect_event(stage, RESOURCE, "CredentialExpiring").await?;
+    cloud.kept(&first, "Pod/straggler").await?;
+
+    site.pods().delete("straggler").await?;
+    let status = cloud.status("the expired ones revoked", |status| status["previous"].is_null()).await?;
+    cloud.keystone_has(&[text(&status["current"]["id"])]).await?;
+    expect_metric(stage, "handover_ac_credentials_issued_total", &[("reason", "Due")], |count| count >= 1.0).await?;
+    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Expired")], |count| count >= 2.0).await
+}
+
+async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(stage: &Stage) -> Result<()> {
+    let site = Site::doomed(stage).await?;
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({})).await?;
+    site.pods_behave(Behaviour::Lingering);
+    site.run_pod("slow", TARGET).await?;
+    site.held(TARGET, &["Pod/slow"]).await?;
+    site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+    let second = cloud.renew(&first).await?;
+    cloud.kept(&first, "Pod/slow").await?;
+
+    let namespaces = stage.cluster().objects("v1/namespaces");
+    namespaces.delete(&site.namespace).await?;
+    stage.say("The Secrets and the resource are deleted while the pod still runs.");
+    site.secrets().delete(LOGIN).await?;
+    // Newer apiservers delete nothing else in a namespace until its pods are gone.
+    cloud.resources.delete(RESOURCE).await?;
+    cloud.condition("Ready", "InUse").await?;
+    cloud.keystone_has(&[&first, &second]).await?;
+    site.released_by(&[TARGET, LOGIN], site.let_pods_go()).await?;
+    expect_gone(&namespaces, &site.namespace).await?;
+    cloud.keystone_has(&[]).await?;
+    let created = stage.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
+    ensure!(created.is_none(), "something was created in the terminating namespace: {created:?}");
+    Ok(())
+}
+
+async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({})).await?;
+    let kinds = ["Deployment", "StatefulSet", "DaemonSet"];
+    let of_kind = |kind: &str| site.objects(&format!("apps/v1/{}s", kind.to_lowercase()));
+    for kind in kinds {
+        of_kind(kind).apply(&workload(kind, &kind.to_lowercase(), Some(TARGET))).await?;
+        let is_ready = |found: &Value| found["status"]["readyReplicas"] == 1 || found["status"]["numberReady"] == 1;
+        expect(&of_kind(kind), &kind.to_lowercase(), "ready", is_ready).await?;
+    }
+    site.deployments().apply(&workload("Deployment", "unrelated", None)).await?;
+    site.run_pod("bare", TARGET).await?;
+
+    stage.say("New content is not adoption, and nothing is restarted unasked.");
+    let second = cloud.renew(&first).await?;
+    cloud.kept(&first, "of Deployment/deployment started before").await?;
+    ensure!(stage.events(RESOURCE, "Restarted").await?.is_empty(), "something was restarted");
+
+    cloud.change(json!({"restartConsumers": true})).await?;
+    let only_bare = "Pod/bare started before the Secret changed";
+    cloud.status("one straggler", |status| status["previous"][0]["blockedBy"] == only_bare).await?;
+    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, only_bare)?;
+    for kind in kinds {
+        ensure!(
+            of_kind(kind).get(&kind.to_lowercase()).await?["metadata"]["generation"] == 2,
+            "{kind} was not restarted once"
+        );
+    }
+    ensure!(site.deployments().get("unrelated").await?["metadata"]["generation"] == 1, "a bystander was restarted");
+
+    site.pods().delete("bare").await?;
+    cloud.keystone_has(&[&second]).await?;
+    cloud.condition("ConsumersCurrent", "Current").await?;
+    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Unused")], |count| count == 1.0).await
+}
+
+async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let first = cloud.issue(json!({"revoke": null})).await?;
+    let second = cloud.renew(&first).await?;
+    cloud.kept(&first, "revoke is AtExpiry").await?;
+    cloud.change(json!({"revoke": "WhenUnused", "suspend": true})).await?;
+    cloud.condition("Ready", "Suspended").await?;
+    cloud.keystone_has(&[&first, &second]).await?;
+    cloud.change(json!({"suspend": false})).await?;
+    cloud.keystone_has(&[&second]).await
+}
+
+async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    Heat::install(stage).await?;
+    let newest = async || anyhow::Ok(text(&cloud.status("any", |_| true).await?["secretName"]).to_owned());
+    let first = cloud.issue(json!({"target": {"name": "ac", "immutable": true}})).await?;
+    let old = newest().await?;
+    ensure!(cloud.published(&old, &first).await?["immutable"] == true, "the Secret can be changed");
+
+    stage.say("There is no guard here: issued Secrets are always guarded.");
+    let mut idle = workload("Deployment", "idle", Some(&old));
+    idle["spec"]["replicas"] = json!(0);
+    site.deployments().apply(&idle).await?;
+    let heat = Heat::create(&site, "heat", &old).await?;
+    heat.deploy().await?;
+    site.held(&old, &["Deployment/idle", "Heat/heat"]).await?;
+
+    let second = cloud.renew(&first).await?;
+    cloud.published(&old, &first).await?;
+    heat.names(newest().await?).await?;
+    cloud.kept(&first, "Heat/heat uses").await?;
+    heat.deploy().await?;
+    site.held(&old, &["Deployment/idle"]).await?;
+    cloud.kept(&first, "Deployment/idle uses").await?;
+    site.released_by(&[&old], site.deployments().delete("idle")).await?;
+    cloud.keystone_has(&[&second]).await?;
+    expect_gone(&site.secrets(), &old).await
+}
+
+async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let (group, version) = ("infrastructure.cluster.x-k8s.io", "v1beta2");
+    stage.cluster().install_crd(&crd(group, version, "OpenStackCluster", "openstackclusters")).await?;
+    ship_profile(stage, "openstackcluster").await?;
+    Heat::install(stage).await?;
+    let first = cloud.issue(json!({})).await?;
+    let spec = json!({"identityRef": {"name": TARGET, "cloudName": "openstack"}});
+    let cluster = json!({"apiVersion": format!("{group}/{version}"), "kind": "OpenStackCluster", "metadata": {"name": "prod"}, "spec": spec});
+    site.objects(&format!("{group}/{version}/openstackclusters")).create(&cluster).await?;
+    let heat = Heat::create(&site, "heat", TARGET).await?;
+    heat.deploy().await?;
+    site.held(TARGET, &["Heat/heat", "OpenStackCluster/prod"]).await?;
+    let uid = site.secrets().get(TARGET).await?["metadata"]["uid"].take();
+
+    stage.say("Cluster API reads the Secret anew each time. Heat's pods have a copy, though none mounts it.");
+    let second = cloud.renew(&first).await?;
+    ensure!(cloud.published(TARGET, &second).await?["metadata"]["uid"] == uid, "the Secret was replaced");
+    cloud.kept(&first, "of Deployment/heat started before").await?;
+    stage.kubectl(&["rollout", "restart", "deployment/heat"], "").await?;
+    cloud.keystone_has(&[&second]).await
+}
+
+async fn deletion_waits_for_pods_and_then_revokes(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
+    let second = cloud.renew(&first).await?;
+    site.run_pod("user", TARGET).await?;
+    site.held(TARGET, &["Pod/user"]).await?;
+    site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+    cloud.change(json!({"suspend": true})).await?;
+
+    site.secrets().delete(LOGIN).await?;
+    cloud.resources.delete(RESOURCE).await?;
+    ensure_mentions(&cloud.condition("Ready", "InUse").await?, "Pod/user")?;
+    cloud.published(TARGET, &second).await?;
+    site.released_by(&[TARGET, LOGIN], site.pods().delete("user")).await?;
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    cloud.keystone_has(&[]).await?;
+    ensure!(site.secrets().list().await?.is_empty(), "a Secret is left");
+    until("the gauges to go", async || {
+        ensure!(controller.metric("handover_ac_previous_credentials", &[]).await?.is_none());
+        Ok(())
+    })
+    .await
+}
+
+async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({"deletionPolicy": "Orphan"})).await?;
+    site.run_pod("user", TARGET).await?;
+    site.held(TARGET, &["Pod/user"]).await?;
+    site.released_by(&[TARGET, LOGIN], cloud.resources.delete(RESOURCE)).await?;
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    cloud.published(TARGET, &first).await?;
+
+    let second = cloud.issue(json!({"target": {"name": "another"}})).await?;
+    controller.process().kill();
+    cloud.resources.delete(RESOURCE).await?;
+    let rows: Value =
+        serde_json::from_str(&stage.cli(NAME, &["release", "-n", stage.namespace(), "-o", "json"], "").await?)?;
+    ensure!(items(&rows).map(|row| text(&row["name"])).eq([LOGIN, RESOURCE]), "{rows}");
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
+    cloud.keystone_has(&[&first, &second]).await
+}

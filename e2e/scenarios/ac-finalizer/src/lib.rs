@@ -1,0 +1,22 @@
+//! Scenarios, demo act and benchmark of ac-finalizer.
+//!
+//! The control plane and Keystone are real. The OpenStack operators are not: a script plays their part, on small
+//! definitions of the same shape as theirs.
+
+pub mod act;
+pub mod bench;
+mod cloud;
+mod gateway;
+mod guard;
+mod issuer;
+mod service;
+mod site;
+
+use handover_lab::Scenario;
+
+const NAME: &str = "ac-finalizer";
+
+/// Every scenario, the longest first.
+pub fn all() -> Vec<Scenario> {
+    [vec![act::scenario()], guard::scenarios(), issuer::scenarios()].concat()
+}
