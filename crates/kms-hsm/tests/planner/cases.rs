@@ -1,38 +1,23 @@
-//! One situation each, played on a simulated cluster in which everything works unless the case says otherwise.
+//! One situation each.
 
 use std::time::Duration;
 
 use handover_common::conditions;
-use jiff::Timestamp;
 use kms_hsm::{
     api::{EncryptionStatus, KEY_EXPIRING, KeyState, Phase, Refusal},
-    key::{Key, VaultType},
+    key::VaultType,
     keyring::Keyring,
     report::{Failure, PluginReport},
     rotation::{
-        Next, Reason, Snapshot,
-        evidence::{Roll, Survey, Visit, prefix},
-        plan,
+        Reason,
+        evidence::{Roll, Visit, prefix},
     },
     vault::Cause,
 };
 
-use crate::fixtures::*;
+use crate::{fixtures::*, sim::Sim};
 
 const DAY: Duration = Duration::from_secs(86_400);
-
-struct Sim {
-    snapshot: Snapshot,
-    now: Timestamp,
-    served: [Keyring; 2],
-    visits: Vec<Visit>,
-    object: Key,
-    reason: Reason,
-    /// Changes the reports and Leases on their way to the planner.
-    tamper: Box<dyn Fn(&mut Roll)>,
-    /// Whether the second apiserver keeps this key, whatever its plugin says.
-    stuck_on: Option<Key>,
-}
 
 fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
     roll.reports.get_mut(node).unwrap().plugin.as_mut().unwrap()
@@ -41,93 +26,6 @@ fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
 fn refuse(version: u8, cause: Cause) -> Box<dyn Fn(&mut Roll)> {
     let failure = Failure { cause, message: format!("key {}: {cause}", key(version)) };
     Box::new(move |roll| plugin(roll, "b").trials[usize::from(version)].failure = Some(failure.clone()))
-}
-
-impl Sim {
-    /// A cluster that is adopted and verified under key 0.
-    fn new() -> Self {
-        let (status, roll) = (EncryptionStatus::default(), Ok(Roll::default()));
-        let mut sim = Self {
-            snapshot: Snapshot { generation: Some(1), spec: spec(0), status, roll, survey: None, write_drain: DRAIN },
-            now: START,
-            served: [0; 2].map(|epoch| Keyring::new(epoch, key(0))),
-            visits: NODES.map(visit).into(),
-            object: key(0),
-            reason: Reason::Verified,
-            tamper: Box::new(|_| {}),
-            stuck_on: None,
-        };
-        sim.settles_on(Reason::Verified, "v0");
-        sim
-    }
-
-    /// The same, and then rotated to key 1.
-    fn rotated() -> Self {
-        let mut sim = Self::new();
-        sim.want(1).settles_on(Reason::Verified, "v1");
-        sim
-    }
-
-    fn want(&mut self, version: u8) -> &mut Self {
-        self.snapshot.spec.azure.active_key = spec(version).azure.active_key;
-        self
-    }
-
-    fn status(&self) -> &EncryptionStatus {
-        &self.snapshot.status
-    }
-
-    fn state(&self, version: u8) -> KeyState {
-        self.status().keys.iter().find(|known| known.url == key(version)).unwrap().state
-    }
-
-    fn turn(&mut self) {
-        self.now += Duration::from_secs(20);
-        for held in &mut self.served {
-            if let Some(wanted) = self.snapshot.status.keyring.as_ref().filter(|wanted| held.admits(wanted).is_ok()) {
-                *held = wanted.clone();
-            }
-        }
-        let reports =
-            NODES.iter().zip(&self.served).map(|(node, held)| ((*node).into(), report(Some(held.clone()), self.now)));
-        let mut roll = Roll { reports: reports.collect(), leases: NODES.map(|node| lease(node, self.now)).into() };
-        (self.tamper)(&mut roll);
-        (self.snapshot.roll, self.snapshot.survey) = (Ok(roll), None);
-        let mut decided = plan(&self.snapshot, self.now);
-        if let Next::Survey { canary } = decided.next {
-            let keys = [&self.served[0].write, self.stuck_on.as_ref().unwrap_or(&self.served[1].write)];
-            for (visit, key) in self.visits.iter_mut().zip(keys) {
-                visit.canary = canary.then(|| Ok(visit.counters.clone()));
-                if canary {
-                    count(&mut visit.counters.writes, key);
-                }
-            }
-            self.snapshot.survey = Some(Survey { visits: self.visits.clone(), error: None });
-            decided = plan(&self.snapshot, self.now);
-        }
-        if decided.next == Next::Rewrite {
-            count(&mut self.visits[0].counters.reads, &self.object);
-            self.object = self.served[0].write.clone();
-            decided.status.progress.as_mut().unwrap().pending.clear();
-        }
-        conditions::check(&decided.status.conditions, Some(1)).unwrap();
-        (self.snapshot.status, self.reason) = (decided.status, decided.reason);
-    }
-
-    fn until(&mut self, phase: Phase) {
-        let reached = (0..40).any(|_| {
-            self.turn();
-            self.status().phase == phase
-        });
-        assert!(reached, "{:#?}", self.status());
-    }
-
-    #[track_caller]
-    fn settles_on(&mut self, reason: Reason, mention: &str) {
-        (0..40).for_each(|_| self.turn());
-        let ready = &self.status().conditions[0];
-        assert!(self.reason == reason && ready.message.contains(mention), "{ready:?}");
-    }
 }
 
 #[test]
@@ -355,6 +253,14 @@ fn a_strangers_keyring_is_read_with_but_not_followed() {
     sim.served[1] = Keyring::new(40, key(3));
     sim.settles_on(Reason::Verified, "v0");
     assert!(sim.served.iter().all(|held| held.epoch == 41 && held.contains(&key(3))));
+}
+
+#[test]
+fn a_keyring_that_was_rebuilt_by_hand_is_taken_over() {
+    let mut sim = Sim::rotated();
+    sim.served = [1; 2].map(|epoch| Keyring { superseded: vec![key(0), key(1)], ..Keyring::new(epoch, key(2)) });
+    sim.settles_on(Reason::KeyReused, "set activeKey to https://prod.vault.azure.net/keys/etcd/v2");
+    sim.want(2).settles_on(Reason::Verified, "v2");
 }
 
 #[test]

@@ -5,3 +5,4 @@
 mod cases;
 mod fixtures;
 mod model;
+mod sim;
