@@ -273,7 +273,8 @@ impl Body {
         let signatures = signature::verify_all(&self.certificates.bytes, digest);
         let mut binary =
             Binary { digest, sections: Vec::new(), descriptions: BTreeMap::new(), signatures, inner_kernel: None };
-        let mut padded = 0;
+        // A kernel needs a few times its own size. A tiny file must not buy minutes of hashing.
+        let (mut padded, allowed) = (0, MAX_PADDING.min(MAX_HEADERS as u64 + 16 * self.trailing.start));
         for mut section in self.sections {
             let name = long_name(&section.name, &self.long_names.bytes).unwrap_or(section.name);
             if section.range.is_empty() {
@@ -288,8 +289,8 @@ impl Body {
             // Only a UKI's sections are measured one by one, so the zeros of code and data need no hashing.
             let padding = if [".text", ".data", ".bss"].contains(&&*name) { 0 } else { section.padding };
             padded += padding;
-            if padded > MAX_PADDING {
-                refuse!("its sections claim over {MAX_PADDING} bytes that are not in the file");
+            if padded > allowed {
+                refuse!("its sections claim over {allowed} bytes that are not in the file");
             }
             let zeros = vec![0; padding as usize];
             section.hasher.update(&zeros);

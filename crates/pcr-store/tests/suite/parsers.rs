@@ -26,8 +26,10 @@ use proptest::{
 
 use crate::{assert_fails, binary, predict, uki};
 
-/// A log of events, each a PCR, a digest and a description.
-fn log(events: &[(u8, Digest, Vec<u8>)]) -> Vec<u8> {
+/// A PCR, a digest and a description.
+type Entry = (u8, Digest, Vec<u8>);
+
+fn log(events: &[Entry]) -> Vec<u8> {
     let spec = [&b"Spec ID Event03\0"[..], &[0; 8], &words([2]), &[4, 0, 20, 0, 11, 0, 32, 0, 0]].concat();
     let mut log = [&words([0, 3])[..], &[0; 20], &words([spec.len()]), &spec].concat();
     for (pcr, digest, data) in events {
@@ -125,6 +127,9 @@ fn huge_inputs_are_refused_without_being_read() {
     assert!(!scanner.wants_more());
     assert_fails(scanner.finish(), "over the limit");
     assert_fails(Binary::parse(&Pe::new("k").with(".sbat", vec![1; 2 << 20]).build()), ".sbat has over");
+    let mut hollow = Pe::default().with(".initrd", "x").build();
+    put(&mut hollow, SECTION_TABLE + 8, &words([100 << 20]));
+    assert_fails(Binary::parse(&hollow), "not in the file");
     assert_fails(efi::entries("db", &vec![0; efi::MAX_LIST_BYTES + 1]), "over the limit");
     assert_fails(eventlog::parse(&vec![0; eventlog::MAX_LOG_BYTES + 1]), "has over");
 
@@ -148,7 +153,7 @@ fn explain_names_the_first_difference_and_its_likely_cause() {
         predict(&uki(Some(&shim), None, &Pe::uki(262, "k").build()), &machine, &[Phase::EnterInitrd]).unwrap().pcrs;
     let firmware = pcrs.iter().flat_map(|pcr: &Pcr| &pcr.events).filter(|event| event.id != "Pcr11EnterInitrd");
     let real: Vec<_> = firmware.map(|event| (event.pcr, event.hash, Vec::new())).collect();
-    let after = |edit: &dyn Fn(&mut Vec<(u8, Digest, Vec<u8>)>)| {
+    let after = |edit: &dyn Fn(&mut Vec<Entry>)| {
         let mut events = real.clone();
         edit(&mut events);
         let comparisons = explain::compare(&pcrs, &eventlog::parse(&log(&events)).unwrap());
