@@ -96,7 +96,10 @@ pub async fn converge(client: Client, trustee: &Trustee, spec: &Managed, image: 
             serde_json::from_value(blueprint.claim()).map_err(|error| failed(kube::Error::SerdeError(error)))?;
         objects.api::<PersistentVolumeClaim>().create(&PostParams::default(), &claim).await.map_err(failed)?;
     }
-    objects.apply(secret, blueprint.secret(&keys)).await?;
+    // A key that someone replaced just now must not be overwritten with the one that we read.
+    let mut wanted_secret = blueprint.secret(&keys);
+    wanted_secret["metadata"]["resourceVersion"] = json!(secret.as_ref().and_then(ResourceExt::resource_version));
+    objects.apply(secret, wanted_secret).await?;
     objects.apply(config, blueprint.config_map()).await?;
     objects.apply(service, blueprint.service()).await?;
     rollout(&objects.apply(deployment, blueprint.deployment()).await?, image)
