@@ -98,7 +98,8 @@ impl Registry {
 
     /// Stores a blob, and returns its digest.
     pub async fn push_blob(&self, repository: &str, content: Vec<u8>) -> Result<String> {
-        let digest = format!("sha256:{}", sha256_hex(&content));
+        // This hash is fast in debug builds too, and benchmarks push gigabytes.
+        let digest = format!("sha256:{}", hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &content)));
         let Some(real) = self.front.real else {
             let entry = ("application/octet-stream".to_owned(), content.into());
             lock(&self.front.state).stored.insert(format!("/v2/{repository}/blobs/{digest}"), entry);

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use handover_lab::{
-    Stage, harness, output,
+    Sandbox, Stage, harness, output,
     registry::Registry,
     until,
     workspace::{self, Profile},
@@ -30,7 +30,7 @@ use trustee_double::Kind;
 
 use crate::{
     fixtures::{
-        image::{CONFIG, GRUB, KERNEL, SHIM, Tar, layer_descriptor, manifest},
+        image::{CONFIG, GRUB, KERNEL, SHIM, Tar, manifest},
         pe::Pe,
     },
     world::{World, object, ready},
@@ -47,6 +47,9 @@ pub struct Args {
     /// How many layers hold them.
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u16).range(3..))]
     layers: u16,
+    /// How often to time each side. The best time counts.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
     /// Measure only the combinations.
     #[arg(long)]
     combinations_only: bool,
@@ -63,11 +66,11 @@ pub async fn run(args: &Args) -> Result<()> {
     let stage = harness::bench_stage().await?;
     let world = World::new(&stage, Kind::Memory).await?;
     let address = world.registry.real().unwrap_or(world.registry.address);
-    let (first, second) = push_images(&world.registry, args).await?;
+    let (first, second) = push_images(&stage.cluster().sandbox, &world.registry, args).await?;
     let [first, second] = [first, second].map(|digest| format!("{address}/os@{digest}"));
 
     let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
-    for _ in 0..3 {
+    for _ in 0..args.runs {
         let mut predict = stage.cluster().sandbox.command(&binary);
         predict.args(["predict", &first, "--insecure-registry", &address.to_string()]);
         ours = ours.min(timed(predict).await?);
@@ -101,29 +104,20 @@ pub async fn run(args: &Args) -> Result<()> {
 }
 
 /// Pushes an image laid out as ostree's are, and a second with another kernel. Returns their digests.
-async fn push_images(registry: &Registry, args: &Args) -> Result<(String, String)> {
-    let mut random = fastrand::Rng::with_seed(1);
-    // Phrases drawn from a pool compress about as well as an operating system does.
-    let pool: Vec<u8> = std::iter::repeat_with(|| random.u8(..) & random.u8(..)).take(1 << 20).collect();
-    let mut text = |length: usize| {
-        let mut bytes = Vec::with_capacity(length + 64);
-        while bytes.len() < length {
-            let (start, run) = (random.usize(..pool.len() - 64), random.usize(4..48));
-            match bytes.len().checked_sub(64 + start % 4096).filter(|_| start % 5 < 3) {
-                Some(earlier) => bytes.extend_from_within(earlier..earlier + run),
-                None => bytes.extend(&pool[start..start + run]),
-            }
-        }
-        bytes
-    };
+async fn push_images(sandbox: &Sandbox, registry: &Registry, args: &Args) -> Result<(String, String)> {
+    let (mut random, corpus) = (fastrand::Rng::with_seed(1), corpus());
+    let mut text = |length: usize| &corpus[random.usize(..corpus.len() - length)..][..length];
     let loaders =
         Tar::default().file(SHIM, Pe::shim("16.1", &[], &[]).build()).file(GRUB, Pe::grub("debian", "2.12").build());
     let (mut layers, mut files, mut compressed) = (Vec::new(), 0, 0);
     let mut push = async |layer: Tar| {
-        let blob = layer.gzip()?;
-        compressed += blob.len();
-        let descriptor = layer_descriptor(&blob);
-        registry.push_blob("os", blob).await.map(|_| descriptor)
+        let mut gzip = Command::new("gzip");
+        let packed = gzip.args(["--fast", "--stdout"]).arg(sandbox.write("layer.tar", layer.plain()?)?).output()?;
+        ensure!(packed.status.success(), "gzip failed");
+        let size = packed.stdout.len();
+        compressed += size;
+        let digest = registry.push_blob("os", packed.stdout).await?;
+        Ok(json!({"mediaType": "application/vnd.oci.image.layer.v1.tar+gzip", "digest": digest, "size": size}))
     };
     layers.push(push(loaders).await?);
     for index in 2..args.layers {
@@ -151,6 +145,19 @@ async fn push_images(registry: &Registry, args: &Args) -> Result<(String, String
         compressed as f64 / MIB
     );
     Ok((digests.remove(0), digests.remove(0)))
+}
+
+/// Bytes that compress about as well as an operating system does.
+fn corpus() -> Vec<u8> {
+    let (mut random, mut bytes) = (fastrand::Rng::with_seed(2), Vec::new());
+    while bytes.len() < 16 << 20 {
+        let run = random.usize(4..32);
+        match bytes.len().checked_sub(random.usize(32..4096)).filter(|_| random.usize(..10) < 7) {
+            Some(earlier) => bytes.extend_from_within(earlier..earlier + run),
+            None => bytes.extend(std::iter::repeat_with(|| random.u8(..) & random.u8(..)).take(run)),
+        }
+    }
+    bytes
 }
 
 async fn timed(command: Command) -> Result<Duration> {

@@ -282,7 +282,7 @@ pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(stage: &St
 
 pub async fn tls_and_a_rotated_admin_key_need_no_restart(stage: &Stage) -> Result<()> {
     let world = World::new(stage, Kind::LocalFs).await?;
-    world.launch().start().await?;
+    world.launch().value("managedTrustees", json!({"enabled": false})).start().await?;
     let authority = Authority::new()?;
     let (address, _tls) = behind_tls(world.verifier.address, &authority.issue(&["127.0.0.1"])?).await?;
     world.connect(json!({"url": format!("https://{address}"), "caBundle": Authority::new()?.certificate()})).await?;

@@ -26,6 +26,7 @@ pub fn all() -> Vec<Scenario> {
         a_passing_failure_is_retried_and_a_lasting_one_is_a_condition,
         a_private_registry_opens_to_its_pull_secret,
         a_changed_platform_recomputes,
+        a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator,
         the_chart_and_the_examples_are_valid_and_bad_specs_are_not,
         an_unreachable_trustee_holds_back_ready_and_deletion,
         a_dropped_write_is_not_taken_for_success,

@@ -11,13 +11,16 @@ use handover_lab::{
     registry::{Fault, behind_tls},
     until, workspace,
 };
-use pcr_store::{api::BootPlatformSpec, boot::efi};
+use pcr_store::{
+    api::BootPlatformSpec,
+    boot::{efi, event::Digest},
+};
 use serde_json::json;
 use trustee_double::Kind;
 
 use crate::{
     fixtures::{
-        image::{GRUB, SHIM, Tar},
+        image::{GRUB, Image, SHIM, Tar},
         pe::Pe,
     },
     world::{World, condition, message, object, pcr, reaches, ready, remove},
@@ -179,6 +182,32 @@ pub async fn a_changed_platform_recomputes(stage: &Stage) -> Result<()> {
     reaches(&world.images, "os", "Committed", "InvalidPlatform").await?;
     ensure!(world.verifier.list("tpm_pcr7").await? == second, "the earlier values must stay");
     ensure!(world.registry.pulled().len() == downloads, "a new platform needs no download");
+    Ok(())
+}
+
+pub async fn a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator(stage: &Stage) -> Result<()> {
+    let (world, _) = World::standard(stage).await?;
+    let layer = Tar::default()
+        .file("boot/EFI/Linux/6.12.efi", Pe::uki(261, "kernel").build())
+        .file("usr/lib/systemd/boot/efi/systemd-bootx64.efi", Pe::systemd_boot(261).build())
+        .file("usr/lib/systemd/system/systemd-pcrphase-initrd.service", "[Unit]")
+        .file("usr/lib/systemd/system/systemd-pcrosseparator.service", "[Unit]");
+    world.approve("os", &Image(vec![layer.zstd()?]).push(&world.registry).await?).await?;
+    let image = ready(&world.images, "os").await?;
+    ensure!(image["status"]["chain"] == "systemd-boot" && image["status"]["phases"] == json!(["enter-initrd"]));
+    ready(&world.trustees, "main").await?;
+
+    let [pcr4, pcr11, pcr14] = [4, 11, 14].map(|id| pcr(&image, id).parse::<Digest>().unwrap_or_default());
+    let after = |value: Digest, word: &str| value.extend(Digest::of(word));
+    for (values, passes) in [
+        ([pcr4, pcr11, pcr14], true),
+        ([after(pcr4, "os-separator"), pcr11, after(pcr14, "os-separator")], true),
+        ([after(pcr4, "os-separator"), pcr11, pcr14], false),
+        ([pcr4, after(pcr11, "leave-initrd"), pcr14], false),
+    ] {
+        let quote = json!({"az-snp-vtpm": {"tpm": {"pcr04": values[0], "pcr11": values[1], "pcr14": values[2]}}});
+        ensure!(world.verifier.accepts(&quote).await? == passes, "{quote}");
+    }
     Ok(())
 }
 
