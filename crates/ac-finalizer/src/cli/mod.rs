@@ -52,7 +52,8 @@ struct Run {
     #[arg(long, env = "HANDOVER_ISSUER", value_parser = BoolishValueParser::new())]
     issuer: bool,
     /// How often the issuer tests that a published credential still logs in.
-    #[arg(long, env = "HANDOVER_VERIFY_INTERVAL", default_value = "10m", value_name = "DURATION", value_parser = interval)]
+    #[arg(long, env = "HANDOVER_VERIFY_INTERVAL", default_value = "10m", value_name = "DURATION")]
+    #[arg(value_parser = interval)]
     verify_interval: Duration,
     #[command(flatten)]
     process: RunArgs,

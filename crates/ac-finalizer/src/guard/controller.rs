@@ -186,7 +186,10 @@ impl<'a> Guard<'a> {
 
 /// A failed write that users should hear of. A lost race is none.
 fn refusal(error: &finalizer::Error) -> Option<Failure> {
-    let lost = matches!(error, finalizer::Error::Kube(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found());
+    let lost = match error {
+        finalizer::Error::Kube(kube::Error::Api(status)) => status.is_conflict() || status.is_not_found(),
+        _ => false,
+    };
     (!lost).then(|| Failure::new(Reason::WriteFailed, format!("cannot write holds: {}", causes(error))))
 }
 

@@ -104,8 +104,8 @@ impl Cloud {
                 .ok_or("has neither project_name nor project_id, and a credential belongs to a project")?;
             (require("password")?, Method::Password { user: user()?, project })
         };
-        let optional = |key| settings.get(key).map(str::to_owned);
-        let (region, interface) = (optional("region_name"), optional("interface"));
+        let region = settings.get("region_name").map(str::to_owned);
+        let interface = settings.get("interface").map(|name| name.to_ascii_lowercase().replace("url", ""));
         Ok(Self { name: name.to_owned(), auth_url, region, interface, secret: secret.into(), method })
     }
 
@@ -142,7 +142,7 @@ fn read(file: &str, bytes: &[u8]) -> Result<BTreeMap<String, Option<Settings>>, 
     let text = decode(bytes).ok_or(format!("{file} is neither UTF-8 nor UTF-16"))?;
     let parsed: Option<File> = serde_saphyr::from_str(&text).map_err(|error| {
         let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-        format!("{file} is malformed{}: check its indentation, quotes and repeated keys", place.unwrap_or_default())
+        format!("{file} is malformed{}: look for tabs, odd spaces, quotes and repeated keys", place.unwrap_or_default())
     })?;
     Ok(parsed.and_then(|file| file.clouds).unwrap_or_default())
 }

@@ -101,3 +101,38 @@ pub fn next_deadline(status: &ApplicationCredentialStatus, schedule: Schedule, s
     let ends = status.previous.iter().chain(&status.current).flat_map(|old| [schedule.warn_at(old), old.expires_at.0]);
     ends.chain(status.renew_at.as_ref().map(|time| time.0)).filter(|time| *time > since).min()
 }
+
+#[cfg(test)]
+mod tests {
+    use handover_common::conditions;
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_straggler_is_warned_of_while_half_the_overlap_is_left() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let credential = |id: &str, issued: i64| {
+            json!({
+                "id": id, "name": id, "reason": "Due", "secretName": "t", "authSecretRef": {"name": "login"},
+                "authUrl": "", "userId": "u", "specHash": "h", "issuedAt": at(issued), "expiresAt": at(issued + 300),
+            })
+        };
+        let spec = json!({"authSecretRef": {"name": "login"}, "target": {"name": "t"}, "lifetime": "300s"});
+        let resource = from_value(json!({"metadata": {}, "spec": spec})).unwrap();
+        let mut status =
+            from_value(json!({"current": credential("new", 200), "previous": [credential("old", 0)]})).unwrap();
+        let mut warning = |user: Option<&str>, now| {
+            let users = [("old".to_owned(), user.map(str::to_owned))].into();
+            conclude(&resource, &mut status, &Outcome { error: None, users: &users, behind: None }, at(now));
+            conditions::find(&status.conditions, EXPIRING).map(|found| found.reason.clone())
+        };
+        assert_eq!(warning(Some("Pod/a"), 249), None);
+        assert_eq!(warning(Some("Pod/a"), 250).unwrap(), "ExpiresSoon");
+        assert_eq!(warning(Some("Pod/a"), 300).unwrap(), "Expired");
+        assert_eq!(warning(None, 300), None);
+
+        let schedule = Schedule::parse(&resource.spec).unwrap();
+        assert_eq!(next_deadline(&status, schedule, at(201)), Some(at(250)));
+    }
+}

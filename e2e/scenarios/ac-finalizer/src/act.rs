@@ -1,4 +1,4 @@
-//! The demo's act: consumers log in to a real Keystone without pause, while their credential is replaced again and again.
+//! The demo's act: consumers log in to a real Keystone without pause, while their credential is rotated.
 
 use std::{ops::Range, time::Duration};
 

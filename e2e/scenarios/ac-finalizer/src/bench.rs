@@ -36,13 +36,13 @@ pub struct Args {
 /// Runs it, and fails if a target is missed.
 pub async fn run(args: &Args) -> Result<()> {
     let consumers = usize::try_from(args.consumers)?;
-    workspace::binary(NAME, workspace::Profile::Release).await?;
     let stage = harness::bench_stage().await?;
     let site = Site::of(&stage);
     let heats = site.objects("heat.openstack.org/v1beta1/heats");
     stage.say(format!("Making {consumers} consumers, {} Secrets and {} pods.", consumers * 10, consumers * 5));
     populate(&site, &heats, consumers).await?;
 
+    workspace::binary(NAME, workspace::Profile::Release).await?;
     let began = Instant::now();
     let controller = site.launch().cluster_wide().release().start().await?;
     expect_holds(&site, consumers).await?;
@@ -60,9 +60,7 @@ pub async fn run(args: &Args) -> Result<()> {
     holds.sort();
     patches.sort();
     let (median, slow) = (holds[SAMPLES / 2], holds[SAMPLES * 9 / 10]);
-    stage.say(format!(
-        "From sending a consumer's change to seeing its hold: median {median:.1?}, 90% {slow:.1?} (target {MEDIAN:?})"
-    ));
+    stage.say(format!("From a consumer's change to its hold: median {median:.1?}, 90% {slow:.1?} (target {MEDIAN:?})"));
     stage.say(format!("  A bare patch of a Secret, timed the same way: median {:.1?}", patches[SAMPLES / 2]));
 
     // Releases read the whole namespace live, which is when the controller needs most memory.
@@ -99,7 +97,8 @@ async fn populate(site: &Site, heats: &Objects, consumers: usize) -> Result<()> 
     each(consumers, async |index| {
         let spec = json!({"auth": {"applicationCredentialSecret": format!("secret-{index}")}});
         let metadata = json!({"name": format!("heat-{index}")});
-        heats.create(&json!({"apiVersion": "heat.openstack.org/v1beta1", "kind": "Heat", "metadata": metadata, "spec": spec})).await?;
+        let version = "heat.openstack.org/v1beta1";
+        heats.create(&json!({"apiVersion": version, "kind": "Heat", "metadata": metadata, "spec": spec})).await?;
         report(heats, text(&metadata["name"]), true).await
     })
     .await?;

@@ -145,7 +145,8 @@ impl Cloud {
     pub fn clouds_yaml(&self, url: &str) -> String {
         let User { name, password, .. } = &self.user;
         let auth = format!(
-            "      auth_url: {url}\n      username: {name}\n      password: {password}\n      project_name: {name}\n"
+            "      auth_url: {url}\n      username: {name}\n      \
+             password: {password}\n      project_name: {name}\n"
         );
         format!("clouds:\n  openstack:\n    auth:\n{auth}    region_name: RegionOne\n")
     }
@@ -157,7 +158,9 @@ impl Cloud {
 
     /// Creates the resource, with `more` on top of a plain spec.
     pub async fn create(&self, more: Value) -> Result<()> {
-        let mut spec = json!({"authSecretRef": {"name": LOGIN}, "roles": ["member"], "revoke": "WhenUnused", "target": {"name": TARGET}});
+        let mut spec = json!({
+            "authSecretRef": {"name": LOGIN}, "roles": ["member"], "revoke": "WhenUnused", "target": {"name": TARGET},
+        });
         more.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
         let resource =
             json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE}, "spec": spec});

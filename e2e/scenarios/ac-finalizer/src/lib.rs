@@ -9,6 +9,7 @@ mod cloud;
 mod gateway;
 mod guard;
 mod issuer;
+mod rights;
 mod service;
 mod site;
 

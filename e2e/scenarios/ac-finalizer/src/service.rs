@@ -14,11 +14,12 @@ pub fn crd(group: &str, version: &str, kind: &str, plural: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let version =
         json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let names = json!({"kind": kind, "plural": plural});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {"name": format!("{plural}.{group}")},
-        "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
+        "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]},
     })
 }
 
@@ -86,7 +87,12 @@ impl Heat {
             "databaseInstance": "db", "memcachedInstance": "cache", "secret": "passwords",
             "heatAPI": part, "heatCfnAPI": part, "heatEngine": part,
         });
-        let heat = json!({"apiVersion": "heat.openstack.org/v1beta1", "kind": "Heat", "metadata": {"name": name}, "spec": spec});
+        let heat = json!({
+            "apiVersion": "heat.openstack.org/v1beta1",
+            "kind": "Heat",
+            "metadata": {"name": name},
+            "spec": spec,
+        });
         until("the kind to be served", async || objects.create(&heat).await).await?;
         Ok(Self { site: site.clone(), objects, name })
     }
@@ -104,7 +110,13 @@ impl Heat {
     pub async fn roll(&self) -> Result<()> {
         let heat = self.objects.get(self.name).await?;
         let mut deployment = workload("Deployment", self.name, None);
-        let owner = json!({"apiVersion": heat["apiVersion"], "kind": "Heat", "name": self.name, "uid": heat["metadata"]["uid"], "controller": true});
+        let owner = json!({
+            "apiVersion": heat["apiVersion"],
+            "kind": "Heat",
+            "name": self.name,
+            "uid": heat["metadata"]["uid"],
+            "controller": true,
+        });
         deployment["metadata"]["ownerReferences"] = json!([owner]);
         let template = &mut deployment["spec"]["template"];
         template["metadata"]["labels"]["service"] = json!("heat");

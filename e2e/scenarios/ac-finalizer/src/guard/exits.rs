@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
+    rights::{set_rules, withhold},
     service::Heat,
     site::{
         GUARD, HOLDS, Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, items,
@@ -65,30 +66,6 @@ async fn a_namespace_goes_even_when_its_consumers_cannot_be_read(stage: &Stage) 
     expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 0.0).await?;
     site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
     expect_gone(&namespaces, &site.namespace).await
-}
-
-/// Takes a verb on a resource out of the controller's Role, and returns the rules as they were.
-async fn withhold(site: &Site, resource: &str, verb: &str) -> Result<Value> {
-    let mut role = site.objects("rbac.authorization.k8s.io/v1/roles").list().await?.pop().context("no Role")?;
-    let before = role["rules"].clone();
-    for rule in role["rules"].as_array_mut().into_iter().flatten() {
-        if items(&rule["resources"]).any(|listed| listed == resource) {
-            rule["verbs"] = items(&rule["verbs"]).filter(|listed| *listed != verb).cloned().collect();
-        }
-    }
-    set_rules(site, &role["rules"]).await?;
-    let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", site.namespace);
-    until("the right to go", async || {
-        let answer = site.stage.kubectl(&["auth", "can-i", verb, resource, &account], "").await;
-        ensure!(answer.is_err(), "it is still granted");
-        Ok(before.clone())
-    })
-    .await
-}
-
-async fn set_rules(site: &Site, rules: &Value) -> Result<()> {
-    let name = format!("{0}-{NAME}:{0}", site.namespace);
-    site.objects("rbac.authorization.k8s.io/v1/roles").patch(&name, &json!({"rules": rules})).await.map(drop)
 }
 
 async fn a_missing_right_is_a_condition_and_releases_nothing(stage: &Stage) -> Result<()> {

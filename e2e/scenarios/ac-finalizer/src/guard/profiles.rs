@@ -117,7 +117,9 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
     stage.kubectl(&["apply", "--dry-run=server", "--validate=strict", "--filename", &examples], "").await?;
     stage.helm(&["uninstall", release]).await?;
     ensure!(profiles(stage).list().await?.is_empty(), "the upgrade did not adopt the profiles");
-    let extra = json!({"mine": {"resource": "backups", "spec": {"group": "example.com", "kind": "Backup", "secretPaths": ["spec.a"]}}});
+    let extra = json!({
+        "mine": {"resource": "backups", "spec": {"group": "example.com", "kind": "Backup", "secretPaths": ["spec.a"]}},
+    });
     chart::verify(stage, NAME, &json!({"issuer": {"enabled": true}, "profiles": {"extra": extra}})).await?;
 
     site.launch().cluster_wide().start().await?;

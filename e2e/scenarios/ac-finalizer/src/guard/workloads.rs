@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::site::{Site, finalizers, nothing_in_use_is_exposed, pod_spec, workload};
 
@@ -32,13 +32,16 @@ async fn every_kind_of_workload_holds_even_with_no_pods(stage: &Stage) -> Result
         site.objects(&format!("apps/v1/{}s", kind.to_lowercase())).apply(&idle).await?;
     }
     site.objects("apps/v1/daemonsets").apply(&workload("DaemonSet", "daemonset", Some("a"))).await?;
+    let mut legacy = workload("ReplicationController", "replicationcontroller", Some("a"));
+    (legacy["apiVersion"], legacy["spec"]["selector"]) = (json!("v1"), Value::Null);
+    site.objects("v1/replicationcontrollers").create(&legacy).await?;
     let mut job = json!({"suspend": true, "template": {"spec": pod_spec(Some("a"))}});
     job["template"]["spec"]["restartPolicy"] = json!("Never");
     site.objects("batch/v1/jobs").create(&json!({"metadata": {"name": "job"}, "spec": job})).await?;
     let cron = json!({"schedule": "@yearly", "suspend": true, "jobTemplate": {"spec": job}});
     site.objects("batch/v1/cronjobs").create(&json!({"metadata": {"name": "cronjob"}, "spec": cron})).await?;
 
-    let kinds = ["CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet"];
+    let kinds = ["CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "ReplicationController", "StatefulSet"];
     let workloads = kinds.map(|kind| format!("{kind}/{}", kind.to_lowercase()));
     let holders: Vec<&str> = workloads.iter().map(String::as_str).collect();
     site.held("a", &[&holders[..], &["Pod/bare"]].concat()).await?;

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     NAME,
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    rights::{set_rules, withhold},
     service::{Heat, crd, ship_profile},
     site::{
         Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, finalizers, items, text, workload,
@@ -20,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         a_deleted_namespace_revokes_first_and_then_lets_the_login_go,
         restarts_reach_every_workload_and_a_straggler_is_named,
         at_expiry_keeps_an_unused_credential,
+        nothing_is_revoked_on_the_word_of_a_cache,
         an_immutable_secret_lasts_until_its_consumers_have_moved,
         a_stable_name_serves_consumers_that_profiles_describe,
         deletion_waits_for_pods_and_then_revokes,
@@ -127,6 +129,18 @@ async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
     cloud.keystone_has(&[&second]).await
 }
 
+async fn nothing_is_revoked_on_the_word_of_a_cache(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({})).await?;
+    let rules = withhold(&site, "pods", "list").await?;
+    let second = cloud.renew(&first).await?;
+    cloud.kept(&first, "cannot list").await?;
+    set_rules(&site, &rules).await?;
+    cloud.keystone_has(&[&second]).await
+}
+
 async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
     let (_, cloud) = Cloud::start(&site).await?;
@@ -165,7 +179,12 @@ async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) ->
     Heat::install(stage).await?;
     let first = cloud.issue(json!({})).await?;
     let spec = json!({"identityRef": {"name": TARGET, "cloudName": "openstack"}});
-    let cluster = json!({"apiVersion": format!("{group}/{version}"), "kind": "OpenStackCluster", "metadata": {"name": "prod"}, "spec": spec});
+    let cluster = json!({
+        "apiVersion": format!("{group}/{version}"),
+        "kind": "OpenStackCluster",
+        "metadata": {"name": "prod"},
+        "spec": spec,
+    });
     site.objects(&format!("{group}/{version}/openstackclusters")).create(&cluster).await?;
     let heat = Heat::create(&site, "heat", TARGET).await?;
     heat.deploy().await?;

@@ -1,0 +1,34 @@
+//! Takes rights away from a running controller, and gives them back.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::until;
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    site::{Site, items},
+};
+
+/// Takes a verb on a resource out of the controller's Role, and returns the rules as they were.
+pub async fn withhold(site: &Site, resource: &str, verb: &str) -> Result<Value> {
+    let mut role = site.objects("rbac.authorization.k8s.io/v1/roles").list().await?.pop().context("no Role")?;
+    let before = role["rules"].clone();
+    for rule in role["rules"].as_array_mut().into_iter().flatten() {
+        if items(&rule["resources"]).any(|listed| listed == resource) {
+            rule["verbs"] = items(&rule["verbs"]).filter(|listed| *listed != verb).cloned().collect();
+        }
+    }
+    set_rules(site, &role["rules"]).await?;
+    let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", site.namespace);
+    until("the right to go", async || {
+        let answer = site.stage.kubectl(&["auth", "can-i", verb, resource, &account], "").await;
+        ensure!(answer.is_err(), "it is still granted");
+        Ok(before.clone())
+    })
+    .await
+}
+
+pub async fn set_rules(site: &Site, rules: &Value) -> Result<()> {
+    let name = format!("{0}-{NAME}:{0}", site.namespace);
+    site.objects("rbac.authorization.k8s.io/v1/roles").patch(&name, &json!({"rules": rules})).await.map(drop)
+}
