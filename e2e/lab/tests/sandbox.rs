@@ -1,5 +1,6 @@
 //! However the lab's owner ends, it leaves no process and no folder behind.
-#![cfg(all(test, target_os = "linux"))]
+#![cfg(test)]
+#![cfg(target_os = "linux")]
 
 use std::{
     io::{BufRead, BufReader},

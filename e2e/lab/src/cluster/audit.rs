@@ -1,9 +1,10 @@
 //! What the controllers asked of the apiserver, by its own account.
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use anyhow::Result;
 use fs_err as fs;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 /// Only service accounts are audited, and only controllers under test use those.
@@ -43,8 +44,9 @@ impl Request {
     }
 }
 
-/// The requests of the service accounts of `namespace`, from every audit log in `dir`.
-pub(super) fn read(dir: &Path, namespace: &str) -> Result<Vec<Request>> {
+/// The requests of the service accounts of `namespace`, from every audit log in `dir`. During `restarts` an
+/// apiserver refuses everyone, as it has yet to load the roles; that is no missing right.
+pub(super) fn read(dir: &Path, namespace: &str, restarts: &[Range<Timestamp>]) -> Result<Vec<Request>> {
     let user = format!("\"username\":\"system:serviceaccount:{namespace}:");
     let mut requests = Vec::new();
     for file in fs::read_dir(dir)? {
@@ -57,12 +59,14 @@ pub(super) fn read(dir: &Path, namespace: &str) -> Result<Vec<Request>> {
         for line in log.split_inclusive('\n').filter(|line| line.ends_with('\n') && line.contains(&user)) {
             let entry: Value = serde_json::from_str(line)?;
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            let at: Timestamp = text(&entry["requestReceivedTimestamp"]).parse()?;
             requests.push(Request {
                 verb: text(&entry["verb"]),
                 resource: text(&entry["objectRef"]["resource"]),
                 uri: text(&entry["requestURI"]),
                 code: entry["responseStatus"]["code"].as_u64().unwrap_or_default(),
-                forbidden: entry["annotations"]["authorization.k8s.io/decision"] == "forbid",
+                forbidden: entry["annotations"]["authorization.k8s.io/decision"] == "forbid"
+                    && !restarts.iter().any(|restart| restart.contains(&at)),
             });
         }
     }

@@ -5,9 +5,11 @@ pub mod audit;
 mod credentials;
 mod etcd;
 
-use std::{net::SocketAddr, path::PathBuf, process::Command, sync::Arc};
+use std::{net::SocketAddr, ops::Range, path::PathBuf, process::Command, sync::Arc};
 
 use anyhow::Result;
+use handover_common::lock;
+use jiff::Timestamp;
 use kube::Client;
 use serde_json::json;
 use tokio::sync::Mutex;
@@ -30,6 +32,7 @@ pub struct Cluster {
     pub parts: http::Extensions,
     client: Client,
     own: Option<ControlPlane>,
+    restarts: std::sync::Mutex<Vec<Range<Timestamp>>>,
     /// Its folder and processes. Last, so that it is dropped last.
     pub sandbox: Arc<Sandbox>,
 }
@@ -59,7 +62,16 @@ impl Cluster {
     pub async fn around(sandbox: Arc<Sandbox>, credentials: Arc<Credentials>, apiserver: &ApiServer) -> Result<Self> {
         let (address, client) = (apiserver.address, apiserver.client.clone());
         let kubelet = Kubelet::start(client.clone()).await?;
-        Ok(Self { kubelet, address, credentials, parts: http::Extensions::new(), client, own: None, sandbox })
+        Ok(Self {
+            kubelet,
+            address,
+            credentials,
+            parts: http::Extensions::new(),
+            client,
+            own: None,
+            restarts: Default::default(),
+            sandbox,
+        })
     }
 
     async fn start_manager(&self) -> Result<Process> {
@@ -88,9 +100,11 @@ impl Cluster {
         let mut apiserver = own.apiserver.lock().await;
         apiserver.process.kill();
         let result = meanwhile.await;
+        let began = Timestamp::now();
         *apiserver =
             ApiServer::start(&self.sandbox, &self.credentials, &own.etcd.url(), self.address.port(), &[]).await?;
         apiserver.ready().await?;
+        lock(&self.restarts).push(began..Timestamp::now());
         result
     }
 
@@ -145,6 +159,6 @@ impl Cluster {
 
     /// The finished requests of the service accounts of `namespace`.
     pub fn requests(&self, namespace: &str) -> Result<Vec<audit::Request>> {
-        audit::read(self.sandbox.dir(), namespace)
+        audit::read(self.sandbox.dir(), namespace, &lock(&self.restarts))
     }
 }
