@@ -26,6 +26,8 @@
 {{- range $usual, $renamed := .Values.reloader.rename }}
 - {{ printf "--reloader-rename=%s=%s" $usual $renamed | quote }}
 {{- end }}
+{{- else if or .Values.reloader.autoReloadAll .Values.reloader.ignore .Values.reloader.resourceLabelSelector .Values.reloader.rename }}
+{{- fail "the values under reloader need reloader.enabled" }}
 {{- end }}
 {{- end }}
 

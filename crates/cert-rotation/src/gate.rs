@@ -65,6 +65,9 @@ pub struct Outcome {
     pub onto: Vec<(SourceId, Digest)>,
 }
 
+/// One content of one source, with its namespace.
+type Content = (std::sync::Arc<str>, SourceId, Digest);
+
 #[derive(Default)]
 struct Tally {
     failed: BTreeSet<WorkloadId>,
@@ -79,7 +82,7 @@ pub struct Gate {
     holding: usize,
     waiting: BTreeSet<(Rank, WorkloadId)>,
     held_back: BTreeSet<WorkloadId>,
-    tallies: BTreeMap<(std::sync::Arc<str>, SourceId, Digest), Tally>,
+    tallies: BTreeMap<Content, Tally>,
 }
 
 impl Gate {
@@ -128,10 +131,10 @@ impl Gate {
         woken
     }
 
-    /// Takes a workload's place away but keeps its outcome, when its reconcile has failed.
-    pub fn stand_aside(&mut self, id: &WorkloadId) -> Vec<WorkloadId> {
+    /// For a workload whose reconcile has failed. It leaves the queue, and holds a place only if it is rolling.
+    pub fn stand_aside(&mut self, id: &WorkloadId, is_rolling: bool) -> Vec<WorkloadId> {
         let outcome = self.seats.get(id).and_then(|seat| seat.outcome.clone());
-        self.report(id, Seat { place: Place::None, outcome })
+        self.report(id, Seat { place: if is_rolling { Place::Holding } else { Place::None }, outcome })
     }
 
     fn is_open(&self) -> bool {
@@ -157,39 +160,60 @@ impl Gate {
     /// Replaces a workload's seat, and returns the old one.
     fn seat(&mut self, id: &WorkloadId, seat: Seat) -> Seat {
         let old = self.seats.remove(id).unwrap_or_default();
-        self.count(id, &old, false);
-        self.count(id, &seat, true);
+        self.unseat(id, &old);
+        self.enter(id, &seat);
         if seat != Seat::default() {
             self.seats.insert(id.clone(), seat);
         }
         old
     }
 
-    fn count(&mut self, id: &WorkloadId, seat: &Seat, present: bool) {
-        fn mark<T: Ord>(set: &mut BTreeSet<T>, member: T, present: bool) {
-            _ = if present { set.insert(member) } else { set.remove(&member) };
-        }
-        let step = |count: usize| if present { count + 1 } else { count.saturating_sub(1) };
+    fn enter(&mut self, id: &WorkloadId, seat: &Seat) {
         match seat.place {
             Place::None => {}
-            Place::Holding => self.holding = step(self.holding),
-            Place::Waiting(rank) => mark(&mut self.waiting, (rank, id.clone()), present),
-            Place::HeldBack => mark(&mut self.held_back, id.clone(), present),
+            Place::Holding => self.holding += 1,
+            Place::Waiting(rank) => _ = self.waiting.insert((rank, id.clone())),
+            Place::HeldBack => _ = self.held_back.insert(id.clone()),
         }
-        let Some(outcome) = &seat.outcome else { return };
-        for (source, digest) in &outcome.onto {
-            let key = (id.key.namespace.clone(), source.clone(), *digest);
-            let tally = self.tallies.entry(key.clone()).or_default();
-            if outcome.failed {
-                mark(&mut tally.failed, id.clone(), present);
+        for (content, failed) in verdicts(id, seat) {
+            let tally = self.tallies.entry(content).or_default();
+            if failed {
+                tally.failed.insert(id.clone());
             } else {
-                tally.landed = step(tally.landed);
-            }
-            if tally.failed.is_empty() && tally.landed == 0 {
-                self.tallies.remove(&key);
+                tally.landed += 1;
             }
         }
     }
+
+    fn unseat(&mut self, id: &WorkloadId, seat: &Seat) {
+        match seat.place {
+            Place::None => {}
+            Place::Holding => self.holding = self.holding.saturating_sub(1),
+            Place::Waiting(rank) => _ = self.waiting.remove(&(rank, id.clone())),
+            Place::HeldBack => _ = self.held_back.remove(id),
+        }
+        for (content, failed) in verdicts(id, seat) {
+            let Some(tally) = self.tallies.get_mut(&content) else { continue };
+            if failed {
+                tally.failed.remove(id);
+            } else {
+                tally.landed = tally.landed.saturating_sub(1);
+            }
+            if tally.failed.is_empty() && tally.landed == 0 {
+                self.tallies.remove(&content);
+            }
+        }
+    }
+}
+
+/// The contents that a seat speaks of, and whether the rollout onto them failed.
+fn verdicts(id: &WorkloadId, seat: &Seat) -> impl Iterator<Item = (Content, bool)> {
+    seat.outcome.iter().flat_map(|outcome| {
+        outcome
+            .onto
+            .iter()
+            .map(|(source, digest)| ((id.key.namespace.clone(), source.clone(), *digest), outcome.failed))
+    })
 }
 
 #[cfg(test)]
@@ -237,7 +261,8 @@ mod tests {
         assert_eq!(gate.admit(&id("late"), &ticket(5)), Admission::Queued);
         assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted);
         assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted, "a further change keeps its place");
-        assert_eq!(gate.stand_aside(&id("urgent")), [id("late")]);
+        assert!(gate.stand_aside(&id("urgent"), true).is_empty());
+        assert_eq!(gate.stand_aside(&id("urgent"), false), [id("late")]);
     }
 
     #[test]

@@ -31,6 +31,9 @@ pub struct Record {
     /// Our last roll.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub roll: Option<Roll>,
+    /// When an obstacle to the rollout, such as a pause, last ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<Timestamp>,
     /// The last value of the annotation `roll` that was handled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Box<str>>,
@@ -62,6 +65,9 @@ pub struct Era {
     /// The pods that were created within the second `since` but not provably after the change.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub before: Vec<u32>,
+    /// How many values it had. A removal leaves no date in an object, so fewer values mean an undated change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub values: u16,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leaf: Option<Leaf>,
 }
@@ -87,6 +93,11 @@ pub struct Roll {
     pub tries: u8,
     /// How long it may go without progress.
     pub timeout: SignedDuration,
+    /// How many pods the workload wanted then.
+    pub replicas: usize,
+    /// All of them came up. This alone is not worth a write, so it may be missing from a roll that did land.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub landed: bool,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -104,6 +115,7 @@ impl Default for Record {
             key_secret: None,
             pending: None,
             roll: None,
+            resumed: None,
             request: None,
             finding: None,
         }
@@ -115,6 +127,13 @@ impl Record {
     pub fn parse(text: &str) -> Option<Self> {
         let record: Self = serde_json::from_str(text).ok()?;
         (record.v == VERSION && record.sources.iter().all(|history| !history.eras.is_empty())).then_some(record)
+    }
+
+    /// Whether a workload that carries `stored` needs a write to carry this.
+    pub fn supersedes(&self, stored: &Self) -> bool {
+        let roll =
+            self.roll.clone().map(|roll| Roll { landed: stored.roll.as_ref().is_some_and(|r| r.landed), ..roll });
+        Self { roll, ..self.clone() } != *stored
     }
 
     pub fn history(&self, source: &SourceId) -> Option<&History> {
@@ -131,6 +150,11 @@ impl History {
     /// What the pod started with, as far as we know: a pod from before the first era is taken to be of it.
     pub fn held_by(&self, pod: &Pod) -> Option<&Era> {
         self.eras.get(self.era_of(pod).unwrap_or(0))
+    }
+
+    /// Whether the pod started with a content that has since changed.
+    pub fn is_outdated(&self, pod: &Pod) -> bool {
+        self.held_by(pod).is_some_and(|era| era.digest != self.digest())
     }
 
     /// The digest of the latest content.

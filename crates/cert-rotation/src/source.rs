@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::material::{Digest, Material, Values};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, clap::ValueEnum)]
 pub enum SourceKind {
     #[value(name = "secrets")]
     Secret,
@@ -32,7 +32,7 @@ impl SourceKind {
 }
 
 /// A source in the workload's own namespace.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SourceId {
     pub kind: SourceKind,
     pub name: Arc<str>,
@@ -173,6 +173,8 @@ pub struct Write {
     pub revision: Option<u64>,
     /// It was the object's creation.
     pub first: bool,
+    /// How many of the values in question it left that are not empty.
+    pub values: u16,
 }
 
 /// What is kept of a source.
@@ -202,8 +204,8 @@ impl Content {
         });
         let is_pair = material.as_ref().is_some_and(Material::is_pair);
         let mut content = Self {
-            material_write: last_write(&object.meta, |key| !is_pair || covered(key)),
-            any_write: last_write(&object.meta, |_| true),
+            material_write: last_write(object, |key| !is_pair || covered(key)),
+            any_write: last_write(object, |_| true),
             immutable: object.immutable,
             read_at: now,
             material,
@@ -228,7 +230,7 @@ impl Content {
 fn refine(told: Write, before: Write, unchanged: bool, now: Timestamp) -> Write {
     if unchanged {
         before
-    } else if told.at <= before.at {
+    } else if told.at <= before.at || told.values < before.values {
         Write { at: Some(whole_seconds(now)).max(before.at), first: false, ..told }
     } else {
         told
@@ -236,7 +238,7 @@ fn refine(told: Write, before: Write, unchanged: bool, now: Timestamp) -> Write 
 }
 
 /// The last write by a manager that owns one of the values that matter.
-fn last_write(meta: &ObjectMeta, matters: impl Fn(&str) -> bool) -> Write {
+fn last_write(Object { meta, values, .. }: &Object, matters: impl Fn(&str) -> bool) -> Write {
     let owns_values = |fields: &serde_json::Value| {
         (["f:data", "f:stringData", "f:binaryData"].iter().filter_map(|map| fields[map].as_object()))
             .any(|map| map.keys().filter_map(|field| field.strip_prefix("f:")).any(&matters))
@@ -249,7 +251,8 @@ fn last_write(meta: &ObjectMeta, matters: impl Fn(&str) -> bool) -> Write {
         .max();
     let at = if entries.is_empty() && written.is_none() { None } else { written.max(created) };
     let revision = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
-    Write { at, revision, first: at.is_some() && at == created }
+    let values = values.iter().filter(|(key, value)| matters(key) && !value.is_empty()).count();
+    Write { at, revision, first: at.is_some() && at == created, values: values.try_into().unwrap_or(u16::MAX) }
 }
 
 /// The apiserver's timestamps are cut to seconds, so ours must be before they are compared.
@@ -299,6 +302,7 @@ mod tests {
         let rest = |key| keyed("a", "k", &[("tls.crt", CERTIFICATE, 1), ("tls.key", KEY, 1), (key, "x", 1)]).rest;
         assert_eq!(rest("keystore.p12"), None);
         assert!(rest("password").is_some());
+        assert!(rest("truststore.jks").is_some(), "without ca.crt it cannot have been made from that");
         assert!(keyed("a", "k", &[("keystore.p12", "x", 1)]).rest.is_some());
     }
 
@@ -316,7 +320,7 @@ mod tests {
         let first = Content::read(&with_authority(5), None, None, at(6));
         let relabelled = Content::read(&with_authority(9), None, Some(&first), at(10));
         assert_eq!(relabelled.material_write.at, Some(at(5)));
-        let key_removed = Content::read(&secret("a", &pair(5)), None, Some(&first), at(30));
+        let key_removed = Content::read(&secret("a", &pair(9)), None, Some(&relabelled), at(30));
         assert_eq!(key_removed.material_write.at, Some(at(30)));
     }
 }

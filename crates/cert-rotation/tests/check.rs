@@ -66,7 +66,13 @@ fn a_bad_manifest_is_explained_without_quoting_the_key() {
     for (content, cause) in [
         (yaml().replace("stringData:\n", ""), "data.tls.key is not base64"),
         (yaml().replace("tls.key: |", "tls.key: ["), "not valid YAML or JSON at line"),
-        ("kind: ConfigMap".to_owned(), "no Secret with certificate material"),
+        ("kind: ConfigMap".to_owned(), "only {\"ConfigMap\"}"),
+        ("kind: Secret".to_owned(), "no certificate material"),
+        (KEY.to_owned(), "pass it as --cert"),
+        (
+            yaml().replace("tls.key", "tls.kye").replace("metadata", "type: kubernetes.io/tls\nmetadata"),
+            "a TLS Secret without tls.key",
+        ),
     ] {
         let (passed, said) = check_manifest(content);
         assert!(!passed && said.contains(cause) && KEY.lines().all(|line| !said.contains(line)), "{said}");

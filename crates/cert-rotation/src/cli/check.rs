@@ -10,11 +10,13 @@ use handover_common::{
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::manifest;
+use super::manifest::{self, Candidate};
 use crate::{
     material::{Cause, Material, Values, Verdict},
     source::{Object, SourceId, SourceKind},
 };
+
+const NO_MATERIAL: &str = "no-material";
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
@@ -56,23 +58,22 @@ struct Judgement {
 
 pub async fn run(args: Args) -> Result<()> {
     let now = Timestamp::now();
-    let judgements: Vec<Judgement> = (gather(&args).await?.into_iter())
-        .filter_map(|(name, values)| Some(judge(name, &Material::find(&values)?, now)))
-        .collect();
-    ensure!(!judgements.is_empty(), "found no Secret with certificate material, such as tls.crt and tls.key");
+    let judgements: Vec<Judgement> = gather(&args).await?.into_iter().map(|secret| judge(secret, now)).collect();
     let rows = judgements.iter().map(|judgement| {
         let expires = judgement.expires.map(|time| time.to_string()).unwrap_or_default();
         let hash = judgement.hash.as_deref().unwrap_or_default().chars().take(8).collect();
         [judgement.name.clone(), judgement.verdict.to_owned(), expires, hash, judgement.message.clone()]
     });
     args.output.print(&judgements, ["NAME", "VERDICT", "EXPIRES", "HASH", "MESSAGE"], rows)?;
+    let has_material = judgements.iter().any(|judgement| judgement.verdict != NO_MATERIAL);
+    ensure!(has_material, "found no certificate material, such as tls.crt and tls.key");
     match judgements.iter().find(|judgement| judgement.cause.is_some()) {
         Some(first) => anyhow::bail!("no workload would be rolled onto {}: {}", first.name, first.message),
         None => Ok(()),
     }
 }
 
-async fn gather(args: &Args) -> Result<Vec<(String, Values)>> {
+async fn gather(args: &Args) -> Result<Vec<Candidate>> {
     if let Some(path) = &args.filename {
         return manifest::secrets(&manifest::read(path)?).with_context(|| format!("cannot read {}", path.display()));
     }
@@ -83,7 +84,7 @@ async fn gather(args: &Args) -> Result<Vec<(String, Values)>> {
         let object = Object::get(client, &namespace, &id).await.with_context(|| format!("cannot read {id}"))?;
         let object = object
             .with_context(|| format!("there is no {id} in {namespace}; see --namespace, or --filename for a file"))?;
-        return Ok(vec![(id.to_string(), object.values)]);
+        return Ok(vec![Candidate { name: id.to_string(), is_tls: false, values: object.values }]);
     }
     let mut values = Values::new();
     for (key, path) in [("tls.crt", &args.cert), ("tls.key", &args.key), ("ca.crt", &args.ca)] {
@@ -91,17 +92,37 @@ async fn gather(args: &Args) -> Result<Vec<(String, Values)>> {
             values.insert(key.to_owned(), manifest::read(path)?);
         }
     }
-    Ok(vec![(args.cert.iter().map(|path| path.display().to_string()).collect(), values)])
+    Ok(vec![Candidate {
+        name: args.cert.iter().map(|path| path.display().to_string()).collect(),
+        is_tls: true,
+        values,
+    }])
 }
 
-fn judge(name: String, material: &Material, now: Timestamp) -> Judgement {
-    let (verdict, cause, message) = match material.verdict(now) {
-        Verdict::Good if material.is_pair() => ("good", None, "the key belongs to the certificate".to_owned()),
-        Verdict::Good => ("good", None, "it holds PEM material, and no pair to compare".to_owned()),
-        Verdict::CannotTell(doubt) => ("cannot-tell", None, format!("it would roll, with a warning: {doubt}")),
-        Verdict::NotYetValid(begins) => ("not-yet-valid", None, format!("it would roll at {begins}")),
-        Verdict::Rejected(cause, detail) => ("rejected", Some(cause), detail),
+fn judge(Candidate { name, is_tls, values }: Candidate, now: Timestamp) -> Judgement {
+    let material = Material::find(&values);
+    let absent = [("tls.crt", Cause::BadCertificate), ("tls.key", Cause::BadKey)]
+        .into_iter()
+        .find(|(key, _)| !values.contains_key(*key));
+    let is_half = absent.is_some() && values.keys().any(|key| key == "tls.crt" || key == "tls.key");
+    // The controller knows what the pods have. We know only what the Secret says that it is.
+    let verdict = match absent {
+        Some((key, cause)) if is_tls => Some(Verdict::Rejected(cause, format!("it is a TLS Secret without {key}"))),
+        Some((key, _)) if is_half => {
+            Some(Verdict::CannotTell(format!("it has no {key}; pods on a whole pair would stay")))
+        }
+        _ => material.as_ref().map(|material| material.verdict(now)),
     };
-    let expires = material.leaf.map(|(leaf, _)| leaf.expires);
-    Judgement { name, verdict, cause, expires, hash: material.canary.clone(), message }
+    let (verdict, cause, message) = match verdict {
+        None => (NO_MATERIAL, None, "it holds no certificate material".to_owned()),
+        Some(Verdict::Good) if material.as_ref().is_some_and(Material::is_pair) => {
+            ("good", None, "the key belongs to the certificate".to_owned())
+        }
+        Some(Verdict::Good) => ("good", None, "it holds PEM material, and no pair to compare".to_owned()),
+        Some(Verdict::CannotTell(doubt)) => ("cannot-tell", None, doubt),
+        Some(Verdict::NotYetValid(begins)) => ("not-yet-valid", None, format!("it would roll at {begins}")),
+        Some(Verdict::Rejected(cause, detail)) => ("rejected", Some(cause), detail),
+    };
+    let expires = material.as_ref().and_then(|material| material.leaf).map(|(leaf, _)| leaf.expires);
+    Judgement { name, verdict, cause, expires, hash: material.and_then(|material| material.canary), message }
 }

@@ -1,6 +1,6 @@
 //! Finds the Secrets in a manifest as people and kubectl write them: YAML or JSON, several documents, or a List.
 
-use std::{io::Read, path::Path};
+use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -21,8 +21,17 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The name and values of each Secret.
-pub fn secrets(bytes: &[u8]) -> Result<Vec<(String, Values)>> {
+/// A Secret to judge.
+pub struct Candidate {
+    pub name: String,
+    /// Its type is `kubernetes.io/tls`.
+    pub is_tls: bool,
+    pub values: Values,
+}
+
+/// The Secrets in a manifest, of which there must be one.
+pub fn secrets(bytes: &[u8]) -> Result<Vec<Candidate>> {
+    ensure!(!bytes.trim_ascii_start().starts_with(b"-----BEGIN"), "it is a PEM file: pass it as --cert, with --key");
     // The parser's own message quotes the lines around the fault, which may be a private key.
     let documents: Vec<Value> = serde_saphyr::from_multiple(&text(bytes)?).map_err(|error| {
         let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
@@ -38,8 +47,12 @@ pub fn secrets(bytes: &[u8]) -> Result<Vec<(String, Values)>> {
             Value::Null => "(unnamed)".to_owned(),
             other => other.to_string(),
         };
-        Ok((format!("secret/{name}"), values(object).with_context(|| format!("in the Secret {name}"))?))
+        let values = values(object).with_context(|| format!("in the Secret {name}"))?;
+        Ok(Candidate { name: format!("secret/{name}"), is_tls: object["type"] == "kubernetes.io/tls", values })
     };
+    let kinds: BTreeSet<&str> = objects.clone().filter_map(|object| object["kind"].as_str()).collect();
+    ensure!(!kinds.is_empty(), "it holds no object with a `kind`");
+    ensure!(kinds.contains("Secret"), "it holds no object of the kind Secret, only {kinds:?}");
     objects.filter(|object| object["kind"] == "Secret").map(secret).collect()
 }
 

@@ -46,6 +46,12 @@ pub(crate) fn selector(text: &str) -> Result<String, std::convert::Infallible> {
     Ok(terms.join(","))
 }
 
+/// A name that the apiserver takes for a Secret.
+pub(crate) fn object_name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim().to_ascii_lowercase();
+    crate::optin::is_name(&name).then_some(name).ok_or("a Secret's name is made of letters, digits, dashes and dots")
+}
+
 /// A key that the apiserver takes for an annotation. It would otherwise refuse us only at the first rotation.
 pub(crate) fn annotation_key(text: &str) -> Result<String, &'static str> {
     let is_made_of = |part: &str, limit: usize, marks: &str| {
@@ -87,7 +93,14 @@ mod tests {
 
     #[test]
     fn flags_that_cannot_work_are_refused_at_the_start() {
-        for flag in ["--hash-annotation=a b", "--hash-annotation=a/b/c", "--settle=2", "--auto-reload-all"] {
+        for flag in [
+            "--hash-annotation=a b",
+            "--hash-annotation=a/b/c",
+            "--settle=2",
+            "--rollout-timeout=0",
+            "--key-secret=a_b",
+            "--auto-reload-all",
+        ] {
             assert!(Command::try_parse_from(["x", "run", flag]).is_err(), "{flag}");
         }
     }

@@ -1,12 +1,12 @@
-//! `cert-rotation status`: the controller's own plan, worked out from the cluster alone. It writes nothing, and is
-//! also right while the controller is down.
+//! `cert-rotation status`: the controller's own plan, worked out from the cluster alone. It writes nothing, and
+//! works while the controller is down.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use handover_common::{
-    output::OutputArgs,
+    output::{OutputArgs, causes},
     process::{self, ClusterArgs},
 };
 use jiff::Timestamp;
@@ -20,8 +20,8 @@ use serde::Serialize;
 use crate::{
     annotation,
     gate::Admission,
-    optin::{Follow, OptIn, ReloaderArgs, Rules},
-    plan::{Pace, Reason, Report, Snapshot, Source, SourceReport, State, plan},
+    optin::{OptIn, ReloaderArgs, Rules},
+    plan::{Pace, Plan, Reason, Report, Snapshot, Source, SourceReport, State, plan},
     record::Record,
     source::{Content, DigestKey, Object},
     workload::{Kind, Lean, Pod, Workload, WorkloadId},
@@ -53,6 +53,8 @@ struct Row {
     pods: usize,
     old_pods: usize,
     sources: Vec<SourceReport>,
+    /// What is wrong with its annotations.
+    warnings: Vec<String>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -66,7 +68,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
     let rows = stream::iter(&workloads)
         .map(|(id, workload)| cluster.row(id, workload, pods.get(id).map_or(&[], Vec::as_slice)));
-    let rows: Vec<Row> = rows.buffered(16).try_collect().await?;
+    let rows: Vec<Row> = rows.buffered(16).collect().await;
     if rows.is_empty() {
         let place = cluster.namespace.map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
         eprintln!("No workload is followed in {place}. Opt one in with {}auto=true.", annotation::PREFIX);
@@ -131,61 +133,77 @@ impl Cluster {
         Ok(workloads)
     }
 
-    async fn row(&self, id: &WorkloadId, workload: &Workload, pods: &[Pod]) -> Result<Row> {
-        let (no_opt_in, no_record) = (OptIn::default(), Record::default());
-        let opt_in = workload.opt_in.as_ref().unwrap_or(&no_opt_in);
-        let record = workload.record.as_deref().unwrap_or(&no_record);
-        let recorded = record.sources.iter().map(|history| Follow {
-            id: history.source.clone(),
-            scope: history.scope,
-            reference: opt_in.reference(&history.source),
-        });
-        let follows: Vec<Follow> = if workload.record.is_some() { recorded.collect() } else { opt_in.resolve(&()) };
-        let key = self.key(record).await;
-        let now = Timestamp::now();
-        let mut sources = Vec::new();
-        for follow in follows {
-            let object = Object::get(self.client.clone(), &id.key.namespace, &follow.id).await;
-            let object = object.with_context(|| format!("cannot read {} of {id}", follow.id))?;
-            let content = object.map(|object| Arc::new(Content::read(&object, key.as_ref(), None, now)));
-            sources.push(Source { follow, content });
-        }
-        let snapshot = Snapshot {
-            pace: &Pace::default(),
-            policy: &opt_in.policy,
-            record: workload.record.as_deref(),
-            undone: false,
-            // The stamp may be under another key than the default, so the record speaks for it.
-            stamp: record
-                .roll
-                .as_ref()
-                .filter(|_| record.finding != Some(Reason::StampReverted))
-                .and_then(|roll| roll.stamp.as_deref()),
-            progress: workload.progress,
-            sources: &sources,
-            pods,
-            active_at: Timestamp::UNIX_EPOCH,
-            served: None,
-            admission: match record.finding {
-                Some(Reason::HeldBack) => Admission::HeldBack("its new content failed".to_owned()),
-                _ => Admission::Queued,
-            },
-            key_secret: "",
+    async fn row(&self, id: &WorkloadId, workload: &Workload, pods: &[Pod]) -> Row {
+        let opt_in = workload.opt_in.clone().unwrap_or_default();
+        let report = match self.sources(id, &opt_in, workload.record.as_deref()).await {
+            Ok(sources) => report(workload, &opt_in, &sources, pods),
+            Err(error) => {
+                let (reason, message) = (Reason::SourceUnreadable, causes(error.as_ref()));
+                Report { reason, message, occasion: None, pods: pods.len(), old_pods: pods.len(), sources: Vec::new() }
+            }
         };
-        let mut report = plan(&snapshot, now).report;
-        if let Some(secret) = record.key_secret.as_ref().filter(|_| key.is_none()) {
-            report.reason = Reason::KeyUnreadable;
-            report.message = format!("its digests are keyed, and the key in the Secret {secret} cannot be read");
-        }
-        Ok(Row::new(id, report))
+        Row::new(id, report, opt_in.complaints)
     }
 
-    async fn key(&self, record: &Record) -> Option<DigestKey> {
-        // Without a recorded key there is no digest to compare with, so any key will do.
-        let Some(secret) = &record.key_secret else { return Some(DigestKey::new(&[])) };
-        let (namespace, name) = secret.split_once('/')?;
-        DigestKey::from_secret(&Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await.ok()?)
+    async fn sources(&self, id: &WorkloadId, opt_in: &OptIn, record: Option<&Record>) -> Result<Vec<Source>> {
+        let key = match record.and_then(|record| record.key_secret.as_deref()) {
+            Some(secret) => {
+                self.key(secret).await.with_context(|| format!("cannot read the key in the Secret {secret}"))?
+            }
+            // There is no keyed digest to compare with, so any key will do.
+            None => DigestKey::new(&[]),
+        };
+        let mut sources = Vec::new();
+        for follow in record.map_or_else(|| opt_in.resolve(&()), |record| opt_in.recorded(record).collect()) {
+            let object = Object::get(self.client.clone(), &id.key.namespace, &follow.id).await;
+            let object = object.with_context(|| format!("cannot read {}", follow.id))?;
+            let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, Timestamp::now())));
+            sources.push(Source { follow, content });
+        }
+        Ok(sources)
     }
+
+    async fn key(&self, secret: &str) -> Result<DigestKey> {
+        let (namespace, name) = secret.split_once('/').context("that is no NAMESPACE/NAME")?;
+        let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await?;
+        DigestKey::from_secret(&secret).context("it holds no key")
+    }
+}
+
+/// Plans as the controller would, with the record standing in for what only the controller knows.
+fn report(workload: &Workload, opt_in: &OptIn, sources: &[Source], pods: &[Pod]) -> Report {
+    let record = workload.record.as_deref();
+    let finding = record.and_then(|record| record.finding);
+    // The stamp may be under another key than the default.
+    let stamped = record.and_then(|record| record.roll.as_ref()?.stamp.as_deref());
+    let snapshot = Snapshot {
+        pace: &Pace::default(),
+        policy: &opt_in.policy,
+        record,
+        undone: false,
+        stamp: stamped.filter(|_| finding != Some(Reason::StampReverted)),
+        progress: workload.progress,
+        sources,
+        pods,
+        active_at: Timestamp::UNIX_EPOCH,
+        served: None,
+        admission: match finding {
+            Some(Reason::HeldBack) => Admission::HeldBack("its new content failed".to_owned()),
+            _ => Admission::Queued,
+        },
+        key_secret: "",
+    };
+    let Plan { record: planned, report, .. } = plan(&snapshot, Timestamp::now());
+    let (reason, message) = match record {
+        None if !planned.sources.is_empty() => {
+            (Reason::NotAdopted, "it has no record yet: does a controller serve this namespace?")
+        }
+        Some(record) if record.pending.is_none() && planned.pending.is_some() => {
+            (Reason::NotRecorded, "a roll is due, and is not recorded yet: does the controller run, and may it write?")
+        }
+        _ => return report,
+    };
+    Report { reason, message: message.to_owned(), ..report }
 }
 
 fn is_forbidden(error: &anyhow::Error) -> bool {
@@ -193,10 +211,21 @@ fn is_forbidden(error: &anyhow::Error) -> bool {
 }
 
 impl Row {
-    fn new(id: &WorkloadId, report: Report) -> Self {
+    fn new(id: &WorkloadId, report: Report, warnings: Vec<String>) -> Self {
         let Report { reason, message, pods, old_pods, sources, .. } = report;
         let (namespace, name) = (id.key.namespace.clone(), id.key.name.clone());
-        Self { namespace, kind: id.kind, name, state: reason.state(), reason, message, pods, old_pods, sources }
+        Self {
+            namespace,
+            kind: id.kind,
+            name,
+            state: reason.state(),
+            reason,
+            message,
+            pods,
+            old_pods,
+            sources,
+            warnings,
+        }
     }
 
     fn cells(&self) -> [String; 9] {
@@ -208,6 +237,7 @@ impl Row {
                 .map(|time| time.strftime("%F %H:%MZ").to_string())
                 .unwrap_or_default()
         };
+        let message = (self.state != State::Current).then_some(&self.message);
         let names: Vec<String> = self.sources.iter().map(|source| source.source.to_string()).collect();
         [
             self.namespace.to_string(),
@@ -218,7 +248,7 @@ impl Row {
             names.join(","),
             earliest(|source| source.in_use_expiry),
             earliest(|source| source.stored_expiry),
-            if self.state == State::Current { String::new() } else { self.message.clone() },
+            self.warnings.iter().chain(message).map(String::as_str).collect::<Vec<_>>().join("; "),
         ]
     }
 }

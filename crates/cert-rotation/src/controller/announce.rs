@@ -51,6 +51,17 @@ pub fn events(plan: &Plan, circumstances: &Circumstances<'_>, memory: &mut Memor
     events
 }
 
+/// The Event for a reconcile that failed, unless it was the last thing told.
+pub fn failure(reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event> {
+    let occasion = Some(Digest::of([format!("{reason:?}")]));
+    let name = if reason.state() == State::Waiting { "RollWaiting" } else { "PodsUnknown" };
+    (std::mem::replace(&mut memory.announced, occasion) != occasion).then(|| Event {
+        type_: Warning,
+        reason: name,
+        note: format!("{reason:?}: {cause}"),
+    })
+}
+
 fn state_event(report: &Report) -> Option<Event> {
     let (type_, reason) = match (report.reason, report.reason.state()) {
         // `CertRotated` has said it.

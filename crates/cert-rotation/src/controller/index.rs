@@ -78,7 +78,7 @@ impl Index {
     }
 
     pub fn absorb_pod(&mut self, update: Update<Lean>) -> Vec<WorkloadId> {
-        let known = |object: &Lean| self.pods.get(&Key::of(&object.metadata)).map(|(_, pod)| *pod);
+        let known = |object: &Lean| self.pods.get(&Key::of(&object.metadata)).map(|(_, pod)| (pod.tag, pod.born));
         let (earlier, version) = match &update.event {
             // A list shows a pod as it is now, but the first event about a pod is its creation.
             Event::Apply(object) => {
@@ -89,7 +89,7 @@ impl Index {
         };
         let changes = self.pods.absorb(update, |object| {
             let (owner, pod) = Pod::parse(&object)?;
-            let born = earlier.filter(|earlier| earlier.tag == pod.tag).map_or(version, |earlier| earlier.born);
+            let born = earlier.filter(|(tag, _)| *tag == pod.tag).map_or(version, |(_, born)| born);
             Some((owner, Pod { born, ..pod }))
         });
         let mut concerned = Vec::new();
@@ -168,7 +168,7 @@ impl Index {
         (self.owned.range((id.clone(), Arc::from(""))..))
             .take_while(|(owner, _)| owner == id)
             .filter_map(|(_, name)| self.pods.get(&Key { namespace: id.key.namespace.clone(), name: name.clone() }))
-            .map(|(_, pod)| *pod)
+            .map(|(_, pod)| pod.clone())
             .collect()
     }
 
@@ -189,7 +189,15 @@ impl Index {
             let version = view.listed(&follow.id).map(|listed| listed.version.clone());
             (follow, version)
         };
-        opt_in.resolve(&view).into_iter().map(with_version).collect()
+        let mut follows = opt_in.resolve(&view);
+        // A slip of the pen in an annotation must not wipe out what we know, and a roll that is owed with it.
+        if let Some(record) = record.filter(|_| !opt_in.complaints.is_empty()) {
+            let dropped: Vec<Follow> =
+                opt_in.recorded(record).filter(|old| follows.iter().all(|new| new.id != old.id)).collect();
+            follows.extend(dropped);
+            follows.sort_by(|a, b| a.id.cmp(&b.id));
+        }
+        follows.into_iter().map(with_version).collect()
     }
 }
 

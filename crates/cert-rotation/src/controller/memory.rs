@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{material::Digest, plan::Served, record::Record, workload::Workload};
+use crate::{material::Digest, optin::Wire, plan::Served, record::Record, workload::Workload};
 
 /// How often we put an erased record back within [`ERASURE_SPAN`], before we stop feeding a loop.
 const MOST_RESTORES: u8 = 3;
@@ -27,6 +27,8 @@ pub struct Memory {
     pub announced: Option<Digest>,
     pub complained: Option<Digest>,
     pub served: Served,
+    /// Where they were asked.
+    pub probed_on: Option<Box<Wire>>,
     /// When each pod was last probed.
     pub probed_at: BTreeMap<u32, Instant>,
 }
@@ -39,7 +41,9 @@ impl Memory {
     /// The record to go by, and whether the workload carries an earlier one.
     pub fn latest_record(&self, workload: &Workload) -> (Option<Arc<Record>>, bool) {
         match (&workload.record, &self.record) {
-            (Some(stored), Some(kept)) if stored.serial < kept.serial => (Some(kept.clone()), true),
+            (Some(stored), Some(kept)) if stored.serial <= kept.serial => {
+                (Some(kept.clone()), stored.serial < kept.serial)
+            }
             (stored, kept) => (stored.clone().or_else(|| kept.clone()), false),
         }
     }

@@ -38,6 +38,13 @@ impl Metrics {
         lock(&self.workloads.standings).insert(id.clone(), standing);
     }
 
+    /// Replaces a workload's reason, and keeps what was last known of its pods and sources.
+    pub fn overrule(&self, id: &WorkloadId, reason: Reason) {
+        let mut standings = lock(&self.workloads.standings);
+        standings.entry(id.clone()).or_insert(Standing { reason, old_pods: 0, sources: Box::default() }).reason =
+            reason;
+    }
+
     pub fn forget(&self, id: &WorkloadId) {
         lock(&self.workloads.standings).remove(id);
     }

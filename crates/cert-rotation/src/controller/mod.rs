@@ -23,7 +23,7 @@ use crate::{
     NAME, annotation,
     gate::{Gate, Limits},
     optin::Rules,
-    plan::Pace,
+    plan::{Pace, Reason},
     source::{DigestKey, SourceId},
     workload::WorkloadId,
 };
@@ -43,6 +43,7 @@ pub struct Args {
     limits: Limits,
     /// The Secret, in our own namespace, for the key that keeps digests of passwords unguessable. We make it.
     #[arg(long, env = "HANDOVER_KEY_SECRET", default_value = "cert-rotation-key", value_name = "NAME")]
+    #[arg(value_parser = crate::cli::object_name)]
     key_secret: String,
     /// Work only in namespaces with these labels.
     #[arg(long, env = "HANDOVER_NAMESPACE_SELECTOR", value_name = "SELECTOR", value_parser = crate::cli::selector)]
@@ -66,6 +67,17 @@ pub enum Error {
     BadKey(Key),
     #[error("the system gave no random bytes for a new key")]
     NoRandomness,
+}
+
+impl Error {
+    /// What to report. `None` for a lost race, which the next try mends.
+    fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Write(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => None,
+            Self::Write(_) => Some(Reason::WriteRefused),
+            _ => Some(Reason::SourceUnreadable),
+        }
+    }
 }
 
 struct Controller {

@@ -14,12 +14,16 @@ const REST: Duration = Duration::from_secs(1);
 
 /// Probes the pods that are not known to serve a present certificate. Returns whether some have yet to be asked.
 pub async fn refresh(memory: &mut Memory, wire: &Wire, sources: &[Source], pods: &[Pod]) -> bool {
-    let Memory { served, probed_at, .. } = memory;
+    let Memory { served, probed_at, probed_on, .. } = memory;
+    if probed_on.as_deref() != Some(wire) {
+        served.clear();
+        *probed_on = Some(Box::new(wire.clone()));
+    }
     served.retain(|tag, _| pods.iter().any(|pod| pod.tag == *tag));
     probed_at.retain(|tag, _| served.contains_key(tag));
     let is_present = |id| sources.iter().any(|source| source.leaf().is_some_and(|leaf| leaf.id == id));
     let mut due = Vec::new();
-    for pod in pods.iter().filter(|pod| !pod.terminating && sources.iter().any(|source| source.leaf().is_some())) {
+    for pod in pods.iter().filter(|pod| pod.deleted.is_none() && sources.iter().any(|source| source.leaf().is_some())) {
         let is_settled = served.get(&pod.tag).is_some_and(|answer| answer.as_ref().is_ok_and(|id| is_present(*id)));
         match pod.address.filter(|_| pod.ready) {
             _ if is_settled => {}

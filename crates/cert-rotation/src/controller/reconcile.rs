@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{lock, process::Next};
+use handover_common::{lock, output::causes, process::Next};
 use jiff::Timestamp;
 use kube::{
     Api,
@@ -43,16 +43,32 @@ impl Controller {
         };
         let remembered = lock(&self.memories).remove(&id).filter(|memory| memory.uid == workload.uid);
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
-        let result = match memory.superseded.take_if(|version| *version != workload.version) {
-            None if memory.superseded.is_some() => Ok(Next::OnChange),
-            _ => self.follow(&id, workload, opt_in, &mut memory).await,
+        let result = if memory.superseded.as_ref() == Some(&workload.version) {
+            // The cache has yet to show our own last write, and will call us when it does.
+            Ok(Next::OnChange)
+        } else {
+            self.follow(&id, workload, opt_in, &mut memory).await
         };
-        lock(&self.memories).insert(id.clone(), memory);
-        if result.is_err() {
-            // One that cannot be written must not stand at the head of the queue.
-            self.at_gate(|gate| gate.stand_aside(&id));
+        if let Err(error) = &result {
+            self.report_failure(&id, workload, error, &mut memory).await;
         }
+        lock(&self.memories).insert(id, memory);
         result
+    }
+
+    /// A workload that we cannot read for or write to must not go on passing for current, or block the queue.
+    async fn report_failure(&self, id: &WorkloadId, workload: &Workload, error: &Error, memory: &mut Memory) {
+        let Some(reason) = error.reason() else { return };
+        self.metrics.overrule(id, reason);
+        let is_rolling = memory
+            .record
+            .as_ref()
+            .and_then(|record| record.roll.as_ref())
+            .is_some_and(|roll| !roll.landed && Timestamp::now().duration_since(roll.at) < roll.timeout);
+        self.at_gate(|gate| gate.stand_aside(id, is_rolling));
+        if let Some(event) = announce::failure(reason, &causes(error), memory) {
+            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
+        }
     }
 
     /// Forgets a workload. One that opted out loses its record, or opting in again would roll it for old changes. Its
@@ -113,7 +129,11 @@ impl Controller {
             return Ok(Next::After(Duration::ZERO));
         }
         let mut plan = self.admit(id, hoped, snapshot);
-        self.store(id, workload, &mut plan, memory).await?;
+        if let Err(error) = self.store(id, workload, &mut plan, memory).await {
+            // What it says of pods and expiries is true all the same.
+            error.reason().inspect(|_| self.metrics.report(id, plan.report));
+            return Err(error);
+        }
 
         let events = announce::events(&plan, &circumstances, memory);
         self.metrics.report(id, plan.report);
@@ -162,10 +182,12 @@ impl Controller {
         plan: &mut Plan,
         memory: &mut Memory,
     ) -> Result<(), Error> {
-        let is_stored = workload.record.as_deref() == Some(&plan.record);
-        let is_void = !workload.annotated && plan.record.sources.is_empty();
-        if is_stored || is_void {
-            memory.record.clone_from(&workload.record);
+        if !workload.annotated && plan.record.sources.is_empty() {
+            memory.record = None;
+            return Ok(());
+        }
+        if let Some(stored) = workload.record.as_ref().filter(|stored| !plan.record.supersedes(stored)) {
+            memory.record = Some(if **stored == plan.record { stored.clone() } else { Arc::new(plan.record.clone()) });
             return Ok(());
         }
         let was_erased =

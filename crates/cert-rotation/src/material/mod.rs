@@ -36,8 +36,9 @@ const ISTIO: [Layout; 2] = [
 ];
 
 /// cert-manager's other encodings of the pair. Keystores get a new salt at every write.
-const DERIVED: [&str; 6] =
-    ["tls-combined.pem", "key.der", "keystore.p12", "truststore.p12", "keystore.jks", "truststore.jks"];
+const FROM_THE_PAIR: [&str; 4] = ["tls-combined.pem", "key.der", "keystore.p12", "keystore.jks"];
+/// And of `ca.crt`, if there is one.
+const FROM_THE_CA: [&str; 2] = ["truststore.p12", "truststore.jks"];
 
 /// The certificate that a server presents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +100,7 @@ impl Material {
 
     /// Whether the digest speaks for the value under this key.
     pub fn covers(&self, key: &str) -> bool {
-        self.covers.contains(&key) || (self.is_pair() && DERIVED.contains(&key))
+        self.covers.contains(&key) || (self.is_pair() && FROM_THE_PAIR.contains(&key))
     }
 
     fn broken(cause: Cause, detail: String) -> Self {
@@ -161,6 +162,7 @@ impl Material {
             bundle => bundle_digest(bundle),
         }));
         let authority = values.get("ca.crt").map(Vec::as_slice);
+        let truststores: &[&str] = if value("ca.crt").is_empty() { &[] } else { &FROM_THE_CA };
         Self {
             digest: Some(Digest::of(parts)),
             canary: (at.key == KUBERNETES.key).then(|| canary_hash(value(at.certificate), value(at.key), authority)),
@@ -169,7 +171,7 @@ impl Material {
                 .and_then(validity)
                 .map(|(begins, expires)| (Leaf { id: certificate_id(first), expires }, begins)),
             form,
-            covers: [at.certificate, at.key].iter().chain(at.trust).copied().collect(),
+            covers: [&[at.certificate, at.key], at.trust, truststores].concat(),
         }
     }
 

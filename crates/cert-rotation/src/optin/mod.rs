@@ -15,6 +15,7 @@ pub use self::{
 };
 use crate::{
     annotation,
+    record::{History, Record},
     source::{Scope, SourceId, SourceKind},
     workload::{Annotations, Kind, Reference, Template},
 };
@@ -150,7 +151,9 @@ impl Rules {
         }
         asked |= ours::read(&mut draft);
         let Draft { mut wants, mut opt_in, .. } = draft;
-        wants.retain(|_, want| want.scope.is_some() || want.reloader.is_some() || !opt_in.patterns.is_empty());
+        if opt_in.patterns.is_empty() && opt_in.complaints.is_empty() {
+            wants.retain(|_, want| want.scope.is_some() || want.reloader.is_some());
+        }
         opt_in.named = wants.into_iter().collect();
         (asked || !opt_in.complaints.is_empty()).then_some(opt_in)
     }
@@ -168,9 +171,12 @@ impl OptIn {
         self.named.iter().map(|(id, _)| id)
     }
 
-    /// How the pods use a source that it follows.
-    pub fn reference(&self, id: &SourceId) -> Option<Reference> {
-        self.named.iter().find(|(named, _)| named == id)?.1.reference
+    /// The sources that it followed by its record, but for those that it now excludes.
+    pub fn recorded(&self, record: &Record) -> impl Iterator<Item = Follow> {
+        record.sources.iter().filter_map(|History { source, scope, .. }| {
+            let want = self.named.iter().find(|(named, _)| named == source).map(|(_, want)| *want).unwrap_or_default();
+            (!want.excluded).then(|| Follow { id: source.clone(), scope: *scope, reference: want.reference })
+        })
     }
 
     pub fn has_patterns(&self) -> bool {
@@ -205,7 +211,8 @@ fn list(text: &str) -> impl Iterator<Item = &str> {
     text.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty())
 }
 
-fn is_name(text: &str) -> bool {
+/// Whether an object could have this name, letter case aside.
+pub fn is_name(text: &str) -> bool {
     (1..=253).contains(&text.len())
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')

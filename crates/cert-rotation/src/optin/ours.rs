@@ -79,7 +79,7 @@ fn named(draft: &mut Draft<'_>, key: &str, kind: SourceKind) -> Vec<SourceId> {
     draft.names(&key, kind, list(annotations.get(&key).map_or("", String::as_str)))
 }
 
-/// A restraint that we cannot read still restrains: its author did not want a roll at just any time.
+/// A pause or a window that we cannot read still holds: its author did not want a roll at just any time.
 fn terms(draft: &mut Draft<'_>) {
     let is_rollout = draft.subject.kind == Kind::Rollout;
     let strategy = |text: &str| match text.to_ascii_lowercase().as_str() {

@@ -19,6 +19,8 @@ pub(super) enum Standing {
     Unproven,
     /// That, and it started before the certificate was valid.
     Predates,
+    /// It is of an earlier template, which did not use the source.
+    Lacking,
     /// It started with a content that we saw change.
     Old,
 }
@@ -37,27 +39,36 @@ impl<'a> Tracked<'a> {
     }
 
     pub fn standing(self, pod: &Pod) -> Standing {
-        let valid_from = self.source.material().and_then(|material| material.leaf).map(|(_, begins)| begins);
         if self.source.digest().is_none() {
             Standing::Fresh
-        } else if self.history.held_by(pod).is_some_and(|era| era.digest != self.history.digest()) {
+        } else if self.is_lacking_in(pod) {
+            Standing::Lacking
+        } else if self.history.is_outdated(pod) {
             Standing::Old
         } else if self.history.era_of(pod).is_some() {
             Standing::Fresh
-        } else if pod.started.zip(valid_from).is_some_and(|(started, valid_from)| started < valid_from) {
+        } else if self.source.is_newer_than(pod) {
             Standing::Predates
         } else {
             Standing::Unproven
         }
     }
 
+    fn is_lacking_in(self, pod: &Pod) -> bool {
+        self.source.follow.reference.is_some() && pod.lacks(self.id())
+    }
+
+    fn users(self) -> impl Iterator<Item = &'a Pod> {
+        self.pods.iter().filter(move |pod| !self.is_lacking_in(pod))
+    }
+
     /// The pods that are to stay and started with an earlier content.
     pub fn old_pods(self) -> impl Iterator<Item = &'a Pod> {
-        self.pods.iter().filter(move |pod| !pod.terminating && self.standing(pod) == Standing::Old)
+        self.pods.iter().filter(move |pod| pod.deleted.is_none() && self.standing(pod) == Standing::Old)
     }
 
     fn held(self) -> impl Iterator<Item = &'a Era> {
-        self.pods.iter().filter_map(move |pod| self.history.held_by(pod))
+        self.users().filter_map(move |pod| self.history.held_by(pod))
     }
 
     /// No pod's certificate is valid for longer than this.
@@ -87,14 +98,16 @@ impl<'a> Tracked<'a> {
         }
     }
 
-    pub fn report(self, now: Timestamp) -> SourceReport {
-        let known = self.pods.iter().filter_map(|pod| self.history.eras.get(self.history.era_of(pod)?));
-        SourceReport {
+    /// `None` for a Secret that `auto` merely keeps an eye on, in case it gains certificate material.
+    pub fn report(self, now: Timestamp) -> Option<SourceReport> {
+        let rejected = if let Verdict::Rejected(cause, _) = self.verdict(now) { Some(cause) } else { None };
+        let known = self.users().filter_map(|pod| self.history.eras.get(self.history.era_of(pod)?));
+        (self.source.digest().is_some() || self.source.content.is_none() || rejected.is_some()).then(|| SourceReport {
             source: self.id().clone(),
             stored_expiry: self.source.leaf().map(|leaf| leaf.expires),
             in_use_expiry: known.filter_map(|era| Some(era.leaf?.expires)).min(),
-            rejected: if let Verdict::Rejected(cause, _) = self.verdict(now) { Some(cause) } else { None },
-        }
+            rejected,
+        })
     }
 }
 
@@ -114,12 +127,15 @@ impl<'a> Census<'a> {
 
     /// The pods that are not terminating.
     pub fn staying(&self) -> impl Iterator<Item = (&'a Pod, Standing)> {
-        self.pods.iter().copied().filter(|(pod, _)| !pod.terminating)
+        self.pods.iter().copied().filter(|(pod, _)| pod.deleted.is_none())
     }
 
-    /// How many of those have a standing that `test` accepts.
-    pub fn count(&self, test: impl Fn(Standing) -> bool) -> usize {
-        self.staying().filter(|(_, standing)| test(*standing)).count()
+    /// The standings of those. Within one second, a pod of a later era is the newer.
+    pub fn newest_first(&self) -> impl Iterator<Item = Standing> {
+        let eras = |pod: &Pod| self.sources.iter().filter_map(|tracked| tracked.history.era_of(pod)).sum::<usize>();
+        let mut pods: Vec<_> = self.staying().collect();
+        pods.sort_by_cached_key(|(pod, _)| std::cmp::Reverse((pod.created, eras(pod))));
+        pods.into_iter().map(|(_, standing)| standing)
     }
 
     /// The sources that have something to follow.

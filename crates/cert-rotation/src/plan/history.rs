@@ -12,23 +12,30 @@ use crate::{
 const MOST_ERAS: usize = 8;
 
 /// The era of a source that had no content when we first looked.
-const NOTHING_YET: Era = Era { digest: None, since: Timestamp::UNIX_EPOCH, before: Vec::new(), leaf: None };
+const NOTHING_YET: Era = Era { digest: None, since: Timestamp::UNIX_EPOCH, before: Vec::new(), values: 0, leaf: None };
 
 /// The new history, and whether the content changed since the old one.
 pub(super) fn update(snapshot: &Snapshot<'_>, source: &Source, pods: &[Pod], now: Timestamp) -> (History, bool) {
     let recorded = snapshot.record.and_then(|record| record.history(&source.follow.id));
-    let Some(mut history) = recorded.cloned().and_then(|history| rebase(history, source)) else {
+    let Some(mut history) = recorded.cloned().and_then(|history| rebase(history, source, pods)) else {
         return (adopt(source, pods, now), false);
     };
     // No pod starts while a required source is gone, so that time is nobody's era.
     let changed = history.digest() != source.digest() && (source.content.is_some() || !source.is_required());
     if changed {
+        let is_first_content = history.eras == [NOTHING_YET];
         let era = match history.eras.last().filter(|previous| **previous != NOTHING_YET) {
             Some(previous) => next_era(source, previous, pods, now),
             None => first_era(source, pods, now),
         };
         history.eras.push(era);
         prune(&mut history, pods);
+        // Within the second of a re-creation, a pod may have started with what was there before.
+        let is_clear =
+            |pod: &Pod| is_first_content || pod.started.is_none() || pod.started > source.write().and_then(|w| w.at);
+        if was_awaited(source, pods) && pods.iter().all(is_clear) {
+            forget_the_past(&mut history, pods);
+        }
     }
     if is_proven_on_the_wire(snapshot, source, &history, pods) {
         forget_the_past(&mut history, pods);
@@ -51,48 +58,61 @@ fn including(era: Era, pods: &[Pod]) -> Era {
 /// The first look at a source rolls nothing: there is no earlier content to compare with.
 fn adopt(source: &Source, pods: &[Pod], now: Timestamp) -> History {
     let has_content = source.digest().is_some() || source.material().is_some();
-    let era = if has_content { first_era(source, pods, now) } else { NOTHING_YET };
+    let era = match has_content {
+        true if was_awaited(source, pods) => including(first_era(source, pods, now), pods),
+        true => first_era(source, pods, now),
+        false => NOTHING_YET,
+    };
     History { source: source.follow.id.clone(), scope: source.follow.scope, key: source.key(), eras: vec![era] }
 }
 
-/// Carries a history over to a new key or scope, if the source has provably not been written since.
-fn rebase(mut history: History, source: &Source) -> Option<History> {
+/// Carries a history over to a new key or scope, under which its digests cannot be compared. The latest era is taken
+/// to be of the present content if the source has not been written since, or if a roll is owed anyway.
+fn rebase(mut history: History, source: &Source, pods: &[Pod]) -> Option<History> {
     let basis = (source.follow.scope, source.key());
     if source.content.is_none() || basis == (history.scope, history.key) {
         return Some(history);
     }
     let latest = history.eras.last()?.clone();
-    if latest != NOTHING_YET {
-        let (old, new) = (latest.digest?, source.digest()?);
-        source.write()?.at.filter(|written| *written <= latest.since)?;
-        history.eras.iter_mut().filter(|era| era.digest == Some(old)).for_each(|era| era.digest = Some(new));
+    if latest != NOTHING_YET && source.digest().is_some() {
+        let is_unwritten = source.write()?.at.is_some_and(|written| written <= latest.since);
+        if !is_unwritten && !pods.iter().any(|pod| history.is_outdated(pod)) {
+            return None;
+        }
+        let is_latest = |era: &&mut Era| **era == latest || (era.digest.is_some() && era.digest == latest.digest);
+        for era in history.eras.iter_mut().filter(is_latest) {
+            (era.digest, era.values) = (source.digest(), source.write()?.values);
+        }
     }
     (history.scope, history.key) = basis;
     Some(history)
 }
 
 fn first_era(source: &Source, pods: &[Pod], now: Timestamp) -> Era {
-    let write = source.write();
-    let era = era(source, write.and_then(|write| write.at).unwrap_or(whole_seconds(now)), pods);
-    // Pods that were created before their Secret, as they are with cert-manager, waited for it.
-    let waited = |pod: &Pod| pod.started.is_none_or(|started| started >= era.since);
-    let is_first_content = source.is_required() && write.is_some_and(|write| write.first);
-    if is_first_content && pods.iter().all(waited) { including(era, pods) } else { era }
+    era(source, source.write().and_then(|write| write.at).unwrap_or(whole_seconds(now)), pods)
 }
 
 fn next_era(source: &Source, previous: &Era, pods: &[Pod], now: Timestamp) -> Era {
     // An era must not begin before its change, or old pods would pass for new. When the object does not date the
     // change, as after the removal of a key, all we know is that it has happened by now.
-    let told = source.write().and_then(|write| write.at).filter(|written| *written > previous.since);
+    let dated = source.write().filter(|write| write.first || write.values >= previous.values);
+    let told = dated.and_then(|write| write.at).filter(|written| *written > previous.since);
     era(source, told.unwrap_or(whole_seconds(now).max(previous.since)), pods)
+}
+
+/// Whether all pods were waiting for the source to be created, as they do with cert-manager.
+fn was_awaited(source: &Source, pods: &[Pod]) -> bool {
+    let creation = source.write().filter(|write| write.first && source.is_required()).and_then(|write| write.at);
+    let waited = |created| pods.iter().all(|pod| pod.started.is_none_or(|started| started >= created));
+    !pods.is_empty() && creation.is_some_and(waited)
 }
 
 fn era(source: &Source, since: Timestamp, pods: &[Pod]) -> Era {
     // Timestamps are whole seconds. Within one, resourceVersions tell the order: both kinds are in one etcd.
-    let revision = source.write().and_then(|Write { revision, .. }| revision);
+    let (revision, values) = source.write().map_or((None, 0), |Write { revision, values, .. }| (revision, values));
     let came_after = |pod: &&Pod| pod.born.zip(revision).is_some_and(|(born, written)| born > written);
     let before = pods.iter().filter(|pod| pod.created == since && !came_after(pod)).map(|pod| pod.tag).collect();
-    Era { digest: source.digest(), since, before, leaf: source.leaf() }
+    Era { digest: source.digest(), since, before, values, leaf: source.leaf() }
 }
 
 /// Drops the eras that no pod is of. The last two stay, in case a pod has yet to reach our cache.
@@ -114,14 +134,15 @@ fn is_proven_on_the_wire(snapshot: &Snapshot<'_>, source: &Source, history: &His
     let (Some(wire), Some(served), Some(leaf)) = (&snapshot.policy.wire, snapshot.served, source.leaf()) else {
         return false;
     };
-    let is_old = |pod: &Pod| history.held_by(pod).is_some_and(|era| era.digest != history.digest());
-    let mut doubted =
-        pods.iter().filter(|pod| !pod.terminating && (is_old(pod) || history.era_of(pod).is_none())).peekable();
-    doubted.peek().is_some()
-        && doubted.all(|pod| {
-            let may_reload = wire.reload_timeout.is_some() && shows_on_the_wire(source, history, pod);
-            served.get(&pod.tag) == Some(&Ok(leaf.id)) && (may_reload || !is_old(pod))
-        })
+    let proves = |pod: &Pod| match history.is_outdated(pod) {
+        true => wire.reload_timeout.is_some() && shows_on_the_wire(source, history, pod),
+        // The write that we did not see may have been to another value, unless there is none or the pod must have
+        // reloaded.
+        false => source.write().is_some_and(|write| write.values == 2) || source.is_newer_than(pod),
+    };
+    let is_doubted = |pod: &&Pod| pod.deleted.is_none() && (history.is_outdated(pod) || history.era_of(pod).is_none());
+    let mut doubted = pods.iter().filter(is_doubted).peekable();
+    doubted.peek().is_some() && doubted.all(|pod| served.get(&pod.tag) == Some(&Ok(leaf.id)) && proves(pod))
 }
 
 /// A change that leaves the leaf alone, such as a new `ca.crt`, cannot be seen from outside.

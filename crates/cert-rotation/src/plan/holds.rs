@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Case, Finding, Reason, after, history};
 use crate::{annotation::PREFIX, gate::Admission, material::Verdict, record::Pending, source::whole_seconds};
 
-/// A window yields to a certificate that would expire before it opens, or this soon after.
+/// This long before the certificate in use expires, windows and failures elsewhere no longer hold a roll.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(3600);
 const RELOAD_PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -73,10 +73,14 @@ impl Case<'_> {
         self.snapshot.policy.paused.then(|| Finding::new(Reason::Paused, message()))
     }
 
+    pub(super) fn last_moment(&self) -> Option<Timestamp> {
+        let expires = self.census.changed().filter_map(|tracked| tracked.earliest_expiry()).min()?;
+        Some(expires.checked_sub(EXPIRY_MARGIN).unwrap_or(Timestamp::MIN))
+    }
+
     fn window(&self) -> Option<Finding> {
         let opens = self.snapshot.policy.windows.as_ref()?.next_open(self.now);
-        let expires = self.census.changed().filter_map(|tracked| tracked.earliest_expiry()).min();
-        let last_moment = expires.map(|expires| expires.saturating_sub(EXPIRY_MARGIN).unwrap_or(Timestamp::MIN));
+        let last_moment = self.last_moment();
         let Some(opens) = opens else {
             let finding = Finding::new(Reason::Window, "a roll is due, and waits for a window that we can read");
             return last_moment.is_none_or(|last| self.now < last).then(|| finding.until(last_moment));
@@ -108,7 +112,7 @@ impl Case<'_> {
             Admission::HeldBack(failed) => {
                 let message =
                     format!("held back, because the first rollouts onto {failed}; to go ahead, set {PREFIX}roll");
-                Some(Finding::new(Reason::HeldBack, message))
+                Some(Finding::new(Reason::HeldBack, message).until(self.last_moment()))
             }
         }
     }

@@ -3,29 +3,31 @@
 //! A roll is owed while some pod started with a content that we saw change, and no rollout is replacing it. That is a
 //! statement about pods, not about events, so nothing is lost by a restart and nothing is repeated after one.
 
+mod action;
 mod census;
 mod history;
 mod holds;
 mod report;
 mod rollout;
+mod seat;
 mod snapshot;
+mod standing;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
-use self::census::{Census, Standing, Tracked};
+use self::census::Census;
 pub use self::{
+    action::{Action, Method},
     report::{Reason, Report, SourceReport, State},
     snapshot::{Pace, Served, Snapshot, Source},
 };
 use crate::{
-    gate::{Outcome, Place, Rank, Seat, Ticket},
-    material::{Digest, Verdict},
-    record::{Pending, Record, Roll},
-    source::SourceId,
+    gate::Seat,
+    record::{Record, Roll},
     workload::Pod,
 };
 
@@ -33,8 +35,6 @@ use crate::{
 const MOST_TRIES: u8 = 3;
 /// A stamp that goes sooner than this was taken by a controller, which may let go. Later, by a person, who meant it.
 const REVERT_REFLEX: Duration = Duration::from_secs(60);
-/// Ordinary waits are worth an Event only when they last this long.
-const BRIEF_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Plan {
@@ -46,27 +46,6 @@ pub struct Plan {
     pub seat: Seat,
     /// When to look again, if nothing changes first.
     pub wake: Option<Timestamp>,
-}
-
-#[derive(Debug)]
-pub struct Action {
-    pub method: Method,
-    /// What the gate must admit.
-    pub ticket: Ticket,
-    /// The note of `CertRotated`.
-    pub note: String,
-    /// The reasons and notes of the Warnings that go with it.
-    pub warnings: Vec<(&'static str, String)>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Method {
-    /// Put this hash on the template.
-    Stamp(String),
-    /// The template has the right hash, and its pods do not: put this time on it.
-    Touch(Timestamp),
-    /// Have Argo replace the pods that were created before this time.
-    Restart(Timestamp),
 }
 
 /// A reason, in words, and when it may cease to apply.
@@ -95,43 +74,65 @@ struct Case<'a> {
 }
 
 pub fn plan(snapshot: &Snapshot<'_>, now: Timestamp) -> Plan {
-    let supposed = supposed_pod(snapshot);
-    let pods = supposed.as_ref().map_or(snapshot.pods, std::slice::from_ref);
-    let (mut record, changed) = updated_record(snapshot, pods, now);
-    let before = record.clone();
-    let census = Census::take(snapshot.sources, &before.sources, pods);
-    let case = Case { snapshot, record: &before, census, now };
+    let pods = pods_to_reckon_with(snapshot);
+    let (updated, changed) = updated_record(snapshot, &pods, now);
+    let case =
+        Case { snapshot, record: &updated, census: Census::take(snapshot.sources, &updated.sources, &pods), now };
 
-    let unusable = case.unusable_source();
-    record.pending = (unusable.is_none() && case.owes_roll()).then(|| case.pending(changed));
+    let mut record = updated.clone();
     let mut action = None;
-    let finding = match (unusable, record.pending) {
-        (Some(finding), _) => finding,
-        (None, Some(pending)) => case.hold(pending).unwrap_or_else(|| {
-            let (roll, made) = case.make_roll(pending);
-            (record.pending, record.roll, action) = (None, Some(roll), Some(made));
-            Finding::new(Reason::Rollout, "the rollout has begun").until(after(now, snapshot.pace.rollout_timeout))
-        }),
-        (None, None) => case.standing(),
+    record.pending = None;
+    let finding = if let Some(unusable) = case.unusable_source() {
+        unusable
+    } else if !case.owes_roll() {
+        case.standing()
+    } else if let Some(hold) = case.hold(case.pending(changed)) {
+        record.pending = Some(case.pending(changed));
+        hold
+    } else {
+        let (roll, made) = case.make_roll(case.pending(changed));
+        (record.roll, record.resumed, action) = (Some(roll), None, Some(made));
+        if snapshot.pods.is_empty() {
+            // We will not see the supposed pod go, so we suppose that too.
+            record.sources.iter_mut().for_each(|history| history::forget_the_past(history, &[]));
+        }
+        Finding::new(Reason::Rollout, "the rollout has begun").until(after(now, snapshot.pace.rollout_timeout))
     };
+
     if finding.reason.state() != State::Waiting {
         record.request.clone_from(&snapshot.policy.request);
     }
-    if action.is_some() && supposed.is_some() {
-        record.sources.iter_mut().for_each(|history| history::forget_the_past(history, &[]));
+    if let Some(roll) = record.roll.as_mut().filter(|_| finding.reason.state() == State::Current) {
+        roll.landed = true;
     }
     record.finding = finding.reason.is_finding().then_some(finding.reason);
-    case.conclude(record, action, finding)
+    let (seat, seat_until) = case.seat(&finding, record.pending, action.is_some());
+    let finding_until = finding.until;
+    let (report, quiet_until) = case.report(finding, record.pending);
+    // A certificate's expiry changes its verdict.
+    let expiries =
+        snapshot.sources.iter().filter_map(|source| Some(after(source.leaf()?.expires, Duration::from_secs(1))));
+    let wakes = [finding_until, seat_until, quiet_until].into_iter().flatten().chain(expiries);
+    Plan { record, roll: action, report, seat, wake: wakes.filter(|wake| *wake > now).min() }
 }
 
-/// Until its own controller has reported, we cannot tell that a workload has no pods. We suppose one as old as the
-/// record.
-fn supposed_pod(snapshot: &Snapshot<'_>) -> Option<Pod> {
-    let since = snapshot.record?.sources.iter().filter_map(|history| Some(history.eras.first()?.since)).max()?;
-    let is_unreported = snapshot.progress.observed.is_none() && snapshot.progress.desired > 0;
-    (is_unreported && snapshot.pods.is_empty()).then(|| Pod::supposed(since))
+/// The pods that we see or, where we see none and cannot tell that there are none, one as old as the record.
+fn pods_to_reckon_with(snapshot: &Snapshot<'_>) -> Vec<Pod> {
+    let progress = snapshot.progress;
+    if snapshot.pods.is_empty() {
+        let may_have_pods = progress.observed.map_or(progress.desired, |_| progress.replicas) > 0;
+        let histories = snapshot.record.into_iter().flat_map(|record| &record.sources);
+        let first_look = histories.filter_map(|history| Some(history.eras.first()?.since)).max();
+        return first_look.filter(|_| may_have_pods).map(Pod::supposed).into_iter().collect();
+    }
+    // A pod of the present template that seems to lack a source was rewritten by a webhook; no rollout would help.
+    let all_are_updated = progress.observed != Some(false) && progress.updated >= progress.replicas;
+    let reckon =
+        |pod: &Pod| Pod { uses: pod.uses.clone().filter(|_| pod.deleted.is_some() || !all_are_updated), ..*pod };
+    snapshot.pods.iter().map(reckon).collect()
 }
 
+/// The record with its histories up to date, and whether a content has changed.
 fn updated_record(snapshot: &Snapshot<'_>, pods: &[Pod], now: Timestamp) -> (Record, bool) {
     let mut record = snapshot.record.cloned().unwrap_or_default();
     let (histories, changes): (Vec<_>, Vec<bool>) =
@@ -140,6 +141,9 @@ fn updated_record(snapshot: &Snapshot<'_>, pods: &[Pod], now: Timestamp) -> (Rec
     record.sources = histories;
     if let Some(roll) = record.roll.as_mut().filter(|_| snapshot.undone) {
         roll.tries = MOST_TRIES;
+    }
+    if record.finding.is_some_and(Reason::is_obstacle) && snapshot.progress.obstacle.is_none() {
+        record.resumed = Some(now);
     }
     let changed = changes.contains(&true);
     if changed {
@@ -155,135 +159,11 @@ impl Case<'_> {
 
     fn owes_roll(&self) -> bool {
         if self.is_requested() {
-            return self
-                .census
-                .staying()
-                .any(|(pod, standing)| standing != Standing::Fresh || self.serves_another(pod));
+            return self.census.staying().any(|(pod, standing)| self.is_in_doubt(pod, standing));
         }
         let may_retry =
             |roll: &Roll| self.is_reverted() && roll.tries < MOST_TRIES && self.now < after(roll.at, REVERT_REFLEX);
         self.census.changed().next().is_some() && self.roll().is_none_or(may_retry) && !self.is_covered()
-    }
-
-    fn timeout(&self) -> SignedDuration {
-        self.snapshot.pace.rollout_timeout.try_into().unwrap_or(SignedDuration::MAX)
-    }
-
-    fn make_roll(&self, pending: Pending) -> (Roll, Action) {
-        let hash = self.census.stamp();
-        let method = if self.snapshot.policy.restart {
-            // Creation times are whole seconds, and a pod of this very second must go too.
-            Method::Restart(after(crate::source::whole_seconds(self.now), Duration::from_secs(1)))
-        } else if self.snapshot.stamp == Some(&hash) {
-            Method::Touch(self.now)
-        } else {
-            Method::Stamp(hash.clone())
-        };
-        let mut causes: Vec<Tracked<'_>> = self.census.changed().collect();
-        if causes.is_empty() {
-            causes.extend(self.census.with_content());
-        }
-        let describe = |tracked: &Tracked<'_>| match tracked.source.leaf() {
-            Some(leaf) => format!("{} (valid until {})", tracked.id(), leaf.expires),
-            None => tracked.id().to_string(),
-        };
-        let names: Vec<String> = causes.iter().map(describe).collect();
-        let note = format!("rolling onto {}; hash {}", handover_common::truncate(&names.join(", "), 900), &hash[..8]);
-        let roll = Roll {
-            at: self.now,
-            changes: self.record.changes,
-            sources: causes.iter().map(|tracked| tracked.id().clone()).collect(),
-            stamp: (!self.snapshot.policy.restart).then(|| hash.into()),
-            tries: self.roll().map_or(0, |earlier| earlier.tries).saturating_add(1),
-            timeout: self.timeout(),
-        };
-        let warnings = causes.iter().flat_map(|tracked| self.warnings(*tracked)).collect();
-        (roll, Action { method, ticket: self.ticket(pending), note, warnings })
-    }
-
-    fn warnings(&self, tracked: Tracked<'_>) -> Vec<(&'static str, String)> {
-        let mut warnings = Vec::new();
-        if let Verdict::CannotTell(doubt) = tracked.verdict(self.now) {
-            warnings.push(("CertUnverified", format!("rolling onto {} all the same: {doubt}", tracked.id())));
-        }
-        let was_replaced = tracked.history.eras.iter().rev().skip(1).any(|era| era.digest.is_some());
-        if was_replaced && tracked.source.content.as_ref().is_some_and(|content| content.immutable) {
-            let advice = "a kubelet may still serve its cached copy to new pods; give each new content a new name";
-            warnings.push(("ImmutableReplaced", format!("{} is immutable and was replaced: {advice}", tracked.id())));
-        }
-        warnings
-    }
-
-    fn ticket(&self, pending: Pending) -> Ticket {
-        let expires = self.census.changed().filter_map(Tracked::earliest_expiry).min().unwrap_or(Timestamp::MAX);
-        // Whoever asks for a roll has seen that others failed.
-        let onto = self.census.changed().filter(|_| !self.is_requested()).map(|tracked| tracked.id());
-        Ticket { rank: Rank { expires, since: pending.since }, onto: self.contents(onto) }
-    }
-
-    fn contents<'s>(&self, ids: impl Iterator<Item = &'s SourceId>) -> Vec<(SourceId, Digest)> {
-        // A pair's own digest, so that workloads which follow it in different scopes learn from each other.
-        let digest = |source: &Source| source.material().and_then(|material| material.digest).or(source.digest());
-        let find = |id: &SourceId| self.snapshot.sources.iter().find(|source| source.follow.id == *id);
-        ids.filter_map(|id| Some((id.clone(), digest(find(id)?)?))).collect()
-    }
-
-    fn conclude(&self, record: Record, roll: Option<Action>, finding: Finding) -> Plan {
-        let reason = finding.reason;
-        let holds_until = if roll.is_some() { finding.until } else { self.holds_place_until(&finding) };
-        let place = match (holds_until, record.pending) {
-            (Some(_), _) => Place::Holding,
-            // Those that are about to be due count too, or the order of a storm would be that of its timers.
-            (None, Some(pending)) if [Reason::Settling, Reason::Queued].contains(&reason) => {
-                Place::Waiting(self.ticket(pending).rank)
-            }
-            _ if reason == Reason::HeldBack => Place::HeldBack,
-            _ => Place::None,
-        };
-        let outcome = self.roll().filter(|_| reason == Reason::Stalled || reason.state() == State::Current);
-        let outcome =
-            outcome.map(|roll| Outcome { failed: reason == Reason::Stalled, onto: self.contents(roll.sources.iter()) });
-
-        let is_ordinary = [Reason::Settling, Reason::Queued, Reason::AwaitingStatus].contains(&reason);
-        let brief_until = record.pending.filter(|_| is_ordinary).map(|pending| after(pending.since, BRIEF_WAIT));
-        let brief_until = brief_until.filter(|until| self.now < *until);
-        let expiry = self
-            .snapshot
-            .sources
-            .iter()
-            .filter_map(|source| Some(after(source.leaf()?.expires, Duration::from_secs(1))));
-        let wakes = [finding.until, holds_until, brief_until].into_iter().flatten().chain(expiry);
-        let report = Report {
-            occasion: brief_until.is_none().then(|| self.occasion(&finding)),
-            reason,
-            message: finding.message,
-            pods: self.snapshot.pods.len(),
-            old_pods: self.snapshot.pods.len().min(self.pods_in_doubt()),
-            sources: (self.census.sources.iter())
-                .map(|tracked| tracked.report(self.now))
-                .zip(self.snapshot.sources)
-                .filter(|(report, source)| {
-                    source.digest().is_some() || source.content.is_none() || report.rejected.is_some()
-                })
-                .map(|(report, _)| report)
-                .collect(),
-        };
-        Plan { record, roll, report, seat: Seat { place, outcome }, wake: wakes.filter(|wake| *wake > self.now).min() }
-    }
-
-    fn pods_in_doubt(&self) -> usize {
-        self.census
-            .pods
-            .iter()
-            .filter(|(pod, standing)| *standing != Standing::Fresh || self.serves_another(pod))
-            .count()
-    }
-
-    /// Counts and times in a message are no news. Another fault in a source is.
-    fn occasion(&self, finding: &Finding) -> Digest {
-        let is_about_a_source = [Reason::Rejected, Reason::SourceMissing].contains(&finding.reason);
-        let detail = if is_about_a_source { finding.message.as_str() } else { "" };
-        Digest::of([format!("{:?} {} {detail}", finding.reason, self.record.changes)])
     }
 }
 

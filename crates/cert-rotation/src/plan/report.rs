@@ -1,12 +1,19 @@
 //! What we say about a workload. One reason feeds the Event, the metric label and `cert-rotation status`.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{Case, Finding, after};
 use crate::{
     material::{Cause, Digest},
+    record::Pending,
     source::SourceId,
 };
+
+/// What is ordinary for a moment is worth an Event only when it lasts this long.
+const BRIEF: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,7 +46,9 @@ pub enum Reason {
     StartedBeforeLastWrite,
     Unreachable,
     NothingFollowed,
-    KeyUnreadable,
+    PodsNotFound,
+    SourceUnreadable,
+    NotAdopted,
 
     Rejected,
     SourceMissing,
@@ -52,6 +61,8 @@ pub enum Reason {
     AwaitingStatus,
     Queued,
     HeldBack,
+    WriteRefused,
+    NotRecorded,
 
     Rollout,
     OtherRollout,
@@ -70,9 +81,11 @@ impl Reason {
         use Reason::*;
         match self {
             StartedAfterChange | Served => State::Current,
-            StartedBeforeLastWrite | Unreachable | NothingFollowed | KeyUnreadable => State::Unknown,
+            StartedBeforeLastWrite | Unreachable | NothingFollowed | PodsNotFound | SourceUnreadable | NotAdopted => {
+                State::Unknown
+            }
             Rejected | SourceMissing | NotYetValid | SelfReload | Paused | Window | Delay | Settling
-            | AwaitingStatus | Queued | HeldBack => State::Waiting,
+            | AwaitingStatus | Queued | HeldBack | WriteRefused | NotRecorded => State::Waiting,
             Rollout | OtherRollout => State::Rolling,
             OnDelete | Partition | RolloutPaused | Stalled | StampReverted | PredatesCertificate | WrongCertificate => {
                 State::Stale
@@ -80,9 +93,17 @@ impl Reason {
         }
     }
 
-    /// Whether nobody but the controller can find this out, so that it must be recorded.
+    pub(super) fn is_obstacle(self) -> bool {
+        matches!(self, Self::OnDelete | Self::Partition | Self::RolloutPaused)
+    }
+
+    /// Whether it is recorded: nobody but the controller can find it out, or we must know later when it ended.
     pub(super) fn is_finding(self) -> bool {
-        matches!(self, Self::HeldBack | Self::StampReverted | Self::Served | Self::Unreachable | Self::WrongCertificate)
+        self.is_obstacle()
+            || matches!(
+                self,
+                Self::HeldBack | Self::StampReverted | Self::Served | Self::Unreachable | Self::WrongCertificate
+            )
     }
 }
 
@@ -108,4 +129,36 @@ pub struct SourceReport {
     /// When the first of those that the pods started with expires. `None` if that is not known of any pod.
     pub in_use_expiry: Option<Timestamp>,
     pub rejected: Option<Cause>,
+}
+
+impl Case<'_> {
+    /// The report, and until when it is not worth an Event.
+    pub(super) fn report(&self, finding: Finding, pending: Option<Pending>) -> (Report, Option<Timestamp>) {
+        let Finding { reason, message, .. } = finding;
+        let since = match reason {
+            Reason::Settling | Reason::Queued | Reason::AwaitingStatus => pending.map(|pending| pending.since),
+            Reason::PodsNotFound => Some(self.snapshot.active_at),
+            _ => None,
+        };
+        let quiet_until = since.map(|since| after(since, BRIEF)).filter(|until| self.now < *until);
+        // Counts and times in a message are no news. Another fault in a source is.
+        let detail = if [Reason::Rejected, Reason::SourceMissing].contains(&reason) { message.as_str() } else { "" };
+        let occasion = Digest::of([format!("{reason:?} {} {detail}", self.record.changes)]);
+        let pods = self.snapshot.pods.len();
+        let report = Report {
+            occasion: quiet_until.is_none().then_some(occasion),
+            reason,
+            message,
+            pods,
+            old_pods: self
+                .census
+                .pods
+                .iter()
+                .filter(|(pod, standing)| self.is_in_doubt(pod, *standing))
+                .count()
+                .min(pods),
+            sources: self.census.sources.iter().filter_map(|tracked| tracked.report(self.now)).collect(),
+        };
+        (report, quiet_until)
+    }
 }

@@ -26,8 +26,17 @@ pub struct Pace {
     pub settle_max: Duration,
     /// A rollout that makes no progress for this long has failed, and gives up its place.
     #[arg(long, env = "HANDOVER_ROLLOUT_TIMEOUT", default_value = "10m", value_name = "DURATION")]
-    #[arg(value_parser = duration::parse)]
+    #[arg(value_parser = timeout)]
     pub rollout_timeout: Duration,
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    let timeout = duration::parse(text).map_err(|error| error.to_string())?;
+    if timeout.as_secs() == 0 {
+        Err("it must be 1s or more, or every rollout would fail".to_owned())
+    } else {
+        Ok(timeout)
+    }
 }
 
 impl Default for Pace {
@@ -107,6 +116,12 @@ impl Source {
     pub fn write(&self) -> Option<Write> {
         let content = self.content.as_ref()?;
         Some(if self.follow.scope == Scope::Material { content.material_write } else { content.any_write })
+    }
+
+    /// Whether the pod started before its certificate was valid.
+    pub fn is_newer_than(&self, pod: &Pod) -> bool {
+        let valid_from = self.material().and_then(|material| material.leaf).map(|(_, begins)| begins);
+        pod.started.zip(valid_from).is_some_and(|(started, valid_from)| started < valid_from)
     }
 
     /// No pod starts without it.

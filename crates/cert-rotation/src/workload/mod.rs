@@ -68,6 +68,8 @@ pub enum Obstacle {
     OnDelete,
     Partition,
     Paused,
+    /// An Argo Rollout waits at a step of its canary or blue-green.
+    Step,
 }
 
 /// What the workload's own controller reports.
@@ -194,8 +196,10 @@ fn progress(generation: Option<i64>, spec: &Spec, status: &Status) -> Progress {
     let seen = &status.observed_generation;
     let observed = seen.as_i64().or_else(|| seen.as_str()?.parse().ok()).filter(|seen| *seen > 0);
     let observed = observed.map(|seen| Some(seen) == generation);
-    let obstacle = if spec.paused || status.phase == "Paused" {
+    let obstacle = if spec.paused {
         Some(Obstacle::Paused)
+    } else if status.phase == "Paused" {
+        Some(Obstacle::Step)
     } else if spec.update_strategy.r#type == "OnDelete" {
         Some(Obstacle::OnDelete)
     } else {

@@ -1,16 +1,21 @@
 //! Pods: whose they are, and since when.
 
-use std::net::IpAddr;
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    net::IpAddr,
+    sync::Arc,
+};
 
 use handover_common::cache::Key;
 use jiff::{SignedDuration, Timestamp};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
-use super::{Kind, Lean, WorkloadId, lean};
+use super::{Kind, Lean, WorkloadId, lean, template::PodSpec};
+use crate::source::SourceId;
 
 /// A pod of a kind of workload that we roll, unless it has ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pod {
     /// The start of its UID: enough to tell it from the pods of its workload that were created in the same second.
     pub tag: u32,
@@ -18,13 +23,16 @@ pub struct Pod {
     pub created: Timestamp,
     /// The resourceVersion of its creation, if we saw that happen.
     pub born: Option<u64>,
-    /// No container ran before this. `None` while none has run.
+    /// When it was known to have its volumes or to run. `None` while it may still wait for a source.
     pub started: Option<Timestamp>,
     pub address: Option<IpAddr>,
     pub ready: bool,
     /// It has not been ready at any time.
     pub never_ready: bool,
-    pub terminating: bool,
+    /// When its grace period ends, if it is terminating.
+    pub deleted: Option<Timestamp>,
+    /// Hashes of the sources that it refers to, if they are known.
+    pub uses: Option<Arc<[u64]>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -71,7 +79,12 @@ impl Pod {
     /// A running pod of which nothing is known but when it was created.
     pub fn supposed(created: Timestamp) -> Self {
         let (born, started, address) = (None, Some(created), None);
-        Self { tag: 0, created, born, started, address, ready: true, never_ready: false, terminating: false }
+        Self { tag: 0, created, born, started, address, ready: true, never_ready: false, deleted: None, uses: None }
+    }
+
+    /// Whether it is known not to refer to this source.
+    pub fn lacks(&self, source: &SourceId) -> bool {
+        self.uses.as_ref().is_some_and(|uses| !uses.contains(&hash(source)))
     }
 
     /// The pod and its owner.
@@ -84,10 +97,13 @@ impl Pod {
             return None;
         }
         let created = meta.creation_timestamp.as_ref()?.0;
+        let condition = |name: &str| status.conditions.iter().find(|condition| condition.r#type == name);
+        let mounted = condition("PodReadyToStartContainers").filter(|condition| condition.status == "True");
         let started = (status.container_statuses.iter().chain(&status.init_container_statuses))
             .filter_map(|c| if c.restart_count > 0 { Some(created) } else { c.state.running.as_ref()?.started_at })
+            .chain(mounted.and_then(|condition| condition.last_transition_time))
             .min();
-        let condition = status.conditions.iter().find(|condition| condition.r#type == "Ready");
+        let condition = condition("Ready");
         let ready = condition.is_some_and(|condition| condition.status == "True");
         // The kubelet first says "not ready" as it takes the pod on. A later date means that it was ready in between.
         let flipped = (condition.and_then(|condition| condition.last_transition_time).zip(status.start_time))
@@ -100,10 +116,17 @@ impl Pod {
             address: status.pod_ip.parse().ok(),
             ready,
             never_ready: !ready && !flipped,
-            terminating: meta.deletion_timestamp.is_some(),
+            deleted: meta.deletion_timestamp.as_ref().map(|time| time.0),
+            uses: lean::decode::<PodSpec>(object.spec.as_deref())
+                .ok()
+                .map(|spec| spec.references().keys().map(hash).collect()),
         };
         Some((owner, pod))
     }
+}
+
+fn hash(source: &SourceId) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(source)
 }
 
 /// A ReplicaSet is named after its owner and the hash in its pods' labels, so we need not watch ReplicaSets.

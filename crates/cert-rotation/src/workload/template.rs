@@ -23,7 +23,7 @@ pub struct TemplateMeta {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct PodSpec {
+pub(super) struct PodSpec {
     volumes: Vec<Volume>,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -100,9 +100,8 @@ pub struct Reference {
     pub required: bool,
 }
 
-impl Template {
-    /// Every source that the pods refer to.
-    pub fn references(&self) -> BTreeMap<SourceId, Reference> {
+impl PodSpec {
+    pub(super) fn references(&self) -> BTreeMap<SourceId, Reference> {
         let mut found: BTreeMap<SourceId, Reference> = BTreeMap::new();
         let mut note = |secret: &Option<Named>, config_map: &Option<Named>, mounted: bool| {
             for (kind, named) in [(SourceKind::Secret, secret), (SourceKind::ConfigMap, config_map)] {
@@ -112,7 +111,7 @@ impl Template {
                 reference.required |= mounted && !named.optional;
             }
         };
-        for volume in &self.spec.volumes {
+        for volume in &self.volumes {
             let mounted = self.containers().flat_map(|c| &c.volume_mounts).any(|mount| mount.name == volume.name);
             note(&volume.secret, &volume.config_map, mounted);
             volume.projected.sources.iter().for_each(|source| note(&source.secret, &source.config_map, mounted));
@@ -124,17 +123,24 @@ impl Template {
         found
     }
 
+    fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.containers.iter().chain(&self.init_containers)
+    }
+}
+
+impl Template {
+    /// Every source that the pods refer to.
+    pub fn references(&self) -> BTreeMap<SourceId, Reference> {
+        self.spec.references()
+    }
+
     /// The number of the container port with this name.
     pub fn port(&self, name: &str) -> Option<u16> {
-        self.containers().flat_map(|c| &c.ports).find(|port| port.name == name).map(|port| port.container_port)
+        self.spec.containers().flat_map(|c| &c.ports).find(|port| port.name == name).map(|port| port.container_port)
     }
 
     /// The drivers of its inline CSI volumes.
     pub fn csi_drivers(&self) -> impl Iterator<Item = &str> {
         self.spec.volumes.iter().filter_map(|volume| Some(volume.csi.as_ref()?.driver.as_str()))
-    }
-
-    fn containers(&self) -> impl Iterator<Item = &Container> {
-        self.spec.containers.iter().chain(&self.spec.init_containers)
     }
 }

@@ -225,3 +225,104 @@ fn the_wire_spares_a_roll_only_when_asked_to_and_only_for_what_it_shows() {
     world.extra.insert("ca.crt", C.0);
     world.write(A).expect(Rollout, 1);
 }
+
+#[test]
+fn the_wire_does_not_vouch_for_a_ca_that_may_have_changed_unseen() {
+    for (has_authority, reason) in [(false, Served), (true, StartedBeforeLastWrite)] {
+        let mut world = World::new();
+        world.extra.extend(has_authority.then_some(("ca.crt", C.0)));
+        world.write(B).policy.wire = Some(Box::new(Wire { port: 443, server_name: None, reload_timeout: None }));
+        serve(world.expect(StartedBeforeLastWrite, 0)).expect(reason, 0);
+    }
+}
+
+#[test]
+fn going_back_to_the_old_content_during_a_stuck_rollout_replaces_the_stuck_pod() {
+    World::adopted().write(B).expect(Rollout, 1).wait(1).add_pod().wait(5).write(A).expect(Rollout, 2);
+}
+
+#[test]
+fn a_removed_value_is_not_dated_by_an_earlier_write() {
+    let mut world = World::adopted();
+    world.extra.insert("ca.crt", C.0);
+    world.write(A).expect(Rollout, 1).finish_rollout().wait(5).extra.clear();
+    // The date is that of some write before the pods were replaced once more; the removal came after, and left none.
+    world.write(A).wait(5).edit_template().finish_rollout().wait(5).restart().expect(Rollout, 2);
+}
+
+#[test]
+fn pods_of_an_earlier_template_without_the_source_are_not_current() {
+    let mut world = World::adopted();
+    world.replicas.iter_mut().for_each(|replica| replica.pod.uses = Some([].into()));
+    world.expect(StartedAfterChange, 0).obstacle = Some(Obstacle::OnDelete);
+    let report = world.edit_template().expect(OnDelete, 0).reconcile().report;
+    assert_eq!((report.old_pods, report.sources[0].in_use_expiry), (2, None));
+}
+
+#[test]
+fn a_new_scope_does_not_forget_old_pods() {
+    let mut world = World::adopted();
+    world.write(GARBAGE).expect(Rejected, 0).scope = Scope::Unchecked;
+    world.expect(Rollout, 1);
+    let mut world = World::adopted();
+    world.policy.paused = true;
+    world.write(B).expect(Paused, 0).wait(5).write(B).restart().scope = Scope::Everything;
+    world.expect(Paused, 0);
+}
+
+#[test]
+fn pods_that_we_cannot_find_are_rolled_and_never_called_current() {
+    let mut world = World::adopted();
+    (world.hidden, world.active_at) = (true, Some(world.now));
+    world
+        .expect(PodsNotFound, 0)
+        .write(B)
+        .expect(AwaitingStatus, 0)
+        .wait(30)
+        .expect(Rollout, 1)
+        .expect(PodsNotFound, 1);
+}
+
+#[test]
+fn a_later_pod_that_does_not_come_up_does_not_reopen_a_rollout() {
+    for is_remembered in [true, false] {
+        let mut world = World::adopted();
+        world.write(B).expect(Rollout, 1).finish_rollout().expect(StartedAfterChange, 1);
+        world.record.as_mut().unwrap().roll.as_mut().unwrap().landed &= is_remembered;
+        world.add_pod().replicas[2].pod.never_ready = true;
+        world.replicas[1].pod.never_ready = is_remembered;
+        world.expect(StartedAfterChange, 1);
+    }
+}
+
+#[test]
+fn the_time_behind_an_obstacle_is_no_stall() {
+    let stuck_behind = |obstacle, reason| {
+        let mut world = World::adopted();
+        world.obstacle = Some(obstacle);
+        world.write(B).expect(Rollout, 1).wait(9999).expect(reason, 1);
+        world
+    };
+    let mut world = stuck_behind(Obstacle::Paused, RolloutPaused);
+    world.obstacle = None;
+    world.expect(Rollout, 1).wait(599).expect(Rollout, 1).wait(1).expect(Stalled, 1);
+    let mut world = stuck_behind(Obstacle::OnDelete, OnDelete);
+    let now = world.now;
+    world.replicas.iter_mut().for_each(|replica| replica.pod.deleted = Some(now));
+    world.expect(Rollout, 1);
+}
+
+#[test]
+fn a_pod_that_waited_for_a_secret_to_be_created_again_has_it() {
+    let mut world = World::adopted();
+    world.delete().expect(SourceMissing, 0).replicas.clear();
+    world.add_pod().replicas[0].pod.started = None;
+    world.wait(5).delete().write(B).expect(StartedAfterChange, 0);
+}
+
+#[test]
+fn another_tools_rollout_behind_a_partition_gets_no_stamp_on_top() {
+    let mut world = World::adopted();
+    world.obstacle = Some(Obstacle::Partition);
+    world.write(B).edit_template().advance_rollout(1).expect(Partition, 0);
+}

@@ -48,6 +48,8 @@ proptest! {
             let plan = world.reconcile();
             prop_assert!(plan.roll.is_none() || (is_needed && world.pair != GARBAGE), "a needless or harmful roll");
             prop_assert!(plan.report.reason.state() != State::Current || !is_needed, "an old pod passed for current");
+            let is_left = world.replicas.iter().any(|replica| replica.holds != world.pair && replica.template == world.template);
+            prop_assert!(!is_left || world.pair == GARBAGE, "no rollout would replace an old pod");
         }
         for _ in 0..2 {
             world.finish_rollout().reconcile();

@@ -17,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
         pods_that_waited_for_their_secret_are_not_rolled_for_it,
         encodings_keystores_and_labels_roll_nothing,
         named_secrets_and_configmaps_are_followed_whatever_they_hold,
+        a_slip_in_an_annotation_does_not_lose_a_roll,
         jobs_and_cronjobs_are_left_alone,
         a_csi_certificate_is_followed_only_through_a_secret,
     ]
@@ -112,7 +113,7 @@ async fn a_change_while_the_controller_is_down_rolls_exactly_the_stale_workloads
     next_second().await?;
     stage.kubectl(&["rollout", "restart", "deployment/restarted"], "").await?;
     scene.rolled_out("restarted").await?;
-    ensure!(scene.status("changed", "Settling").await?["oldPods"] == 1, "`status` needs the controller");
+    ensure!(scene.status("changed", "NotRecorded").await?["oldPods"] == 1, "`status` needs the controller");
 
     controller.restart(stage).await?;
     scene.stamped("changed", &last).await?;
@@ -145,7 +146,7 @@ async fn an_immutable_secret_that_is_created_again_rolls_with_a_warning(stage: &
     scene.secrets().delete("web").await?;
     let mut secret = Pair::new()?.secret("web");
     secret["immutable"] = true.into();
-    scene.give_cause();
+    scene.give_cause("web");
     scene.secrets().create(&secret).await?;
     scene.lands("web", 1).await?;
     scene.event("web", "ImmutableReplaced", "a new name").await.map(drop)
@@ -189,6 +190,7 @@ async fn encodings_keystores_and_labels_roll_nothing(stage: &Stage) -> Result<()
     scene.state("auto", "current").await?;
 
     stage.say("A new CA is new material.");
+    (0..2).for_each(|_| scene.give_cause("tls"));
     let authority = String::from_utf8(Pair::new()?.certificate)?;
     scene.secrets().patch("tls", &json!({"stringData": {"ca.crt": authority}})).await?;
     scene.lands("auto", 1).await?;
@@ -211,14 +213,28 @@ async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(stage: &St
 
     scene.secrets().patch("password", &json!({"stringData": {"value": "two"}})).await?;
     scene.stays_at(&["web"], 0).await?;
+    scene.give_cause("bundle");
     maps.patch("bundle", &json!({"data": {"roots": "two"}})).await?;
     scene.lands("web", 1).await?;
-    scene.give_cause();
+    scene.give_cause("token");
     scene.secrets().patch("token", &json!({"stringData": {"value": "two"}})).await?;
     scene.lands("web", 2).await?;
     let table = stage.cli(NAME, &["status"], "").await?;
     ensure!(table.contains("secret/token,secret/web,configmap/bundle"), "{table}");
     Ok(())
+}
+
+async fn a_slip_in_an_annotation_does_not_lose_a_roll(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    scene.open(scene.launch(), [App::new("web", "web").with("paused", "true")]).await?;
+    scene.renew("web").await?;
+    scene.state("web", "Paused").await?;
+    scene.annotate("web", "auto", Some("ture")).await?;
+    scene.event("web", "InvalidAnnotation", "ture").await?;
+    ensure!(scene.status("web", "Paused").await?["warnings"].to_string().contains("write true or false"));
+    scene.annotate("web", "auto", Some("true")).await?;
+    scene.annotate("web", "paused", None).await?;
+    scene.lands("web", 1).await
 }
 
 async fn jobs_and_cronjobs_are_left_alone(stage: &Stage) -> Result<()> {

@@ -13,6 +13,8 @@ pub fn all() -> Vec<Scenario> {
         pods_that_a_rollout_keeps_are_reported_and_never_deleted,
         a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_is_gone,
         adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request,
+        restoring_the_old_certificate_ends_a_stuck_rollout,
+        pods_that_still_mount_another_secret_are_not_current,
     ];
     let argo = scenarios![rule => argo_rollouts_are_followed_once_their_crd_arrives];
     all.extend(argo.into_iter().map(Scenario::alone));
@@ -129,6 +131,36 @@ async fn adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request(st
         scene.annotate(name, "roll", Some("2")).await?;
     }
     scene.stays_at(&["doubtful", "outdated"], 1).await
+}
+
+async fn restoring_the_old_certificate_ends_a_stuck_rollout(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let working = scene.renew("tls").await?;
+    scene.deploy([App::new("web", "tls").spec("replicas", json!(3))]).await?;
+    scene.launch().start().await?;
+    scene.state("web", "current").await?;
+    let fatal = Pair::new()?;
+    let hash = fatal.hash();
+    stage.cluster().kubelet.behave(stage.namespace(), move |pod| {
+        if pod.annotations().get(HASH) == Some(&hash) { Behaviour::Stuck } else { Behaviour::Ready }
+    });
+    scene.write("tls", &fatal).await?;
+    until("the stuck pod", async || (scene.pods("web").await?.len() == 4).then_some(()).context("none yet")).await?;
+    scene.write("tls", &working).await?;
+    scene.lands("web", 2).await
+}
+
+async fn pods_that_still_mount_another_secret_are_not_current(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    scene.renew("next").await?;
+    let app = App::of_kind("StatefulSet", "web", "web").spec("updateStrategy", json!({"type": "OnDelete"}));
+    scene.open(scene.launch(), [app]).await?;
+    let volumes = json!([{"name": "web", "secret": {"secretName": "next"}}]);
+    scene.patch("web", json!({"spec": {"template": {"spec": {"volumes": volumes}}}})).await?;
+    scene.state("web", "OnDelete").await?;
+    ensure!(scene.status("web", "OnDelete").await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
+    stage.kubectl(&["delete", "pod", "web-0"], "").await?;
+    scene.lands("web", 1).await
 }
 
 /// Argo's controller does not run here. This CRD has the shape that we read, and the script plays the controller.

@@ -24,7 +24,7 @@ async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(stage: &Stage) 
     stage.write("chart/templates/app.yaml", app.0.to_string())?;
     let upgrade = async |pair: &Pair, checksum: &str| {
         stage.write("chart/templates/tls.yaml", pair.secret("tls").to_string())?;
-        scene.give_cause();
+        scene.give_cause("tls");
         stage
             .helm(&["upgrade", "--install", "web", &chart.to_string_lossy(), "--set", &format!("checksum={checksum}")])
             .await
@@ -146,6 +146,7 @@ async fn an_operator_that_reverts_the_workload_is_given_up_on(stage: &Stage) -> 
     scene.open(scene.launch(), [App::new("web", "web")]).await?;
     // With Ready pods the rollout could finish before the revert, and there would be nothing left to fight over.
     scene.jam(&["web"]);
+    (0..2).for_each(|_| scene.give_cause("web"));
     scene.renew("web").await?;
     let revert = async |patch: &Value, reason: &str, words: &str| {
         until("the controller to give up", async || {

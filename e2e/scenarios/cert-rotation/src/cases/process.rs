@@ -19,7 +19,7 @@ pub fn all() -> Vec<Scenario> {
         the_chart_passes_lint_and_a_strict_dry_run,
         roles_alone_suffice_for_a_list_of_namespaces,
         a_missing_right_is_named_by_readiness,
-        no_event_is_sent_for_a_write_that_failed,
+        a_write_that_is_refused_is_reported_as_that,
         a_finalizer_is_never_written_from_a_stale_view,
     ];
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
@@ -83,7 +83,7 @@ async fn a_missing_right_is_named_by_readiness(stage: &Stage) -> Result<()> {
     controller.ready().await
 }
 
-async fn no_event_is_sent_for_a_write_that_failed(stage: &Stage) -> Result<()> {
+async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
     let scene = Scene::on(stage);
     let controller = scene.open(scene.launch(), [App::new("web", "web")]).await?;
@@ -106,6 +106,9 @@ async fn no_event_is_sent_for_a_write_that_failed(stage: &Stage) -> Result<()> {
     })
     .await?;
     ensure!(stage.events("web", "CertRotated").await?.is_empty());
+    scene.state("web", "WriteRefused").await?;
+    scene.event("web", "RollWaiting", "cannot patch resource").await?;
+    ensure!(scene.metric("old_pods", "web", &[]).await? == Some(1.0));
     roles.patch(&name, &json!({"rules": rules})).await?;
     scene.lands("web", 1).await?;
     scene.event("web", "CertRotated", "secret/web").await.map(drop)

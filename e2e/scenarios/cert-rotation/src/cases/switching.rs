@@ -26,7 +26,7 @@ fn deployment(name: &str) -> App {
 async fn put(scene: &Scene, kind: &str, metadata: Value, value: &str) -> Result<()> {
     let field = if kind == "Secret" { "stringData" } else { "data" };
     let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: {"value": value}});
-    scene.give_cause();
+    scene.give_cause(metadata["name"].as_str().unwrap_or_default());
     scene.stage.objects(&format!("v1/{}s", kind.to_lowercase())).apply(&object).await.map(drop)
 }
 
@@ -72,6 +72,7 @@ async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamp
         templates.push(scene.get(name).await?["spec"]["template"].take());
     }
 
+    (0..2).for_each(|_| scene.give_cause("pattern"));
     for (kind, metadata) in &sources {
         put(&scene, kind, metadata.clone(), "two").await?;
     }

@@ -19,6 +19,8 @@ use tokio::task::JoinSet;
 
 use super::HASH;
 
+const RESTARTED_AT: &str = "cert-rotation.handover.dev/restarted-at";
+
 #[derive(Default)]
 pub struct Ledger(pub Mutex<Entries>);
 
@@ -27,8 +29,8 @@ pub struct Entries {
     pub workloads: BTreeMap<String, Versions>,
     /// The hashes of the pairs that were written as unusable.
     pub unusable: BTreeSet<String>,
-    /// How many rolls the script has given cause for.
-    pub causes: usize,
+    /// One entry for each roll that the script has given cause for: the name of a source, or of the workload itself.
+    pub causes: Vec<String>,
     watched: BTreeSet<String>,
     watches: JoinSet<()>,
 }
@@ -36,20 +38,30 @@ pub struct Entries {
 #[derive(Default)]
 pub struct Versions {
     pub resource: String,
+    /// As it was created, in JSON.
+    manifest: String,
     pub generation: i64,
     /// Each template that differed from the one before.
     pub templates: Vec<Value>,
 }
 
-/// No workload is ever stamped for an unusable pair, or more often than the script gave cause for.
+/// No workload is ever stamped for an unusable pair, or more often than its own sources gave cause for.
 pub async fn rule(stage: &Stage) -> Result<()> {
     let ledger = stage.state::<Ledger>();
     let entries = lock(&ledger.0);
     for (name, versions) in &entries.workloads {
-        let stamp = |template: &Value| template["metadata"]["annotations"][HASH].as_str().map(str::to_owned);
-        let stamps: BTreeSet<String> = versions.templates.iter().filter_map(stamp).collect();
-        ensure!(stamps.is_disjoint(&entries.unusable), "{name} was rolled onto an unusable pair");
-        ensure!(stamps.len() <= entries.causes, "{name} had {} stamps for {} changes", stamps.len(), entries.causes);
+        let ours = |template: &Value| {
+            [HASH, RESTARTED_AT].map(|key| template["metadata"]["annotations"][key].as_str().map(str::to_owned))
+        };
+        let mut marks: Vec<_> = versions.templates.iter().map(ours).collect();
+        marks.dedup();
+        marks.retain(|marks| *marks != [None, None]);
+        let is_harmful =
+            marks.iter().any(|[hash, _]| hash.as_ref().is_some_and(|hash| entries.unusable.contains(hash)));
+        ensure!(!is_harmful, "{name} was rolled onto an unusable pair");
+        let concerns_it = |source: &&String| versions.manifest.contains(&format!("\"{source}\""));
+        let causes = entries.causes.iter().filter(concerns_it).count();
+        ensure!(marks.len() <= causes, "{name} was stamped {} times for {causes} changes", marks.len());
     }
     Ok(())
 }
@@ -58,7 +70,8 @@ impl Ledger {
     /// Follows the workloads of this one's kind from now on.
     pub fn follow(self: &Arc<Self>, stage: &Stage, app: &super::App) {
         let mut entries = lock(&self.0);
-        entries.workloads.entry(app.name().to_owned()).or_default().resource = app.resource();
+        let versions = entries.workloads.entry(app.name().to_owned()).or_default();
+        (versions.resource, versions.manifest) = (app.resource(), app.0.to_string());
         if !entries.watched.insert(app.resource()) {
             return;
         }

@@ -62,14 +62,17 @@ impl Scene {
         self.stage.objects("v1/secrets")
     }
 
-    /// Tells the safety rule that a roll has a cause other than [`Scene::write`].
-    pub fn give_cause(&self) {
-        lock(&self.ledger.0).causes += 1;
+    /// Tells the safety rule that this workload, or those that name this source, may roll once more.
+    pub fn give_cause(&self, name: &str) {
+        lock(&self.ledger.0).causes.push(name.to_owned());
     }
 
     /// Creates or updates a TLS Secret with a pair that pods may be rolled onto.
     pub async fn write(&self, name: &str, pair: &Pair) -> Result<()> {
-        self.give_cause();
+        // No pod can have started before its Secret's first content.
+        if self.secrets().find(name).await?.is_some() || !lock(&self.ledger.0).workloads.is_empty() {
+            self.give_cause(name);
+        }
         self.store(name, pair).await
     }
 
