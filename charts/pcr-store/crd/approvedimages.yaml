@@ -224,6 +224,24 @@ spec:
                     nullable: true
                     pattern: ^[0-9a-f]{64}$
                     type: string
+                  shimKeys:
+                    description: How this image's shim logs each certificate that it trusts.
+                    items:
+                      description: A certificate that shim trusts. Two shims may log the same one differently.
+                      properties:
+                        certificate:
+                          description: The digest of the certificate.
+                          pattern: ^[0-9a-f]{64}$
+                          type: string
+                        hash:
+                          description: What extends PCR 7 when it vouches for a binary.
+                          pattern: ^[0-9a-f]{64}$
+                          type: string
+                      required:
+                      - certificate
+                      - hash
+                      type: object
+                    type: array
                 type: object
               imported:
                 description: Whether the values were taken over by pcr-store import, and not predicted.
@@ -334,6 +352,24 @@ spec:
                           nullable: true
                           pattern: ^[0-9a-f]{64}$
                           type: string
+                        shimKeys:
+                          description: How this image's shim logs each certificate that it trusts.
+                          items:
+                            description: A certificate that shim trusts. Two shims may log the same one differently.
+                            properties:
+                              certificate:
+                                description: The digest of the certificate.
+                                pattern: ^[0-9a-f]{64}$
+                                type: string
+                              hash:
+                                description: What extends PCR 7 when it vouches for a binary.
+                                pattern: ^[0-9a-f]{64}$
+                                type: string
+                            required:
+                            - certificate
+                            - hash
+                            type: object
+                          type: array
                       type: object
                     imported:
                       description: Whether the values were taken over by pcr-store import, and not predicted.

@@ -9,7 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::{
-    boot::event::{Digest, Event, Pcr, kind, replay},
+    boot::{
+        authority::ShimKey,
+        event::{Digest, Event, Pcr, kind, replay},
+    },
     prediction::Prediction,
 };
 
@@ -42,6 +45,10 @@ impl Tuple {
             _ => None,
         }
     }
+
+    fn without_pcr7(self) -> Self {
+        Self { pcr07: None, ..self }
+    }
 }
 
 /// Each state, and whether its PCR 7 is for a stated platform. Imported values of PCR 7 are guesses.
@@ -52,13 +59,26 @@ pub fn combine<'a>(predictions: impl IntoIterator<Item = &'a Prediction>) -> Sta
     let halves: BTreeSet<Halves> = predictions.into_iter().filter_map(Halves::of).collect();
     let mut states = States::new();
     let mut add = |tuple, stated: bool| *states.entry(tuple).or_insert(stated) &= stated;
+    let (mut known, mut across) = (BTreeSet::new(), Vec::new());
     for loader in &halves {
-        add(loader.own, loader.platform.is_some());
+        let mut tuples = vec![loader.own];
         for other in halves.iter().filter(|other| *other != loader && loader.mixes_with(other)) {
-            for tuple in loader.mixed(other) {
-                add(tuple, loader.platform.is_some());
+            if loader.platform == other.platform {
+                tuples.extend(loader.mixed(other));
+            } else {
+                let platform = loader.platform.or(other.platform);
+                across.extend(loader.mixed(other).into_iter().map(|tuple| (platform, tuple.without_pcr7())));
             }
         }
+        for tuple in tuples {
+            known.insert((loader.platform, tuple.without_pcr7()));
+            add(tuple, loader.platform.is_some());
+        }
+    }
+    // Who vouches for the half without a platform was never worked out, so any PCR 7 would be a guess. Such a state
+    // is needed only where the platform's own images do not give it.
+    for (_, tuple) in across.into_iter().filter(|state| !known.contains(state)) {
+        add(tuple, false);
     }
     states
 }
@@ -85,6 +105,7 @@ struct Loader {
     vouched: Vec<Digest>,
     /// The entry of MokList that vouches for GRUB.
     mok_entry: Option<Digest>,
+    shim_keys: Vec<ShimKey>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -92,7 +113,8 @@ struct Payload {
     /// The kernel, which each GRUB measures its own number of times.
     kernel: Option<Digest>,
     uki_events: Vec<Digest>,
-    authorities: Vec<Digest>,
+    /// Each PCR 7 event as its own shim logs it, and the certificate if that is one of shim's.
+    authorities: Vec<(Digest, Option<Digest>)>,
     pcr11: Option<Digest>,
     separator: Option<Digest>,
 }
@@ -109,6 +131,9 @@ impl<'a> Halves<'a> {
         // Without a UKI, PCR 11 says nothing about the boot, and is left to whatever else uses it.
         let pcr11 = prediction.pcr(11).filter(|pcr| !pcr.events.is_empty()).map(|pcr| pcr.value);
         let handoff = prediction.handoff.as_ref();
+        let shim_keys = handoff.map_or(&[][..], |handoff| &handoff.shim_keys);
+        let certificate = |hash: Digest| shim_keys.iter().find(|key| key.hash == hash).map(|key| key.certificate);
+        let authorities = handoff.into_iter().flat_map(|handoff| &handoff.authorities);
         Some(Self {
             own: Tuple { pcr04: value(4)?, pcr07: value(7), pcr11, pcr14: value(14) },
             platform: prediction.platform.as_deref(),
@@ -123,11 +148,12 @@ impl<'a> Halves<'a> {
                     event.name == kind::AUTHORITY && of_loader(event) && event.id != "Pcr7ShimCert"
                 }),
                 mok_entry: first("Pcr7GrubMokListCert"),
+                shim_keys: shim_keys.to_vec(),
             },
             payload: Payload {
                 kernel: handoff.and_then(|handoff| handoff.kernel).or(first(KERNEL)),
                 uki_events: hashes(&|event| event.id.starts_with("Pcr4Uki")),
-                authorities: handoff.map(|handoff| handoff.authorities.clone()).unwrap_or_default(),
+                authorities: authorities.map(|hash| (*hash, certificate(*hash))).collect(),
                 pcr11,
                 separator: first("Pcr4OsSeparator"),
             },
@@ -162,9 +188,14 @@ impl Loader {
         let kernels: Vec<Digest> = std::iter::repeat_n(payload.kernel, self.kernel_events).collect::<Option<_>>()?;
         let pcr4 = kernels.iter().chain(&payload.uki_events).fold(self.pcr4, |value, event| value.extend(*event));
         let pcr7 = self.pcr7.map(|mut value| {
-            for (index, authority) in payload.authorities.iter().enumerate() {
-                if !self.vouched.contains(authority) && !payload.authorities[..index].contains(authority) {
-                    value = value.extend(*authority);
+            let mut vouched = self.vouched.clone();
+            for (hash, certificate) in &payload.authorities {
+                // It is this loader's shim that verifies the payload, and logs the certificate in its own way.
+                let key = self.shim_keys.iter().find(|key| Some(key.certificate) == *certificate);
+                let hash = key.map_or(*hash, |key| key.hash);
+                if !vouched.contains(&hash) {
+                    vouched.push(hash);
+                    value = value.extend(hash);
                 }
             }
             value

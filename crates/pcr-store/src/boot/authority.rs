@@ -1,5 +1,8 @@
 //! Which database entry lets a binary run under Secure Boot. That entry is what PCR 7 records.
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use super::{
     Refusal,
     efi::{self, Entry, Guid},
@@ -10,6 +13,9 @@ use super::{
     shim::Shim,
     signature::{Signature, signs_only_modules},
 };
+
+/// How many of a shim's certificates are noted for mixed states. Real shims and MOK lists have a handful.
+const MAX_SHIM_KEYS: usize = 32;
 
 /// Where an entry was found.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +35,15 @@ pub struct Authority {
     pub store: Store,
     /// What extends PCR 7.
     pub digest: Digest,
+}
+
+/// A certificate that shim trusts. Two shims may log the same one differently.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct ShimKey {
+    /// The digest of the certificate.
+    pub certificate: Digest,
+    /// What extends PCR 7 when it vouches for a binary.
+    pub hash: Digest,
 }
 
 impl Store {
@@ -102,4 +117,19 @@ pub fn by_shim(what: &str, binary: &Binary, shim: &Shim, variables: &Variables) 
         refuse!("nothing in db, shim or MokList vouches for {what}, so it would not start with Secure Boot on");
     }
     Ok(found)
+}
+
+/// The certificates that are built into `shim` or enrolled, each as the first list that has it is logged.
+pub fn shim_keys(shim: &Shim) -> Result<Vec<ShimKey>, Refusal> {
+    let mut keys: Vec<ShimKey> = Vec::new();
+    for (store, lists) in [(Store::VendorDb, &shim.vendor_db), (Store::MokList, &shim.mok_list)] {
+        let entries = efi::entries(store.variable().1, lists)?;
+        for entry in entries.iter().filter(|entry| entry.kind == efi::X509 && entry.first) {
+            let certificate = Digest::of(entry.content());
+            if keys.len() < MAX_SHIM_KEYS && keys.iter().all(|key| key.certificate != certificate) {
+                keys.push(ShimKey { certificate, hash: store.measure(entry).digest });
+            }
+        }
+    }
+    Ok(keys)
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Refusal,
-    authority::{self, Authority, Store},
+    authority::{self, Authority, ShimKey, Store},
     efi,
     event::{Digest, Event, PCRS, Pcr, kind},
     eventlog::RETURNING,
@@ -61,6 +61,9 @@ pub struct Handoff {
     /// The PCR 7 digests that vouch for the kernel or UKI, even those that an earlier binary caused already.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub authorities: Vec<Digest>,
+    /// How this image's shim logs each certificate that it trusts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shim_keys: Vec<ShimKey>,
 }
 
 /// The outcome of one boot.
@@ -85,10 +88,13 @@ pub fn predict(
     if let Some(shim) = &binaries.shim {
         walk.shim(shim)?;
     }
-    let handoff = match &binaries.rest {
+    let mut handoff = match &binaries.rest {
         Rest::Grub { grub, kernel } => walk.grub(grub, kernel)?,
         Rest::Uki { systemd_boot, uki } => walk.uki(systemd_boot.as_deref(), uki)?,
     };
+    if let (Some(shim), Some(_)) = (&walk.shim, walk.enforced()) {
+        handoff.shim_keys = authority::shim_keys(shim)?;
+    }
     walk.userspace(phases, matches!(binaries.rest, Rest::Uki { .. }));
     let known = PCRS.into_iter().filter(|id| *id != 7 || machine.variables.is_some());
     Ok(Boot { pcrs: known.map(|id| Pcr::from_events(id, &walk.events)).collect(), handoff })
@@ -191,7 +197,7 @@ impl<'a> Walk<'a> {
         for _ in 0..kernel_events {
             self.measure(4, "Vmlinuz", kind::APPLICATION, kernel.digest);
         }
-        Ok(Handoff { kernel: Some(kernel.digest), authorities })
+        Ok(Handoff { kernel: Some(kernel.digest), authorities, ..Handoff::default() })
     }
 
     fn uki(&mut self, systemd_boot: Option<&Binary>, uki: &Binary) -> Result<Handoff, Refusal> {

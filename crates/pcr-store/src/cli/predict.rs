@@ -18,6 +18,7 @@ use crate::{
         event::{Digest, Pcr},
         eventlog,
         explain::{self, Comparison},
+        machine::Phase,
         quirks::Overrides,
     },
     image::{
@@ -69,7 +70,7 @@ pub async fn predict(args: &PredictArgs) -> Result<()> {
     let words: Vec<&str> = prediction.phases.iter().map(|phase| phase.word()).collect();
     let stage = if words.is_empty() { "the kernel's start".to_owned() } else { format!("after {}", words.join(", ")) };
     eprintln!("note: these are the values at this stage: {stage}");
-    if layout.stages.len() > 1 && !words.contains(&"os-separator") {
+    if layout.stages.iter().any(|stage| stage.contains(&Phase::OsSeparator)) && !words.contains(&"os-separator") {
         eprintln!("note: this image's systemd may go on to measure os-separator; see --phases");
     }
     if prediction.pcr(7).is_none() {

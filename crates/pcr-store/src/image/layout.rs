@@ -52,7 +52,7 @@ pub struct Layout {
     pub binaries: Binaries,
     /// Where they are, in boot order.
     pub files: Vec<File>,
-    /// What systemd may have measured when a node attests from its initrd. It has two entries if we cannot tell.
+    /// What systemd may have measured when a node attests from its initrd. It has several entries if we cannot tell.
     pub stages: Vec<Vec<Phase>>,
 }
 
@@ -104,11 +104,16 @@ pub fn discover(tree: &Tree, chain: Chain) -> Result<Layout, Refusal> {
 
 fn stages(tree: &Tree, chain: Chain) -> Result<Vec<Vec<Phase>>, Refusal> {
     let has_unit = |name| Ok::<_, Refusal>(tree.resolve(&format!("{UNITS}/{name}.service"))?.is_some());
-    let measures_phases = chain != Chain::ShimGrub && has_unit("systemd-pcrphase-initrd")?;
-    let plain = if measures_phases { vec![Phase::EnterInitrd] } else { Vec::new() };
-    let separated = [&[Phase::OsSeparator], plain.as_slice()].concat();
-    // Whether that unit runs before the quote depends on what built the initrd.
-    Ok(if has_unit("systemd-pcrosseparator")? { vec![plain, separated] } else { vec![plain] })
+    // Whether either unit is in the initrd, and runs before the quote, depends on what built the initrd.
+    let mut stages = vec![Vec::new()];
+    if chain != Chain::ShimGrub && has_unit("systemd-pcrphase-initrd")? {
+        stages.insert(0, vec![Phase::EnterInitrd]);
+    }
+    if has_unit("systemd-pcrosseparator")? {
+        let separated: Vec<_> = stages.iter().map(|stage| [&[Phase::OsSeparator], stage.as_slice()].concat()).collect();
+        stages.extend(separated);
+    }
+    Ok(stages)
 }
 
 struct Search<'a> {

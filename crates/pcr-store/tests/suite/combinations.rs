@@ -78,6 +78,41 @@ fn a_mix_takes_the_count_from_grub_the_signer_from_the_kernel_and_pcr_14_from_sh
 }
 
 #[test]
+fn a_mix_logs_the_kernels_signer_as_its_own_shim_does() {
+    let os = Distribution::new().unwrap();
+    // The same certificate: one shim has it alone and logs MokListRT, the other has it in a list and logs vendor_db.
+    let built_in = [os.vendor.authority.clone(), os.vendor.list()];
+    let shim = |loader: usize| sign(&Pe::shim("16.1", &built_in[loader], &[]), &[&os.firmware]).unwrap();
+    let signed = |pe: Pe| sign(&pe, &[&os.vendor]).unwrap();
+    assert_mixes_are_real_boots(|loader, payload| {
+        let (grub, kernel) = (signed(Pe::grub("debian", "2.12")), signed(Pe::new(&payload.to_string())));
+        predict(&shim_grub(&shim(loader), &grub, &kernel), &os.machine(), &[]).unwrap()
+    });
+    assert_mixes_are_real_boots(|loader, payload| {
+        let file = signed(Pe::uki(257, &payload.to_string()));
+        predict(&uki(Some(&shim(loader)), None, &file), &os.machine(), &[]).unwrap()
+    });
+}
+
+#[test]
+fn a_mix_with_an_image_without_a_platform_does_not_guess_pcr_7() {
+    let os = Distribution::new().unwrap();
+    let boot = |loader: &str, payload: &str, machine: &Machine| {
+        let shim = sign(&Pe::shim("16.1", &os.vendor.authority, &[]).with(".text", loader), &[&os.firmware]).unwrap();
+        let file = sign(&Pe::uki(257, payload), &[&os.vendor]).unwrap();
+        predict(&uki(Some(&shim), None, &file), machine, &[]).unwrap()
+    };
+    let (stated, assumed) = (boot("a", "a", &os.machine()), boot("b", "b", &Machine::default()));
+    let real = boot("a", "b", &os.machine());
+    let pcr7_of_real = |approved: &[&Prediction]| -> Vec<Option<Digest>> {
+        let same = tuples(approved).into_iter().filter(|tuple| tuple.pcr04 == real.pcr(4).unwrap().value);
+        same.map(|tuple| tuple.pcr07).collect()
+    };
+    assert_eq!(pcr7_of_real(&[&stated, &assumed]), [None]);
+    assert_eq!(pcr7_of_real(&[&stated, &assumed, &real]), [Some(real.pcr(7).unwrap().value)], "it is known now");
+}
+
+#[test]
 fn a_uki_travels_with_its_pcr_11_and_its_inner_kernel() {
     assert_mixes_are_real_boots(|loader, payload| {
         let (manager, file) = (

@@ -148,7 +148,12 @@ fn the_images_units_tell_the_stage() {
     assert_eq!(stages(std::slice::from_ref(&sealed)), [[]]);
     assert_eq!(stages(&[loaders().file(KERNEL, file("k")), unit("pcrphase-initrd")]), [[]]);
     assert_eq!(
+        stages(&[sealed.clone(), unit("pcrphase-initrd")]),
+        [vec![Phase::EnterInitrd], vec![]],
+        "a unit of the image need not be in its initrd"
+    );
+    assert_eq!(
         stages(&[sealed, unit("pcrphase-initrd"), unit("pcrosseparator")]),
-        [vec![Phase::EnterInitrd], vec![Phase::OsSeparator, Phase::EnterInitrd]]
+        [vec![Phase::EnterInitrd], vec![], vec![Phase::OsSeparator, Phase::EnterInitrd], vec![Phase::OsSeparator]]
     );
 }
