@@ -245,6 +245,7 @@ spec:
                       The user and group to run as. The default is 65532; set 0 to leave the choice
                       to OpenShift.
                     format: uint32
+                    maximum: 2147483647.0
                     minimum: 0.0
                     nullable: true
                     type: integer
@@ -280,6 +281,11 @@ spec:
                 minimum: 4096.0
                 nullable: true
                 type: integer
+              requireTrustedKey:
+                description: >-
+                  Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no
+                  key that could be checked.
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: set exactly one of external and managed

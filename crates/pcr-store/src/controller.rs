@@ -5,7 +5,7 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{StreamExt, TryFutureExt, stream::BoxStream};
 use handover_common::{
     cache::{Cache, Key, Update},
     duration, finalizer,
@@ -125,10 +125,14 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
         let watch = shell.watch::<DynamicObject>(&upstream::resource("AttestationKey"), &all).optional();
         changes(watch.updates).for_each(async |key| publish(key)).await;
     };
+    // One object that cannot be written must not make the back-off stretch the checks of Trustee to minutes.
+    let check_again = &|namespace: Arc<str>| namespaces.add_after(namespace, settings.check_interval);
+    let deliver =
+        |namespace: Arc<str>| publisher.reconcile(namespace.clone()).inspect_err(move |_| check_again(namespace));
     let work = async {
         tokio::join!(
             images.run(&shell, "approvedimage", PARALLEL_IMAGES, |key| approver.reconcile(key)),
-            namespaces.run(&shell, "trustee", PARALLEL_NAMESPACES, |namespace| publisher.reconcile(namespace)),
+            namespaces.run(&shell, "trustee", PARALLEL_NAMESPACES, deliver),
         )
     };
     tokio::select! {

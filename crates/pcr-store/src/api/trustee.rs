@@ -41,6 +41,9 @@ pub struct TrusteeSpec {
     /// Leave the resource policy alone, where pcr-store would install one that wants an affirming verdict.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keep_resource_policy: bool,
+    /// Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no key that could be checked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub require_trusted_key: bool,
     /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_upstream_keys: bool,
@@ -87,6 +90,7 @@ pub struct Managed {
     pub admin_schema: Option<AdminSchema>,
     /// The user and group to run as. The default is 65532; set 0 to leave the choice to OpenShift.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 2_147_483_647))]
     pub run_as_user: Option<u32>,
     /// Secrets for pulling its image.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    ATTESTATION_POLICY, RESOURCE_POLICY,
+    RESOURCE_POLICY, attestation_policy,
     client::Kbs,
     wanted::{KEYS, NAMES, Values, Wanted, to_json},
 };
@@ -50,6 +50,8 @@ pub struct Writer<'a> {
     pub take_over: bool,
     /// Whether the resource policy is someone else's all the same.
     pub keep_resource_policy: bool,
+    /// Whether the attestation policy refuses evidence that has no trusted key.
+    pub require_trusted_key: bool,
     /// Whether Trustee has been in sight, and had our policies, ever since they were last sent.
     pub policy_is_fresh: bool,
 }
@@ -147,6 +149,11 @@ pub fn plan(wanted: &Wanted, held: &Held, writer: &Writer) -> Plan {
             intent.values.insert((*name).to_owned(), old.into_iter().chain(differs.then_some(new)).collect());
         }
     }
+    // Whatever lost or replaced a value may have done the same to the policies, which cannot be read. Carrying the
+    // note over could also plant it in a Trustee that has restarted since it was inspected.
+    if !writes.is_empty() {
+        intent.policy = None;
+    }
     Plan { goal, writes, foreign, intent: usable.then_some(intent) }
 }
 
@@ -212,9 +219,10 @@ async fn try_deliver(kbs: &Kbs, wanted: &Wanted, writer: &Writer<'_>) -> Result<
 
 async fn install_policies(kbs: &Kbs, writer: &Writer<'_>, record: &mut Record) -> Outcome {
     let resource_policy = Some(RESOURCE_POLICY).filter(|_| !writer.keep_resource_policy);
-    let digest = Digest::of([ATTESTATION_POLICY, resource_policy.unwrap_or_default()].concat());
+    let attestation = attestation_policy(writer.require_trusted_key);
+    let digest = Digest::of([attestation.as_str(), resource_policy.unwrap_or_default()].concat());
     if !writer.policy_is_fresh || record.policy != Some(digest) {
-        kbs.set_attestation_policy(ATTESTATION_POLICY).await?;
+        kbs.set_attestation_policy(&attestation).await?;
         if let Some(rego) = resource_policy {
             kbs.set_resource_policy(rego).await?;
         }

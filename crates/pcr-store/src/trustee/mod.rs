@@ -14,3 +14,9 @@ pub mod wanted;
 pub const ATTESTATION_POLICY: &str = include_str!("attestation.rego");
 /// The resource policy, without which a failed attestation still gets resources.
 pub const RESOURCE_POLICY: &str = include_str!("resource.rego");
+
+/// [`ATTESTATION_POLICY`], without its rule for Azure's vTPM if every node must have a trusted key.
+pub fn attestation_policy(require_trusted_key: bool) -> String {
+    let paragraphs = ATTESTATION_POLICY.split_inclusive("\n\n");
+    paragraphs.filter(|paragraph| !(require_trusted_key && paragraph.contains("az-snp-vtpm"))).collect()
+}

@@ -121,13 +121,7 @@ impl Publisher {
         let (images, mut keys) =
             (self.list::<ApprovedImage>(namespace).await?, self.list::<AttestationKey>(namespace).await?);
         let trustees = self.list::<Trustee>(namespace).await?;
-        for key in keys.iter_mut().filter(|key| key.metadata.deletion_timestamp.is_none()) {
-            if let Some(held) =
-                Edit::default().with(FINALIZER).apply(&self.api(namespace), &key.metadata, crate::NAME).await?
-            {
-                *key = held;
-            }
-        }
+        let refused = self.hold(namespace, &mut keys).await?;
         let mut approved = Approved { images, keys, upstream_keys: Ok(Vec::new()) };
         let Some(trustee) = report::active(&trustees) else {
             *memory = None;
@@ -149,7 +143,8 @@ impl Publisher {
                 }
             }
         }
-        let wanted = wanted::wanted(&approved, trustee.request_limit());
+        let mut wanted = wanted::wanted(&approved, trustee.request_limit());
+        wanted.keep_keys = wanted.keep_keys.or(refused);
 
         let image = self.settings.trustee_image.as_deref();
         let rollout = match &trustee.spec.managed {
@@ -168,6 +163,7 @@ impl Publisher {
             owner: trustee.metadata.uid.as_deref().unwrap_or_default(),
             take_over: trustee.is_ours_alone(),
             keep_resource_policy: trustee.spec.keep_resource_policy,
+            require_trusted_key: trustee.spec.require_trusted_key,
             policy_is_fresh: before.as_ref().is_some_and(|memory| memory.delivered.policy.is_ok()),
         };
         let delivered = match &kbs {
@@ -209,10 +205,42 @@ impl Publisher {
         objects
     }
 
+    /// Gives each key its finalizer. A new key that is refused one is taken out of `keys`, so that it cannot stop the
+    /// rest from being published. The list is then incomplete, and the verdict says why.
+    async fn hold(&self, namespace: &str, keys: &mut Vec<AttestationKey>) -> Result<Option<Verdict>, Error> {
+        let (api, mut refused) = (self.api::<AttestationKey>(namespace), None);
+        for key in std::mem::take(keys) {
+            if key.metadata.deletion_timestamp.is_some() {
+                keys.push(key);
+                continue;
+            }
+            match Edit::default().with(FINALIZER).apply(&api, &key.metadata, crate::NAME).await.map_err(Error::from) {
+                Ok(held) => keys.push(held.unwrap_or(key)),
+                Err(Error::Kube(kube::Error::Api(status))) if status.is_conflict() || status.is_not_found() => {
+                    return Err(kube::Error::Api(status).into());
+                }
+                Err(error) => {
+                    let (name, why) = (key.name_any(), causes(&error));
+                    let message = format!("no key is removed while key {name} cannot be given its finalizer: {why}");
+                    refused = Some(Reason::ListFailed.because(message));
+                    if key.status.as_ref().is_some_and(|status| status.ak_public.is_some()) {
+                        keys.push(key);
+                    }
+                }
+            }
+        }
+        Ok(refused)
+    }
+
     /// Reads the credentials anew, and keeps the `old` connection if they are the same.
     async fn connect(&self, trustee: &Trustee, old: Option<Arc<Kbs>>) -> Result<Arc<Kbs>, Verdict> {
         let secrets = self.api::<Secret>(&trustee.namespace().unwrap_or_default());
+        let own_secret = trustee.spec.managed.as_ref().map(|_| managed::name(trustee));
         let read = async |name: &str, key: &str| match secrets.get(name).await {
+            // The check in `converge` may have failed without a verdict, and this key would open a stranger's Trustee.
+            Ok(secret) if own_secret.as_deref() == Some(name) && !managed::owns(trustee, &secret) => {
+                Err(Reason::NotOurs.because(format!("pcr-store did not make Secret {name} for this Trustee")))
+            }
             Ok(secret) => Ok(secret.data.and_then(|mut data| data.remove(key)).map(|bytes| bytes.0)),
             Err(error) => Err(Reason::InvalidSecret.because(format!("cannot read Secret {name}: {}", causes(&error)))),
         };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_common::conditions::{self, READY};
 use kube::ResourceExt;
 use serde::Serialize;
 use x509_parser::{prelude::FromDer, x509::SubjectPublicKeyInfo};
@@ -146,7 +147,17 @@ pub fn is_superseded(key: &AttestationKey, upstream: &[UpstreamKey]) -> bool {
     let Some(imported) = key.annotations().get(IMPORTED) else { return false };
     let original =
         upstream.iter().find(|original| key.owner_references().iter().any(|owner| owner.uid == original.uid));
-    original.is_some_and(|original| !original.trusted || Digest::of(&original.public_key).to_string() != *imported)
+    match original {
+        Some(original) if !original.trusted => true,
+        Some(original) if ak_public(&original.public_key).is_some() => {
+            Digest::of(&original.public_key).to_string() != *imported
+        }
+        // An original that is out of sight, or holds a slip, neither revokes the copy nor brings it back.
+        _ => {
+            let ready = key.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
+            !key.owner_references().is_empty() && ready.is_some_and(|ready| ready.reason == Reason::Superseded.word())
+        }
+    }
 }
 
 /// Why something is not published.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 use pcr_store::{
-    api::{self, AdminSchema, ApprovedImage, ApprovedImageSpec, ApprovedImageStatus},
+    api::{self, AdminSchema, ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED},
     boot::{
         event::Digest,
         machine::{Machine, Variables},
@@ -16,8 +16,10 @@ use pcr_store::{
         client::{request_size, write_request},
         delivery::{self, Held, Writer},
         managed,
-        wanted::{Approved, Wanted, wanted},
+        report::{self, Step},
+        wanted::{Approved, Wanted, ak_public, wanted},
     },
+    upstream::UpstreamKey,
 };
 use pcr_store_scenarios::fixtures::pe::Pe;
 use serde_json::{Value, json};
@@ -90,7 +92,13 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
     let damaged = wanted_for(images.clone(), 1 << 20);
     assert!(damaged.keep_pcrs.as_ref().unwrap().message.contains(&format!("image {}", images[0].name_any())));
 
-    let writer = Writer { owner: "us", take_over: true, keep_resource_policy: false, policy_is_fresh: true };
+    let writer = Writer {
+        owner: "us",
+        take_over: true,
+        keep_resource_policy: false,
+        require_trusted_key: false,
+        policy_is_fresh: true,
+    };
     for (wanted, reason) in [(overfull, Reason::TooLarge), (damaged, Reason::ListFailed)] {
         assert_eq!(wanted.keep_pcrs.as_ref().unwrap().reason, reason);
         let held = Held {
@@ -108,7 +116,13 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
 
 #[test]
 fn a_write_that_was_cut_short_is_still_ours_and_another_owners_record_stops_all() {
-    let writer = |owner| Writer { owner, take_over: false, keep_resource_policy: false, policy_is_fresh: true };
+    let writer = |owner| Writer {
+        owner,
+        take_over: false,
+        keep_resource_policy: false,
+        require_trusted_key: false,
+        policy_is_fresh: true,
+    };
     let (first, second) = (wanted_for(vec![image("a", 257)], 1 << 20), wanted_for(Vec::new(), 1 << 20));
     let record = delivery::plan(&first, &Held::default(), &writer("us")).intent;
     let held =
@@ -116,6 +130,65 @@ fn a_write_that_was_cut_short_is_still_ours_and_another_owners_record_stops_all(
     assert_eq!(delivery::plan(&second, &held, &writer("us")).writes.len(), 7);
     let stranger = delivery::plan(&second, &held, &writer("them"));
     assert_eq!((stranger.writes.len(), stranger.intent), (0, None));
+}
+
+#[test]
+fn the_policies_are_due_again_whenever_a_value_is() {
+    let writer = Writer {
+        owner: "us",
+        take_over: true,
+        keep_resource_policy: false,
+        require_trusted_key: false,
+        policy_is_fresh: true,
+    };
+    let wanted = wanted_for(vec![image("a", 257)], 1 << 20);
+    let record = json!({"version": 1, "owner": "us", "values": {}, "policy": Digest::of("installed")});
+    let mut held = Held {
+        digests: wanted.values.iter().map(|(name, value)| (*name, Digest::of(value))).collect(),
+        record: Some(serde_json::from_value(record.clone()).unwrap()),
+        ..Held::default()
+    };
+    let noted = |held: &Held| json!(delivery::plan(&wanted, held, &writer).intent.unwrap())["policy"].clone();
+    assert_eq!(noted(&held), record["policy"]);
+    // Trustee restarted just before the record was written, so it has that and nothing else.
+    held.digests.clear();
+    assert_eq!(noted(&held), Value::Null);
+}
+
+#[test]
+fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
+    let [first, second] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap().public_key_pem());
+    let owner = json!({"apiVersion": "v1", "kind": "AttestationKey", "name": "node", "uid": "original"});
+    let metadata = json!({"name": "node", "annotations": {IMPORTED: Digest::of(&first)}, "ownerReferences": [owner]});
+    let mut copy: AttestationKey =
+        serde_json::from_value(json!({"metadata": metadata, "spec": {"publicKey": first}})).unwrap();
+    let holding = |public_key: &str| {
+        Ok(vec![UpstreamKey {
+            name: "node".into(),
+            uid: "original".into(),
+            public_key: public_key.into(),
+            trusted: true,
+        }])
+    };
+    let unlisted = || Err(Reason::ListFailed.because("forbidden"));
+    for (step, upstream_keys, trusted) in [
+        ("as imported", holding(&first), true),
+        ("a slip", holding("a slip"), true),
+        ("a failed list", unlisted(), true),
+        ("another key", holding(&second), false),
+        ("a failed list after that", unlisted(), false),
+        ("a slip after that", holding("a slip"), false),
+        ("gone, and the copy not yet collected", Ok(Vec::new()), false),
+        ("back to the first", holding(&first), true),
+    ] {
+        let approved = Approved { images: Vec::new(), keys: vec![copy.clone()], upstream_keys };
+        let published = &wanted(&approved, 1 << 20).values["trusted_aks"];
+        assert_eq!(published.contains(&ak_public(&first).unwrap()), trusted, "{step}");
+        let Step::Report(status) = report::key(&copy, &approved, None, jiff::Timestamp::UNIX_EPOCH) else {
+            panic!("{step}: no status");
+        };
+        copy.status = Some(status);
+    }
 }
 
 #[test]

@@ -180,6 +180,12 @@ pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()>
     ready(&world.keys, "node").await?;
     ensure!(passes(&first_claim).await? && !passes(&second_claim).await?);
 
+    stage.say("Azure's vTPM needs no key, unless the Trustee requires one.");
+    ensure!(world.verifier.accepts(&azure_quote(&image)).await?);
+    world.trustees.patch("main", &json!({"spec": {"requireTrustedKey": true}})).await?;
+    ready(&world.trustees, "main").await?;
+    ensure!(!world.verifier.accepts(&azure_quote(&image)).await? && passes(&first_claim).await?);
+
     world.keys.patch("node", &json!({"spec": {"publicKey": second}})).await?;
     ready(&world.keys, "node").await?;
     ensure!(!passes(&first_claim).await? && passes(&second_claim).await?);
@@ -256,6 +262,58 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
     gone(&world.images, "old").await?;
     gone(&world.keys, "node").await?;
     world.published("trusted_aks", 1).await.map(drop)
+}
+
+pub async fn a_refused_write_does_not_hold_up_a_repair(stage: &Stage) -> Result<()> {
+    let (world, controller) = World::standard(stage).await?;
+    world.publish("os", 1, 1).await?;
+    stage.expect_forbidden();
+    let roles = stage.objects("rbac.authorization.k8s.io/v1/roles");
+    let role = roles.list().await?.pop().context("the chart made no Role")?;
+    let forbid = async |resource: &str| {
+        let mut rules = role["rules"].as_array().cloned().unwrap_or_default();
+        for rule in &mut rules {
+            if rule["resources"].as_array().is_some_and(|all| all.contains(&json!(resource))) {
+                rule["verbs"] = json!(["list", "watch"]);
+            }
+        }
+        roles.patch(role["metadata"]["name"].as_str().unwrap_or_default(), &json!({"rules": rules})).await
+    };
+    // A Role takes a moment to bind, so keys are added until one is affected.
+    let add_key = async || {
+        let (name, spec) = (format!("node-{}", fastrand::u64(..)), json!({"publicKey": attestation_key()?.0}));
+        world.keys.create(&object("AttestationKey", &name, spec)).await
+    };
+
+    stage.say("A new key is refused its finalizer, and Trustee restarts empty.");
+    forbid("attestationkeys").await?;
+    until("a finalizer to be refused", async || {
+        add_key().await?;
+        let trustee = world.trustees.get("main").await?;
+        ensure!(message(&trustee, "Ready").contains("cannot be given its finalizer"), "{trustee}");
+        Ok(())
+    })
+    .await?;
+    world.verifier.restart().await?;
+    world.published("tpm_pcr4", 1).await?;
+    let trusted = until("the keys", async || world.verifier.list("trusted_aks").await).await?;
+    ensure!(trusted.len() < world.keys.list().await?.len());
+    forbid("nothing").await?;
+    world.published("trusted_aks", world.keys.list().await?.len()).await?;
+
+    stage.say("No status can be written. Under a back-off, fifteen more passes would take over ten minutes.");
+    let labels = [("controller", "trustee"), ("result", "error")];
+    let errors = async || controller.metric("handover_reconciles_total", &labels).await.map(Option::unwrap_or_default);
+    let before = errors().await?;
+    forbid("trustees/status").await?;
+    let first = until("a status to be refused", async || {
+        add_key().await?;
+        Some(errors().await?).filter(|count| *count > before).context("not yet")
+    })
+    .await?;
+    until("fifteen more passes", async || (errors().await? >= first + 15.0).then_some(()).context("not yet")).await?;
+    world.verifier.restart().await?;
+    world.published("tpm_pcr4", 1).await.map(drop)
 }
 
 pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(stage: &Stage) -> Result<()> {

@@ -33,6 +33,7 @@ pub fn all() -> Vec<Scenario> {
         what_others_wrote_is_overwritten_only_with_take_over,
         keys_are_trusted_changed_and_withdrawn,
         a_failed_list_or_a_restart_shrinks_nothing,
+        a_refused_write_does_not_hold_up_a_repair,
         the_size_limit_is_announced_and_keeps_only_newcomers_out,
         tls_and_a_rotated_admin_key_need_no_restart,
         a_managed_trustee_converges_and_upgrades,

@@ -224,7 +224,10 @@ pub async fn the_chart_and_the_examples_are_valid_and_bad_specs_are_not(stage: &
     let other = json!({"spec": {"image": world.push(1, 2).await?}});
     let external = json!({"url": world.verifier_url().await?, "adminKeySecretRef": {"name": "trustee-auth"}});
     let both = object("Trustee", "both", json!({"external": external, "managed": {}}));
+    // One that the controller could not decode would fail every list of the namespace.
+    let huge = object("Trustee", "huge", json!({"managed": {"runAsUser": 10_000_000_000_u64}}));
     for (result, complaint) in [
+        (world.trustees.create(&huge).await.map(drop), "runAsUser"),
         (world.images.patch("os", &other).await.map(drop), "immutable"),
         (world.approve("tag", "registry.example/os:latest").await, "@sha256"),
         (world.trustees.create(&both).await.map(drop), "exactly one"),

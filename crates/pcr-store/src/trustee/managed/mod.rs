@@ -36,6 +36,11 @@ pub fn name(trustee: &Trustee) -> String {
     }
 }
 
+/// Whether we made `object` for this Trustee.
+pub fn owns(trustee: &Trustee, object: &impl Resource) -> bool {
+    object.owner_references().iter().any(|owner| Some(&owner.uid) == trustee.meta().uid.as_ref())
+}
+
 /// Where we reach it.
 pub fn url(trustee: &Trustee) -> String {
     let spec = trustee.spec.managed.clone().unwrap_or_default();
@@ -146,11 +151,8 @@ impl Objects<'_> {
 
     /// The object of this kind, if there is one. It is an error if this Trustee does not own it.
     async fn ours<K: Kind>(&self) -> Result<Option<K>, Verdict> {
-        let is_ours = |object: &K| {
-            object.owner_references().iter().any(|owner| Some(&owner.uid) == self.trustee.meta().uid.as_ref())
-        };
         match self.api::<K>().get_opt(&self.name).await.map_err(failed)? {
-            Some(object) if !is_ours(&object) => Err(self.not_ours::<K>()),
+            Some(object) if !owns(self.trustee, &object) => Err(self.not_ours::<K>()),
             found => Ok(found),
         }
     }
