@@ -68,7 +68,7 @@ struct ImportArgs {
     /// Say what would be done, and write nothing.
     #[arg(long)]
     dry_run: bool,
-    /// Also delete the old ConfigMaps and Jobs, provided that all that was imported is Ready.
+    /// Import nothing, and delete the old ConfigMaps and Jobs, provided that all was imported and is Ready.
     #[arg(long)]
     delete_old: bool,
     #[command(flatten)]
@@ -102,10 +102,7 @@ async fn import(args: ImportArgs) -> Result<()> {
     let client = process::connect(&args.cluster).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let mut import = Import::new(client, namespace, args.dry_run);
-    let mut result = import.run().await;
-    if args.delete_old && result.is_ok() {
-        result = import.delete_old().await;
-    }
+    let result = if args.delete_old { import.delete_old().await } else { import.run().await };
     // What was done before a failure is shown too.
     let cells = |row: &Row| [row.kind.to_owned(), row.name.clone(), format!("{:?}", row.action), row.detail.clone()];
     let action = if args.dry_run { "WOULD" } else { "ACTION" };

@@ -9,7 +9,7 @@ use kube::{
 };
 use serde::Deserialize;
 
-use super::{Action, Import};
+use super::{Action, Import, Row};
 use crate::{
     api::{ApprovedImage, AttestationKey},
     trustee::wanted::pcr_values,
@@ -27,9 +27,12 @@ struct ReferenceValue {
 }
 
 impl Import {
-    /// Deletes the old Jobs, and the old ConfigMaps last. Call it after [`Import::run`].
+    /// Deletes the old Jobs, and the old ConfigMaps last.
     pub async fn delete_old(&mut self) -> Result<()> {
-        self.check_handed_over().await.context("nothing was deleted")?;
+        // Only a dry run: importing now would approve again whatever was withdrawn since the cutover.
+        let mut survey = Self::new(self.client.clone(), self.namespace.clone(), true);
+        survey.run().await?;
+        survey.check_handed_over().await.context("nothing was deleted")?;
         let jobs = self.api::<Job>();
         for job in jobs.list_metadata(&ListParams::default().labels("kind=compute-pcrs")).await? {
             if !self.dry_run {
@@ -67,7 +70,9 @@ impl Import {
                 }),
                 _ => true,
             };
-            ensure!(ready && row.action != Action::Fail, "{} {} is not Ready yet", row.kind, row.name);
+            let Row { kind, name, action, detail } = row;
+            ensure!(*action != Action::Fail, "{kind} {name} cannot be imported: {detail}");
+            ensure!(ready, "{kind} {name} is approved upstream, and ours is missing or not Ready yet");
         }
 
         let (ours, _) = pcr_values(&ready_images);

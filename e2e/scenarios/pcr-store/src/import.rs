@@ -14,7 +14,7 @@ use trustee_double::Kind;
 
 use crate::{
     fixtures::shared,
-    world::{World, attestation_key, gone, pcr, reaches, ready},
+    world::{World, attestation_key, gone, pcr, reaches, ready, remove},
 };
 
 fn upstream(stage: &Stage, plural: &str) -> Objects {
@@ -169,12 +169,9 @@ pub async fn version_0_2_2_is_imported(stage: &Stage) -> Result<()> {
 
     let done = import(stage, &["--delete-old", "--dry-run"]).await?;
     ensure!(maps.find("image-pcrs").await?.is_some() && import(stage, &["--delete-old"]).await? == done);
-    ensure!(
-        done[2..] == ["Job/failed Delete", "ConfigMap/trustee-data Skip", "ConfigMap/image-pcrs Delete"],
-        "{done:?}"
-    );
+    ensure!(done == ["Job/failed Delete", "ConfigMap/trustee-data Skip", "ConfigMap/image-pcrs Delete"], "{done:?}");
     ensure!(maps.find("image-pcrs").await?.is_none() && maps.find("trustee-data").await?.is_some());
-    ensure!(import(stage, &["--delete-old"]).await?[..2].iter().all(|line| line.ends_with("Unchanged")));
+    ensure!(import(stage, &["--delete-old"]).await? == ["ConfigMap/trustee-data Skip"]);
     Ok(())
 }
 
@@ -213,5 +210,12 @@ pub async fn the_later_format_is_imported_beside_what_we_have(stage: &Stage) -> 
 
     world.images.patch("coreos", &json!({"metadata": {"annotations": {IMPORTED: null}}})).await?;
     ensure!(!world.published("tpm_pcr4", 2).await?.contains(&upstream_value));
+
+    stage.say("What was withdrawn since the import is not brought back by the clean-up.");
+    remove(&world.images, "coreos-next").await?;
+    let refusal = import(stage, &["--delete-old"]).await.err().context("upstream still approves it")?;
+    ensure!(format!("{refusal:#}").contains("ours is missing"), "{refusal:#}");
+    let left = world.images.list().await?;
+    ensure!(left.len() == 1 && left[0]["metadata"]["annotations"][IMPORTED].is_null(), "{left:?}");
     Ok(())
 }
