@@ -6,7 +6,6 @@ A chart includes "handover.controller" and defines these YAML lists, any of whic
   NAME.rules             its rights in the namespaces that it serves
   NAME.clusterRules      its rights on cluster-scoped kinds
   NAME.ownRules          its rights in the release's namespace
-Prometheus rule groups are read from alerts.yaml.
 */}}
 
 {{- define "handover.fullname" -}}
@@ -258,15 +257,6 @@ spec:
   endpoints:
     # Our namespace label names the object that a series is about, not the controller's pod.
     - {port: admin, interval: {{ .Values.serviceMonitor.interval | quote }}, honorLabels: true}
-{{- end }}
-{{- if and .Values.prometheusRule.enabled (.Files.Get "alerts.yaml") }}
----
-apiVersion: monitoring.coreos.com/v1
-kind: PrometheusRule
-metadata:
-  {{- merge (include "handover.metadata" . | fromYaml) (dict "labels" .Values.prometheusRule.labels) | toYaml | nindent 2 }}
-spec:
-  {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- end }}
 

@@ -116,12 +116,6 @@ serviceMonitor:
   # The labels by which your Prometheus selects it.
   labels: {}
 
-prometheusRule:
-  # Create a PrometheusRule with our alerts.
-  enabled: false
-  # The labels by which your Prometheus selects it.
-  labels: {}
-
 networkPolicy:
   # Create a NetworkPolicy.
   enabled: false

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo::root;
+use crate::{cargo::root, schema};
 
 /// Writes the generated files or, with `check`, fails if any differs from what would be written.
 pub fn all(check: bool) -> Result<()> {
@@ -23,10 +23,15 @@ fn files() -> Result<Vec<(PathBuf, String)>> {
     let shared = fs::read_to_string(charts.join("_handover.tpl"))?;
     let mut files = Vec::new();
     for chart in fs::read_dir(charts)? {
-        let templates = chart?.path().join("templates");
-        if templates.is_dir() {
-            files.push((templates.join("_handover.tpl"), shared.clone()));
+        let chart = chart?.path();
+        let values = chart.join("values.yaml");
+        if !values.is_file() {
+            continue;
         }
+        let defaults = serde_saphyr::from_str(&fs::read_to_string(&values)?)
+            .with_context(|| format!("cannot read {}", values.display()))?;
+        files.push((chart.join("values.schema.json"), format!("{:#}\n", schema::of_values(&defaults))));
+        files.push((chart.join("templates/_handover.tpl"), shared.clone()));
     }
     Ok(files)
 }

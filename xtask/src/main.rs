@@ -3,6 +3,7 @@
 mod cargo;
 mod demo;
 mod generate;
+mod schema;
 
 use std::process::ExitCode;
 

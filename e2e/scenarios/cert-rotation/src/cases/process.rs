@@ -35,8 +35,14 @@ async fn the_chart_passes_lint_and_a_strict_dry_run(stage: &Stage) -> Result<()>
         "proxy": {"https": "http://proxy.example.test"}, "podLabels": {"a": "b"}, "tolerations": [{"operator": "Exists"}],
     });
     chart::verify(stage, NAME, &values).await?;
-    let unsafe_values = json!({"replicaCount": 2, "leaderElection": {"enabled": false}});
-    ensure!(chart::render(stage, NAME, &unsafe_values).await.is_err(), "two replicas without an election are accepted");
+    for mistake in [
+        json!({"replicaCount": 2, "leaderElection": {"enabled": false}}),
+        json!({"reloader": {"autoReloadAll": true}}),
+        json!({"setle": "5s"}),
+        json!({"namespaces": "one"}),
+    ] {
+        ensure!(chart::render(stage, NAME, &mistake).await.is_err(), "{mistake} is accepted");
+    }
     Ok(())
 }
 
