@@ -9,6 +9,7 @@ mod discovery;
 mod index;
 mod labels;
 pub mod live;
+mod metadata;
 mod path;
 mod profiles;
 mod secret;

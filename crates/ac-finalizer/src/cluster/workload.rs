@@ -10,7 +10,7 @@ use kube::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{labels::Labels, path::FieldPath};
+use super::{labels::Labels, metadata::Metadata};
 use crate::api::RESTART_PREFIX;
 
 /// An object in the namespace at hand.
@@ -108,7 +108,7 @@ impl WorkloadKind {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Manifest {
-    metadata: ObjectMeta,
+    metadata: Metadata,
     spec: Spec,
     status: Status,
 }
@@ -207,7 +207,7 @@ impl Manifest {
         if matches!(self.status.phase.as_str(), "Succeeded" | "Failed") {
             return None;
         }
-        let labels = Labels::new(self.metadata.labels.as_ref());
+        let labels = Labels::new(self.metadata.object.labels.as_ref());
         let owner = self.controller().map(|owner| {
             let hash = labels.get("pod-template-hash").filter(|_| &*owner.kind == "ReplicaSet");
             let deployment = hash.and_then(|hash| owner.name.strip_suffix(hash)?.strip_suffix('-'));
@@ -217,10 +217,10 @@ impl Manifest {
         Some(Pod {
             restarted: restarts.flat_map(|container| container.state.values()).filter_map(|s| s.started_at).max(),
             secrets: self.spec.secrets(),
-            name: self.metadata.name?.into(),
-            uid: self.metadata.uid?.into(),
-            created: self.metadata.creation_timestamp.map_or(Timestamp::MIN, |time| time.0),
-            terminating: self.metadata.deletion_timestamp.is_some(),
+            name: self.metadata.object.name?.into(),
+            uid: self.metadata.object.uid?.into(),
+            created: self.metadata.object.creation_timestamp.map_or(Timestamp::MIN, |time| time.0),
+            terminating: self.metadata.object.deletion_timestamp.is_some(),
             labels,
             owner,
         })
@@ -228,7 +228,7 @@ impl Manifest {
 
     /// Finished Jobs make no more pods, and nor do the empty ReplicaSets that a Deployment keeps as its history.
     pub fn into_workload(self, kind: WorkloadKind) -> Option<Workload> {
-        let (Self { metadata, spec, status }, owner) = (&self, self.controller());
+        let (Self { spec, status, .. }, metadata, owner) = (&self, &self.metadata.object, self.controller());
         let is_true = |type_| status.conditions.iter().any(|found| found.r#type == type_ && found.status == "True");
         let spent = match kind {
             WorkloadKind::Job => is_true("Complete") || is_true("Failed"),
@@ -245,24 +245,25 @@ impl Manifest {
         let rolled = status.observed_generation >= generation
             && status.updated_replicas >= pods
             && status.ready_replicas >= pods;
-        let managers = metadata.managed_fields.as_deref().unwrap_or_default();
-        let stamps = template.metadata.annotations.iter().flatten().filter(|(key, _)| key.starts_with(RESTART_PREFIX));
+        let stamps =
+            template.metadata.object.annotations.iter().flatten().filter(|(key, _)| key.starts_with(RESTART_PREFIX));
         Some(Workload {
             kind,
             id: Holder::new(&format!("{kind:?}"), metadata.name.as_deref()?),
             owner,
             terminating: metadata.deletion_timestamp.is_some(),
-            labels: Labels::new(template.metadata.labels.as_ref()),
+            labels: Labels::new(template.metadata.object.labels.as_ref()),
             secrets: template.spec.secrets(),
             rolling: kind.rolls() && !rolled,
-            written: FieldPath::parse("spec.template").ok()?.written_at(managers),
+            written: self.metadata.template_written,
             edited: generation > 1,
             restarted_for: stamps.map(|(_, id)| id.as_str().into()).collect(),
         })
     }
 
     fn controller(&self) -> Option<Holder> {
-        let owner = self.metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?;
+        let owner =
+            self.metadata.object.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?;
         // A static pod's mirror is owned by its Node, which consumes nothing.
         (owner.kind != "Node").then(|| Holder::new(&owner.kind, &owner.name))
     }
@@ -307,11 +308,11 @@ impl Resource for Manifest {
     }
 
     fn meta(&self) -> &ObjectMeta {
-        &self.metadata
+        &self.metadata.object
     }
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
+        &mut self.metadata.object
     }
 }
 
