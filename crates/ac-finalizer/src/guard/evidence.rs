@@ -11,6 +11,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Group<'a> {
     pub pods: Vec<&'a Arc<Pod>>,
+    workloads: Vec<&'a Workload>,
     rolling: Option<&'a Workload>,
     terminating: Option<&'a Pod>,
 }
@@ -31,10 +32,11 @@ impl<'a> Groups<'a> {
             group.pods.push(pod);
             group.terminating = group.terminating.or(pod.terminating.then_some(pod));
         }
-        for workload in runtime.workloads().iter().filter(|workload| workload.rolling) {
-            if let Some(name) = profile.group_of_pod(&workload.labels) {
-                by_name.entry(name).or_default().rolling.get_or_insert(workload);
-            }
+        for workload in runtime.workloads() {
+            let Some(name) = profile.group_of_pod(&workload.labels) else { continue };
+            let group = by_name.entry(name).or_default();
+            group.workloads.push(workload);
+            group.rolling = group.rolling.or(workload.rolling.then_some(workload));
         }
         Self { by_name, empty: Group::default() }
     }
@@ -49,6 +51,13 @@ impl Group<'_> {
     pub fn unsettled(&self) -> Option<String> {
         let rolling = self.rolling.map(|workload| format!("the rollout of {} is not finished", workload.id));
         rolling.or_else(|| Some(format!("Pod/{} is still terminating", self.terminating?.name)))
+    }
+
+    /// A pod or a template that refers to the Secret by name, which outweighs whatever the times say.
+    pub fn referrer(&self, secret: &str) -> Option<String> {
+        let refers = |secrets: &[Box<str>]| secrets.iter().any(|name| &**name == secret);
+        let pod = self.pods.iter().find(|pod| refers(&pod.secrets)).map(|pod| format!("Pod/{}", pod.name));
+        pod.or_else(|| Some(self.workloads.iter().find(|workload| refers(&workload.secrets))?.id.to_string()))
     }
 
     /// A pod that a deleted consumer is about to take with it. Orphans never go, and so are not waited for.
@@ -67,6 +76,11 @@ impl Group<'_> {
 pub fn predates(pod: &Pod, cutoff: &Cutoff, runtime: &Runtime) -> bool {
     let edited = || runtime.maker(pod).is_some_and(|maker| maker.edited && maker.written >= Some(cutoff.time.0));
     pod.created < cutoff.time.0 || (cutoff.follows(pod) && !edited())
+}
+
+/// Whether the workload may still make its pods from what its consumer said before the cutoff, however young they are.
+pub fn is_unrolled(workload: &Workload, cutoff: &Cutoff) -> bool {
+    workload.kind.rolls() && workload.written.is_none_or(|at| at < cutoff.time.0)
 }
 
 /// How one workload, or one bare pod, refers to one Secret.

@@ -232,7 +232,7 @@ impl<'a> Planner<'a> {
             let mut hold = claim(first.path, 0, None);
             let is_new = recorded(secret, identity).is_none() && !plan.has(secret, &hold);
             if is_new && secret.unreadable().is_none() && can_carry(secret, &hold.finalizer) {
-                let verdict = self.judge_superseded(&mut hold, source, item);
+                let verdict = self.judge_superseded(secret, &mut hold, source, item);
                 plan.of(secret).entries.extend((verdict != Verdict::Release).then_some(Entry { hold, verdict }));
             }
         }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ObjectMeta;
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, from_value, json};
@@ -13,7 +14,9 @@ use super::{
 };
 use crate::{
     api::{DEFAULT_FINALIZER, HOLDS_ANNOTATION},
-    cluster::{Consumers, Failure, Pod, Profile, Reason, Runtime, SecretInfo, Snapshot},
+    cluster::{
+        Consumers, Failure, Holder, Pod, Profile, Reason, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind,
+    },
 };
 
 const SECRETS: [&str; 3] = ["a", "b", "c"];
@@ -22,7 +25,9 @@ const SECRETS: [&str; 3] = ["a", "b", "c"];
 enum Step {
     /// The spec names this Secret.
     Name(usize),
-    /// A pod starts on what the spec names.
+    /// The operator writes the Deployment's template, which mounts this Secret or none.
+    Roll(Option<usize>),
+    /// A pod starts: from the Deployment if there is one, and otherwise on what the spec names.
     StartPod,
     /// The oldest pod is gone.
     StopPod,
@@ -46,7 +51,10 @@ struct World {
     ready_at: i64,
     /// Each with the Secret that it really has.
     pods: Vec<(Arc<Pod>, usize)>,
+    /// With the Secret that its pods get.
+    deployment: Option<(Arc<Workload>, usize)>,
     secrets: [ObjectMeta; 3],
+    guarded: bool,
 }
 
 impl World {
@@ -54,18 +62,51 @@ impl World {
         let now = Timestamp::UNIX_EPOCH;
         let secrets =
             SECRETS.map(|name| from_value(json!({"name": name, "uid": name, "resourceVersion": "1"})).unwrap());
-        Self { now, named: (0, now), generation: 1, ready_at: 0, pods: Vec::new(), secrets }
+        Self {
+            now,
+            named: (0, now),
+            generation: 1,
+            ready_at: 0,
+            pods: Vec::new(),
+            deployment: None,
+            secrets,
+            guarded: true,
+        }
+    }
+
+    /// Takes the steps, with a reconcile after each.
+    fn watch(&mut self, steps: &[Step]) {
+        for step in steps {
+            self.take(*step);
+            self.take(Step::Reconcile(Sight::Full));
+        }
     }
 
     fn take(&mut self, step: Step) {
         self.now += SignedDuration::from_secs(1);
+        let labels = SecretInfo::new(&from_value(json!({"labels": {"service": "heat"}})).unwrap()).labels;
         match step {
+            Step::Roll(mounted) => {
+                let deployment = Workload {
+                    kind: WorkloadKind::Deployment,
+                    id: Holder::new("Deployment", "heat"),
+                    owner: None,
+                    terminating: false,
+                    labels,
+                    secrets: mounted.map(|secret| SECRETS[secret].into()).into_iter().collect(),
+                    rolling: false,
+                    written: Some(self.now),
+                    edited: self.deployment.is_some(),
+                    restarted_for: [].into(),
+                };
+                self.deployment = Some((Arc::new(deployment), mounted.unwrap_or(self.named.0)));
+            }
             Step::Name(secret) if secret == self.named.0 => {}
             Step::Name(secret) => (self.named, self.generation) = ((secret, self.now), self.generation + 1),
             Step::StartPod => {
                 let name: Box<str> = self.now.to_string().into();
-                let labels = SecretInfo::new(&from_value(json!({"labels": {"service": "heat"}})).unwrap()).labels;
-                let (created, secrets) = (self.now, [].into());
+                let maker = self.deployment.as_ref();
+                let (created, secrets) = (self.now, maker.map(|(maker, _)| maker.secrets.clone()).unwrap_or_default());
                 let pod = Pod {
                     uid: name.clone(),
                     name,
@@ -73,10 +114,10 @@ impl World {
                     restarted: None,
                     terminating: false,
                     labels,
-                    owner: None,
+                    owner: maker.map(|(maker, _)| maker.id.clone()),
                     secrets,
                 };
-                self.pods.push((Arc::new(pod), self.named.0));
+                self.pods.push((Arc::new(pod), maker.map_or(self.named.0, |(_, secret)| *secret)));
             }
             Step::StopPod => _ = self.pods.drain(..self.pods.len().min(1)),
             Step::ClaimReady => self.ready_at = self.generation,
@@ -108,13 +149,13 @@ impl World {
         });
         let items = vec![Arc::new(profile.read(from_value(heat).unwrap()))];
         let consumers = Consumers { profile, resource: "heats".to_owned(), items };
-        let runtime = Runtime::new(self.pods.iter().map(|(pod, _)| pod.clone()).collect(), Vec::new());
+        let workloads = self.deployment.iter().map(|(deployment, _)| deployment.clone()).collect();
+        let runtime = Runtime::new(self.pods.iter().map(|(pod, _)| pod.clone()).collect(), workloads);
+        let guard = from_value(json!({"metadata": {"name": "g"}, "spec": {"profiles": ["heat"]}})).unwrap();
         let failure = || Failure::new(Reason::ListFailed, "down");
         Snapshot {
             terminating: false,
-            guards: vec![Arc::new(
-                from_value(json!({"metadata": {"name": "g"}, "spec": {"profiles": ["heat"]}})).unwrap(),
-            )],
+            guards: Vec::from_iter(self.guarded.then(|| Arc::new(guard))),
             secrets: self.secrets.iter().map(|meta| Arc::new(SecretInfo::new(meta))).collect(),
             runtime: if sight == Sight::NoPods { Err(failure()) } else { Ok(runtime) },
             profiles: Ok([(
@@ -138,6 +179,47 @@ fn store(meta: &mut ObjectMeta, holds: &[&Hold]) {
     meta.finalizers = from_value(patch["finalizers"].clone()).unwrap();
     let record = patch["annotations"][HOLDS_ANNOTATION].as_str();
     meta.annotations = record.map(|record| [(HOLDS_ANNOTATION.to_owned(), record.to_owned())].into());
+}
+
+#[test]
+fn a_young_pod_of_an_old_template_is_no_rollout() {
+    let mut world = World::new();
+    world.watch(&[Step::Roll(None), Step::StartPod, Step::Name(1), Step::StopPod, Step::StartPod, Step::ClaimReady]);
+    assert!(world.is_held(0));
+    world.watch(&[Step::StopPod, Step::Roll(None), Step::StartPod]);
+    assert!(!world.is_held(0));
+}
+
+#[test]
+fn going_back_needs_no_rollout_of_a_template_that_never_moved() {
+    let mut world = World::new();
+    world.watch(&[Step::Roll(None), Step::Name(1), Step::Name(0), Step::StartPod]);
+    assert!(world.is_held(1));
+    world.watch(&[Step::ClaimReady]);
+    assert!(!world.is_held(1));
+}
+
+#[test]
+fn a_template_or_a_pod_that_mounts_the_old_secret_keeps_it() {
+    let mut world = World::new();
+    world.watch(&[Step::Roll(Some(0)), Step::Name(1), Step::Roll(Some(0)), Step::ClaimReady]);
+    assert!(world.is_held(0));
+    world.watch(&[Step::StartPod, Step::Roll(Some(1))]);
+    assert!(world.is_held(0));
+    world.watch(&[Step::StopPod]);
+    assert!(!world.is_held(0));
+}
+
+#[test]
+fn a_secret_that_is_deleted_with_its_guard_gives_the_consumer_time_to_follow() {
+    let mut world = World::new();
+    world.watch(&[Step::StartPod]);
+    (world.secrets[0].deletion_timestamp, world.guarded) = (Some(Time(world.now)), false);
+    world.now += SignedDuration::from_secs(8);
+    world.take(Step::Reconcile(Sight::Full));
+    assert!(world.is_held(0));
+    world.take(Step::Reconcile(Sight::Full));
+    assert!(!world.is_held(0));
 }
 
 /// One move of the world. A change of name is always seen, though perhaps late: what is never seen cannot be held.

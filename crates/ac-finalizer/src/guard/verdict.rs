@@ -5,13 +5,13 @@ use std::cmp::Ordering;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    evidence::predates,
+    evidence::{Group, is_unrolled, predates},
     holds::{Basis, Claim, Hold},
     plan::{Plan, Planner, Verdict, recorded},
 };
 use crate::{
     api::Cutoff,
-    cluster::{Consumer, Consumers, Failure, Known, Pod, Presence, Reason, Reference, SecretInfo},
+    cluster::{Consumer, Consumers, Failure, Known, Pod, Presence, Reason, Reference, Runtime, SecretInfo, Workload},
 };
 
 /// Helm deletes a Secret, its guard and its consumer in that order. The consumer gets this long to follow.
@@ -37,7 +37,7 @@ impl<'a> Planner<'a> {
         let verdict = match (hold.claim(), self.source(hold)) {
             (None, _) => self.judge_workload(hold),
             (Some(_), Some(source)) => match source.get(&hold.holder.name) {
-                Some(consumer) => self.judge_superseded(hold, source, consumer),
+                Some(consumer) => self.judge_superseded(secret, hold, source, consumer),
                 None => self.judge_deleted(hold, source),
             },
             (Some(claim), None) => match self.inquire(plan, hold) {
@@ -99,7 +99,13 @@ impl<'a> Planner<'a> {
     }
 
     /// The consumer exists and names the Secret no more. Notes in the hold when that began.
-    pub(super) fn judge_superseded(&self, hold: &mut Hold, source: &Consumers, consumer: &Consumer) -> Verdict {
+    pub(super) fn judge_superseded(
+        &self,
+        secret: &SecretInfo,
+        hold: &mut Hold,
+        source: &Consumers,
+        consumer: &Consumer,
+    ) -> Verdict {
         if let Some(why) = self.no_longer_read(hold).or_else(|| consumer.unreadable.clone()) {
             return blocked(why);
         }
@@ -124,15 +130,9 @@ impl<'a> Planner<'a> {
             (_, Err(failure)) if source.profile.finds_pods() => return blocked(failure),
             _ => return Verdict::Release,
         };
-        // After A to B to A, the pods that ran all along never had B, and nothing will ever replace them.
-        let never_had_it = |pod: &Pod| {
-            let from = claim.from.as_ref().filter(|_| returned);
-            from.is_some_and(|from| predates(pod, from, runtime) && pod.restarted.is_none_or(|at| at < from.time.0))
-        };
-        match group.pods.iter().find(|pod| predates(pod, until, runtime) && !never_had_it(pod)) {
-            Some(pod) => blocked(format!("Pod/{} is from before the change", pod.name)),
-            None => group.unsettled().map_or(Verdict::Release, Verdict::Blocked),
-        }
+        let from = claim.from.as_ref().filter(|_| returned);
+        let referrer = group.referrer(&secret.name).map(|referrer| format!("{referrer} still refers to it"));
+        referrer.or_else(|| leftover(group, from, until, runtime)).map_or(Verdict::Release, Verdict::Blocked)
     }
 
     /// Whether the consumer has held the Secret of this reference since before it named that of `hold`.
@@ -192,6 +192,25 @@ impl<'a> Planner<'a> {
             return blocked("the Secret was deleted a moment ago, and the holder may be next");
         }
         Verdict::Release
+    }
+}
+
+/// What may be left of the time before `until`.
+///
+/// After A to B to A, `from` is when B began. What is older never had B, and nothing will ever replace it.
+fn leftover(group: &Group, from: Option<&Cutoff>, until: &Cutoff, runtime: &Runtime) -> Option<String> {
+    let never_had_it = |pod: &Pod| {
+        from.is_some_and(|from| predates(pod, from, runtime) && pod.restarted.is_none_or(|at| at < from.time.0))
+    };
+    if let Some(pod) = group.pods.iter().find(|pod| predates(pod, until, runtime) && !never_had_it(pod)) {
+        return Some(format!("Pod/{} is from before the change", pod.name));
+    }
+    let never_gave_it = |maker: &Workload| from.zip(maker.written).is_some_and(|(from, at)| at < from.time.0);
+    let young = group.pods.iter().filter(|pod| !never_had_it(pod));
+    let mut makers = young.filter_map(|pod| runtime.maker(pod));
+    match makers.find(|maker| is_unrolled(maker, until) && !never_gave_it(maker)) {
+        Some(maker) => Some(format!("{} has not been rolled since the change", maker.id)),
+        None => group.unsettled(),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     api::{Credential, Cutoff},
-    cluster::{Consumer, Consumers, Failure, Pod, Runtime, SecretInfo, Snapshot, Workload},
+    cluster::{Consumer, Consumers, Failure, Pod, Runtime, SecretInfo, Snapshot},
     guard::{
         evidence::{self, Groups},
         holds::Hold,
@@ -77,8 +77,8 @@ impl Usage {
         let group = groups.of(&source.profile, &consumer.name);
         self.users.extend(group.pods.iter().filter(|pod| cutoff.follows(pod)).map(|pod| straggling(pod, runtime)));
         // Its operator may copy the credential, and a young pod may then have been made from the old copy.
-        let is_stale = |maker: &&Workload| maker.kind.rolls() && maker.written.is_none_or(|at| at < cutoff.time.0);
-        let stale = group.pods.iter().filter_map(|pod| runtime.maker(pod)).find(is_stale);
+        let mut makers = group.pods.iter().filter_map(|pod| runtime.maker(pod));
+        let stale = makers.find(|maker| evidence::is_unrolled(maker, cutoff));
         let doubt = (!source.profile.finds_pods()).then(|| "its profile finds no pods".to_owned());
         let doubt = (doubt.or_else(|| consumer.unready.clone()).or_else(|| group.unsettled()))
             .or_else(|| Some(format!("{} has not been rolled since", stale?.id)));

@@ -125,10 +125,13 @@ async fn an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer(
     let bystander = Heat::create(&site, "bystander", "b").await?;
     site.held("b", &["Heat/bystander"]).await?;
 
-    site.secrets().delete("a").await?;
+    let uninstall = async {
+        site.secrets().delete("a").await?;
+        site.guards().delete(GUARD).await?;
+        heat.objects.delete("heat").await
+    };
     // The bystander's release shows that the controller has acted on the guard's deletion.
-    site.released_by(&["b"], site.guards().delete(GUARD)).await?;
-    heat.objects.delete("heat").await?;
+    site.released_by(&["b"], uninstall).await?;
     site.listed("it is being deleted").await?;
     bystander.objects.delete("bystander").await?;
     site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
