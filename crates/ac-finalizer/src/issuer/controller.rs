@@ -108,7 +108,7 @@ impl Inbox {
 }
 
 pub struct Issuer<'a> {
-    shell: &'a Shell,
+    pub(super) shell: &'a Shell,
     pub(super) index: &'a Index,
     pub(super) metrics: &'a Metrics,
     pub(super) test_interval: Duration,
@@ -177,6 +177,7 @@ impl Pass<'_> {
     async fn run(mut self) -> Result<Next> {
         let (started, before) = (Timestamp::now(), self.status.conditions.clone());
         self.recover().await?;
+        self.notice_restores().await?;
         let result = if self.is_deleting() {
             match self.finalize(&self.cached()).await {
                 Ok(true) => return Ok(Next::OnChange),

@@ -11,6 +11,8 @@ pub enum Error {
     Refused(Cause, String),
     #[error("the apiserver failed")]
     Kube(#[from] kube::Error),
+    #[error("another process has dealt with the pending credential")]
+    Overtaken,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,13 +48,16 @@ impl Error {
     pub fn cause(&self) -> Cause {
         match self {
             Self::Refused(cause, _) => *cause,
-            Self::Kube(_) => Cause::ApiserverError,
+            Self::Kube(_) | Self::Overtaken => Cause::ApiserverError,
         }
     }
 
     /// Someone else wrote first. That is how preconditions work, and nothing to report.
     pub fn is_lost_race(&self) -> bool {
-        matches!(self, Self::Kube(kube::Error::Api(status)) if status.is_conflict() || status.is_already_exists())
+        match self {
+            Self::Kube(kube::Error::Api(status)) => status.is_conflict() || status.is_already_exists(),
+            other => matches!(other, Self::Overtaken),
+        }
     }
 }
 

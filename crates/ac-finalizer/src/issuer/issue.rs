@@ -1,6 +1,8 @@
 //! Makes a credential: intent, secret, Keystone, a test login, the Secret, and last the ledger.
 
-use handover_common::{hash::sha256_hex, lock, truncate};
+use std::collections::BTreeSet;
+
+use handover_common::{hash::sha256_hex, lock, output::causes, process::EventType, truncate};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
@@ -12,15 +14,15 @@ use tokio::time::Instant;
 
 use super::{
     controller::Pass,
-    error::{Cause, Result},
+    error::{Cause, Error, Result},
     keystone::{Session, Standing},
     login::Login,
     plan::{self, Facts, Renewal, Revocation, Schedule},
-    render::{Content, Data, SECRET_KEY, render},
+    render::{Content, Data, ID_KEY, SECRET_KEY, render},
     target::{self, Stamp},
 };
 use crate::{
-    NAME,
+    NAME, announce,
     api::{Credential, Cutoff, Intent, RENEW_ANNOTATION},
     cluster::{FieldPath, live, whole_second},
     written_by,
@@ -32,7 +34,7 @@ impl Pass<'_> {
         let login = Login::read(&self.secrets, &self.resource.spec.auth_secret_ref).await?;
         let spec_hash = plan::spec_hash(&self.resource.spec, schedule, &login.cloud.identity(), login.ca.as_deref());
         if self.status.pending.as_ref().is_some_and(|pending| pending.spec_hash != spec_hash) {
-            self.abandon_pending().await?;
+            self.supersede_pending(&login).await?;
         }
         if let Some(intent) = self.status.pending.clone() {
             login.hold(&self.client, self.key).await?;
@@ -109,10 +111,15 @@ impl Pass<'_> {
     /// Every step finds what an earlier attempt left, so this is safe to repeat.
     async fn fulfil(&mut self, intent: &Intent, login: &Login, session: &Session, schedule: Schedule) -> Result<()> {
         if session.user_id != intent.user_id {
-            self.abandon_pending().await?;
+            self.supersede_pending(login).await?;
             return Err(Cause::KeystoneError.because("the login has become another user's; starting again"));
         }
         let secret = self.stage(intent).await?;
+        // If it was published meanwhile, this secret is not the one that it has, and the test would condemn it.
+        if self.is_overtaken(intent).await? {
+            self.unstage(intent).await?;
+            return Err(Error::Overtaken);
+        }
         let issued = match session.find(&intent.user_id, &intent.name).await? {
             Some(issued) => issued,
             None => {
@@ -130,6 +137,27 @@ impl Pass<'_> {
             target::publish(&self.secrets, &self.key.name, &self.resource.spec.target, intent, &issued, data).await?;
         lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
         self.record(&published).await
+    }
+
+    /// Whether another process, such as the next leader, has published this credential or given it up.
+    async fn is_overtaken(&self, intent: &Intent) -> Result<bool> {
+        let stamp = self.secrets.get_opt(&intent.secret_name).await?.as_ref().and_then(Stamp::of);
+        let stored = self.api.get_opt(&self.key.name).await?.and_then(|resource| resource.status?.pending);
+        Ok(stamp.is_some_and(|stamp| stamp.name == intent.name) || stored.as_ref() != Some(intent))
+    }
+
+    /// A Secret that is put back to an earlier content, as by a restore, offers that credential to new pods again.
+    pub(super) async fn notice_restores(&mut self) -> Result<()> {
+        let overwritten = self.status.previous.iter().filter(|old| old.overwritten.is_some());
+        for name in overwritten.map(|old| old.origin.secret_name.clone()).collect::<BTreeSet<_>>() {
+            let Some(secret) = self.secrets.get_opt(&name).await? else { continue };
+            let offered = target::value(&secret, ID_KEY);
+            if let Some(old) = self.status.previous.iter_mut().find(|old| offered == Some(old.id.as_bytes())) {
+                old.overwritten = None;
+                self.save().await?;
+            }
+        }
+        Ok(())
     }
 
     /// Catches the ledger up with a credential that was published just before an attempt was cut short.
@@ -198,6 +226,31 @@ impl Pass<'_> {
         self.unstage(&intent).await?;
         self.status.pending = None;
         self.save().await
+    }
+
+    /// Makes way for another credential. An earlier login that is of no use must not stop one that works.
+    async fn supersede_pending(&mut self, login: &Login) -> Result<()> {
+        let has_moved = self.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.cloud.auth_url);
+        match self.abandon_pending().await {
+            Err(error) if !error.cause().is_transient() || (has_moved && error.cause() != Cause::ApiserverError) => {
+                login.session().await?;
+                self.forget_pending(&error).await
+            }
+            abandoned => abandoned,
+        }
+    }
+
+    /// Gives up looking for the pending credential. Its secret was never published and goes here, so none can use it.
+    pub(super) async fn forget_pending(&mut self, error: &Error) -> Result<()> {
+        let Some(intent) = self.status.pending.clone() else { return Ok(()) };
+        self.unstage(&intent).await?;
+        self.status.pending = None;
+        self.save().await?;
+        let note =
+            format!("Keystone may have the unpublished credential {} until it expires: {}", intent.name, causes(error));
+        announce::event(self.issuer.shell, self.resource.object_ref(&()), EventType::Warning, "LeftInKeystone", &note)
+            .await;
+        Ok(())
     }
 
     /// The secret of the pending credential, which is chosen and stored here so that no reply can be lost with it.

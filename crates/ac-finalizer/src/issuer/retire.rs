@@ -157,13 +157,16 @@ impl Pass<'_> {
     /// Handles a deleted resource, creating nothing. Returns whether it has been let go.
     pub(super) async fn finalize(&mut self, cached: &Snapshot) -> Result<bool> {
         let abandoned = self.abandon_pending().await;
-        if self.resource.spec.deletion_policy == DeletionPolicy::Revoke {
-            self.retire(cached).await.and(abandoned)?;
+        let revokes = self.resource.spec.deletion_policy == DeletionPolicy::Revoke;
+        if revokes {
+            self.retire(cached).await?;
             if !self.retiring().is_empty() {
-                return Ok(false);
+                return abandoned.map(|()| false);
             }
-        } else if let Err(error) = abandoned {
-            warn!(error = causes(&error), "an unpublished credential may be left in Keystone until it expires");
+        }
+        match abandoned {
+            Err(error) if !revokes || !error.cause().is_transient() => self.forget_pending(&error).await?,
+            abandoned => abandoned?,
         }
         for credential in self.retiring() {
             let secret = self.secrets.get_opt(&credential.origin.secret_name).await?;

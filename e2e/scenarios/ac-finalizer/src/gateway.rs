@@ -17,7 +17,10 @@ use handover_lab::pki::Identity;
 use http::{HeaderMap, Method, StatusCode, Uri};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Notify,
+};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -27,6 +30,8 @@ pub enum Fault {
     None,
     /// Lets this many calls through. Keystone carries the next one out, and its reply never comes.
     HangAfter(usize),
+    /// The next call waits for [`Gateway::resume`].
+    Pause,
     /// Keystone carries out the next creation, and the caller gets a proxy's error.
     LoseCreation,
     /// Every creation fails with a message that quotes the token and the request.
@@ -42,6 +47,7 @@ struct Shared {
     fault: Fault,
     /// The tokens and secrets that were quoted.
     quoted: Vec<String>,
+    resumed: Arc<Notify>,
 }
 
 pub struct Gateway {
@@ -68,6 +74,10 @@ impl Gateway {
         lock(&self.shared).fault == Fault::None
     }
 
+    pub fn resume(&self) {
+        lock(&self.shared).resumed.notify_one();
+    }
+
     pub fn quoted(&self) -> Vec<String> {
         lock(&self.shared).quoted.clone()
     }
@@ -85,6 +95,11 @@ async fn relay(
     let error = |status, message: &str| (status, json!({"error": {"message": message}}).to_string()).into_response();
     let fault = lock(&shared).fault;
     match fault {
+        Fault::Pause => {
+            lock(&shared).fault = Fault::None;
+            let resumed = lock(&shared).resumed.clone();
+            resumed.notified().await;
+        }
         Fault::NotFound => return (StatusCode::NOT_FOUND, "<h1>Not here</h1>").into_response(),
         Fault::RefuseCredentials if !creates && text.contains("application_credential") => {
             return error(StatusCode::UNAUTHORIZED, "The request you have made requires authentication.");

@@ -18,6 +18,8 @@ pub fn scenarios() -> Vec<Scenario> {
         nothing_is_published_until_it_has_logged_in,
         keystones_refusals_become_conditions_that_name_the_cause,
         two_controllers_at_once_issue_one_credential,
+        an_overtaken_controller_leaves_the_published_credential_alone,
+        a_refused_attempt_does_not_outlast_its_login,
     ]
 }
 
@@ -185,4 +187,53 @@ async fn two_controllers_at_once_issue_one_credential(stage: &Stage) -> Result<(
         current = cloud.renew(&current).await?;
     }
     settled_on(&cloud, &current).await
+}
+
+async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &Stage) -> Result<()> {
+    let (slow, cloud, gateway) = behind_a_gateway(stage).await?;
+    let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
+    cloud.condition("Ready", "Issued").await?;
+    gateway.inject(Fault::HangAfter(1));
+    cloud.request(&first).await?;
+    struck(&gateway).await?;
+    slow.process().kill();
+
+    stage.say("One controller takes up the pending credential and waits for its login, while another publishes it.");
+    gateway.inject(Fault::Pause);
+    slow.restart(stage).await?;
+    struck(&gateway).await?;
+    let fast = cloud.site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    let second = cloud.after(&first).await?;
+    fast.process().kill();
+    gateway.resume();
+    // Passes take turns, so a further renewal shows that the slow one is over.
+    let third = cloud.renew(&second).await?;
+    cloud.keystone_has(&[&first, &second, &third]).await?;
+    ensure!(cloud.site.secrets().list().await?.len() == 2, "a Secret was left behind");
+    Ok(())
+}
+
+async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let right = cloud.clouds_yaml(&format!("http://{}", cloud.address));
+    let other = cloud.keystone.create_user().await?;
+    let wrong = right.replace(&cloud.user.name, &other.name).replace(&cloud.user.password, &other.password);
+    let fail = async || {
+        cloud.set_login(json!({"clouds.yaml": wrong})).await?;
+        cloud.create(json!({"roles": ["admin"]})).await?;
+        cloud.condition("Ready", "RequestRejected").await
+    };
+
+    stage.say("A resource that never had a credential can be deleted when its login has ceased to work.");
+    fail().await?;
+    cloud.set_login(json!({"clouds.yaml": wrong.replace(&other.password, "wrong")})).await?;
+    cloud.resources.delete(RESOURCE).await?;
+    expect_gone(&cloud.resources, RESOURCE).await?;
+    expect_event(stage, RESOURCE, "LeftInKeystone").await?;
+
+    stage.say("The right user may not look among the wrong user's credentials, and gets one all the same.");
+    fail().await?;
+    cloud.set_login(json!({"clouds.yaml": right})).await?;
+    cloud.change(json!({"roles": ["member"]})).await?;
+    settled_on(&cloud, &cloud.after("").await?).await
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios, until};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::{
@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         a_deleted_namespace_revokes_first_and_then_lets_the_login_go,
         restarts_reach_every_workload_and_a_straggler_is_named,
         at_expiry_keeps_an_unused_credential,
+        a_restored_secret_puts_its_credential_back_in_use,
         nothing_is_revoked_on_the_word_of_a_cache,
         an_immutable_secret_lasts_until_its_consumers_have_moved,
         a_stable_name_serves_consumers_that_profiles_describe,
@@ -111,10 +112,37 @@ async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -
     }
     ensure!(site.deployments().get("unrelated").await?["metadata"]["generation"] == 1, "a bystander was restarted");
 
+    stage.say("The ledger is set to a day before the old credential ends.");
+    let in_days = |days: i64| (Timestamp::now() + SignedDuration::from_hours(24 * days)).strftime("%FT%TZ").to_string();
+    let mut old = cloud.status("any", |_| true).await?["previous"][0].take();
+    (old["issuedAt"], old["expiresAt"]) = (json!(in_days(-29)), json!(in_days(1)));
+    cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": {"previous": [old]}})).await?;
+    cloud.change(json!({"renewBefore": "10d"})).await?;
+    ensure_mentions(&cloud.condition("CredentialExpiring", "ExpiresSoon").await?, only_bare)?;
+    expect_event(stage, RESOURCE, "CredentialExpiring").await?;
+
     site.pods().delete("bare").await?;
     cloud.keystone_has(&[&second]).await?;
     cloud.condition("ConsumersCurrent", "Current").await?;
     expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Unused")], |count| count == 1.0).await
+}
+
+async fn a_restored_secret_puts_its_credential_back_in_use(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
+    let backup = cloud.published(TARGET, &first).await?;
+    let second = cloud.renew(&first).await?;
+    cloud.change(json!({"suspend": true})).await?;
+    cloud.condition("Ready", "Suspended").await?;
+    site.secrets().patch(TARGET, &json!({"data": backup["data"]})).await?;
+    site.run_pod("late", TARGET).await?;
+
+    cloud.change(json!({"suspend": false, "revoke": "WhenUnused"})).await?;
+    let third = cloud.after(&second).await?;
+    cloud.kept(&first, "Pod/late started before").await?;
+    site.pods().delete("late").await?;
+    cloud.keystone_has(&[&third]).await
 }
 
 async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
