@@ -54,9 +54,13 @@ async fn play(stage: &Stage) -> Result<()> {
     fresh.watched = watched;
     *lock(&cloud.consumers()) = fresh;
     let mut current = begin(&cloud).await?;
+    let mut before_stuck = String::new();
     for rotation in 1..=ROTATIONS {
         let (is_stuck, kills) = (STUCK.contains(&rotation), rotation % KILL_EVERY == 0);
         hamper(&site, if is_stuck { Behaviour::Stuck } else { Behaviour::Slow(SLOW_START) });
+        if rotation == STUCK.start {
+            before_stuck.clone_from(&current);
+        }
         current = rotate(&cloud, &current, kills.then_some(&controller)).await?;
         let waiting = items(&cloud.status("any", |_| true).await?["previous"]).count();
         let notes = [(is_stuck, ", cinder-csi is stuck"), (kills, ", the controller was killed")];
@@ -65,7 +69,10 @@ async fn play(stage: &Stage) -> Result<()> {
             "  Rotation {rotation:2}: {:4} logins so far, {waiting} old credentials kept{notes}",
             tally(&cloud).0
         ));
-        ensure!(rotation != STUCK.end - 1 || waiting >= STUCK.len(), "the stuck rollout held nothing back");
+        if rotation == STUCK.end - 1 {
+            ensure!(waiting >= STUCK.len(), "the stuck rollout held nothing back");
+            cloud.kept(&before_stuck, &format!("of Deployment/{}", CONSUMERS[1])).await?;
+        }
     }
     cloud.status("every old credential revoked", |status| status["previous"].is_null()).await?;
     cloud.keystone_has(&[&current]).await?;
