@@ -149,8 +149,11 @@ impl Agent<'_> {
 fn question(resource: Option<&EtcdEncryption>) -> ReportRequest {
     let known = resource.iter().flat_map(|resource| &resource.status).flat_map(|status| &status.keys);
     let needed = known.filter(|key| !matches!(key.state, KeyState::Unverified | KeyState::Unused | KeyState::Retired));
+    // Where no node has a keyring, the first one is made from the spec, once its key is known to work.
+    let first = resource.filter(|resource| resource.status.as_ref().is_none_or(|status| status.keyring.is_none()));
+    let first = first.and_then(|resource| resource.spec.azure.key(&resource.spec.azure.active_key).ok());
     ReportRequest {
-        keys: needed.map(|key| key.url.to_string()).collect(),
+        keys: needed.map(|key| &key.url).chain(&first).map(ToString::to_string).collect(),
         follow_versions: resource.is_some_and(|resource| resource.spec.azure.follow_versions),
     }
 }
@@ -211,6 +214,16 @@ mod tests {
         assert_eq!(should_write(&newer, Some(&newer), Some(&older)), Ok(false));
         assert!(should_write(&older, None, Some(&newer)).is_err());
         assert!(should_write(&Keyring::new(3, example("2")), Some(&newer), None).is_err());
+    }
+
+    #[test]
+    fn the_specs_key_is_tried_until_there_is_a_keyring() {
+        let key = serde_json::json!({"keyVaultName": "prod", "keyName": "etcd", "keyVersion": "1"});
+        let spec = serde_json::json!({"providerName": "p", "apiServers": 1, "azure": {"activeKey": key}});
+        let mut resource = EtcdEncryption::new(NAME, serde_json::from_value(spec).unwrap());
+        assert_eq!(question(Some(&resource)).keys, [example("1").to_string()]);
+        resource.status.get_or_insert_default().keyring = Some(Keyring::new(1, example("2")));
+        assert!(question(Some(&resource)).keys.is_empty());
     }
 
     #[test]

@@ -91,6 +91,14 @@ impl<'a> Members<'a> {
         Err(Reason::WaitingForNodes.because(format!("{key} has not yet been tried on {}", list(untried))))
     }
 
+    /// Whether every plugin that still writes with `from` reads with `to`, and has wrapped and unwrapped with it.
+    pub(super) fn can_switch(&self, from: &Key, to: &Key) -> bool {
+        self.plugins().all(|(_, plugin)| {
+            let works = plugin.trial(to).is_some_and(|trial| trial.failure.is_none());
+            plugin.keyring.as_ref().is_some_and(|held| held.write != *from || (held.contains(to) && works))
+        })
+    }
+
     /// Whether the vault has refused `key` to any plugin.
     pub(super) fn refused(&self, key: &Key) -> bool {
         self.plugins().filter_map(|(_, plugin)| plugin.trial(key)?.failure.as_ref()).any(|no| no.cause.is_definite())

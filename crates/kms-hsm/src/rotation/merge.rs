@@ -8,18 +8,25 @@ use crate::{key::Key, keyring::Keyring};
 
 /// The keyring that follows `published` and every node's own. It is `published` itself if that already does.
 ///
-/// Stale reports count too, since a key that was once in use may still be needed.
-pub(super) fn merge(published: Option<&Keyring>, roll: &Roll, active: &Key) -> Keyring {
+/// Stale reports count too, since a key that was once in use may still be needed. The write key changes only
+/// where `may_switch` allows it, from the one key to the other.
+pub(super) fn merge(
+    published: Option<&Keyring>,
+    roll: &Roll,
+    active: &Key,
+    may_switch: impl Fn(&Key, &Key) -> bool,
+) -> Keyring {
     let mut held: Vec<&Keyring> = roll.reports.values().filter_map(served).collect();
     held.sort_by_key(|keyring| (std::cmp::Reverse(keyring.epoch), keyring.write != *active));
     held.extend(roll.reports.values().filter_map(|report| report.unserved.as_ref()));
     let known: Vec<&Keyring> = published.into_iter().chain(held.iter().copied()).collect();
 
-    // A keyring that has moved past our write key descends from ours, so its own was staged on every node. A keyring
-    // that has not is a stranger's, and the other nodes may be unable to use its key.
+    // A keyring that has not moved past our write key is a stranger's, and is only read with. One that has may descend
+    // from ours, or may have been built by hand on one node, so its own key is staged like any other.
     let had_its_turn = |key: &Key| known.iter().any(|keyring| keyring.superseded.contains(key));
-    let mut writers = known.iter().map(|keyring| &keyring.write);
-    let write = writers.clone().find(|key| !had_its_turn(key)).or(writers.next()).unwrap_or(active);
+    let present = known.first().map_or(active, |keyring| &keyring.write);
+    let successor = known.iter().map(|keyring| &keyring.write).find(|key| !had_its_turn(key));
+    let write = successor.filter(|successor| may_switch(present, successor)).unwrap_or(present);
 
     let mut next = published.cloned().unwrap_or_else(|| Keyring::new(0, write.clone()));
     if !next.superseded.contains(write) {

@@ -78,6 +78,7 @@ impl<'a> Planner<'a> {
     fn advance(&mut self) -> Result<(), Hold> {
         let spec = &self.snapshot.spec;
         let roll = self.snapshot.roll.as_ref().map_err(|why| Reason::EvidenceUnavailable.because(why))?;
+        self.track_resources();
         let keyring = self.learn_keyring(roll)?;
         self.doubt(&keyring);
         self.choose_target(&keyring);
@@ -100,14 +101,27 @@ impl<'a> Planner<'a> {
         self.verify(&keyring.write)
     }
 
+    /// A resource that leaves the spec is still encrypted, and a restarted apiserver's metrics may not show that.
+    fn track_resources(&mut self) {
+        let EncryptionStatus { proof, undeclared_resources, .. } = &mut *self.status;
+        undeclared_resources.extend(proof.iter().flat_map(|proof| &proof.resources).cloned());
+        undeclared_resources.retain(|resource| !self.wanted.resources.contains(resource));
+    }
+
     /// Makes the published keyring a successor of every node's own, and one that reads with the backup key.
     fn learn_keyring(&mut self, roll: &Roll) -> Result<Keyring, Hold> {
         let published = self.status.keyring.clone();
+        let attendance = self.members.all_present(self.snapshot.spec.api_servers);
         if published.is_none() {
             // A node that has not reported may be the only one that knows a key.
-            self.members.all_present(self.snapshot.spec.api_servers)?;
+            attendance.clone()?;
+            if roll.reports.values().all(|report| served(report).is_none() && report.unserved.is_none()) {
+                // The spec's key is about to be the first write key, and a mistyped one could not be taken back.
+                self.members.all_use(&self.wanted.active)?;
+            }
         }
-        let mut keyring = merge(published.as_ref(), roll, &self.wanted.active);
+        let may_switch = |from: &Key, to: &Key| attendance.is_ok() && self.members.can_switch(from, to);
+        let mut keyring = merge(published.as_ref(), roll, &self.wanted.active, may_switch);
         if published.as_ref() != Some(&keyring) {
             // The nodes have a past that the status did not know of, so nothing that it says of the data stands.
             self.status.keys.iter_mut().for_each(|key| key.unused_since = None);
@@ -137,13 +151,15 @@ impl<'a> Planner<'a> {
 
     /// Voids the proof if the spec, the reports or the Leases show that it no longer covers the cluster.
     fn doubt(&mut self, keyring: &Keyring) {
-        self.status.undeclared_resources.retain(|resource| !self.wanted.resources.contains(resource));
-        let Some(proof) = &self.status.proof else { return };
         let Members { reports, leases, .. } = self.members;
+        let writers: Vec<&Key> = reports.iter().filter_map(|(_, report)| Some(&served(report)?.write)).collect();
+        // No survey is made while a node is astray, and its apiserver's counters may be gone before the next one.
+        self.status.keys.iter_mut().filter(|key| writers.contains(&&key.url)).for_each(|key| key.unused_since = None);
+        let Some(proof) = &self.status.proof else { return };
         let holds = proof.provider_name == self.snapshot.spec.provider_name
             && proof.resources == self.wanted.resources
             && reports.iter().all(|(name, _)| proof.nodes.iter().any(|known| known == name))
-            && reports.iter().filter_map(|(_, report)| served(report)).all(|held| held.write == keyring.write)
+            && writers.iter().all(|key| **key == keyring.write)
             && leases.iter().all(|lease| self.status.api_servers.iter().any(|known| known.lease == lease.name));
         if !holds {
             self.void();
@@ -153,8 +169,10 @@ impl<'a> Planner<'a> {
     fn choose_target(&mut self, keyring: &Keyring) {
         let desired = self.wanted.key(self.status, keyring, self.members);
         // A rotation that has written nothing yet is called off by naming the write key again.
-        let called_off = !self.wanted.follow && desired.as_ref() == Ok(&keyring.write);
-        let lapsed = |to: &Key| keyring.superseded.contains(to) || (called_off && *to != keyring.write);
+        // That is also the answer while the plugins differ on the newest version, which calls nothing off.
+        let followed = |to: &Key| self.wanted.follow && to.is_sibling(&keyring.write);
+        let called_off = |to: &Key| desired.as_ref() == Ok(&keyring.write) && *to != keyring.write && !followed(to);
+        let lapsed = |to: &Key| keyring.superseded.contains(to) || called_off(to);
         self.status.rotation.take_if(|rotation| lapsed(&rotation.to));
         self.findings.objection = desired.clone().err();
         let under_way = self.status.rotation.as_ref().map(|rotation| &rotation.to);
@@ -234,10 +252,11 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         self.members.all_use(write)?;
+        let seen = proof::identify(&self.members.leases, survey);
+        // All must read every resource before any is told to write it.
+        seen.iter().try_for_each(|(lease, visit)| self.goal(write).covered_by(lease, visit))?;
         self.findings.all_can_read = true;
-        for (lease, visit) in proof::identify(&self.members.leases, survey) {
-            self.goal(write).written_by(lease, visit)?;
-        }
+        seen.iter().try_for_each(|(lease, visit)| self.goal(write).written_by(lease, visit))?;
         self.status.proof = Some(Proof {
             since: self.now,
             provider_name: self.snapshot.spec.provider_name.clone(),

@@ -115,25 +115,32 @@ impl Goal<'_> {
         movement
     }
 
+    /// Whether the canary shows every resource in this apiserver's EncryptionConfiguration. It counts no other.
+    pub(super) fn covered_by(&self, lease: &Lease, visit: &Visit) -> Result<(), Hold> {
+        let (before, after) = around_canary(lease, visit)?;
+        let is_counted = |resource: &String| {
+            after.shows(resource, self.provider)
+                || moved(&before.by_prefix, &after.by_prefix).any(|(name, _)| name == resource)
+        };
+        let Some(resource) = self.resources.iter().find(|resource| !is_counted(resource)) else { return Ok(()) };
+        Err(Reason::ResourceNotEncrypted.because(format!(
+            "the EncryptionConfiguration of apiserver {lease} lacks {resource}; add it with identity before {}, on all \
+             apiservers, before any of them encrypts it",
+            self.provider
+        )))
+    }
+
     /// Whether the canary shows this apiserver writing every resource under our provider, with our key alone.
     pub(super) fn written_by(&self, lease: &Lease, visit: &Visit) -> Result<(), Hold> {
-        let before = match &visit.canary {
-            Some(Ok(before)) => &before.writes,
-            Some(Err(why)) => return Err(Reason::CanaryFailed.because(format!("apiserver {lease}: {why}"))),
-            None => return Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} awaits a canary"))),
-        };
-        let (after, ours) = (&visit.counters.writes, prefix(self.provider));
-        for resource in self.resources {
-            let other =
-                moved(&before.by_prefix, &after.by_prefix).find(|(name, prefix)| name == resource && *prefix != ours);
-            let fault = match other {
-                Some((_, prefix)) => format!("writes {resource} as {}", readable(prefix)),
-                None if after.shows(resource, self.provider) => continue,
-                None => format!("has not written {resource} under it"),
-            };
+        self.covered_by(lease, visit)?;
+        let ((before, after), ours) = (around_canary(lease, visit)?, prefix(self.provider));
+        let mut written = moved(&before.by_prefix, &after.by_prefix);
+        if let Some((resource, other)) = written.find(|(name, other)| self.resources.contains(name) && *other != ours) {
             return Err(Reason::ResourceNotEncrypted.because(format!(
-                "every apiserver has the provider {}, but {lease} {fault}; list it first for that resource",
-                self.provider
+                "every apiserver has the provider {}, but {lease} writes {resource} as {}; list it first for that \
+                 resource",
+                self.provider,
+                readable(other)
             )));
         }
         let hash = metric_hash(&self.key.id());
@@ -141,6 +148,15 @@ impl Goal<'_> {
             return Ok(());
         }
         Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} does not yet write with {}", self.key)))
+    }
+}
+
+/// What an apiserver had written before the canary, and after it.
+fn around_canary<'a>(lease: &Lease, visit: &'a Visit) -> Result<(&'a Tally, &'a Tally), Hold> {
+    match &visit.canary {
+        Some(Ok(before)) => Ok((&before.writes, &visit.counters.writes)),
+        Some(Err(why)) => Err(Reason::CanaryFailed.because(format!("apiserver {lease}: {why}"))),
+        None => Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} awaits a canary"))),
     }
 }
 

@@ -58,7 +58,8 @@ impl Wanted {
             return Ok(());
         }
         Err(Reason::KeyVaultTypeChanged.because(format!(
-            "the spec names a {} in {}, but the data is under {}, a {} in {}; neither can change",
+            "the spec names a {} in {}, but the data is under {}, a {} in {}; neither can change, so delete \
+             this resource and create it again with those",
             wanted.type_, wanted.cloud.name, keyring.write, in_use.type_, in_use.cloud.name
         )))
     }

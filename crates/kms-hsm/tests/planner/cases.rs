@@ -15,7 +15,10 @@ use kms_hsm::{
     vault::Cause,
 };
 
-use crate::{fixtures::*, sim::Sim};
+use crate::{
+    fixtures::*,
+    sim::{Sim, Tamper},
+};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -23,7 +26,7 @@ fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
     roll.reports.get_mut(node).unwrap().plugin.as_mut().unwrap()
 }
 
-fn refuse(version: u8, cause: Cause) -> Box<dyn Fn(&mut Roll)> {
+fn refuse(version: u8, cause: Cause) -> Tamper {
     let failure = Failure { cause, message: format!("key {}: {cause}", key(version)) };
     Box::new(move |roll| plugin(roll, "b").trials[usize::from(version)].failure = Some(failure.clone()))
 }
@@ -192,9 +195,69 @@ fn an_undeclared_resource_blocks_retirement_even_after_its_series_is_gone() {
 fn a_declared_resource_must_be_seen_under_our_provider() {
     let mut sim = Sim::new();
     sim.snapshot.spec.resources.push("configmaps".to_owned());
-    sim.settles_on(Reason::ResourceNotEncrypted, "a has not written configmaps");
+    sim.settles_on(Reason::ResourceNotEncrypted, "apiserver a lacks configmaps");
     sim.snapshot.spec.provider_name = "other".to_owned();
     sim.settles_on(Reason::ProviderNotConfigured, "apiserver a");
+}
+
+#[test]
+fn no_apiserver_is_told_to_encrypt_a_resource_that_another_could_not_read() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.resources.push("configmaps".to_owned());
+    sim.in_the_clear = [Some("configmaps"), None];
+    sim.settles_on(Reason::ResourceNotEncrypted, "apiserver b lacks configmaps");
+    sim.in_the_clear = [Some("configmaps"); 2];
+    sim.settles_on(Reason::ResourceNotEncrypted, "every apiserver has the provider azure, but a writes configmaps");
+}
+
+#[test]
+fn a_resource_that_leaves_the_spec_blocks_retirement_though_no_series_shows_it() {
+    let mut sim = Sim::new();
+    sim.snapshot.spec.resources.push("widgets.example.com".to_owned());
+    for visit in &mut sim.visits {
+        visit.counters.writes.by_prefix.insert(("widgets.example.com".to_owned(), prefix(PROVIDER)), 1);
+    }
+    sim.settles_on(Reason::Verified, "widgets.example.com");
+    sim.visits = NODES.map(|node| Visit { started: "later".to_owned(), ..visit(node) }).into();
+    sim.snapshot.spec.resources.pop();
+    sim.want(1).settles_on(Reason::UndeclaredResource, "widgets.example.com");
+    assert_eq!(sim.state(0), KeyState::ReadOnly);
+}
+
+#[test]
+fn a_node_that_goes_back_to_an_old_key_starts_its_retention_again() {
+    let mut sim = Sim::rotated();
+    sim.tamper = Box::new(|roll| plugin(roll, "b").keyring = Some(Keyring::new(0, key(0))));
+    sim.settles_on(Reason::WaitingForNodes, "served on b");
+    assert_eq!((sim.state(0), sim.status().keys[0].unused_since), (KeyState::ReadOnly, None));
+}
+
+#[test]
+fn a_first_keyring_is_made_only_of_a_key_that_works() {
+    let mut sim = Sim::new();
+    let mistyped = refuse(1, Cause::KeyNotFound);
+    sim.snapshot.status = EncryptionStatus::default();
+    sim.tamper = Box::new(move |roll| {
+        mistyped(roll);
+        NODES.iter().for_each(|node| plugin(roll, node).keyring = None);
+    });
+    sim.want(1).settles_on(Reason::KeyUnusable, "node b");
+    assert_eq!(sim.status().keyring, None);
+    sim.want(2).turn();
+    assert_eq!(sim.status().keyring, Some(Keyring::new(1, key(2))));
+}
+
+#[test]
+fn a_rotation_to_another_key_is_called_off_while_versions_are_followed() {
+    let mut sim = Sim::new();
+    let other = "https://prod.vault.azure.net/keys/other/v0";
+    sim.tamper =
+        Box::new(|roll| NODES.iter().for_each(|node| plugin(roll, node).trials[3].key = other.parse().unwrap()));
+    sim.snapshot.spec.azure.follow_versions = true;
+    sim.snapshot.spec.azure.active_key.key_name = "other".to_owned();
+    sim.turn();
+    assert_eq!(sim.status().keys[1].state, KeyState::Staged);
+    sim.want(0).settles_on(Reason::Verified, "etcd/v0");
 }
 
 #[test]
@@ -235,7 +298,7 @@ fn a_recreated_resource_cannot_change_the_type_or_drop_a_key() {
     sim.turn();
     sim.snapshot.status = EncryptionStatus::default();
     sim.snapshot.spec.azure.key_vault_type = VaultType::ManagedHsm;
-    sim.want(2).settles_on(Reason::KeyVaultTypeChanged, "KeyVault");
+    sim.want(2).settles_on(Reason::KeyVaultTypeChanged, "create it again");
     assert!(sim.status().keyring.as_ref().unwrap().keys().eq(&[key(0), key(1)]));
 }
 
@@ -261,6 +324,35 @@ fn a_keyring_that_was_rebuilt_by_hand_is_taken_over() {
     sim.served = [1; 2].map(|epoch| Keyring { superseded: vec![key(0), key(1)], ..Keyring::new(epoch, key(2)) });
     sim.settles_on(Reason::KeyReused, "set activeKey to https://prod.vault.azure.net/keys/etcd/v2");
     sim.want(2).settles_on(Reason::Verified, "v2");
+}
+
+#[test]
+fn the_key_of_a_keyring_that_was_rebuilt_on_one_node_is_staged_and_tried_on_the_others() {
+    let mut sim = Sim::new();
+    sim.served[0] = Keyring { superseded: vec![key(0)], ..Keyring::new(1, key(1)) };
+    let obstacles: [Tamper; 3] = [
+        Box::new(|roll| plugin(roll, "b").keyring = Some(Keyring::new(1, key(0)))),
+        Box::new(|roll| roll.reports.get_mut("b").unwrap().reported_at -= DAY),
+        refuse(1, Cause::AccessDenied),
+    ];
+    for obstacle in obstacles {
+        sim.tamper = obstacle;
+        (0..5).for_each(|_| sim.turn());
+        assert_eq!((&sim.served[1].write, sim.served[1].contains(&key(1))), (&key(0), true));
+    }
+    sim.tamper = Box::new(|_| {});
+    sim.want(1).settles_on(Reason::Verified, "v1");
+}
+
+#[test]
+fn a_restore_is_got_over_though_one_node_missed_a_rotation() {
+    let mut sim = Sim::new();
+    let backup = sim.status().clone();
+    sim.want(1).settles_on(Reason::Verified, "v1");
+    let missed = sim.served[1].clone();
+    sim.want(2).settles_on(Reason::Verified, "v2");
+    (sim.snapshot.status, sim.served[1]) = (backup, missed);
+    sim.settles_on(Reason::Verified, "v2");
 }
 
 #[test]

@@ -17,6 +17,9 @@ use kms_hsm::{
 
 use crate::fixtures::*;
 
+/// Changes the reports and Leases on their way to the planner.
+pub type Tamper = Box<dyn Fn(&mut Roll)>;
+
 pub struct Sim {
     pub snapshot: Snapshot,
     pub now: Timestamp,
@@ -24,10 +27,11 @@ pub struct Sim {
     pub visits: Vec<Visit>,
     pub object: Key,
     pub reason: Reason,
-    /// Changes the reports and Leases on their way to the planner.
-    pub tamper: Box<dyn Fn(&mut Roll)>,
+    pub tamper: Tamper,
     /// Whether the second apiserver keeps this key, whatever its plugin says.
     pub stuck_on: Option<Key>,
+    /// A further resource that each apiserver's configuration lists, with `identity` first.
+    pub in_the_clear: [Option<&'static str>; 2],
 }
 
 impl Sim {
@@ -43,6 +47,7 @@ impl Sim {
             reason: Reason::Verified,
             tamper: Box::new(|_| {}),
             stuck_on: None,
+            in_the_clear: [None; 2],
         };
         sim.settles_on(Reason::Verified, "v0");
         sim
@@ -83,10 +88,13 @@ impl Sim {
         let mut decided = plan(&self.snapshot, self.now);
         if let Next::Survey { canary } = decided.next {
             let keys = [&self.served[0].write, self.stuck_on.as_ref().unwrap_or(&self.served[1].write)];
-            for (visit, key) in self.visits.iter_mut().zip(keys) {
+            for ((visit, key), clear) in self.visits.iter_mut().zip(keys).zip(self.in_the_clear) {
                 visit.canary = canary.then(|| Ok(visit.counters.clone()));
                 if canary {
                     count(&mut visit.counters.writes, key);
+                    if let Some(resource) = clear {
+                        *visit.counters.writes.by_prefix.entry((resource.to_owned(), String::new())).or_default() += 1;
+                    }
                 }
             }
             self.snapshot.survey = Some(Survey { visits: self.visits.clone(), error: None });

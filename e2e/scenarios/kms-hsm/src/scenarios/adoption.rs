@@ -21,6 +21,7 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     let widgets = stage.objects("example.com/v1/widgets");
     let widget =
         widgets.create(&json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}})).await?;
+    stage.objects("v1/serviceaccounts").create(&json!({"metadata": {"name": "unlisted"}})).await?;
     let rig = Rig::of(stage)?;
     let resources = RESOURCES.join(",");
     for node in &rig.nodes {
@@ -29,13 +30,18 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
 
     stage.say("Stage one: each apiserver learns to read. Only node-a has restarted so far.");
     rig.restart_apiserver(&rig.nodes[0]).await?;
-    let handover = Handover::install(stage, &RESOURCES).await?;
+    let handover = Handover::install(stage, &[&RESOURCES[..], &["serviceaccounts"]].concat()).await?;
     handover.resources.create(&handover.manifest().await?).await?;
     let status = handover.held("ProviderNotConfigured", "node-b").await?;
     ensure!(status.phase == Phase::ReadOnlyDeploy, "the phase is {:?}", status.phase);
     rig.restart_apiserver(&rig.nodes[1]).await?;
     handover.held("ResourceNotEncrypted", "writes secrets as identity").await?;
     ensure!(rig.raw("secrets").await?.values().all(|value| !value.starts_with("k8s:enc:")), "stage one encrypted");
+    handover.edit(json!({"resources": ["secrets", "serviceaccounts", "widgets.example.com"]})).await?;
+    handover.held("ResourceNotEncrypted", "lacks serviceaccounts").await?;
+    handover.edit(json!({"resources": RESOURCES})).await?;
+    handover.held("ResourceNotEncrypted", "every apiserver has the provider").await?;
+    handover.edit(json!({"resources": ["secrets"]})).await?;
 
     stage.say("Stage two: each apiserver starts to write. Until both do, nothing is rewritten.");
     rig.set_up(&rig.nodes[0], &["--stage=write", "--resources", &resources]).await?;
