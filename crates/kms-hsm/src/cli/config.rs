@@ -1,6 +1,6 @@
 //! `kms-hsm config`: the files that set a cluster up, all derived from the key's URL.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, ensure};
 use handover_common::output::print;
@@ -86,10 +86,14 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         crate::api::check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
     }
     let mut keyring = Keyring::new(1, key.clone());
+    let mut other_vaults = BTreeSet::new();
     for old in &args.old_key {
-        ensure!(old.vault == key.vault, "--old-key {old} is in another vault than {key}");
+        let is_alike = (old.vault.cloud, old.vault.type_) == (key.vault.cloud, key.vault.type_);
+        ensure!(is_alike, "--old-key {old} is in another cloud or type of vault than {key}");
+        other_vaults.extend((old.vault != key.vault).then(|| old.vault.name()));
         keyring.supersede(old);
     }
+    let allowed = other_vaults.iter().map(|name| format!("\n        - --allow-vault={name}"));
     let kms = format!(
         "kms: {{apiVersion: v2, name: {}, endpoint: \"unix:///run/kms-hsm/plugin.sock\", timeout: 10s}}",
         json!(provider_name)
@@ -108,6 +112,7 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         ("VAULT_TYPE", key.vault.type_.to_string()),
         ("IS_HSM", (key.vault.type_ == VaultType::ManagedHsm).to_string()),
         ("VAULT", key.vault.name().to_owned()),
+        ("OTHER_VAULTS", allowed.collect()),
         ("KEY_NAME", key.name().to_owned()),
         ("KEY_VERSION", key.version().to_owned()),
     ];
@@ -146,6 +151,16 @@ mod tests {
         assert_eq!(azure.key(&azure.active_key).unwrap().to_string(), url);
         assert_eq!(Keyring::parse(&files[1]).unwrap().write.to_string(), url);
         assert!(files[2].contains("--managed-hsm=true") && files[2].contains("--require-keyring"));
+    }
+
+    #[test]
+    fn a_keyring_can_be_rebuilt_after_a_move_to_another_vault() {
+        let (new, old) = ("https://prod.vault.azure.net/keys/k/2", "https://former.vault.azure.net/keys/k/1");
+        let files = generate(&format!("{new} --old-key {old}")).unwrap();
+        assert_eq!(Keyring::parse(&files[1]).unwrap().superseded, [old.parse().unwrap()]);
+        let pod: Value = serde_saphyr::from_str(&files[2]).unwrap();
+        assert!(pod["spec"]["containers"][0]["args"].as_array().unwrap().contains(&"--allow-vault=former".into()));
+        assert!(generate(&format!("{new} --old-key https://prod.managedhsm.azure.net/keys/k/1")).is_err());
     }
 
     #[test]

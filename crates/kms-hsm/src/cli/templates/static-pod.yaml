@@ -22,7 +22,7 @@ spec:
       args:
         - plugin
         - --listen-addr=unix:///run/kms-hsm/plugin.sock
-        - --keyvault-name=@VAULT@
+        - --keyvault-name=@VAULT@@OTHER_VAULTS@
         - --managed-hsm=@IS_HSM@
         - --keyring=/var/lib/kms-hsm/keyring.json
         - --require-keyring

@@ -44,7 +44,7 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     ensure!(state_of(&status, old) == Some(KeyState::Unused), "a key that backups need is retirable");
     ensure!(!conditions::is_true(&status.conditions, KEY_EXPIRING), "the warning outlived its key");
 
-    let exported = stage.write("joining-node/placeholder", "")?.with_file_name("keyring.json");
+    let exported = stage.write("joining-node/placeholder", "")?.with_file_name("new-folder/keyring.json");
     stage.cli("kms-hsm", &["keyring", "--file", &exported.to_string_lossy()], "").await?;
     let printed = Keyring::parse(&stage.cli("kms-hsm", &["keyring"], "").await?)?;
     ensure!(Keyring::load(&exported)? == status.keyring && Some(printed) == status.keyring, "the export differs");
