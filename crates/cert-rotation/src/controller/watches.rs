@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::{
     FutureExt, StreamExt,
-    future::{LocalBoxFuture, join_all, ready},
-    stream::{self, BoxStream},
+    future::{LocalBoxFuture, ready},
+    stream::{self, BoxStream, FuturesUnordered},
 };
 use handover_common::{
     cache::Update,
@@ -27,6 +27,8 @@ use crate::{
 
 /// A page is held in memory whole, and pods and workloads are many times the size of a Secret's metadata.
 const FULL_OBJECTS_A_PAGE: u32 = 200;
+/// A rollout is a dozen events about a workload and its pods within moments. One look after them serves as well.
+const GATHER: Duration = Duration::from_millis(200);
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Controller {
@@ -34,7 +36,7 @@ impl Controller {
     pub(super) fn watch(&self) -> impl Future<Output = ()> {
         let (shell, args) = (&self.shell, &self.args);
         let full = Config::default().page_size(FULL_OBJECTS_A_PAGE);
-        let mut feeds = vec![self.feed(shell.watch(&ApiResource::erase::<Pod>(&()), &full), Index::absorb_pod)];
+        let mut feeds = vec![self.feed(shell.watch(&ApiResource::erase::<Pod>(&()), &full), GATHER, Index::absorb_pod)];
         for kind in [Kind::Deployment, Kind::StatefulSet, Kind::DaemonSet] {
             feeds.push(self.feed_workloads(kind, shell.watch(&kind.resource(), &full)));
         }
@@ -43,32 +45,38 @@ impl Controller {
                 SourceKind::Secret => ApiResource::erase::<Secret>(&()),
                 SourceKind::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             };
-            feeds.push(self.feed(shell.watch(&resource, &Config::default()), move |index, update| {
+            feeds.push(self.feed(shell.watch(&resource, &Config::default()), Duration::ZERO, move |index, update| {
                 let (concerned, gone) = index.absorb_source(kind, update, &args.rules);
                 gone.into_iter().for_each(|key| self.contents.forget(kind, key));
                 concerned
             }));
             if let Some(selector) = &args.rules.reloader.resource_label_selector {
                 let selected = shell.watch(&resource, &Config::default().labels(selector));
-                feeds.push(self.feed(selected, move |index, update| index.absorb_selected_source(kind, update)));
+                feeds.push(
+                    self.feed(selected, Duration::ZERO, move |index, update| {
+                        index.absorb_selected_source(kind, update)
+                    }),
+                );
             }
         }
         if let Some(selector) = &args.namespace_selector {
             let selected =
                 shell.watch_cluster(&ApiResource::erase::<Namespace>(&()), &Config::default().labels(selector));
-            feeds.push(self.feed(selected, Index::absorb_selected_namespace));
+            feeds.push(self.feed(selected, Duration::ZERO, Index::absorb_selected_namespace));
         }
         feeds.extend([self.feed_key(), self.feed_rollouts(full).boxed_local()]);
-        join_all(feeds).map(drop)
+        // Polls only the watch that has news. Polling all at every wake was the largest cost of a change.
+        feeds.into_iter().collect::<FuturesUnordered<_>>().collect::<()>()
     }
 
     fn feed<'a, K: 'a>(
         &'a self,
         watch: Watch<K>,
+        delay: Duration,
         absorb: impl Fn(&mut Index, Update<K>) -> Vec<WorkloadId> + 'a,
     ) -> LocalBoxFuture<'a, ()> {
         let take_in = move |update| {
-            absorb(&mut lock(&self.index), update).into_iter().for_each(|id| self.queue.add(id));
+            absorb(&mut lock(&self.index), update).into_iter().for_each(|id| self.queue.add_after(id, delay));
             ready(())
         };
         watch.updates.for_each(take_in).boxed_local()
@@ -76,7 +84,7 @@ impl Controller {
 
     fn feed_workloads(&self, kind: Kind, watch: Watch<Lean>) -> LocalBoxFuture<'_, ()> {
         let parse = move |object: &Lean| Workload::parse(kind, object, &self.args.rules, &self.args.hash_annotation);
-        self.feed(watch, move |index, update| index.absorb_workload(kind, update, parse))
+        self.feed(watch, GATHER, move |index, update| index.absorb_workload(kind, update, parse))
     }
 
     fn feed_key(&self) -> LocalBoxFuture<'_, ()> {
@@ -84,7 +92,7 @@ impl Controller {
         let config = Config::default().fields(&format!("metadata.name={}", secret.name));
         let watch =
             self.shell.watch_namespace::<Metadata>(&ApiResource::erase::<Secret>(&()), &secret.namespace, &config);
-        self.feed(watch.optional(), |index, update| {
+        self.feed(watch.optional(), Duration::ZERO, |index, update| {
             if matches!(update.event, Event::Init | Event::InitApply(_)) {
                 return Vec::new();
             }
