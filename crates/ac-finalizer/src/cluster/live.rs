@@ -154,5 +154,25 @@ async fn is_emptied_of(client: &Client, namespace: &str, full_name: &str) -> boo
     let remaining = find("NamespaceContentRemaining").and_then(|condition| condition.message.as_deref());
     went_well("NamespaceDeletionDiscoveryFailure")
         && went_well("NamespaceDeletionContentFailure")
-        && remaining.is_some_and(|kinds| !kinds.contains(full_name))
+        && remaining.is_some_and(|kinds| is_left_out(kinds, full_name))
+}
+
+/// While pods remain, Kubernetes looks at nothing else and lists only them. A list that covers every kind also has
+/// Secrets in it, since we hold one.
+fn is_left_out(remaining: &str, full_name: &str) -> bool {
+    remaining.contains(" secrets. has ") && !remaining.contains(full_name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_left_out;
+
+    #[test]
+    fn a_list_of_pods_alone_says_nothing_of_other_kinds() {
+        let is_gone =
+            |kinds: &str| is_left_out(&format!("Some resources are remaining: {kinds}"), "heats.example.test");
+        assert!(!is_gone("pods. has 2 resource instances"));
+        assert!(!is_gone("heats.example.test has 1 resource instances, secrets. has 1 resource instances"));
+        assert!(is_gone("secrets. has 1 resource instances"));
+    }
 }
