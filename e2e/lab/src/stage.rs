@@ -4,9 +4,10 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use handover_common::lock;
 use serde_json::Value;
 
@@ -17,6 +18,9 @@ use crate::{
     route::{Route, Upstream},
     workspace::{self, Profile},
 };
+
+/// A command that hangs must fail its scenario, not stall the whole run.
+const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
 
 /// One run of a scenario. Cheap to clone.
 #[derive(Clone)]
@@ -124,7 +128,8 @@ impl Stage {
     async fn run(&self, program: PathBuf, args: &[&str], input: &str) -> Result<String> {
         let mut command = self.cluster().command(program, self.namespace())?;
         command.args(args);
-        output(command, input).await
+        let ended = tokio::time::timeout(COMMAND_DEADLINE, output(command, input)).await;
+        ended.with_context(|| format!("the command with {args:?} did not end"))?
     }
 
     /// The notes of the Events with this reason on the object of this name in the namespace, oldest first.

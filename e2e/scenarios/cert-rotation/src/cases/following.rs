@@ -65,7 +65,7 @@ async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage)
     ensure!(scene.get("paused").await?["spec"]["paused"] == true);
 
     stage.say("Their owners let the pods go.");
-    stage.kubectl(&["delete", "pods", "--selector=app=on-delete"], "").await?;
+    stage.kubectl(&["delete", "--wait=false", "pods", "--selector=app=on-delete"], "").await?;
     scene.patch("partition", json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 0}}}})).await?;
     scene.patch("paused", json!({"spec": {"paused": false}})).await?;
     scene.jam(&[]);
@@ -159,7 +159,7 @@ async fn pods_that_still_mount_another_secret_are_not_current(stage: &Stage) -> 
     scene.patch("web", json!({"spec": {"template": {"spec": {"volumes": volumes}}}})).await?;
     scene.state("web", "OnDelete").await?;
     ensure!(scene.status("web", "OnDelete").await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
-    stage.kubectl(&["delete", "pod", "web-0"], "").await?;
+    stage.kubectl(&["delete", "--wait=false", "pod", "web-0"], "").await?;
     scene.lands("web", 1).await
 }
 
@@ -183,7 +183,7 @@ fn rollout_crd() -> Value {
 async fn play_argo(scene: &Scene, name: &str, hash: &str, phase: &str) -> Result<()> {
     let (stage, rollout) = (&scene.stage, scene.get(name).await?);
     let (sets, mut template) = (stage.objects("apps/v1/replicasets"), rollout["spec"]["template"].clone());
-    stage.kubectl(&["delete", "replicasets", "--selector", &format!("app={name}")], "").await?;
+    stage.kubectl(&["delete", "--wait=false", "replicasets", "--selector", &format!("app={name}")], "").await?;
     template["metadata"]["labels"]["rollouts-pod-template-hash"] = hash.into();
     let labels = &template["metadata"]["labels"];
     let metadata = json!({"name": format!("{name}-{hash}"), "labels": labels});
@@ -241,7 +241,7 @@ async fn argo_rollouts_are_followed_once_their_crd_arrives(stage: &Stage) -> Res
     everywhere.process().kill();
     let confined = scene.launch().start().await?;
     scene.state("plain", "current").await?;
-    stage.kubectl(&["delete", "crd", "rollouts.argoproj.io"], "").await?;
+    stage.kubectl(&["delete", "--wait=false", "crd", "rollouts.argoproj.io"], "").await?;
     until("their series to go", async || {
         scene.metric("workload_state", "plain", &[]).await?.is_none().then_some(()).context("they stay")
     })
