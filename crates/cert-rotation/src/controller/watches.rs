@@ -65,7 +65,7 @@ impl Controller {
             feeds.push(self.feed(selected, Duration::ZERO, Index::absorb_selected_namespace));
         }
         feeds.extend([self.feed_key(), self.feed_rollouts(full).boxed_local()]);
-        // Polls only the watch that has news. Polling all at every wake was the largest cost of a change.
+        // Unlike a join, this polls only the watch that has news.
         feeds.into_iter().collect::<FuturesUnordered<_>>().collect::<()>()
     }
 
