@@ -8,10 +8,12 @@ use std::fmt::Debug;
 
 use kube::{
     Api,
-    api::{ObjectMeta, Patch, PatchParams},
+    api::{ObjectMeta, Patch},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
+
+use crate::calls::patched_by;
 
 /// Why a finalizer was not added or removed.
 #[derive(Debug, thiserror::Error)]
@@ -88,7 +90,7 @@ impl Edit {
         K: kube::Resource + Clone + DeserializeOwned + Debug,
     {
         let (Some(patch), Some(name)) = (self.patch(seen)?, &seen.name) else { return Ok(None) };
-        let params = PatchParams { field_manager: Some(field_manager.to_owned()), ..PatchParams::default() };
+        let params = patched_by(field_manager);
         match api.patch(name, &params, &Patch::Merge(patch)).await {
             Ok(object) => Ok(Some(object)),
             // An object that is gone has been released.

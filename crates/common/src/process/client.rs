@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use http::{Method, Request, Response};
+use http_body_util::BodyExt;
 use kube::{
     Client, Config,
     client::Body,
@@ -13,8 +14,13 @@ use prometheus::IntCounterVec;
 use tower::BoxError;
 
 use super::{ClusterArgs, lease::Leadership};
+use crate::bounded;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
+
+/// As an extension of a request, the most bytes that its reply may have.
+#[derive(Debug, Clone, Copy)]
+pub struct ReplyLimit(pub usize);
 
 /// A client for the cluster that `args` name, whose calls have a deadline and are tried once.
 pub async fn connect(args: &ClusterArgs) -> anyhow::Result<Client> {
@@ -36,13 +42,15 @@ pub async fn connect(args: &ClusterArgs) -> anyhow::Result<Client> {
 /// The deadline covers the whole reply, except for a watch, whose body is meant to last.
 async fn within(deadline: Duration, client: Client, request: Request<Body>) -> Result<Response<Body>, BoxError> {
     let streams = is_watch(&request);
+    let limit = request.extensions().get().map_or(usize::MAX, |ReplyLimit(bytes)| *bytes);
     let call = async {
         let response = client.send(request).await?;
         if streams {
             return Ok(response);
         }
         let (head, body) = response.into_parts();
-        Ok(Response::from_parts(head, body.collect_bytes().await?.into()))
+        let body = bounded::collect(body.into_data_stream(), limit).await?;
+        Ok(Response::from_parts(head, body.ok_or_else(|| format!("the reply has over {limit} bytes"))?.into()))
     };
     let late = |_| format!("the apiserver did not answer within {}", crate::duration::format(deadline));
     tokio::time::timeout(deadline, call).await.map_err(late)?
@@ -113,6 +121,15 @@ mod tests {
         let stalled = within(Duration::from_millis(50), client.clone(), request(Method::GET, "/api")).await;
         assert_eq!(stalled.unwrap_err().to_string(), "the apiserver did not answer within 50ms");
         assert!(within(CALL_DEADLINE, client, request(Method::GET, "/api?&watch=true")).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_reply_is_held_to_its_requests_limit() {
+        let server = intercept(stalling_server().await, async |_, _| Ok(Response::new(vec![b'x'; 100].into())));
+        let client = intercept(server, |client, request| within(CALL_DEADLINE, client, request));
+        let get = |limit| client.request_text(Request::get("/").extension(ReplyLimit(limit)).body(vec![]).unwrap());
+        assert_eq!(get(100).await.unwrap().len(), 100);
+        assert!(get(99).await.unwrap_err().to_string().contains("over 99 bytes"));
     }
 
     #[tokio::test]

@@ -10,8 +10,9 @@ use k8s_openapi::{
 };
 pub use kube::runtime::events::EventType;
 use kube::{
-    Api,
+    Client, Resource,
     api::{ObjectMeta, PostParams},
+    core::Request,
 };
 use tracing::{info, warn};
 
@@ -43,8 +44,15 @@ impl Shell {
             regarding: Some(regarding),
             ..Event::default()
         };
-        if let Err(error) = Api::namespaced(self.client(), &namespace).create(&PostParams::default(), &event).await {
+        if let Err(error) = create(&self.client(), &namespace, &event).await {
             warn!(reason, error = causes(&error), "cannot publish an Event");
         }
     }
+}
+
+/// Unlike `Api::create`, this does not decode the reply, which repeats the Event.
+async fn create(client: &Client, namespace: &str, event: &Event) -> kube::Result<()> {
+    let body = serde_json::to_vec(event).map_err(kube::Error::SerdeError)?;
+    let request = Request::new(Event::url_path(&(), Some(namespace))).create(&PostParams::default(), body);
+    client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)
 }

@@ -26,7 +26,7 @@ use tracing::{info, warn};
 
 pub use self::{
     args::{ClusterArgs, RunArgs},
-    client::connect,
+    client::{ReplyLimit, connect},
     events::EventType,
     health::Check,
     metrics::register,
