@@ -8,6 +8,8 @@
 
 pub mod cli;
 mod controller;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod gate;
 pub mod material;
 mod optin;
@@ -17,6 +19,8 @@ mod record;
 mod source;
 mod window;
 mod workload;
+
+pub use self::optin::KEYS as WORKLOAD_ANNOTATIONS;
 
 /// The name of the program, its field manager and its Lease.
 const NAME: &str = "cert-rotation";

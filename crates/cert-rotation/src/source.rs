@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, sync::Arc};
 
 use aws_lc_rs::hmac;
-use handover_common::hash;
+use handover_common::{hash, whole_second};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
@@ -231,7 +231,7 @@ fn refine(told: Write, before: Write, unchanged: bool, now: Timestamp) -> Write 
     if unchanged {
         before
     } else if told.at <= before.at || told.values < before.values {
-        Write { at: Some(whole_seconds(now)).max(before.at), first: false, ..told }
+        Write { at: Some(whole_second(now)).max(before.at), first: false, ..told }
     } else {
         told
     }
@@ -253,11 +253,6 @@ fn last_write(Object { meta, values, .. }: &Object, matters: impl Fn(&str) -> bo
     let revision = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
     let values = values.iter().filter(|(key, value)| matters(key) && !value.is_empty()).count();
     Write { at, revision, first: at.is_some() && at == created, values: values.try_into().unwrap_or(u16::MAX) }
-}
-
-/// The apiserver's timestamps are cut to seconds, so ours must be before they are compared.
-pub fn whole_seconds(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 #[cfg(test)]

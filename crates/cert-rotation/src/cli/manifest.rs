@@ -4,21 +4,22 @@ use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_common::bounded;
 use serde_json::Value;
 
 use crate::material::Values;
 
 /// Well above what kubectl prints for the Secrets of a large namespace.
-const LARGEST_FILE_MIB: u64 = 64;
+const LARGEST_FILE_MIB: usize = 64;
+/// The parser's own limits would be reached by a thousand Secrets.
+const MOST_NODES: usize = 2_000_000;
 
 /// Reads a file or, for `-`, standard input.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     let input: Box<dyn Read> =
         if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(fs_err::File::open(path)?) };
-    let mut bytes = Vec::new();
-    input.take((LARGEST_FILE_MIB << 20) + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE_MIB << 20, "{} is larger than {LARGEST_FILE_MIB} MiB", path.display());
-    Ok(bytes)
+    bounded::read(input, LARGEST_FILE_MIB << 20)?
+        .with_context(|| format!("{} is larger than {LARGEST_FILE_MIB} MiB", path.display()))
 }
 
 /// A Secret to judge.
@@ -32,8 +33,13 @@ pub struct Candidate {
 /// The Secrets in a manifest, of which there must be one.
 pub fn secrets(bytes: &[u8]) -> Result<Vec<Candidate>> {
     ensure!(!bytes.trim_ascii_start().starts_with(b"-----BEGIN"), "it is a PEM file: pass it as --cert, with --key");
+    let budget = serde_saphyr::budget! { max_documents: MOST_NODES, max_nodes: MOST_NODES, max_events: 3 * MOST_NODES };
+    let options = serde_saphyr::options! { budget: budget };
     // The parser's own message quotes the lines around the fault, which may be a private key.
-    let documents: Vec<Value> = serde_saphyr::from_multiple(&text(bytes)?).map_err(|error| {
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text(bytes)?, options).map_err(|error| {
+        if matches!(error.without_snippet(), serde_saphyr::Error::Budget { .. }) {
+            return anyhow::anyhow!("it has too many values, or nests them too deeply");
+        }
         let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
         anyhow::anyhow!("it is not valid YAML or JSON{}", place.unwrap_or_default())
     })?;
@@ -89,4 +95,16 @@ fn values(secret: &Value) -> Result<Values> {
         }
     }
     Ok(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thousands_of_secrets_are_read_and_endless_nesting_is_named() {
+        assert_eq!(secrets("---\nkind: Secret\n".repeat(3000).as_bytes()).unwrap().len(), 3000);
+        let error = secrets(format!("{}1{}", "[".repeat(100), "]".repeat(100)).as_bytes()).err().unwrap();
+        assert!(error.to_string().contains("too deeply"), "{error}");
+    }
 }

@@ -6,15 +6,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use handover_common::{
+    calls,
     output::{OutputArgs, causes},
     process::{self, ClusterArgs},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod as PodKind, Secret};
-use kube::{
-    Api, Client,
-    api::{ApiResource, ListParams},
-};
+use kube::{Api, Client, api::ApiResource};
 use serde::Serialize;
 
 use crate::{
@@ -90,19 +88,9 @@ impl Cluster {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
             None => Api::all_with(self.client.clone(), resource),
         };
-        let (mut found, mut params) = (Vec::new(), ListParams::default().limit(500));
-        loop {
-            let page = match api.list(&params).await {
-                // Argo is not installed.
-                Err(kube::Error::Api(status)) if status.code == 404 => return Ok(found),
-                page => page.with_context(|| format!("cannot list {}", resource.plural))?,
-            };
-            found.extend(page.items.iter().filter_map(&parse));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(found);
-            }
-        }
+        // Argo may not be installed.
+        let listed = calls::or_none(calls::list(&api, 500, |object| parse(&object)).await);
+        listed.with_context(|| format!("cannot list {}", resource.plural))
     }
 
     /// Those with a record, and those that ask for one. We cannot know the controller's flags, so Reloader's

@@ -2,12 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{lock, output::causes, process::Next};
+use handover_common::{calls::patched_by, lock, output::causes, process::Next};
 use jiff::Timestamp;
-use kube::{
-    Api,
-    api::{Patch, PatchParams},
-};
+use kube::{Api, api::Patch};
 use serde_json::{Value, json};
 
 use super::{
@@ -225,7 +222,7 @@ impl Controller {
             None => {}
         }
         let api = Api::<Metadata>::namespaced_with(self.shell.client(), &id.key.namespace, &id.kind.resource());
-        let params = PatchParams { field_manager: Some(NAME.to_owned()), ..PatchParams::default() };
+        let params = patched_by(NAME);
         api.patch(&id.key.name, &params, &Patch::Merge(patch)).await.map(drop).map_err(Error::Write)
     }
 }

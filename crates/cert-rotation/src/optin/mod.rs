@@ -10,6 +10,7 @@ mod wave;
 use std::collections::BTreeMap;
 
 pub use self::{
+    ours::KEYS,
     policy::{Policy, Wire},
     reloader::{Marks, ReloaderArgs},
 };
@@ -115,10 +116,19 @@ impl Draft<'_> {
         self.wants.iter_mut().filter(move |(id, want)| id.kind == kind && want.reference.is_some())
     }
 
+    /// The first items of a list, with one too many if it has more.
+    fn first<'t>(&mut self, key: &str, items: impl Iterator<Item = &'t str>) -> Vec<&'t str> {
+        let items = Vec::from_iter(items.take(MOST_SOURCES + 1));
+        if items.len() > MOST_SOURCES {
+            self.opt_in.complain(format!("{key} has over {MOST_SOURCES} entries, and the rest are not read"));
+        }
+        items
+    }
+
     /// The sources in a list of names. A name that cannot be one is complained of.
     fn names<'t>(&mut self, key: &str, kind: SourceKind, names: impl Iterator<Item = &'t str>) -> Vec<SourceId> {
         let mut ids = Vec::new();
-        for name in names.take(MOST_SOURCES + 1) {
+        for name in self.first(key, names) {
             if is_name(name) {
                 ids.push(SourceId::new(kind, &name.to_ascii_lowercase()));
             } else {

@@ -10,7 +10,8 @@ use crate::{
     workload::Kind,
 };
 
-const KEYS: [&str; 14] = [
+/// The annotations that a workload may have under `cert-rotation.handover.dev/`.
+pub const KEYS: [&str; 14] = [
     "auto",
     "secrets",
     "configmaps",

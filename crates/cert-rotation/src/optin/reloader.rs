@@ -4,7 +4,7 @@ use clap::builder::BoolishValueParser;
 use handover_common::duration;
 use regex_lite::{Regex, RegexBuilder};
 
-use super::{Draft, MOST_SOURCES, is_name, list, quote};
+use super::{Draft, is_name, list, quote};
 use crate::{
     source::{SourceId, SourceKind},
     workload::{Annotations, Kind},
@@ -171,7 +171,8 @@ fn read_kind(draft: &mut Draft<'_>, args: &ReloaderArgs, keys: &Typed) -> bool {
         .for_each(|(_, want)| want.reloader = claim);
 
     let mut expressions = Vec::new();
-    for pattern in get(keys.reload).split(',').map(str::trim).filter(|item| !item.is_empty()).take(MOST_SOURCES + 1) {
+    for pattern in draft.first(keys.reload, get(keys.reload).split(',').map(str::trim).filter(|item| !item.is_empty()))
+    {
         // A plain name needs no search through the namespace.
         if is_name(pattern) && !pattern.contains('.') {
             let id = SourceId::new(keys.kind, pattern);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use handover_common::truncate;
+use handover_common::{truncate, whole_second};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Case, after, census::Tracked};
@@ -10,7 +10,6 @@ use crate::{
     gate::Ticket,
     material::Verdict,
     record::{Pending, Roll},
-    source::whole_seconds,
 };
 
 #[derive(Debug)]
@@ -39,7 +38,7 @@ impl Case<'_> {
         let hash = self.census.stamp();
         let method = if self.snapshot.policy.restart {
             // Creation times are whole seconds, and a pod of this very second must go too.
-            Method::Restart(after(whole_seconds(self.now), Duration::from_secs(1)))
+            Method::Restart(after(whole_second(self.now), Duration::from_secs(1)))
         } else if self.snapshot.stamp == Some(&hash) {
             Method::Touch(self.now)
         } else {

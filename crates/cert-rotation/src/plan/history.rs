@@ -1,11 +1,12 @@
 //! Brings a source's history up to date with what it holds now.
 
+use handover_common::whole_second;
 use jiff::Timestamp;
 
 use super::{Snapshot, Source};
 use crate::{
     record::{Era, History},
-    source::{Write, whole_seconds},
+    source::Write,
     workload::Pod,
 };
 
@@ -89,7 +90,7 @@ fn rebase(mut history: History, source: &Source, pods: &[Pod]) -> Option<History
 }
 
 fn first_era(source: &Source, pods: &[Pod], now: Timestamp) -> Era {
-    era(source, source.write().and_then(|write| write.at).unwrap_or(whole_seconds(now)), pods)
+    era(source, source.write().and_then(|write| write.at).unwrap_or(whole_second(now)), pods)
 }
 
 fn next_era(source: &Source, previous: &Era, pods: &[Pod], now: Timestamp) -> Era {
@@ -97,7 +98,7 @@ fn next_era(source: &Source, previous: &Era, pods: &[Pod], now: Timestamp) -> Er
     // change, as after the removal of a key, all we know is that it has happened by now.
     let dated = source.write().filter(|write| write.first || write.values >= previous.values);
     let told = dated.and_then(|write| write.at).filter(|written| *written > previous.since);
-    era(source, told.unwrap_or(whole_seconds(now).max(previous.since)), pods)
+    era(source, told.unwrap_or(whole_second(now).max(previous.since)), pods)
 }
 
 /// Whether all pods were waiting for the source to be created, as they do with cert-manager.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use handover_common::whole_second;
 use jiff::Timestamp;
 
 use super::{Case, Finding, Reason, after, history};
-use crate::{annotation::PREFIX, gate::Admission, material::Verdict, record::Pending, source::whole_seconds};
+use crate::{annotation::PREFIX, gate::Admission, material::Verdict, record::Pending};
 
 /// This long before the certificate in use expires, windows and failures elsewhere no longer hold a roll.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(3600);
@@ -38,11 +39,13 @@ impl Case<'_> {
     pub(super) fn pending(&self, changed: bool) -> Pending {
         let (pace, earlier) = (self.snapshot.pace, self.record.pending);
         let since = earlier.map_or(self.now, |pending| pending.since);
+        let settled = after(self.now, pace.settle).min(after(since, pace.settle_max.max(pace.settle)));
         let until = match (self.snapshot.policy.delay, earlier) {
             _ if self.is_requested() => since,
             (Some(delay), _) => after(since, delay),
-            (None, Some(pending)) if !changed => pending.until,
-            (None, _) => after(self.now, pace.settle).min(after(since, pace.settle_max.max(pace.settle))),
+            // A later time is that of a delay which has since been removed.
+            (None, Some(pending)) if !changed => pending.until.min(settled),
+            (None, _) => settled,
         };
         Pending { since, until }
     }
@@ -63,7 +66,7 @@ impl Case<'_> {
             tracked.old_pods().all(|pod| history::shows_on_the_wire(tracked.source, tracked.history, pod))
         });
         (self.now < deadline && can_be_seen && !self.is_requested()).then(|| {
-            let message = format!("the pods have until {} to serve the new certificate", whole_seconds(deadline));
+            let message = format!("the pods have until {} to serve the new certificate", whole_second(deadline));
             Finding::new(Reason::SelfReload, message).until(deadline.min(after(self.now, RELOAD_PROBE_INTERVAL)))
         })
     }
@@ -92,7 +95,7 @@ impl Case<'_> {
 
     fn settling(&self, pending: Pending) -> Option<Finding> {
         let reason = if self.snapshot.policy.delay.is_some() { Reason::Delay } else { Reason::Settling };
-        let message = || format!("a roll is due at {}", whole_seconds(pending.until));
+        let message = || format!("a roll is due at {}", whole_second(pending.until));
         (self.now < pending.until).then(|| Finding::new(reason, message()).until(pending.until))
     }
 

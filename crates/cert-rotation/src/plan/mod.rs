@@ -12,8 +12,8 @@ mod rollout;
 mod seat;
 mod snapshot;
 mod standing;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod tests;
 
 use std::time::Duration;
 

@@ -3,9 +3,9 @@
 //! The full types would decode every field of every workload and pod in the cluster, `managedFields` included, which
 //! costs more time and memory than all our own work.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::borrow::Cow;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use handover_common::metadata::LeanMeta;
 use kube::{
     Resource,
     api::{ApiResource, ObjectMeta},
@@ -32,37 +32,7 @@ pub fn decode<'a, T: Deserialize<'a> + Default>(raw: Option<&'a RawValue>) -> se
 }
 
 fn metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Used {
-        name: Option<String>,
-        namespace: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        generation: Option<i64>,
-        creation_timestamp: Option<Time>,
-        deletion_timestamp: Option<Time>,
-        labels: Option<BTreeMap<String, String>>,
-        annotations: Option<BTreeMap<String, String>>,
-        owner_references: Option<Vec<OwnerReference>>,
-    }
-    let used = Used::deserialize(deserializer)?;
-    let mut annotations = used.annotations;
-    // It repeats the whole object, a Secret's data included.
-    annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
-    Ok(ObjectMeta {
-        name: used.name,
-        namespace: used.namespace,
-        uid: used.uid,
-        resource_version: used.resource_version,
-        generation: used.generation,
-        creation_timestamp: used.creation_timestamp,
-        deletion_timestamp: used.deletion_timestamp,
-        labels: used.labels,
-        annotations,
-        owner_references: used.owner_references,
-        ..ObjectMeta::default()
-    })
+    Ok(<LeanMeta>::deserialize(deserializer)?.into_parts().0)
 }
 
 impl<const METADATA_ONLY: bool> Resource for Lean<METADATA_ONLY> {

@@ -1,5 +1,9 @@
+#![allow(clippy::unwrap_used, reason = "the fuzz targets share the world of these tests")]
+#![cfg_attr(not(test), allow(unused, reason = "the fuzz targets need only the world"))]
+
+#[cfg(test)]
 mod properties;
-mod world;
+pub mod world;
 
 use std::time::Duration;
 
@@ -122,6 +126,14 @@ fn a_delay_counts_from_the_first_change() {
     let mut world = World::adopted();
     world.policy.delay = Some(Duration::from_secs(60));
     world.write(B).expect(Delay, 0).wait(59).write(C).restart().expect(Delay, 0).wait(1).expect(Rollout, 1);
+}
+
+#[test]
+fn a_delay_that_is_removed_holds_no_longer() {
+    let mut world = World::adopted();
+    world.policy.delay = Some(Duration::from_secs(86_400));
+    world.write(B).expect(Delay, 0).wait(60).policy.delay = None;
+    world.expect(Rollout, 1);
 }
 
 #[test]

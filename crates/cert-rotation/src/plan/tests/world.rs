@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use handover_common::whole_second;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
@@ -11,7 +12,7 @@ use crate::{
     optin::{Follow, Policy},
     plan::{Method, Pace, Plan, Reason, Served, Snapshot, Source, plan},
     record::Record,
-    source::{Content, DigestKey, Scope, SourceId, SourceKind, whole_seconds},
+    source::{Content, DigestKey, Scope, SourceId, SourceKind},
     workload::{Obstacle, Pod, Progress, Reference},
 };
 
@@ -113,7 +114,7 @@ impl World {
         let mut values = self.extra.clone();
         values.extend([("tls.crt", pair.0), ("tls.key", pair.1)]);
         values.retain(|_, value| !value.is_empty());
-        let fields = json!([{"time": whole_seconds(self.now), "fieldsV1": {"f:data": {"f:tls.crt": {}}}}]);
+        let fields = json!([{"time": whole_second(self.now), "fieldsV1": {"f:data": {"f:tls.crt": {}}}}]);
         let metadata = json!({"creationTimestamp": self.created, "resourceVersion": self.revision.to_string(), "managedFields": fields});
         self.secret = serde_json::from_value(json!({"metadata": metadata, "stringData": values})).unwrap();
         self.read()
@@ -140,7 +141,7 @@ impl World {
     pub fn add_pod(&mut self) -> &mut Self {
         self.revision += 1;
         let (tag, born) = (self.revision.try_into().unwrap(), Some(self.revision));
-        let pod = Pod { tag, born, ..Pod::supposed(whole_seconds(self.now)) };
+        let pod = Pod { tag, born, ..Pod::supposed(whole_second(self.now)) };
         self.replicas.push(Replica { pod, template: self.template, holds: self.pair });
         self
     }
