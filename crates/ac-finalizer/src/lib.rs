@@ -8,20 +8,16 @@ mod announce;
 pub mod api;
 pub mod cli;
 mod cluster;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod guard;
 mod issuer;
 mod metrics;
 
 use std::fmt::Display;
 
-use kube::api::PostParams;
-
 /// The name of the program, which is also that of its field manager.
 const NAME: &str = "ac-finalizer";
-
-fn written_by(manager: &str) -> PostParams {
-    PostParams { field_manager: Some(manager.to_owned()), ..PostParams::default() }
-}
 
 /// The first few of some sentences, on one line.
 fn summarize(sentences: impl IntoIterator<Item = impl Display>) -> String {

@@ -159,7 +159,7 @@ pub struct ApplicationCredentialStatus {
     /// When the current credential will be replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renew_at: Option<Time>,
-    /// The last value of the annotation `credentials.handover.dev/renew` that was acted on.
+    /// The last value of the annotation `credentials.handover.dev/renew` that was acted on. Above 256 bytes, its SHA-256.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_handled_renew: Option<String>,
     /// The credential that is published.
@@ -191,7 +191,7 @@ pub struct Intent {
     pub user_id: String,
     /// A digest of the settings that it is made from.
     pub spec_hash: String,
-    /// The value that the renewal annotation had.
+    /// The value that the renewal annotation had. Above 256 bytes, its SHA-256.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renew: Option<String>,
 }

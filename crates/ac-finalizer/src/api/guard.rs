@@ -62,7 +62,7 @@ pub struct CredentialGuardStatus {
     /// How many holds the guard has.
     #[serde(default)]
     pub holds: i64,
-    /// The consumers. Of more than 2,000, those with nothing to report are left out first.
+    /// The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub consumers: Vec<ConsumerStatus>,
 }
@@ -81,7 +81,7 @@ pub struct ConsumerStatus {
     /// The Secret that is proven in use. Of several, the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub application_credential_secret: Option<String>,
-    /// Every Secret that is held for it.
+    /// The Secrets that are held for it, up to 200.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held: Vec<String>,
     /// Secrets that it names and that cannot be held, because they are missing or already being deleted.

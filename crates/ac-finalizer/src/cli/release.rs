@@ -4,6 +4,7 @@ use std::fmt::Debug;
 
 use anyhow::{Context, bail, ensure};
 use handover_common::{
+    calls::or_none,
     finalizer::{self, Edit},
     output::{OutputArgs, causes},
     process,
@@ -65,7 +66,7 @@ pub async fn execute(args: Args) -> anyhow::Result<()> {
         args.scope.apis::<PartialObjectMeta<ApplicationCredential>>(&client).iter().filter(|_| args.secrets.is_empty())
     {
         let listed = live::list(api, |found| finalizer::has(&found.metadata, ISSUER_FINALIZER).then_some(found)).await;
-        resources.extend(live::or_none(listed).context("cannot list ApplicationCredentials")?);
+        resources.extend(or_none(listed).context("cannot list ApplicationCredentials")?);
     }
 
     let mut rows = Vec::new();

@@ -5,16 +5,12 @@
 
 use std::sync::Arc;
 
+use handover_common::whole_second;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Pod;
 use crate::api::Cutoff;
-
-/// A time as the apiserver would store it.
-pub fn whole_second(time: Timestamp) -> Timestamp {
-    Timestamp::from_second(time.as_second()).unwrap_or(time)
-}
 
 impl Cutoff {
     /// The cutoff for a change that the apiserver dated `written`, given pods that were listed after it.

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 
+use handover_common::calls::{self, or_none};
 use k8s_openapi::{
     api::core::v1::{Namespace, Secret},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{DynamicObject, ListParams, PartialObjectMeta},
+    api::{DynamicObject, PartialObjectMeta},
 };
 use serde::de::DeserializeOwned;
 
@@ -18,29 +19,12 @@ use super::{
 };
 use crate::api::{ConsumerProfile, CredentialGuard};
 
-/// Lists page by page, keeping only what `extract` returns.
-pub async fn list<K, T>(api: &Api<K>, mut extract: impl FnMut(K) -> Option<T>) -> kube::Result<Vec<T>>
+/// Lists in small pages, keeping only what `extract` returns.
+pub async fn list<K, T>(api: &Api<K>, extract: impl FnMut(K) -> Option<T>) -> kube::Result<Vec<T>>
 where
     K: Clone + DeserializeOwned + Debug,
 {
-    let mut params = ListParams::default().limit(PAGE_SIZE);
-    let mut found = Vec::new();
-    loop {
-        let page = api.list(&params).await?;
-        found.extend(page.items.into_iter().filter_map(&mut extract));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(found);
-        }
-    }
-}
-
-/// A kind of ours that is not installed has no objects.
-pub fn or_none<T>(listed: kube::Result<Vec<T>>) -> kube::Result<Vec<T>> {
-    match listed {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(Vec::new()),
-        listed => listed,
-    }
+    calls::list(api, PAGE_SIZE, extract).await
 }
 
 /// The metadata of a namespace's Secrets.

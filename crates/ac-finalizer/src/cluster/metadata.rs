@@ -1,34 +1,17 @@
 //! The metadata of a pod or a workload, less the field sets of its managers, which outweigh all the rest of it.
 
-use std::collections::BTreeMap;
-
+use handover_common::metadata::LeanMeta;
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(from = "Sent")]
+#[serde(from = "LeanMeta<Vec<Manager>>")]
 pub struct Metadata {
     pub object: ObjectMeta,
     /// The apiserver's time for the last write that can have set `spec.template`.
     pub template_written: Option<Timestamp>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Sent {
-    name: Option<String>,
-    namespace: Option<String>,
-    uid: Option<String>,
-    resource_version: Option<String>,
-    generation: Option<i64>,
-    creation_timestamp: Option<Time>,
-    deletion_timestamp: Option<Time>,
-    labels: Option<BTreeMap<String, String>>,
-    annotations: Option<BTreeMap<String, String>>,
-    owner_references: Option<Vec<OwnerReference>>,
-    managed_fields: Option<Vec<Manager>>,
 }
 
 #[derive(Deserialize)]
@@ -50,25 +33,11 @@ struct SpecFields {
     template: Option<IgnoredAny>,
 }
 
-impl From<Sent> for Metadata {
-    fn from(sent: Sent) -> Self {
+impl From<LeanMeta<Vec<Manager>>> for Metadata {
+    fn from(sent: LeanMeta<Vec<Manager>>) -> Self {
+        let (object, managers) = sent.into_parts();
         let of_template = |manager: Manager| manager.fields_v1?.spec?.template.and(manager.time).map(|time| time.0);
-        Self {
-            template_written: sent.managed_fields.into_iter().flatten().filter_map(of_template).max(),
-            object: ObjectMeta {
-                name: sent.name,
-                namespace: sent.namespace,
-                uid: sent.uid,
-                resource_version: sent.resource_version,
-                generation: sent.generation,
-                creation_timestamp: sent.creation_timestamp,
-                deletion_timestamp: sent.deletion_timestamp,
-                labels: sent.labels,
-                annotations: sent.annotations,
-                owner_references: sent.owner_references,
-                ..ObjectMeta::default()
-            },
-        }
+        Self { object, template_written: managers.into_iter().flatten().filter_map(of_template).max() }
     }
 }
 

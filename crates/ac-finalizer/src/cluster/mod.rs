@@ -18,7 +18,6 @@ mod workload;
 
 pub use self::{
     consumer::{Consumer, Profile, Reference},
-    cutoff::whole_second,
     index::{Index, Trigger},
     labels::Selector,
     path::FieldPath,

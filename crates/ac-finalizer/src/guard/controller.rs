@@ -11,12 +11,13 @@ use std::{
 
 use futures::{StreamExt, stream};
 use handover_common::{
+    calls::store_status,
     finalizer, lock,
     output::causes,
     process::{Next, Queue, Shell},
 };
 use jiff::Timestamp;
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Client, Resource};
 use tracing::info;
 
 use super::{
@@ -30,7 +31,6 @@ use crate::{
     api::{CredentialGuard, CredentialGuardStatus},
     cluster::{Failure, Index, Reason, SecretInfo, Snapshot, live},
     metrics::Metrics,
-    written_by,
 };
 
 /// Lets a burst of changes end in one round of live reads and one status.
@@ -138,16 +138,12 @@ impl<'a> Guard<'a> {
         guard: &CredentialGuard,
         status: CredentialGuardStatus,
     ) -> kube::Result<()> {
-        if guard.status.as_ref() == Some(&status) {
-            return Ok(());
-        }
         let before = guard.status.as_ref().map(|status| &*status.conditions).unwrap_or_default();
         let after = status.conditions.clone();
-        let updated =
-            CredentialGuard { metadata: guard.metadata.clone(), spec: guard.spec.clone(), status: Some(status) };
         let api = Api::<CredentialGuard>::namespaced(self.shell.client(), namespace);
-        api.replace_status(&guard.name_any(), &written_by(NAME), &updated).await?;
-        announce::changes(self.shell, guard.object_ref(&()), before, &after).await;
+        if store_status(&api, guard, status, NAME).await?.is_some() {
+            announce::changes(self.shell, guard.object_ref(&()), before, &after).await;
+        }
         Ok(())
     }
 

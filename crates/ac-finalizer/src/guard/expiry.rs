@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use handover_common::calls::or_none;
 use jiff::{SignedDuration, Timestamp};
 use kube::{
     Api, Client, ResourceExt,
@@ -31,7 +32,7 @@ pub async fn read(client: &Client, namespace: &str, plan: &Plan) -> BTreeMap<Str
     }
     let kind = GroupVersionKind::gvk("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential");
     let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::from_gvk(&kind));
-    let listed = live::or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
+    let listed = or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
     let owners = BTreeMap::from_iter(listed.unwrap_or_else(|error| {
         warn!(error = %Failure::reading("keystoneapplicationcredentials", &error), "cannot warn of expiry");
         Vec::new()

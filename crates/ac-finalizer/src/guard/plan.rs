@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use handover_common::whole_second;
 use jiff::Timestamp;
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     api::{Cutoff, DEFAULT_FINALIZER},
-    cluster::{Consumer, Consumers, Failure, Holder, Inquiry, Reason, SecretInfo, Snapshot, whole_second},
+    cluster::{Consumer, Consumers, Failure, Holder, Inquiry, Reason, SecretInfo, Snapshot},
 };
 
 #[derive(Debug, Default)]

@@ -16,8 +16,10 @@ use crate::{
     summarize,
 };
 
-/// Keeps the object well under the apiserver's limit on size.
+/// These three keep the object well under the apiserver's limit on size.
 const MOST_CONSUMERS: usize = 2000;
+const MOST_NAMES: usize = 200;
+const LARGEST_LIST: usize = 1 << 20;
 
 /// `None` if the guard is not in force.
 pub fn status(
@@ -68,11 +70,24 @@ pub fn status(
     };
 
     let holds = consumers.iter().map(|consumer| consumer.held.len()).sum::<usize>().try_into().unwrap_or(i64::MAX);
-    if consumers.len() > MOST_CONSUMERS {
-        consumers.sort_by_key(|consumer| consumer.blocked_by.is_none() && consumer.unprotected.is_empty());
-        consumers.truncate(MOST_CONSUMERS);
-    }
+    abridge(&mut consumers);
     Some(CredentialGuardStatus { observed_generation: guard.metadata.generation, conditions: list, holds, consumers })
+}
+
+/// Leaves out what a status has no room for, first the consumers with nothing to report.
+fn abridge(consumers: &mut Vec<ConsumerStatus>) {
+    for consumer in consumers.iter_mut() {
+        consumer.held.truncate(MOST_NAMES);
+        consumer.unprotected.truncate(MOST_NAMES);
+    }
+    let size = |consumer: &ConsumerStatus| serde_json::to_vec(consumer).map_or(0, |json| json.len());
+    if consumers.len() <= MOST_CONSUMERS && consumers.iter().map(size).sum::<usize>() <= LARGEST_LIST {
+        return;
+    }
+    consumers.sort_by_key(|consumer| consumer.blocked_by.is_none() && consumer.unprotected.is_empty());
+    let mut room = LARGEST_LIST;
+    consumers.retain(|consumer| room.checked_sub(size(consumer)).inspect(|left| room = *left).is_some());
+    consumers.truncate(MOST_CONSUMERS);
 }
 
 fn consumers(guard: &CredentialGuard, plan: &Plan, report: &Report, before: &[ConsumerStatus]) -> Vec<ConsumerStatus> {
@@ -115,4 +130,19 @@ fn proven<'a>(standing: Option<&'a Standing>, entries: &[(&str, &Entry)], earlie
     let is_held = |name: &&str| entries.iter().any(|(secret, _)| secret == name);
     let ready_with = standing.and_then(|standing| standing.ready_with.as_deref());
     ready_with.filter(|_| moved_on).filter(is_held).or(earlier.filter(is_held))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_that_is_too_large_keeps_those_with_something_to_report() {
+        let calm = ConsumerStatus { held: vec!["x".repeat(253); 4], ..ConsumerStatus::default() };
+        let blocked = ConsumerStatus { blocked_by: Some("a pod".to_owned()), ..calm.clone() };
+        let mut consumers = [vec![calm; 1500], vec![blocked.clone()]].concat();
+        abridge(&mut consumers);
+        assert_eq!(consumers[0], blocked);
+        assert!((900..1000).contains(&consumers.len()), "{}", consumers.len());
+    }
 }

@@ -9,6 +9,7 @@ use std::{
 use futures::StreamExt;
 use handover_common::{
     cache::{Cache, Key},
+    calls::store_status,
     conditions::{self, Condition},
     finalizer::{self, Edit},
     lock,
@@ -20,7 +21,7 @@ use kube::{Api, Client, Resource, ResourceExt, runtime::watcher};
 use tokio::time::Instant;
 
 use super::{
-    error::{Cause, Result},
+    error::{Cause, Error, Result},
     login,
     plan::Schedule,
     status::{self, Outcome},
@@ -35,7 +36,6 @@ use crate::{
     cluster::{Index, Snapshot, Trigger},
     guard::holds::Basis,
     metrics::Metrics,
-    written_by,
 };
 
 /// Lets a burst of changes to pods end in one pass.
@@ -258,11 +258,15 @@ impl Pass<'_> {
 
     /// Stores the status, provided that nobody has written the resource since it was read.
     pub(super) async fn save(&mut self) -> Result<()> {
-        if self.resource.status.as_ref() != Some(&self.status) {
-            let updated = ApplicationCredential { status: Some(self.status.clone()), ..self.resource.clone() };
-            self.resource = self.api.replace_status(&self.key.name, &written_by(NAME), &updated).await?;
+        if let Some(stored) = store_status(&self.api, &self.resource, self.status.clone(), NAME).await? {
+            self.resource = stored;
         }
         Ok(())
+    }
+
+    /// Keystone has no preconditions, so a leader that wakes after its term must see that for itself.
+    pub(super) fn ensure_in_charge(&self) -> Result<()> {
+        self.issuer.shell.is_leader().then_some(()).ok_or(Error::Overtaken)
     }
 
     pub(super) async fn announce(&self, reason: &str, note: &str) {

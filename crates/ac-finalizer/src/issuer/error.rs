@@ -11,7 +11,7 @@ pub enum Error {
     Refused(Cause, String),
     #[error("the apiserver failed")]
     Kube(#[from] kube::Error),
-    #[error("another process has dealt with the pending credential")]
+    #[error("the work has been dealt with meanwhile, or is now another process's")]
     Overtaken,
 }
 

@@ -2,14 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::{hash::sha256_hex, lock, output::causes, process::EventType, truncate};
+use handover_common::{lock, truncate, whole_second};
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
-use kube::{
-    Resource, ResourceExt,
-    api::{DeleteParams, ObjectMeta},
-};
-use secrecy::{ExposeSecret, SecretString};
+use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
+use kube::ResourceExt;
+use secrecy::SecretString;
 use tokio::time::Instant;
 
 use super::{
@@ -17,15 +14,15 @@ use super::{
     error::{Cause, Error, Result},
     keystone::{Session, Standing},
     login::Login,
-    plan::{self, Facts, Renewal, Revocation, Schedule},
-    render::{Content, Data, ID_KEY, SECRET_KEY, render},
+    pending::{random, secret_in},
+    plan::{self, Facts, Renewal, Schedule},
+    render::{Content, Data, ID_KEY, render},
     target::{self, Stamp},
 };
 use crate::{
-    NAME, announce,
+    NAME,
     api::{Credential, Cutoff, Intent, RENEW_ANNOTATION},
-    cluster::{FieldPath, live, whole_second},
-    written_by,
+    cluster::{FieldPath, live},
 };
 
 impl Pass<'_> {
@@ -46,7 +43,8 @@ impl Pass<'_> {
 
         // Whatever can be known to fail does so before Keystone is asked for anything.
         plan::check_backlog(&self.status, renewal)?;
-        self.render(&login, "id", &"secret".into())?;
+        // They are as long as a real ID and secret, since the size counts.
+        self.render(&login, &"a".repeat(32), &"a".repeat(64).into())?;
         let target = &self.resource.spec.target;
         if let Some(existing) = self.secrets.get_opt(&target.name).await?.filter(|_| !target.immutable) {
             target::check_writable(&existing, &self.key.name, target)?;
@@ -100,7 +98,7 @@ impl Pass<'_> {
             auth_url: session.url().to_owned(),
             user_id: session.user_id.clone(),
             spec_hash,
-            renew: self.resource.annotations().get(RENEW_ANNOTATION).cloned(),
+            renew: self.resource.annotations().get(RENEW_ANNOTATION).map(|request| plan::noted(request)),
         })
     }
 
@@ -120,16 +118,22 @@ impl Pass<'_> {
             self.unstage(intent).await?;
             return Err(Error::Overtaken);
         }
-        let issued = match session.find(&intent.user_id, &intent.name).await? {
+        let found = session.find(&intent.user_id, &intent.name).await?;
+        let is_new = found.is_none();
+        let issued = match found {
             Some(issued) => issued,
             None => {
+                self.ensure_in_charge()?;
                 let expires_at = Timestamp::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
                 let description = format!("Managed by {NAME} for ApplicationCredential {}", self.key);
                 session.create(&intent.name, &description, &secret, &self.resource.spec, expires_at).await?
             }
         };
         if session.keystone().test(&issued.id, &secret).await? != Standing::Works {
-            session.delete(&intent.user_id, &issued.id).await?;
+            if !is_new && self.keep_if_in_doubt(intent, &issued).await? {
+                return Err(Error::Overtaken);
+            }
+            self.delete_in_keystone(session, &intent.user_id, &issued.id).await?;
             return Err(Cause::NewCredentialRefused.because("a new credential could not log in, and was not published"));
         }
         let data = self.render(login, &issued.id, &secret)?;
@@ -137,13 +141,6 @@ impl Pass<'_> {
             target::publish(&self.secrets, &self.key.name, &self.resource.spec.target, intent, &issued, data).await?;
         lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
         self.record(&published).await
-    }
-
-    /// Whether another process, such as the next leader, has published this credential or given it up.
-    async fn is_overtaken(&self, intent: &Intent) -> Result<bool> {
-        let stamp = self.secrets.get_opt(&intent.secret_name).await?.as_ref().and_then(Stamp::of);
-        let stored = self.api.get_opt(&self.key.name).await?.and_then(|resource| resource.status?.pending);
-        Ok(stamp.is_some_and(|stamp| stamp.name == intent.name) || stored.as_ref() != Some(intent))
     }
 
     /// A Secret that is put back to an earlier content, as by a restore, offers that credential to new pods again.
@@ -214,82 +211,4 @@ impl Pass<'_> {
             Err(_) => Cutoff::new(written.unwrap_or(now).checked_add(SignedDuration::from_secs(1)).ok(), now, []),
         }
     }
-
-    /// Deletes a credential that was never published, if Keystone got as far as making it.
-    pub(super) async fn abandon_pending(&mut self) -> Result<()> {
-        let Some(intent) = self.status.pending.clone() else { return Ok(()) };
-        let session = self.session_for(&intent).await?;
-        if let Some(issued) = session.find(&intent.user_id, &intent.name).await? {
-            session.delete(&intent.user_id, &issued.id).await?;
-            self.count(Revocation::Abandoned);
-        }
-        self.unstage(&intent).await?;
-        self.status.pending = None;
-        self.save().await
-    }
-
-    /// Makes way for another credential. An earlier login that is of no use must not stop one that works.
-    async fn supersede_pending(&mut self, login: &Login) -> Result<()> {
-        let has_moved = self.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.cloud.auth_url);
-        match self.abandon_pending().await {
-            Err(error) if !error.cause().is_transient() || (has_moved && error.cause() != Cause::ApiserverError) => {
-                login.session().await?;
-                self.forget_pending(&error).await
-            }
-            abandoned => abandoned,
-        }
-    }
-
-    /// Gives up looking for the pending credential. Its secret was never published and goes here, so none can use it.
-    pub(super) async fn forget_pending(&mut self, error: &Error) -> Result<()> {
-        let Some(intent) = self.status.pending.clone() else { return Ok(()) };
-        self.unstage(&intent).await?;
-        self.status.pending = None;
-        self.save().await?;
-        let note =
-            format!("Keystone may have the unpublished credential {} until it expires: {}", intent.name, causes(error));
-        announce::event(self.issuer.shell, self.resource.object_ref(&()), EventType::Warning, "LeftInKeystone", &note)
-            .await;
-        Ok(())
-    }
-
-    /// The secret of the pending credential, which is chosen and stored here so that no reply can be lost with it.
-    async fn stage(&self, intent: &Intent) -> Result<SecretString> {
-        let name = staging_name(intent);
-        if let Some(stored) = self.secrets.get_opt(&name).await?.as_ref().and_then(secret_in) {
-            return Ok(stored);
-        }
-        // Keystone ignores all but the first 72 bytes.
-        let secret = SecretString::from(hex::encode(random::<32>()?));
-        let owner_references = Some(self.resource.owner_ref(&()).into_iter().collect());
-        let staging = Secret {
-            metadata: ObjectMeta { name: Some(name), owner_references, ..ObjectMeta::default() },
-            data: Some([(SECRET_KEY.to_owned(), ByteString(secret.expose_secret().into()))].into()),
-            immutable: Some(true),
-            ..Secret::default()
-        };
-        self.secrets.create(&written_by(NAME), &staging).await?;
-        Ok(secret)
-    }
-
-    async fn unstage(&self, intent: &Intent) -> Result<()> {
-        match self.secrets.delete(&staging_name(intent), &DeleteParams::default()).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            deleted => Ok(deleted.map(drop)?),
-        }
-    }
-}
-
-fn staging_name(intent: &Intent) -> String {
-    format!("handover-pending-{}", &sha256_hex(&intent.name)[..16])
-}
-
-fn secret_in(secret: &Secret) -> Option<SecretString> {
-    Some(str::from_utf8(target::value(secret, SECRET_KEY)?).ok()?.into())
-}
-
-fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Cause::KeystoneError.because("the system gave no random bytes"))?;
-    Ok(bytes)
 }

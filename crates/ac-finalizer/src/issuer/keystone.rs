@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use handover_common::{output::causes, truncate};
+use handover_common::{bounded, output::causes, truncate, whole_second};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use reqwest::{Certificate, Method, RequestBuilder, StatusCode, redirect};
 use secrecy::{ExposeSecret, SecretString};
@@ -15,7 +15,7 @@ use super::{
     clouds::{Cloud, credential_request},
     error::{Cause, Error, Result},
 };
-use crate::{api::ApplicationCredentialSpec, cluster::whole_second};
+use crate::api::ApplicationCredentialSpec;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -136,16 +136,14 @@ impl Keystone {
         let unreachable = |error: reqwest::Error| {
             Cause::KeystoneUnreachable.because(format!("cannot reach {}: {}", self.url, causes(&error.without_url())))
         };
-        let mut response = request.send().await.map_err(unreachable)?;
+        let response = request.send().await.map_err(unreachable)?;
         let token = response.headers().get("x-subject-token").and_then(|value| value.to_str().ok()).map(Into::into);
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > LARGEST_REPLY {
-                return Err(unintelligible());
-            }
-        }
-        Ok(Reply { status: response.status(), token, body })
+        let status = response.status();
+        let Some(body) = bounded::collect(response.bytes_stream(), LARGEST_REPLY).await.map_err(unreachable)? else {
+            let why = format!("the answer has over {} MiB; check auth_url", LARGEST_REPLY >> 20);
+            return Err(Cause::KeystoneError.because(why));
+        };
+        Ok(Reply { status, token, body })
     }
 }
 

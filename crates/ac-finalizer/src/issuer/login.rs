@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::cache::Key;
+use handover_common::{cache::Key, whole_second};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     api::{AuthSecretRef, DEFAULT_FINALIZER},
-    cluster::{Holder, Index, SecretInfo, whole_second},
+    cluster::{Holder, Index, SecretInfo},
     guard::holds::{self, Basis, Hold},
 };
 

@@ -3,14 +3,15 @@
 //! The status of an `ApplicationCredential` is the ledger. A credential's name and secret are stored before Keystone
 //! hears of them, so an attempt that is cut short at any point is finished by the next, and never repeated.
 
-mod clouds;
+pub mod clouds;
 pub mod controller;
-mod error;
+pub mod error;
 mod issue;
 mod keystone;
 mod login;
+mod pending;
 mod plan;
-mod render;
+pub mod render;
 mod retire;
 mod status;
 mod target;

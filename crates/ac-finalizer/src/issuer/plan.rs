@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::{duration, hash::sha256_hex};
+use handover_common::{duration, hash::sha256_hex, whole_second};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -10,14 +10,14 @@ use super::{
     error::{Cause, Result},
     usage::Usage,
 };
-use crate::{
-    api::{ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, RevokePolicy},
-    cluster::whole_second,
-};
+use crate::api::{ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, RevokePolicy};
 
 const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_secs(5);
 /// Bounds what a loop, such as a fight over the target, can pile up in Keystone and in status.
 const MOST_PREVIOUS: usize = 100;
+/// Lower, so that credentials which have long expired do not stand in the way of a renewal on request.
+const MOST_KEPT_FOR_PODS: usize = 90;
+const LONGEST_REQUEST: usize = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Schedule {
@@ -103,13 +103,27 @@ pub struct Facts<'a> {
 
 pub fn renewal(facts: &Facts, now: Timestamp) -> Option<Renewal> {
     let Some(current) = &facts.status.current else { return Some(Renewal::First) };
+    let handled = facts.status.last_handled_renew.as_deref().map(noted);
     let checks = [
         (Renewal::Due, facts.schedule.renew_at(current) <= now),
         (Renewal::SpecChanged, current.origin.spec_hash != facts.spec_hash),
-        (Renewal::Requested, facts.request.is_some() && facts.request != facts.status.last_handled_renew.as_ref()),
+        (Renewal::Requested, facts.request.is_some_and(|request| Some(noted(request)) != handled)),
         (Renewal::SecretChanged, !facts.intact),
     ];
     checks.into_iter().find_map(|(renewal, applies)| applies.then_some(renewal))
+}
+
+/// A value of the renewal annotation as the ledger has it, once for each credential: a long one by its digest.
+pub fn noted(request: &str) -> String {
+    if request.len() > LONGEST_REQUEST { format!("sha256:{}", sha256_hex(request)) } else { request.to_owned() }
+}
+
+/// A pod that never restarts may have every credential that its Secret ever held, so renewals would fill the status
+/// until none could be stored. The oldest go, once they have expired and are in no Secret; later ones tell of the pod.
+pub fn is_surplus(status: &ApplicationCredentialStatus, credential: &Credential, now: Timestamp) -> bool {
+    status.previous.iter().rev().skip(MOST_KEPT_FOR_PODS).any(|old| old.id == credential.id)
+        && credential.overwritten.is_some()
+        && credential.expires_at.0 <= now
 }
 
 /// Only a renewal that is due may add to a backlog, as it cannot come in a loop and must not be missed.
@@ -235,6 +249,20 @@ mod tests {
             ApplicationCredentialStatus { previous: vec![credential(1); MOST_PREVIOUS], ..Default::default() };
         assert!(check_backlog(&backlog, Renewal::SecretChanged).is_err());
         assert!(check_backlog(&backlog, Renewal::Due).is_ok());
+    }
+
+    #[test]
+    fn only_what_has_expired_and_is_in_no_secret_leaves_an_overfull_ledger() {
+        let overwritten = Some(from_value(json!({"time": at(1)})).unwrap());
+        let oldest = Credential { id: "0".to_owned(), overwritten, ..credential(300) };
+        let behind = |count| ApplicationCredentialStatus {
+            previous: [vec![oldest.clone()], vec![credential(300); count]].concat(),
+            ..Default::default()
+        };
+        assert!(is_surplus(&behind(MOST_KEPT_FOR_PODS), &oldest, at(300)));
+        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS), &oldest, at(299)));
+        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS - 1), &oldest, at(300)));
+        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS), &Credential { overwritten: None, ..oldest.clone() }, at(300)));
     }
 
     #[test]

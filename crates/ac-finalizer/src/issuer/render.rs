@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use minijinja::{Environment, UndefinedBehavior, Value, syntax::SyntaxConfig};
+use minijinja::{Environment, ErrorKind, UndefinedBehavior, Value, syntax::SyntaxConfig};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::IgnoredAny;
 
@@ -19,6 +19,12 @@ const AUTH_TYPE: &str = "v3applicationcredential";
 /// A template must not be able to stall or exhaust the process that serves everyone.
 const TEMPLATE_FUEL: u64 = 20_000;
 const LARGEST_KEY: usize = 256 << 10;
+/// minijinja compiles `a + b + c`, and a run of `elif`s, by recursion, and has no limit of its own on either.
+const LONGEST_TAG: usize = 2 << 10;
+const MOST_BRANCHES: usize = 100;
+const MOST_TEMPLATES: usize = 256;
+/// The apiserver's limit. It must be known to hold before a credential is made that could then not be published.
+const LARGEST_SECRET: usize = 1 << 20;
 
 pub type Data = BTreeMap<String, Vec<u8>>;
 
@@ -59,6 +65,10 @@ pub fn render(target: &Target, content: &Content) -> Result<Data> {
     let unset = optional.map(|(key, value)| (key, value.unwrap_or_default()));
     let variables = auth.into_iter().chain(unset).chain(settings).chain([("cloud", name)]);
     let variables = Value::from(variables.map(|(key, value)| (key, value.to_owned())).collect::<BTreeMap<_, _>>());
+    if target.templates.len() > MOST_TEMPLATES {
+        return Err(Cause::InvalidSpec.because(format!("target.templates has over {MOST_TEMPLATES} entries")));
+    }
+    check_size(&data)?;
     for (key, template) in &target.templates {
         let invalid = |why: &str| Cause::InvalidSpec.because(format!("target.templates[{key:?}]: {why}"));
         if key.is_empty() || key.starts_with("..") || key == "." || !key.chars().all(is_key_character) {
@@ -68,8 +78,16 @@ pub fn render(target: &Target, content: &Content) -> Result<Data> {
             return Err(invalid("that key is already written"));
         }
         data.insert(key.clone(), fill(Format::of(key), template, &variables).map_err(|why| invalid(&why))?);
+        check_size(&data)?;
     }
     Ok(data)
+}
+
+fn check_size(data: &Data) -> Result<()> {
+    if data.values().map(Vec::len).sum::<usize>() > LARGEST_SECRET {
+        return Err(Cause::InvalidSpec.because(format!("the target would have over {} MiB", LARGEST_SECRET >> 20)));
+    }
+    Ok(())
 }
 
 fn is_key_character(c: char) -> bool {
@@ -79,6 +97,7 @@ fn is_key_character(c: char) -> bool {
 fn fill(format: Format, template: &str, variables: &Value) -> std::result::Result<Vec<u8>, String> {
     // An error's details can quote a value, so only its kind and line are passed on.
     let describe = |error: minijinja::Error| format!("{} on line {}", error.kind(), error.line().unwrap_or(1));
+    check_depth(template)?;
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().map_err(describe)?);
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -89,12 +108,53 @@ fn fill(format: Format, template: &str, variables: &Value) -> std::result::Resul
     });
     let mut output = io::Cursor::new(vec![0; LARGEST_KEY].into_boxed_slice());
     let template = environment.template_from_str(template.trim_start_matches('\u{feff}')).map_err(describe)?;
-    template.render_captured_to(variables.clone(), &mut output).map_err(describe)?;
+    template.render_captured_to(variables.clone(), &mut output).map_err(|error| match error.kind() {
+        ErrorKind::WriteFailure => format!("the result has over {} KiB", LARGEST_KEY >> 10),
+        _ => describe(error),
+    })?;
     let text = output.get_ref()[..output.position().try_into().unwrap_or(LARGEST_KEY)].to_vec();
     if format == Format::Yaml && serde_saphyr::from_slice::<IgnoredAny>(&text).is_err() {
         return Err("the result is malformed; values are quoted for you, so put no quotes around them".to_owned());
     }
     Ok(text)
+}
+
+/// Refuses what would overflow the stack. Whatever looks like a tag is measured, so a comment cannot hide one.
+fn check_depth(template: &str) -> std::result::Result<(), String> {
+    if template.len() > LARGEST_KEY {
+        return Err(format!("it has over {} KiB", LARGEST_KEY >> 10));
+    }
+    if template.matches("elif").count() > MOST_BRANCHES {
+        return Err(format!("it has over {MOST_BRANCHES} elifs"));
+    }
+    let bytes = template.as_bytes();
+    let mut tags = (0..bytes.len()).filter_map(|at| match &bytes[at..] {
+        [b'{', b'{', inside @ ..] => Some((inside, b"}}")),
+        [b'{', b'%', inside @ ..] => Some((inside, b"%}")),
+        _ => None,
+    });
+    if tags.any(|(inside, end)| inside.len() > LONGEST_TAG && !is_closed(&inside[..LONGEST_TAG], end)) {
+        return Err(format!("a tag has over {} KiB", LONGEST_TAG >> 10));
+    }
+    Ok(())
+}
+
+/// Whether `end` occurs outside every string and bracket.
+fn is_closed(mut code: &[u8], end: &[u8]) -> bool {
+    let (mut quote, mut depth) = (None, 0_isize);
+    while let [byte, rest @ ..] = code {
+        let is_escape = quote.is_some() && *byte == b'\\';
+        match (quote, byte) {
+            (Some(open), _) => quote = (open != byte).then_some(open),
+            (None, _) if depth == 0 && code.starts_with(end) => return true,
+            (None, b'"' | b'\'') => quote = Some(byte),
+            (None, b'(' | b'[' | b'{') => depth += 1,
+            (None, b')' | b']' | b'}') => depth -= 1,
+            (None, _) => {}
+        }
+        code = rest.get(usize::from(is_escape)..).unwrap_or_default();
+    }
+    false
 }
 
 /// How a value is written so that its reader gets the same text back.
@@ -189,13 +249,23 @@ mod tests {
     }
 
     #[test]
+    fn a_long_tag_is_refused_however_it_is_dressed_and_long_text_is_not() {
+        let sum = "+a".repeat(50_000);
+        for start in ["{{ 1", "{% set b = 1", r"{{ '\'}}'", "{{ {1: {2: 3}}", "{# {{ ' #}{{ '}}'"] {
+            let error = template("a.conf", &format!("{start}{sum} }}}}")).unwrap_err().to_string();
+            assert!(error.contains("a tag has over 2 KiB"), "{start}: {error}");
+        }
+        assert_eq!(template("a.conf", &format!("{{{{ cloud }}}}{sum}")).unwrap(), format!("1{sum}"));
+    }
+
+    #[test]
     fn a_bad_template_is_refused_without_its_values() {
         let cases = [
             ("a.conf", "\n{{ project_id }}", "undefined value on line 2"),
             ("a.conf", "{{ oops", "syntax error"),
             ("a.conf", "{{ application_credential_secret + 1 }}", "invalid operation"),
             ("a.conf", "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "fuel"),
-            ("a.conf", "{{ 'x' * 300000 }}", "line 1"),
+            ("a.conf", "{{ 'x' * 300000 }}", "over 256 KiB"),
             ("a.yaml", "id: \"{{ application_credential_id }}\"", "no quotes"),
             ("AC_ID", "x", "already written"),
             ("a/b", "x", "only letters"),

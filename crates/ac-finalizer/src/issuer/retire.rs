@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use handover_common::{finalizer::Edit, hash::sha256_hex, output::causes};
+use handover_common::{calls::patched_by, finalizer::Edit, hash::sha256_hex, output::causes};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api,
-    api::{DynamicObject, Patch, PatchParams},
+    api::{DynamicObject, Patch},
 };
 use serde_json::json;
 use tracing::warn;
@@ -18,6 +18,7 @@ use super::{
     keystone::Session,
     login::{self, Login},
     plan::{self, Revocation},
+    render::ID_KEY,
     target::{self, Stamp},
     usage::{self, Usage},
 };
@@ -41,7 +42,7 @@ impl Pass<'_> {
             .collect();
         let annotation = format!("{RESTART_PREFIX}{}", &sha256_hex(&*self.key.name)[..8]);
         let patch = json!({"spec": {"template": {"metadata": {"annotations": {annotation: current.id}}}}});
-        let params = PatchParams { field_manager: Some(NAME.to_owned()), ..PatchParams::default() };
+        let params = patched_by(NAME);
         let mut outcome = Ok(());
         for (workload, kind) in due {
             let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.key.namespace, &kind.resource());
@@ -87,8 +88,12 @@ impl Pass<'_> {
         snapshot: &Snapshot,
     ) -> Option<Revocation> {
         let usage = Usage::of(credential, secret, snapshot);
-        let verdict =
-            plan::revocation(credential, &usage, self.resource.spec.revoke, self.is_deleting(), Timestamp::now());
+        let now = Timestamp::now();
+        let verdict = if plan::is_surplus(&self.status, credential, now) {
+            Ok(Revocation::Expired)
+        } else {
+            plan::revocation(credential, &usage, self.resource.spec.revoke, self.is_deleting(), now)
+        };
         self.users.insert(credential.id.clone(), usage.describe());
         let mut ledger = self.status.previous.iter_mut().chain(&mut self.status.current);
         ledger.find(|entry| entry.id == credential.id)?.blocked_by = verdict.clone().err();
@@ -97,6 +102,11 @@ impl Pass<'_> {
 
     async fn revoke(&mut self, credential: &Credential, fresh: &Snapshot) -> Result<()> {
         let secret = self.secrets.get_opt(&credential.origin.secret_name).await?;
+        // It was restored during this pass. The next one notes that.
+        let offered = secret.as_ref().and_then(|secret| target::value(secret, ID_KEY));
+        if credential.overwritten.is_some() && offered == Some(credential.id.as_bytes()) {
+            return Ok(());
+        }
         let info = secret.as_ref().map(|secret| SecretInfo::new(&secret.metadata));
         let Some(revocation) = self.judge(credential, info.as_ref(), fresh) else { return Ok(()) };
         let session = self.session_for(&credential.origin).await;
@@ -108,7 +118,7 @@ impl Pass<'_> {
             let session = session?;
             // The Secret goes first, and only as it was seen, so that a hold placed meanwhile stops the revocation.
             self.withdraw(credential, secret.clone()).await?;
-            session.delete(&credential.origin.user_id, &credential.id).await
+            self.delete_in_keystone(&session, &credential.origin.user_id, &credential.id).await
         };
         match deleted.await {
             Ok(()) => {
@@ -125,6 +135,11 @@ impl Pass<'_> {
         self.status.previous.retain(|entry| entry.id != credential.id);
         self.status.current.take_if(|entry| entry.id == credential.id);
         self.save().await
+    }
+
+    pub(super) async fn delete_in_keystone(&self, session: &Session, user: &str, id: &str) -> Result<()> {
+        self.ensure_in_charge()?;
+        session.delete(user, id).await
     }
 
     fn may_give_up(&self, credential: &Credential, cause: Cause) -> bool {

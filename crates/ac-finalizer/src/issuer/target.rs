@@ -1,6 +1,6 @@
 //! The Secrets that credentials are published in.
 
-use handover_common::hash::sha256_fields;
+use handover_common::{calls::written_by, hash::sha256_fields};
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
@@ -14,10 +14,7 @@ use super::{
     keystone::Issued,
     render::Data,
 };
-use crate::{
-    api::{ISSUED, Intent, Target},
-    written_by,
-};
+use crate::api::{ISSUED, Intent, Target};
 
 /// Apart from the guard's, so that placing a hold does not move the time at which the data was written.
 const MANAGER: &str = "ac-finalizer-issuer";
