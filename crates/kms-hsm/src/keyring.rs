@@ -10,12 +10,15 @@ use std::{
 };
 
 use anyhow::Context;
+use handover_common::bounded;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::key::Key;
 
 const FORMAT_VERSION: i32 = 1;
+/// More than a status can hold, which is where keyrings come from.
+const LARGEST_FILE: usize = 4 << 20;
 
 /// The keys of every plugin in a cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -128,8 +131,11 @@ impl Keyring {
 
     /// Reads the file. `None` means that it does not exist.
     pub fn load(path: &Path) -> anyhow::Result<Option<Self>> {
-        match fs_err::read_to_string(path) {
-            Ok(text) => Self::parse(&text).map(Some).with_context(|| format!("{} is no keyring", path.display())),
+        let parse = |bytes: Option<Vec<u8>>| {
+            Self::parse(str::from_utf8(&bytes.with_context(|| format!("it has over {} MiB", LARGEST_FILE >> 20))?)?)
+        };
+        match fs_err::File::open(path).and_then(|file| bounded::read(file, LARGEST_FILE)) {
+            Ok(bytes) => parse(bytes).map(Some).with_context(|| format!("{} is no keyring", path.display())),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error.into()),
         }

@@ -9,6 +9,8 @@
 pub mod agent;
 pub mod api;
 pub mod cli;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod key;
 pub mod keyring;
 pub mod plugin;

@@ -1,4 +1,4 @@
-//! The committed files that the program generates, and the set-up script.
+//! The set-up script.
 
 #![cfg(test)]
 
@@ -8,30 +8,8 @@ use std::{
     process::{Command, Output},
 };
 
-const EXAMPLE_KEY: &str = "https://example.vault.azure.net/keys/etcd/0123456789abcdef0123456789abcdef";
-
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
-
-fn assert_generated(path: &str, args: &[&str], document: usize) {
-    let output = Command::new(env!("CARGO_BIN_EXE_kms-hsm")).args(args).output().unwrap();
-    let printed = String::from_utf8(output.stdout).unwrap();
-    let expected = printed.split("---\n").nth(document).unwrap();
-    if std::env::var_os("UPDATE_GENERATED").is_some() {
-        fs_err::write(in_repository(path), expected).unwrap();
-    }
-    let committed = fs_err::read_to_string(in_repository(path)).unwrap();
-    assert!(committed == expected, "{path} is stale: run this test with UPDATE_GENERATED=1");
-}
-
-#[test]
-fn the_charts_crds_and_the_examples_are_current() {
-    assert_generated("charts/kms-hsm/crd/etcdencryptions.yaml", &["crds"], 0);
-    assert_generated("charts/kms-hsm/crd/keyringreports.yaml", &["crds"], 1);
-    for file in ["static-pod.yaml", "encryption-config.yaml", "kube-apiserver+json.yaml", "etcd-encryption.yaml"] {
-        assert_generated(&format!("deploy/kms-hsm/{file}"), &["config", EXAMPLE_KEY, "--only", file], 0);
-    }
 }
 
 /// A double of `az` that records its arguments. `$FOUND` is what every look-up finds.

@@ -82,7 +82,8 @@ pub struct EncryptionSpec {
     pub expiry_warning: String,
     /// How many objects to rewrite a second. 0 sets no limit.
     #[serde(default = "default_rate")]
-    #[schemars(range(min = 0))]
+    // The apiserver does not hold a number to its format, and a larger one could not be read.
+    #[schemars(range(min = 0, max = 2_147_483_647))]
     pub rewrites_per_second: i32,
     /// Stops rotating and rewriting. The plugins go on with the keyring that they have.
     #[serde(default)]

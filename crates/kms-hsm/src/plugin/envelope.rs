@@ -44,7 +44,7 @@ impl Encoding {
 
 /// Stored ciphertext, taken apart.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct Sealed {
+pub(crate) struct Sealed {
     pub algorithm: Algorithm,
     pub ciphertext: Vec<u8>,
     holds_text: bool,
@@ -53,7 +53,7 @@ pub(super) struct Sealed {
 impl Sealed {
     /// The length tells the encodings apart, except at 512 bytes. There the alphabet does: raw RSA output passes
     /// for base64url once in 4^512 times.
-    pub(super) fn parse(algorithm: Algorithm, stored: &[u8]) -> Result<Self, String> {
+    pub(crate) fn parse(algorithm: Algorithm, stored: &[u8]) -> Result<Self, String> {
         let (ciphertext, holds_text) = match BASE64.decode(stored) {
             _ if algorithm == Algorithm::AesKeyWrap => (stored.to_vec(), false),
             Ok(decoded) if RSA_LENGTHS.contains(&decoded.len()) => (decoded, false),
@@ -70,14 +70,14 @@ impl Sealed {
 }
 
 /// The two annotations that the existing plugins demand, and the key's URL, which they ignore.
-pub(super) fn annotate(key: &Key, algorithm: Algorithm) -> Annotations {
+pub(crate) fn annotate(key: &Key, algorithm: Algorithm) -> Annotations {
     [(VERSION, "1".to_owned()), (ALGORITHM, algorithm.name().to_owned()), (KEY_URL, key.to_string())]
         .map(|(name, value)| (name.to_owned(), value.into_bytes()))
         .into()
 }
 
 /// The algorithm that the annotations name.
-pub(super) fn algorithm(annotations: &Annotations) -> Result<Algorithm, String> {
+pub(crate) fn algorithm(annotations: &Annotations) -> Result<Algorithm, String> {
     if annotations.get(VERSION).is_some_and(|version| version != b"1") {
         return Err(format!("the annotation {VERSION} is not 1"));
     }

@@ -78,6 +78,7 @@ fn assemble(args: &PluginArgs, registry: &Registry) -> anyhow::Result<Service> {
         health: Health::new(vaults.clone(), timing),
         encoding: args.ciphertext_encoding,
         decryptions: merge::Merger::default(),
+        healthy: false.into(),
         vaults,
     })
 }

@@ -1,6 +1,9 @@
 //! The health port and the metrics port.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
 
 use anyhow::Context;
 use axum::{Router, routing::get};
@@ -49,9 +52,12 @@ fn metrics(service: Arc<Service>, registry: Registry) -> prometheus::Result<Rout
     let epoch = register(&registry, epoch)?;
     let ignored = IntGauge::new("handover_kms_keyring_file_ignored", "1 if the keyring file is missing or refused.");
     let ignored = register(&registry, ignored)?;
+    let healthy = IntGauge::new("handover_kms_plugin_healthy", "1 if the write key worked at the last health check.");
+    let healthy = register(&registry, healthy)?;
     let scrape = async move || {
         epoch.set(service.keys.current().map_or(-1, |keyring| keyring.epoch));
         ignored.set(service.keys.problem().is_some().into());
+        healthy.set(service.healthy.load(Ordering::Relaxed).into());
         match TextEncoder::new().encode_to_string(&registry.gather()) {
             Ok(text) => Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),

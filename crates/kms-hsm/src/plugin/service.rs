@@ -1,6 +1,9 @@
 //! What the plugin does, apart from how it is asked.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
@@ -30,6 +33,8 @@ pub(super) struct Service {
     pub health: Arc<Health>,
     pub encoding: Encoding,
     pub decryptions: Merger<(String, Sealed), Result<Plaintext, VaultError>>,
+    /// Whether the last status was healthy, so that a scrape needs no call to the vault.
+    pub healthy: AtomicBool,
 }
 
 impl From<VaultError> for Status {
@@ -51,7 +56,9 @@ impl Service {
     /// is an error, and an outage is only unhealthy.
     pub(super) async fn status(&self, deadline: Instant) -> Result<StatusResponse, Status> {
         let key = self.write_key()?;
-        let healthz = match self.health.check(&key, deadline).await {
+        let trial = self.health.check(&key, deadline).await;
+        self.healthy.store(trial.is_ok(), Ordering::Relaxed);
+        let healthz = match trial {
             Ok(_) => "ok".to_owned(),
             Err(error) if error.cause.is_definite() => return Err(error.into()),
             Err(error) => error.to_string(),

@@ -4,8 +4,9 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use handover_common::{
+    calls::store_status,
     conditions::{self, READY},
     duration,
     output::causes,
@@ -15,7 +16,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1 as coordination;
 use kube::{
     Api, Resource, ResourceExt,
-    api::{DeleteParams, ListParams, PostParams, Preconditions},
+    api::{DeleteParams, ListParams, Preconditions},
+    core::DeserializeGuard,
 };
 use tokio::time::{Instant, sleep};
 use tracing::warn;
@@ -150,11 +152,16 @@ impl Controller<'_> {
     }
 
     async fn call_roll(&self) -> anyhow::Result<Roll> {
-        let reports: Api<KeyringReport> = Api::all(self.shell.client());
+        let reports: Api<DeserializeGuard<KeyringReport>> = Api::all(self.shell.client());
         let leases: Api<coordination::Lease> = Api::namespaced(self.shell.client(), "kube-system");
         let identities = ListParams::default().labels("apiserver.kubernetes.io/identity=kube-apiserver");
         let mut roll = Roll::default();
         for report in reports.list(&ListParams::default()).await.context("cannot list the KeyringReports")? {
+            // It cannot be skipped, since its node may write with an old key.
+            let report = report.0.map_err(|invalid| {
+                let name = invalid.metadata.name.unwrap_or_default();
+                anyhow!("KeyringReport {name} cannot be read, so delete it: {}", invalid.error)
+            })?;
             if Timestamp::now().duration_since(report.spec.reported_at) > FORGET_REPORTS_AFTER {
                 let same = Preconditions { uid: report.uid(), resource_version: report.resource_version() };
                 // It is tried again on the next turn, and a report that stays does no harm.
@@ -171,13 +178,12 @@ impl Controller<'_> {
     }
 
     /// Stores the status, provided that the resource is still the one that it was planned from.
-    async fn store(&self, mut resource: EtcdEncryption, decided: &Plan) -> anyhow::Result<()> {
-        let before = resource.status.replace(decided.status.clone()).unwrap_or_default();
-        if before != decided.status {
-            let params = PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() };
-            let resources: Api<EtcdEncryption> = Api::all(self.shell.client());
-            resources.replace_status(NAME, &params, &resource).await.context("cannot store the status")?;
-        }
+    async fn store(&self, resource: EtcdEncryption, decided: &Plan) -> anyhow::Result<()> {
+        let resources = Api::all(self.shell.client());
+        store_status(&resources, &resource, decided.status.clone(), MANAGER)
+            .await
+            .context("cannot store the status")?;
+        let before = resource.status.clone().unwrap_or_default();
         self.metrics.show(Some(&decided.status));
         for (type_, reason, note) in events(&before, decided) {
             self.shell.event(resource.object_ref(&()), type_, &reason, &note).await;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use handover_common::{output::causes, truncate};
+use handover_common::{calls::patched_by, output::causes, truncate};
 use kube::{
     Api, Client, Resource,
-    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, ListParams, Patch},
     core::Request,
     discovery,
 };
@@ -101,7 +101,8 @@ impl Collection {
     }
 
     async fn patch(&self, object: &Name) -> kube::Result<()> {
-        let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() };
+        // There is no field to validate, and strict decoding costs the apiserver time.
+        let params = patched_by(MANAGER).validation_ignore();
         let nothing = Patch::Merge(serde_json::Map::new());
         let request = self.request(object.namespace.as_deref()).patch_metadata(&object.name, &params, &nothing);
         self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)

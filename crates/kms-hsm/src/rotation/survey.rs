@@ -2,8 +2,9 @@
 
 use anyhow::{Context, anyhow, ensure};
 use handover_common::{
+    calls::patched_by,
     output::causes,
-    process::{ClusterArgs, connect},
+    process::{ClusterArgs, ReplyLimit, connect},
 };
 use jiff::Timestamp;
 use kube::{
@@ -24,6 +25,8 @@ const CANARY_ANNOTATION: &str = "kms.handover.dev/canary";
 /// A balancer that picks at random misses one of five apiservers in fewer than one survey in ten thousand.
 const ATTEMPTS_PER_APISERVER: usize = 10;
 const FAILURES_PER_APISERVER: usize = 3;
+/// The page grows with the number of kinds, and has a few MiB with the built-in ones.
+const LARGEST_METRICS: ReplyLimit = ReplyLimit(64 << 20);
 
 /// Visits every apiserver, and writes a canary through each if `canary_namespace` is given.
 pub(super) async fn survey(cluster: &ClusterArgs, spec: &EncryptionSpec, canary_namespace: Option<&str>) -> Survey {
@@ -73,7 +76,7 @@ fn is_same_process(a: &Visit, b: &Visit) -> bool {
 }
 
 async fn get(client: &Client, path: &str) -> anyhow::Result<String> {
-    Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?)
+    Ok(client.request_text(http::Request::get(path).extension(LARGEST_METRICS).body(Vec::new())?).await?)
 }
 
 async fn metrics(client: &Client) -> anyhow::Result<Visit> {
@@ -114,7 +117,7 @@ async fn touch_any(collection: &Collection) -> anyhow::Result<()> {
     let found = collection.api(None).list_metadata(&ListParams::default().limit(1)).await?.items.pop();
     let object = found.context("there is no object to write, so its encryption cannot be shown; create one")?.metadata;
     let (api, name) = (collection.api(object.namespace.as_deref()), object.name.unwrap_or_default());
-    let params = PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() };
+    let params = patched_by(MANAGER);
     for annotations in [stamp(), json!({CANARY_ANNOTATION: null})] {
         api.patch_metadata(&name, &params, &Patch::Merge(json!({"metadata": {"annotations": annotations}}))).await?;
     }

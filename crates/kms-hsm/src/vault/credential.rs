@@ -24,6 +24,7 @@ use tracing::warn;
 use super::{
     certificate::Certificate,
     config::{AzureConfig, Identity, Proof},
+    transport::Bounded,
 };
 use crate::key::Cloud;
 
@@ -122,7 +123,7 @@ pub(super) fn options(cloud: &Cloud, http: &reqwest::Client) -> ClientOptions {
     authority.authority_host = format!("https://{}", cloud.authority);
     ClientOptions {
         retry: RetryOptions::none(),
-        transport: Some(Transport::new(Arc::new(http.clone()))),
+        transport: Some(Transport::new(Arc::new(Bounded(http.clone())))),
         cloud: Some(Arc::new(authority.into())),
         ..ClientOptions::default()
     }

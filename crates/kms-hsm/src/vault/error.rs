@@ -10,6 +10,8 @@ use handover_common::{output::causes, truncate};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::transport::TooLarge;
+
 /// The kind of a failure. The set is closed, so it also serves as a metric label.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
@@ -102,6 +104,9 @@ impl VaultError {
 
     pub(super) fn from_sdk(key: &impl fmt::Display, error: &azure_core::Error) -> Self {
         let chain = std::iter::successors(Some(error as &(dyn Error + 'static)), |&error| error.source());
+        if chain.clone().any(|error| error.is::<TooLarge>()) {
+            return Self::new(key, Cause::BadAnswer, &TooLarge.to_string());
+        }
         let kinds: Vec<_> = chain.filter_map(|error| error.downcast_ref()).map(azure_core::Error::kind).collect();
         let signing_in = kinds.contains(&&ErrorKind::Credential);
         for kind in &kinds {

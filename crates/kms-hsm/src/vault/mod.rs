@@ -4,6 +4,7 @@ mod certificate;
 mod config;
 mod credential;
 mod error;
+mod transport;
 mod trial;
 
 use std::{

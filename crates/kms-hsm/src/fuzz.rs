@@ -1,0 +1,26 @@
+//! What the fuzz target runs. It panics if its input breaks a promise.
+
+use crate::{
+    key::Key,
+    keyring::Keyring,
+    plugin::envelope::{self, Sealed},
+    vault::Algorithm,
+};
+
+/// The input is tried as a keyring file, as a key's URL, and as each part of what an apiserver stores.
+pub fn stored(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok(keyring) = Keyring::parse(&text) {
+        let again = keyring.to_json().ok().and_then(|text| Keyring::parse(&text).ok());
+        assert_eq!(again, Some(keyring), "we cannot read our own keyring");
+    }
+    for algorithm in [Algorithm::RsaOaep256, Algorithm::AesKeyWrap] {
+        _ = Sealed::parse(algorithm, input);
+    }
+    let Ok(key) = text.parse::<Key>() else { return };
+    assert_eq!(key.to_string().parse::<Key>().ok().map(|again| again.id()), Some(key.id()), "its id is not stable");
+    let mut annotations = envelope::annotate(&key, Algorithm::RsaOaep256);
+    assert_eq!(envelope::named_key(&key.id(), &annotations).as_ref(), Some(&key));
+    annotations.values_mut().for_each(|value| *value = input.to_vec());
+    assert!(envelope::algorithm(&annotations).is_err());
+}
