@@ -4,7 +4,12 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use handover_common::{output, process};
+use mimalloc::MiMalloc;
 use pcr_store::cli::Cli;
+
+/// glibc 2.36 does not use the aligned block of a gzip decoder again, and so loses 47 KiB with each layer.
+#[global_allocator]
+static ALLOCATOR: MiMalloc = MiMalloc;
 
 fn main() -> ExitCode {
     process::install_tls_provider();

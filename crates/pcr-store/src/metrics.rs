@@ -54,6 +54,15 @@ impl Metrics {
         })
     }
 
+    /// Drops all the series of a namespace that has no Trustee.
+    pub fn forget(&self, namespace: &str) {
+        self.clear(namespace);
+        for counters in [&self.writes, &self.repairs] {
+            // The only failure is that it was not there.
+            let _ = counters.remove_label_values(&[namespace]);
+        }
+    }
+
     /// Drops a namespace's gauges, before they are set anew or because it has nothing of ours left.
     pub fn clear(&self, namespace: &str) {
         for gauges in [&self.objects, &self.combinations, &self.request_bytes, &self.request_limit, &self.in_step] {

@@ -1,4 +1,4 @@
-//! PEM, as people paste it.
+//! PEM, as people paste it: indented, or on one line, which a parser that goes by lines refuses.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 

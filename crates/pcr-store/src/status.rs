@@ -2,8 +2,8 @@
 
 use std::fmt::Debug;
 
-use handover_common::conditions::Conditions;
-use kube::{Api, Resource, ResourceExt, api::PostParams, core::object::HasStatus};
+use handover_common::{calls::store_status, conditions::Conditions};
+use kube::{Api, Resource, core::object::HasStatus};
 use serde::{Serialize, de::DeserializeOwned};
 
 /// Why a condition is as it is. The same word serves Events and metrics.
@@ -78,14 +78,8 @@ pub async fn write<K>(api: &Api<K>, seen: &K, status: K::Status) -> kube::Result
 where
     K: Resource + HasStatus<Status: PartialEq> + Clone + Debug + Serialize + DeserializeOwned,
 {
-    if seen.status() == Some(&status) {
-        return Ok(false);
-    }
-    let mut object = seen.clone();
-    *object.status_mut() = Some(status);
-    let params = PostParams { field_manager: Some(crate::NAME.to_owned()), ..PostParams::default() };
-    match api.replace_status(&seen.name_any(), &params, &object).await {
+    match store_status(api, seen, status, crate::NAME).await {
         Err(kube::Error::Api(refusal)) if refusal.is_not_found() => Ok(false),
-        result => result.map(|_| true),
+        result => result.map(|stored| stored.is_some()),
     }
 }

@@ -19,7 +19,7 @@ use indicatif::ProgressBar;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Resource};
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 
 use self::plan::{Computed, Job, Plan, Progress, Snapshot};
 use crate::{

@@ -7,6 +7,8 @@ use super::{Refusal, efi, refuse};
 
 /// More failed boot options than this are surely a mistake.
 pub const MAX_FAILED_BOOT_OPTIONS: u8 = 32;
+/// Each phase is an event in an image's status, and only os-separator can be repeated.
+const MAX_PHASES: usize = 16;
 
 /// A machine. The default is what we assume of one that nobody described.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -97,6 +99,9 @@ impl Machine {
         }
         if self.failed_boot_options > MAX_FAILED_BOOT_OPTIONS {
             refuse!("at most {MAX_FAILED_BOOT_OPTIONS} failed boot options are modelled");
+        }
+        if self.phases.as_ref().is_some_and(|phases| phases.len() > MAX_PHASES) {
+            refuse!("at most {MAX_PHASES} phases are modelled");
         }
         let in_pcr_11 = self.phases.iter().flatten().filter(|phase| **phase != Phase::OsSeparator);
         if !in_pcr_11.map(|phase| *phase as u8).is_sorted_by(|earlier, later| earlier < later) {

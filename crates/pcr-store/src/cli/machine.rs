@@ -1,12 +1,10 @@
 //! The options that describe a machine.
 
-use std::{
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use fs_err as fs;
+use handover_common::bounded;
 
 use crate::boot::{
     efi::{self, Guid},
@@ -111,10 +109,7 @@ pub fn variable(directory: &Path, namespace: Guid, name: &str) -> Result<Option<
     Ok(None)
 }
 
-/// Reads a file of at most `limit` bytes. The kernel's files do not tell their size beforehand.
+/// Reads a file of at most `limit` bytes.
 pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= limit, "{} has over {limit} bytes", path.display());
-    Ok(bytes)
+    bounded::read(fs::File::open(path)?, limit)?.with_context(|| format!("{} has over {limit} bytes", path.display()))
 }

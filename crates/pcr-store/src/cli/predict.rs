@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use handover_common::output::OutputArgs;
 use indicatif::{ProgressBar, ProgressStyle};
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use serde_json::json;
 
 use super::machine::{self, MachineArgs};

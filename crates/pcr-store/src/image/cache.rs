@@ -18,6 +18,8 @@ use crate::boot::event::Digest;
 
 /// Beyond this much memory, the layers that were used longest ago are forgotten.
 const CAPACITY: usize = 32 << 20;
+/// What an entry takes however few files it has. Without it, small layers would hardly count.
+const ENTRY_WEIGHT: usize = 1 << 10;
 /// A summary is good only for the code that made it.
 const FORMAT: &str = concat!("v1-", env!("CARGO_PKG_VERSION"));
 
@@ -73,7 +75,7 @@ impl LayerCache {
         filled.sort();
         let mut total = 0;
         for (_, digest, weight) in filled.into_iter().rev() {
-            total += weight;
+            total += weight + ENTRY_WEIGHT;
             if total > CAPACITY {
                 slots.remove(&digest);
             }

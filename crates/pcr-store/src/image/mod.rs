@@ -5,6 +5,7 @@
 
 pub mod cache;
 pub mod credentials;
+mod download;
 pub mod layer;
 pub mod layout;
 mod manifest;

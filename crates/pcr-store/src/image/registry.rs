@@ -1,20 +1,18 @@
 //! Pulls from a registry.
 //!
-//! oci-client parses references and negotiates tokens. The downloads are ours, since it reads a manifest of any size
-//! into memory.
+//! oci-client is not used, since it reads a manifest or a token of any size into memory.
 
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Context;
-use handover_common::output::causes;
-use oci_client::{
-    Reference, RegistryOperation,
-    client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol},
-    errors::OciDistributionError,
-    secrets::RegistryAuth,
+use handover_common::{bounded, output::causes};
+use oci_spec::distribution::Reference;
+use reqwest::{
+    Response, StatusCode,
+    header::{ACCEPT, WWW_AUTHENTICATE},
 };
-use reqwest::{Response, StatusCode, header::ACCEPT};
 use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use super::{Error, credentials::Login};
@@ -22,6 +20,8 @@ use crate::boot::event::Digest;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const SILENCE_DEADLINE: Duration = Duration::from_secs(30);
+/// A token must fit into a header.
+const MAX_GRANT: usize = 1 << 20;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 
@@ -39,9 +39,9 @@ pub struct RegistryArgs {
 /// One repository, with the logins that may open it.
 pub struct Repository {
     reference: Reference,
-    base: String,
+    /// The URL of the API, which tells how to log in.
+    root: String,
     http: reqwest::Client,
-    tokens: oci_client::Client,
     logins: Vec<Login>,
     /// What was last accepted, or is to be tried first.
     access: Mutex<Access>,
@@ -52,6 +52,30 @@ enum Access {
     Anonymous,
     Basic(Login),
     Bearer(SecretString),
+}
+
+/// Where a registry sends us for a token.
+struct TokenService {
+    realm: String,
+    service: Option<String>,
+}
+
+/// A token service's answer.
+#[derive(Deserialize)]
+struct Grant {
+    token: Option<SecretString>,
+    access_token: Option<SecretString>,
+}
+
+/// `None` if the refusal asks for no token.
+fn token_service(refusal: &Response) -> Option<TokenService> {
+    let mut challenges =
+        http_auth::ChallengeParser::new(refusal.headers().get(WWW_AUTHENTICATE)?.to_str().ok()?).flatten();
+    let bearer = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("Bearer"))?;
+    let parameter = |wanted: &str| {
+        bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value.to_unescaped())
+    };
+    Some(TokenService { realm: parameter("realm")?, service: parameter("service") })
 }
 
 impl Repository {
@@ -77,17 +101,8 @@ impl Repository {
             .http1_only()
             .tls_certs_merge(trusted.collect::<Result<Vec<_>, _>>()?)
             .build()?;
-        let tokens = oci_client::Client::try_from(ClientConfig {
-            protocol: if plain { ClientProtocol::Http } else { ClientProtocol::Https },
-            extra_root_certificates: (authorities.into_iter())
-                .map(|data| Certificate { encoding: CertificateEncoding::Der, data })
-                .collect(),
-            connect_timeout: Some(CONNECT_DEADLINE),
-            read_timeout: Some(SILENCE_DEADLINE),
-            ..ClientConfig::default()
-        })?;
-        let base = format!("{}://{host}/v2/{}", if plain { "http" } else { "https" }, reference.repository());
-        Ok(Self { reference, base, http, tokens, logins, access: Mutex::new(Access::Anonymous) })
+        let root = format!("{}://{host}/v2/", if plain { "http" } else { "https" });
+        Ok(Self { reference, root, http, logins, access: Mutex::new(Access::Anonymous) })
     }
 
     /// The image that was asked for.
@@ -106,7 +121,7 @@ impl Repository {
     }
 
     async fn get(&self, path: &str) -> Result<Response, Error> {
-        let url = format!("{}/{path}", self.base);
+        let url = format!("{}{}/{path}", self.root, self.reference.repository());
         let access = self.access.lock().await.clone();
         let mut response = self.send(&url, &access).await?;
         // A token may also run out in the middle of an image.
@@ -130,17 +145,30 @@ impl Repository {
 
     /// `None` if the token service turns the login down.
     async fn log_in(&self, login: Option<&Login>) -> Result<Option<Access>, Error> {
-        let auth = login.map_or(RegistryAuth::Anonymous, |Login { user, password }| {
-            RegistryAuth::Basic(user.clone(), password.expose_secret().to_owned())
-        });
-        match self.tokens.auth(&self.reference, &auth, RegistryOperation::Pull).await {
-            Ok(Some(token)) => Ok(Some(Access::Bearer(token.into()))),
-            Ok(None) => Ok(login.cloned().map(Access::Basic)),
-            Err(OciDistributionError::AuthenticationFailure(_)) => Ok(None),
-            Err(OciDistributionError::RequestError(error)) => Err(self.unreachable(error)),
-            // The other errors may quote the token service's answer.
-            Err(_) => Err(Error::Passing("the registry's token service gave no token".to_owned())),
+        let challenge = self.send(&self.root, &Access::Anonymous).await?;
+        let Some(TokenService { realm, service }) = token_service(&challenge) else {
+            return Ok(login.cloned().map(Access::Basic));
+        };
+        let scope = format!("repository:{}:pull", self.reference.repository());
+        let mut request = self.http.get(realm).query(&[("scope", Some(scope)), ("service", service)]);
+        if let Some(Login { user, password }) = login {
+            request = request.basic_auth(user, Some(password.expose_secret()));
         }
+        let unreachable = |error: reqwest::Error| {
+            let (registry, why) = (self.reference.resolve_registry(), causes(&error.without_url()));
+            Error::Passing(format!("cannot reach the token service of {registry}: {why}"))
+        };
+        let response = request.timeout(SILENCE_DEADLINE).send().await.map_err(unreachable)?;
+        if response.status() != StatusCode::OK {
+            return Ok(None);
+        }
+        let Some(body) = bounded::collect(response.bytes_stream(), MAX_GRANT).await.map_err(unreachable)? else {
+            return Err(Error::Passing(format!("the answer of the token service has over {MAX_GRANT} bytes")));
+        };
+        // A parser's error may quote the answer.
+        let token = serde_json::from_slice(&body).ok().and_then(|grant: Grant| grant.token.or(grant.access_token));
+        let token = token.ok_or_else(|| Error::Passing("the registry's token service gave no token".to_owned()))?;
+        Ok(Some(Access::Bearer(token)))
     }
 
     async fn send(&self, url: &str, access: &Access) -> Result<Response, Error> {

@@ -11,14 +11,15 @@ use std::{
 
 use fs_err as fs;
 use futures::{StreamExt, TryStreamExt};
-use handover_common::{output::causes, process::backoff};
+use handover_common::{bounded, output::causes, process::backoff};
 use indicatif::ProgressBar;
 use sha2::{Digest as _, Sha256};
-use tokio::{runtime::Handle, sync::Semaphore};
+use tokio::sync::Semaphore;
 
 use super::{
     Error,
     cache::LayerCache,
+    download::Download,
     layer::{self, Layer},
     manifest::{self, Content},
     registry::Repository,
@@ -67,7 +68,7 @@ impl Loader {
                 None => (read_body(repository, repository.reference().tag().unwrap_or("latest")).await?, None),
             },
         };
-        for _ in 0..MAX_DEPTH {
+        for _ in 0..=MAX_DEPTH {
             match manifest::read(&document, tag.take())? {
                 Content::Manifest(digest) => document = source.document(digest).await?,
                 Content::Layers(layers) => return self.layers(source, layers, progress).await,
@@ -146,10 +147,7 @@ impl Source {
 
     async fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, Error> {
         Ok(match self {
-            Self::Registry(repository) => {
-                let response = repository.blob(digest).await?;
-                Box::new(Download { response, runtime: Handle::current(), chunk: io::Cursor::default() })
-            }
+            Self::Registry(repository) => Box::new(Download::new(repository.blob(digest).await?)),
             Self::Oci(root, _) | Self::Directory(root) => Box::new(open(&blob_path(root, digest))?),
         })
     }
@@ -164,27 +162,17 @@ fn open(path: &Path) -> Result<fs::File, Error> {
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    let read = open(path)?.take(manifest::MAX_BYTES + 1).read_to_end(&mut bytes);
-    read.map_err(|error| Error::Unavailable(error.to_string()))?;
-    check_size(&bytes)?;
-    Ok(bytes)
+    let bytes = bounded::read(open(path)?, manifest::MAX_BYTES as usize);
+    bytes.map_err(|error| Error::Unavailable(error.to_string()))?.ok_or_else(too_large)
 }
 
 async fn read_body(repository: &Repository, name: &str) -> Result<Vec<u8>, Error> {
-    let (mut response, mut bytes) = (repository.manifest(name).await?, Vec::new());
-    while let Some(chunk) = response.chunk().await.map_err(|error| Error::Passing(causes(&error.without_url())))? {
-        bytes.extend(chunk);
-        check_size(&bytes)?;
-    }
-    Ok(bytes)
+    let bytes = bounded::collect(repository.manifest(name).await?.bytes_stream(), manifest::MAX_BYTES as usize).await;
+    bytes.map_err(|error| Error::Passing(causes(&error.without_url())))?.ok_or_else(too_large)
 }
 
-fn check_size(document: &[u8]) -> Result<(), Refusal> {
-    if document.len() as u64 > manifest::MAX_BYTES {
-        refuse!("a manifest has over {} bytes", manifest::MAX_BYTES);
-    }
-    Ok(())
+fn too_large() -> Error {
+    Refusal(format!("a manifest has over {} bytes", manifest::MAX_BYTES)).into()
 }
 
 /// Scans a layer, and hands out the result, good or bad, only if the bytes were those that `digest` names.
@@ -221,24 +209,5 @@ impl<R: Read, F: Fn(u64) -> bool> Read for Hashed<R, F> {
         self.hasher.update(&buffer[..count]);
         self.count += count as u64;
         Ok(count)
-    }
-}
-
-/// A response body, read from a blocking thread.
-struct Download {
-    response: reqwest::Response,
-    runtime: Handle,
-    chunk: io::Cursor<bytes::Bytes>,
-}
-
-impl Read for Download {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.position() == self.chunk.get_ref().len() as u64 {
-            match self.runtime.block_on(self.response.chunk()).map_err(|error| io::Error::other(error.without_url()))? {
-                Some(chunk) => self.chunk = io::Cursor::new(chunk),
-                None => return Ok(0),
-            }
-        }
-        self.chunk.read(buffer)
     }
 }

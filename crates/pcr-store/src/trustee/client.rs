@@ -7,7 +7,7 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use handover_common::output::causes;
+use handover_common::{bounded, output::causes, process::Shell};
 use jiff::Timestamp;
 use reqwest::{RequestBuilder, StatusCode, header::CONTENT_TYPE};
 use serde_json::{Value, json};
@@ -22,6 +22,8 @@ const CALL_DEADLINE: Duration = Duration::from_secs(15);
 /// It allows for clocks that differ by a few minutes.
 const TOKEN_SECONDS: i64 = 300;
 const MAX_ANSWER: usize = 64 << 20;
+/// Parsed, an item takes up to a hundred times its bytes. The largest request that may be configured has fewer.
+const MAX_ITEMS: usize = 1_000_000;
 
 /// Where a Trustee is, and what lets us in.
 #[derive(Clone, PartialEq, Eq)]
@@ -39,6 +41,7 @@ pub struct Kbs {
     endpoint: Endpoint,
     key: Ed25519KeyPair,
     http: reqwest::Client,
+    replica: Option<Shell>,
 }
 
 /// The body that sets `name` to the JSON text `value`.
@@ -75,7 +78,12 @@ impl Kbs {
             anyhow::Ok(builder.build()?)
         };
         let http = build().map_err(|why| Reason::InvalidSecret.because(format!("cannot use the CA: {why:#}")))?;
-        Ok(Self { endpoint, key, http })
+        Ok(Self { endpoint, key, http, replica: None })
+    }
+
+    /// Writes only while this replica leads. Trustee has no preconditions by which to refuse a leader that wakes late.
+    pub(super) fn of_replica(self, replica: Shell) -> Self {
+        Self { replica: Some(replica), ..self }
     }
 
     /// What it was made from.
@@ -121,6 +129,9 @@ impl Kbs {
     }
 
     async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {
+        if self.replica.as_ref().is_some_and(|replica| !replica.is_leader()) {
+            return Err(Reason::TrusteeUnreachable.because("not writing: this replica does not hold the Lease"));
+        }
         match self.send(self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body)).await? {
             (StatusCode::OK, _) => Ok(()),
             (status, body) => Err(self.refusal(status, &body)),
@@ -132,15 +143,15 @@ impl Kbs {
             let message = format!("cannot reach {}: {}", self.endpoint.url, causes(&error.without_url()));
             Reason::TrusteeUnreachable.because(message)
         };
-        let mut response = request.bearer_auth(self.token(Timestamp::now())).send().await.map_err(unreachable)?;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
-            body.extend(chunk);
-            if body.len() > MAX_ANSWER {
-                return Err(Reason::Rejected.because(format!("an answer has over {MAX_ANSWER} bytes")));
-            }
+        let response = request.bearer_auth(self.token(Timestamp::now())).send().await.map_err(unreachable)?;
+        let status = response.status();
+        let Some(body) = bounded::collect(response.bytes_stream(), MAX_ANSWER).await.map_err(unreachable)? else {
+            return Err(Reason::Rejected.because(format!("an answer has over {MAX_ANSWER} bytes")));
+        };
+        if body.iter().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).nth(MAX_ITEMS).is_some() {
+            return Err(Reason::Rejected.because(format!("an answer has over {MAX_ITEMS} items")));
         }
-        Ok((response.status(), body))
+        Ok((status, body))
     }
 
     /// v0.20.0 needs only `exp`, and later versions also `role`.

@@ -125,7 +125,7 @@ impl Publisher {
         let mut approved = Approved { images, keys, upstream_keys: Ok(Vec::new()) };
         let Some(trustee) = report::active(&trustees) else {
             *memory = None;
-            self.metrics.clear(namespace);
+            self.metrics.forget(namespace);
             return self.report_objects(namespace, &approved, None).await;
         };
 
@@ -138,7 +138,8 @@ impl Publisher {
                     approved.upstream_keys = Ok(keys.iter().map(UpstreamKey::from).collect());
                 }
                 Err(error) => {
-                    let message = format!("no key is removed while upstream's cannot be listed: {}", causes(&error));
+                    let message =
+                        format!("no key is removed while upstream's cannot be listed: {}", causes(error.as_ref()));
                     approved.upstream_keys = Err(Reason::ListFailed.because(message));
                 }
             }
@@ -255,7 +256,10 @@ impl Publisher {
         };
         let missing = || Reason::InvalidSecret.because(format!("Secret {secret} has no key private.key"));
         let endpoint = Endpoint { url, admin_key: read(&secret, "private.key").await?.ok_or_else(missing)?, ca };
-        old.filter(|old| *old.endpoint() == endpoint).map_or_else(|| Kbs::new(endpoint).map(Arc::new), Ok)
+        match old.filter(|old| *old.endpoint() == endpoint) {
+            Some(old) => Ok(old),
+            None => Ok(Arc::new(Kbs::new(endpoint)?.of_replica(self.shell.clone()))),
+        }
     }
 
     async fn count_writes(&self, namespace: &str, trustee: &Trustee, delivered: &Delivered) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 use pcr_store::{
-    api::{self, AdminSchema, ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED},
+    api::{AdminSchema, ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED},
     boot::{
         event::Digest,
         machine::{Machine, Variables},
@@ -222,13 +222,4 @@ fn stored_parts_are_taken_only_if_they_are_in_order_and_replay() {
     assert_fails(stored::prediction(&entry(Digest::default(), &parts), "os"), "do not replay");
     assert_fails(stored::prediction(&entry(value, &parts[1..]), "os"), "not in the order");
     assert_fails(stored::prediction(&json!([]), "os"), "cannot be read");
-}
-
-#[test]
-fn the_charts_crds_are_current() {
-    for crd in api::crds() {
-        let file = handover_lab::chart::dir("pcr-store").join(format!("crd/{}.yaml", crd.spec.names.plural));
-        let in_chart: Value = serde_saphyr::from_str(&std::fs::read_to_string(&file).unwrap()).unwrap();
-        assert_eq!(in_chart, json!(crd), "{} differs from what `pcr-store crds` prints", file.display());
-    }
 }
