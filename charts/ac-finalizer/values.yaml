@@ -5,15 +5,15 @@ issuer:
   verifyInterval: 10m
 
 profiles:
-  # Create the ConsumerProfiles. They are cluster-scoped, so only one release in a cluster can.
+  # Create the ConsumerProfiles. They are cluster-scoped, so those that another release owns are left to it.
   create: true
   # Shipped profiles to leave out, with their rights.
   disabled: []
-  # Your own, or changes to shipped ones, as NAME: {resource: PLURAL, spec: {...}}. The right to read each is granted.
+  # Your own, or changes to shipped ones, as `NAME: {resource: PLURAL, spec: {...}}`. The right to read each is granted.
   extra: {}
 
 crds:
-  # Install and upgrade the CustomResourceDefinitions.
+  # Install and upgrade the CustomResourceDefinitions, unless another release owns them.
   enabled: true
   # Keep them when the release is uninstalled. Deleting them deletes every guard and ApplicationCredential.
   keep: true
@@ -77,7 +77,7 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# Empty means: across nodes, where possible.
+# Empty means: across nodes, where possible. One without a `labelSelector` gets that of the controller.
 topologySpreadConstraints: []
 # The pods' priority class.
 priorityClassName: ""
@@ -115,6 +115,28 @@ serviceMonitor:
   interval: 30s
   # The labels by which your Prometheus selects it.
   labels: {}
+
+podMonitor:
+  # Create a PodMonitor in its place.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with the alerts.
+  enabled: false
+  # The labels by which your Prometheus selects it.
+  labels: {}
+  # Further labels on every alert, for routing.
+  alertLabels: {}
+  # The names of alerts to leave out.
+  disabled: []
+  # Changes to alerts, as `NAME: {expr: ..., for: ..., labels: ..., annotations: ...}`.
+  overrides: {}
+  # Where you serve docs/alerts.md. Each alert's `runbook_url` then leads to its entry.
+  runbookUrl: ""
 
 networkPolicy:
   # Create a NetworkPolicy.

@@ -86,7 +86,7 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# Empty means: across nodes, where possible.
+# Empty means: across nodes, where possible. One without a `labelSelector` gets that of the controller.
 topologySpreadConstraints: []
 # The pods' priority class.
 priorityClassName: ""
@@ -124,6 +124,28 @@ serviceMonitor:
   interval: 30s
   # The labels by which your Prometheus selects it.
   labels: {}
+
+podMonitor:
+  # Create a PodMonitor in its place.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with the alerts.
+  enabled: false
+  # The labels by which your Prometheus selects it.
+  labels: {}
+  # Further labels on every alert, for routing.
+  alertLabels: {}
+  # The names of alerts to leave out.
+  disabled: []
+  # Changes to alerts, as `NAME: {expr: ..., for: ..., labels: ..., annotations: ...}`.
+  overrides: {}
+  # Where you serve docs/alerts.md. Each alert's `runbook_url` then leads to its entry.
+  runbookUrl: ""
 
 networkPolicy:
   # Create a NetworkPolicy.

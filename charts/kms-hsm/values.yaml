@@ -26,12 +26,26 @@ agent:
     requests: {cpu: 10m, memory: 32Mi}
   # Further arguments of `agent`.
   extraArgs: []
+  # Further environment variables, as in a container.
+  extraEnv: []
+  # The pods' affinity.
+  affinity: {}
   serviceAccount:
     # Empty means the release's full name and `-agent`. It is created if serviceAccount.create is set.
     name: ""
 
+plugin:
+  # With `serviceMonitor` or `podMonitor`, scrape the plugin's pods too. The chart does not install them.
+  scrape: true
+  # Their namespace.
+  namespace: kube-system
+  # Their labels. Empty means those of the static pod that `kms-hsm config` prints.
+  selector: {}
+  # The name of their metrics port.
+  port: metrics
+
 crds:
-  # Install the CustomResourceDefinitions.
+  # Install the CustomResourceDefinitions, unless another release owns them.
   enabled: true
   # Keep them, and so the EtcdEncryption, when the release is uninstalled.
   keep: true
@@ -93,7 +107,7 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# Empty means: across nodes, where possible.
+# Empty means: across nodes, where possible. One without a `labelSelector` gets that of the controller.
 topologySpreadConstraints: []
 # The pods' priority class.
 priorityClassName: ""
@@ -132,10 +146,32 @@ serviceMonitor:
   # The labels by which your Prometheus selects it.
   labels: {}
 
+podMonitor:
+  # Create a PodMonitor in its place.
+  enabled: false
+  # How often to scrape.
+  interval: 30s
+  # The labels by which your Prometheus selects it.
+  labels: {}
+
+prometheusRule:
+  # Create a PrometheusRule with the alerts.
+  enabled: false
+  # The labels by which your Prometheus selects it.
+  labels: {}
+  # Further labels on every alert, for routing.
+  alertLabels: {}
+  # The names of alerts to leave out.
+  disabled: []
+  # Changes to alerts, as `NAME: {expr: ..., for: ..., labels: ..., annotations: ...}`.
+  overrides: {}
+  # Where you serve docs/alerts.md. Each alert's `runbook_url` then leads to its entry.
+  runbookUrl: ""
+
 networkPolicy:
   # Create a NetworkPolicy.
   enabled: false
   # The peers that may reach the admin port. Empty means all.
   metricsFrom: []
-  # Egress rules. The default allows all; the controller needs only the apiserver.
+  # Egress rules. The default allows all; the controller and the agents need only the apiserver.
   egress: [{}]

@@ -51,6 +51,6 @@ pub fn scenarios(controller: Controller) -> Result<Command> {
 /// The same, optimised, so that a benchmark's own load does not crowd out what it measures.
 pub fn optimised_scenarios(controller: Controller) -> Command {
     let mut cargo = command();
-    cargo.args(["run", "--release", "--package", &format!("{}-scenarios", controller.name()), "--"]);
+    cargo.args(["run", "--profile=load", "--package", &format!("{}-scenarios", controller.name()), "--"]);
     cargo
 }

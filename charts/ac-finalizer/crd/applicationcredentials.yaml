@@ -292,7 +292,7 @@ spec:
                     description: Why it was asked for.
                     type: string
                   renew:
-                    description: The value that the renewal annotation had.
+                    description: The value that the renewal annotation had. Above 256 bytes, its SHA-256.
                     nullable: true
                     type: string
                   replacedContent:
@@ -337,7 +337,7 @@ spec:
               lastHandledRenew:
                 description: >-
                   The last value of the annotation `credentials.handover.dev/renew` that was
-                  acted on.
+                  acted on. Above 256 bytes, its SHA-256.
                 nullable: true
                 type: string
               observedGeneration:
@@ -374,7 +374,7 @@ spec:
                     description: Why it was asked for.
                     type: string
                   renew:
-                    description: The value that the renewal annotation had.
+                    description: The value that the renewal annotation had. Above 256 bytes, its SHA-256.
                     nullable: true
                     type: string
                   secretName:
@@ -458,7 +458,7 @@ spec:
                       description: Why it was asked for.
                       type: string
                     renew:
-                      description: The value that the renewal annotation had.
+                      description: The value that the renewal annotation had. Above 256 bytes, its SHA-256.
                       nullable: true
                       type: string
                     replacedContent:

@@ -159,7 +159,7 @@ spec:
                 x-kubernetes-list-type: map
               consumers:
                 description: >-
-                  The consumers. Of more than 2,000, those with nothing to report are left out
+                  The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out
                   first.
                 items:
                   description: One consumer.
@@ -173,7 +173,7 @@ spec:
                       nullable: true
                       type: string
                     held:
-                      description: Every Secret that is held for it.
+                      description: The Secrets that are held for it, up to 200.
                       items:
                         type: string
                       type: array

@@ -6,6 +6,9 @@ A chart includes "handover.controller" and defines these YAML lists, any of whic
   NAME.rules             its rights in the namespaces that it serves
   NAME.clusterRules      its rights on cluster-scoped kinds
   NAME.ownRules          its rights in the release's namespace
+Its own alerts are the list in its alerts.yaml.
+
+Values that a former release lacks are read as `(.Values.x).y`, so that `helm upgrade --reuse-values` works.
 */}}
 
 {{- define "handover.fullname" -}}
@@ -16,6 +19,10 @@ A chart includes "handover.controller" and defines these YAML lists, any of whic
 {{/* For objects outside the release's namespace, where two releases of one name would otherwise collide. */}}
 {{- define "handover.globalName" -}}
 {{ include "handover.fullname" . }}:{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "handover.release" -}}
+{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- end }}
 
 {{- define "handover.serviceAccountName" -}}
@@ -53,11 +60,26 @@ labels:
 
 {{- define "handover.image" -}}
 {{- with .Values.image -}}
-{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ default $.Chart.AppVersion .tag }}{{ end }}
+{{- /* A number in a values file is a float, which would print as 2.0260101e+07. */ -}}
+{{- $tag := ternary (int64 .tag) .tag (kindIs "float64" .tag) -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ default $.Chart.AppVersion $tag }}{{ end }}
 {{- end -}}
 {{- end }}
 
-{{/* The CRDs in crd/*.yaml. They are templates, so that upgrades reach them. */}}
+{{/* The other release that owns a cluster-scoped object, as NAMESPACE/NAME, if any. Takes root, apiVersion, kind and name. */}}
+{{- define "handover.otherOwner" -}}
+{{- $annotations := dig "metadata" "annotations" dict (lookup .apiVersion .kind "" .name) }}
+{{- with get $annotations "meta.helm.sh/release-name" }}
+{{- $owner := printf "%s/%s" (get $annotations "meta.helm.sh/release-namespace") . }}
+{{- if ne $owner (include "handover.release" $.root) }}{{ $owner }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{- define "handover.crdOwner" -}}
+{{ include "handover.otherOwner" (merge (dict "apiVersion" "apiextensions.k8s.io/v1" "kind" "CustomResourceDefinition") .) }}
+{{- end }}
+
+{{/* The CRDs in crd/*.yaml. They are templates, so that upgrades reach them. Those of another release are left to it. */}}
 {{- define "handover.crds" -}}
 {{- if .Values.crds.enabled }}
 {{- range $path, $_ := .Files.Glob "crd/*.yaml" }}
@@ -66,8 +88,28 @@ labels:
 {{- if $.Values.crds.keep }}
 {{- $_ := set $crd.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
 {{- end }}
+{{- if not (include "handover.crdOwner" (dict "root" $ "name" $crd.metadata.name)) }}
 ---
 {{ toYaml $crd }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A note on objects that were left to another release. Takes root, owner, what and objects. */}}
+{{- define "handover.takeOver" }}
+
+The release {{ .owner }} owns and upgrades {{ .what }}. If it is gone, take over, then upgrade:
+  kubectl annotate --overwrite {{ .objects }} meta.helm.sh/release-name={{ .root.Release.Name }} meta.helm.sh/release-namespace={{ .root.Release.Namespace }}
+{{- end }}
+
+{{- define "handover.crdNotes" -}}
+{{- if .Values.crds.enabled }}
+{{- range $path, $_ := .Files.Glob "crd/*.yaml" }}
+{{- $name := ($.Files.Get $path | fromYaml).metadata.name }}
+{{- with include "handover.crdOwner" (dict "root" $ "name" $name) }}
+{{- include "handover.takeOver" (dict "root" $ "owner" . "what" $name "objects" (print "crd/" $name)) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -139,6 +181,14 @@ metadata:
 {{- end }}
 {{- end }}
 
+{{- define "handover.proxyEnv" -}}
+{{- range $name, $key := dict "HTTPS_PROXY" "https" "HTTP_PROXY" "http" "NO_PROXY" "noProxy" }}
+{{- with get $.Values.proxy $key }}
+- {name: {{ $name }}, value: {{ quote . }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "handover.deployment" -}}
 {{- if and (gt (int .Values.replicaCount) 1) (not .Values.leaderElection.enabled) }}
 {{- fail "replicaCount above 1 needs leaderElection.enabled" }}
@@ -174,15 +224,10 @@ spec:
       {{- end }}
       {{- end }}
       topologySpreadConstraints:
-        {{- with .Values.topologySpreadConstraints }}
-        {{- toYaml . | nindent 8 }}
-        {{- else }}
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "handover.controllerLabels" . | nindent 14 }}
+        {{- $ours := dict "labelSelector" (dict "matchLabels" (include "handover.controllerLabels" . | fromYaml)) }}
+        {{- $acrossNodes := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
+        {{- range default (list $acrossNodes) .Values.topologySpreadConstraints }}
+        - {{ ternary . (merge dict . $ours) (hasKey . "labelSelector") | toJson }}
         {{- end }}
       containers:
         - name: controller
@@ -203,13 +248,8 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- $env := concat (include (print .Chart.Name ".env") . | fromYamlArray) .Values.extraEnv }}
-          {{- range $name, $value := dict "HTTPS_PROXY" .Values.proxy.https "HTTP_PROXY" .Values.proxy.http "NO_PROXY" .Values.proxy.noProxy }}
-          {{- if $value }}
-          {{- $env = append $env (dict "name" $name "value" $value) }}
-          {{- end }}
-          {{- end }}
-          {{- with $env }}
+          {{- $env := concat (include (print .Chart.Name ".env") . | fromYamlArray) (default list .Values.extraEnv) }}
+          {{- with concat $env (include "handover.proxyEnv" . | fromYamlArray) }}
           env:
             {{- toYaml . | nindent 12 }}
           {{- end }}
@@ -229,6 +269,95 @@ spec:
           {{- end }}
 {{- end }}
 
+{{/* The settings of whichever monitor is enabled, or nothing. */}}
+{{- define "handover.monitor" -}}
+{{- if and .Values.serviceMonitor.enabled (.Values.podMonitor).enabled }}
+{{- fail "enable serviceMonitor or podMonitor: both would scrape each replica twice" }}
+{{- else if .Values.serviceMonitor.enabled }}
+{{- toYaml .Values.serviceMonitor }}
+{{- else if (.Values.podMonitor).enabled }}
+{{- toYaml .Values.podMonitor }}
+{{- end }}
+{{- end }}
+
+{{/* A ServiceMonitor or PodMonitor. Takes root, kind, name, job, namespace, selector and port. */}}
+{{- define "handover.scrape" -}}
+{{- $settings := include "handover.monitor" .root | fromYaml }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: {{ .kind }}
+metadata:
+  {{- merge (dict "name" .name) (include "handover.metadata" .root | fromYaml) (pick $settings "labels") | toYaml | nindent 2 }}
+spec:
+  namespaceSelector: {matchNames: [{{ quote .namespace }}]}
+  selector: {matchLabels: {{ toJson .selector }}}
+  {{ ternary "endpoints" "podMetricsEndpoints" (eq .kind "ServiceMonitor") }}:
+    - port: {{ quote .port }}
+      interval: {{ default "30s" $settings.interval | quote }}
+      # Our namespace label names the object that a series is about, not the controller's pod.
+      honorLabels: true
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: {{ quote .job }}}
+        - {action: replace, targetLabel: handover_release, replacement: {{ include "handover.release" .root | quote }}}
+{{- end }}
+
+{{- define "handover.alerts" -}}
+- alert: HandoverControllerDown
+  # A standby replica is up too, so only a ready leader counts.
+  expr: |
+    max by (job, namespace, handover_release) (up{job="{{ .Chart.Name }}"})
+      unless on (job, namespace, handover_release)
+      (handover_leader{job="{{ .Chart.Name }}"} == 1 and handover_ready{job="{{ .Chart.Name }}"} == 1)
+    or absent(up{job="{{ .Chart.Name }}"})
+  for: 10m
+  labels: {severity: critical}
+  annotations:
+    summary: No replica of {{ .Chart.Name }} is ready and leading, so its other alerts are blind
+- alert: HandoverReconcilesFailing
+  expr: |
+    sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="{{ .Chart.Name }}", result="error"}[10m]))
+    / sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="{{ .Chart.Name }}"}[10m]))
+    > 0.5
+  for: 30m
+  labels: {severity: warning}
+  annotations:
+    summary: Most reconciles of {{ .Chart.Name }} fail
+{{ .Files.Get "alerts.yaml" }}
+{{- end }}
+
+{{- define "handover.prometheusRule" -}}
+{{- $settings := .Values.prometheusRule }}
+{{- $alerts := include "handover.alerts" . }}
+{{- if include "handover.monitor" . }}
+{{- /* Our monitors add this label, so each release can alert on its own series alone. */}}
+{{- $alerts = replace "job=\"" (printf "handover_release=%q, job=\"" (include "handover.release" .)) $alerts }}
+{{- end }}
+{{- $names := list }}
+{{- $rules := list }}
+{{- range fromYamlArray $alerts }}
+{{- $names = append $names .alert }}
+{{- $page := ternary "runbook" "runbook_url" (empty $settings.runbookUrl) }}
+{{- $_ := set .annotations $page (printf "%s#%s" (default "docs/alerts.md" $settings.runbookUrl) (lower .alert)) }}
+{{- if not (has .alert $settings.disabled) }}
+{{- $own := default dict (get (default dict $settings.overrides) .alert) }}
+{{- $rules = append $rules (mergeOverwrite . (dict "labels" (default dict $settings.alertLabels | deepCopy)) $own) }}
+{{- end }}
+{{- end }}
+{{- range concat (default list $settings.disabled) (keys (default dict $settings.overrides)) }}
+{{- if not (has . $names) }}
+{{- fail (printf "prometheusRule names %s, which is none of: %s" . (join ", " $names)) }}
+{{- end }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- merge (include "handover.metadata" . | fromYaml) (pick $settings "labels") | toYaml | nindent 2 }}
+spec:
+  groups:
+    {{- list (dict "name" (print "handover-" .Chart.Name) "rules" $rules) | toYaml | nindent 4 }}
+{{- end }}
+
 {{- define "handover.monitoring" -}}
 ---
 apiVersion: v1
@@ -243,20 +372,34 @@ spec:
     {{- include "handover.controllerLabels" . | nindent 4 }}
   ports:
     - {name: admin, port: 8080, targetPort: admin}
+{{- if include "handover.monitor" . }}
+{{- $scrape := dict "root" . "name" (include "handover.fullname" .) "job" .Chart.Name "namespace" .Release.Namespace "port" "admin" }}
 {{- if .Values.serviceMonitor.enabled }}
+{{- include "handover.scrape" (merge (dict "kind" "ServiceMonitor" "selector" (include "handover.selectorLabels" . | fromYaml)) $scrape) }}
+{{- else }}
+{{- include "handover.scrape" (merge (dict "kind" "PodMonitor" "selector" (include "handover.controllerLabels" . | fromYaml)) $scrape) }}
+{{- end }}
+{{- end }}
+{{- if (.Values.prometheusRule).enabled }}
+{{- include "handover.prometheusRule" . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes root, name and selector. */}}
+{{- define "handover.networkPolicy" -}}
+{{- if .root.Values.networkPolicy.enabled }}
 ---
-apiVersion: monitoring.coreos.com/v1
-kind: ServiceMonitor
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
 metadata:
-  {{- merge (include "handover.metadata" . | fromYaml) (dict "labels" .Values.serviceMonitor.labels) | toYaml | nindent 2 }}
+  {{- merge (dict "name" .name) (include "handover.metadata" .root | fromYaml) | toYaml | nindent 2 }}
 spec:
-  jobLabel: app.kubernetes.io/name
-  selector:
-    matchLabels:
-      {{- include "handover.selectorLabels" . | nindent 6 }}
-  endpoints:
-    # Our namespace label names the object that a series is about, not the controller's pod.
-    - {port: admin, interval: {{ .Values.serviceMonitor.interval | quote }}, honorLabels: true}
+  podSelector: {matchLabels: {{ toJson .selector }}}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: admin}]
+      from: {{ toJson .root.Values.networkPolicy.metricsFrom }}
+  egress: {{ toJson .root.Values.networkPolicy.egress }}
 {{- end }}
 {{- end }}
 
@@ -269,26 +412,14 @@ metadata:
   {{- include "handover.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
+  # A replica that is not ready does no work, and must not hold up a drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
       {{- include "handover.controllerLabels" . | nindent 6 }}
 {{- end }}
-{{- if .Values.networkPolicy.enabled }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  {{- include "handover.metadata" . | nindent 2 }}
-spec:
-  podSelector:
-    matchLabels:
-      {{- include "handover.controllerLabels" . | nindent 6 }}
-  policyTypes: [Ingress, Egress]
-  ingress:
-    - ports: [{port: admin}]
-      from: {{ toJson .Values.networkPolicy.metricsFrom }}
-  egress: {{ toJson .Values.networkPolicy.egress }}
-{{- end }}
+{{- $selector := include "handover.controllerLabels" . | fromYaml }}
+{{- include "handover.networkPolicy" (dict "root" . "name" (include "handover.fullname" .) "selector" $selector) }}
 {{- end }}
 
 {{- define "handover.controller" -}}

@@ -165,6 +165,7 @@ spec:
                 default: 100
                 description: How many objects to rewrite a second. 0 sets no limit.
                 format: int32
+                maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
               suspend:

@@ -20,6 +20,7 @@ metadata:
 {{- include "handover.grant" (dict "root" . "name" $role "account" $account "rules" (include "kms-hsm.agentRules" .)) }}
 {{- end }}
 {{- if .Values.agent.enabled }}
+{{- $selector := set (include "handover.selectorLabels" . | fromYaml) "app.kubernetes.io/component" "agent" }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,10 +30,7 @@ metadata:
   labels:
     {{- include "handover.labels" . | nindent 4 }}
 spec:
-  selector:
-    matchLabels:
-      {{- include "handover.selectorLabels" . | nindent 6 }}
-      app.kubernetes.io/component: agent
+  selector: {matchLabels: {{ toJson $selector }}}
   template:
     metadata:
       labels:
@@ -47,7 +45,7 @@ spec:
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
-      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" }}
+      {{- range $key := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values.agent $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
@@ -67,6 +65,9 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- range .Values.agent.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: admin, containerPort: 8080}
           livenessProbe:
@@ -83,4 +84,9 @@ spec:
       volumes:
         - {name: keyring, hostPath: {path: {{ dir .Values.agent.keyring | quote }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ dir .Values.agent.pluginSocket | quote }}, type: DirectoryOrCreate}}
+{{- include "handover.networkPolicy" (dict "root" . "name" $name "selector" $selector) }}
+{{- if include "handover.monitor" . }}
+{{- $pods := dict "namespace" .Release.Namespace "selector" $selector "port" "admin" }}
+{{- include "handover.scrape" (merge (dict "root" . "kind" "PodMonitor" "name" $name "job" "kms-hsm-agent") $pods) }}
+{{- end }}
 {{- end }}

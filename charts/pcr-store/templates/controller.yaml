@@ -41,9 +41,9 @@
 
 {{- $root := deepCopy (dict "Values" .Values) | merge (dict "Chart" .Chart "Release" .Release "Files" .Files) }}
 {{- with .Values.registryCa.configMap }}
-{{- $_ := set $root.Values "volumes" (append $.Values.volumes (dict "name" "registry-ca" "configMap" (dict "name" .))) }}
+{{- $_ := set $root.Values "volumes" (append (default list $.Values.volumes) (dict "name" "registry-ca" "configMap" (dict "name" .))) }}
 {{- $mount := dict "name" "registry-ca" "mountPath" "/etc/pcr-store/registry-ca" "readOnly" true }}
-{{- $_ := set $root.Values "volumeMounts" (append $.Values.volumeMounts $mount) }}
+{{- $_ := set $root.Values "volumeMounts" (append (default list $.Values.volumeMounts) $mount) }}
 {{- end }}
 
 {{- include "handover.crds" . }}

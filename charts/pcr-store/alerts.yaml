@@ -1,0 +1,23 @@
+# This chart's own alerts. docs/alerts.md has their runbook, and deploy/pcr-store/alerts.yaml is made from them.
+# Every selector names its job, which is where the chart narrows it to one release.
+- alert: HandoverTrusteeOutOfStep
+  expr: min by (job, namespace) (handover_pcr_store_trustee_ready{job="pcr-store"}) == 0
+  for: 5m
+  labels: {severity: critical}
+  annotations:
+    summary: "The Trustee of {{ $labels.namespace }} is not proven to hold the approved values"
+- alert: HandoverApprovalStuck
+  expr: sum by (job, namespace, kind) (handover_pcr_store_objects{job="pcr-store", state!="ready"}) > 0
+  for: 1h
+  labels: {severity: warning}
+  annotations:
+    summary: "An {{ $labels.kind }} in {{ $labels.namespace }} is neither published nor withdrawn"
+- alert: HandoverTrusteeNearLimit
+  expr: |
+    max by (job, namespace) (
+      handover_pcr_store_request_bytes{job="pcr-store"} / handover_pcr_store_request_limit_bytes{job="pcr-store"}
+    ) >= 0.8
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "The approved values of {{ $labels.namespace }} near the largest request that Trustee takes"
