@@ -1,9 +1,14 @@
 //! Our Helm charts, as the real `helm` renders them.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use crate::{Stage, output, programs, until, workspace};
 
@@ -12,6 +17,12 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 /// The folder of a chart.
 pub fn dir(name: &str) -> PathBuf {
     workspace::root().join("charts").join(name)
+}
+
+/// The `appVersion` of the chart in a folder, which is the default tag of its image.
+pub fn app_version(chart: &Path) -> Result<String> {
+    let chart: Value = serde_saphyr::from_str(&fs_err::read_to_string(chart.join("Chart.yaml"))?)?;
+    Ok(chart["appVersion"].as_str().context("the chart has no appVersion")?.to_owned())
 }
 
 async fn helm(stage: &Stage) -> Result<Command> {
@@ -40,6 +51,29 @@ pub async fn verify(stage: &Stage, name: &str, values: &Value) -> Result<()> {
     let manifests = render_text(stage, name, values).await?;
     let dry_run = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"];
     stage.kubectl(&dry_run, &manifests).await.map(drop)
+}
+
+/// Renders a chart, installs its rights, and returns its objects. Runs under faults are many and alike, so they share
+/// one rendering, and one installation of the CRDs on each cluster.
+pub(crate) async fn install(stage: &Stage, name: &str, values: &Value) -> Result<Vec<Value>> {
+    const NAMESPACE: &str = "{namespace}";
+    static RENDERED: Mutex<BTreeMap<String, String>> = Mutex::const_new(BTreeMap::new());
+    let anywhere = |value: &Value| value.to_string().replace(stage.namespace(), NAMESPACE);
+    let key = format!("{} {name} {}", stage.cluster().sandbox.dir().display(), anywhere(values));
+    let mut shared = if stage.has_faults() { Some(RENDERED.lock().await) } else { None };
+    let objects = match shared.as_ref().and_then(|rendered| rendered.get(&key).cloned()) {
+        Some(text) => {
+            shared = None;
+            serde_json::from_str(&text.replace(NAMESPACE, stage.namespace()))?
+        }
+        None => render(stage, name, values).await?,
+    };
+    install_rights(stage, &objects).await?;
+    if let Some(rendered) = &mut shared {
+        let namespaced = objects.iter().filter(|object| object["kind"] != "CustomResourceDefinition");
+        rendered.insert(key, anywhere(&namespaced.cloned().collect()));
+    }
+    Ok(objects)
 }
 
 /// Installs the CRDs, service accounts and RBAC among rendered objects, and waits until the rights are in force.

@@ -2,12 +2,15 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU16, Ordering},
+    },
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
+use handover_common::{duration, lock};
 use serde_json::{Value, json};
 
 use crate::{
@@ -32,15 +35,16 @@ pub struct Launch {
 
 impl Launch {
     pub(crate) fn new(stage: &Stage, name: &str) -> Self {
+        let lease = stage.lease().map(|lease| ("HANDOVER_LEASE_DURATION".to_owned(), duration::format(lease)));
         Self {
             stage: stage.clone(),
             name: name.to_owned(),
             // Without election, a killed controller's successor need not wait for the Lease.
-            values: json!({"namespaces": [stage.namespace()], "leaderElection": {"enabled": false}}),
+            values: json!({"namespaces": [stage.namespace()], "leaderElection": {"enabled": lease.is_some()}}),
             workload: "Deployment",
             command: None,
             args: Vec::new(),
-            env: Vec::new(),
+            env: Vec::from_iter(lease),
             profile: Profile::Debug,
         }
     }
@@ -97,8 +101,7 @@ impl Launch {
     pub async fn spawn(self) -> Result<Controller> {
         let stage = &self.stage;
         let binary = workspace::binary(&self.name, self.profile).await?;
-        let objects = chart::render(stage, &self.name, &self.values).await?;
-        chart::install_rights(stage, &objects).await?;
+        let objects = chart::install(stage, &self.name, &self.values).await?;
         let pod = chart::pod_spec(&objects, self.workload)?;
         let account = pod["serviceAccountName"].as_str().context("the chart's pods have no service account")?;
         let mut args = match self.command {
@@ -109,6 +112,12 @@ impl Launch {
         let mut env: Vec<(String, String)> = (pod["containers"][0]["env"].as_array().into_iter().flatten())
             .filter_map(|entry| Some((entry["name"].as_str()?.to_owned(), entry["value"].as_str()?.to_owned())))
             .collect();
+        if stage.has_faults() {
+            // A debug build spends more time on loading the system's authorities than on the rest of such a run.
+            let only = stage.write("authorities/lab.pem", stage.cluster().credentials.authority.certificate())?;
+            let paths = [("SSL_CERT_FILE", only.as_path()), ("SSL_CERT_DIR", only.parent().unwrap_or(&only))];
+            env.extend(paths.map(|(name, path)| (name.to_owned(), path.display().to_string())));
+        }
         env.extend(self.env);
 
         let port = free_port()?;
@@ -119,8 +128,8 @@ impl Launch {
         let kubeconfig = stage.cluster().credentials.kubeconfig(server, token, stage.namespace());
         let name = format!("{}-{port}", self.name);
         let kubeconfig = stage.write(&format!("{name}.kubeconfig"), kubeconfig.to_string())?;
-        let recipe = Recipe { name, binary, args, env, kubeconfig, port };
-        let http = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(30)).build()?;
+        let recipe = Recipe { name, binary, args, env, kubeconfig, port: port.into() };
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(30)).build()?;
         let process = Mutex::new(recipe.start(stage)?);
         let controller = Controller(Arc::new(Parts { recipe, process, http }));
         stage.enlist(&controller);
@@ -134,7 +143,7 @@ struct Recipe {
     args: Vec<String>,
     env: Vec<(String, String)>,
     kubeconfig: PathBuf,
-    port: u16,
+    port: AtomicU16,
 }
 
 impl Recipe {
@@ -142,8 +151,12 @@ impl Recipe {
         let sandbox = &stage.cluster().sandbox;
         let mut command = sandbox.command(&self.binary);
         command.args(&self.args).env("KUBECONFIG", &self.kubeconfig);
-        command.env("HANDOVER_ADMIN_ADDR", format!("127.0.0.1:{}", self.port)).envs(self.env.iter().cloned());
+        command.env("HANDOVER_ADMIN_ADDR", self.admin_address()).envs(self.env.iter().cloned());
         Ok(Arc::new(sandbox.start(&self.name, &mut command)?))
+    }
+
+    fn admin_address(&self) -> String {
+        format!("127.0.0.1:{}", self.port.load(Ordering::Relaxed))
     }
 }
 
@@ -165,14 +178,27 @@ impl Controller {
 
     /// Kills it, if it still runs, starts it again and waits until it is ready.
     pub async fn restart(&self, stage: &Stage) -> Result<()> {
+        self.crash(stage)?;
+        self.ready().await
+    }
+
+    /// Kills it, if it still runs, and starts it again without waiting.
+    pub fn crash(&self, stage: &Stage) -> Result<()> {
         self.process().kill();
         *lock(&self.0.process) = self.0.recipe.start(stage)?;
-        self.ready().await
+        Ok(())
+    }
+
+    /// Starts another replica, which this handle stands for from now on, and returns the one that it stood for.
+    pub fn replace(&self, stage: &Stage) -> Result<Arc<Process>> {
+        self.0.recipe.port.store(free_port()?, Ordering::Relaxed);
+        let successor = self.0.recipe.start(stage)?;
+        Ok(std::mem::replace(&mut lock(&self.0.process), successor))
     }
 
     /// The address of its admin port.
     pub fn admin_url(&self) -> String {
-        format!("http://127.0.0.1:{}", self.0.recipe.port)
+        format!("http://{}", self.0.recipe.admin_address())
     }
 
     /// Reads a path of its admin port. Any status but 200 is an error that quotes the body.
@@ -183,9 +209,15 @@ impl Controller {
         Ok(body)
     }
 
-    /// Waits until `/readyz` passes.
+    /// Waits until `/readyz` passes, in this process or in one that takes its place.
     pub async fn ready(&self) -> Result<()> {
-        self.process().ready(async || self.get("/readyz").await.map(drop)).await
+        loop {
+            let process = self.process();
+            let result = process.ready(async || self.get("/readyz").await.map(drop)).await;
+            if result.is_ok() || Arc::ptr_eq(&process, &self.process()) {
+                return result;
+            }
+        }
     }
 
     /// The sum of a metric over the series that have all of `labels`, or `None` if there is no such series.

@@ -178,7 +178,7 @@ impl Keystone {
 }
 
 /// Installs the packages unless they are cached, and returns the folder of their programs.
-async fn install() -> Result<PathBuf> {
+pub async fn install() -> Result<PathBuf> {
     let cache = programs::cache_dir()?;
     fs::create_dir_all(&cache)?;
     let _turn = programs::exclusive(&cache.join("keystone.lock")).await?;

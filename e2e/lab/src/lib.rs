@@ -4,12 +4,18 @@
 //! starts the real binary as a [`Controller`] with only its chart's rights. [`harness`] runs scenarios as tests or as
 //! the demo. Every child process belongs to a [`Sandbox`], which ends it however this process ends.
 
+pub mod chain;
 pub mod chart;
+pub mod churn;
 pub mod cluster;
 mod controller;
+pub mod excess;
 pub mod harness;
+pub mod image;
 pub mod keystone;
 pub mod kubelet;
+pub mod leaks;
+pub mod node;
 mod objects;
 pub mod pki;
 pub mod programs;
@@ -18,6 +24,7 @@ pub mod route;
 mod sandbox;
 mod scenario;
 mod stage;
+mod subject;
 mod wait;
 pub mod workspace;
 
@@ -28,5 +35,6 @@ pub use self::{
     sandbox::{Process, Sandbox, Usage, free_port, output},
     scenario::Scenario,
     stage::Stage,
-    wait::{until, until_within},
+    subject::Subject,
+    wait::{Intermission, until, until_within},
 };

@@ -50,6 +50,13 @@ const PACKAGES: [Package; 4] = [
     },
 ];
 
+/// The former major version of Helm, which the charts must suit too.
+pub const HELM_3: Package = Package {
+    file: "kubernetes-helm-3.19.0-h519d9b9_0.conda",
+    sha256: "fe3c66055645592d83f85603ad03392cb1df5fa205786f6b3dd5e8548009a899",
+    programs: &["helm"],
+};
+
 /// The lab's folder in the user's cache.
 pub fn cache_dir() -> Result<PathBuf> {
     let base = etcetera::base_strategy::choose_native_strategy().context("cannot find the user's cache folder")?;

@@ -28,6 +28,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Process, Sandbox, free_port, pki::Identity};
 
+/// Every token begins with this, by which a leaked one is found.
+pub(crate) const TOKEN_MARK: &str = "registry-token-";
+
 /// What goes wrong with a pull.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
@@ -188,7 +191,7 @@ impl Settings {
         let (login, realm) = self.login.as_ref()?;
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
         if path == "/token" && given == login {
-            let token = format!("token-{:x}", fastrand::u64(..));
+            let token = format!("{TOKEN_MARK}{:x}", fastrand::u64(..));
             self.tokens.insert(format!("Bearer {token}"), 3);
             return Some(json!({"token": token}).to_string().into_response());
         }

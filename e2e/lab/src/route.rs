@@ -1,6 +1,6 @@
 //! How a controller reaches what it calls: the seam for a fault proxy.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use futures::future::BoxFuture;
@@ -20,6 +20,19 @@ pub enum Upstream {
 pub trait Route: Send + Sync {
     /// The address at which the controller reaches `upstream`.
     fn to<'a>(&'a self, stage: &'a Stage, upstream: Upstream) -> BoxFuture<'a, Result<SocketAddr>>;
+
+    /// Whether calls may fail on the way, and the controller may be killed.
+    fn has_faults(&self) -> bool {
+        false
+    }
+
+    /// The duration of the Lease, if controllers are to elect a leader.
+    fn lease(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Holds faults off, or lets them come again.
+    fn spare(&self, _spared: bool) {}
 }
 
 /// Nothing in between.

@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use crate::{Cluster, Stage};
+use crate::{Cluster, Stage, leaks};
 
 const RULE_INTERVAL: Duration = Duration::from_millis(400);
 
-type Step = Arc<dyn Fn(Stage) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
+pub(crate) type Step = Arc<dyn Fn(Stage) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
 type Founder = Arc<dyn Fn() -> LocalBoxFuture<'static, Result<Cluster>> + Send + Sync>;
 
-fn step(step: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static) -> Step {
+pub(crate) fn step(step: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static) -> Step {
     let step = Arc::new(step);
     Arc::new(move |stage| {
         let step = step.clone();
@@ -64,6 +64,24 @@ impl Scenario {
         self
     }
 
+    /// Whether it needs a cluster of its own.
+    pub fn is_alone(&self) -> bool {
+        self.founder.is_some()
+    }
+
+    /// Starts a cluster that it can play on.
+    pub async fn found(&self) -> Result<Cluster> {
+        match &self.founder {
+            Some(found) => found().await,
+            None => Cluster::start().await,
+        }
+    }
+
+    /// Plays the script alone, for a caller that does the judging.
+    pub async fn perform(&self, stage: &Stage) -> Result<()> {
+        (self.script)(stage.clone()).await
+    }
+
     /// Checks the safety rule once.
     pub async fn judge(&self, stage: &Stage) -> Result<()> {
         (self.rule)(stage.clone()).await.context("the safety rule is broken")
@@ -83,8 +101,9 @@ impl Scenario {
         };
         let run = async {
             tokio::select! {
-                result = (self.script)(stage.clone()) => result?,
+                result = self.perform(stage) => result?,
                 result = vigil => return result,
+                () = leaks::harvest(stage) => {}
             }
             self.judge(stage).await?;
             stage.inspect().await

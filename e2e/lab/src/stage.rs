@@ -9,11 +9,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use handover_common::lock;
-use serde_json::Value;
 
 use crate::{
     Cluster, Controller, Launch, Objects,
     cluster::audit::Request,
+    leaks::Secrets,
     output, programs,
     route::{Route, Upstream},
     workspace::{self, Profile},
@@ -38,7 +38,7 @@ struct Parts {
 struct Notes {
     story: Vec<String>,
     controllers: Vec<Controller>,
-    secrets: Vec<String>,
+    secrets: Secrets,
     suggestions: Vec<String>,
     forbidden_expected: bool,
     state: http::Extensions,
@@ -76,6 +76,24 @@ impl Stage {
         self.0.route.to(self, upstream).await
     }
 
+    /// Whether this run goes through the fault proxy. A kill resets counters and may lose an Event, so a script then
+    /// relies on neither. The safety rule is then asked after every write, and may skip no turn.
+    pub fn has_faults(&self) -> bool {
+        self.0.route.has_faults()
+    }
+
+    /// Does what only sets the scene: no fault strikes meanwhile, and no write is counted.
+    pub async fn spared<T>(&self, setting: impl Future<Output = T>) -> T {
+        self.0.route.spare(true);
+        let result = setting.await;
+        self.0.route.spare(false);
+        result
+    }
+
+    pub(crate) fn lease(&self) -> Option<Duration> {
+        self.0.route.lease()
+    }
+
     /// Tells what happens next, or what was just seen. The demo prints it, and so does a failed test.
     pub fn say(&self, line: impl Into<String>) {
         let line = line.into();
@@ -90,9 +108,9 @@ impl Stage {
         lock(&self.0.notes).suggestions.push(line.into());
     }
 
-    /// Names a secret. The run fails if it turns up in a controller's log or metrics, or in an Event.
-    pub fn conceal(&self, secret: impl Into<String>) {
-        lock(&self.0.notes).secrets.push(secret.into());
+    /// Names a secret. The run fails if it turns up in a controller's log or metrics, an Event or a status.
+    pub fn conceal(&self, secret: impl AsRef<[u8]>) {
+        lock(&self.0.notes).secrets.add(secret.as_ref());
     }
 
     /// Says that this scenario withholds a right on purpose. Otherwise any refusal by RBAC fails the run.
@@ -159,31 +177,46 @@ impl Stage {
     }
 
     /// What holds at the end of every scenario: no right was missing, nothing panicked, and no secret leaked.
-    pub(crate) async fn inspect(&self) -> Result<()> {
+    pub async fn inspect(&self) -> Result<()> {
         let refused = self.requests()?.into_iter().find(|request| request.forbidden);
         ensure!(refused.is_none() || lock(&self.0.notes).forbidden_expected, "the chart lacks a right: {refused:?}");
-        let mut published = Value::from(self.objects("events.k8s.io/v1/events").list().await?).to_string();
+        let published = self.published().await?;
+        ensure!(!published.iter().any(|(_, text)| text.contains("panicked at")), "a controller panicked");
+        lock(&self.0.notes).secrets.ensure_absent(&published)
+    }
+
+    /// All that the controllers ever wrote or logged, killed ones included, and the metrics of those that still run.
+    pub async fn published(&self) -> Result<Vec<(&'static str, String)>> {
+        let written = self.requests()?.into_iter().map(|request| request.published);
+        let mut published = vec![("an Event or status", written.collect())];
         for controller in self.controllers() {
-            published += &controller.process().log();
+            published.push(("a log", controller.process().log()));
             if controller.process().exit_status().is_none() {
-                published += &controller.get("/metrics").await?;
+                published.push(("a metric", controller.get("/metrics").await?));
             }
         }
-        ensure!(!published.contains("panicked at"), "a controller panicked");
-        let leak = lock(&self.0.notes).secrets.iter().find(|secret| published.contains(*secret)).cloned();
-        ensure!(leak.is_none(), "a log, metric or Event holds the secret {leak:?}");
-        Ok(())
+        Ok(published)
+    }
+
+    /// The kubeconfig of a new service account with every right. Unlike the administrator, it is audited.
+    pub async fn all_powerful(&self, account: &str) -> Result<PathBuf> {
+        let subject = format!("--serviceaccount={}:{account}", self.namespace());
+        self.kubectl(&["create", "serviceaccount", account], "").await?;
+        self.kubectl(&["create", "clusterrolebinding", account, "--clusterrole=cluster-admin", &subject], "").await?;
+        let token = self.kubectl(&["create", "token", account, "--duration=24h"], "").await?;
+        let kubeconfig = self.cluster().credentials.kubeconfig(self.cluster().address, token.trim(), self.namespace());
+        self.write(&format!("{account}.kubeconfig"), kubeconfig.to_string())
     }
 
     /// What was said, and the ends of the controllers' logs.
-    pub(crate) fn evidence(&self) -> String {
+    pub fn evidence(&self) -> String {
         let mut lines = if self.0.narrated { Vec::new() } else { lock(&self.0.notes).story.clone() };
         lines.extend(self.controllers().iter().map(|controller| controller.process().tail()));
         lines.join("\n")
     }
 
     /// Ends the controllers and drops the run's state, even if a clone of the stage lives on somewhere.
-    pub(crate) fn strike(&self) {
+    pub fn strike(&self) {
         let notes = std::mem::take(&mut *lock(&self.0.notes));
         notes.controllers.iter().for_each(|controller| controller.process().kill());
     }

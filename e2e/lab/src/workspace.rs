@@ -22,29 +22,46 @@ pub fn root() -> &'static Path {
 pub enum Profile {
     /// Quickly, sharing dependencies with the tests.
     Debug,
-    /// As it ships: optimised, and with its own crate's features alone.
+    /// As it ships: optimised, static, and with its own crate's features alone.
     Release,
 }
 
-/// The path of one of our binaries, built first so that no scenario runs a stale one.
-pub async fn binary(name: &str, profile: Profile) -> Result<PathBuf> {
-    static BUILT: Mutex<BTreeMap<(String, Profile), PathBuf>> = Mutex::const_new(BTreeMap::new());
-    let mut built = BUILT.lock().await;
-    if let Some(path) = built.get(&(name.to_owned(), profile)) {
-        return Ok(path.clone());
-    }
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root()).args(["build", "--quiet", "--message-format=json-render-diagnostics", "--bin", name]);
-    match profile {
-        Profile::Debug => cargo.arg("--workspace"),
-        Profile::Release => cargo.args(["--release", "--package", name]),
-    };
+/// The cargo that runs us.
+pub fn cargo() -> std::process::Command {
+    let mut cargo = std::process::Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     // Some build scripts watch the variables that cargo set for us, and would run again.
     for (variable, _) in env::vars_os() {
         if variable.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
             cargo.env_remove(variable);
         }
     }
+    cargo
+}
+
+/// The path of one of our binaries, built first so that no scenario runs a stale one.
+///
+/// `HANDOVER_BINARIES` can name a folder of binaries that were built already, to be run whatever the profile.
+pub async fn binary(name: &str, profile: Profile) -> Result<PathBuf> {
+    static BUILT: Mutex<BTreeMap<(String, Profile), PathBuf>> = Mutex::const_new(BTreeMap::new());
+    let mut built = BUILT.lock().await;
+    if let Some(path) = built.get(&(name.to_owned(), profile)) {
+        return Ok(path.clone());
+    }
+    if let Some(dir) = env::var_os("HANDOVER_BINARIES") {
+        let path = std::path::absolute(dir)?.join(name);
+        ensure!(path.is_file(), "HANDOVER_BINARIES is set, and there is no {}", path.display());
+        return Ok(path);
+    }
+    let mut cargo = Command::from(cargo());
+    let target = ["--quiet", "--message-format=json-render-diagnostics", "--bin", name];
+    cargo.current_dir(root());
+    match profile {
+        Profile::Debug => cargo.args(["build", "--workspace"]).args(target),
+        Profile::Release => cargo
+            .args(["rustc", "--release", "--package", name])
+            .args(target)
+            .args(["--", "-Ctarget-feature=+crt-static"]),
+    };
     let child = cargo.stdout(Stdio::piped()).kill_on_drop(true).spawn().context("cannot run cargo")?;
     let output = child.wait_with_output().await?;
     ensure!(output.status.success(), "{name} does not build");

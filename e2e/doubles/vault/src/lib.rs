@@ -56,6 +56,7 @@ struct State {
     directory: Directory,
     vaults: BTreeMap<String, Vault>,
     tunnels: Vec<String>,
+    flooding: Option<String>,
 }
 
 /// The running double. Dropping it stops it.
@@ -116,6 +117,20 @@ impl Azure {
     /// Looks at or changes who may sign in.
     pub fn directory<T>(&self, with: impl FnOnce(&mut Directory) -> T) -> T {
         with(&mut lock(&self.state).directory)
+    }
+
+    /// Makes every answer of one host endless, or of none.
+    pub fn flood(&self, host: Option<&str>) {
+        lock(&self.state).flooding = host.map(str::to_owned);
+    }
+
+    /// Every credential, every token, and every data key that a vault was given to wrap.
+    pub fn secrets(&self) -> Vec<Vec<u8>> {
+        let state = lock(&self.state);
+        let Directory { secret, federated_token, identity_header, tokens, .. } = &state.directory;
+        let texts = [secret, federated_token, identity_header].into_iter().chain(tokens.keys());
+        let data_keys = state.vaults.values().flat_map(|vault| &vault.plaintexts);
+        texts.map(|text| text.as_bytes().to_vec()).chain(data_keys.cloned()).collect()
     }
 
     /// The host of every connection that the proxy was asked for, refused ones included.

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use axum::body::{Body, to_bytes};
 use handover_common::lock;
-use handover_lab::pki::Authority;
+use handover_lab::{excess, pki::Authority};
 use http::{HeaderMap, Response};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -120,6 +120,9 @@ async fn respond(request: http::Request<Incoming>, host: Option<&str>, state: &S
         headers: head.headers,
         body: to_bytes(Body::new(body), BODY_LIMIT).await?.to_vec(),
     };
+    if host.is_some() && lock(state).flooding.as_deref() == host {
+        return Ok(Response::new(excess::endless()));
+    }
     let reply = match host.map(|host| (host, Address::parse(host))) {
         None => lock(state).directory.managed(&request),
         Some((authority, None)) => lock(state).directory.answer(authority, &request),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -47,6 +48,7 @@ pub struct Vault {
     pub misattributes: bool,
     /// Every request so far, challenges included.
     pub calls: Vec<Call>,
+    pub(crate) plaintexts: BTreeSet<Vec<u8>>,
     pub(crate) held: watch::Sender<bool>,
     keys: BTreeMap<String, Vec<Version>>,
 }
@@ -155,6 +157,9 @@ impl Vault {
         }
         if ["create", "get", "update"].contains(&operation) {
             return Ok(version.describe(&kid));
+        }
+        if ["encrypt", "wrapkey"].contains(&operation) {
+            self.plaintexts.extend(body["value"].as_str().and_then(|value| BASE64.decode(value).ok()));
         }
         let kid = if self.misattributes { format!("{kid}0") } else { kid };
         let mut answer = json!({"kid": kid, "value": version.operate(operation, &body)?});

@@ -40,6 +40,26 @@ impl ApiServer {
         port: u16,
         flags: &[String],
     ) -> Result<Self> {
+        let on_loopback = [
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            // Nothing here would make default accounts or lift a new node's taint.
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        ];
+        let flags = [&on_loopback.map(str::to_owned), flags].concat();
+        Self::launch(host, sandbox, credentials, etcd_url, port, &flags).await
+    }
+
+    /// Starts one that listens on every address, unless `flags` say otherwise.
+    pub(crate) async fn launch(
+        host: Option<&str>,
+        sandbox: &Sandbox,
+        credentials: &Credentials,
+        etcd_url: &str,
+        port: u16,
+        flags: &[String],
+    ) -> Result<Self> {
         let program = programs::path("kube-apiserver").await?;
         sandbox.write("audit-policy.json", audit::policy().to_string())?;
         let mut command = sandbox.command(if host.is_some() { "unshare".as_ref() } else { program.as_os_str() });
@@ -53,9 +73,6 @@ impl ApiServer {
             &format!("--audit-log-path=audit-{port}.jsonl"),
             "--audit-log-maxsize=0",
             "--audit-policy-file=audit-policy.json",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--authorization-mode=RBAC",
             "--tls-cert-file=server.crt",
@@ -65,8 +82,6 @@ impl ApiServer {
             "--service-account-key-file=sa.pub",
             "--service-account-signing-key-file=sa.key",
             "--shutdown-watch-termination-grace-period=1s",
-            // Nothing here would make default accounts or lift a new node's taint.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             // etcd 3.4.16 cannot report a watch's progress, which streaming lists need.
             "--feature-gates=WatchList=false",
         ]);

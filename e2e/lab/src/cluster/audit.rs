@@ -7,13 +7,21 @@ use fs_err as fs;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-/// Only service accounts are audited, and only controllers under test use those.
+/// Only service accounts are audited, and only controllers under test use those. Of Events and our own kinds the
+/// bodies are kept too, so that a status can be searched after it was overwritten.
 pub(super) fn policy() -> Value {
+    let accounts = ["system:serviceaccounts"];
+    let groups = ["events.k8s.io", "credentials.handover.dev", "kms.handover.dev", "attestation.handover.dev"];
     json!({
         "apiVersion": "audit.k8s.io/v1",
         "kind": "Policy",
         "omitStages": ["RequestReceived", "ResponseStarted"],
-        "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}, {"level": "None"}],
+        "rules": [
+            {"level": "Request", "userGroups": accounts, "resources": groups.map(|group| json!({"group": group}))},
+            {"level": "Metadata", "userGroups": accounts},
+            {"level": "None"},
+        ],
+        "omitManagedFields": true,
     })
 }
 
@@ -30,6 +38,8 @@ pub struct Request {
     pub code: u64,
     /// Whether RBAC refused it.
     pub forbidden: bool,
+    /// What it wrote, if that was an Event, or the status, report or metadata of one of our kinds.
+    pub published: String,
 }
 
 impl Request {
@@ -46,7 +56,7 @@ impl Request {
 
 /// The requests of the service accounts of `namespace`, from every audit log in `dir`. During `restarts` an
 /// apiserver refuses everyone, as it has yet to load the roles; that is no missing right.
-pub(super) fn read(dir: &Path, namespace: &str, restarts: &[Range<Timestamp>]) -> Result<Vec<Request>> {
+pub(crate) fn read(dir: &Path, namespace: &str, restarts: &[Range<Timestamp>]) -> Result<Vec<Request>> {
     let user = format!("\"username\":\"system:serviceaccount:{namespace}:");
     let mut requests = Vec::new();
     for file in fs::read_dir(dir)? {
@@ -57,7 +67,12 @@ pub(super) fn read(dir: &Path, namespace: &str, restarts: &[Range<Timestamp>]) -
         let log = fs::read_to_string(path)?;
         // The last line may be half written.
         for line in log.split_inclusive('\n').filter(|line| line.ends_with('\n') && line.contains(&user)) {
-            let entry: Value = serde_json::from_str(line)?;
+            let mut entry: Value = serde_json::from_str(line)?;
+            let mut body = entry["requestObject"].take();
+            // A spec is the user's, and is only sent back with the status.
+            if entry["objectRef"]["subresource"] == "status" && body.is_object() {
+                body = body["status"].take();
+            }
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             let at: Timestamp = text(&entry["requestReceivedTimestamp"]).parse()?;
             requests.push(Request {
@@ -67,6 +82,7 @@ pub(super) fn read(dir: &Path, namespace: &str, restarts: &[Range<Timestamp>]) -
                 code: entry["responseStatus"]["code"].as_u64().unwrap_or_default(),
                 forbidden: entry["annotations"]["authorization.k8s.io/decision"] == "forbid"
                     && !restarts.iter().any(|restart| restart.contains(&at)),
+                published: if body.is_null() { String::new() } else { body.to_string() },
             });
         }
     }

@@ -26,6 +26,25 @@ pub fn scenario() -> Scenario {
     Scenario::new("no_login_fails_through_twenty_rotations", play, nothing_in_use_is_revoked)
 }
 
+/// The act in brief, and without its logins: short enough to be played under every fault.
+pub fn abridged() -> Scenario {
+    Scenario::new("two_rotations_wait_for_a_stuck_consumer", play_in_brief, nothing_in_use_is_revoked)
+}
+
+async fn play_in_brief(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = deploy(&cloud).await?;
+    hamper(&site, Behaviour::Stuck);
+    let second = rotate(&cloud, &first, None).await?;
+    let third = rotate(&cloud, &second, None).await?;
+    cloud.kept(&first, &format!("of Deployment/{}", CONSUMERS[1])).await?;
+    hamper(&site, Behaviour::Ready);
+    cloud.status("every old credential revoked", |status| status["previous"].is_null()).await?;
+    cloud.keystone_has(&[&third]).await?;
+    cloud.published(TARGET, &third).await.map(drop)
+}
+
 async fn play(stage: &Stage) -> Result<()> {
     stage.say("Starting a real Keystone, and ac-finalizer as its issuer.");
     let site = Site::of(stage);
@@ -105,6 +124,11 @@ fn hamper(site: &Site, behaviour: Behaviour) {
 async fn begin(cloud: &Cloud) -> Result<String> {
     hamper(&cloud.site, Behaviour::Ready);
     cloud.pods_log_in(true);
+    deploy(cloud).await
+}
+
+/// Issues the first credential, and starts the consumers on it.
+async fn deploy(cloud: &Cloud) -> Result<String> {
     let first = cloud.issue(json!({"restartConsumers": true})).await?;
     for name in CONSUMERS {
         cloud.site.deployments().apply(&workload("Deployment", name, Some(TARGET))).await?;

@@ -1,10 +1,10 @@
-//! The benchmark: memory, the time to place a hold, and silence at rest, all in one large namespace.
+//! The benchmark: memory, the time to place a hold, and silence at rest, in large namespaces.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_lab::{Controller, Objects, Stage, chart, harness, kubelet, until_within, workspace};
+use handover_lab::{Controller, Stage, chart, harness, kubelet, until_within, workspace};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api,
@@ -18,6 +18,7 @@ use crate::{
     site::{GUARD, Site, items, pod_spec, text},
 };
 
+const HEATS: &str = "heat.openstack.org/v1beta1/heats";
 const PEAK_MIB: f64 = 32.0;
 const MEDIAN: Duration = Duration::from_millis(50);
 const SAMPLES: usize = 50;
@@ -31,6 +32,9 @@ pub struct Args {
     /// How many consumers. There are ten Secrets and five pods for each.
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(50..=2000))]
     consumers: u32,
+    /// How many namespaces of that size. The target for memory grows with it.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    scale: u8,
 }
 
 /// Runs it, and fails if a target is missed.
@@ -38,14 +42,26 @@ pub async fn run(args: &Args) -> Result<()> {
     let consumers = usize::try_from(args.consumers)?;
     let stage = harness::bench_stage().await?;
     let site = Site::of(&stage);
-    let heats = site.objects("heat.openstack.org/v1beta1/heats");
-    stage.say(format!("Making {consumers} consumers, {} Secrets and {} pods.", consumers * 10, consumers * 5));
-    populate(&site, &heats, consumers).await?;
-
+    let heats = site.objects(HEATS);
     workspace::binary(NAME, workspace::Profile::Release).await?;
+    chart::install_rights(&stage, &chart::render(&stage, NAME, &json!({})).await?).await?;
+    Heat::install(&stage).await?;
+    profiles(&stage).patch("heat", &json!({"spec": {"pods": {"nameLabel": "owner"}}})).await?;
+    let mut sites = vec![site.clone()];
+    for index in 1..args.scale {
+        let namespace = format!("cloud-{index}");
+        stage.cluster().create_namespace(&namespace).await?;
+        sites.push(Site { stage: stage.clone(), namespace });
+    }
+    for site in &sites {
+        populate(site, consumers).await?;
+    }
+
     let began = Instant::now();
     let controller = site.launch().cluster_wide().release().start().await?;
-    expect_holds(&site, consumers).await?;
+    for site in &sites {
+        expect_holds(site, consumers).await?;
+    }
     stage.say(format!("From start to all holds placed and reported: {:.1?}", began.elapsed()));
 
     let (mut holds, mut patches) = (Vec::new(), Vec::new());
@@ -68,10 +84,10 @@ pub async fn run(args: &Args) -> Result<()> {
     each(SAMPLES, async |index| report(&heats, &format!("heat-{index}"), true).await).await?;
     expect_holds(&site, consumers).await?;
     let writes = rest(&stage, &controller).await?;
-    let peak = controller.process().usage()?.peak_mib;
-    stage.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {PEAK_MIB})"));
+    let (peak, target) = (controller.process().usage()?.peak_mib, PEAK_MIB * f64::from(args.scale));
+    stage.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {target})"));
     stage.say(format!("Load average: {}", fs_err::read_to_string("/proc/loadavg")?.trim()));
-    ensure!(peak <= PEAK_MIB && median <= MEDIAN && writes == 0, "a target was missed");
+    ensure!(peak <= target && median <= MEDIAN && writes == 0, "a target was missed");
     Ok(())
 }
 
@@ -79,13 +95,10 @@ async fn each(count: usize, step: impl AsyncFn(usize) -> Result<()>) -> Result<(
     stream::iter(0..count).map(|index| step(index)).buffer_unordered(16).try_collect().await
 }
 
-async fn populate(site: &Site, heats: &Objects, consumers: usize) -> Result<()> {
-    let stage = &site.stage;
-    chart::install_rights(stage, &chart::render(stage, NAME, &json!({})).await?).await?;
-    Heat::install(stage).await?;
-    let own_pods = json!({"spec": {"pods": {"nameLabel": "owner"}}});
-    profiles(stage).patch("heat", &own_pods).await?;
-    each(consumers * 10, async |index| {
+async fn populate(site: &Site, consumers: usize) -> Result<()> {
+    let (heats, secrets, pods) = (&site.objects(HEATS), consumers * 10, consumers * 5);
+    site.stage.say(format!("Making {consumers} consumers, {secrets} Secrets and {pods} pods in {}.", site.namespace));
+    each(secrets, async |index| {
         let metadata =
             json!({"name": format!("secret-{index}"), "labels": {"application-credentials": "true", "team": "cloud"}});
         site.secrets()
@@ -102,7 +115,7 @@ async fn populate(site: &Site, heats: &Objects, consumers: usize) -> Result<()> 
         report(heats, text(&metadata["name"]), true).await
     })
     .await?;
-    each(consumers * 5, async |index| {
+    each(pods, async |index| {
         let labels = json!({"service": "heat", "component": "engine", "owner": format!("heat-{}", index / 5)});
         let mut spec = pod_spec(Some(&format!("secret-{}", consumers * 5 + index)));
         spec["nodeName"] = json!(kubelet::NODE);
@@ -135,6 +148,8 @@ async fn time_until_written(site: &Site, secret: &str, cause: impl Future<Output
     let api = Api::<Secret>::namespaced(site.stage.cluster().client(), &site.namespace);
     let mut events = api.watch(&WatchParams::default().fields(&format!("metadata.name={secret}")), "0").await?.boxed();
     events.try_next().await?.context("the watch did not show the Secret")?;
+    // The watch has taken our idle connection, and opening another is no part of what is measured.
+    api.get_metadata(secret).await?;
     let began = Instant::now();
     let seen = async {
         let event = tokio::time::timeout(PATIENCE, events.try_next()).await??;

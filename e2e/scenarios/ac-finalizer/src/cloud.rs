@@ -51,8 +51,8 @@ pub async fn nothing_in_use_is_revoked(stage: &Stage) -> Result<()> {
     let consumers = stage.state::<Mutex<Consumers>>();
     let (user, before) = {
         let mut consumers = lock(&consumers);
-        let is_due =
-            !consumers.credentials.is_empty() && consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL);
+        let is_due = !consumers.credentials.is_empty()
+            && (stage.has_faults() || consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL));
         let Some(user) = consumers.watched.clone().filter(|_| is_due) else { return Ok(()) };
         consumers.checked = Some(Instant::now());
         (user, consumers.credentials.clone())

@@ -5,19 +5,32 @@
 
 pub mod act;
 pub mod bench;
+mod chains;
+pub mod churn;
 mod cloud;
+mod faults;
 mod gateway;
 mod guard;
 mod issuer;
+mod limits;
 mod rights;
 mod service;
 mod site;
 
 use handover_lab::Scenario;
 
+pub use self::faults::subjects;
+
 const NAME: &str = "ac-finalizer";
 
 /// Every scenario, the longest first.
 pub fn all() -> Vec<Scenario> {
-    [vec![act::scenario()], guard::scenarios(), issuer::scenarios()].concat()
+    [
+        vec![act::scenario(), act::abridged()],
+        chains::scenarios(),
+        guard::scenarios(),
+        issuer::scenarios(),
+        limits::scenarios(),
+    ]
+    .concat()
 }

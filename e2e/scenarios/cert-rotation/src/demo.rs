@@ -39,6 +39,7 @@ async fn script(stage: &Stage) -> Result<()> {
 
     stage.say("Someone stores a certificate with the wrong key.");
     scene.spoil("web-tls", &Pair::mismatched()?).await?;
+    scene.state("web", "Rejected").await?;
     stage.say(format!("  Event CertRejected: {}", scene.event("web", "CertRejected", "KeyMismatch").await?));
     scene.has_rolled("web", 1).await?;
     stage.say("  The pods stay on the certificate that works.");

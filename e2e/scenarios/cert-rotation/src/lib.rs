@@ -2,22 +2,28 @@
 
 pub mod bench;
 mod cases;
+pub mod churn;
 pub mod demo;
+mod faults;
 mod scene;
 
 use handover_lab::Scenario;
+
+pub use self::faults::subjects;
 
 /// Every scenario, the slow ones first.
 pub fn all() -> Vec<Scenario> {
     use cases::*;
     let groups = [
         process::all,
+        chains::all,
         storms::all,
         neighbours::all,
         following::all,
         wire::all,
         switching::all,
         material::all,
+        limits::all,
         basics::all,
     ];
     groups.into_iter().flat_map(|group| group()).chain([demo::act()]).collect()

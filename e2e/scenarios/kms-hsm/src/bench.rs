@@ -1,6 +1,9 @@
 //! The benchmark: the plugin's memory, vault calls and delay, and the rewrite pass beside `kubectl replace`.
 
-use std::time::{Duration, Instant};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, output, programs, route::Direct, until_within, workspace::Profile};
@@ -90,11 +93,12 @@ async fn rewrite(args: &BenchArgs) -> Result<()> {
     let handover = &Handover::adopt(stage).await?;
     handover.edit(json!({"rewritesPerSecond": 0})).await?;
     traffic::seed(stage, 0..args.secrets).await?;
+    let kubeconfig = stage.all_powerful("kubectl").await?;
     let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
     for _ in 0..args.rounds {
         // Each side starts with every Secret stale, and is checked to have left none.
         let key = switch_key(handover).await?;
-        theirs = theirs.min(timed(kubectl_replace(stage)).await?);
+        theirs = theirs.min(timed(kubectl_replace(stage, &kubeconfig)).await?);
         handover.rig.all_under("secrets", &key).await?;
         ours = ours.min(our_pass(stage, handover).await?);
     }
@@ -124,8 +128,10 @@ async fn switch_key(handover: &Handover) -> Result<Key> {
     Ok(key)
 }
 
-async fn kubectl_replace(stage: &Stage) -> Result<()> {
+/// Under a service account, so that the apiserver authorises and audits its requests as it does ours.
+async fn kubectl_replace(stage: &Stage, kubeconfig: &Path) -> Result<()> {
     let mut shell = stage.cluster().command("sh", "default")?;
+    shell.env("KUBECONFIG", kubeconfig);
     shell.args(["-c", r#""$0" get secrets -A -o json | "$0" replace -f -"#]).arg(programs::path("kubectl").await?);
     output(shell, "").await.map(drop)
 }

@@ -29,7 +29,7 @@ pub(crate) struct Handover {
     stage: Stage,
 }
 
-fn resources(stage: &Stage) -> Objects {
+pub(crate) fn resources(stage: &Stage) -> Objects {
     stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions")
 }
 
@@ -44,10 +44,19 @@ pub(crate) fn state_of(status: &EncryptionStatus, key: &Key) -> Option<KeyState>
 impl Handover {
     /// Starts the controller and an agent for each node, with the chart's rights on `encrypted`.
     pub(crate) async fn install(stage: &Stage, encrypted: &[&str]) -> Result<Self> {
+        Self::install_as(stage, encrypted, |launch| launch).await
+    }
+
+    /// The same, with `dress` applied to each launch, as each installs the chart's rights.
+    pub(crate) async fn install_as(
+        stage: &Stage,
+        encrypted: &[&str],
+        dress: impl Fn(Launch) -> Launch,
+    ) -> Result<Self> {
         let rig = Rig::of(stage)?;
         let launch = || -> Launch {
             let launch = stage.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
-            let launch = launch.value("writeDrain", "5s".into());
+            let launch = dress(launch.value("writeDrain", "5s".into()));
             if rig.profile == Profile::Release { launch.release() } else { launch }
         };
         let controller = launch().start().await?;
@@ -163,7 +172,7 @@ pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
         bail!("a reader or writer failed: {failure}");
     }
     let last_look = stage.state::<LastLook>();
-    if lock(&last_look.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
+    if !stage.has_faults() && lock(&last_look.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
         return Ok(());
     }
     *lock(&last_look.0) = Some(Instant::now());

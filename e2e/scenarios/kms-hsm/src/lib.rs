@@ -2,6 +2,7 @@
 
 mod balancer;
 pub mod bench;
+pub mod churn;
 mod handover;
 mod legacy;
 pub mod plugin;
@@ -10,4 +11,4 @@ mod scenarios;
 pub mod site;
 mod traffic;
 
-pub use self::scenarios::{all, demo};
+pub use self::scenarios::{all, demo, subjects};

@@ -216,14 +216,24 @@ impl Rig {
     /// The raw values under `/registry/FOLDER/`, by etcd's own JSON gateway and with none of the product's code.
     pub(crate) async fn raw(&self, folder: &str) -> Result<BTreeMap<String, String>> {
         let [key, range_end] = ['/', '0'].map(|end| BASE64.encode(format!("/registry/{folder}{end}")));
-        let request = loopback_client()?.post(format!("{}/v3/kv/range", self.etcd_url()));
-        let response = request.json(&json!({"key": key, "range_end": range_end})).send().await?;
-        let answer: Value = response.error_for_status()?.json().await?;
         let text = |field: &Value| {
             let bytes = BASE64.decode(field.as_str().unwrap_or_default())?;
             anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
-        answer["kvs"].as_array().into_iter().flatten().map(|kv| Ok((text(&kv["key"])?, text(&kv["value"])?))).collect()
+        let (client, url) = (loopback_client()?, format!("{}/v3/kv/range", self.etcd_url()));
+        // The gateway refuses an answer of over 4 MiB.
+        let (mut page, mut values) = (json!({"key": key, "range_end": range_end, "limit": 1000}), BTreeMap::new());
+        loop {
+            let answer: Value = client.post(&url).json(&page).send().await?.error_for_status()?.json().await?;
+            for entry in answer["kvs"].as_array().into_iter().flatten() {
+                values.insert(text(&entry["key"])?, text(&entry["value"])?);
+            }
+            let Some(last) = values.keys().last().filter(|_| answer["more"] == true) else { return Ok(values) };
+            page["key"] = BASE64.encode(format!("{last}\0")).into();
+            if page["revision"].is_null() {
+                page["revision"] = answer["header"]["revision"].clone();
+            }
+        }
     }
 
     /// Checks that every raw value in `folder` is under our provider and `key`, and returns how many there are.

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use handover_lab::{
     Sandbox,
+    leaks::Secrets,
     workspace::{self, Profile},
 };
 use kms_hsm::key::Key;
@@ -131,6 +132,20 @@ impl Site {
         Ok(serde_json::from_str(&text)?)
     }
 
+    /// Fails if a file named `plugin-*` holds a secret that the double knows of.
+    pub fn search(&self) -> Result<()> {
+        let mut secrets = Secrets::default();
+        self.double.iter().flat_map(Azure::secrets).for_each(|secret| secrets.add(&secret));
+        let mut texts = Vec::new();
+        for file in fs_err::read_dir(self.sandbox.dir())? {
+            let file = file?;
+            if file.file_name().as_encoded_bytes().starts_with(b"plugin-") {
+                texts.push(("a plugin's output", String::from_utf8_lossy(&fs_err::read(file.path())?).into_owned()));
+            }
+        }
+        secrets.ensure_absent(&texts)
+    }
+
     /// `kms-hsm`, set up to reach this vault.
     pub async fn command(&self, profile: Profile) -> Result<Command> {
         let mut command = self.sandbox.command(workspace::binary("kms-hsm", profile).await?);
@@ -143,6 +158,14 @@ impl Site {
         let mut command = self.command(Profile::Debug).await?;
         command.args(args);
         handover_lab::output(command, "").await
+    }
+}
+
+/// No test or scenario ends without a search of all that its plugins have logged and exported, killed ones included.
+impl Drop for Site {
+    fn drop(&mut self) {
+        let searched = self.search();
+        assert!(searched.is_ok() || std::thread::panicking(), "{searched:?}");
     }
 }
 

@@ -14,6 +14,7 @@ use handover_lab::{Objects, Stage};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
+use vault_double::Azure;
 
 use crate::rig::Rig;
 
@@ -34,7 +35,7 @@ fn secret(name: &str, content: &str) -> Value {
 
 /// Creates the Secrets numbered `numbers`. Every tenth is immutable.
 pub(crate) async fn seed(stage: &Stage, numbers: std::ops::Range<usize>) -> Result<()> {
-    stage.conceal(BASE64.encode(MARK));
+    stage.conceal(MARK);
     let (secrets, ledger) = (&stage.objects("v1/secrets"), &stage.state::<Ledger>());
     let create = async |number| {
         let (name, content) = (format!("seed-{number:06}"), format!("{MARK}-{number}"));
@@ -55,7 +56,13 @@ async fn expect(secrets: &Objects, name: &str, content: &str) -> Result<()> {
 /// Reads every Secret through every apiserver, and compares it with the ledger.
 pub(crate) async fn verify(stage: &Stage) -> Result<usize> {
     let contents = lock(&stage.state::<Ledger>().contents).clone();
-    for node in &Rig::of(stage)?.nodes {
+    let rig = Rig::of(stage)?;
+    rig.site.azure().into_iter().flat_map(Azure::secrets).for_each(|secret| stage.conceal(secret));
+    for node in &rig.nodes {
+        // The site searches this file. A plugin that is not ours has no such port.
+        if let Ok(metrics) = async { node.plugin()?.metrics().await }.await {
+            rig.site.sandbox.write(&format!("plugin-{}.metrics", node.name), metrics)?;
+        }
         let secrets = node.objects(stage.namespace(), "v1/secrets")?;
         secrets.list().await?;
         for (name, content) in &contents {

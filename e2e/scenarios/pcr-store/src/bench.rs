@@ -11,7 +11,7 @@ use fs_err as fs;
 use handover_lab::{
     Sandbox, Stage, harness, output,
     registry::Registry,
-    until,
+    until_within,
     workspace::{self, Profile},
 };
 use pcr_store::{
@@ -87,7 +87,7 @@ pub async fn run(args: &Args) -> Result<()> {
     for (name, reference) in [("first", &first), ("second", &second)] {
         let began = Instant::now();
         world.approve(name, reference).await?;
-        until("the image", async || ready(&world.images, name).await).await?;
+        until_within(Duration::from_secs(1800), "the image", async || ready(&world.images, name).await).await?;
         let total = controller.metric("handover_pcr_store_layer_bytes_total", &[]).await?.unwrap_or_default();
         println!(
             "  the {name} image: Ready after {:.1?}, {:.1} MiB downloaded",

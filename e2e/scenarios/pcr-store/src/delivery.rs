@@ -55,7 +55,9 @@ pub async fn two_images_are_published_healed_and_withdrawn(stage: &Stage) -> Res
         .await?;
     stage.say(format!("The values and the policy were back after {:.1} s.", wiped.elapsed().as_secs_f64()));
     let repairs = async || controller.metric("handover_pcr_store_trustee_repairs_total", &[]).await?.context("none");
-    until("the repair to be counted", repairs).await?;
+    if !stage.has_faults() {
+        until("the repair to be counted", repairs).await?;
+    }
 
     remove(&world.images, "stable").await?;
     ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&new, 4)]);

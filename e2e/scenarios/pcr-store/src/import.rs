@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use handover_lab::{Objects, Stage};
+use handover_lab::{Objects, Stage, until};
 use pcr_store::{
     api::{IMPORTED, KEY_LABEL},
     upstream::GROUP,
@@ -112,6 +112,32 @@ pub async fn upstream_keys_are_imported_and_followed(stage: &Stage) -> Result<()
     gone(&world.keys, "ak-plain").await?;
     ensure!(world.published("trusted_aks", 1).await? == [later.1]);
     Ok(())
+}
+
+pub async fn upstream_keys_stay_when_their_version_is_no_longer_served(stage: &Stage) -> Result<()> {
+    let (world, _) = World::standard(stage).await?;
+    install_upstream(stage).await?;
+    let (public_key, trusted) = attestation_key()?;
+    register(stage, "ak", &public_key, Some(&public_key)).await?;
+    world.published("trusted_aks", 1).await?;
+
+    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let name = format!("attestationkeys.{GROUP}");
+    let mut versions = vec![definitions.get(&name).await?["spec"]["versions"][0].take(); 2];
+    (versions[0]["served"], versions[0]["storage"], versions[1]["name"]) = (json!(false), json!(false), json!("v1"));
+    definitions.patch(&name, &json!({"spec": {"versions": versions}})).await?;
+    until("the old version to go", async || {
+        ensure!(upstream(stage, "attestationkeys").list().await.is_err(), "it is served");
+        Ok(())
+    })
+    .await?;
+    world.trustees.patch("main", &json!({"metadata": {"labels": {"look": "again"}}})).await?;
+    reaches(&world.trustees, "main", "Ready", "ListFailed").await?;
+    ensure!(world.verifier.list("trusted_aks").await? == [trusted]);
+
+    stage.say("Only the end of the kind ends its keys.");
+    definitions.delete(&name).await?;
+    world.published("trusted_aks", 0).await.map(drop)
 }
 
 pub async fn version_0_2_2_is_imported(stage: &Stage) -> Result<()> {

@@ -1,9 +1,14 @@
 //! Scenarios, demo act and benchmark of pcr-store, and the recorder of real boots.
 
 pub mod bench;
+mod chains;
+pub mod churn;
 mod delivery;
+mod faults;
 pub mod fixtures;
 mod import;
+mod leaks;
+mod limits;
 mod managed;
 pub mod record;
 mod store;
@@ -12,7 +17,8 @@ mod world;
 
 use handover_lab::{Scenario, scenarios};
 
-use crate::{delivery::*, import::*, managed::*, store::*, world::rule};
+pub use self::faults::subjects;
+use crate::{chains::*, delivery::*, import::*, leaks::*, limits::*, managed::*, store::*, world::rule};
 
 /// The demo's act.
 pub fn act() -> Scenario {
@@ -22,6 +28,9 @@ pub fn act() -> Scenario {
 /// Every scenario.
 pub fn all() -> Vec<Scenario> {
     let mut all = scenarios![rule =>
+        every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start,
+        huge_input_is_refused_by_name_and_stops_nothing,
+        a_leak_is_found_after_its_object_and_its_process_are_gone,
         fifty_images_at_once_all_commit,
         a_passing_failure_is_retried_and_a_lasting_one_is_a_condition,
         a_private_registry_opens_to_its_pull_secret,
@@ -42,6 +51,11 @@ pub fn all() -> Vec<Scenario> {
         version_0_2_2_is_imported,
         the_later_format_is_imported_beside_what_we_have,
     ];
-    all.push(act());
+    // The first's controller works in every namespace, and the second changes a CRD that the others use.
+    let meddling = scenarios![rule =>
+        every_field_of_a_trustee_ends_as_on_a_fresh_start,
+        upstream_keys_stay_when_their_version_is_no_longer_served,
+    ];
+    all.extend(meddling.into_iter().map(Scenario::alone).chain([act()]));
     all
 }

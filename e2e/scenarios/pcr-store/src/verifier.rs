@@ -43,7 +43,7 @@ impl Verifier {
             storage: Storage::new(kind),
             real: env::var_os("KBS_BIN").filter(|name| !name.is_empty()).map(PathBuf::from),
             sandbox: stage.cluster().sandbox.clone(),
-            http: reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build()?,
+            http: reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0).build()?,
             running: Mutex::default(),
         })
     }

@@ -49,9 +49,11 @@ impl World {
         let verifier = Arc::new(Verifier::new(stage, storage)?);
         stage.state::<Ledger>().verifier.get_or_init(|| verifier.clone());
         let objects = |plural| stage.objects(&format!("{GROUP}/{plural}"));
+        let mut registry = Registry::start(&stage.cluster().sandbox).await?;
+        registry.address = stage.route(Upstream::Http(registry.address)).await?;
         Ok(Self {
             stage: stage.clone(),
-            registry: Registry::start(&stage.cluster().sandbox).await?,
+            registry,
             distribution: Distribution::new()?,
             verifier,
             images: objects("approvedimages"),
@@ -70,9 +72,12 @@ impl World {
     }
 
     pub fn launch(&self) -> Launch {
-        (self.stage.controller("pcr-store"))
-            .value("insecureRegistries", json!([self.registry.address]))
-            .value("checkInterval", json!("500ms"))
+        let launch = self.stage.controller("pcr-store").value("checkInterval", json!("500ms"));
+        if self.stage.has_faults() {
+            // These runs share one rendering of the chart, and each has a registry of its own.
+            return launch.env("HANDOVER_INSECURE_REGISTRY", self.registry.address.to_string());
+        }
+        launch.value("insecureRegistries", json!([self.registry.address]))
     }
 
     /// The URL at which the controller reaches the verifier.
@@ -131,6 +136,11 @@ impl World {
     pub fn excuse(&self) {
         self.stage.state::<Ledger>().excused.store(true, Ordering::SeqCst);
     }
+}
+
+/// The verifier of the stage's world, which outlives the script.
+pub fn verifier(stage: &Stage) -> Option<Arc<Verifier>> {
+    stage.state::<Ledger>().verifier.get().cloned()
 }
 
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {

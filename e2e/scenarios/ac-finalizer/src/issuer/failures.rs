@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         keystones_refusals_become_conditions_that_name_the_cause,
         two_controllers_at_once_issue_one_credential,
         an_overtaken_controller_leaves_the_published_credential_alone,
+        a_credential_that_was_published_unrecorded_outlasts_its_secret,
         a_refused_attempt_does_not_outlast_its_login,
     ]
 }
@@ -210,6 +211,30 @@ async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &S
     let third = cloud.renew(&second).await?;
     cloud.keystone_has(&[&first, &second, &third]).await?;
     ensure!(cloud.site.secrets().list().await?.len() == 2, "a Secret was left behind");
+    Ok(())
+}
+
+async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+    let mut current = cloud.issue(json!({})).await?;
+    for (pod, roles) in [("resumed", ["member"]), ("abandoned", ["reader"])] {
+        stage.say("The controller dies before it records a credential that a pod has, and then the Secret is deleted.");
+        site.run_pod(pod, TARGET).await?;
+        controller.process().kill();
+        let rewound = json!({"pending": cloud.status("any", |_| true).await?["current"], "current": null});
+        cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": rewound})).await?;
+        site.secrets().patch(TARGET, &json!({"metadata": {"finalizers": null}})).await?;
+        site.secrets().delete(TARGET).await?;
+        cloud.change(json!({"roles": roles})).await?;
+        controller.restart(stage).await?;
+
+        let next = cloud.after(&current).await?;
+        cloud.kept(&current, &format!("Pod/{pod}")).await?;
+        site.pods().delete(pod).await?;
+        settled_on(&cloud, &next).await?;
+        current = next;
+    }
     Ok(())
 }
 

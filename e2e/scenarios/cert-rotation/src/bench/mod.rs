@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use handover_common::output::OutputArgs;
 use handover_lab::{
-    Process, chart, free_port, harness, until_within,
+    Process, free_port, harness, until_within,
     workspace::{self, Profile},
 };
 use serde_json::{Map, Value, json};
@@ -55,7 +55,8 @@ pub async fn run(args: Args) -> Result<()> {
 
     eprintln!("Filling a cluster at scale {}.", args.scale);
     let load = Load::populate(harness::bench_stage().await?, args.scale).await?;
-    let kubeconfig = admit_contenders(&load).await?;
+    // A peer's needs are not known, so all have every right.
+    let kubeconfig = load.stage.all_powerful("contender").await?;
     let mut results = Map::new();
     for (name, command) in contenders {
         eprintln!("Measuring {name}.");
@@ -72,21 +73,6 @@ pub async fn run(args: Args) -> Result<()> {
     let rows =
         figures.map(|figure| [figure.clone(), cell(NAME, figure), cell("reference", figure), cell("peer", figure)]);
     Ok(args.output.print(&results, ["FIGURE", NAME, "reference", "peer"], rows)?)
-}
-
-/// A peer's needs are not known, so all run as one service account with every right. The audit log counts for it.
-async fn admit_contenders(load: &Load) -> Result<std::path::PathBuf> {
-    let (stage, account) = (&load.stage, "contender");
-    chart::install_rights(
-        stage,
-        &[json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}})],
-    )
-    .await?;
-    let subject = format!("--serviceaccount={}:{account}", stage.namespace());
-    stage.kubectl(&["create", "clusterrolebinding", account, "--clusterrole=cluster-admin", &subject], "").await?;
-    let token = stage.kubectl(&["create", "token", account, "--duration=24h"], "").await?;
-    let kubeconfig = stage.cluster().credentials.kubeconfig(stage.cluster().address, token.trim(), stage.namespace());
-    stage.write("contender.kubeconfig", kubeconfig.to_string())
 }
 
 struct Trial<'a> {

@@ -23,7 +23,7 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-async fn every_kind_rolls_once_however_it_uses_the_secret(stage: &Stage) -> Result<()> {
+pub async fn every_kind_rolls_once_however_it_uses_the_secret(stage: &Stage) -> Result<()> {
     let scene = Scene::on(stage);
     let opted_in = |kind, name| App::bare(kind, name).with("auto", "true");
     let variable = json!([{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "tls", "key": "tls.key"}}}]);
@@ -47,12 +47,17 @@ async fn every_kind_rolls_once_however_it_uses_the_secret(stage: &Stage) -> Resu
     for name in apps.iter().map(App::name) {
         scene.stamped(name, &pair).await?;
         scene.lands(name, 1).await?;
+        if stage.has_faults() {
+            continue;
+        }
         scene.event(name, "PodsCurrent", "every pod").await?;
         let wanted = format!("rolling onto secret/tls (valid until {}); hash {}", pair.expires, &pair.hash()[..8]);
         let notes = stage.events(name, "CertRotated").await?;
         ensure!(notes == [wanted], "{name} has the Events {notes:?}");
     }
-    ensure!(scene.controller()?.metric("handover_cert_rotation_rolls_total", &[]).await? == Some(4.0));
+    ensure!(
+        stage.has_faults() || scene.controller()?.metric("handover_cert_rotation_rolls_total", &[]).await? == Some(4.0)
+    );
     ensure!(scene.get("silent").await?["metadata"]["generation"] == 1, "a workload that did not opt in was written");
     Ok(())
 }
@@ -200,7 +205,7 @@ async fn encodings_keystores_and_labels_roll_nothing(stage: &Stage) -> Result<()
     scene.lands("auto", 2).await
 }
 
-async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(stage: &Stage) -> Result<()> {
+pub async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(stage: &Stage) -> Result<()> {
     let scene = Scene::on(stage);
     let maps = stage.objects("v1/configmaps");
     maps.create(&json!({"metadata": {"name": "bundle"}, "data": {"roots": "one"}})).await?;

@@ -1,7 +1,9 @@
 //! The scenarios, by subject.
 
 pub mod basics;
+pub mod chains;
 pub mod following;
+pub mod limits;
 pub mod material;
 pub mod neighbours;
 pub mod process;

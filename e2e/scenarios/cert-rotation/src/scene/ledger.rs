@@ -17,7 +17,7 @@ use kube::{
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use super::HASH;
+use super::{HASH, PREFIX, RECORD};
 
 const RESTARTED_AT: &str = "cert-rotation.handover.dev/restarted-at";
 
@@ -41,12 +41,15 @@ pub struct Versions {
     /// As it was created, in JSON.
     manifest: String,
     pub generation: i64,
+    has_record: bool,
     /// Each template that differed from the one before.
     pub templates: Vec<Value>,
 }
 
-/// No workload is ever stamped for an unusable pair, or more often than its own sources gave cause for.
+/// No workload is ever stamped for an unusable pair, or more often than its own sources gave cause for. None is
+/// reported as current while it has an old pod.
 pub async fn rule(stage: &Stage) -> Result<()> {
+    super::claims::no_current_workload_has_an_old_pod(stage).await?;
     let ledger = stage.state::<Ledger>();
     let entries = lock(&ledger.0);
     for (name, versions) in &entries.workloads {
@@ -67,6 +70,11 @@ pub async fn rule(stage: &Stage) -> Result<()> {
 }
 
 impl Ledger {
+    /// Whether each workload that opts in has its record.
+    pub fn all_are_adopted(&self) -> bool {
+        lock(&self.0).workloads.values().all(|versions| versions.has_record || !versions.manifest.contains(PREFIX))
+    }
+
     /// Follows the workloads of this one's kind from now on.
     pub fn follow(self: &Arc<Self>, stage: &Stage, app: &super::App) {
         let mut entries = lock(&self.0);
@@ -87,6 +95,7 @@ impl Ledger {
                 let mut entries = lock(&ledger.0);
                 let versions = entries.workloads.entry(object.name_any()).or_default();
                 versions.generation = object.metadata.generation.unwrap_or_default();
+                versions.has_record = object.annotations().contains_key(RECORD);
                 versions.templates.push(object.data["spec"]["template"].clone());
                 versions.templates.dedup();
             }

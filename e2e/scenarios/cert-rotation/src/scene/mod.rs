@@ -1,6 +1,7 @@
 //! What cert-rotation's scenarios are written with.
 
 mod app;
+mod claims;
 mod ledger;
 mod pair;
 pub mod server;
@@ -95,7 +96,11 @@ impl Scene {
         key.lines().rfind(|line| line.len() >= 64).into_iter().for_each(|line| self.stage.conceal(line));
         let encoded = pair.data()["tls.key"].as_str().filter(|text| text.len() > 64).map(str::to_owned);
         encoded.into_iter().for_each(|text| self.stage.conceal(text));
-        self.secrets().apply(&pair.secret(name)).await.map(drop)
+        let began = Timestamp::now();
+        let revision = claims::revision(&self.secrets().apply(&pair.secret(name)).await?);
+        let write = claims::Write { secret: name.to_owned(), expires: pair.expires, began, revision };
+        lock(&self.stage.state::<claims::Writes>().0).push(write);
+        Ok(())
     }
 
     /// Has the ledger follow a workload that something else creates.
@@ -128,6 +133,15 @@ impl Scene {
             self.state(app.name(), "current").await?;
         }
         Ok(controller)
+    }
+
+    pub fn all_are_adopted(&self) -> bool {
+        self.ledger.all_are_adopted()
+    }
+
+    /// The workloads that were deployed.
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.ledger.0).workloads.keys().cloned().collect()
     }
 
     fn collection(&self, name: &str) -> Result<Objects> {
@@ -245,6 +259,9 @@ impl Scene {
 
     /// Waits for an Event on the workload whose note contains `words`, and returns the note.
     pub async fn event(&self, name: &str, reason: &str, words: &str) -> Result<String> {
+        if self.stage.has_faults() {
+            return Ok("(a fault may lose it)".to_owned());
+        }
         until(&format!("{reason} on {name} with {words:?}"), async || {
             let notes = self.stage.events(name, reason).await?;
             notes.iter().find(|note| note.contains(words)).cloned().with_context(|| format!("there are {notes:?}"))

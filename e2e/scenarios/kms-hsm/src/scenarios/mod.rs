@@ -1,6 +1,8 @@
 //! The scenarios. Each has a control plane of its own, since each changes how it is encrypted.
 
 mod adoption;
+mod chains;
+mod faults;
 mod obstacles;
 mod operation;
 mod rotation;
@@ -8,7 +10,8 @@ mod rotation;
 use anyhow::Result;
 use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
 
-use self::{adoption::*, obstacles::*, operation::*, rotation::*};
+pub use self::faults::subjects;
+use self::{adoption::*, chains::*, obstacles::*, operation::*, rotation::*};
 use crate::{handover::nothing_is_lost, rig::Rig, site::Site};
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
@@ -36,6 +39,7 @@ pub fn demo() -> Scenario {
 pub fn all() -> Vec<Scenario> {
     let pair = scenarios![nothing_is_lost => a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore];
     let single = scenarios![nothing_is_lost =>
+        every_field_ends_as_on_a_fresh_start,
         obstacles_are_named_and_nothing_is_claimed_past_them,
         new_versions_are_followed_and_a_failing_key_is_announced,
     ];

@@ -89,6 +89,7 @@ async fn an_outage_lets_writes_go_on_and_a_refusal_stops_them() -> Result<()> {
     site.vault(|vault| vault.down = true)?;
     let status = plugin.status().await?;
     assert!(status.healthz.contains("Unreachable") && status.key_id == key.id(), "{status:?}");
+    assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 0"));
 
     site.vault(|vault| vault.down = false)?;
     site.update(&key, json!({"enabled": false})).await?;
@@ -102,6 +103,7 @@ async fn an_outage_lets_writes_go_on_and_a_refusal_stops_them() -> Result<()> {
     site.vault(|vault| vault.down = false)?;
     site.update(&key, json!({"enabled": true})).await?;
     until("recovery", async || plugin.probe("/readyz").await).await?;
+    assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 1"));
     assert_eq!(plugin.decrypt(&stored).await?, DATA_KEY);
     Ok(())
 }

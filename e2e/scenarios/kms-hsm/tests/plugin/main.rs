@@ -7,6 +7,7 @@ mod faults;
 mod formats;
 mod keyring;
 mod lifecycle;
+mod limits;
 mod signin;
 
 use anyhow::Result;

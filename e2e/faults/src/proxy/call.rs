@@ -1,0 +1,85 @@
+//! What a request is, in words that are the same in every run.
+
+use http::{Method, Uri};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nature {
+    Read,
+    Watch,
+    /// Anything but a GET, so a login too.
+    Write,
+    /// The upkeep of a controller's own Lease.
+    Election,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Call {
+    pub nature: Nature,
+    /// Such as `list:pods`, `put:trustees/status` or `get:/v2/os/blobs/ID`.
+    pub label: String,
+}
+
+impl Call {
+    pub fn to_apiserver(method: &Method, uri: &Uri) -> Self {
+        let segments: Vec<&str> = uri.path().split('/').skip(1).collect();
+        let rest = match segments.as_slice() {
+            ["api", _, rest @ ..] | ["apis", _, _, rest @ ..] => rest,
+            _ => &[],
+        };
+        let rest = match rest {
+            ["namespaces", _, rest @ ..] if !rest.is_empty() => rest,
+            rest => rest,
+        };
+        let watches = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let call = |nature, verb: &str, what: &str| Self { nature, label: format!("{verb}:{what}") };
+        let (verb, nature) = (method.as_str().to_lowercase(), Nature::of(method));
+        match rest {
+            [] => Self::to_other(method, uri),
+            [resource] if watches => call(Nature::Watch, "watch", resource),
+            [resource] if nature == Nature::Read => call(nature, "list", resource),
+            ["leases", ..] => call(Nature::Election, &verb, "leases"),
+            [resource, _, part] => call(nature, &verb, &format!("{resource}/{part}")),
+            [resource, ..] => call(nature, &verb, resource),
+        }
+    }
+
+    pub fn is_login(&self) -> bool {
+        self.label.ends_with("/auth/tokens")
+    }
+
+    pub fn to_other(method: &Method, uri: &Uri) -> Self {
+        let is_id = |segment: &str| segment.len() >= 32;
+        let path: Vec<&str> =
+            uri.path().split('/').map(|segment| if is_id(segment) { "ID" } else { segment }).collect();
+        Self { nature: Nature::of(method), label: format!("{}:{}", method.as_str().to_lowercase(), path.join("/")) }
+    }
+}
+
+impl Nature {
+    fn of(method: &Method) -> Self {
+        if [Method::GET, Method::HEAD].contains(method) { Self::Read } else { Self::Write }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_has_no_name_in_it() {
+        for (request, nature, label) in [
+            ("GET /api/v1/namespaces/a/pods?limit=1", Nature::Read, "list:pods"),
+            ("GET /api/v1/namespaces/a/pods?&watch=true", Nature::Watch, "watch:pods"),
+            ("GET /api/v1/namespaces/a", Nature::Read, "get:namespaces"),
+            ("GET /apis/apps/v1", Nature::Read, "get:/apis/apps/v1"),
+            ("PUT /apis/g/v1/namespaces/a/trustees/main/status", Nature::Write, "put:trustees/status"),
+            ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/ours", Nature::Election, "put:leases"),
+            ("GET /apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Nature::Read, "list:leases"),
+            ("DELETE /v3/users/0123456789abcdef0123456789abcdef", Nature::Write, "delete:/v3/users/ID"),
+        ] {
+            let (method, uri) = request.split_once(' ').unwrap();
+            let call = Call::to_apiserver(&method.parse().unwrap(), &uri.parse().unwrap());
+            assert_eq!(call, Call { nature, label: label.to_owned() });
+        }
+    }
+}

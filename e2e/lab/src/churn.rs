@@ -1,0 +1,34 @@
+//! Steady change, for the soak.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::{Launch, Stage};
+
+/// One controller's part in the soak.
+#[allow(async_fn_in_trait, reason = "scenarios stay on one thread")]
+pub trait Churn: Sized {
+    /// The controller.
+    const NAME: &'static str;
+    /// How often a round begins, unless the one before takes longer.
+    const PACE: Duration;
+
+    /// Starts the controller, with `dress` applied to it, and gives it something to look after.
+    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self>;
+
+    /// Makes changes, sees them land, and checks the safety rule. Objects come and go under names that never return,
+    /// and as many are left as there were before.
+    async fn round(&mut self, number: u32) -> Result<()>;
+
+    /// Differs after any write of the controller's to another server than the apiserver.
+    async fn outside_writes(&self) -> Result<Value> {
+        Ok(Value::Null)
+    }
+
+    /// The name, process id and metrics of each of our processes that the stage did not start.
+    async fn other_processes(_stage: &Stage) -> Result<Vec<(String, u32, String)>> {
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,52 @@
+//! The scenarios that are also played under faults.
+
+use anyhow::Result;
+use handover_lab::{Objects, Stage, Subject, scenarios};
+use serde_json::{Value, json};
+
+use crate::{
+    cases::basics::{
+        every_kind_rolls_once_however_it_uses_the_secret, named_secrets_and_configmaps_are_followed_whatever_they_hold,
+    },
+    demo,
+    scene::{RECORD, Scene, rule},
+};
+
+/// The main scenarios, for the fault runs.
+pub fn subjects() -> Vec<Subject> {
+    let cases = scenarios![rule =>
+        every_kind_rolls_once_however_it_uses_the_secret,
+        named_secrets_and_configmaps_are_followed_whatever_they_hold,
+    ];
+    let scenarios = [demo::act()].into_iter().chain(cases);
+    scenarios.zip([8, 12, 8]).map(|(scenario, writes)| Subject::new(scenario, writes, sources, end_state)).collect()
+}
+
+/// Not before the adoption: a pod that is older than a source that was never seen is rightly in doubt for good.
+fn sources(stage: &Stage) -> Vec<Objects> {
+    if !Scene::on(stage).all_are_adopted() {
+        return Vec::new();
+    }
+    vec![stage.objects("v1/secrets"), stage.objects("v1/configmaps")]
+}
+
+async fn end_state(stage: &Stage) -> Result<Value> {
+    let scene = Scene::on(stage);
+    let mut workloads = Vec::new();
+    for name in scene.names() {
+        let workload = scene.get(&name).await?;
+        let record = workload["metadata"]["annotations"][RECORD].as_str().map(serde_json::from_str::<Value>);
+        let record = record.transpose()?.unwrap_or_default();
+        let pods = scene.pods(&name).await?;
+        workloads.push(json!({
+            "name": name,
+            "rolls": scene.rolls(&name).await?,
+            "template": workload["spec"]["template"]["metadata"]["annotations"],
+            "pods": pods.iter().map(|pod| &pod["metadata"]["annotations"]).collect::<Vec<_>>(),
+            "record": {"pending": record["pending"], "stamp": record["roll"]["stamp"], "landed": record["roll"]["landed"]},
+            "current": scene.metric("workload_state", &name, &[("state", "current")]).await?,
+        }));
+    }
+    let secrets: Vec<Value> = scene.secrets().list().await?.iter().map(|s| s["metadata"]["name"].clone()).collect();
+    Ok(json!({"workloads": workloads, "secrets": secrets}))
+}

@@ -1,0 +1,123 @@
+# promtool test rules kms-hsm.yaml
+rule_files: [../../../../deploy/kms-hsm/alerts.yaml]
+tests:
+  - name: a rotation is stuck through a change of reason, and then ends
+    interval: 1m
+    input_series:
+      - series: handover_kms_condition{job="kms-hsm", type="EtcdDataEncryptionUpToDate", status="False", reason="Rewriting"}
+        values: 1x30 stale
+      - series: handover_kms_condition{job="kms-hsm", type="EtcdDataEncryptionUpToDate", status="Unknown", reason="MembersDisagree"}
+        values: _x31 1x40 stale
+      - series: handover_kms_condition{job="kms-hsm", type="EtcdDataEncryptionUpToDate", status="True", reason="Verified"}
+        values: _x72 1x10
+    alert_rule_test:
+      - {alertname: HandoverKeyRotationStuck, eval_time: 55m, exp_alerts: []}
+      - alertname: HandoverKeyRotationStuck
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkeyrotationstuck
+              summary: "For an hour, etcd's data has not been proven to be under the wanted key"
+      - {alertname: HandoverKeyRotationStuck, eval_time: 80m, exp_alerts: []}
+
+  - name: a suspended rotation and a key that does not expire wake nobody
+    interval: 1m
+    input_series:
+      - series: handover_kms_condition{job="kms-hsm", type="EtcdDataEncryptionUpToDate", status="Unknown", reason="Suspended"}
+        values: 1x90
+      - series: handover_kms_condition{job="kms-hsm", type="Ready", status="Unknown", reason="Suspended"}
+        values: 1x90
+      - series: handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="False", reason="NoExpiry"}
+        values: 1x90
+    alert_rule_test:
+      - {alertname: HandoverKeyRotationStuck, eval_time: 90m, exp_alerts: []}
+      - {alertname: HandoverKeyUnusable, eval_time: 90m, exp_alerts: []}
+      - {alertname: HandoverKeyExpiring, eval_time: 90m, exp_alerts: []}
+
+  - name: the vault refuses one key, and another nears its end
+    interval: 1m
+    input_series:
+      - series: handover_kms_condition{job="kms-hsm", type="Ready", status="False", reason="KeyUnreadable"}
+        values: 1x20
+      - series: handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="True", reason="ExpiresSoon"}
+        values: 1x20
+    alert_rule_test:
+      - alertname: HandoverKeyUnusable
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: kms-hsm, reason: KeyUnreadable}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkeyunusable
+              summary: "The vault refuses a key that etcd's data needs or is to use (KeyUnreadable): restart no apiserver"
+      - alertname: HandoverKeyExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkeyexpiring
+              summary: "The key that encrypts etcd is near its expiry"
+
+  - name: a plugin is unhealthy or down, and a short outage passes
+    interval: 1m
+    input_series:
+      - series: up{job="kms-hsm-plugin", instance="sick"}
+        values: 1x20
+      - series: handover_kms_plugin_healthy{job="kms-hsm-plugin", instance="sick"}
+        values: 0x10 1x9
+      - series: up{job="kms-hsm-plugin", instance="dead"}
+        values: 0x10 1x9
+      - series: up{job="kms-hsm-plugin", instance="brief"}
+        values: 1x20
+      - series: handover_kms_plugin_healthy{job="kms-hsm-plugin", instance="brief"}
+        values: 1x5 0x2 1x11
+    alert_rule_test:
+      - alertname: HandoverKmsPluginUnhealthy
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: kms-hsm-plugin, instance: sick}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkmspluginunhealthy
+              summary: "The KMS plugin at sick is down, or cannot use its key"
+          - exp_labels: {severity: critical, job: kms-hsm-plugin, instance: dead}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkmspluginunhealthy
+              summary: "The KMS plugin at dead is down, or cannot use its key"
+      - {alertname: HandoverKmsPluginUnhealthy, eval_time: 15m, exp_alerts: []}
+
+  - name: an agent is not ready or down
+    interval: 1m
+    input_series:
+      - series: up{job="kms-hsm-agent", instance="blind"}
+        values: 1x30
+      - series: handover_ready{job="kms-hsm-agent", instance="blind"}
+        values: 0x20 1x9
+      - series: up{job="kms-hsm-agent", instance="dead"}
+        values: 0x20 1x9
+    alert_rule_test:
+      - alertname: HandoverKmsAgentDown
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm-agent, instance: blind}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkmsagentdown
+              summary: "The KMS agent at blind is down or not ready, which blocks every rotation"
+          - exp_labels: {severity: warning, job: kms-hsm-agent, instance: dead}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkmsagentdown
+              summary: "The KMS agent at dead is down or not ready, which blocks every rotation"
+      - {alertname: HandoverKmsAgentDown, eval_time: 25m, exp_alerts: []}
+
+  - name: the controller's own counter stands in for that of a queue
+    interval: 1m
+    input_series:
+      - series: handover_kms_reconciles_total{job="kms-hsm", result="error"}
+        values: 0+30x60
+    alert_rule_test:
+      - alertname: HandoverReconcilesFailing
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverreconcilesfailing
+              summary: "Most reconciles of kms-hsm fail"

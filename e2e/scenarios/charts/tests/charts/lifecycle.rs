@@ -1,0 +1,201 @@
+//! Installing, upgrading and uninstalling, with each major version of Helm.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use handover_lab::{
+    Scenario, Stage, chart, output,
+    programs::{self, HELM_3},
+    scenarios, until,
+};
+use handover_packaging::NAMES;
+use serde_json::{Value, json};
+
+use crate::{no_rule, refused};
+
+const CRDS: &str = "apiextensions.k8s.io/v1/customresourcedefinitions";
+const PROFILES: &str = "credentials.handover.dev/v1alpha1/consumerprofiles";
+const KINDS: &str = "deployments,daemonsets,services,serviceaccounts,roles,rolebindings,clusterroles,\
+                     clusterrolebindings,poddisruptionbudgets,networkpolicies";
+
+pub fn all() -> Vec<Scenario> {
+    let all = scenarios![no_rule => releases_come_and_go_with_helm_3, releases_come_and_go_with_helm_4];
+    all.into_iter().map(Scenario::alone).collect()
+}
+
+async fn releases_come_and_go_with_helm_3(stage: &Stage) -> Result<()> {
+    come_and_go(&Helm { stage, program: HELM_3.install().await?.join("helm") }).await
+}
+
+async fn releases_come_and_go_with_helm_4(stage: &Stage) -> Result<()> {
+    come_and_go(&Helm { stage, program: programs::path("helm").await? }).await
+}
+
+struct Helm<'a> {
+    stage: &'a Stage,
+    program: PathBuf,
+}
+
+impl Helm<'_> {
+    async fn run(&self, namespace: &str, args: &[&str]) -> Result<String> {
+        let mut command = self.stage.cluster().command(&self.program, namespace)?;
+        command.args(args).args(["--namespace", namespace]);
+        output(command, "").await.with_context(|| format!("helm {args:?} in {namespace}"))
+    }
+
+    /// Installs or upgrades `NAMESPACE/NAME`, and returns the notes.
+    async fn put(&self, release: &str, chart: &Path, flags: &[&str]) -> Result<String> {
+        let (namespace, name) = release.split_once('/').context("no namespace")?;
+        let args = ["upgrade", "--install", "--create-namespace", name, &chart.to_string_lossy()];
+        self.run(namespace, &[&args, flags].concat()).await
+    }
+
+    async fn remove(&self, release: &str) -> Result<()> {
+        let (namespace, name) = release.split_once('/').context("no namespace")?;
+        self.run(namespace, &["uninstall", name]).await.map(drop)
+    }
+}
+
+async fn come_and_go(helm: &Helm<'_>) -> Result<()> {
+    for name in NAMES {
+        helm.stage.say(name);
+        let chart = chart::dir(name);
+        helm.run("one", &["lint", "--strict", &chart.to_string_lossy()]).await?;
+        let releases = [format!("one/{name}"), format!("two/{name}"), format!("one/other-{name}")];
+        three_releases_stand_apart(helm, name, &releases).await?;
+        if chart.join("crd").exists() {
+            definitions_upgrade_and_stay(helm, name, &releases[0]).await?;
+        } else {
+            helm.remove(&releases[0]).await?;
+        }
+        let selector = format!("--selector=app.kubernetes.io/name={name}");
+        let left = helm.stage.kubectl(&["get", KINDS, "--all-namespaces", &selector, "--output=name"], "").await?;
+        ensure!(left.is_empty(), "uninstalling left {left}");
+    }
+    profiles_that_a_hook_left_are_taken_over(helm).await
+}
+
+/// A release that was never upgraded has made its profiles from a hook, so they outlive it.
+async fn profiles_that_a_hook_left_are_taken_over(helm: &Helm<'_>) -> Result<()> {
+    let chart = chart::dir("ac-finalizer");
+    helm.put("one/brief", &chart, &[]).await?;
+    helm.remove("one/brief").await?;
+    follow(helm.stage, &helm.put("two/lasting", &chart, &[]).await?).await?;
+    let changed = ["--set=profiles.extra.heat.spec.readyCondition=Other"];
+    let notes = helm.put("two/lasting", &chart, &changed).await?;
+    ensure!(notes.matches("kubectl patch").count() <= 1, "an unchanged profile is to be patched: {notes}");
+    follow(helm.stage, &notes).await?;
+    let profile = helm.stage.cluster().objects(PROFILES).get("heat").await?;
+    ensure!(profile["spec"]["readyCondition"] == "Other", "{profile}");
+    Ok(())
+}
+
+/// Runs the commands with which a release's notes take objects over.
+async fn follow(stage: &Stage, notes: &str) -> Result<()> {
+    for command in notes.lines().filter_map(|line| line.trim().strip_prefix("kubectl ")) {
+        let words: Vec<_> = command.split(' ').map(|word| word.trim_matches('\'')).collect();
+        if ["annotate", "patch"].contains(&words[0]) {
+            stage.kubectl(&words, "").await?;
+        }
+    }
+    Ok(())
+}
+
+/// Leaves the first release installed.
+async fn three_releases_stand_apart(helm: &Helm<'_>, name: &str, releases: &[String; 3]) -> Result<()> {
+    let (stage, chart) = (helm.stage, chart::dir(name));
+    let notes = helm.put(&releases[0], &chart, &[]).await?;
+    ensure!(notes.contains("kubectl ") && !notes.contains("owns and upgrades"), "{notes}");
+    crate::examples::apply_inline(stage, &notes).await?;
+    // Null takes a key away, as `--reuse-values` does with the keys that the former release lacked.
+    helm.put(&releases[0], &chart, &["--set=podMonitor=null,prometheusRule=null,extraEnv=null,volumes=null"]).await?;
+    if name == "ac-finalizer" {
+        helm.run("one", &["rollback", name, "1"]).await?;
+        stage.cluster().objects(PROFILES).get("heat").await.context("a rollback took the profiles away")?;
+        helm.put(&releases[0], &chart, &[]).await?;
+    }
+
+    let selector = format!("--selector=app.kubernetes.io/name={name}");
+    let profiles = if name == "ac-finalizer" { ",consumerprofiles" } else { "" };
+    let (kinds, columns) =
+        (format!("{KINDS},crds{profiles}"), "--output=custom-columns=:kind,:metadata.name,:metadata.uid");
+    let present = async || stage.kubectl(&["get", &kinds, "--all-namespaces", &selector, columns], "").await;
+    let before = present().await?;
+    for release in &releases[1..] {
+        let all = "--set=replicaCount=2,podDisruptionBudget.enabled=true,networkPolicy.enabled=true";
+        let notes = helm.put(release, &chart, &[all]).await?;
+        ensure!(notes.contains(&format!("{} owns", releases[0])) == chart.join("crd").exists(), "{notes}");
+    }
+    if name == "ac-finalizer" {
+        let changed = helm.put(&releases[1], &chart, &["--set=profiles.extra.heat.spec.version=v2"]).await;
+        refused(changed, "profiles.extra.heat belongs to the release one/ac-finalizer")?;
+    }
+    for release in &releases[1..] {
+        helm.remove(release).await?;
+    }
+    let after = present().await?;
+    ensure!(before == after, "the others changed the first release from\n{before}\nto\n{after}");
+    Ok(())
+}
+
+/// Leaves no release installed.
+async fn definitions_upgrade_and_stay(helm: &Helm<'_>, name: &str, release: &str) -> Result<()> {
+    let (stage, chart) = (helm.stage, chart::dir(name));
+    let definitions = async || {
+        stage.cluster().objects(CRDS).list_where(&format!("labelSelector=app.kubernetes.io/name={name}")).await
+    };
+    let count = fs::read_dir(chart.join("crd"))?.count();
+    let all_are_of = async |version: &str| -> Result<bool> {
+        let is_of = |crd: &&Value| crd["spec"]["names"]["shortNames"].to_string().contains(version);
+        Ok(definitions().await?.iter().filter(is_of).count() == count)
+    };
+    let folder = tempfile::tempdir()?;
+    let later = version_of(&chart, folder.path(), "later").await?;
+    let latest = version_of(&chart, folder.path(), "latest").await?;
+    helm.put(release, &later, &[]).await?;
+    ensure!(all_are_of("later").await?, "an upgrade did not reach the definitions");
+
+    let (objects, example) = example_of(stage, name)?;
+    objects.create(&example).await?;
+    helm.remove(release).await?;
+    ensure!(objects.list().await?.len() == 1, "uninstalling deleted the user's {}", example["kind"]);
+
+    stage.say("A release of another name takes the definitions over as its notes say.");
+    let heir = format!("two/heir-{name}");
+    let notes = helm.put(&heir, &latest, &[]).await?;
+    ensure!(all_are_of("later").await?, "it changed definitions that were not its own");
+    follow(stage, &notes).await?;
+    helm.put(&heir, &latest, &["--set=crds.keep=false"]).await?;
+    ensure!(all_are_of("latest").await?, "the heir's upgrade did not reach the definitions");
+    if name == "ac-finalizer" {
+        ensure!(stage.cluster().objects(PROFILES).find("heat").await?.is_some(), "the heir has no profiles");
+    }
+    helm.remove(&heir).await?;
+    until("the definitions to go", async || definitions().await?.is_empty().then_some(()).context("some are left"))
+        .await
+}
+
+/// A copy of a chart in which each definition has a short name that tells its version.
+async fn version_of(chart: &Path, folder: &Path, version: &str) -> Result<PathBuf> {
+    let (later, mut copy) = (folder.join(version), std::process::Command::new("cp"));
+    copy.arg("-R").args([chart, &later]);
+    output(copy, "").await?;
+    for file in fs::read_dir(later.join("crd"))? {
+        let path = file?.path();
+        let mut crd = handover_packaging::objects(&fs::read_to_string(&path)?)?.remove(0);
+        let names = &mut crd["spec"]["names"];
+        names["shortNames"] = json!([format!("{version}{}", names["singular"].as_str().context("no singular")?)]);
+        fs::write(path, crd.to_string())?;
+    }
+    Ok(later)
+}
+
+fn example_of(stage: &Stage, name: &str) -> Result<(handover_lab::Objects, Value)> {
+    let (objects, file) = match name {
+        "ac-finalizer" => (stage.objects("credentials.handover.dev/v1alpha1/credentialguards"), "examples/guard"),
+        "kms-hsm" => (stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions"), "etcd-encryption"),
+        _ => (stage.objects("attestation.handover.dev/v1alpha1/trustees"), "examples/external-trustee"),
+    };
+    Ok((objects, handover_packaging::read_yaml(&format!("deploy/{name}/{file}.yaml"))?))
+}

@@ -1,0 +1,60 @@
+//! The charts and the plain manifests, with the real Helm on a real apiserver. No controller runs here.
+
+mod examples;
+mod lifecycle;
+mod plain;
+mod rights;
+mod values;
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::Stage;
+use serde_json::{Value, json};
+
+fn main() -> std::process::ExitCode {
+    handover_lab::harness::test([lifecycle::all(), plain::all(), rights::all(), values::all()].concat())
+}
+
+/// Nothing here changes trust material, so there is no safety rule to watch.
+async fn no_rule(_: &Stage) -> Result<()> {
+    Ok(())
+}
+
+/// Checks that something was refused, and why.
+fn refused<T>(result: Result<T>, cause: &str) -> Result<()> {
+    let error = format!("{:#}", result.err().with_context(|| format!("it was accepted, in spite of {cause}"))?);
+    ensure!(error.contains(cause), "it was refused, but not for {cause}: {error}");
+    Ok(())
+}
+
+fn of_kind<'a>(objects: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
+    objects.iter().filter(move |object| object["kind"] == kind)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Has the apiserver validate and admit a manifest, and store nothing.
+async fn dry_run(stage: &Stage, manifest: &str) -> Result<()> {
+    let apply = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"];
+    stage.kubectl(&apply, manifest).await.map(drop)
+}
+
+/// Several objects as one manifest.
+fn stream<'a>(objects: impl IntoIterator<Item = &'a Value>) -> String {
+    objects.into_iter().map(|object| format!("---\n{object}\n")).collect()
+}
+
+/// Makes the stage's namespace refuse any pod that is not at the restricted Pod Security level.
+async fn restrict(stage: &Stage) -> Result<()> {
+    let label = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    stage.cluster().objects("v1/namespaces").patch(stage.namespace(), &label).await?;
+    let unrestricted = json!({"containers": [{"name": "any", "image": "any"}]});
+    handover_lab::until("Pod Security", async || refused(admit(stage, &unrestricted).await, "restricted")).await
+}
+
+/// Pod Security only warns about a workload, so it is asked about the pod.
+async fn admit(stage: &Stage, spec: &Value) -> Result<()> {
+    dry_run(stage, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}).to_string())
+        .await
+}

@@ -1,0 +1,70 @@
+//! A rotation that is cheap enough to be played under every fault.
+//!
+//! An apiserver takes longer to start than all else in a run, so the runs follow one another on one rig of one node.
+//! Each begins where a passed run ends: with all data proven to be under the write key.
+
+use anyhow::{Context, Result};
+use handover_lab::{Scenario, Stage, Subject};
+use kms_hsm::{
+    api::{EtcdEncryption, KeyState},
+    key::Key,
+    keyring::Keyring,
+};
+use serde_json::{Value, json};
+
+use super::{KEY_VAULT, Profile, Rig, Site};
+use crate::{
+    handover::{Handover, nothing_is_lost, resources, state_of},
+    traffic,
+};
+
+/// The main scenario, for the fault runs.
+pub fn subjects() -> Vec<Subject> {
+    let scenario =
+        Scenario::new("one_more_rotation_retires_the_key", one_more_rotation_retires_the_key, nothing_is_lost)
+            .on(async || Rig::encrypted(Site::double(KEY_VAULT).await?, 1, Profile::Debug).await);
+    let subject = Subject::new(scenario, 20, |stage| vec![resources(stage)], end_state);
+    vec![subject.restarting(async |stage| Rig::of(stage)?.start_apiservers().await)]
+}
+
+async fn one_more_rotation_retires_the_key(stage: &Stage) -> Result<()> {
+    let (handover, old) = stage.spared(take_over(stage)).await?;
+    let new = handover.rig.site.new_version().await?;
+    handover.want(&new).await?;
+    handover.verified(&new).await?;
+    handover.until("the old key to retire", |status| state_of(status, &old) == Some(KeyState::Retired)).await?;
+    traffic::verify(stage).await.map(drop)
+}
+
+/// Replaces the last run's Secrets and processes by this one's, and returns the write key.
+async fn take_over(stage: &Stage) -> Result<(Handover, Key)> {
+    for secret in stage.cluster().objects("v1/secrets").list().await? {
+        let text = |field: &str| secret["metadata"][field].as_str().unwrap_or_default();
+        stage.cluster().objects_in(text("namespace"), "v1/secrets").delete(text("name")).await?;
+    }
+    traffic::seed(stage, 0..3).await?;
+    let handover = Handover::install(stage, &["secrets"]).await?;
+    if handover.resources.find("cluster").await?.is_none() {
+        handover.resources.create(&handover.manifest().await?).await?;
+    }
+    let key = Keyring::load(&handover.rig.nodes[0].keyring)?.context("the node has no keyring")?.write;
+    handover.verified(&key).await?;
+    Ok((handover, key))
+}
+
+async fn end_state(stage: &Stage) -> Result<Value> {
+    let rig = Rig::of(stage)?;
+    let resource: EtcdEncryption = serde_json::from_value(resources(stage).get("cluster").await?)?;
+    let status = resource.status.context("there is no status")?;
+    let file = Keyring::load(&rig.nodes[0].keyring)?.context("the node has no keyring")?;
+    let needed = status.keys.iter().filter(|key| key.state != KeyState::Retired);
+    Ok(json!({
+        "phase": status.phase,
+        "conditions": status.conditions,
+        "needed keys": needed.map(|key| json!([key.url, key.state])).collect::<Vec<_>>(),
+        "unfinished": [json!(status.rotation), json!(status.queued_key)],
+        "the node writes with": file.write,
+        "the node has the wanted keyring": status.keyring.as_ref() == Some(&file),
+        "values under that key": rig.all_under("secrets", &file.write).await?,
+    }))
+}

@@ -1,0 +1,113 @@
+//! The images, and the charts on a real node, behind `cargo xtask image`, `test --node` and `node`.
+//!
+//! A run has two halves. The first builds and downloads, and writes a [`Plan`]. The second plays it: on our own node
+//! in a second process, inside namespaces that have no network, or on an existing cluster.
+
+mod chart;
+mod images;
+mod jobs;
+mod plan;
+mod relay;
+mod release;
+mod suite;
+mod upgrade;
+mod venue;
+mod watching;
+
+use std::{
+    env,
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use fs_err as fs;
+use handover_lab::{
+    Sandbox, harness,
+    node::{self, Node},
+    programs,
+};
+
+use crate::{
+    plan::{Plan, TestArgs},
+    venue::Venue,
+};
+
+/// The controllers. Each name is also that of a crate, a binary, an image and a chart.
+const NAMES: [&str; 4] = ["cert-rotation", "ac-finalizer", "kms-hsm", "pcr-store"];
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build image archives that ctr, podman and docker can load.
+    Image(images::ImageArgs),
+    /// Install the images and charts on a real node, and put them to work.
+    Test(TestArgs),
+    /// Start a real node, and run a command beside it with KUBECONFIG, kubectl and helm. It has no terminal or network.
+    Node {
+        /// The command and its arguments.
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    #[command(hide = true)]
+    EnclosedTest { plan: PathBuf },
+    #[command(hide = true)]
+    EnclosedNode {
+        dir: PathBuf,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+}
+
+async fn test(args: TestArgs) -> Result<()> {
+    let sandbox = Sandbox::new()?;
+    if let Some(existing) = args.existing()? {
+        let venue = Venue::existing(existing).await?;
+        return Plan::prepare(&args, &sandbox).await?.play(&venue).await;
+    }
+    node::check_machine().context("this machine cannot run a node; --existing-cluster uses one such as kind")?;
+    let plan = sandbox.write("plan.json", serde_json::to_string(&Plan::prepare(&args, &sandbox).await?)?)?;
+    enclose(&sandbox, &["enclosed-test", &plan.to_string_lossy()]).await
+}
+
+async fn enclose(sandbox: &Sandbox, args: &[&str]) -> Result<()> {
+    clients().await?;
+    node::enclose(sandbox, &env::current_exe()?, args).await
+}
+
+/// The folders of kubectl and Helm.
+async fn clients() -> Result<[PathBuf; 2]> {
+    Ok([programs::path("kubectl").await?, programs::path("helm").await?].map(|path| path.with_file_name("")))
+}
+
+async fn beside_node(dir: PathBuf, command: &[String]) -> Result<()> {
+    let (program, args) = command.split_first().context("there is no command")?;
+    let node = Node::start().await?;
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let path = env::join_paths(clients().await?.into_iter().chain(env::split_paths(&inherited)))?;
+    let mut command = Command::new(program);
+    command.args(args).current_dir(dir).env("KUBECONFIG", &node.kubeconfig).env("PATH", path);
+    let status = command.status().with_context(|| format!("cannot run {program}"))?;
+    ensure!(status.success(), "{program} ended with {status}");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    harness::main(async {
+        match Task::parse() {
+            Task::Image(args) => images::run(args).await,
+            Task::Test(args) => test(args).await,
+            Task::Node { command } => {
+                let dir = env::current_dir()?.display().to_string();
+                let args = ["enclosed-node", &dir].into_iter().chain(command.iter().map(String::as_str));
+                enclose(&Sandbox::new()?, &Vec::from_iter(args)).await
+            }
+            Task::EnclosedTest { plan } => {
+                let plan: Plan = serde_json::from_str(&fs::read_to_string(plan)?)?;
+                plan.play(&Venue::own().await?).await
+            }
+            Task::EnclosedNode { dir, command } => beside_node(dir, &command).await,
+        }
+    })
+}

@@ -1,0 +1,26 @@
+//! A chain for every field of the four kinds.
+
+mod approvals;
+mod trustees;
+
+use anyhow::Result;
+use handover_lab::{Stage, chain};
+use pcr_store::api::{FINALIZER, KEY_LABEL, TRUSTEE_LABEL};
+
+use self::{approvals::Approvals, trustees::Trustees};
+
+/// A finalizer, and what only pcr-store writes.
+const OURS: [&str; 4] = [FINALIZER, KEY_LABEL, TRUSTEE_LABEL, "attestation.handover.dev/configuration"];
+
+pub async fn every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
+    let (ground, chains) = Approvals::start(stage).await?;
+    chain::ensure_complete("pcr-store", &[chains.clone(), trustees::chains("", "", "")].concat(), &[], &OURS)?;
+    chain::walk(&ground, &chains).await?;
+    ground.ensure_nothing_lingers().await
+}
+
+pub async fn every_field_of_a_trustee_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
+    let (ground, chains) = Trustees::start(stage).await?;
+    chain::walk(&ground, &chains).await?;
+    ground.ensure_nothing_lingers().await
+}

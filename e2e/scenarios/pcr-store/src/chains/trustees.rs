@@ -1,0 +1,161 @@
+//! The chains of `Trustee`. A namespace has one, so each object has a namespace and a verifier of its own.
+
+use std::{
+    any::Any,
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Context, Result, ensure};
+use axum::{
+    Router,
+    body::Bytes,
+    http::{HeaderMap, Method, StatusCode, Uri},
+};
+use handover_common::lock;
+use handover_lab::{
+    Controller, Objects, Stage,
+    chain::{Chain, Field, Ground, conditions_of},
+    excess,
+    pki::Authority,
+    registry::behind_tls,
+    until,
+};
+use pcr_store::trustee::{delivery::RECORD, wanted::KEYS};
+use serde_json::{Value, json};
+use trustee_double::Kind;
+
+use crate::{
+    verifier::Verifier,
+    world::{GROUP, attestation_key, object},
+};
+
+type Verifiers = Arc<Mutex<BTreeMap<String, Arc<Verifier>>>>;
+
+/// Each object's verifier is at `/NAME` below `plain`, and below `secure` under the authority `ca`.
+pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
+    let (url, reference) = (format!("{plain}/$"), |name: &str| json!({"name": name}));
+    let external = json!({"url": url, "adminKeySecretRef": reference("first")});
+    let shared = object("Trustee", "$", json!({"external": external}));
+    let mut owned = shared.clone();
+    owned["spec"]["external"]["takeOver"] = true.into();
+    let managed = |fields: Vec<Field>| Chain::new(&object("Trustee", "$", json!({"managed": {"url": url}})), fields);
+    let claims = json!({"claims": [{"name": "gpu", "request": "one"}]});
+    let resources = json!({"limits": {"cpu": 1}, "requests": {"memory": "64Mi"}});
+    let connection = [
+        Field::spec("external.url", format!("{secure}/$"), format!("{url}/"))
+            .required()
+            .broken("kbs", "should match")
+            .broken(format!("{plain}/nobody"), "answered 404"),
+        Field::spec("external.caBundle", ca, ca.repeat(2)).broken("not PEM", "cannot use the CA"),
+        Field::spec("external.adminKeySecretRef.name", "second", "first").broken("absent", "cannot read Secret"),
+        Field::switch("ignoreUpstreamKeys"),
+    ];
+    vec![
+        Chain::new(&owned, connection).unseen(),
+        Chain::new(&shared, [Field::switch("external.takeOver")]),
+        Chain::new(&owned, [Field::switch("keepResourcePolicy")]),
+        Chain::new(&owned, [Field::switch("requireTrustedKey")]),
+        managed(vec![Field::spec("requestLimitBytes", 4 << 20, 8 << 20).broken(1, "4096")]),
+        managed(vec![Field::spec("managed.tlsSecretRef.name", "first", "second").broken("absent", "not found")]),
+        managed(vec![Field::spec("managed.adminSchema", "Roles", "Personas").broken("Users", "Unsupported value")]),
+        managed(vec![
+            Field::spec("managed.claimRef.name", "first", "second").broken("No Name", "should match"),
+            Field::spec("managed.runAsUser", 1000, 0).broken(-1, "runAsUser"),
+            Field::spec("managed.imagePullSecrets", json!([reference("first")]), json!([reference("second")])),
+            Field::spec("managed.resources", resources, json!({"limits": {"cpu": "2"}}))
+                .broken(json!({"limits": {"cpu": "plenty"}}), "quantities must match")
+                .broken(claims, "resourceClaims"),
+        ]),
+        managed(vec![
+            Field::spec("managed.url", format!("{url}/"), url.as_str()).broken("kbs", "should match"),
+            // The class counts only when the claim is made.
+            Field::spec("managed.storageClassName", "fast", "slow"),
+        ])
+        .unseen(),
+    ]
+}
+
+pub struct Trustees {
+    stage: Stage,
+    controller: Controller,
+    verifiers: Verifiers,
+    key: String,
+    _servers: Box<dyn Any>,
+}
+
+impl Trustees {
+    pub async fn start(stage: &Stage) -> Result<(Self, Vec<Chain>)> {
+        let (verifiers, authority) = (Verifiers::default(), Authority::new()?);
+        let (known, http) = (verifiers.clone(), reqwest::Client::builder().no_proxy().build()?);
+        let relay = async move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
+            let (name, path) = uri.path()[1..].split_once('/').ok_or(StatusCode::NOT_FOUND)?;
+            let address = lock(&known).get(name).ok_or(StatusCode::NOT_FOUND)?.address;
+            let request = http.request(method, format!("http://{address}/{path}")).headers(headers).body(body);
+            let reply = request.send().await.map_err(|_| StatusCode::BAD_GATEWAY)?;
+            Ok::<_, StatusCode>((reply.status(), reply.bytes().await.map_err(|_| StatusCode::BAD_GATEWAY)?))
+        };
+        let (plain, front) = excess::serve(|_| Router::new().fallback(relay)).await?;
+        let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
+        let launch = stage.controller("pcr-store").cluster_wide();
+        let controller = launch.value("trusteeImage", json!("registry.example/kbs:v0.20.0")).start().await?;
+        let chains = chains(&format!("http://{plain}"), &format!("https://{secure}"), &authority.certificate());
+        let (stage, key) = (stage.clone(), attestation_key()?.0);
+        Ok((Self { stage, controller, verifiers, key, _servers: Box::new((front, tls)) }, chains))
+    }
+
+    /// No series outlives the last object of its namespace.
+    pub async fn ensure_nothing_lingers(&self) -> Result<()> {
+        let name = lock(&self.verifiers).keys().next().cloned().context("there is no Trustee")?;
+        self.objects(&name, &format!("{GROUP}/attestationkeys")).delete("key").await?;
+        self.collection("", &name).delete(&name).await?;
+        until("its series to go", async || {
+            let metrics = self.controller.get("/metrics").await?;
+            let left = Vec::from_iter(metrics.lines().filter(|line| line.contains(&name)));
+            ensure!(left.is_empty(), "there are {left:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    fn objects(&self, namespace: &str, resource: &str) -> Objects {
+        self.stage.cluster().objects_in(namespace, resource)
+    }
+}
+
+impl Ground for Trustees {
+    fn collection(&self, _: &str, name: &str) -> Objects {
+        self.objects(name, &format!("{GROUP}/trustees"))
+    }
+
+    async fn create(&self, name: &str, manifest: &Value) -> Result<()> {
+        let verifier = Arc::new(Verifier::new(&self.stage, Kind::Memory)?);
+        verifier.restart().await?;
+        let admin = lock(&verifier.admin).private.clone();
+        self.stage.conceal(admin.lines().nth(1).context("the key has no body")?);
+        lock(&self.verifiers).insert(name.to_owned(), verifier);
+        self.stage.cluster().create_namespace(name).await?;
+        for secret in ["first", "second"] {
+            let data = json!({"private.key": admin, "tls.crt": secret});
+            self.objects(name, "v1/secrets").create(&json!({"metadata": {"name": secret}, "stringData": data})).await?;
+        }
+        let key = object("AttestationKey", "key", json!({"publicKey": self.key}));
+        self.objects(name, &format!("{GROUP}/attestationkeys")).create(&key).await?;
+        self.collection("", name).apply(manifest).await.map(drop)
+    }
+
+    /// Of an external one, what it holds. Of a managed one, whose pod runs nothing here, the objects.
+    async fn observe(&self, kind: &str, name: &str) -> Result<Value> {
+        let trustee = self.collection(kind, name).get(name).await?;
+        let conditions = conditions_of(&trustee)?;
+        if trustee["spec"]["managed"].is_null() {
+            ensure!(conditions[0].starts_with("Ready=True"), "{conditions:?}");
+            let verifier = lock(&self.verifiers).get(name).cloned().context("it has no verifier")?;
+            return Ok(json!([conditions, verifier.read(KEYS).await?, verifier.read(RECORD).await?["policy"]]));
+        }
+        ensure!(conditions[1].starts_with("Deployed=True"), "{conditions:?}");
+        let own = format!("{name}-kbs");
+        let pod = self.objects(name, "apps/v1/deployments").get(&own).await?["spec"]["template"]["spec"].take();
+        Ok(json!([pod, self.objects(name, "v1/configmaps").get(&own).await?["data"]]))
+    }
+}

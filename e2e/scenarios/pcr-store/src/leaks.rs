@@ -1,0 +1,35 @@
+//! The lab's search for secrets, tried on a secret that is sure to leak.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Stage, until};
+use serde_json::json;
+
+use crate::world::{World, object, reaches, remove};
+
+/// It is also the name of a platform, which pcr-store has every right to print.
+const PASSWORD: &str = "a-password-that-is-also-a-name";
+
+pub async fn a_leak_is_found_after_its_object_and_its_process_are_gone(stage: &Stage) -> Result<()> {
+    let (world, controller) = World::standard(stage).await?;
+    let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": PASSWORD}]});
+    world.images.create(&object("ApprovedImage", "os", spec)).await?;
+    reaches(&world.images, "os", "Ready", "PlatformNotFound").await?;
+    until("the Event", async || stage.events("os", "PlatformNotFound").await?.pop().context("none")).await?;
+    remove(&world.images, "os").await?;
+    controller.restart(stage).await?;
+    stage.inspect().await?;
+
+    world.put_secret("login", "password", PASSWORD).await?;
+    let found = until("the leak", async || stage.inspect().await.err().context("nothing is found")).await?;
+    ensure!(found.to_string().contains("there is a secret"), "{found}");
+    let published = stage.published().await?;
+    let quote = format!("there is no BootPlatform {PASSWORD}");
+    for form in [format!(r#""message":"{quote}"#), format!(r#""note":"{quote}"#)] {
+        ensure!(published[0].1.contains(&form), "{form} is not searched");
+    }
+    ensure!(published[1].1.contains(&quote), "the killed process's log is not searched");
+    ensure!(published[2].1.contains("handover_pcr_store_"), "the metrics are not searched");
+    // Forgets the secret, so that the run's own inspection passes.
+    stage.strike();
+    Ok(())
+}
