@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 
-use handover_common::calls::{self, or_none};
+use handover_common::calls;
 use k8s_openapi::{
     api::core::v1::{Namespace, Secret},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, CustomResourceExt, ResourceExt,
     api::{DynamicObject, PartialObjectMeta},
 };
 use serde::de::DeserializeOwned;
@@ -34,16 +34,39 @@ pub fn secret_metadata(client: &Client, namespace: &str) -> Api<PartialObjectMet
 
 /// Reads a namespace. Its `secrets` may come from a cache, since each write to one names the version that was seen.
 pub async fn snapshot(client: &Client, namespace: &str, secrets: Vec<Arc<SecretInfo>>) -> kube::Result<Snapshot> {
-    let guards = or_none(list(&Api::namespaced(client.clone(), namespace), |guard| Some(Arc::new(guard))).await)?;
+    let guards = guards(client, namespace).await?;
     let all = secrets.iter().any(|secret| secret.is_issued());
     let holds = secrets.iter().flat_map(|secret| secret.holds()).filter_map(|hold| Some(&hold.claim()?.profile));
-    let listed = guards.iter().flat_map(|guard: &Arc<CredentialGuard>| &guard.spec.profiles);
+    let listed = guards.iter().flat_map(|guard| &guard.spec.profiles);
     let wanted: Vec<&String> = listed.chain(holds).collect();
     // What makes pods is read before the pods, and the namespace after the guards that its deletion takes away.
     let profiles = profiles(client, namespace, |name| all || wanted.contains(&name)).await;
     let runtime = runtime(client, namespace).await;
     let terminating = is_terminating(client, namespace).await?;
     Ok(Snapshot { terminating, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
+}
+
+/// No guards means no holds, so a 404 counts as none only if their definition is gone too.
+async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
+    match list(&Api::namespaced(client.clone(), namespace), |guard| Some(Arc::new(guard))).await {
+        Err(kube::Error::Api(mut status)) if status.code == 404 => {
+            if !is_defined(client, CredentialGuard::crd_name()).await? {
+                return Ok(Vec::new());
+            }
+            status.message = not_served(CredentialGuard::crd_name());
+            Err(kube::Error::Api(status))
+        }
+        listed => listed,
+    }
+}
+
+/// A definition can stop serving its objects and still have them.
+async fn is_defined(client: &Client, full_name: &str) -> kube::Result<bool> {
+    Ok(Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone()).get_opt(full_name).await?.is_some())
+}
+
+fn not_served(full_name: &str) -> String {
+    format!("{full_name} exists but is not served")
 }
 
 /// Reads everything that could be using a Secret of this namespace, and nothing else.
@@ -118,11 +141,9 @@ pub async fn presence(client: &Client, namespace: &str, inquiry: &Inquiry) -> Kn
                 Err(error) => Err(Failure::reading(&holder.to_string(), &error)),
             }
         }
-        // A definition can stop serving its objects and still have them.
-        None => match Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone()).get_opt(&full_name).await
-        {
-            Ok(None) => Ok(Presence::Gone),
-            Ok(Some(_)) => Err(Failure::new(Reason::KindNotServed, format!("{full_name} exists but is not served"))),
+        None => match is_defined(client, &full_name).await {
+            Ok(false) => Ok(Presence::Gone),
+            Ok(true) => Err(Failure::new(Reason::KindNotServed, not_served(&full_name))),
             Err(error) => Err(Failure::reading(&format!("the definition of {full_name}"), &error)),
         },
     };

@@ -10,7 +10,7 @@ use crate::{
     NAME,
     service::{Heat, crd, heat_crd, profiles, report, ship_profile},
     site::{
-        GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_metric, is_protected,
+        GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, is_protected,
         nothing_in_use_is_exposed,
     },
 };
@@ -18,6 +18,7 @@ use crate::{
 pub fn scenarios() -> Vec<Scenario> {
     let mut all = scenarios![nothing_in_use_is_exposed =>
         profiles_come_and_go_and_break_without_a_restart_or_a_release,
+        guards_that_are_not_served_are_not_taken_for_deleted,
         the_chart_installs_and_guards_every_kind_that_it_ships,
     ];
     if env::var_os("HANDOVER_SHARED").is_some() {
@@ -74,6 +75,29 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
     site.guard(json!({"profiles": ["heat"]})).await?;
     site.held("b", &["Heat/heat"]).await?;
     site.released_by(&["b"], definitions.delete("heats.heat.openstack.org")).await
+}
+
+async fn guards_that_are_not_served_are_not_taken_for_deleted(stage: &Stage) -> Result<()> {
+    let (site, name) = (Site::of(stage), "credentialguards.credentials.handover.dev");
+    let controller = site.launch().start().await?;
+    stage.cluster().install_crd(&heat_crd()).await?;
+    ship_profile(stage, "heat").await?;
+    let heat = Heat::guarded(&site).await?;
+    heat.names("b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+
+    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let mut versions = definitions.get(name).await?["spec"]["versions"].take();
+    versions[0]["served"] = json!(false);
+    definitions.patch(name, &json!({"spec": {"versions": versions}})).await?;
+    expect_gone(&site.guards(), GUARD).await?;
+    stage.say("The rotation ends, so the controller reads the guards live before it releases the old Secret.");
+    heat.deploy().await?;
+    let complaint = format!("{name} exists but is not served");
+    until("the controller to say why it waits", async || ensure_mentions(&controller.process().log(), &complaint))
+        .await?;
+
+    site.released_by(&["a", "b"], definitions.delete(name)).await
 }
 
 /// Each kind's service, its plural, and where its operator has the name, before `auth.applicationCredentialSecret`.
