@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api,
-    api::{DynamicObject, Patch},
+    api::{DynamicObject, ListParams, Patch},
 };
 use serde_json::json;
 use tracing::warn;
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     NAME,
     api::{Credential, DeletionPolicy, ISSUER_FINALIZER, Intent, RESTART_PREFIX},
-    cluster::{SecretInfo, Snapshot, live},
+    cluster::{Holder, SecretInfo, Snapshot, WorkloadKind, live},
 };
 
 impl Pass<'_> {
@@ -40,20 +40,29 @@ impl Pass<'_> {
             .filter(|maker| maker.restarted_for.iter().all(|id| **id != current.id))
             .map(|maker| (&maker.id, maker.kind))
             .collect();
-        let annotation = format!("{RESTART_PREFIX}{}", &sha256_hex(&*self.key.name)[..8]);
-        let patch = json!({"spec": {"template": {"metadata": {"annotations": {annotation: current.id}}}}});
-        let params = patched_by(NAME);
         let mut outcome = Ok(());
         for (workload, kind) in due {
-            let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.key.namespace, &kind.resource());
-            let patched = api.patch(&workload.name, &params, &Patch::Merge(&patch)).await;
-            if patched.is_ok() {
-                self.issuer.metrics.restarts.inc();
-                self.announce("Restarted", &format!("Restarted {workload} for credential {}", current.id)).await;
-            }
-            outcome = outcome.and(patched.map(drop));
+            outcome = outcome.and(self.restart(workload, kind, &current.id).await);
         }
-        Ok(outcome?)
+        outcome
+    }
+
+    /// The patch names a version, so that one which arrives late cannot put an older credential's ID back.
+    async fn restart(&self, workload: &Holder, kind: WorkloadKind, id: &str) -> Result<()> {
+        let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.key.namespace, &kind.resource());
+        // A list, because we have no right to get workloads.
+        let named = ListParams::default().fields(&format!("metadata.name={}", workload.name));
+        let Some(seen) = api.list_metadata(&named).await?.items.pop() else { return Ok(()) };
+        self.ensure_in_charge()?;
+        let annotation = format!("{RESTART_PREFIX}{}", &sha256_hex(&*self.key.name)[..8]);
+        let patch = json!({
+            "metadata": {"resourceVersion": seen.metadata.resource_version},
+            "spec": {"template": {"metadata": {"annotations": {annotation: id}}}},
+        });
+        api.patch(&workload.name, &patched_by(NAME), &Patch::Merge(&patch)).await?;
+        self.issuer.metrics.restarts.inc();
+        self.announce("Restarted", &format!("Restarted {workload} for credential {id}")).await;
+        Ok(())
     }
 
     /// Notes what each old credential waits for, and revokes those that live reads also show to be free.
