@@ -24,8 +24,8 @@ pub enum Error {
     /// Without these there would be no precondition.
     #[error("the object has no name, UID or resourceVersion")]
     Unidentified,
-    /// The write failed. A conflict means: read again, and decide again.
-    #[error("the write failed")]
+    /// The write failed, or a read that led to it. A conflict means: read again, and decide again.
+    #[error("the call to the apiserver failed")]
     Kube(#[from] kube::Error),
 }
 
