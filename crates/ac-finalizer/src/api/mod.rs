@@ -24,6 +24,8 @@ pub const RENEW_ANNOTATION: &str = "credentials.handover.dev/renew";
 pub const ISSUED: &str = "credentials.handover.dev/issued";
 /// Begins the pod template annotation by which a workload is restarted.
 pub const RESTART_PREFIX: &str = "credentials.handover.dev/restarted-";
+/// Begins the name of the Secret in which a pending credential's secret waits.
+pub const STAGING_PREFIX: &str = "handover-pending-";
 
 /// A condition that is there while something depends on a credential that ends soon.
 pub const EXPIRING: &str = "CredentialExpiring";

@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::ObjectMeta;
+use kube::{Resource, api::ObjectMeta};
 
 use super::labels::Labels;
 use crate::{
-    api::{DEFAULT_FINALIZER, HOLDS_ANNOTATION, ISSUED},
+    api::{ApplicationCredential, DEFAULT_FINALIZER, HOLDS_ANNOTATION, ISSUED, STAGING_PREFIX},
     guard::holds::{self, Hold},
 };
 
@@ -21,6 +21,8 @@ pub struct SecretInfo {
     pub finalizers: Box<[String]>,
     /// The `KeystoneApplicationCredential` that made it.
     pub keystone_owner: Option<Box<str>>,
+    /// The `ApplicationCredential` for whose pending credential it was made.
+    pub staged_for: Option<Box<str>>,
     /// The record of its holds, or why that cannot be read.
     record: Option<Box<Result<Vec<Hold>, String>>>,
 }
@@ -40,6 +42,7 @@ impl SecretInfo {
             finalizers: meta.finalizers.clone().unwrap_or_default().into(),
             keystone_owner: (owners.find(|owner| owner.kind == "KeystoneApplicationCredential"))
                 .map(|owner| owner.name.as_str().into()),
+            staged_for: staged_for(meta),
             record: record.map(|text| Box::new(holds::decode(text))),
         }
     }
@@ -85,4 +88,11 @@ impl SecretInfo {
             ..ObjectMeta::default()
         }
     }
+}
+
+fn staged_for(meta: &ObjectMeta) -> Option<Box<str>> {
+    meta.name.as_ref().filter(|name| name.starts_with(STAGING_PREFIX))?;
+    let (version, kind) = (ApplicationCredential::api_version(&()), ApplicationCredential::kind(&()));
+    let owner = meta.owner_references.iter().flatten().find(|owner| owner.api_version == version && owner.kind == kind);
+    Some(owner?.name.as_str().into())
 }

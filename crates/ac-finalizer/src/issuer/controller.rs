@@ -97,9 +97,9 @@ impl Inbox {
                     interests.in_namespace(&secret.namespace).filter(|(_, of)| of.secrets.contains(&*secret.name));
                 // A hold also brings to mind a resource that is gone, so that its login is let go.
                 let logins = info.iter().flat_map(|info| info.holds()).filter(|hold| hold.basis == Basis::Login);
-                for key in
-                    concerned.map(|(key, _)| key.clone()).chain(logins.map(|hold| secret.sibling(&hold.holder.name)))
-                {
+                let named =
+                    logins.map(|hold| &*hold.holder.name).chain(info.and_then(|info| info.staged_for.as_deref()));
+                for key in concerned.map(|(key, _)| key.clone()).chain(named.map(|name| secret.sibling(name))) {
                     self.queue.add_after(key, SETTLE_DELAY);
                 }
             }
@@ -211,13 +211,14 @@ impl Pass<'_> {
         if self.resource.status.as_ref().unwrap_or(&ApplicationCredentialStatus::default()) != &self.status {
             return issued;
         }
-        // A failure to issue stops neither of the others: revoking may be what makes room.
+        // A failure to issue stops none of the others: revoking may be what makes room.
         let (spec, cached) = (&self.resource.spec, self.cached());
         let restarted =
             if spec.restart_consumers && !spec.suspend { self.restart_consumers(&cached).await } else { Ok(()) };
         let retired = self.retire(&cached).await;
+        let swept = self.unstage_strays(&cached).await;
         let needed = ledger(&self.status).map(|origin| origin.auth_secret_ref.name.as_str()).collect();
-        issued.and(restarted).and(retired)?;
+        issued.and(restarted).and(retired).and(swept)?;
         login::release(&self.client, self.issuer.index, self.key, &needed).await
     }
 

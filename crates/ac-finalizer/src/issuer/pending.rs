@@ -21,16 +21,20 @@ use super::{
 };
 use crate::{
     NAME, announce,
-    api::{Credential, Intent},
-    cluster::{SecretInfo, live},
+    api::{Credential, Intent, STAGING_PREFIX},
+    cluster::{SecretInfo, Snapshot, live},
 };
 
 impl Pass<'_> {
     /// Whether another process, such as the next leader, has published this credential or given it up.
     pub(super) async fn is_overtaken(&self, intent: &Intent) -> Result<bool> {
         let stamp = self.secrets.get_opt(&intent.secret_name).await?.as_ref().and_then(Stamp::of);
-        let stored = self.api.get_opt(&self.key.name).await?.and_then(|resource| resource.status?.pending);
+        let stored = self.stored_pending().await?;
         Ok(stamp.is_some_and(|stamp| stamp.name == intent.name) || stored.as_ref() != Some(intent))
+    }
+
+    async fn stored_pending(&self) -> Result<Option<Intent>> {
+        Ok(self.api.get_opt(&self.key.name).await?.and_then(|resource| resource.status?.pending))
     }
 
     /// Gives up the pending credential, and deletes it if Keystone got as far as making it.
@@ -125,7 +129,23 @@ impl Pass<'_> {
     }
 
     pub(super) async fn unstage(&self, intent: &Intent) -> Result<()> {
-        match self.secrets.delete(&staging_name(intent), &DeleteParams::default()).await {
+        self.delete_staging(&staging_name(intent)).await
+    }
+
+    /// A leader that froze can still stage a secret after its successor has finished with that credential.
+    pub(super) async fn unstage_strays(&self, cached: &Snapshot) -> Result<()> {
+        for staging in cached.secrets.iter().filter(|secret| secret.staged_for.as_deref() == Some(&*self.key.name)) {
+            // An intent is stored before its secret, so this read cannot be too early to show it.
+            let pending = self.stored_pending().await?;
+            if pending.is_none_or(|intent| staging_name(&intent) != *staging.name) {
+                self.delete_staging(&staging.name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn delete_staging(&self, name: &str) -> Result<()> {
+        match self.secrets.delete(name, &DeleteParams::default()).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
             deleted => Ok(deleted.map(drop)?),
         }
@@ -133,7 +153,7 @@ impl Pass<'_> {
 }
 
 fn staging_name(intent: &Intent) -> String {
-    format!("handover-pending-{}", &sha256_hex(&intent.name)[..16])
+    format!("{STAGING_PREFIX}{}", &sha256_hex(&intent.name)[..16])
 }
 
 pub(super) fn secret_in(secret: &Secret) -> Option<SecretString> {

@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         an_overtaken_controller_leaves_the_published_credential_alone,
         a_credential_that_was_published_unrecorded_outlasts_its_secret,
         a_refused_attempt_does_not_outlast_its_login,
+        a_secret_that_is_staged_too_late_is_deleted,
     ]
 }
 
@@ -261,4 +262,33 @@ async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<(
     cloud.set_login(json!({"clouds.yaml": right})).await?;
     cloud.change(json!({"roles": ["member"]})).await?;
     settled_on(&cloud, &cloud.after("").await?).await
+}
+
+async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let secrets = cloud.site.secrets();
+    let stage_late = async || {
+        let uid = &cloud.resources.get(RESOURCE).await?["metadata"]["uid"];
+        let owner = json!({"apiVersion": API, "kind": "ApplicationCredential", "name": RESOURCE, "uid": uid});
+        secrets.create(&json!({"metadata": {"name": "handover-pending-late", "ownerReferences": [owner]}})).await?;
+        expect_gone(&secrets, "handover-pending-late").await
+    };
+    let uids = async || {
+        anyhow::Ok(secrets.list().await?.iter().map(|secret| secret["metadata"]["uid"].clone()).collect::<Vec<_>>())
+    };
+
+    stage.say("The pending credential's Secret stays, and so does one that only has such a name.");
+    secrets.create(&json!({"metadata": {"name": "handover-pending-by-a-user"}})).await?;
+    cloud.create(json!({"roles": ["admin"]})).await?;
+    cloud.condition("Ready", "RequestRejected").await?;
+    let before = uids().await?;
+    ensure!(before.len() == 3, "no secret is staged");
+    stage_late().await?;
+    ensure!(uids().await? == before, "another Secret was deleted");
+    secrets.delete("handover-pending-by-a-user").await?;
+
+    stage.say("At rest, nothing but the late Secret itself wakes the controller.");
+    cloud.change(json!({"roles": ["member"]})).await?;
+    settled_on(&cloud, &cloud.after("").await?).await?;
+    stage_late().await
 }
