@@ -1,13 +1,13 @@
 //! Makes a credential: intent, secret, Keystone, a test login, the Secret, and last the ledger.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use handover_common::{lock, truncate, whole_second};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::ResourceExt;
 use secrecy::SecretString;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     controller::Pass,
@@ -24,6 +24,9 @@ use crate::{
     api::{Credential, Cutoff, Intent, RENEW_ANNOTATION},
     cluster::{FieldPath, live},
 };
+
+/// A pod's creation time is in whole seconds.
+const POD_TIME_STEP: Duration = Duration::from_secs(1);
 
 impl Pass<'_> {
     /// Brings the current credential in line with the spec and the time.
@@ -207,8 +210,12 @@ impl Pass<'_> {
         let now = Timestamp::now();
         match live::pods(&self.client, &self.key.namespace).await {
             Ok(pods) => Cutoff::new(written, now, &pods),
-            // With no list to break the tie, every pod of that second counts as earlier.
-            Err(_) => Cutoff::new(written.unwrap_or(now).checked_add(SignedDuration::from_secs(1)).ok(), now, []),
+            // With no list to break the tie, every pod of that second counts as earlier. So that second must be over
+            // before we restart anything, or the new pods would keep the old credential for as long as they run.
+            Err(_) => {
+                sleep(POD_TIME_STEP).await;
+                Cutoff::new(written.unwrap_or(now).checked_add(POD_TIME_STEP).ok(), now, [])
+            }
         }
     }
 }
