@@ -24,6 +24,7 @@ use super::{
     error::{Cause, Error, Result},
     login,
     plan::Schedule,
+    revoked::Revoked,
     status::{self, Outcome},
     usage::Usage,
 };
@@ -81,6 +82,7 @@ fn ledger(status: &ApplicationCredentialStatus) -> impl Iterator<Item = &Intent>
 pub struct Inbox {
     queue: Queue<Key>,
     interests: Mutex<Cache<Interest>>,
+    revoked: Revoked,
 }
 
 impl Inbox {
@@ -102,6 +104,10 @@ impl Inbox {
                 for key in concerned.map(|(key, _)| key.clone()).chain(named.map(|name| secret.sibling(name))) {
                     self.queue.add_after(key, SETTLE_DELAY);
                 }
+                for key in info.filter(|info| info.is_issued()).into_iter().flat_map(|_| self.revoked.owners_of(secret))
+                {
+                    self.queue.add_after(key, SETTLE_DELAY);
+                }
             }
         }
     }
@@ -119,6 +125,7 @@ pub struct Issuer<'a> {
 /// One pass over one resource.
 pub(super) struct Pass<'a> {
     pub issuer: &'a Issuer<'a>,
+    pub revoked: &'a Revoked,
     pub key: &'a Key,
     pub client: Client,
     pub api: Api<ApplicationCredential>,
@@ -148,11 +155,11 @@ impl<'a> Issuer<'a> {
         };
         tokio::select! {
             () = feed => {}
-            () = inbox.queue.run(self.shell, "issuer", RESOURCES_AT_ONCE, |key| self.reconcile(key)) => {}
+            () = inbox.queue.run(self.shell, "issuer", RESOURCES_AT_ONCE, |key| self.reconcile(key, &inbox.revoked)) => {}
         }
     }
 
-    async fn reconcile(&self, key: Key) -> Result<Next> {
+    async fn reconcile(&self, key: Key, revoked: &Revoked) -> Result<Next> {
         let client = self.shell.client();
         let api = Api::<ApplicationCredential>::namespaced(client.clone(), &key.namespace);
         let is_ours = |found: &ApplicationCredential| {
@@ -161,7 +168,8 @@ impl<'a> Issuer<'a> {
         let Some(resource) = api.get_opt(&key.name).await?.filter(is_ours) else {
             self.metrics.observe_credential(&key, None);
             lock(&self.tested).remove(&key);
-            return login::release(&client, self.index, &key, &BTreeSet::new()).await.map(|()| Next::OnChange);
+            login::release(&client, self.index, &key, &BTreeSet::new()).await?;
+            return revoked.withdraw(&client, self.index, &key, &BTreeSet::new()).await.map(|()| Next::OnChange);
         };
         if self.index.snapshot(&key.namespace).is_loading() {
             return Ok(Next::After(SETTLE_DELAY));
@@ -169,7 +177,9 @@ impl<'a> Issuer<'a> {
         let secrets = Api::namespaced(client.clone(), &key.namespace);
         let status = resource.status.clone().unwrap_or_default();
         let (users, unconfirmed) = (BTreeMap::new(), false);
-        Pass { issuer: self, key: &key, client, api, secrets, resource, status, users, unconfirmed }.run().await
+        Pass { issuer: self, revoked, key: &key, client, api, secrets, resource, status, users, unconfirmed }
+            .run()
+            .await
     }
 }
 
@@ -217,8 +227,10 @@ impl Pass<'_> {
             if spec.restart_consumers && !spec.suspend { self.restart_consumers(&cached).await } else { Ok(()) };
         let retired = self.retire(&cached).await;
         let swept = self.unstage_strays(&cached).await;
+        let claimed = ledger(&self.status).map(|origin| &*origin.secret_name).chain([&*self.resource.spec.target.name]);
+        let withdrawn = self.revoked.withdraw(&self.client, self.issuer.index, self.key, &claimed.collect()).await;
         let needed = ledger(&self.status).map(|origin| origin.auth_secret_ref.name.as_str()).collect();
-        issued.and(restarted).and(retired).and(swept)?;
+        issued.and(restarted).and(retired).and(swept).and(withdrawn)?;
         login::release(&self.client, self.issuer.index, self.key, &needed).await
     }
 

@@ -13,6 +13,7 @@ mod pending;
 mod plan;
 pub mod render;
 mod retire;
+mod revoked;
 mod status;
 mod target;
 mod usage;

@@ -46,6 +46,7 @@ impl Pass<'_> {
                 return Ok(());
             }
             self.delete_in_keystone(&session, &intent.user_id, &issued.id).await?;
+            self.revoked.note(self.key, &intent, &issued.id);
             self.count(Revocation::Abandoned);
         }
         self.drop_pending(&intent).await

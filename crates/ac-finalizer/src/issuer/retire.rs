@@ -141,6 +141,7 @@ impl Pass<'_> {
             }
             Err(error) => return Err(error),
         }
+        self.revoked.note(self.key, &credential.origin, &credential.id);
         self.status.previous.retain(|entry| entry.id != credential.id);
         self.status.current.take_if(|entry| entry.id == credential.id);
         self.save().await

@@ -1,6 +1,6 @@
 //! When an old credential goes, and when it does not.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios, until};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -26,6 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
         an_immutable_secret_lasts_until_its_consumers_have_moved,
         a_stable_name_serves_consumers_that_profiles_describe,
         deletion_waits_for_pods_and_then_revokes,
+        a_secret_that_comes_back_goes_only_if_we_revoked_its_credential,
         orphan_and_the_release_command_leave_credentials_alone,
     ]
 }
@@ -271,4 +272,48 @@ async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -
     expect_gone(&cloud.resources, RESOURCE).await?;
     ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
     cloud.keystone_has(&[&first, &second]).await
+}
+
+async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let issue = async |spec: Value| {
+        let id = cloud.issue(spec).await?;
+        let Value::Object(mut secret) = site.secrets().get(TARGET).await? else { bail!("the Secret is no object") };
+        let metadata = &mut secret["metadata"];
+        *metadata = json!({"name": TARGET, "labels": metadata["labels"], "annotations": metadata["annotations"]});
+        anyhow::Ok((id, Value::Object(secret)))
+    };
+    let delete = async || {
+        cloud.resources.delete(RESOURCE).await?;
+        expect_gone(&cloud.resources, RESOURCE).await
+    };
+
+    stage.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
+    let (_, late) = issue(json!({})).await?;
+    delete().await?;
+    site.secrets().create(&late).await?;
+    expect_gone(&site.secrets(), TARGET).await?;
+
+    stage.say("One of the same name, whose credential still works, stays.");
+    let (id, restored) = issue(json!({"deletionPolicy": "Orphan"})).await?;
+    delete().await?;
+    site.secrets().delete(TARGET).await?;
+    expect_gone(&site.secrets(), TARGET).await?;
+    site.secrets().create(&restored).await?;
+    // Passes over one resource never overlap, so two that look at the Secret show that the first has left it.
+    let reads = || {
+        let requests = stage.requests()?;
+        anyhow::Ok(requests.iter().filter(|request| request.verb == "get" && request.uri.contains(TARGET)).count())
+    };
+    for round in ["a", "b"] {
+        let before = reads()?;
+        site.secrets().patch(TARGET, &json!({"metadata": {"labels": {"round": round}}})).await?;
+        until("the controller to look at the Secret", async || {
+            ensure!(reads()? > before);
+            Ok(())
+        })
+        .await?;
+    }
+    cloud.published(TARGET, &id).await.map(drop)
 }
