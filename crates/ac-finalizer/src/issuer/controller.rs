@@ -227,7 +227,9 @@ impl Pass<'_> {
             if spec.restart_consumers && !spec.suspend { self.restart_consumers(&cached).await } else { Ok(()) };
         let retired = self.retire(&cached).await;
         let swept = self.unstage_strays(&cached).await;
-        let claimed = ledger(&self.status).map(|origin| &*origin.secret_name).chain([&*self.resource.spec.target.name]);
+        let target = &self.resource.spec.target;
+        let stable = (!target.immutable).then_some(&*target.name);
+        let claimed = ledger(&self.status).map(|origin| &*origin.secret_name).chain(stable);
         let withdrawn = self.revoked.withdraw(&self.client, self.issuer.index, self.key, &claimed.collect()).await;
         let needed = ledger(&self.status).map(|origin| origin.auth_secret_ref.name.as_str()).collect();
         issued.and(restarted).and(retired).and(swept).and(withdrawn)?;

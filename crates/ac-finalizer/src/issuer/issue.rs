@@ -136,7 +136,7 @@ impl Pass<'_> {
             if !is_new && self.keep_if_in_doubt(intent, &issued).await? {
                 return Err(Error::Overtaken);
             }
-            self.delete_in_keystone(session, &intent.user_id, &issued.id).await?;
+            self.delete_in_keystone(session, intent, &issued.id).await?;
             return Err(Cause::NewCredentialRefused.because("a new credential could not log in, and was not published"));
         }
         let data = self.render(login, &issued.id, &secret)?;

@@ -45,8 +45,7 @@ impl Pass<'_> {
             if self.keep_if_in_doubt(&intent, &issued).await? {
                 return Ok(());
             }
-            self.delete_in_keystone(&session, &intent.user_id, &issued.id).await?;
-            self.revoked.note(self.key, &intent, &issued.id);
+            self.delete_in_keystone(&session, &intent, &issued.id).await?;
             self.count(Revocation::Abandoned);
         }
         self.drop_pending(&intent).await

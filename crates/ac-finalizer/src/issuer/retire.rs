@@ -127,7 +127,7 @@ impl Pass<'_> {
             let session = session?;
             // The Secret goes first, and only as it was seen, so that a hold placed meanwhile stops the revocation.
             self.withdraw(credential, secret.clone()).await?;
-            self.delete_in_keystone(&session, &credential.origin.user_id, &credential.id).await
+            self.delete_in_keystone(&session, &credential.origin, &credential.id).await
         };
         match deleted.await {
             Ok(()) => {
@@ -141,15 +141,16 @@ impl Pass<'_> {
             }
             Err(error) => return Err(error),
         }
-        self.revoked.note(self.key, &credential.origin, &credential.id);
         self.status.previous.retain(|entry| entry.id != credential.id);
         self.status.current.take_if(|entry| entry.id == credential.id);
         self.save().await
     }
 
-    pub(super) async fn delete_in_keystone(&self, session: &Session, user: &str, id: &str) -> Result<()> {
+    pub(super) async fn delete_in_keystone(&self, session: &Session, origin: &Intent, id: &str) -> Result<()> {
         self.ensure_in_charge()?;
-        session.delete(user, id).await
+        session.delete(&origin.user_id, id).await?;
+        self.revoked.note(self.key, origin, id);
+        Ok(())
     }
 
     fn may_give_up(&self, credential: &Credential, cause: Cause) -> bool {

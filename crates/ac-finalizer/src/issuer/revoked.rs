@@ -11,6 +11,7 @@ use std::{
 use handover_common::{cache::Key, lock};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
+use tracing::info;
 
 use super::{
     error::Result,
@@ -43,7 +44,7 @@ impl Revoked {
         lock(&self.0).iter().filter(|entry| entry.secret == *secret).map(|entry| entry.resource.clone()).collect()
     }
 
-    /// Withdraws this resource's revoked credentials from any Secret but those that it has `claimed`.
+    /// Deletes each Secret that has nothing but a revoked credential of this resource's, unless its name is `claimed`.
     pub async fn withdraw(
         &self,
         client: &Client,
@@ -60,9 +61,10 @@ impl Revoked {
                 entries.iter().filter(|entry| *entry.secret.name == *seen.name).map(|entry| &entry.id).collect();
             if !ids.is_empty()
                 && let Some(secret) = api.get_opt(&seen.name).await?
-                && Stamp::of(&secret).is_some_and(|stamp| ids.contains(&&stamp.id))
+                && Stamp::of(&secret).is_some_and(|stamp| ids.contains(&&stamp.id) && stamp.is_all_ours(&secret))
             {
                 target::withdraw(&api, secret).await?;
+                info!(secret = &*seen.name, "deleted a Secret that came back with a revoked credential");
             }
         }
         Ok(())

@@ -49,6 +49,11 @@ impl Stamp {
     pub fn is_intact(&self, secret: &Secret) -> bool {
         self.digest == digest(secret, &self.keys) && secret.labels().contains_key(ISSUED)
     }
+
+    /// Whether it also has no key of anyone else's.
+    pub fn is_all_ours(&self, secret: &Secret) -> bool {
+        self.is_intact(secret) && secret.data.iter().flatten().all(|(key, _)| self.keys.contains(key))
+    }
 }
 
 pub fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {

@@ -290,5 +290,9 @@ async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()
     stage.say("At rest, nothing but the late Secret itself wakes the controller.");
     cloud.change(json!({"roles": ["member"]})).await?;
     settled_on(&cloud, &cloud.after("").await?).await?;
-    stage_late().await
+    // The rotation may have left a pass or two in the queue.
+    for _ in 0..4 {
+        stage_late().await?;
+    }
+    Ok(())
 }

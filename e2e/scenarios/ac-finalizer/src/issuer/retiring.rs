@@ -278,42 +278,60 @@ async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: 
     let site = Site::of(stage);
     let (_, cloud) = Cloud::start(&site).await?;
     let issue = async |spec: Value| {
-        let id = cloud.issue(spec).await?;
+        cloud.issue(spec).await?;
         let Value::Object(mut secret) = site.secrets().get(TARGET).await? else { bail!("the Secret is no object") };
         let metadata = &mut secret["metadata"];
         *metadata = json!({"name": TARGET, "labels": metadata["labels"], "annotations": metadata["annotations"]});
-        anyhow::Ok((id, Value::Object(secret)))
+        anyhow::Ok(Value::Object(secret))
     };
     let delete = async || {
         cloud.resources.delete(RESOURCE).await?;
         expect_gone(&cloud.resources, RESOURCE).await
     };
-
-    stage.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
-    let (_, late) = issue(json!({})).await?;
-    delete().await?;
-    site.secrets().create(&late).await?;
-    expect_gone(&site.secrets(), TARGET).await?;
-
-    stage.say("One of the same name, whose credential still works, stays.");
-    let (id, restored) = issue(json!({"deletionPolicy": "Orphan"})).await?;
-    delete().await?;
-    site.secrets().delete(TARGET).await?;
-    expect_gone(&site.secrets(), TARGET).await?;
-    site.secrets().create(&restored).await?;
-    // Passes over one resource never overlap, so two that look at the Secret show that the first has left it.
+    let comes_back = async |secret: &Value| {
+        expect_gone(&site.secrets(), TARGET).await?;
+        site.secrets().create(secret).await
+    };
     let reads = || {
         let requests = stage.requests()?;
         anyhow::Ok(requests.iter().filter(|request| request.verb == "get" && request.uri.contains(TARGET)).count())
     };
-    for round in ["a", "b"] {
-        let before = reads()?;
-        site.secrets().patch(TARGET, &json!({"metadata": {"labels": {"round": round}}})).await?;
-        until("the controller to look at the Secret", async || {
-            ensure!(reads()? > before);
-            Ok(())
-        })
-        .await?;
+    // Passes over one resource never overlap, so two that look at the Secret show that the first has left it.
+    let stays = async |secret: &Value| {
+        comes_back(secret).await?;
+        for round in ["a", "b"] {
+            let before = reads()?;
+            site.secrets().patch(TARGET, &json!({"metadata": {"labels": {"round": round}}})).await?;
+            until("the controller to look at the Secret", async || {
+                ensure!(reads()? > before);
+                Ok(())
+            })
+            .await?;
+        }
+        ensure!(site.secrets().get(TARGET).await?["data"] == secret["data"], "the Secret was changed");
+        site.secrets().delete(TARGET).await
+    };
+
+    stage.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
+    let late = issue(json!({})).await?;
+    delete().await?;
+    comes_back(&late).await?;
+
+    stage.say("It stays if a user has changed a key, or added one.");
+    for key in ["AC_SECRET", "note"] {
+        let mut edited = late.clone();
+        edited["data"][key] = json!("bWluZQ==");
+        stays(&edited).await?;
     }
-    cloud.published(TARGET, &id).await.map(drop)
+
+    stage.say("So does one of the same name whose credential still works.");
+    let restored = issue(json!({"deletionPolicy": "Orphan"})).await?;
+    delete().await?;
+    site.secrets().delete(TARGET).await?;
+    stays(&restored).await?;
+
+    stage.say("A resource that has no use for the name does not keep the dead Secret.");
+    cloud.issue(json!({"target": {"name": TARGET, "immutable": true}})).await?;
+    comes_back(&late).await?;
+    expect_gone(&site.secrets(), TARGET).await
 }
