@@ -101,11 +101,9 @@ impl Inbox {
                 let logins = info.iter().flat_map(|info| info.holds()).filter(|hold| hold.basis == Basis::Login);
                 let named =
                     logins.map(|hold| &*hold.holder.name).chain(info.and_then(|info| info.staged_for.as_deref()));
-                for key in concerned.map(|(key, _)| key.clone()).chain(named.map(|name| secret.sibling(name))) {
-                    self.queue.add_after(key, SETTLE_DELAY);
-                }
-                for key in info.filter(|info| info.is_issued()).into_iter().flat_map(|_| self.revoked.owners_of(secret))
-                {
+                let former = info.filter(|info| info.is_issued()).map(|_| self.revoked.owners_of(secret));
+                let keys = concerned.map(|(key, _)| key.clone()).chain(named.map(|name| secret.sibling(name)));
+                for key in keys.chain(former.unwrap_or_default()) {
                     self.queue.add_after(key, SETTLE_DELAY);
                 }
             }
