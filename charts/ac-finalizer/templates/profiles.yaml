@@ -57,6 +57,7 @@ metadata:
     {{- include "handover.labels" $ | nindent 4 }}
   {{- if and $.Values.crds.enabled (not $served) }}
   # Helm cannot make an object in the same step as its definition. The next upgrade adopts what this hook makes.
+  # Helm waits for that definition only with --wait.
   # A rollback to this revision deletes what was adopted, so the hook runs then too.
   annotations:
     helm.sh/hook: post-install,post-upgrade,post-rollback

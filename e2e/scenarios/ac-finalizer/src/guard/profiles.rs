@@ -134,7 +134,7 @@ const SERVICES: [(&str, &str, &str, &[&str]); 22] = [
 async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
     let (release, dir) = (stage.namespace(), chart::dir(NAME).display().to_string());
-    stage.helm(&["install", release, &dir]).await?;
+    stage.helm(&["install", release, &dir, "--wait"]).await?;
     let installed = profiles(stage).list().await?;
     stage.helm(&["upgrade", release, &dir, "--set=issuer.enabled=true"]).await?;
     let examples = workspace::root().join("deploy").join(NAME).join("examples").display().to_string();

@@ -20,16 +20,29 @@ const KINDS: &str = "deployments,daemonsets,services,serviceaccounts,roles,roleb
                      clusterrolebindings,poddisruptionbudgets,networkpolicies";
 
 pub fn all() -> Vec<Scenario> {
-    let all = scenarios![no_rule => releases_come_and_go_with_helm_3, releases_come_and_go_with_helm_4];
+    let all = scenarios![no_rule =>
+        releases_come_and_go_with_helm_3,
+        releases_come_and_go_with_helm_4,
+        an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3,
+        an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4,
+    ];
     all.into_iter().map(Scenario::alone).collect()
 }
 
 async fn releases_come_and_go_with_helm_3(stage: &Stage) -> Result<()> {
-    come_and_go(&Helm { stage, program: HELM_3.install().await?.join("helm") }).await
+    come_and_go(&Helm::v3(stage).await?).await
 }
 
 async fn releases_come_and_go_with_helm_4(stage: &Stage) -> Result<()> {
-    come_and_go(&Helm { stage, program: programs::path("helm").await? }).await
+    come_and_go(&Helm::v4(stage).await?).await
+}
+
+async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3(stage: &Stage) -> Result<()> {
+    outrun_and_finish(&Helm::v3(stage).await?).await
+}
+
+async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4(stage: &Stage) -> Result<()> {
+    outrun_and_finish(&Helm::v4(stage).await?).await
 }
 
 struct Helm<'a> {
@@ -37,7 +50,15 @@ struct Helm<'a> {
     program: PathBuf,
 }
 
-impl Helm<'_> {
+impl<'a> Helm<'a> {
+    async fn v3(stage: &'a Stage) -> Result<Self> {
+        Ok(Self { stage, program: HELM_3.install().await?.join("helm") })
+    }
+
+    async fn v4(stage: &'a Stage) -> Result<Self> {
+        Ok(Self { stage, program: programs::path("helm").await? })
+    }
+
     async fn run(&self, namespace: &str, args: &[&str]) -> Result<String> {
         let mut command = self.stage.cluster().command(&self.program, namespace)?;
         command.args(args).args(["--namespace", namespace]);
@@ -49,6 +70,11 @@ impl Helm<'_> {
         let (namespace, name) = release.split_once('/').context("no namespace")?;
         let args = ["upgrade", "--install", "--create-namespace", name, &chart.to_string_lossy()];
         self.run(namespace, &[&args, flags].concat()).await
+    }
+
+    /// A first install, as the manual has it. Only `--wait` makes Helm wait for a new CRD before it runs a hook.
+    async fn install(&self, release: &str, chart: &Path) -> Result<String> {
+        self.put(release, chart, &["--wait"]).await
     }
 
     async fn remove(&self, release: &str) -> Result<()> {
@@ -79,7 +105,7 @@ async fn come_and_go(helm: &Helm<'_>) -> Result<()> {
 /// A release that was never upgraded has made its profiles from a hook, so they outlive it.
 async fn profiles_that_a_hook_left_are_taken_over(helm: &Helm<'_>) -> Result<()> {
     let chart = chart::dir("ac-finalizer");
-    helm.put("one/brief", &chart, &[]).await?;
+    helm.install("one/brief", &chart).await?;
     helm.remove("one/brief").await?;
     follow(helm.stage, &helm.put("two/lasting", &chart, &[]).await?).await?;
     let changed = ["--set=profiles.extra.heat.spec.readyCondition=Other"];
@@ -88,6 +114,31 @@ async fn profiles_that_a_hook_left_are_taken_over(helm: &Helm<'_>) -> Result<()>
     follow(helm.stage, &notes).await?;
     let profile = helm.stage.cluster().objects(PROFILES).get("heat").await?;
     ensure!(profile["spec"]["readyCondition"] == "Other", "{profile}");
+    Ok(())
+}
+
+/// Without `--wait`, the profiles' hook may run before their kind is served. A rival for its name makes that certain.
+async fn outrun_and_finish(helm: &Helm<'_>) -> Result<()> {
+    let (cluster, chart) = (helm.stage.cluster(), chart::dir("ac-finalizer"));
+    let (rival, release) = ("rivals.credentials.handover.dev", "one/hasty");
+    let names = json!({"kind": "Rival", "plural": "rivals", "shortNames": ["consumerprofile"]});
+    let version =
+        json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let crd = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": rival},
+        "spec": {"group": "credentials.handover.dev", "scope": "Cluster", "names": names, "versions": [version]},
+    });
+    cluster.install_crd(&crd).await?;
+    refused(helm.put(release, &chart, &[]).await, r#"no matches for kind "ConsumerProfile""#)?;
+
+    cluster.objects(CRDS).delete(rival).await?;
+    until("the kind to be served", async || helm.stage.kubectl(&["get", "consumerprofiles"], "").await).await?;
+    helm.run("one", &["upgrade", "hasty", &chart.to_string_lossy(), "--reuse-values", "--wait"]).await?;
+    let shipped: Value = handover_packaging::read_yaml("charts/ac-finalizer/profiles.yaml")?;
+    let made = cluster.objects(PROFILES).list().await?.len();
+    ensure!(Some(made) == shipped.as_object().map(|all| all.len()), "the upgrade made {made} profiles");
     Ok(())
 }
 
@@ -105,7 +156,7 @@ async fn follow(stage: &Stage, notes: &str) -> Result<()> {
 /// Leaves the first release installed.
 async fn three_releases_stand_apart(helm: &Helm<'_>, name: &str, releases: &[String; 3]) -> Result<()> {
     let (stage, chart) = (helm.stage, chart::dir(name));
-    let notes = helm.put(&releases[0], &chart, &[]).await?;
+    let notes = helm.install(&releases[0], &chart).await?;
     ensure!(notes.contains("kubectl ") && !notes.contains("owns and upgrades"), "{notes}");
     crate::examples::apply_inline(stage, &notes).await?;
     // Null takes a key away, as `--reuse-values` does with the keys that the former release lacked.
