@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::StreamExt;
@@ -76,15 +76,15 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
         Self::new(what, watch, extract, move |change, _| listener(Trigger::Namespace(&change.key.namespace)))
     }
 
-    pub(super) fn health(&self) -> Known<()> {
-        match self.health.error() {
-            _ if self.health.is_live() => Ok(()),
-            None => Err(Failure::new(Reason::Loading, format!("{} are not yet listed", self.what))),
+    /// Since when the cache has been complete, or why it is not.
+    pub(super) fn health(&self) -> Known<Instant> {
+        self.health.live_since().ok_or_else(|| match self.health.error() {
+            None => Failure::new(Reason::Loading, format!("{} are not yet listed", self.what)),
             Some(error) => {
                 let reason = if error.contains("forbidden") { Reason::Forbidden } else { Reason::ListFailed };
-                Err(Failure::new(reason, format!("cannot read {}: {error}", self.what)))
+                Failure::new(reason, format!("cannot read {}: {error}", self.what))
             }
-        }
+        })
     }
 
     fn cached(&self, namespace: &str) -> Vec<Arc<V>> {
@@ -92,7 +92,7 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
     }
 
     pub(super) fn read(&self, namespace: &str) -> Known<Vec<Arc<V>>> {
-        self.health().map(|()| self.cached(namespace))
+        self.health().map(|_| self.cached(namespace))
     }
 }
 
@@ -146,6 +146,8 @@ impl Index {
     }
 
     /// Follows the profiles, and triggers every namespace in use when a watch fails or recovers. Never returns.
+    ///
+    /// A pass may meet an outage that is over by the next look, so what is compared must show that there was one.
     pub async fn maintain(&self) {
         let follow_health = async {
             let mut last = None;

@@ -2,8 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
-    time::Duration,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use handover_common::{lock, process::Shell};
@@ -26,6 +29,8 @@ pub(super) struct Profiles {
     listener: Listener,
     specs: Mirror<ConsumerProfileSpec>,
     edited: Arc<Notify>,
+    /// Shows an edit that was undone before anyone looked.
+    edits: Arc<AtomicU64>,
     followed: Mutex<BTreeMap<String, Followed>>,
 }
 
@@ -41,18 +46,26 @@ struct Source {
 }
 
 impl Followed {
-    fn health(&self) -> Known<()> {
+    fn health(&self) -> Known<Instant> {
         self.source.as_ref().map_err(Clone::clone)?.consumers.health()
     }
 }
 
 impl Profiles {
     pub(super) fn start(shell: &Shell, listener: &Listener) -> Self {
-        let edited = Arc::new(Notify::new());
-        let notify = edited.clone();
+        let (edited, edits) = (Arc::new(Notify::new()), Arc::new(AtomicU64::new(0)));
+        let (notify, count) = (edited.clone(), edits.clone());
         let watch = shell.watch_cluster::<ConsumerProfile>(&(), &paged()).optional();
-        let specs = Mirror::new("consumerprofiles", watch, |found| Some(found.spec), move |_, _| notify.notify_one());
-        Self { shell: shell.clone(), listener: listener.clone(), specs, edited, followed: Mutex::default() }
+        let specs = Mirror::new(
+            "consumerprofiles",
+            watch,
+            |found| Some(found.spec),
+            move |_, _| {
+                count.fetch_add(1, Ordering::Relaxed);
+                notify.notify_one();
+            },
+        );
+        Self { shell: shell.clone(), listener: listener.clone(), specs, edited, edits, followed: Mutex::default() }
     }
 
     pub(super) async fn follow(&self) {
@@ -102,7 +115,11 @@ impl Profiles {
     /// Differs from its last value whenever snapshots may differ for a reason other than a consumer's own change.
     pub(super) fn health(&self) -> impl PartialEq + use<> {
         let state = |(name, followed): (&String, &Followed)| (name.clone(), followed.spec.clone(), followed.health());
-        (self.specs.health(), lock(&self.followed).iter().map(state).collect::<Vec<_>>())
+        (
+            self.specs.health(),
+            self.edits.load(Ordering::Relaxed),
+            lock(&self.followed).iter().map(state).collect::<Vec<_>>(),
+        )
     }
 
     pub(super) fn consumers(&self, namespace: &str) -> Known<BTreeMap<String, Known<Consumers>>> {

@@ -3,7 +3,7 @@
 use std::{
     fmt::Debug,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, stream::BoxStream};
@@ -52,10 +52,12 @@ impl<K: Resource<Scope = Self>> Namespaced<K> for DynamicResourceScope {
 #[derive(Clone)]
 pub struct WatchHealth(Vec<Arc<Mutex<Scope>>>);
 
+#[derive(Default)]
 struct Scope {
     name: String,
     listed: bool,
     connected: bool,
+    live_since: Option<Instant>,
     error: Option<String>,
     check: Option<Check>,
 }
@@ -63,7 +65,14 @@ struct Scope {
 impl WatchHealth {
     /// Whether every list is complete and every watch is connected.
     pub fn is_live(&self) -> bool {
-        self.0.iter().map(|scope| lock(scope)).all(|scope| scope.listed && scope.connected)
+        self.live_since().is_some()
+    }
+
+    /// When the last of the watches became live, if all are. It tells a caller of an outage that began and ended
+    /// between two of its looks.
+    pub fn live_since(&self) -> Option<Instant> {
+        let all: Option<Vec<Instant>> = self.0.iter().map(|scope| lock(scope).live_since).collect();
+        all?.into_iter().max()
     }
 
     /// Why a watch is down, if one is.
@@ -84,8 +93,10 @@ impl<K> Watch<K> {
 fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
     let mut scope = lock(scope);
     change(&mut scope);
+    let is_live = scope.listed && scope.connected;
+    scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
     if let Some(check) = &scope.check {
-        check.set(scope.listed && scope.connected);
+        check.set(is_live);
     }
 }
 
@@ -131,7 +142,7 @@ impl Shell {
         let name =
             namespace.as_ref().map_or_else(|| plural.to_string(), |namespace| format!("{plural} in {namespace}"));
         let check = Some(self.check(name.clone()));
-        let scope = Arc::new(Mutex::new(Scope { name, listed: false, connected: false, error: None, check }));
+        let scope = Arc::new(Mutex::new(Scope { name, check, ..Scope::default() }));
         let driver = Driver {
             events: watcher::watcher(api(self.reporting_to(&scope)), config.clone().timeout(WATCH_SECONDS)).boxed(),
             scope: scope.clone(),
@@ -206,5 +217,28 @@ impl<K> Driver<K> {
 impl<K> Drop for Driver<K> {
     fn drop(&mut self) {
         update(&self.scope, |scope| (scope.connected, scope.check) = (false, None));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_between_two_looks_is_seen_and_an_ordinary_reconnection_is_none() {
+        let health = WatchHealth(vec![Arc::default(), Arc::default()]);
+        let connect = |index: usize, up| update(&health.0[index], |scope| (scope.listed, scope.connected) = (true, up));
+        connect(0, true);
+        assert!(!health.is_live());
+        connect(1, true);
+        let first = health.live_since().unwrap();
+        connect(0, true);
+        assert_eq!(health.live_since(), Some(first));
+
+        connect(0, false);
+        assert!(!health.is_live());
+        while Instant::now() == first {}
+        connect(0, true);
+        assert!(health.live_since().unwrap() > first);
     }
 }
