@@ -16,7 +16,12 @@ const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 /// The folder of a chart.
 pub fn dir(name: &str) -> PathBuf {
-    workspace::root().join("charts").join(name)
+    dir_in(workspace::root(), name)
+}
+
+/// The folder of a chart, under the top folder of any commit.
+pub fn dir_in(root: &Path, name: &str) -> PathBuf {
+    root.join("charts").join(name)
 }
 
 /// The `appVersion` of the chart in a folder, which is the default tag of its image.
@@ -31,15 +36,23 @@ async fn helm(stage: &Stage) -> Result<Command> {
 
 /// Renders a chart as a release that is named after the stage's namespace and lives in it.
 pub async fn render_text(stage: &Stage, name: &str, values: &Value) -> Result<String> {
+    template(stage, &dir(name), values).await
+}
+
+async fn template(stage: &Stage, chart: &Path, values: &Value) -> Result<String> {
     let mut helm = helm(stage).await?;
     let namespace = stage.namespace();
-    helm.args(["template", namespace]).arg(dir(name)).args(["--namespace", namespace, "--values=-"]);
+    helm.args(["template", namespace]).arg(chart).args(["--namespace", namespace, "--values=-"]);
     output(helm, &values.to_string()).await
 }
 
 /// The objects of [`render_text`].
 pub async fn render(stage: &Stage, name: &str, values: &Value) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(&render_text(stage, name, values).await?)?;
+    render_dir(stage, &dir(name), values).await
+}
+
+pub(crate) async fn render_dir(stage: &Stage, chart: &Path, values: &Value) -> Result<Vec<Value>> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&template(stage, chart, values).await?)?;
     Ok(documents.into_iter().filter(Value::is_object).collect())
 }
 
@@ -55,18 +68,18 @@ pub async fn verify(stage: &Stage, name: &str, values: &Value) -> Result<()> {
 
 /// Renders a chart, installs its rights, and returns its objects. Runs under faults are many and alike, so they share
 /// one rendering, and one installation of the CRDs on each cluster.
-pub(crate) async fn install(stage: &Stage, name: &str, values: &Value) -> Result<Vec<Value>> {
+pub(crate) async fn install(stage: &Stage, chart: &Path, values: &Value) -> Result<Vec<Value>> {
     const NAMESPACE: &str = "{namespace}";
     static RENDERED: Mutex<BTreeMap<String, String>> = Mutex::const_new(BTreeMap::new());
     let anywhere = |value: &Value| value.to_string().replace(stage.namespace(), NAMESPACE);
-    let key = format!("{} {name} {}", stage.cluster().sandbox.dir().display(), anywhere(values));
+    let key = format!("{} {} {}", stage.cluster().sandbox.dir().display(), chart.display(), anywhere(values));
     let mut shared = if stage.has_faults() { Some(RENDERED.lock().await) } else { None };
     let objects = match shared.as_ref().and_then(|rendered| rendered.get(&key).cloned()) {
         Some(text) => {
             shared = None;
             serde_json::from_str(&text.replace(NAMESPACE, stage.namespace()))?
         }
-        None => render(stage, name, values).await?,
+        None => render_dir(stage, chart, values).await?,
     };
     install_rights(stage, &objects).await?;
     if let Some(rendered) = &mut shared {

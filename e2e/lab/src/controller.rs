@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::{
     Process, Stage, chart, free_port,
     route::Upstream,
+    until,
     workspace::{self, Profile},
 };
 
@@ -85,9 +86,23 @@ impl Launch {
     }
 
     /// Runs the optimised build, for benchmarks.
-    pub fn release(mut self) -> Self {
-        self.profile = Profile::Release;
+    pub fn release(self) -> Self {
+        self.profile(Profile::Release)
+    }
+
+    /// Runs this build, with the chart and the CRDs of its commit.
+    pub fn profile(mut self, profile: Profile) -> Self {
+        self.profile = profile;
         self
+    }
+
+    /// All the objects of its chart. Starting it installs only the CRDs and the rights among them.
+    pub async fn render(&self) -> Result<Vec<Value>> {
+        chart::render_dir(&self.stage, &self.chart().await?, &self.values).await
+    }
+
+    async fn chart(&self) -> Result<PathBuf> {
+        Ok(chart::dir_in(self.profile.root().await?, &self.name))
     }
 
     /// Starts it and waits until it is ready.
@@ -101,7 +116,7 @@ impl Launch {
     pub async fn spawn(self) -> Result<Controller> {
         let stage = &self.stage;
         let binary = workspace::binary(&self.name, self.profile).await?;
-        let objects = chart::install(stage, &self.name, &self.values).await?;
+        let objects = chart::install(stage, &self.chart().await?, &self.values).await?;
         let pod = chart::pod_spec(&objects, self.workload)?;
         let account = pod["serviceAccountName"].as_str().context("the chart's pods have no service account")?;
         let mut args = match self.command {
@@ -223,6 +238,18 @@ impl Controller {
     /// The sum of a metric over the series that have all of `labels`, or `None` if there is no such series.
     pub async fn metric(&self, name: &str, labels: &[(&str, &str)]) -> Result<Option<f64>> {
         Ok(sum(&self.get("/metrics").await?, name, labels))
+    }
+
+    /// Waits until a counter has risen by `more`, such as that of the passes of a loop.
+    pub async fn counts(&self, name: &str, labels: &[(&str, &str)], more: u32) -> Result<()> {
+        let count = async || self.metric(name, labels).await.map(Option::unwrap_or_default);
+        let goal = count().await? + f64::from(more);
+        until(&format!("{name} with {labels:?} to reach {goal}"), async || {
+            let count = count().await?;
+            ensure!(count >= goal, "it is {count}");
+            Ok(())
+        })
+        .await
     }
 }
 

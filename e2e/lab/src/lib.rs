@@ -11,6 +11,7 @@ pub mod cluster;
 mod controller;
 pub mod excess;
 pub mod harness;
+pub mod history;
 pub mod image;
 pub mod keystone;
 pub mod kubelet;

@@ -13,12 +13,10 @@ pub mod values;
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result};
+pub use handover_lab::workspace::NAMES;
 use handover_lab::workspace::root;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-/// The controllers. Each has a chart and a folder in `deploy/`.
-pub const NAMES: [&str; 4] = ["cert-rotation", "ac-finalizer", "kms-hsm", "pcr-store"];
 
 /// The contents of files, by their paths.
 pub type Files = BTreeMap<PathBuf, String>;

@@ -27,15 +27,13 @@ use handover_lab::{
     Sandbox, harness,
     node::{self, Node},
     programs,
+    workspace::NAMES,
 };
 
 use crate::{
     plan::{Plan, TestArgs},
     venue::Venue,
 };
-
-/// The controllers. Each name is also that of a crate, a binary, an image and a chart.
-const NAMES: [&str; 4] = ["cert-rotation", "ac-finalizer", "kms-hsm", "pcr-store"];
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]

@@ -1,7 +1,5 @@
 //! A version of the four controllers as a user gets it: binaries, images and charts.
 
-mod build;
-
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -11,6 +9,7 @@ use anyhow::Result;
 use fs_err as fs;
 use handover_lab::{
     Sandbox, chart,
+    history::{self, Export, Folders},
     image::Containerfile,
     output,
     workspace::{self, Profile},
@@ -45,7 +44,7 @@ pub struct Component {
 impl Component {
     /// One whose image is yet to be written. Without a tag it has the chart's.
     fn new(sandbox: &Sandbox, checkout: &Path, name: &str, binary: &Path, tag: Option<&str>) -> Result<Self> {
-        let (chart, has_default_tag) = (checkout.join("charts").join(name), tag.is_none());
+        let (chart, has_default_tag) = (chart::dir_in(checkout, name), tag.is_none());
         let tag = tag.map_or_else(|| chart::app_version(&chart), |tag| Ok(tag.to_owned()))?;
         let dir = sandbox.dir().join(&tag);
         fs::create_dir_all(&dir)?;
@@ -92,8 +91,8 @@ impl Release {
 
     /// A commit of this repository. Its images are tagged with its hash.
     pub async fn of_commit(sandbox: &Sandbox, revision: &str) -> Result<Self> {
-        let commit = build::resolve(revision).await?;
-        let (export, binaries) = build::commit(&commit).await?;
+        let commit = history::resolve(revision).await?;
+        let Export { root: export, binaries } = history::export(&commit).await?;
         let mut components = BTreeMap::new();
         for name in NAMES {
             let component = Component::new(sandbox, &export, name, &binaries.join(name), Some(&commit))?;
@@ -104,7 +103,7 @@ impl Release {
 
     /// What someone without a checkout has: binaries from `cargo install --git`, and charts from `helm package`.
     pub async fn packaged(sandbox: &Sandbox, helm: &Path) -> Result<Self> {
-        let (root, binaries) = (workspace::root(), build::install(sandbox.dir()).await?);
+        let (root, binaries) = (workspace::root(), install(sandbox.dir()).await?);
         let mut components = BTreeMap::new();
         for name in NAMES {
             let mut component = Component::new(sandbox, root, name, &binaries.join(name), None)?;
@@ -124,4 +123,15 @@ impl Release {
     pub fn archives(&self) -> impl Iterator<Item = &PathBuf> {
         self.components.values().map(|component| &component.archive)
     }
+}
+
+/// Installs the last commit's binaries under `root`, as a user would, and returns their folder.
+async fn install(root: &Path) -> Result<PathBuf> {
+    let mut install = workspace::cargo();
+    install.current_dir(root).args(["install", "--locked", "--debug", "--rev", &history::resolve("HEAD").await?]);
+    install.arg(format!("--git=file://{}", workspace::root().display()));
+    // The checkout's target folder has some of the dependencies.
+    install.arg("--root").arg(root).arg("--target-dir").arg(Folders::ask().await?.target_directory).args(NAMES);
+    workspace::finish(install).await?;
+    Ok(root.join("bin"))
 }
