@@ -21,6 +21,8 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+          # The upgrade scenarios build the last release.
+          fetch-depth: 0
       - name: Install the oldest Rust that is supported
         run: |
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)

@@ -13,7 +13,7 @@ use handover_common::{output::exit, process};
 use libtest_mimic::{Arguments, Trial};
 use tokio::{runtime::Runtime, sync::OnceCell};
 
-use crate::{Cluster, Scenario, Stage, programs, route::Direct};
+use crate::{Cluster, Scenario, Stage, history, programs, route::Direct};
 
 /// Scenarios mostly wait, so more of them run at once than there are cores.
 const SIDE_BY_SIDE: usize = 6;
@@ -37,13 +37,20 @@ pub fn test(scenarios: Vec<Scenario>) -> ExitCode {
         Err(error) => return exit(Err(error.into())),
     };
     let shared = Arc::new(Shared::default());
-    let trials = scenarios.into_iter().map(|scenario| {
-        let (runtime, shared) = (runtime.handle().clone(), shared.clone());
-        Trial::test(scenario.name, move || {
+    let (mut trials, mut needs_release) = (Vec::new(), false);
+    for scenario in scenarios {
+        let (runtime, shared, upgrades) = (runtime.handle().clone(), shared.clone(), scenario.upgrades);
+        let trial = Trial::test(scenario.name, move || {
             Ok(runtime.block_on(shared.test(&scenario)).map_err(|e| format!("{e:#}"))?)
-        })
-    });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+        });
+        needs_release |= upgrades && !arguments.list && !arguments.is_filtered_out(&trial);
+        trials.push(trial);
+    }
+    if needs_release {
+        // Now, so that the compiler starves no scenario. If it fails, those that need it fail and say why.
+        _ = runtime.block_on(history::last_release());
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
 #[derive(Default)]

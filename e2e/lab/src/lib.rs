@@ -26,6 +26,7 @@ mod sandbox;
 mod scenario;
 mod stage;
 mod subject;
+pub mod upgrade;
 mod wait;
 pub mod workspace;
 

@@ -21,6 +21,11 @@ impl Objects {
         Self { client, path: format!("/{root}/{version}{scope}/{plural}") }
     }
 
+    /// Its plural, such as `secrets`.
+    pub(crate) fn plural(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
     /// Creates an object.
     pub async fn create(&self, object: &Value) -> Result<Value> {
         self.send(Method::POST, "", "application/json", Some(object)).await

@@ -29,6 +29,7 @@ pub struct Scenario {
     script: Step,
     rule: Step,
     pub(crate) founder: Option<Founder>,
+    pub(crate) upgrades: bool,
 }
 
 /// Lists scenarios that share a safety rule, each named after its function: `scenarios![rule => first, second]`.
@@ -46,12 +47,18 @@ impl Scenario {
         script: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
         rule: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, script: step(script), rule: step(rule), founder: None }
+        Self { name, script: step(script), rule: step(rule), founder: None, upgrades: false }
     }
 
     /// Gives it a cluster of its own, for what would disturb the others.
     pub fn alone(self) -> Self {
         self.on(Cluster::start)
+    }
+
+    /// Says that it needs the last release. It plays alone, because that release has CRDs of its own.
+    pub fn upgrading(mut self) -> Self {
+        self.upgrades = true;
+        if self.is_alone() { self } else { self.alone() }
     }
 
     /// Gives it a cluster that `found` starts.
