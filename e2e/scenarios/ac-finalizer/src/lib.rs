@@ -16,6 +16,7 @@ mod limits;
 mod rights;
 mod service;
 mod site;
+mod upgrade;
 
 use handover_lab::Scenario;
 
@@ -28,6 +29,7 @@ pub fn all() -> Vec<Scenario> {
     [
         vec![act::scenario(), act::abridged()],
         chains::scenarios(),
+        upgrade::scenarios(),
         guard::scenarios(),
         issuer::scenarios(),
         limits::scenarios(),

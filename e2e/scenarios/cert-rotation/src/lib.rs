@@ -6,6 +6,7 @@ pub mod churn;
 pub mod demo;
 mod faults;
 mod scene;
+mod upgrade;
 
 use handover_lab::Scenario;
 
@@ -16,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
     use cases::*;
     let groups = [
         process::all,
+        upgrade::all,
         chains::all,
         storms::all,
         neighbours::all,

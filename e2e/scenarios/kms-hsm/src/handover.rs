@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use handover_common::{conditions, lock};
-use handover_lab::{Controller, Launch, Objects, Stage, until_within, workspace::Profile};
+use handover_lab::{Controller, Launch, Objects, Stage, until_within};
 use kms_hsm::{
     api::{EncryptionStatus, EtcdEncryption, KeyState, Phase},
     key::Key,
@@ -56,8 +56,7 @@ impl Handover {
         let rig = Rig::of(stage)?;
         let launch = || -> Launch {
             let launch = stage.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
-            let launch = dress(launch.value("writeDrain", "5s".into()));
-            if rig.profile == Profile::Release { launch.release() } else { launch }
+            dress(launch.value("writeDrain", "5s".into()).profile(rig.profile()))
         };
         let controller = launch().start().await?;
         let mut agents = Vec::new();

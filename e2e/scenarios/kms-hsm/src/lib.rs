@@ -10,5 +10,6 @@ mod rig;
 mod scenarios;
 pub mod site;
 mod traffic;
+mod upgrade;
 
 pub use self::scenarios::{all, demo, subjects};

@@ -32,7 +32,8 @@ pub(crate) struct Rig {
     pub nodes: Vec<Node>,
     /// The key that the cluster starts with.
     pub first_key: Key,
-    pub profile: Profile,
+    /// The build of whatever is started next.
+    pub profile: Mutex<Profile>,
     etcd: Mutex<Arc<Etcd>>,
     balancer: Balancer,
     credentials: Arc<Credentials>,
@@ -90,7 +91,7 @@ impl Rig {
         Ok(Self {
             nodes: (b'a'..b'a' + nodes).map(node).collect::<Result<_>>()?,
             first_key: site.new_version().await?,
-            profile,
+            profile: profile.into(),
             etcd: Mutex::new(Arc::new(Etcd::start(&site.sandbox).await?)),
             balancer: Balancer::start().await?,
             credentials: Arc::new(Credentials::new(&site.sandbox)?),
@@ -110,7 +111,9 @@ impl Rig {
     /// One of the files of `kms-hsm config`.
     pub(crate) async fn config(&self, file: &str, flags: &[&str]) -> Result<String> {
         let (key, count) = (self.first_key.to_string(), self.nodes.len().to_string());
-        self.site.cli(&[&["config", &key, "--api-servers", &count, "--only", file], flags].concat()).await
+        self.site
+            .cli_of(self.profile(), &[&["config", &key, "--api-servers", &count, "--only", file], flags].concat())
+            .await
     }
 
     /// Gives a node its files from `kms-hsm config`, and a plugin if it has none.
@@ -138,6 +141,10 @@ impl Rig {
         stage.cluster().parts.get().cloned().context("this scenario needs a rig")
     }
 
+    pub(crate) fn profile(&self) -> Profile {
+        *lock(&self.profile)
+    }
+
     /// Kills a node's plugin, and starts it as the static pod does.
     pub(crate) async fn restart_plugin(&self, node: &Node) -> Result<()> {
         self.restart_plugin_with(node, vec!["--require-keyring".to_owned()]).await
@@ -150,7 +157,7 @@ impl Rig {
             "--health-cache=5s".into(),
             "--attribute-cache=5s".into(),
         ]);
-        let plugin = Plugin::start(&self.site, &node.name, &flags, self.profile).await?;
+        let plugin = Plugin::start(&self.site, &node.name, &flags, self.profile()).await?;
         *lock(&node.plugin) = Some(Arc::new(plugin));
         Ok(())
     }

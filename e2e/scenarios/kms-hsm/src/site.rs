@@ -155,7 +155,12 @@ impl Site {
 
     /// Runs a command of `kms-hsm` to its end.
     pub async fn cli(&self, args: &[&str]) -> Result<String> {
-        let mut command = self.command(Profile::Debug).await?;
+        self.cli_of(Profile::Debug, args).await
+    }
+
+    /// The same, with this build.
+    pub async fn cli_of(&self, profile: Profile, args: &[&str]) -> Result<String> {
+        let mut command = self.command(profile).await?;
         command.args(args);
         handover_lab::output(command, "").await
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use futures::{StreamExt, TryStreamExt, stream};
 use handover_common::lock;
-use handover_lab::{Objects, Stage};
+use handover_lab::{Objects, Stage, free_port, until};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -46,6 +46,26 @@ pub(crate) async fn seed(stage: &Stage, numbers: std::ops::Range<usize>) -> Resu
         Ok(())
     };
     stream::iter(numbers).map(create).buffer_unordered(16).try_collect().await
+}
+
+/// Keeps a Secret from being rewritten, until the webhook `guard` is deleted from the collection that is returned.
+pub(crate) async fn guard(stage: &Stage, name: &str) -> Result<Objects> {
+    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
+    let secrets = stage.objects("v1/secrets");
+    secrets.patch(name, &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
+    webhooks.create(&dead_webhook()?).await?;
+    until("the webhook", async || secrets.patch(name, &json!({})).await.err().context("it admits")).await?;
+    Ok(webhooks)
+}
+
+fn dead_webhook() -> Result<Value> {
+    Ok(json!({"metadata": {"name": "guard"}, "webhooks": [{
+        "name": "guard.example.com",
+        "clientConfig": {"url": format!("https://127.0.0.1:{}/", free_port()?)},
+        "objectSelector": {"matchLabels": {"guarded": "true"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]}],
+        "failurePolicy": "Fail", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+    }]}))
 }
 
 async fn expect(secrets: &Objects, name: &str, content: &str) -> Result<()> {

@@ -12,13 +12,14 @@ mod limits;
 mod managed;
 pub mod record;
 mod store;
+mod upgrade;
 mod verifier;
 mod world;
 
 use handover_lab::{Scenario, scenarios};
 
 pub use self::faults::subjects;
-use crate::{chains::*, delivery::*, import::*, leaks::*, limits::*, managed::*, store::*, world::rule};
+use crate::{chains::*, delivery::*, import::*, leaks::*, limits::*, managed::*, store::*, upgrade::*, world::rule};
 
 /// The demo's act.
 pub fn act() -> Scenario {
@@ -56,6 +57,8 @@ pub fn all() -> Vec<Scenario> {
         every_field_of_a_trustee_ends_as_on_a_fresh_start,
         upstream_keys_stay_when_their_version_is_no_longer_served,
     ];
+    let upgrades = scenarios![rule => an_upgrade_keeps_the_values_and_the_record_in_trustee];
+    all.extend(upgrades.into_iter().map(Scenario::upgrading));
     all.extend(meddling.into_iter().map(Scenario::alone).chain([act()]));
     all
 }

@@ -12,7 +12,7 @@ use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
 
 pub use self::faults::subjects;
 use self::{adoption::*, chains::*, obstacles::*, operation::*, rotation::*};
-use crate::{handover::nothing_is_lost, rig::Rig, site::Site};
+use crate::{handover::nothing_is_lost, rig::Rig, site::Site, upgrade::*};
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
 const MANAGED_HSM: &str = "prod.managedhsm.azure.net";
@@ -45,12 +45,18 @@ pub fn all() -> Vec<Scenario> {
     ];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
     let inherited = scenarios![nothing_is_lost => a_cluster_is_taken_over_from_the_existing_plugins];
+    let upgrades = scenarios![nothing_is_lost => an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
+        .chain(on(released, upgrades).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, single))
         .chain(on(async || plaintext(2).await, plain))
         .chain(on(async || plaintext(1).await, inherited))
         .chain([demo()])
         .collect()
+}
+
+async fn released() -> Result<Cluster> {
+    Rig::encrypted(Site::any(KEY_VAULT).await?, 1, Profile::LastRelease).await
 }
 
 async fn plaintext(nodes: u8) -> Result<Cluster> {

@@ -1,7 +1,7 @@
 //! What users and clusters put in a rotation's way.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, free_port, until};
+use handover_lab::Stage;
 use kms_hsm::{
     api::{KeyState, Phase},
     key::{Key, VaultType},
@@ -27,11 +27,7 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     ensure!(status.keyring.is_some_and(|keyring| !keyring.contains(&curve)), "an EC key entered the keyring");
 
     stage.say("A webhook that is down guards one Secret.");
-    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
-    let secrets = stage.objects("v1/secrets");
-    secrets.patch("seed-000003", &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
-    webhooks.create(&dead_webhook()?).await?;
-    until("the webhook", async || secrets.patch("seed-000003", &json!({})).await.err().context("it admits")).await?;
+    let webhooks = traffic::guard(stage, "seed-000003").await?;
     let second = site.new_version().await?;
     handover.want(&second).await?;
     let status = handover.held("ObjectsRefused", &format!("secrets {}/seed-000003", stage.namespace())).await?;
@@ -103,14 +99,4 @@ async fn recreate_with_another_type(stage: &Stage, handover: &Handover, write: &
     let keyring = handover.held("KeyVaultTypeChanged", write.version()).await?.keyring.context("no keyring")?;
     ensure!(keyring.write == *write && keyring.contains(first), "a key was dropped: {keyring:?}");
     Ok(())
-}
-
-fn dead_webhook() -> Result<Value> {
-    Ok(json!({"metadata": {"name": "guard"}, "webhooks": [{
-        "name": "guard.example.com",
-        "clientConfig": {"url": format!("https://127.0.0.1:{}/", free_port()?)},
-        "objectSelector": {"matchLabels": {"guarded": "true"}},
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]}],
-        "failurePolicy": "Fail", "sideEffects": "None", "admissionReviewVersions": ["v1"],
-    }]}))
 }

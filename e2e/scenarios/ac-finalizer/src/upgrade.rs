@@ -1,0 +1,100 @@
+//! From the last release to today's program.
+
+use anyhow::{Context, Result};
+use handover_lab::{Controller, Launch, Scenario, Stage, kubelet::Behaviour, scenarios, upgrade, workspace::Profile};
+use serde_json::json;
+
+use crate::{
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    service::{Heat, crd, heat_crd, profiles},
+    site::{Site, ensure_mentions, expect, expect_metric, key, text, workload},
+};
+
+const CONSUMER: &str = "cinder-csi";
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = scenarios![nothing_in_use_is_revoked => an_upgrade_issues_releases_and_revokes_nothing];
+    all.into_iter().map(Scenario::upgrading).collect()
+}
+
+/// Starts the controller, and applies the profiles of its chart.
+async fn install(stage: &Stage, launch: Launch) -> Result<Controller> {
+    let objects = launch.render().await?;
+    let controller = launch.start().await?;
+    for profile in objects.iter().filter(|object| object["kind"] == "ConsumerProfile") {
+        profiles(stage).apply(profile).await?;
+    }
+    Ok(controller)
+}
+
+async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let launch = site.launch().value("issuer", json!({"enabled": true, "verifyInterval": "2s"}));
+    for kind in [heat_crd(), crd("nova.openstack.org", "v1beta1", "Nova", "nova")] {
+        stage.cluster().install_crd(&kind).await?;
+    }
+    install(stage, launch.clone().profile(Profile::LastRelease)).await?;
+
+    stage.say("Under the last release's guard, Heat is on its way from a to b, and a pod uses c.");
+    let [guard] = upgrade::example("ac-finalizer/examples/guard.yaml").await?;
+    site.issue(&["a", "b", "c"]).await?;
+    site.guard(guard["spec"].clone()).await?;
+    let heat = Heat::create(&site, "heat", "a").await?;
+    heat.deploy().await?;
+    site.proven("heat", "a").await?;
+    heat.names("b").await?;
+    site.run_pod("job", "c").await?;
+
+    stage.say("Its issuer has renewed a credential, and keeps the old one for a rollout that is stuck.");
+    let cloud = Cloud::new(&site).await?;
+    let [mut resource] = upgrade::example("ac-finalizer/examples/cloud-config.yaml").await?;
+    resource["metadata"]["name"] = RESOURCE.into();
+    cloud.resources.create(&resource).await?;
+    let first = cloud.after("").await?;
+    site.deployments().apply(&workload("Deployment", CONSUMER, Some(TARGET))).await?;
+    site.rolled(CONSUMER).await?;
+    site.pods_behave(Behaviour::Stuck);
+    let second = cloud.renew(&first).await?;
+    expect(&site.deployments(), CONSUMER, "a second pod", |found| found["status"]["replicas"] == 2).await?;
+    for pod in site.pods().list().await? {
+        let name = text(&pod["metadata"]["name"]);
+        expect(&site.pods(), name, "running", |pod| pod["status"]["phase"] == "Running").await?;
+    }
+    let settled = async || {
+        for (secret, holder) in [("a", "Heat/heat"), ("b", "Heat/heat"), ("c", "Pod/job")] {
+            site.held(secret, &[holder]).await?;
+        }
+        site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+        site.blocked("heat", "a: its status is not yet about generation 2").await?;
+        site.guard_is("Guarding").await?;
+        cloud.kept(&first, &format!("of Deployment/{CONSUMER}")).await?;
+        // The gauges are this process's own word that it has judged both.
+        expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
+        expect_metric(stage, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
+        let controller = stage.controllers().pop().context("no controller runs")?;
+        controller.counts("handover_reconciles_total", &[("controller", "issuer"), ("result", "success")], 2).await
+    };
+    settled().await?;
+    let stored = [site.secrets(), site.guards(), cloud.resources.clone(), site.deployments(), site.pods()];
+    let stored = upgrade::stop(stage, stored).await?;
+
+    stage.say("Today's program keeps every hold, both credentials and the pods.");
+    install(stage, launch).await?;
+    settled().await?;
+    stored.ensure_kept(&[]).await?;
+    cloud.keystone_has(&[&first, &second]).await?;
+    cloud.published(TARGET, &second).await?;
+
+    stage.say("It ends the handovers that it inherited, and makes one of each kind itself.");
+    site.let_pods_go().await?;
+    cloud.keystone_has(&[&second]).await?;
+    site.released_by(&["a"], heat.deploy()).await?;
+    site.released_by(&["c"], site.pods().delete("job")).await?;
+    heat.names("c").await?;
+    site.held("c", &["Heat/heat"]).await?;
+    site.released_by(&["b"], heat.deploy()).await?;
+    let third = cloud.renew(&second).await?;
+    cloud.keystone_has(&[&third]).await?;
+    let config = key(&cloud.published(TARGET, &third).await?, "cloud.conf")?;
+    ensure_mentions(&config, &format!("application-credential-id={third}"))
+}

@@ -1,0 +1,71 @@
+//! From the last release to today's program.
+
+use anyhow::Result;
+use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_lab::{Scenario, Stage, scenarios, upgrade, workspace::Profile};
+use serde_json::json;
+
+use crate::scene::{App, Pair, Scene, next_second, rule};
+
+pub fn all() -> Vec<Scenario> {
+    scenarios![rule => an_upgrade_rolls_nothing_and_keeps_what_is_owed].into_iter().map(Scenario::upgrading).collect()
+}
+
+async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    // As a chart with no values has it, so the Lease is handed over too.
+    let launch = scene.launch().cluster_wide().default_value("leaderElection");
+    let set_password = async |password: &str| {
+        scene.give_cause("password");
+        let (metadata, data) = (json!({"name": "password"}), json!({"value": STANDARD.encode(password)}));
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data});
+        scene.secrets().apply(&secret).await
+    };
+
+    stage.say("The last release stamps two workloads, one of them under its key, and holds two others back.");
+    set_password("first").await?;
+    let apps = [
+        App::new("web", "web"),
+        App::of_kind("StatefulSet", "db", "db").mounting("password").with("secrets", "password"),
+        App::of_kind("DaemonSet", "adopted", "adopted"),
+        App::new("paused", "paused").with("paused", "true"),
+        App::new("broken", "broken"),
+    ];
+    scene.open(launch.clone().profile(Profile::LastRelease), apps).await?;
+    next_second().await?;
+    scene.renew("web").await?;
+    set_password("second").await?;
+    let owed = scene.renew("paused").await?;
+    scene.spoil("broken", &Pair::mismatched()?).await?;
+    scene.lands("web", 1).await?;
+    scene.lands("db", 1).await?;
+    let settled = async || {
+        let states = [("web", "current"), ("db", "current"), ("adopted", "current")];
+        for (name, state) in states.into_iter().chain([("paused", "Paused"), ("broken", "Rejected")]) {
+            scene.state(name, state).await?;
+        }
+        scene.catch_up().await
+    };
+    settled().await?;
+    let kinds = ["apps/v1/deployments", "apps/v1/statefulsets", "apps/v1/daemonsets", "v1/pods", "v1/secrets"];
+    let stored = upgrade::stop(stage, kinds.map(|kind| stage.objects(kind))).await?;
+
+    stage.say("Today's program finds each in the same state, and changes no record, stamp, key or pod.");
+    launch.start().await?;
+    settled().await?;
+    // A status is Kubernetes' own here, and catching up rolls the sentinel.
+    stored.ensure_kept(&["/status", "/sentinel"]).await?;
+
+    stage.say("The roll that was owed is made, and each further change rolls once.");
+    scene.annotate("paused", "paused", None).await?;
+    scene.stamped("paused", &owed).await?;
+    set_password("third").await?;
+    for name in ["web", "adopted", "broken"] {
+        let pair = scene.renew(name).await?;
+        scene.stamped(name, &pair).await?;
+    }
+    for (name, rolls) in [("web", 2), ("db", 2), ("adopted", 1), ("paused", 1), ("broken", 1)] {
+        scene.lands(name, rolls).await?;
+    }
+    Ok(())
+}

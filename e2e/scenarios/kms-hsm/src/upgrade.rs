@@ -1,0 +1,64 @@
+//! From the last release to today's controller, agent and plugin.
+
+use anyhow::{Result, ensure};
+use handover_common::lock;
+use handover_lab::{Stage, upgrade, workspace::Profile};
+use kms_hsm::api::KeyState;
+use serde_json::json;
+
+use crate::{
+    handover::{Handover, resources, state_of},
+    rig::Rig,
+    traffic,
+};
+
+/// The rig must have been founded with the last release.
+pub(crate) async fn an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything(stage: &Stage) -> Result<()> {
+    stage.say("The last release rotates the key, and cannot move one Secret off the old one.");
+    traffic::seed(stage, 0..20).await?;
+    let (rig, released) = (Rig::of(stage)?, Handover::adopt(stage).await?);
+    let (node, first, second) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
+    let webhooks = traffic::guard(stage, "seed-000003").await?;
+    released.edit(json!({"backupRetention": "720h"})).await?;
+    released.want(second).await?;
+    released.held("ObjectsRefused", "seed-000003").await?;
+    let stored = upgrade::stop(stage, [resources(stage)]).await?;
+    let (keyring, ciphertext) = (fs_err::read(&node.keyring)?, rig.raw("secrets").await?);
+    for key in [first, second] {
+        ensure!(ciphertext.values().any(|value| value.contains(&key.id())), "nothing is under {key}");
+    }
+    let untouched = async || {
+        ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was rewritten");
+        let now = rig.raw("secrets").await?;
+        let rewritten = ciphertext.iter().find(|&(path, value)| now.get(path) != Some(value));
+        ensure!(rewritten.is_none(), "{:?} was rewritten", rewritten.map(|(path, _)| path));
+        traffic::verify(stage).await
+    };
+
+    stage.say("The chart is upgraded first. Today's controller and agent change nothing.");
+    *lock(&rig.profile) = Profile::Debug;
+    let today = Handover::install(stage, &["secrets"]).await?;
+    today.agents[0].counts("handover_kms_agent_syncs_total", &[("result", "ok")], 2).await?;
+    today.controller.counts("handover_kms_reconciles_total", &[("result", "ok")], 3).await?;
+    // The apiserver's counters rise with each attempt on the Secret that is left.
+    stored.ensure_kept(&["/oldReads"]).await?;
+    untouched().await?;
+
+    stage.say("Today's plugin starts from the keyring file alone, and decrypts for an apiserver with empty caches.");
+    today.stop();
+    rig.restart_plugin(node).await?;
+    rig.restart_apiserver(node).await?;
+    untouched().await?;
+
+    stage.say("The inherited rotation ends, and another follows.");
+    webhooks.delete("guard").await?;
+    today.resume().await?;
+    today.verified(second).await?;
+    let third = rig.site.new_version().await?;
+    today.want(&third).await?;
+    let status = today.verified(&third).await?;
+    for key in [first, second] {
+        ensure!(state_of(&status, key) == Some(KeyState::Unused), "{key} is not kept for the backups: {status:?}");
+    }
+    traffic::verify(stage).await.map(drop)
+}
