@@ -4,23 +4,24 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use handover_lab::{Stage, chart, workspace::root};
+use handover_lab::{Stage, chart};
 use handover_packaging::{NAMES, objects};
 use regex_lite::Regex;
 use serde_json::json;
 
 use crate::dry_run;
 
-pub async fn apply_all(stage: &Stage) -> Result<()> {
-    let mut files = vec![root().join("deploy/kms-hsm/etcd-encryption.yaml")];
+/// Applies the examples of the commit whose top folder is `root`.
+pub async fn apply_all(stage: &Stage, root: &Path) -> Result<()> {
+    let mut files = vec![root.join("deploy/kms-hsm/etcd-encryption.yaml")];
     for name in NAMES {
-        files.extend(files_in(&root().join("deploy").join(name).join("examples"))?);
+        files.extend(files_in(&root.join("deploy").join(name).join("examples"))?);
     }
     for file in files {
         dry_run(stage, &fs::read_to_string(&file)?).await.with_context(|| file.display().to_string())?;
     }
     let mut applied = 0;
-    for page in files_in(&root().join("docs"))?.into_iter().filter(|path| path.extension() == Some("md".as_ref())) {
+    for page in files_in(&root.join("docs"))?.into_iter().filter(|path| path.extension() == Some("md".as_ref())) {
         let text = fs::read_to_string(&page)?;
         let both = async { anyhow::Ok(apply_blocks(stage, &text).await? + apply_inline(stage, &text).await?) };
         applied += both.await.with_context(|| page.display().to_string())?;

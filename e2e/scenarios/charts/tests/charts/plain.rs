@@ -1,7 +1,9 @@
 //! What `deploy/` has for those who do not use Helm.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, until, workspace::root};
+use handover_lab::{Scenario, Stage, history, scenarios, until, workspace::root};
 use handover_packaging::{NAMES, bundle, objects};
 use serde_json::{Value, json};
 
@@ -9,13 +11,27 @@ use crate::{admit, dry_run, examples, items, no_rule, restrict, stream};
 
 pub fn all() -> Vec<Scenario> {
     let alone = scenarios![no_rule => kustomize_installs_all_four_and_their_examples_apply];
-    let alone = alone.into_iter().map(Scenario::alone);
+    let upgrades = scenarios![no_rule => the_examples_of_the_last_release_apply_after_an_upgrade];
+    let alone = alone.into_iter().map(Scenario::alone).chain(upgrades.into_iter().map(Scenario::upgrading));
     alone.chain(scenarios![no_rule => the_bundle_holds_together_and_names_every_image]).collect()
 }
 
 async fn kustomize_installs_all_four_and_their_examples_apply(stage: &Stage) -> Result<()> {
+    kustomize(stage, root()).await?;
+    examples::apply_all(stage, root()).await
+}
+
+async fn the_examples_of_the_last_release_apply_after_an_upgrade(stage: &Stage) -> Result<()> {
+    let released = &history::last_release().await?.root;
+    kustomize(stage, released).await?;
+    kustomize(stage, root()).await?;
+    examples::apply_all(stage, released).await
+}
+
+/// Installs the plain manifests of the commit whose top folder is `root`.
+async fn kustomize(stage: &Stage, root: &Path) -> Result<()> {
     let apply = async |folder: &str| {
-        let folder = format!("--kustomize={}", root().join("deploy").join(folder).display());
+        let folder = format!("--kustomize={}", root.join("deploy").join(folder).display());
         stage.kubectl(&["apply", "--validate=strict", "--warnings-as-errors", &folder], "").await
     };
     for name in NAMES {
@@ -29,8 +45,7 @@ async fn kustomize_installs_all_four_and_their_examples_apply(stage: &Stage) -> 
         ensure!(pods.len() == NAMES.len(), "there are {}", pods.len());
         Ok(())
     })
-    .await?;
-    examples::apply_all(stage).await
+    .await
 }
 
 /// OLM is not run. This does by hand what it would do with the bundle's parts.
