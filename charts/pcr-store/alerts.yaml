@@ -5,7 +5,7 @@
   for: 5m
   labels: {severity: critical}
   annotations:
-    summary: "The Trustee of {{ $labels.namespace }} is not proven to hold the approved values"
+    summary: "The Trustee of {{ $labels.namespace }} is not proven to enforce the approved values"
 - alert: HandoverApprovalStuck
   expr: sum by (job, namespace, kind) (handover_pcr_store_objects{job="pcr-store", state!="ready"}) > 0
   for: 1h

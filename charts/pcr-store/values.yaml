@@ -1,7 +1,7 @@
 # The image of a managed Trustee, v0.20.0 or later with the built-in attestation service. Sets RELATED_IMAGE_TRUSTEE.
 trusteeImage: ""
-# How often to check that each Trustee still holds the values.
-checkInterval: 3s
+# How often to test that each Trustee still enforces the policies and values.
+checkInterval: 10s
 # Registries to reach over plain HTTP, as HOST:PORT.
 insecureRegistries: []
 

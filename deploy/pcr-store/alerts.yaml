@@ -28,7 +28,9 @@ groups:
   - alert: HandoverTrusteeOutOfStep
     annotations:
       runbook: docs/alerts.md#handovertrusteeoutofstep
-      summary: The Trustee of {{ $labels.namespace }} is not proven to hold the approved values
+      summary: >-
+        The Trustee of {{ $labels.namespace }} is not proven to enforce the approved
+        values
     expr: min by (job, namespace) (handover_pcr_store_trustee_ready{job="pcr-store"}) == 0
     for: 5m
     labels:

@@ -71,6 +71,7 @@ rules:
 - apiGroups:
   - ""
   resources:
+  - namespaces
   - secrets
   verbs:
   - get
@@ -115,6 +116,7 @@ rules:
   - watch
   - create
   - patch
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -235,7 +237,7 @@ spec:
         - --log-level=info
         - --leader-elect
         - --lease-name=pcr-store
-        - --check-interval=3s
+        - --check-interval=10s
         image: localhost/handover/pcr-store:0.1.0
         imagePullPolicy: IfNotPresent
         livenessProbe:

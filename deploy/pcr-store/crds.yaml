@@ -105,8 +105,8 @@ spec:
                 type: object
               platformRefs:
                 description: >-
-                  The BootPlatforms that it runs on. Without any, Secure Boot is taken to be on
-                  and PCR 7 is left out.
+                  The BootPlatforms that it runs on. Without any, the one named default; with
+                  neither, it is not published.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -142,7 +142,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Committed: the values are stored here. Ready: Trustee holds them."
+                description: "Committed: the values are stored here. Ready: Trustee holds and enforces them."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -318,7 +318,7 @@ spec:
                   What systemd has measured at the stage that the values are for. With none, they
                   are for the kernel's start.
                 items:
-                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
                   - os-separator
                   - enter-initrd
@@ -334,7 +334,7 @@ spec:
                 nullable: true
                 type: string
               published:
-                description: Whether values of this image have ever been read back from a Trustee.
+                description: Whether values of this image were ever proven to be in a Trustee.
                 type: boolean
               variants:
                 description: The values for further platforms and boot stages.
@@ -434,7 +434,7 @@ spec:
                         What systemd has measured at the stage that the values are for. With none, they
                         are for the kernel's start.
                       items:
-                        description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                        description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                         enum:
                         - os-separator
                         - enter-initrd
@@ -499,9 +499,21 @@ spec:
             description: A TPM's attestation key whose quotes are trusted.
             properties:
               publicKey:
-                description: The public key, in PEM.
+                description: The RSA public key, in PEM.
                 maxLength: 8192
                 type: string
+              resources:
+                description: |-
+                  The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
+                  The default is default/NAME/*, with this key's name. They stay reserved when the key has gone.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                maxItems: 16
+                nullable: true
+                type: array
             required:
             - publicKey
             type: object
@@ -510,13 +522,13 @@ spec:
             properties:
               akPublic:
                 description: >-
-                  The key as it was last read back from trusted_aks. It stays there while the
+                  The key as it was last proven to be in trusted_aks. It stays there while the
                   spec holds no valid key.
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: "Ready: Trustee holds the key."
+                description: "Ready: Trustee holds the key, and enforces its resources."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -635,7 +647,7 @@ spec:
                   What systemd has measured when a node attests. If absent, the image's units
                   decide; an empty list means nothing.
                 items:
-                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
                   - os-separator
                   - enter-initrd
@@ -654,6 +666,26 @@ spec:
               secureBoot:
                 description: Whether Secure Boot is on.
                 type: boolean
+              ukiAdditions:
+                description: >-
+                  What these machines add to a UKI, in the order of PCR 12. A boot with any other
+                  addition is refused.
+                items:
+                  description: One measurement in PCR 12. It has exactly one of the two fields.
+                  properties:
+                    commandLine:
+                      description: >-
+                        A command line that the loader, an add-on or SMBIOS passes, exactly as it is
+                        passed.
+                      nullable: true
+                      type: string
+                    digest:
+                      description: The digest in the event log of anything else, such as credentials.
+                      nullable: true
+                      pattern: ^[0-9a-f]{64}$
+                      type: string
+                  type: object
+                type: array
               variables:
                 description: The firmware's keys. Without them, PCR 7 is left out.
                 nullable: true
@@ -711,6 +743,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Enforcing")].status
+      name: Enforcing
+      type: string
     - jsonPath: .status.conditions[?(@.type=="PolicyInstalled")].reason
       name: Policy
       type: string
@@ -747,8 +782,22 @@ spec:
                     required:
                     - name
                     type: object
+                  audience:
+                    description: >-
+                      The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a
+                      token that has it.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
                   caBundle:
                     description: The certificate authorities to trust for it, in PEM, in place of the system's.
+                    nullable: true
+                    type: string
+                  issuer:
+                    description: >-
+                      The claim iss of our admin tokens, if Trustee demands one. Its own chart
+                      demands TrusteeInHelm.
+                    maxLength: 1024
                     nullable: true
                     type: string
                   takeOver:
@@ -769,8 +818,8 @@ spec:
                 type: boolean
               keepResourcePolicy:
                 description: >-
-                  Leave the resource policy alone, where pcr-store would install one that wants
-                  an affirming verdict.
+                  Leave the resource policy alone. Yours must want an affirming verdict, and
+                  decides which key gets what.
                 type: boolean
               managed:
                 description: >-
@@ -779,13 +828,19 @@ spec:
                 nullable: true
                 properties:
                   adminSchema:
-                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default its tag decides."
+                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out."
                     enum:
                     - Personas
                     - Roles
                     - null
                     nullable: true
                     type: string
+                  affinity:
+                    additionalProperties: true
+                    description: >-
+                      Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or
+                      nodeSelector names an architecture.
+                    type: object
                   claimRef:
                     description: >-
                       A PersistentVolumeClaim of yours for the resources stored in it. Otherwise
@@ -816,6 +871,18 @@ spec:
                       - name
                       type: object
                     type: array
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Its pod's nodeSelector.
+                    type: object
+                  plainHttp:
+                    description: Serve plain HTTP, over which the admin token travels too.
+                    type: boolean
+                  priorityClassName:
+                    description: Its pod's priority class.
+                    nullable: true
+                    type: string
                   resources:
                     description: Its container's requests and limits.
                     nullable: true
@@ -941,14 +1008,22 @@ spec:
                     minimum: 0
                     nullable: true
                     type: integer
+                  serverNames:
+                    description: "Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use."
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$
+                      type: string
+                    maxItems: 32
+                    type: array
                   storageClassName:
                     description: The storage class of the claim that pcr-store makes.
                     nullable: true
                     type: string
                   tlsSecretRef:
-                    description: >-
-                      A TLS Secret to serve HTTPS with. Its ca.crt, if it has one, is what pcr-store
-                      trusts.
+                    description: |-
+                      A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
+                      what pcr-store trusts.
                     nullable: true
                     properties:
                       name:
@@ -960,6 +1035,45 @@ spec:
                     required:
                     - name
                     type: object
+                  tolerations:
+                    description: Its pod's tolerations.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: >-
+                            Effect indicates the taint effect to match. Empty means match all taint
+                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          type: string
+                        key:
+                          description: >-
+                            Key is the taint key that the toleration applies to. Empty means match all
+                            taint keys. If the key is empty, operator must be Exists; this combination means to
+                            match all values and all keys.
+                          type: string
+                        operator:
+                          description: >-
+                            Operator represents a key's relationship to the value. Valid operators are
+                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                            that a pod can tolerate all taints of a particular category.
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                            and negative values will be treated as 0 (evict immediately) by the system.
+                          format: int64
+                          type: integer
+                        value:
+                          description: >-
+                            Value is the taint value the toleration matches to. If the operator is Exists,
+                            the value should be empty, otherwise just a regular string.
+                          type: string
+                      type: object
+                    type: array
                   url:
                     description: Where pcr-store reaches it, if not through its Service.
                     nullable: true
@@ -974,16 +1088,30 @@ spec:
                 nullable: true
                 type: integer
               requireTrustedKey:
+                default: true
                 description: >-
                   Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no
                   key that could be checked.
                 type: boolean
+              sharedResources:
+                description: >-
+                  Ends the reservation of the paths that these match, unless a key still names
+                  them.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                maxItems: 256
+                type: array
             type: object
             x-kubernetes-validations:
             - message: set exactly one of external and managed
               rule: has(self.external) != has(self.managed)
             - message: a Trustee cannot change between external and managed
               rule: has(self.managed) == has(oldSelf.managed)
+            - message: set at most one of tlsSecretRef and plainHttp
+              rule: "!has(self.managed) || !has(self.managed.tlsSecretRef) || !has(self.managed.plainHttp) || !self.managed.plainHttp"
           status:
             nullable: true
             properties:
@@ -995,7 +1123,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: "Ready: all that is approved was read back. Also PolicyInstalled, WithinLimit and, if managed, Deployed."
+                description: "Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1064,9 +1192,39 @@ spec:
                 description: The version of pcr-store that saw that rollout through.
                 nullable: true
                 type: string
+              ownership:
+                description: Whose values it was last seen to hold.
+                nullable: true
+                properties:
+                  claimed:
+                    description: >-
+                      The value of the annotation handover.dev/claim that has had its effect. A claim
+                      counts once.
+                    nullable: true
+                    type: string
+                  owner:
+                    description: The UID of the owner's Namespace, a slash, and the name of its Trustee resource.
+                    type: string
+                  url:
+                    description: The Trustee that this is about.
+                    type: string
+                required:
+                - owner
+                - url
+                type: object
               published:
-                description: Whether values have ever been read back from it.
+                description: Whether it was ever proven to hold what this namespace approves.
                 type: boolean
+              reservedResources:
+                description: >-
+                  The paths that are served only to the keys that name them, those of keys that
+                  have gone included.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                type: array
               version:
                 description: That image's tag or digest.
                 nullable: true

@@ -99,8 +99,8 @@ spec:
                 type: object
               platformRefs:
                 description: >-
-                  The BootPlatforms that it runs on. Without any, Secure Boot is taken to be on
-                  and PCR 7 is left out.
+                  The BootPlatforms that it runs on. Without any, the one named default; with
+                  neither, it is not published.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -136,7 +136,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Committed: the values are stored here. Ready: Trustee holds them."
+                description: "Committed: the values are stored here. Ready: Trustee holds and enforces them."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -312,7 +312,7 @@ spec:
                   What systemd has measured at the stage that the values are for. With none, they
                   are for the kernel's start.
                 items:
-                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
                   - os-separator
                   - enter-initrd
@@ -328,7 +328,7 @@ spec:
                 nullable: true
                 type: string
               published:
-                description: Whether values of this image have ever been read back from a Trustee.
+                description: Whether values of this image were ever proven to be in a Trustee.
                 type: boolean
               variants:
                 description: The values for further platforms and boot stages.
@@ -428,7 +428,7 @@ spec:
                         What systemd has measured at the stage that the values are for. With none, they
                         are for the kernel's start.
                       items:
-                        description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                        description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                         enum:
                         - os-separator
                         - enter-initrd

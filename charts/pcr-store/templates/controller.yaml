@@ -25,13 +25,13 @@
   resources: [approvedimages/status, attestationkeys/status, trustees/status]
   verbs: [update]
 - {apiGroups: [trusted-execution-clusters.io], resources: [attestationkeys], verbs: [list, watch]}
-- {apiGroups: [""], resources: [secrets], verbs: [get]}
+- {apiGroups: [""], resources: [namespaces, secrets], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 {{- if .Values.managedTrustees.enabled }}
 - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
 - {apiGroups: [""], resources: [configmaps, services], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
-- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch, delete]}
 {{- end }}
 {{- end }}
 

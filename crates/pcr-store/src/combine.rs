@@ -6,12 +6,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     boot::{
         authority::ShimKey,
-        event::{Digest, Event, Pcr, kind, replay},
+        event::{Digest, Event, Pcr, UKI_ADDITIONS, kind, replay},
     },
     prediction::Prediction,
 };
@@ -22,7 +22,7 @@ const PAYLOAD_EVENTS: [&str; 5] = [KERNEL, "Pcr4Uki", "Pcr4UkiLinux", "Pcr7Vmlin
 const CHAIN_EVENTS: [&str; 4] = ["Pcr4Shim", "Pcr4Grub", "Pcr4SystemdBoot", "Pcr4Uki"];
 
 /// PCR values that belong together, under the names of Trustee's claims. A PCR that is absent may have any value.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Tuple {
     pub pcr04: Digest,
@@ -30,6 +30,8 @@ pub struct Tuple {
     pub pcr07: Option<Digest>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pcr11: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pcr12: Option<Digest>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pcr14: Option<Digest>,
 }
@@ -41,6 +43,7 @@ impl Tuple {
             4 => Some(self.pcr04),
             7 => self.pcr07,
             11 => self.pcr11,
+            12 => self.pcr12,
             14 => self.pcr14,
             _ => None,
         }
@@ -116,6 +119,7 @@ struct Payload {
     /// Each PCR 7 event as its own shim logs it, and the certificate if that is one of shim's.
     authorities: Vec<(Digest, Option<Digest>)>,
     pcr11: Option<Digest>,
+    pcr12: Option<Digest>,
     separator: Option<Digest>,
 }
 
@@ -130,12 +134,16 @@ impl<'a> Halves<'a> {
         let value = |id| prediction.pcr(id).map(|pcr| pcr.value);
         // Without a UKI, PCR 11 says nothing about the boot, and is left to whatever else uses it.
         let pcr11 = prediction.pcr(11).filter(|pcr| !pcr.events.is_empty()).map(|pcr| pcr.value);
+        let separator = first("Pcr4OsSeparator");
+        // A UKI always binds PCR 12: where no addition is declared, there must be none.
+        let additions = prediction.pcr(UKI_ADDITIONS).map(before_payload).unwrap_or_default();
+        let pcr12 = pcr11.map(|_| separator.into_iter().fold(additions, Digest::extend));
         let handoff = prediction.handoff.as_ref();
         let shim_keys = handoff.map_or(&[][..], |handoff| &handoff.shim_keys);
         let certificate = |hash: Digest| shim_keys.iter().find(|key| key.hash == hash).map(|key| key.certificate);
         let authorities = handoff.into_iter().flat_map(|handoff| &handoff.authorities);
         Some(Self {
-            own: Tuple { pcr04: value(4)?, pcr07: value(7), pcr11, pcr14: value(14) },
+            own: Tuple { pcr04: value(4)?, pcr07: value(7), pcr11, pcr12, pcr14: value(14) },
             platform: prediction.platform.as_deref(),
             chain: CHAIN_EVENTS.map(|id| first(id).is_some()),
             detailed: handoff.is_some(),
@@ -155,7 +163,8 @@ impl<'a> Halves<'a> {
                 uki_events: hashes(&|event| event.id.starts_with("Pcr4Uki")),
                 authorities: authorities.map(|hash| (*hash, certificate(*hash))).collect(),
                 pcr11,
-                separator: first("Pcr4OsSeparator"),
+                pcr12,
+                separator,
             },
         })
     }
@@ -201,6 +210,12 @@ impl Loader {
             value
         });
         let finish = |value: Digest| payload.separator.map_or(value, |separator| value.extend(separator));
-        Some(Tuple { pcr04: finish(pcr4), pcr07: pcr7.map(finish), pcr11: payload.pcr11, pcr14: pcr14.map(finish) })
+        Some(Tuple {
+            pcr04: finish(pcr4),
+            pcr07: pcr7.map(finish),
+            pcr11: payload.pcr11,
+            pcr12: payload.pcr12,
+            pcr14: pcr14.map(finish),
+        })
     }
 }

@@ -49,8 +49,8 @@ pub struct Settings {
     /// Deploy no Trustee, so that no rights on workloads are needed.
     #[arg(long, env = "HANDOVER_EXTERNAL_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     pub external_only: bool,
-    /// How often to check that Trustee still holds the values.
-    #[arg(long, env = "HANDOVER_CHECK_INTERVAL", default_value = "3s", value_name = "DURATION", value_parser = interval)]
+    /// How often to test that Trustee still enforces the policies and values.
+    #[arg(long, env = "HANDOVER_CHECK_INTERVAL", default_value = "10s", value_name = "DURATION", value_parser = interval)]
     pub check_interval: Duration,
 }
 
@@ -114,6 +114,7 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
                 }
                 Some(platform) = platform_changes.next() => {
                     known.in_namespace(&platform.namespace).for_each(|(image, _)| images.add(image.clone()));
+                    publish(platform);
                 }
                 Some(key) = other_changes.next() => publish(key),
             }

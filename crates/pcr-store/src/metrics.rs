@@ -39,7 +39,7 @@ impl Metrics {
             writes: counters("trustee_writes_total", "Reference values written to Trustee", &["namespace"])?,
             repairs: counters(
                 "trustee_repairs_total",
-                "Times that Trustee lost values and got them back",
+                "Times that Trustee lost values or policies and got them back",
                 &["namespace"],
             )?,
             objects: gauges("objects", "Images and keys by the state of Ready", &["namespace", "kind", "state"])?,

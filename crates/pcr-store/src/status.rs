@@ -19,18 +19,29 @@ pub enum Reason {
     // Whether Trustee holds something.
     Publishing,
     Published,
-    PublishedWithoutPlatform,
+    PlatformRequired,
     NoTrustee,
     TrusteeUnreachable,
+    TrusteeHung,
     Unauthorized,
     InvalidSecret,
     Rejected,
     WriteDropped,
     NotOurs,
+    ClaimRequired,
+    Restoring,
     ListFailed,
     TooLarge,
     NearLimit,
     Fits,
+    // Whether Trustee enforces it.
+    TestPassed,
+    TestInconclusive,
+    AdmitsStrangers,
+    PolicyDiffers,
+    ValuesDiffer,
+    NoResourcePolicy,
+    VerdictRefused,
     // Keys.
     InvalidKey,
     Superseded,
@@ -40,6 +51,7 @@ pub enum Reason {
     RolledOut,
     RollingOut,
     UnusableImage,
+    PlainHttpRefused,
     DeploymentFailed,
 }
 

@@ -1,4 +1,5 @@
-# `pcr-store platform lab`, run on a node, prints a complete platform. This one has no variables, and so no PCR 7.
+# `pcr-store platform lab`, run on a node, prints a complete platform. This one has no variables, and so leaves PCR 7,
+# and with it Secure Boot, unchecked.
 apiVersion: attestation.handover.dev/v1alpha1
 kind: BootPlatform
 metadata:

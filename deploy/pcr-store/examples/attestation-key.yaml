@@ -5,5 +5,7 @@ metadata:
 spec:
   publicKey: |
     -----BEGIN PUBLIC KEY-----
-    (the attestation key of the node's TPM)
+    (the RSA attestation key of the node's TPM)
     -----END PUBLIC KEY-----
+  # The default: no other key gets these paths.
+  resources: ["default/node-1/*"]

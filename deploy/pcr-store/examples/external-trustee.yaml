@@ -8,4 +8,5 @@ spec:
     url: https://kbs.example:8080
     adminKeySecretRef: {name: trustee-auth}
     # Set this to overwrite values that others wrote, and to install pcr-store's policies.
+    # Without it, nothing is Ready until you install those that `pcr-store policy` prints.
     takeOver: false

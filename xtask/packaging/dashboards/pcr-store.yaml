@@ -17,7 +17,7 @@
       queries:
         "{{kind}} {{state}}": sum by (kind, state) (handover_pcr_store_objects{job="NAME", $scope})
     - title: Writes to Trustee in the last hour
-      about: A repair refills a Trustee that came back empty.
+      about: A repair puts back values or a policy that Trustee had lost.
       queries:
         "values: {{namespace}}": sum by (namespace) (increase(handover_pcr_store_trustee_writes_total{job="NAME", $scope}[1h]))
         "repairs: {{namespace}}": sum by (namespace) (increase(handover_pcr_store_trustee_repairs_total{job="NAME", $scope}[1h]))

@@ -38,7 +38,7 @@ pub struct ApprovedImageSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
     pub image_pull_secrets: Vec<Ref>,
-    /// The BootPlatforms that it runs on. Without any, Secure Boot is taken to be on and PCR 7 is left out.
+    /// The BootPlatforms that it runs on. Without any, the one named default; with neither, it is not published.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
     pub platform_refs: Vec<Ref>,
@@ -56,7 +56,7 @@ pub struct ApprovedImageStatus {
     /// The generation that this status is about.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Committed: the values are stored here. Ready: Trustee holds them.
+    /// Committed: the values are stored here. Ready: Trustee holds and enforces them.
     #[serde(default)]
     #[schemars(schema_with = "super::conditions_schema")]
     pub conditions: Vec<Condition>,
@@ -74,7 +74,7 @@ pub struct ApprovedImageStatus {
     /// A digest of the spec, the platforms and the version of pcr-store that the values were computed from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inputs: Option<Digest>,
-    /// Whether values of this image have ever been read back from a Trustee.
+    /// Whether values of this image were ever proven to be in a Trustee.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
 }

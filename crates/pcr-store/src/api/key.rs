@@ -1,7 +1,7 @@
 //! AttestationKey.
 
 use handover_common::conditions::Condition;
-use kube::CustomResource;
+use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +22,28 @@ use serde::{Deserialize, Serialize};
 #[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct AttestationKeySpec {
-    /// The public key, in PEM.
+    /// The RSA public key, in PEM.
     #[schemars(length(max = 8192))]
     pub public_key: String,
+    /// The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
+    /// The default is default/NAME/*, with this key's name. They stay reserved when the key has gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 16))]
+    pub resources: Option<Vec<ResourcePattern>>,
+}
+
+/// A path of Trustee's resources, in which a part may be *.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, JsonSchema, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ResourcePattern(
+    #[schemars(length(max = 320), regex(pattern = r"^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$"))] pub String,
+);
+
+impl ResourcePattern {
+    /// Whether it matches every path that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.0.split('/').zip(other.0.split('/')).all(|(ours, theirs)| ours == "*" || ours == theirs)
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,11 +52,18 @@ pub struct AttestationKeyStatus {
     /// The generation that this status is about.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready: Trustee holds the key.
+    /// Ready: Trustee holds the key, and enforces its resources.
     #[serde(default)]
     #[schemars(schema_with = "super::conditions_schema")]
     pub conditions: Vec<Condition>,
-    /// The key as it was last read back from trusted_aks. It stays there while the spec holds no valid key.
+    /// The key as it was last proven to be in trusted_aks. It stays there while the spec holds no valid key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ak_public: Option<String>,
+}
+
+impl AttestationKey {
+    /// The resources that it names.
+    pub fn resources(&self) -> Vec<ResourcePattern> {
+        self.spec.resources.clone().unwrap_or_else(|| vec![ResourcePattern(format!("default/{}/*", self.name_any()))])
+    }
 }

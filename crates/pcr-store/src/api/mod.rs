@@ -23,11 +23,17 @@ pub const IMPORTED: &str = "attestation.handover.dev/imported";
 pub const KEY_LABEL: &str = "attestation.handover.dev/attestation-key";
 /// The label on the objects of a managed Trustee.
 pub const TRUSTEE_LABEL: &str = "attestation.handover.dev/trustee";
+/// On a Trustee: with the UID of its Namespace, takes over the values of another Trustee resource.
+pub const CLAIM: &str = "handover.dev/claim";
+/// The BootPlatform of an image that names none.
+pub const DEFAULT_PLATFORM: &str = "default";
 
 /// On an ApprovedImage: its values are stored in its status.
 pub const COMMITTED: &str = "Committed";
 /// On a managed Trustee: its pods run what is asked for.
 pub const DEPLOYED: &str = "Deployed";
+/// On a Trustee: it has just judged test attestations as our policies and values would.
+pub const ENFORCING: &str = "Enforcing";
 /// On a Trustee: it has our policy.
 pub const POLICY_INSTALLED: &str = "PolicyInstalled";
 /// On a Trustee: the reference values are well within its limit on a request.

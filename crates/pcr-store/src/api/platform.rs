@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::boot::{
     Refusal,
-    machine::{Machine, Phase, Variables},
+    machine::{Addition, Machine, Phase, Variables},
 };
 
 /// The firmware variables and state of a kind of machine. pcr-store platform prints one.
@@ -39,6 +39,9 @@ pub struct BootPlatformSpec {
     /// What systemd has measured when a node attests. If absent, the image's units decide; an empty list means nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phases: Option<Vec<Phase>>,
+    /// What these machines add to a UKI, in the order of PCR 12. A boot with any other addition is refused.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uki_additions: Vec<Addition>,
 }
 
 /// Each is in base64, without the four attribute bytes of efivarfs. One that is absent is empty.
@@ -81,6 +84,7 @@ impl BootPlatformSpec {
             sbat_level: self.sbat_level.as_deref().map(crate::boot::machine::tidy_sbat_level),
             failed_boot_options: self.failed_boot_options,
             phases: self.phases.clone(),
+            uki_additions: self.uki_additions.clone(),
         };
         machine.check()?;
         Ok(machine)
@@ -102,6 +106,7 @@ impl From<&Machine> for BootPlatformSpec {
             sbat_level: machine.sbat_level.clone(),
             failed_boot_options: machine.failed_boot_options,
             phases: machine.phases.clone(),
+            uki_additions: machine.uki_additions.clone(),
         }
     }
 }

@@ -1,18 +1,21 @@
 //! Trustee.
 
+use std::collections::BTreeMap;
+
 use handover_common::conditions::Condition;
-use k8s_openapi::api::core::v1::ResourceRequirements;
+use k8s_openapi::api::core::v1::{ResourceRequirements, Toleration};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::Ref;
+use super::{Ref, ResourcePattern};
 
 /// Trustee's default limit on the body of a request.
 pub const DEFAULT_REQUEST_LIMIT: u32 = 2 << 20;
 
 /// The verifier that this namespace's images and keys are published to.
-#[derive(Debug, Clone, Default, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
 #[kube(group = "attestation.handover.dev", version = "v1alpha1", kind = "Trustee", namespaced)]
 #[kube(status = "TrusteeStatus", category = "handover")]
 #[kube(doc = "The verifier that this namespace's images and keys are published to.")]
@@ -23,6 +26,9 @@ pub const DEFAULT_REQUEST_LIMIT: u32 = 2 << 20;
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#
 )]
 #[kube(
+    printcolumn = r#"{"name":"Enforcing","type":"string","jsonPath":".status.conditions[?(@.type==\"Enforcing\")].status"}"#
+)]
+#[kube(
     printcolumn = r#"{"name":"Policy","type":"string","jsonPath":".status.conditions[?(@.type==\"PolicyInstalled\")].reason"}"#
 )]
 #[kube(printcolumn = r#"{"name":"Combinations","type":"integer","jsonPath":".status.combinations"}"#)]
@@ -30,6 +36,7 @@ pub const DEFAULT_REQUEST_LIMIT: u32 = 2 << 20;
 #[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[x_kube(validation = Rule::new("has(self.external) != has(self.managed)").message("set exactly one of external and managed"))]
 #[x_kube(validation = Rule::new("has(self.managed) == has(oldSelf.managed)").message("a Trustee cannot change between external and managed"))]
+#[x_kube(validation = Rule::new("!has(self.managed) || !has(self.managed.tlsSecretRef) || !has(self.managed.plainHttp) || !self.managed.plainHttp").message("set at most one of tlsSecretRef and plainHttp"))]
 #[serde(rename_all = "camelCase")]
 pub struct TrusteeSpec {
     /// A Trustee that someone else runs.
@@ -38,12 +45,16 @@ pub struct TrusteeSpec {
     /// A Trustee that pcr-store deploys, from RELATED_IMAGE_TRUSTEE, and keeps converged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed: Option<Managed>,
-    /// Leave the resource policy alone, where pcr-store would install one that wants an affirming verdict.
+    /// Leave the resource policy alone. Yours must want an affirming verdict, and decides which key gets what.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keep_resource_policy: bool,
     /// Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no key that could be checked.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default = "enabled")]
     pub require_trusted_key: bool,
+    /// Ends the reservation of the paths that these match, unless a key still names them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub shared_resources: Vec<ResourcePattern>,
     /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_upstream_keys: bool,
@@ -51,6 +62,10 @@ pub struct TrusteeSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 4096, max = 33_554_432))]
     pub request_limit_bytes: Option<u32>,
+}
+
+fn enabled() -> bool {
+    true
 }
 
 #[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
@@ -64,6 +79,14 @@ pub struct External {
     /// The certificate authorities to trust for it, in PEM, in place of the system's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca_bundle: Option<String>,
+    /// The claim iss of our admin tokens, if Trustee demands one. Its own chart demands TrusteeInHelm.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub issuer: Option<String>,
+    /// The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a token that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub audience: Option<String>,
     /// Overwrite reference values that someone else wrote, and install our policies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub take_over: bool,
@@ -76,16 +99,27 @@ pub struct Managed {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^https?://[^@?# ]+$"))]
     pub url: Option<String>,
-    /// A TLS Secret to serve HTTPS with. Its ca.crt, if it has one, is what pcr-store trusts.
+    /// A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
+    /// what pcr-store trusts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls_secret_ref: Option<Ref>,
+    /// Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(
+        length(max = 32),
+        inner(length(max = 253), regex(pattern = r"^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$"))
+    )]
+    pub server_names: Vec<String>,
+    /// Serve plain HTTP, over which the admin token travels too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub plain_http: bool,
     /// A PersistentVolumeClaim of yours for the resources stored in it. Otherwise pcr-store makes one, and never deletes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_ref: Option<Ref>,
     /// The storage class of the claim that pcr-store makes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage_class_name: Option<String>,
-    /// How the image configures administrators: Personas in Trustee v0.20, Roles later. By default its tag decides.
+    /// How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admin_schema: Option<AdminSchema>,
     /// The user and group to run as. The default is 65532; set 0 to leave the choice to OpenShift.
@@ -98,6 +132,18 @@ pub struct Managed {
     /// Its container's requests and limits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<ResourceRequirements>,
+    /// Its pod's nodeSelector.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, String>,
+    /// Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or nodeSelector names an architecture.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub affinity: Map<String, Value>,
+    /// Its pod's tolerations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tolerations: Vec<Toleration>,
+    /// Its pod's priority class.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority_class_name: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
@@ -112,13 +158,19 @@ pub struct TrusteeStatus {
     /// The generation that this status is about.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready: all that is approved was read back. Also PolicyInstalled, WithinLimit and, if managed, Deployed.
+    /// Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed.
     #[serde(default)]
     #[schemars(schema_with = "super::conditions_schema")]
     pub conditions: Vec<Condition>,
-    /// Whether values have ever been read back from it.
+    /// Whether it was ever proven to hold what this namespace approves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
+    /// Whose values it was last seen to hold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ownership: Option<Ownership>,
+    /// The paths that are served only to the keys that name them, those of keys that have gone included.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reserved_resources: Vec<ResourcePattern>,
     /// How many combinations of PCR values are approved.
     #[serde(default)]
     pub combinations: u32,
@@ -134,6 +186,17 @@ pub struct TrusteeStatus {
     /// The version of pcr-store that saw that rollout through.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub operator_version: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Ownership {
+    /// The Trustee that this is about.
+    pub url: String,
+    /// The UID of the owner's Namespace, a slash, and the name of its Trustee resource.
+    pub owner: String,
+    /// The value of the annotation handover.dev/claim that has had its effect. A claim counts once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claimed: Option<String>,
 }
 
 impl Trustee {

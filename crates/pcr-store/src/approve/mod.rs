@@ -23,7 +23,7 @@ use oci_spec::distribution::Reference;
 
 use self::plan::{Computed, Job, Plan, Progress, Snapshot};
 use crate::{
-    api::{ApprovedImage, BootPlatform, COMMITTED, FINALIZER},
+    api::{ApprovedImage, BootPlatform, COMMITTED, DEFAULT_PLATFORM, FINALIZER},
     boot::{Refusal, event::Digest},
     controller::Error,
     image::{
@@ -127,6 +127,10 @@ impl Approver {
         let mut platforms = Vec::new();
         for reference in &image.spec.platform_refs {
             platforms.push((reference.name.clone(), api.get_opt(&reference.name).await?));
+        }
+        if platforms.is_empty() {
+            platforms
+                .extend(api.get_opt(DEFAULT_PLATFORM).await?.map(|found| (DEFAULT_PLATFORM.to_owned(), Some(found))));
         }
         Ok(Snapshot { image, platforms })
     }

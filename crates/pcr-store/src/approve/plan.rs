@@ -16,7 +16,7 @@ use crate::{
 /// After this many attempts, a passing failure is reported as a lasting one. The attempts go on.
 const PATIENCE: u32 = 5;
 
-/// An image, and what was found for each of its `platformRefs`.
+/// An image, and what was found for each of its `platformRefs`, or else the default platform if there is one.
 pub struct Snapshot {
     /// The image.
     pub image: ApprovedImage,
@@ -92,7 +92,8 @@ pub fn plan(Snapshot { image, platforms }: &Snapshot) -> Plan {
     // Imported values are what nodes pass with today, and their image may be out of our reach.
     let imported_suffice = image.keeps_imported()
         && image.predictions().all(|prediction| prediction.imported)
-        && (platforms.is_empty() && spec.chain.is_none() && spec.overrides.is_none());
+        && (spec.platform_refs.is_empty() && spec.chain.is_none() && spec.overrides.is_none())
+        && machines.iter().all(|(_, machine)| machine.variables.is_none());
     if sound && (current || imported_suffice) {
         return Plan::Keep;
     }
@@ -150,7 +151,7 @@ pub fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> Appr
     // Only the publisher turns Ready on.
     match committed {
         Ok(_) if settled => {}
-        Ok(_) => status::set(conditions, READY, &Err(Reason::Publishing.because("not yet read back from Trustee"))),
+        Ok(_) => status::set(conditions, READY, &Err(Reason::Publishing.because("not yet proven to be in Trustee"))),
         failed => status::set(conditions, READY, &failed),
     }
     status

@@ -1,6 +1,6 @@
 //! Walks a boot chain and lists what each step measures.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use super::{
     Refusal,
     authority::{self, Authority, ShimKey, Store},
     efi,
-    event::{Digest, Event, PCRS, Pcr, kind},
+    event::{Digest, Event, PCRS, Pcr, UKI_ADDITIONS, kind},
     eventlog::RETURNING,
     machine::{Machine, Phase, Variables},
     pe::Binary,
@@ -69,7 +69,7 @@ pub struct Handoff {
 /// The outcome of one boot.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Boot {
-    /// PCRs 4, 11 and 14, and 7 if the firmware's variables are known.
+    /// PCRs 4, 11 and 14; 7 if the firmware's variables are known; and 12 for a UKI.
     pub pcrs: Vec<Pcr>,
     /// For the mixed states of an upgrade.
     pub handoff: Handoff,
@@ -95,9 +95,11 @@ pub fn predict(
     if let (Some(shim), Some(_)) = (&walk.shim, walk.enforced()) {
         handoff.shim_keys = authority::shim_keys(shim)?;
     }
-    walk.userspace(phases, matches!(binaries.rest, Rest::Uki { .. }));
-    let known = PCRS.into_iter().filter(|id| *id != 7 || machine.variables.is_some());
-    Ok(Boot { pcrs: known.map(|id| Pcr::from_events(id, &walk.events)).collect(), handoff })
+    let is_uki = matches!(binaries.rest, Rest::Uki { .. });
+    walk.userspace(phases, is_uki);
+    let mut known = BTreeSet::from_iter(PCRS.into_iter().filter(|id| *id != 7 || machine.variables.is_some()));
+    known.extend(is_uki.then_some(UKI_ADDITIONS));
+    Ok(Boot { pcrs: known.into_iter().map(|id| Pcr::from_events(id, &walk.events)).collect(), handoff })
 }
 
 struct Walk<'a> {
@@ -228,13 +230,16 @@ impl<'a> Walk<'a> {
             self.measure(11, &what, name, Digest::of(format!("{name}\0")));
             self.measure(11, &format!("{what}Content"), &format!("{name}_CONTENT"), *content);
         }
+        for addition in &self.machine.uki_additions {
+            self.measure(UKI_ADDITIONS, "Addition", kind::IPL, addition.measurement()?);
+        }
         Ok(Handoff { authorities, ..Handoff::default() })
     }
 
     fn userspace(&mut self, phases: &[Phase], is_uki: bool) {
         for phase in phases {
             let pcrs: &[u8] = match phase {
-                Phase::OsSeparator => &[4, 7, 14],
+                Phase::OsSeparator => &[4, 7, UKI_ADDITIONS, 14],
                 // The phase units run only after a measured UKI.
                 _ if is_uki => &[11],
                 _ => &[],

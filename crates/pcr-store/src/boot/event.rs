@@ -6,8 +6,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-/// The PCRs that are predicted.
+/// The PCRs that are predicted for every chain. A UKI also has [`UKI_ADDITIONS`].
 pub const PCRS: [u8; 4] = [4, 7, 11, 14];
+/// The PCR that holds what a machine adds to a UKI, such as more of a command line.
+pub const UKI_ADDITIONS: u8 = 12;
 
 /// The event types, as the TCG names them.
 #[allow(missing_docs)]

@@ -3,8 +3,8 @@
 use super::{
     Cursor, Refusal,
     efi::Guid,
-    event::{Digest, kind},
-    machine::{Machine, Variables},
+    event::{Digest, UKI_ADDITIONS, kind},
+    machine::{Addition, Machine, Phase, Variables},
     refuse, until_nul,
 };
 
@@ -133,7 +133,8 @@ fn file_path(data: &[u8]) -> Option<String> {
     Some(path)
 }
 
-/// What a log tells of the machine that wrote it: Secure Boot, its keys, and the boot options that failed.
+/// What a log tells of the machine that wrote it: Secure Boot, its keys, the boot options that failed, and what it
+/// added to a UKI.
 pub fn machine(log: &[Logged]) -> Result<Machine, Refusal> {
     let variable = |wanted: &str| {
         let mut measured = log.iter().filter(|entry| entry.pcr == 7 && entry.name() == kind::CONFIG);
@@ -150,6 +151,16 @@ pub fn machine(log: &[Logged]) -> Result<Machine, Refusal> {
             dbx: variable("dbx")?,
         }),
         failed_boot_options: failed.try_into().unwrap_or(u8::MAX),
+        uki_additions: log.iter().filter_map(addition).collect(),
         ..Machine::default()
     })
+}
+
+/// As text where that gives the same digest, so that people see what they declare.
+fn addition(entry: &Logged) -> Option<Addition> {
+    if entry.pcr != u32::from(UKI_ADDITIONS) || entry.digest == Digest::of(Phase::OsSeparator.word()) {
+        return None;
+    }
+    let text = Some(Addition::text(utf16(entry.data))).filter(|text| text.measurement() == Ok(entry.digest));
+    text.or(Some(Addition { command_line: None, digest: Some(entry.digest) }))
 }

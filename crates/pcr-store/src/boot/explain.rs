@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{
-    event::{Digest, Event, Pcr, kind},
+    event::{Digest, Event, Pcr, UKI_ADDITIONS, kind},
     eventlog::{Logged, RETURNING},
 };
 
@@ -96,6 +96,8 @@ fn cause(wanted: &[&Event], found: &[&Logged]) -> &'static str {
         "this boot went through the fallback loader, which is never approved; boot the machine again"
     } else if id == "Pcr4EfiReturn" || found.first().is_some_and(|entry| entry.digest == Digest::of(RETURNING)) {
         "another number of boot options failed first; see --failed-boot-options"
+    } else if id.starts_with("Pcr12") || found.first().is_some_and(|entry| entry.pcr == u32::from(UKI_ADDITIONS)) {
+        "the machine adds something else to the UKI than is declared; see --uki-addition, and a platform's ukiAdditions"
     } else if same(wanted.first(), found.get(1)) {
         "the machine measures an event that is not modelled"
     } else if same(wanted.get(1), found.first()) {

@@ -3,12 +3,14 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Refusal, efi, refuse};
+use super::{Refusal, efi, event::Digest, refuse};
 
 /// More failed boot options than this are surely a mistake.
 pub const MAX_FAILED_BOOT_OPTIONS: u8 = 32;
 /// Each phase is an event in an image's status, and only os-separator can be repeated.
 const MAX_PHASES: usize = 16;
+/// Likewise, each addition to a UKI is an event.
+const MAX_ADDITIONS: usize = 32;
 
 /// A machine. The default is what we assume of one that nobody described.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,6 +29,38 @@ pub struct Machine {
     pub failed_boot_options: u8,
     /// What systemd has measured by the time of the quote. `None` leaves it to the image.
     pub phases: Option<Vec<Phase>>,
+    /// What it adds to a UKI, in the order of measurement.
+    pub uki_additions: Vec<Addition>,
+}
+
+/// One measurement in PCR 12. It has exactly one of the two fields.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Addition {
+    /// A command line that the loader, an add-on or SMBIOS passes, exactly as it is passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command_line: Option<String>,
+    /// The digest in the event log of anything else, such as credentials.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+}
+
+impl Addition {
+    /// A command line.
+    pub fn text(command_line: impl Into<String>) -> Self {
+        Self { command_line: Some(command_line.into()), digest: None }
+    }
+
+    /// What extends the PCR. systemd measures a command line in UTF-16, with its NUL.
+    pub fn measurement(&self) -> Result<Digest, Refusal> {
+        match (&self.command_line, self.digest) {
+            (Some(text), None) => {
+                Ok(Digest::of(text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect::<Vec<u8>>()))
+            }
+            (None, Some(digest)) => Ok(digest),
+            _ => refuse!("each of ukiAdditions has exactly one of commandLine and digest"),
+        }
+    }
 }
 
 /// The Secure Boot variables, without attribute bytes. One that is absent is empty.
@@ -39,7 +73,7 @@ pub struct Variables {
     pub dbx: Vec<u8>,
 }
 
-/// A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11.
+/// A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs)]
@@ -77,6 +111,7 @@ impl Default for Machine {
             sbat_level: None,
             failed_boot_options: 0,
             phases: None,
+            uki_additions: Vec::new(),
         }
     }
 }
@@ -103,6 +138,10 @@ impl Machine {
         if self.phases.as_ref().is_some_and(|phases| phases.len() > MAX_PHASES) {
             refuse!("at most {MAX_PHASES} phases are modelled");
         }
+        if self.uki_additions.len() > MAX_ADDITIONS {
+            refuse!("at most {MAX_ADDITIONS} additions to a UKI are modelled");
+        }
+        self.uki_additions.iter().try_for_each(|addition| addition.measurement().map(drop))?;
         let in_pcr_11 = self.phases.iter().flatten().filter(|phase| **phase != Phase::OsSeparator);
         if !in_pcr_11.map(|phase| *phase as u8).is_sorted_by(|earlier, later| earlier < later) {
             refuse!("phases come once each, in the order enter-initrd, leave-initrd, sysinit, ready");

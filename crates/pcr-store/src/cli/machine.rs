@@ -8,7 +8,7 @@ use handover_common::bounded;
 
 use crate::boot::{
     efi::{self, Guid},
-    machine::{Machine, Phase, Variables, tidy_sbat_level},
+    machine::{Addition, Machine, Phase, Variables, tidy_sbat_level},
 };
 
 /// In efivarfs, a variable's content follows this many bytes of attributes.
@@ -39,6 +39,9 @@ pub struct MachineArgs {
     /// sysinit, ready [default: enter-initrd for a UKI whose image has that unit, or else none].
     #[arg(long, value_name = "none|WORD,...")]
     phases: Option<String>,
+    /// What the machine adds to a UKI, once for each measurement in PCR 12: a command line, or sha256:DIGEST.
+    #[arg(long = "uki-addition", value_name = "TEXT", value_parser = addition, allow_hyphen_values = true)]
+    uki_additions: Vec<Addition>,
 }
 
 impl MachineArgs {
@@ -60,8 +63,18 @@ impl MachineArgs {
             machine.sbat_level = Some(tidy_sbat_level(&String::from_utf8_lossy(&read(path, efi::MAX_LIST_BYTES)?)));
         }
         machine.phases = self.phases.as_deref().map(phases).transpose()?;
+        if !self.uki_additions.is_empty() {
+            machine.uki_additions.clone_from(&self.uki_additions);
+        }
         machine.check()?;
         Ok(machine)
+    }
+}
+
+fn addition(text: &str) -> Result<Addition, &'static str> {
+    match text.strip_prefix("sha256:") {
+        Some(digest) => Ok(Addition { command_line: None, digest: Some(digest.parse()?) }),
+        None => Ok(Addition::text(text)),
     }
 }
 

@@ -89,8 +89,10 @@ impl Cli {
             Command::Explain(args) => predict::explain(&args).await,
             Command::Platform(args) => platform::print(&args),
             Command::Import(args) => import(args).await,
-            Command::Policy { which: Policy::Attestation } => Ok(output::print(trustee::ATTESTATION_POLICY)?),
-            Command::Policy { which: Policy::Resource } => Ok(output::print(trustee::RESOURCE_POLICY)?),
+            Command::Policy { which: Policy::Attestation } => Ok(output::print(&trustee::policy::attestation())?),
+            Command::Policy { which: Policy::Resource } => {
+                Ok(output::print(&trustee::policy::ResourcePolicy::printed().text)?)
+            }
             Command::Crds => api::crds()
                 .iter()
                 .try_for_each(|crd| Ok(output::print(&format!("---\n{}", serde_saphyr::to_string(crd)?))?)),

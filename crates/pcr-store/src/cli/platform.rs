@@ -25,8 +25,8 @@ pub struct PlatformArgs {
     /// The name of the BootPlatform.
     #[arg(default_value = "default")]
     name: String,
-    /// An event log, for the boot options that fail and, without --efivars, the firmware's variables. With neither
-    /// option, both are read from this machine.
+    /// An event log, for the boot options that fail, what is added to a UKI and, without --efivars, the firmware's
+    /// variables. With neither option, both are read from this machine.
     #[arg(long, value_name = "FILE")]
     event_log: Option<PathBuf>,
     /// The shim that the machine booted, to tell its built-in keys from enrolled ones.
@@ -56,7 +56,8 @@ pub fn print(args: &PlatformArgs) -> Result<()> {
         found = eventlog::machine(&eventlog::parse(&machine::read(path, eventlog::MAX_LOG_BYTES).context(advice)?)?)?;
     }
     if let Some(directory) = efivars {
-        found = Machine { failed_boot_options: found.failed_boot_options, ..machine::read_efivars(directory)? };
+        let Machine { failed_boot_options, uki_additions, .. } = found;
+        found = Machine { failed_boot_options, uki_additions, ..machine::read_efivars(directory)? };
         add_shim_state(&mut found, directory, args)?;
     }
     let platform = BootPlatform::new(&args.name, (&args.machine.amend(found)?).into());

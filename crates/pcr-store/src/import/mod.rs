@@ -24,7 +24,7 @@ use crate::{
     boot::event::Digest,
     prediction::Prediction,
     status,
-    trustee::wanted::ak_public,
+    trustee::wanted::keys::ak_public,
     upstream::{self, UpstreamKey},
 };
 
@@ -163,16 +163,16 @@ impl Import {
         // The Secret holds what the node passes with today, even if the spec was changed since.
         let in_secret = secret.and_then(|secret| String::from_utf8(secret.data?.remove("public_key")?.0).ok());
         let public_key = in_secret.unwrap_or_else(|| key.public_key.clone());
-        let Some(claim) = ak_public(&public_key) else {
-            return Ok((Action::Fail, "it holds no PEM public key".to_owned()));
+        let Ok(claim) = ak_public(&public_key) else {
+            return Ok((Action::Fail, "it holds no RSA public key in PEM".to_owned()));
         };
         let api = self.api::<AttestationKey>();
-        match api.get_opt(&key.name).await?.map(|ours| ak_public(&ours.spec.public_key).as_ref() == Some(&claim)) {
+        match api.get_opt(&key.name).await?.map(|ours| ak_public(&ours.spec.public_key).as_ref() == Ok(&claim)) {
             Some(true) => return Ok((Action::Unchanged, String::new())),
             Some(false) => return Ok((Action::Fail, "ours of that name holds another key".to_owned())),
             None => {}
         }
-        let mut ours = AttestationKey::new(&key.name, AttestationKeySpec { public_key });
+        let mut ours = AttestationKey::new(&key.name, AttestationKeySpec { public_key, resources: None });
         ours.annotations_mut().insert(IMPORTED.to_owned(), Digest::of(&key.public_key).to_string());
         // Nodes are still registered and removed upstream, so the copy goes when the original does.
         ours.owner_references_mut().push(OwnerReference {
@@ -185,7 +185,7 @@ impl Import {
         if !self.dry_run {
             api.create(&PostParams::default(), &ours).await?;
         }
-        let stale = ak_public(&key.public_key) != Some(claim);
+        let stale = ak_public(&key.public_key) != Ok(claim);
         Ok((
             Action::Import,
             if stale { "its Secret holds an earlier key than its spec; both are trusted" } else { "" }.to_owned(),

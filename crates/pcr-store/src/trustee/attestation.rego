@@ -3,19 +3,23 @@ package policy
 
 import rego.v1
 
-# 33: the software is not recognized. 3: only approved software was loaded during boot.
-default executables := 33
-
-# Trustee accepts a quote from any key, so the key has to be checked here.
-executables := 3 if {
-	input.tpm.ak_public in query_reference_value("trusted_aks")
-	approved(input.tpm)
+# A claim below 32 approves. Trustee's verdict is the worst of them.
+trust_claims := {
+	"configuration": configuration,
+	"hardware": hardware,
+	"executables": executables,
+	"sourced-data": sourced_data,
 }
 
-# On Azure, the processor's signed report vouches for the vTPM's key.
-executables := 3 if approved(input["az-snp-vtpm"].tpm)
+access := query_reference_value("handover_access")
 
-# The values must belong to one combination. That each is approved by itself is not enough.
+# The PCRs. They must belong to one combination: that each is approved by itself is not enough.
+default configuration := 32
+
+configuration := 2 if approved(input.tpm)
+
+configuration := 2 if approved(input["az-snp-vtpm"].tpm)
+
 approved(tpm) if {
 	tuples := query_reference_value("tpm_pcr_tuples")
 	is_array(tuples)
@@ -26,4 +30,55 @@ approved(tpm) if {
 	}
 }
 
-trust_claims := {"executables": executables}
+# The key. Trustee accepts a quote from any, so it has to be checked here.
+default hardware := 97
+
+hardware := 2 if input.tpm.ak_public in query_reference_value("trusted_aks")
+
+# Evidence from Azure's vTPM names no key, and may come from anyone's machine.
+hardware := 2 if {
+	input["az-snp-vtpm"]
+	access.requireTrustedKey == false
+}
+
+# Both. Many resource policies read this claim alone.
+default executables := 33
+
+executables := 3 if {
+	configuration == 2
+	hardware == 2
+}
+
+# The resource policy cannot query reference values, so the verdict tells it which paths this key names.
+extensions := [{"name": "handover.resources", "key": -70001, "value": {"named": named, "reserved": reserved}}]
+
+default named := []
+
+named := access.keys[input.tpm.ak_public]
+
+default reserved := []
+
+reserved := access.reserved if {
+	access.reservedInVerdict
+	executables == 3
+}
+
+# The rest answers pcr-store's own test, and never admits anyone. The test's quote has this policy's revision in PCR 0,
+# the digest of the values' owner in PCR 1, and the digest of each value in a further PCR.
+default sourced_data := 0
+
+sourced_data := as_written if input.tpm.pcr00 == "@REVISION@"
+
+default as_written := 32
+
+as_written := 2 if {
+	query_reference_value("handover_pcr_store").ownerDigest == input.tpm.pcr01
+	every name, pcr in tested {
+		copy := query_reference_value(concat("", ["handover_copy_", name]))
+		copy.digest == input.tpm[pcr]
+		copy.value == query_reference_value(name)
+	}
+}
+
+tested := {
+@TESTED@}

@@ -1,6 +1,6 @@
-//! The admin API of Trustee's Key Broker Service, from v0.20.0.
+//! Trustee's Key Broker Service, from v0.20.0: its admin API, and the protocol that nodes attest with.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use base64::{
@@ -9,9 +9,13 @@ use base64::{
 };
 use handover_common::{bounded, output::causes, process::Shell};
 use jiff::Timestamp;
-use reqwest::{RequestBuilder, StatusCode, header::CONTENT_TYPE};
+use reqwest::{
+    RequestBuilder, StatusCode,
+    header::{CONTENT_TYPE, COOKIE, SET_COOKIE},
+};
 use serde_json::{Value, json};
 
+use super::values::to_json;
 use crate::{
     pem,
     status::{Reason, Verdict},
@@ -19,6 +23,8 @@ use crate::{
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 const CALL_DEADLINE: Duration = Duration::from_secs(15);
+/// Trustee closes an idle connection after five seconds, and a request must not race that.
+const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 /// It allows for clocks that differ by a few minutes.
 const TOKEN_SECONDS: i64 = 300;
 const MAX_ANSWER: usize = 64 << 20;
@@ -34,6 +40,68 @@ pub struct Endpoint {
     pub admin_key: Vec<u8>,
     /// The only authorities to trust, in PEM.
     pub ca: Option<Vec<u8>>,
+    /// The claim `iss` of admin tokens.
+    pub issuer: Option<String>,
+    /// Their claim `aud`.
+    pub audience: Option<String>,
+}
+
+/// What Trustee has under a name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stored {
+    /// It was never written.
+    Absent,
+    /// Trustee cannot read it, as when a crash has left its file empty.
+    Unreadable,
+    /// JSON, spelled as we write it.
+    Value(String),
+}
+
+impl Stored {
+    /// The value, if there is one.
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Value(text) = self { Some(text) } else { None }
+    }
+}
+
+/// One attestation, from its challenge on.
+pub struct Session {
+    /// What the evidence must bind.
+    pub nonce: String,
+    cookies: String,
+}
+
+/// Trustee's verdict on a processor.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Claims {
+    /// Whether it approves as a whole.
+    pub is_affirming: bool,
+    /// Its trust claims.
+    pub vector: BTreeMap<String, i64>,
+}
+
+impl Claims {
+    /// One trust claim.
+    pub fn get(&self, name: &str) -> Option<i64> {
+        self.vector.get(name).copied()
+    }
+}
+
+/// What becomes of a request for a resource.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// The resource policy refuses it.
+    Denied,
+    /// The policy lets it through, whether or not there is such a resource.
+    Allowed,
+    /// Trustee does not believe the session's verdict.
+    VerdictRefused,
+}
+
+struct Reply {
+    status: StatusCode,
+    cookies: String,
+    body: Vec<u8>,
 }
 
 /// A connection to one Trustee.
@@ -69,6 +137,9 @@ impl Kbs {
             let mut builder = (reqwest::Client::builder())
                 .connect_timeout(CONNECT_DEADLINE)
                 .timeout(CALL_DEADLINE)
+                .pool_idle_timeout(IDLE_CONNECTION)
+                // v0.21.0 matches allowed_endpoints against the whole URI, which over HTTP/2 begins with https://.
+                .http1_only()
                 .redirect(reqwest::redirect::Policy::none());
             if let Some(ca) = &endpoint.ca {
                 let blocks = pem::blocks(ca, "CERTIFICATE")?;
@@ -91,24 +162,67 @@ impl Kbs {
         &self.endpoint
     }
 
-    /// A reference value, or `None` if Trustee says that it has none of that name.
-    pub async fn read(&self, name: &str) -> Result<Option<Value>, Verdict> {
-        let (status, body) = self.send(self.http.get(self.url(&format!("reference-value/{name}")))).await?;
-        if status == StatusCode::OK {
-            let mut value: Value = serde_json::from_slice(&body).map_err(|_| {
-                Reason::Rejected.because(format!("{} does not answer as Trustee does", self.endpoint.url))
-            })?;
-            value.sort_all_objects();
-            return Ok(Some(value));
-        }
-        // A missing name, a broken store and a bad token all come as 401.
-        match problem(&body) {
-            Some((kind, detail)) if kind == "RvpsError" && detail.contains("No reference value found") => Ok(None),
-            _ => Err(self.refusal(status, &body)),
+    /// Reads a reference value. If that meets an attestation, v0.21.0 hangs.
+    pub async fn read(&self, name: &str) -> Result<Stored, Verdict> {
+        let reply = self.send_as_admin(self.http.get(self.url(&format!("reference-value/{name}")))).await?;
+        match problem(&reply.body) {
+            // Only these words tell a missing name from a damaged one.
+            Some((kind, detail)) if kind == "RvpsError" && reply.status != StatusCode::OK => {
+                Ok(if detail.contains("No reference value found") { Stored::Absent } else { Stored::Unreadable })
+            }
+            _ => Ok(Stored::Value(to_json(&self.json(&reply)?))),
         }
     }
 
-    /// Replaces a reference value with the JSON text `value`. Success here proves nothing: read it back.
+    /// Whether an admin call passes. This one touches no reference value.
+    pub async fn takes_token(&self) -> Result<bool, Verdict> {
+        let reply = self.send_as_admin(self.http.get(self.url("resource-policy"))).await?;
+        match problem(&reply.body) {
+            None if reply.status.is_server_error() => Err(self.refusal(&reply)),
+            _ => Ok(reply.status == StatusCode::OK),
+        }
+    }
+
+    /// Asks for a challenge, as a TPM.
+    pub async fn open_session(&self) -> Result<Session, Verdict> {
+        let request = json!({"version": "0.4.0", "tee": "tpm", "extra-params": {}});
+        let reply = self.send(self.http.post(self.url("auth")).json(&request)).await?;
+        let nonce = self.json(&reply)?["nonce"].as_str().ok_or_else(|| self.not_trustee())?.to_owned();
+        Ok(Session { nonce, cookies: reply.cookies })
+    }
+
+    /// Presents evidence. The verdict's signature is not checked, as it comes over the same connection as all else.
+    pub async fn attest(&self, session: &Session, evidence: &Value) -> Result<Claims, Verdict> {
+        let request = self.http.post(self.url("attest")).header(COOKIE, &session.cookies).json(evidence);
+        let answer = self.json(&self.send(request).await?)?;
+        let claims = || {
+            let payload = URL_SAFE_NO_PAD.decode(answer["token"].as_str()?.split('.').nth(1)?).ok()?;
+            let token: Value = serde_json::from_slice(Some(&payload).filter(|it| !is_dense(it))?).ok()?;
+            let verdict = &token["submods"]["cpu0"];
+            Some(Claims {
+                is_affirming: verdict["ear.status"].as_str()? == "affirming",
+                vector: serde_json::from_value(verdict["ear.trustworthiness-vector"].clone()).unwrap_or_default(),
+            })
+        };
+        claims().ok_or_else(|| self.not_trustee())
+    }
+
+    /// Asks for a resource, as the session's machine.
+    pub async fn ask_for(&self, session: &Session, path: &str) -> Result<Answer, Verdict> {
+        let request = self.http.get(self.url(&format!("resource/{path}"))).header(COOKIE, &session.cookies);
+        let reply = self.send(request).await?;
+        match problem(&reply.body).as_ref().map(|(kind, _)| kind.as_str()) {
+            // The plugin, which has no such resource, runs only after the policy.
+            Some("PluginInternalError") => Ok(Answer::Allowed),
+            None if reply.status == StatusCode::OK => Ok(Answer::Allowed),
+            // A policy that cannot be evaluated serves nobody.
+            Some("PolicyDeny" | "PolicyEngineError") => Ok(Answer::Denied),
+            Some("TokenVerifierError") => Ok(Answer::VerdictRefused),
+            _ => Err(self.refusal(&reply)),
+        }
+    }
+
+    /// Replaces a reference value with the JSON text `value`. Success here proves nothing.
     pub async fn write(&self, name: &str, value: &str) -> Result<(), Verdict> {
         self.post("reference-value", write_request(name, value)).await
     }
@@ -132,53 +246,90 @@ impl Kbs {
         if self.replica.as_ref().is_some_and(|replica| !replica.is_leader()) {
             return Err(Reason::TrusteeUnreachable.because("not writing: this replica does not hold the Lease"));
         }
-        match self.send(self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body)).await? {
-            (StatusCode::OK, _) => Ok(()),
-            (status, body) => Err(self.refusal(status, &body)),
-        }
+        let request = self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body);
+        let reply = self.send_as_admin(request).await?;
+        if reply.status == StatusCode::OK { Ok(()) } else { Err(self.refusal(&reply)) }
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<(StatusCode, Vec<u8>), Verdict> {
-        let unreachable = |error: reqwest::Error| {
-            let message = format!("cannot reach {}: {}", self.endpoint.url, causes(&error.without_url()));
-            Reason::TrusteeUnreachable.because(message)
-        };
-        let response = request.bearer_auth(self.token(Timestamp::now())).send().await.map_err(unreachable)?;
-        let status = response.status();
-        let Some(body) = bounded::collect(response.bytes_stream(), MAX_ANSWER).await.map_err(unreachable)? else {
+    async fn send_as_admin(&self, request: RequestBuilder) -> Result<Reply, Verdict> {
+        self.send(request.bearer_auth(self.token(Timestamp::now()))).await
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Reply, Verdict> {
+        let unanswered = |error| self.unanswered(error);
+        let response = request.send().await.map_err(unanswered)?;
+        // A load balancer's cookie keeps the session on one replica.
+        let cookies =
+            response.headers().get_all(SET_COOKIE).iter().filter_map(|it| it.to_str().ok()?.split(';').next());
+        let (status, cookies) = (response.status(), Vec::from_iter(cookies).join("; "));
+        let Some(body) = bounded::collect(response.bytes_stream(), MAX_ANSWER).await.map_err(unanswered)? else {
             return Err(Reason::Rejected.because(format!("an answer has over {MAX_ANSWER} bytes")));
         };
-        if body.iter().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).nth(MAX_ITEMS).is_some() {
+        if is_dense(&body) {
             return Err(Reason::Rejected.because(format!("an answer has over {MAX_ITEMS} items")));
         }
-        Ok((status, body))
+        Ok(Reply { status, cookies, body })
+    }
+
+    fn json(&self, reply: &Reply) -> Result<Value, Verdict> {
+        if reply.status != StatusCode::OK {
+            return Err(self.refusal(reply));
+        }
+        serde_json::from_slice(&reply.body).map_err(|_| self.not_trustee())
     }
 
     /// v0.20.0 needs only `exp`, and later versions also `role`.
     fn token(&self, now: Timestamp) -> String {
         let now = now.as_second();
-        let claims = json!({"role": "admin", "iat": now - TOKEN_SECONDS, "exp": now + TOKEN_SECONDS});
+        let mut claims = json!({"role": "admin", "iat": now - TOKEN_SECONDS, "exp": now + TOKEN_SECONDS});
+        for (claim, value) in [("iss", &self.endpoint.issuer), ("aud", &self.endpoint.audience)] {
+            value.iter().for_each(|value| claims[claim] = value.as_str().into());
+        }
         let signed =
             [json!({"alg": "EdDSA", "typ": "JWT"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
         let signed = signed.join(".");
         format!("{signed}.{}", URL_SAFE_NO_PAD.encode(self.key.sign(signed.as_bytes())))
     }
 
+    fn unanswered(&self, error: reqwest::Error) -> Verdict {
+        const HANG: &str = "Trustee v0.21.0 hangs for good when a read of a reference value meets an attestation: \
+                            restart it, and move to a later version";
+        let url = &self.endpoint.url;
+        match (error.is_timeout(), error.is_connect()) {
+            (true, false) => {
+                Reason::TrusteeHung.because(format!("{url} takes connections and does not answer. {HANG}"))
+            }
+            // A hung Trustee does not finish a TLS handshake either.
+            (true, true) => Reason::TrusteeUnreachable
+                .because(format!("cannot reach {url}: no connection within {CONNECT_DEADLINE:?}. If it runs, {HANG}")),
+            _ => Reason::TrusteeUnreachable.because(format!("cannot reach {url}: {}", causes(&error.without_url()))),
+        }
+    }
+
+    fn not_trustee(&self) -> Verdict {
+        Reason::Rejected.because(format!("{} does not answer as Trustee does", self.endpoint.url))
+    }
+
     /// Only Trustee's own errors are quoted: the URL may lead to any server, and a status is widely readable.
-    fn refusal(&self, status: StatusCode, body: &[u8]) -> Verdict {
+    fn refusal(&self, Reply { status, body, .. }: &Reply) -> Verdict {
         let url = &self.endpoint.url;
         match problem(body) {
             Some((kind, detail)) if kind.starts_with("AdminAuth") => Reason::Unauthorized.because(format!(
-                "{url} refuses the admin key ({detail:.200}); a Trustee before v0.20.0 must be upgraded first"
+                "{url} refuses the admin token ({detail:.200}). Check the key, and that external.issuer and \
+                 external.audience are what it demands. A Trustee before v0.20.0 must be upgraded first"
             )),
             Some((kind, detail)) => Reason::Rejected.because(format!("{url} answered {kind:.40}: {detail:.200}")),
-            None if status == StatusCode::PAYLOAD_TOO_LARGE => {
+            None if *status == StatusCode::PAYLOAD_TOO_LARGE => {
                 Reason::TooLarge.because(format!("{url} takes smaller requests than requestLimitBytes says"))
             }
             None if status.is_server_error() => Reason::TrusteeUnreachable.because(format!("{url} answered {status}")),
             None => Reason::Rejected.because(format!("{url} answered {status}")),
         }
     }
+}
+
+fn is_dense(json: &[u8]) -> bool {
+    json.iter().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).nth(MAX_ITEMS).is_some()
 }
 
 /// The kind and detail of one of Trustee's errors.

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Debug,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
@@ -15,7 +15,7 @@ use handover_common::{
     process::{EventType, Next, Shell},
 };
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Resource, ResourceExt,
     api::ListParams,
@@ -25,14 +25,16 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Notify;
 
 use super::{
-    client::{Endpoint, Kbs},
-    delivery::{self, Delivered, Held, Writer},
+    client::Kbs,
+    connection,
+    delivery::{Delivered, Delivery, Left, Repair},
     managed,
+    record::Owner,
     report::{self, Evidence, Step},
-    wanted::{self, Approved},
+    wanted::{self, Approved, Inherited},
 };
 use crate::{
-    api::{ApprovedImage, AttestationKey, FINALIZER, Trustee},
+    api::{ApprovedImage, AttestationKey, BootPlatform, DEFAULT_PLATFORM, FINALIZER, Trustee},
     controller::{Error, Settings},
     metrics::Metrics,
     status::{self, Reason, Verdict},
@@ -48,14 +50,18 @@ pub struct Publisher {
     settings: Settings,
     changed: Mutex<BTreeSet<Arc<str>>>,
     memories: Mutex<BTreeMap<Arc<str>, Memory>>,
+    /// By URL. Two namespaces may name one Trustee, and a test of one must not meet a read of the other.
+    turns: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
     upstream_found: Notify,
 }
 
-/// How the last full pass left a Trustee. It only saves work: a check that finds the same needs no lists.
+/// How the last full pass left a Trustee. It only saves work: a check that finds the same needs no lists or reads.
 struct Memory {
     trustee: Trustee,
-    kbs: Option<Arc<Kbs>>,
-    delivered: Delivered,
+    kbs: Result<Arc<Kbs>, Verdict>,
+    left: Option<Left>,
+    /// Why the delivery was cut short, if it was.
+    failure: Option<Verdict>,
     upstream_missing: bool,
     good_until: Instant,
 }
@@ -68,6 +74,7 @@ impl Publisher {
             settings,
             changed: Mutex::default(),
             memories: Mutex::default(),
+            turns: Mutex::default(),
             upstream_found: Notify::new(),
         }
     }
@@ -85,7 +92,7 @@ impl Publisher {
     pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
         let changed = lock(&self.changed).remove(&namespace);
         let mut memory = lock(&self.memories).remove(&namespace);
-        let undisturbed = match &memory {
+        let undisturbed = match &mut memory {
             Some(memory) if !changed => self.is_as_left(&namespace, memory).await,
             _ => false,
         };
@@ -103,26 +110,51 @@ impl Publisher {
         result.map(|()| next)
     }
 
-    async fn is_as_left(&self, namespace: &str, memory: &Memory) -> bool {
+    async fn is_as_left(&self, namespace: &str, memory: &mut Memory) -> bool {
         if Instant::now() >= memory.good_until {
             return false;
         }
-        let upstream_appeared = memory.upstream_missing
-            && !matches!(upstream::list(self.shell.client(), namespace, "AttestationKey").await, Ok(None));
-        let held: Result<Held, Verdict> = match self.connect(&memory.trustee, memory.kbs.clone()).await {
-            Ok(kbs) if memory.kbs.as_ref().is_some_and(|old| Arc::ptr_eq(old, &kbs)) => delivery::inspect(&kbs).await,
-            Ok(_) => return false,
-            Err(why) => Err(why),
+        if memory.upstream_missing
+            && !matches!(upstream::list(self.shell.client(), namespace, "AttestationKey").await, Ok(None))
+        {
+            return false;
+        }
+        let kbs = match (self.connect(&memory.trustee, memory.kbs.clone().ok()).await, &memory.kbs) {
+            (Ok(kbs), Ok(old)) if Arc::ptr_eq(old, &kbs) => kbs,
+            (now, before) => return now.is_err_and(|why| before.as_ref().err() == Some(&why)),
         };
-        !upstream_appeared && held == memory.delivered.held
+        let _turn = self.turn(&kbs).await;
+        match (&memory.failure, &mut memory.left) {
+            (Some(before), _) => match kbs.takes_token().await {
+                Ok(takes_token) => !takes_token && before.reason == Reason::Unauthorized,
+                Err(why) => why == *before,
+            },
+            (None, Some(left)) => left.still_stands(&kbs).await,
+            (None, None) => false,
+        }
+    }
+
+    async fn turn(&self, kbs: &Kbs) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let slot = turns.entry(kbs.endpoint().url.trim_end_matches('/').to_owned()).or_default();
+            let turn = slot.upgrade().unwrap_or_default();
+            *slot = Arc::downgrade(&turn);
+            turn
+        };
+        turn.lock_owned().await
     }
 
     async fn full_pass(&self, namespace: &str, memory: &mut Option<Memory>) -> Result<(), Error> {
         let (images, mut keys) =
             (self.list::<ApprovedImage>(namespace).await?, self.list::<AttestationKey>(namespace).await?);
         let trustees = self.list::<Trustee>(namespace).await?;
-        let refused = self.hold(namespace, &mut keys).await?;
-        let mut approved = Approved { images, keys, upstream_keys: Ok(Vec::new()) };
+        let has_default_platform = images.iter().any(|image| image.spec.platform_refs.is_empty())
+            && self.api::<BootPlatform>(namespace).get_metadata_opt(DEFAULT_PLATFORM).await?.is_some();
+        let keys_incomplete = self.hold(namespace, &mut keys).await?;
+        let mut approved =
+            Approved { images, has_default_platform, keys, keys_incomplete, upstream_keys: Ok(Vec::new()) };
         let Some(trustee) = report::active(&trustees) else {
             *memory = None;
             self.metrics.forget(namespace);
@@ -144,8 +176,6 @@ impl Publisher {
                 }
             }
         }
-        let mut wanted = wanted::wanted(&approved, trustee.request_limit());
-        wanted.keep_keys = wanted.keep_keys.or(refused);
 
         let image = self.settings.trustee_image.as_deref();
         let rollout = match &trustee.spec.managed {
@@ -155,35 +185,38 @@ impl Publisher {
             Some(spec) => Some(managed::converge(self.shell.client(), trustee, spec, image).await),
             None => None,
         };
-        let before = memory.take().filter(|memory| memory.trustee.uid() == trustee.uid());
+        let url = connection::url(trustee);
+        let before =
+            memory.take().filter(|it| it.trustee.uid() == trustee.uid() && connection::url(&it.trustee) == url);
+        let (kbs, mut left) = before.map_or((None, None), |before| (before.kbs.ok(), before.left));
         let kbs = match &rollout {
             Some(Err(why)) if why.reason == Reason::NotOurs => Err(why.clone()),
-            _ => self.connect(trustee, before.as_ref().and_then(|memory| memory.kbs.clone())).await,
+            _ => self.connect(trustee, kbs).await,
         };
-        let writer = Writer {
-            owner: trustee.metadata.uid.as_deref().unwrap_or_default(),
-            take_over: trustee.is_ours_alone(),
-            keep_resource_policy: trustee.spec.keep_resource_policy,
-            require_trusted_key: trustee.spec.require_trusted_key,
-            policy_is_fresh: before.as_ref().is_some_and(|memory| memory.delivered.policy.is_ok()),
-        };
-        let delivered = match &kbs {
-            Ok(kbs) => delivery::deliver(kbs, &wanted, &writer).await,
-            Err(why) => Delivered::nothing(why.clone()),
+        let owner = self.namespace_uid(namespace).await.map(|uid| Owner::new(trustee, &uid, &url));
+        let now = Timestamp::now();
+        let delivered = match (&kbs, &owner) {
+            (Ok(kbs), Ok(owner)) => {
+                let _turn = self.turn(kbs).await;
+                Delivery { kbs, trustee, owner, approved: &approved, now }.run(&mut left).await
+            }
+            (Err(why), _) | (_, Err(why)) => {
+                Delivered::nothing(wanted::wanted(&approved, trustee, &Inherited::default(), now), why.clone())
+            }
         };
         self.count_writes(namespace, trustee, &delivered).await;
 
-        let evidence = Evidence { trustee, wanted: &wanted, delivered: &delivered };
-        let status = report::trustee(&evidence, rollout.as_ref(), Timestamp::now());
-        let ready = conditions::find(&status.conditions, READY);
-        // A failed call may pass without any change that a watch or a check would show.
-        let failed = |reasons: &[Reason]| ready.is_some_and(|ready| reasons.iter().any(|r| r.word() == ready.reason));
-        let unfinished = failed(&[Reason::ListFailed, Reason::DeploymentFailed])
-            || (delivered.held.is_ok() && failed(&[Reason::TrusteeUnreachable, Reason::Rejected]));
+        let (evidence, wanted) = (Evidence { trustee, delivered: &delivered }, &delivered.wanted);
+        let status = report::trustee(&evidence, owner.as_ref().ok(), rollout.as_ref(), Timestamp::now());
+        // These may pass without any change that a watch or a check would show.
+        let unfinished = conditions::find(&status.conditions, READY).is_some_and(|ready| {
+            [Reason::ListFailed, Reason::DeploymentFailed, Reason::Restoring].iter().any(|it| it.word() == ready.reason)
+        });
         *memory = Some(Memory {
             trustee: trustee.clone(),
-            kbs: kbs.ok(),
-            delivered: delivered.clone(),
+            kbs,
+            left,
+            failure: delivered.pcrs.clone().err().filter(|_| delivered.owner.is_none()),
             upstream_missing,
             good_until: Instant::now() + if unfinished { Duration::ZERO } else { RESYNC },
         });
@@ -197,13 +230,25 @@ impl Publisher {
         ] {
             gauges.with_label_values(&[namespace]).set(value.try_into().unwrap_or(i64::MAX));
         }
+        // First, so that a key's paths are noted as reserved before the key is let go.
+        let own = self.apply(trustee, Step::Report(status), |status| &status.conditions).await;
         let objects = self.report_objects(namespace, &approved, Some(&evidence)).await;
-        self.apply(trustee, Step::Report(status), |status| &status.conditions).await?;
+        own?;
         for other in trustees.iter().filter(|other| other.uid() != trustee.uid()) {
             let status = report::bystander(other, trustee, Timestamp::now());
             self.apply(other, Step::Report(status), |status| &status.conditions).await?;
         }
         objects
+    }
+
+    async fn namespace_uid(&self, namespace: &str) -> Result<String, Verdict> {
+        match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
+            Ok(found) => Ok(found.uid().unwrap_or_default()),
+            Err(error) => Err(Reason::ListFailed.because(format!(
+                "nothing is written without the UID of the Namespace, which tells whose the values are: {}",
+                causes(&error)
+            ))),
+        }
     }
 
     /// Gives each key its finalizer. A new key that is refused one is taken out of `keys`, so that it cannot stop the
@@ -235,27 +280,7 @@ impl Publisher {
 
     /// Reads the credentials anew, and keeps the `old` connection if they are the same.
     async fn connect(&self, trustee: &Trustee, old: Option<Arc<Kbs>>) -> Result<Arc<Kbs>, Verdict> {
-        let secrets = self.api::<Secret>(&trustee.namespace().unwrap_or_default());
-        let own_secret = trustee.spec.managed.as_ref().map(|_| managed::name(trustee));
-        let read = async |name: &str, key: &str| match secrets.get(name).await {
-            // The check in `converge` may have failed without a verdict, and this key would open a stranger's Trustee.
-            Ok(secret) if own_secret.as_deref() == Some(name) && !managed::owns(trustee, &secret) => {
-                Err(Reason::NotOurs.because(format!("pcr-store did not make Secret {name} for this Trustee")))
-            }
-            Ok(secret) => Ok(secret.data.and_then(|mut data| data.remove(key)).map(|bytes| bytes.0)),
-            Err(error) => Err(Reason::InvalidSecret.because(format!("cannot read Secret {name}: {}", causes(&error)))),
-        };
-        let tls = trustee.spec.managed.as_ref().and_then(|managed| managed.tls_secret_ref.as_ref());
-        let (url, secret, ca) = match (&trustee.spec.external, tls) {
-            (Some(external), _) => {
-                let ca = external.ca_bundle.clone().map(String::into_bytes);
-                (external.url.clone(), external.admin_key_secret_ref.name.clone(), ca)
-            }
-            (None, Some(tls)) => (managed::url(trustee), managed::name(trustee), read(&tls.name, "ca.crt").await?),
-            (None, None) => (managed::url(trustee), managed::name(trustee), None),
-        };
-        let missing = || Reason::InvalidSecret.because(format!("Secret {secret} has no key private.key"));
-        let endpoint = Endpoint { url, admin_key: read(&secret, "private.key").await?.ok_or_else(missing)?, ca };
+        let endpoint = connection::endpoint(&self.api(&trustee.namespace().unwrap_or_default()), trustee).await?;
         match old.filter(|old| *old.endpoint() == endpoint) {
             Some(old) => Ok(old),
             None => Ok(Arc::new(Kbs::new(endpoint)?.of_replica(self.shell.clone()))),
@@ -264,12 +289,17 @@ impl Publisher {
 
     async fn count_writes(&self, namespace: &str, trustee: &Trustee, delivered: &Delivered) {
         self.metrics.writes.with_label_values(&[namespace]).inc_by(delivered.writes as u64);
-        let had_values = trustee.status.as_ref().is_some_and(|status| status.published);
-        if had_values && delivered.was_empty && delivered.pcrs.is_ok() {
-            self.metrics.repairs.with_label_values(&[namespace]).inc();
-            let note = "Trustee had lost its reference values, and holds them again";
-            self.shell.event(trustee.object_ref(&()), EventType::Normal, "Repaired", note).await;
-        }
+        let (type_, reason, note) = match delivered.repair {
+            Some(Repair::Values) => {
+                (EventType::Normal, "Repaired", "Trustee had lost its reference values, and holds them again")
+            }
+            Some(Repair::Policy) => {
+                (EventType::Warning, "PolicyRestored", "someone had replaced a policy of ours, and it is back in force")
+            }
+            None => return,
+        };
+        self.metrics.repairs.with_label_values(&[namespace]).inc();
+        self.shell.event(trustee.object_ref(&()), type_, reason, note).await;
     }
 
     /// Acts on every image and key. One that fails does not hold up the others.
@@ -281,7 +311,7 @@ impl Publisher {
     ) -> Result<(), Error> {
         let mut results = Vec::new();
         for image in &approved.images {
-            let step = report::image(image, evidence, Timestamp::now());
+            let step = report::image(image, approved, evidence, Timestamp::now());
             results.push(("ApprovedImage", self.apply(image, step, |status| &status.conditions).await));
         }
         for key in &approved.keys {

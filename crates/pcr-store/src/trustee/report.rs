@@ -1,19 +1,22 @@
-//! What a read-back proves about each image, key and Trustee.
+//! What a delivery proves about each image, key and Trustee.
 
-use handover_common::conditions::{self, Conditions, READY};
+use handover_common::conditions::{self, Conditions, READY, Status};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::{
     delivery::Delivered,
-    managed::{self, Rollout},
-    wanted::{self, Approved, Wanted},
+    managed::{self, Transport, rollout::Rollout},
+    record::Owner,
+    selftest::judge::Enforcing,
+    wanted::{self, Approved, RESTORE_WINDOW, images, keys},
 };
 use crate::{
     api::{
-        ApprovedImage, ApprovedImageStatus, AttestationKey, AttestationKeyStatus, COMMITTED, DEPLOYED, FINALIZER,
-        POLICY_INSTALLED, Trustee, TrusteeStatus, WITHIN_LIMIT,
+        ApprovedImage, ApprovedImageStatus, AttestationKey, AttestationKeyStatus, COMMITTED, DEPLOYED, ENFORCING,
+        FINALIZER, POLICY_INSTALLED, Trustee, TrusteeStatus, WITHIN_LIMIT,
     },
+    boot::event::UKI_ADDITIONS,
     status::{self, Outcome, Reason, Verdict},
 };
 
@@ -35,10 +38,25 @@ pub enum Step<S> {
 pub struct Evidence<'a> {
     /// The Trustee.
     pub trustee: &'a Trustee,
-    /// What it should hold.
-    pub wanted: &'a Wanted,
-    /// What it was seen to hold.
+    /// What it should hold, and was seen to.
     pub delivered: &'a Delivered,
+}
+
+impl Evidence<'_> {
+    /// Why Trustee is not proven to hold the approved PCR values and no others, if so.
+    fn doubt_on_pcrs(&self) -> Option<&Verdict> {
+        self.delivered.pcrs.as_ref().err().or(self.delivered.wanted.keep_pcrs.as_ref())
+    }
+
+    /// Likewise for the keys.
+    fn doubt_on_keys(&self) -> Option<&Verdict> {
+        self.delivered.keys.as_ref().err().or(self.delivered.wanted.keep_keys.as_ref())
+    }
+}
+
+/// What Trustee holds binds nothing unless it also enforces it.
+fn enforced(held: Outcome, evidence: Option<&Evidence>) -> Outcome {
+    held.and_then(|held| evidence.and_then(|it| it.delivered.enforcing.doubt()).cloned().map_or(Ok(held), Err))
 }
 
 /// The Trustee that counts, which is the oldest. A managed one that is being deleted takes its values with it.
@@ -61,29 +79,41 @@ fn blocked(why: &Verdict) -> Verdict {
 }
 
 /// Decides about an image.
-pub fn image(image: &ApprovedImage, evidence: Option<&Evidence>, now: Timestamp) -> Step<ApprovedImageStatus> {
+pub fn image(
+    image: &ApprovedImage,
+    approved: &Approved,
+    evidence: Option<&Evidence>,
+    now: Timestamp,
+) -> Step<ApprovedImageStatus> {
     let mut status = image.status.clone().unwrap_or_default();
     let generation = image.metadata.generation;
     let committed = conditions::is_true(&status.conditions, COMMITTED) && status.observed_generation == generation;
-    let proof = evidence.map(|evidence| (evidence, &evidence.delivered.pcrs));
-    let ready = match (image.metadata.deletion_timestamp.is_some(), proof) {
-        (true, Some((_, Err(why)))) if image.predictions().next().is_some() => Err(blocked(why)),
+    let proof = evidence.map(|evidence| (evidence, evidence.doubt_on_pcrs()));
+    let held = match (image.metadata.deletion_timestamp.is_some(), proof) {
+        (true, Some((_, Some(why)))) if image.predictions().next().is_some() => Err(blocked(why)),
         (true, _) => return Step::Release,
         _ if !committed => return Step::Leave,
+        _ if !approved.has_platform(image) => Err(Reason::PlatformRequired.because(
+            "the values are not published, as nothing says which machines may boot this image: create a BootPlatform \
+             named default with `pcr-store platform`, or name one in platformRefs",
+        )),
+        // The platform is new, and the image is about to be computed for it.
+        _ if images::publishable(image).next().is_none() => return Step::Leave,
         (_, None) => Err(no_trustee()),
-        (_, Some((_, Err(why)))) => Err(why.clone()),
-        (_, Some((evidence, _))) if evidence.wanted.left_out_images.contains(&image.name_any()) => {
+        (_, Some((_, Some(why)))) => Err(why.clone()),
+        (_, Some((evidence, _))) if evidence.delivered.wanted.left_out_images.contains(&image.name_any()) => {
             Err(wanted::too_large(evidence.trustee.request_limit()))
         }
-        _ if image.predictions().any(|prediction| prediction.platform.is_none()) => {
-            Ok(Reason::PublishedWithoutPlatform.because(
-                "Trustee holds the values. They assume that Secure Boot is on and nothing is enrolled, and PCR 7 is \
-                 not checked: name a BootPlatform in platformRefs",
-            ))
+        _ if image.predictions().any(|it| it.pcr(11).is_some_and(|pcr| !pcr.events.is_empty())) => {
+            Ok(Reason::Published.because(format!(
+                "Trustee holds the values. A boot that adds to the UKI in PCR {UKI_ADDITIONS} is refused, unless the \
+                 BootPlatform has that in ukiAdditions"
+            )))
         }
         _ => Ok(Reason::Published.because("Trustee holds the values")),
     };
-    status.published |= ready.is_ok();
+    status.published |= held.is_ok();
+    let ready = enforced(held, evidence);
     // A deletion raises the generation, and changes nothing that the other conditions are about.
     status.observed_generation = generation;
     status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
@@ -99,41 +129,50 @@ pub fn key(
     now: Timestamp,
 ) -> Step<AttestationKeyStatus> {
     let mut status = key.status.clone().unwrap_or_default();
-    let claim = wanted::ak_public(&key.spec.public_key);
+    let (claim, in_use) = (keys::ak_public(&key.spec.public_key), keys::in_use(key));
     // A key that was added is proven by its presence, even while nothing may be removed.
-    let is_held = |evidence: &Evidence| {
-        evidence.delivered.held.as_ref().is_ok_and(|held| claim.as_ref().is_some_and(|claim| held.keys.contains(claim)))
-            && (status.ak_public.is_none() || status.ak_public == claim)
+    let is_added = |evidence: &Evidence| {
+        let fits = evidence.doubt_on_keys().is_none_or(|why| why.reason != Reason::TooLarge);
+        evidence.delivered.keys.is_ok() && fits && (in_use.is_none() || in_use == claim.clone().ok())
     };
-    let proof = evidence.map(|evidence| (evidence, &evidence.delivered.keys));
-    let ready = match (key.metadata.deletion_timestamp.is_some(), proof) {
-        (true, Some((_, Err(why)))) if claim.is_some() || status.ak_public.is_some() => Err(blocked(why)),
-        (true, _) => return Step::Release,
-        _ if claim.is_none() => Err(Reason::InvalidKey.because(match status.ak_public {
-            Some(_) => "publicKey is not one PEM block \"PUBLIC KEY\"; the earlier key stays trusted",
-            None => "publicKey is not one PEM block \"PUBLIC KEY\"",
-        })),
-        _ if wanted::is_superseded(key, approved.upstream_keys.as_deref().unwrap_or_default()) => {
+    let proof = evidence.map(|evidence| (evidence, evidence.doubt_on_keys()));
+    let held = match (key.metadata.deletion_timestamp.is_some(), proof, &claim) {
+        (true, Some((_, Some(why))), _) if claim.is_ok() || status.ak_public.is_some() => Err(blocked(why)),
+        (true, ..) => return Step::Release,
+        (_, _, Err(why)) => {
+            let earlier = if in_use.is_some() { "; the earlier key stays trusted" } else { "" };
+            Err(Reason::InvalidKey.because(format!("{why}{earlier}")))
+        }
+        _ if keys::is_superseded(key, approved.upstream_keys.as_deref().unwrap_or_default()) => {
             Err(Reason::Superseded.because("the key that this was imported from has changed or is no longer approved"))
         }
-        (_, None) => Err(no_trustee()),
-        (_, Some((evidence, Err(why)))) if !is_held(evidence) => Err(why.clone()),
-        (_, Some((evidence, _))) if evidence.wanted.left_out_keys.contains(&key.name_any()) => {
+        (_, None, _) => Err(no_trustee()),
+        (_, Some((evidence, Some(why))), _) if !is_added(evidence) => Err(why.clone()),
+        (_, Some((evidence, _)), _) if evidence.delivered.wanted.left_out_keys.contains(&key.name_any()) => {
             Err(wanted::too_large(evidence.trustee.request_limit()))
         }
-        _ => Ok(Reason::Published.because("Trustee holds the key")),
+        (_, Some((evidence, _)), _) if evidence.trustee.spec.keep_resource_policy => {
+            Ok(Reason::Published.because("Trustee holds the key. Your own resource policy decides what it gets"))
+        }
+        _ => {
+            let own = Vec::from_iter(key.resources().into_iter().map(|pattern| pattern.0)).join(", ");
+            Ok(Reason::Published.because(format!(
+                "Trustee holds the key. It gets the paths that no key has named, and those in its resources: [{own}]"
+            )))
+        }
     };
-    if ready.is_ok() {
-        status.ak_public = claim;
+    if held.is_ok() {
+        status.ak_public = claim.ok();
     }
+    let ready = enforced(held, evidence);
     status.observed_generation = key.metadata.generation;
     status::set(&mut Conditions::new(&mut status.conditions, key.metadata.generation, now), READY, &ready);
     Step::Report(status)
 }
 
 /// The status of the Trustee that counts. `rollout` is there if it is managed.
-pub fn trustee(evidence: &Evidence, rollout: Option<&Rollout>, now: Timestamp) -> TrusteeStatus {
-    let Evidence { trustee, wanted, delivered } = evidence;
+pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Rollout>, now: Timestamp) -> TrusteeStatus {
+    let (Evidence { trustee, delivered }, wanted) = (evidence, &evidence.delivered.wanted);
     let mut status = trustee.status.clone().unwrap_or_default();
     let limit = trustee.request_limit();
     let room: Outcome = match wanted.needed_bytes {
@@ -145,20 +184,28 @@ pub fn trustee(evidence: &Evidence, rollout: Option<&Rollout>, now: Timestamp) -
         _ => Ok(Reason::Fits.because("the reference values are well within Trustee's limit on a request")),
     };
     let deployed = rollout.map(|rollout| match rollout {
-        Ok(image) => Ok(Reason::RolledOut.because(format!("its pod runs {image}"))),
+        Ok(image) => Ok(Reason::RolledOut.because(format!("its pod runs {image}, and serves {}", transport(trustee)))),
         Err(why) => Err(why.clone()),
+    });
+    let restoring = wanted.awaits_restore.then(|| {
+        Reason::Restoring.because(format!(
+            "Trustee holds images or keys that this namespace lacks. A restore may still bring them, so they stay until \
+             this resource is {} s old",
+            RESTORE_WINDOW.as_secs()
+        ))
     });
     let problems = [
         deployed.as_ref().and_then(|deployed| deployed.as_ref().err()),
-        delivered.pcrs.as_ref().err(),
-        delivered.keys.as_ref().err(),
-        delivered.record.as_ref().err(),
+        evidence.doubt_on_pcrs(),
+        evidence.doubt_on_keys(),
         delivered.policy.as_ref().err().filter(|_| trustee.is_ours_alone()),
+        delivered.enforcing.doubt(),
+        restoring.as_ref(),
         room.as_ref().err().filter(|why| why.reason == Reason::TooLarge),
     ];
     let ready = match problems.into_iter().flatten().next() {
         Some(why) => Err(why.clone()),
-        None => Ok(Reason::Published.because("all that is approved was read back")),
+        None => Ok(Reason::Published.because("Trustee holds and enforces all that is approved")),
     };
 
     if let Some(Ok(image)) = rollout {
@@ -167,17 +214,41 @@ pub fn trustee(evidence: &Evidence, rollout: Option<&Rollout>, now: Timestamp) -
         status.operator_version = Some(crate::VERSION.to_owned());
     }
     status.observed_generation = trustee.metadata.generation;
-    status.published |= delivered.pcrs.is_ok();
+    status.published |= evidence.doubt_on_pcrs().is_none() && restoring.is_none();
+    if let Some(owner) = owner {
+        status.ownership = owner.ownership(delivered.owner.as_deref());
+    }
+    if delivered.keys.is_ok() {
+        status.reserved_resources = wanted.reserved.iter().cloned().collect();
+    }
     status.combinations = wanted.combinations.try_into().unwrap_or(u32::MAX);
     status.keys = wanted.keys.try_into().unwrap_or(u32::MAX);
     let conditions = &mut Conditions::new(&mut status.conditions, trustee.metadata.generation, now);
     status::set(conditions, READY, &ready);
+    let (enforcing, why) = match &delivered.enforcing {
+        Enforcing::True(why) => (Status::True, why),
+        Enforcing::False(why) => (Status::False, why),
+        Enforcing::Unknown(why) => (Status::Unknown, why),
+    };
+    conditions.set(ENFORCING, enforcing, &why.reason.word(), &why.message);
     status::set(conditions, POLICY_INSTALLED, &delivered.policy);
     status::set(conditions, WITHIN_LIMIT, &room);
     if let Some(deployed) = &deployed {
         status::set(conditions, DEPLOYED, deployed);
     }
     status
+}
+
+fn transport(trustee: &Trustee) -> String {
+    match trustee.spec.managed.as_ref().map(Transport::of) {
+        Some(Transport::Own) => format!(
+            "HTTPS under the ca.crt in ConfigMap {}. Nodes that speak plain HTTP are refused, unless you set \
+             managed.plainHttp",
+            managed::name(trustee)
+        ),
+        Some(Transport::Given(secret)) => format!("HTTPS with the certificate in Secret {secret}"),
+        _ => "plain HTTP".to_owned(),
+    }
 }
 
 /// The status of a Trustee that is not the one that counts.

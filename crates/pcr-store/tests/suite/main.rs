@@ -6,7 +6,9 @@ mod chains;
 mod combinations;
 mod command_line;
 mod images;
+mod managed;
 mod parsers;
+mod policies;
 mod publishing;
 mod recorded;
 

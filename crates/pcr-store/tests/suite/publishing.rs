@@ -1,10 +1,9 @@
-//! The policies in a real Rego engine, and the decisions that no scenario reaches.
+//! The decisions about what to publish that no scenario reaches.
 
-use std::collections::BTreeMap;
-
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use pcr_store::{
-    api::{AdminSchema, ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED},
+    api::{ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED, Trustee},
     boot::{
         event::Digest,
         machine::{Machine, Variables},
@@ -12,152 +11,158 @@ use pcr_store::{
     import::stored,
     status::Reason,
     trustee::{
-        ATTESTATION_POLICY, RESOURCE_POLICY,
-        client::{request_size, write_request},
-        delivery::{self, Held, Writer},
-        managed,
+        client::{Stored, request_size, write_request},
+        plan::{Held, plan},
+        record::{Owner, Record},
         report::{self, Step},
-        wanted::{Approved, Wanted, ak_public, wanted},
+        values::{self, ACCESS, IMAGES, KEYS, NAMES, TUPLES, is_about_keys, needed_bytes},
+        wanted::{Approved, Inherited, RESTORE_WINDOW, Wanted, keys::ak_public, wanted},
     },
     upstream::UpstreamKey,
 };
 use pcr_store_scenarios::fixtures::pe::Pe;
 use serde_json::{Value, json};
-use trustee_double::policy;
 
 use crate::{assert_fails, predict, uki};
 
-fn image(name: &str, loader: u16) -> ApprovedImage {
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+pub fn image(name: &str, loader: u16) -> ApprovedImage {
     let machine = Machine { secure_boot: false, variables: Some(Variables::default()), ..Machine::default() };
     let binaries = uki(None, Some(&Pe::systemd_boot(loader).build()), &Pe::uki(257, name).build());
     let status = ApprovedImageStatus { first: predict(&binaries, &machine, &[]).unwrap(), ..Default::default() };
     ApprovedImage { status: Some(status), ..ApprovedImage::new(name, ApprovedImageSpec::default()) }
 }
 
-fn wanted_for(images: Vec<ApprovedImage>, limit: usize) -> Wanted {
-    wanted(&Approved { images, keys: Vec::new(), upstream_keys: Ok(Vec::new()) }, limit)
+pub fn rsa_key() -> String {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap().public_key_pem()
 }
 
-fn quote(image: &ApprovedImage) -> Value {
-    let pcrs = image.predictions().flat_map(|prediction| &prediction.pcrs);
-    pcrs.map(|pcr| (format!("pcr{:02}", pcr.id), json!(pcr.value)))
-        .chain([("ak_public".into(), json!("good"))])
-        .collect()
+pub fn key(name: &str, spec: Value) -> AttestationKey {
+    serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap()
 }
 
-#[test]
-fn the_policy_accepts_only_real_combinations_from_trusted_keys() {
-    let (old, new) = (image("old", 257), image("new", 262));
-    let wanted = wanted_for(vec![old.clone(), new.clone()], 1 << 20);
-    let mut values: BTreeMap<String, Value> =
-        wanted.values.iter().map(|(name, value)| (name.to_string(), serde_json::from_str(value).unwrap())).collect();
-    values.insert("trusted_aks".into(), json!(["good"]));
-    let verdicts = |values: &BTreeMap<String, Value>, tpm: &Value| {
-        [json!({"tpm": tpm}), json!({"az-snp-vtpm": {"tpm": tpm}})]
-            .map(|claims| policy::executables(ATTESTATION_POLICY, values, &claims).unwrap())
-    };
-    let with = |claim: &str, value: Value| {
-        let mut tpm = quote(&old);
-        tpm[claim] = value;
-        verdicts(&values, &tpm)
-    };
-    for real in [&old, &new, &image("new", 257)] {
-        assert_eq!(verdicts(&values, &quote(real)), [3, 3]);
-    }
-    for claim in ["pcr04", "pcr07", "pcr11", "pcr14"] {
-        assert_eq!(with(claim, json!(Digest::of("wrong"))), [33, 33], "{claim}");
-        assert_eq!(with(claim, Value::Null), [33, 33], "{claim}");
-    }
-    assert_eq!(with("pcr11", quote(&new)["pcr11"].clone()), [33, 33], "each is approved, but not together");
-    assert_eq!(with("ak_public", json!("stranger")), [33, 3]);
-    assert_eq!(policy::executables(ATTESTATION_POLICY, &values, &json!({"sample": {}})).unwrap(), 33);
-    assert_eq!(verdicts(&BTreeMap::new(), &quote(&old)), [33, 33]);
-    values.insert("tpm_pcr_tuples".into(), json!([{}]));
-    assert_eq!(verdicts(&values, &quote(&old)), [33, 33]);
+/// One that was created just now.
+pub fn trustee(spec: Value) -> Trustee {
+    let metadata = json!({"name": "main", "uid": "resource", "creationTimestamp": NOW});
+    serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
 }
 
-#[test]
-fn resources_go_only_to_an_affirming_verdict() {
-    let allows =
-        |status| policy::allows(RESOURCE_POLICY, &json!({"submods": {"cpu0": {"ear.status": status}}})).unwrap();
-    assert_eq!([json!("affirming"), json!("warning"), Value::Null].map(allows), [true, false, false]);
+pub fn approving(images: Vec<ApprovedImage>, keys: Vec<AttestationKey>) -> Approved {
+    Approved { images, keys, has_default_platform: true, ..Approved::default() }
+}
+
+fn wanted_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Wanted {
+    wanted(approved, &trustee(json!({"requestLimitBytes": limit})), inherited, NOW)
+}
+
+fn left_by(wanted: &Wanted) -> Inherited {
+    Inherited { values: wanted.values.clone(), is_recorded: true }
 }
 
 #[test]
 fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
     let mut images: Vec<_> = (0..4).map(|index| image(&index.to_string(), 257 + index)).collect();
     images.iter_mut().flat_map(|image| &mut image.status).for_each(|status| status.published = true);
-    let overfull = wanted_for(images.clone(), 4096);
+    let overfull = approving(images.clone(), Vec::new());
     images[0].status.as_mut().unwrap().first.pcrs[0].value = Digest::default();
-    let damaged = wanted_for(images.clone(), 1 << 20);
-    assert!(damaged.keep_pcrs.as_ref().unwrap().message.contains(&format!("image {}", images[0].name_any())));
+    let damaged = approving(images.clone(), Vec::new());
+    let earlier = Inherited { values: NAMES.map(|name| (name, "[0]".to_owned())).into(), is_recorded: false };
 
-    let writer = Writer {
-        owner: "us",
-        take_over: true,
-        keep_resource_policy: false,
-        require_trusted_key: false,
-        policy_is_fresh: true,
-    };
-    for (wanted, reason) in [(overfull, Reason::TooLarge), (damaged, Reason::ListFailed)] {
-        assert_eq!(wanted.keep_pcrs.as_ref().unwrap().reason, reason);
-        let held = Held {
-            digests: wanted.values.keys().map(|name| (*name, Digest::of("earlier"))).collect(),
-            ..Held::default()
-        };
-        assert_eq!(delivery::plan(&wanted, &held, &writer).writes, ["trusted_aks"]);
-        assert_eq!(
-            delivery::plan(&wanted, &Held::default(), &writer).writes.len(),
-            7,
-            "an empty Trustee gets what there is"
-        );
+    for (approved, limit, reason) in [(overfull, 4096, Reason::TooLarge), (damaged, 1 << 20, Reason::ListFailed)] {
+        let wanted = wanted_for(&approved, limit, &earlier);
+        let why = wanted.keep_pcrs.unwrap();
+        assert_eq!(why.reason, reason);
+        assert!(reason == Reason::TooLarge || why.message.contains(&format!("image {}", images[0].name_any())));
+        assert!(wanted.values.iter().all(|(name, value)| (value == "[0]") != is_about_keys(name)));
+        let refilled = wanted_for(&approved, limit, &Inherited::default());
+        assert_ne!(refilled.values[TUPLES], "[]", "an empty Trustee gets what there is");
     }
 }
 
 #[test]
-fn a_write_that_was_cut_short_is_still_ours_and_another_owners_record_stops_all() {
-    let writer = |owner| Writer {
-        owner,
-        take_over: false,
-        keep_resource_policy: false,
-        require_trusted_key: false,
-        policy_is_fresh: true,
-    };
-    let (first, second) = (wanted_for(vec![image("a", 257)], 1 << 20), wanted_for(Vec::new(), 1 << 20));
-    let record = delivery::plan(&first, &Held::default(), &writer("us")).intent;
-    let held =
-        Held { digests: [("tpm_pcr4", Digest::of(&first.values["tpm_pcr4"]))].into(), record, ..Held::default() };
-    assert_eq!(delivery::plan(&second, &held, &writer("us")).writes.len(), 7);
-    let stranger = delivery::plan(&second, &held, &writer("them"));
-    assert_eq!((stranger.writes.len(), stranger.intent), (0, None));
+fn values_that_name_no_image_stay_while_a_restored_image_is_not_computed() {
+    let mut earlier =
+        left_by(&wanted_for(&approving(vec![image("a", 257)], Vec::new()), 1 << 20, &Inherited::default()));
+    earlier.values.remove(IMAGES);
+    let restored = approving(vec![ApprovedImage { status: None, ..image("a", 257) }], Vec::new());
+    let kept = wanted_for(&restored, 1 << 20, &earlier);
+    assert_eq!(
+        (&kept.values[TUPLES], kept.keep_pcrs.as_ref().unwrap().reason),
+        (&earlier.values[TUPLES], Reason::Restoring)
+    );
+    assert_eq!(wanted_for(&restored, 1 << 20, &left_by(&kept)), kept, "and at the next pass");
+    assert_eq!(wanted_for(&approving(Vec::new(), Vec::new()), 1 << 20, &earlier).values[TUPLES], "[]");
 }
 
 #[test]
-fn the_policies_are_due_again_whenever_a_value_is() {
-    let writer = Writer {
-        owner: "us",
-        take_over: true,
-        keep_resource_policy: false,
-        require_trusted_key: false,
-        policy_is_fresh: true,
+fn what_a_restore_does_not_bring_goes_once_its_time_is_up() {
+    let all = approving(vec![image("a", 257)], vec![key("node", json!({"publicKey": rsa_key()}))]);
+    let (resource, nothing) = (trustee(json!({})), Approved::default());
+    let earlier = left_by(&wanted(&all, &resource, &Inherited::default(), NOW));
+    let waiting = wanted(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW - SignedDuration::from_secs(1));
+    assert!(waiting.awaits_restore && waiting.values == earlier.values);
+    let over = wanted(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW);
+    assert_eq!((over.awaits_restore, &*over.values[TUPLES], &*over.values[KEYS]), (false, "[]", "[]"));
+    assert_eq!(json!(over.reserved), json!(["default/node/*"]));
+}
+
+#[test]
+fn a_key_that_does_not_fit_is_left_out_and_the_rest_fit_their_request() {
+    let keys = Vec::from_iter((0..8).map(|index| key(&format!("node-{index}"), json!({"publicKey": rsa_key()}))));
+    let wanted = wanted_for(&approving(Vec::new(), keys), 4096, &Inherited::default());
+    assert_eq!((wanted.keys, json!(wanted.left_out_keys)), (6, json!(["node-6", "node-7"])));
+    let (name, copy) = values::copy(ACCESS, &wanted.values[ACCESS]);
+    assert_eq!(write_request(&name, &copy).len(), needed_bytes(ACCESS, wanted.values[ACCESS].len()));
+    assert!(write_request(&name, &copy).len() <= 4096 && wanted.needed_bytes > 4096);
+}
+
+#[test]
+fn a_write_that_was_cut_short_is_still_ours() {
+    let owner = Owner::new(&trustee(json!({})), "namespace", "url");
+    let values = |images| wanted_for(&approving(images, Vec::new()), 1 << 20, &Inherited::default()).values;
+    let [first, second, third] = [vec![image("a", 257)], vec![image("b", 257)], Vec::new()].map(values);
+    let mut held = Held { is_proven: false, ..Held::proven(&first, &owner) };
+    held.record = Some(plan(&second, &held, &owner, false).record);
+    held.values.insert(TUPLES, Stored::Value(second[TUPLES].clone()));
+    held.values.insert("tpm_pcr11", Stored::Value("[\"theirs\"]".to_owned()));
+    let plan = plan(&third, &held, &owner, false);
+    assert!(plan.values.contains(&TUPLES) && plan.values.contains(&"tpm_pcr4"));
+    assert_eq!(plan.foreign, ["tpm_pcr11"]);
+}
+
+#[test]
+fn the_values_are_those_of_the_namespace_and_name_in_the_record() {
+    let first_version =
+        |uid| Stored::Value(json!({"version": 1, "owner": uid, "values": {}, "policy": null}).to_string());
+    let of = |namespace| {
+        let owner = Owner::new(&trustee(json!({})), namespace, "url");
+        Stored::Value(values::to_json(&Record::new(&owner, Default::default())))
     };
-    let wanted = wanted_for(vec![image("a", 257)], 1 << 20);
-    let record = json!({"version": 1, "owner": "us", "values": {}, "policy": Digest::of("installed")});
-    let mut held = Held {
-        digests: wanted.values.iter().map(|(name, value)| (*name, Digest::of(value))).collect(),
-        record: Some(serde_json::from_value(record.clone()).unwrap()),
-        ..Held::default()
-    };
-    let noted = |held: &Held| json!(delivery::plan(&wanted, held, &writer).intent.unwrap())["policy"].clone();
-    assert_eq!(noted(&held), record["policy"]);
-    // Trustee restarted just before the record was written, so it has that and nothing else.
-    held.digests.clear();
-    assert_eq!(noted(&held), Value::Null);
+    for (record, remembered, claim, rival) in [
+        (Stored::Absent, None, "", None),
+        (of("here"), Some("there/main"), "", None),
+        (of("there"), Some("here/main"), "", Some("there/main")),
+        (of("there"), None, "there", Some("there/main")),
+        (of("there"), None, " HERE\n", None),
+        (first_version("resource"), None, "", None),
+        (first_version("predecessor"), None, "", Some("predecessor")),
+        (Stored::Absent, Some("there/main"), "", Some("there/main")),
+        (Stored::Unreadable, Some("here/main"), "", None),
+        (Stored::Unreadable, None, "", Some("unknown")),
+        (Stored::Value("[]".to_owned()), None, "here", None),
+    ] {
+        let mut resource = trustee(json!({}));
+        resource.annotations_mut().insert("handover.dev/claim".to_owned(), claim.to_owned());
+        let status = remembered.map(|owner| json!({"ownership": {"url": "url", "owner": owner}}));
+        resource.status = serde_json::from_value(json!(status)).unwrap();
+        assert_eq!(Owner::new(&resource, "here", "url/").rival(&record).as_deref(), rival, "{record:?} {remembered:?}");
+    }
 }
 
 #[test]
 fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
-    let [first, second] = [(); 2].map(|()| rcgen::KeyPair::generate().unwrap().public_key_pem());
+    let [first, second] = [(); 2].map(|()| rsa_key());
     let owner = json!({"apiVersion": "v1", "kind": "AttestationKey", "name": "node", "uid": "original"});
     let metadata = json!({"name": "node", "annotations": {IMPORTED: Digest::of(&first)}, "ownerReferences": [owner]});
     let mut copy: AttestationKey =
@@ -181,10 +186,10 @@ fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
         ("gone, and the copy not yet collected", Ok(Vec::new()), false),
         ("back to the first", holding(&first), true),
     ] {
-        let approved = Approved { images: Vec::new(), keys: vec![copy.clone()], upstream_keys };
-        let published = &wanted(&approved, 1 << 20).values["trusted_aks"];
+        let approved = Approved { keys: vec![copy.clone()], upstream_keys, ..Approved::default() };
+        let published = &wanted_for(&approved, 1 << 20, &Inherited::default()).values[KEYS];
         assert_eq!(published.contains(&ak_public(&first).unwrap()), trusted, "{step}");
-        let Step::Report(status) = report::key(&copy, &approved, None, jiff::Timestamp::UNIX_EPOCH) else {
+        let Step::Report(status) = report::key(&copy, &approved, None, NOW) else {
             panic!("{step}: no status");
         };
         copy.status = Some(status);
@@ -196,19 +201,6 @@ fn the_size_of_a_request_is_known_beforehand() {
     for value in ["", "1", "12", "123"] {
         assert_eq!(request_size("name", value.len()), write_request("name", value).len());
     }
-}
-
-#[test]
-fn the_admin_schema_follows_the_images_tag() {
-    for (image, schema) in [
-        ("r.example:5000/kbs:built-in-as-v0.20.0@sha256:00", AdminSchema::Personas),
-        ("r.example/trusted-execution-clusters/kbs:v0.20.0", AdminSchema::Roles),
-        ("r.example:5000/kbs@sha256:00", AdminSchema::Roles),
-        ("kbs:v0.21.0", AdminSchema::Roles),
-    ] {
-        assert_eq!(managed::admin_schema(image), Ok(schema), "{image}");
-    }
-    assert_eq!(managed::admin_schema("kbs:v0.17.0").unwrap_err().reason, Reason::UnusableImage);
 }
 
 #[test]

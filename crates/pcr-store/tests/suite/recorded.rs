@@ -4,10 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::Result;
 use pcr_store::boot::event::Pcr;
-use pcr_store_scenarios::fixtures::{
-    image::{GRUB, Image, KERNEL, SHIM, Tar},
-    shared,
-};
+use pcr_store_scenarios::fixtures::{image::Image, shared};
 use serde_json::Value;
 
 use crate::{assert_fails, command_line::run};
@@ -17,28 +14,19 @@ fn json(file: &Path) -> Result<Value> {
 }
 
 #[tokio::test]
-async fn the_three_recorded_boots_match_their_tpms_in_all_four_pcrs() -> Result<()> {
+async fn the_three_recorded_boots_match_their_tpms_in_every_predicted_pcr() -> Result<()> {
     let Some(boots) = shared("boots") else { return Ok(()) };
     for name in ["grub-secureboot-on", "grub-secureboot-off", "uki-secureboot-off"] {
         let (case, layout) = (boots.join(name), tempfile::tempdir()?);
-        let mut layers = Vec::new();
-        for step in json(&case.join("case.json"))?["chain"].as_array().unwrap() {
-            let paths = [("shim", SHIM), ("grub", GRUB), ("kernel", KERNEL), ("uki", "boot/EFI/Linux/6.12.efi")];
-            let (_, path) = paths.into_iter().find(|(role, _)| step["role"] == *role).unwrap();
-            layers.push(
-                Tar::default()
-                    .file(path, fs::read(boots.join("files").join(step["file"].as_str().unwrap()))?)
-                    .plain()?,
-            );
-        }
-        Image(layers).write(layout.path())?;
+        Image::recorded(&case)?.write(layout.path())?;
         let source = format!("oci:{}", layout.path().display());
         let [efivars, log] = ["efivars", "eventlog.bin"].map(|file| case.join(file).display().to_string());
 
         let pcrs: Vec<Pcr> =
             serde_json::from_value(run(&["predict", &source, "--efivars", &efivars]).await?["pcrs"].take())?;
         let tpm = json(&case.join("pcrs.json"))?;
-        assert_eq!(pcrs.iter().map(|pcr| pcr.id).collect::<Vec<_>>(), [4, 7, 11, 14]);
+        let ids: &[u8] = if name.starts_with("uki") { &[4, 7, 11, 12, 14] } else { &[4, 7, 11, 14] };
+        assert_eq!(pcrs.iter().map(|pcr| pcr.id).collect::<Vec<_>>(), ids);
         for pcr in &pcrs {
             assert!(pcr.replays());
             assert_eq!(pcr.value.to_string(), tpm["sha256"][pcr.id.to_string()], "{name}: PCR {}", pcr.id);

@@ -37,9 +37,21 @@ spec:
             description: A TPM's attestation key whose quotes are trusted.
             properties:
               publicKey:
-                description: The public key, in PEM.
+                description: The RSA public key, in PEM.
                 maxLength: 8192
                 type: string
+              resources:
+                description: |-
+                  The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
+                  The default is default/NAME/*, with this key's name. They stay reserved when the key has gone.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                maxItems: 16
+                nullable: true
+                type: array
             required:
             - publicKey
             type: object
@@ -48,13 +60,13 @@ spec:
             properties:
               akPublic:
                 description: >-
-                  The key as it was last read back from trusted_aks. It stays there while the
+                  The key as it was last proven to be in trusted_aks. It stays there while the
                   spec holds no valid key.
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: "Ready: Trustee holds the key."
+                description: "Ready: Trustee holds the key, and enforces its resources."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

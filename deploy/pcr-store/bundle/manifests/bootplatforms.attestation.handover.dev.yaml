@@ -53,7 +53,7 @@ spec:
                   What systemd has measured when a node attests. If absent, the image's units
                   decide; an empty list means nothing.
                 items:
-                  description: "A word that systemd measures: os-separator into PCRs 4, 7 and 14, the others into a UKI's PCR 11."
+                  description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
                   - os-separator
                   - enter-initrd
@@ -72,6 +72,26 @@ spec:
               secureBoot:
                 description: Whether Secure Boot is on.
                 type: boolean
+              ukiAdditions:
+                description: >-
+                  What these machines add to a UKI, in the order of PCR 12. A boot with any other
+                  addition is refused.
+                items:
+                  description: One measurement in PCR 12. It has exactly one of the two fields.
+                  properties:
+                    commandLine:
+                      description: >-
+                        A command line that the loader, an add-on or SMBIOS passes, exactly as it is
+                        passed.
+                      nullable: true
+                      type: string
+                    digest:
+                      description: The digest in the event log of anything else, such as credentials.
+                      nullable: true
+                      pattern: ^[0-9a-f]{64}$
+                      type: string
+                  type: object
+                type: array
               variables:
                 description: The firmware's keys. Without them, PCR 7 is left out.
                 nullable: true

@@ -43,7 +43,10 @@ metadata:
             "name": "node-1"
           },
           "spec": {
-            "publicKey": "-----BEGIN PUBLIC KEY-----\n(the attestation key of the node's TPM)\n-----END PUBLIC KEY-----\n"
+            "publicKey": "-----BEGIN PUBLIC KEY-----\n(the RSA attestation key of the node's TPM)\n-----END PUBLIC KEY-----\n",
+            "resources": [
+              "default/node-1/*"
+            ]
           }
         },
         {
@@ -54,9 +57,9 @@ metadata:
           },
           "spec": {
             "managed": {
-              "tlsSecretRef": {
-                "name": "kbs-tls"
-              }
+              "serverNames": [
+                "kbs.example"
+              ]
             }
           }
         }
@@ -124,7 +127,7 @@ spec:
                 - --log-level=info
                 - --leader-elect
                 - --lease-name=pcr-store
-                - --check-interval=3s
+                - --check-interval=10s
                 env:
                 - name: RELATED_IMAGE_TRUSTEE
                   value: localhost/trustee:v0.20.0
@@ -220,6 +223,7 @@ spec:
         - apiGroups:
           - ""
           resources:
+          - namespaces
           - secrets
           verbs:
           - get
@@ -264,6 +268,7 @@ spec:
           - watch
           - create
           - patch
+          - delete
         - apiGroups:
           - coordination.k8s.io
           resources:

@@ -25,6 +25,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Enforcing")].status
+      name: Enforcing
+      type: string
     - jsonPath: .status.conditions[?(@.type=="PolicyInstalled")].reason
       name: Policy
       type: string
@@ -61,8 +64,22 @@ spec:
                     required:
                     - name
                     type: object
+                  audience:
+                    description: >-
+                      The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a
+                      token that has it.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
                   caBundle:
                     description: The certificate authorities to trust for it, in PEM, in place of the system's.
+                    nullable: true
+                    type: string
+                  issuer:
+                    description: >-
+                      The claim iss of our admin tokens, if Trustee demands one. Its own chart
+                      demands TrusteeInHelm.
+                    maxLength: 1024
                     nullable: true
                     type: string
                   takeOver:
@@ -83,8 +100,8 @@ spec:
                 type: boolean
               keepResourcePolicy:
                 description: >-
-                  Leave the resource policy alone, where pcr-store would install one that wants
-                  an affirming verdict.
+                  Leave the resource policy alone. Yours must want an affirming verdict, and
+                  decides which key gets what.
                 type: boolean
               managed:
                 description: >-
@@ -93,13 +110,19 @@ spec:
                 nullable: true
                 properties:
                   adminSchema:
-                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default its tag decides."
+                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out."
                     enum:
                     - Personas
                     - Roles
                     - null
                     nullable: true
                     type: string
+                  affinity:
+                    additionalProperties: true
+                    description: >-
+                      Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or
+                      nodeSelector names an architecture.
+                    type: object
                   claimRef:
                     description: >-
                       A PersistentVolumeClaim of yours for the resources stored in it. Otherwise
@@ -130,6 +153,18 @@ spec:
                       - name
                       type: object
                     type: array
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: Its pod's nodeSelector.
+                    type: object
+                  plainHttp:
+                    description: Serve plain HTTP, over which the admin token travels too.
+                    type: boolean
+                  priorityClassName:
+                    description: Its pod's priority class.
+                    nullable: true
+                    type: string
                   resources:
                     description: Its container's requests and limits.
                     nullable: true
@@ -255,14 +290,22 @@ spec:
                     minimum: 0
                     nullable: true
                     type: integer
+                  serverNames:
+                    description: "Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use."
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$
+                      type: string
+                    maxItems: 32
+                    type: array
                   storageClassName:
                     description: The storage class of the claim that pcr-store makes.
                     nullable: true
                     type: string
                   tlsSecretRef:
-                    description: >-
-                      A TLS Secret to serve HTTPS with. Its ca.crt, if it has one, is what pcr-store
-                      trusts.
+                    description: |-
+                      A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
+                      what pcr-store trusts.
                     nullable: true
                     properties:
                       name:
@@ -274,6 +317,45 @@ spec:
                     required:
                     - name
                     type: object
+                  tolerations:
+                    description: Its pod's tolerations.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: >-
+                            Effect indicates the taint effect to match. Empty means match all taint
+                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          type: string
+                        key:
+                          description: >-
+                            Key is the taint key that the toleration applies to. Empty means match all
+                            taint keys. If the key is empty, operator must be Exists; this combination means to
+                            match all values and all keys.
+                          type: string
+                        operator:
+                          description: >-
+                            Operator represents a key's relationship to the value. Valid operators are
+                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                            that a pod can tolerate all taints of a particular category.
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                            and negative values will be treated as 0 (evict immediately) by the system.
+                          format: int64
+                          type: integer
+                        value:
+                          description: >-
+                            Value is the taint value the toleration matches to. If the operator is Exists,
+                            the value should be empty, otherwise just a regular string.
+                          type: string
+                      type: object
+                    type: array
                   url:
                     description: Where pcr-store reaches it, if not through its Service.
                     nullable: true
@@ -288,16 +370,30 @@ spec:
                 nullable: true
                 type: integer
               requireTrustedKey:
+                default: true
                 description: >-
                   Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no
                   key that could be checked.
                 type: boolean
+              sharedResources:
+                description: >-
+                  Ends the reservation of the paths that these match, unless a key still names
+                  them.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                maxItems: 256
+                type: array
             type: object
             x-kubernetes-validations:
             - message: set exactly one of external and managed
               rule: has(self.external) != has(self.managed)
             - message: a Trustee cannot change between external and managed
               rule: has(self.managed) == has(oldSelf.managed)
+            - message: set at most one of tlsSecretRef and plainHttp
+              rule: "!has(self.managed) || !has(self.managed.tlsSecretRef) || !has(self.managed.plainHttp) || !self.managed.plainHttp"
           status:
             nullable: true
             properties:
@@ -309,7 +405,7 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: "Ready: all that is approved was read back. Also PolicyInstalled, WithinLimit and, if managed, Deployed."
+                description: "Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -378,9 +474,39 @@ spec:
                 description: The version of pcr-store that saw that rollout through.
                 nullable: true
                 type: string
+              ownership:
+                description: Whose values it was last seen to hold.
+                nullable: true
+                properties:
+                  claimed:
+                    description: >-
+                      The value of the annotation handover.dev/claim that has had its effect. A claim
+                      counts once.
+                    nullable: true
+                    type: string
+                  owner:
+                    description: The UID of the owner's Namespace, a slash, and the name of its Trustee resource.
+                    type: string
+                  url:
+                    description: The Trustee that this is about.
+                    type: string
+                required:
+                - owner
+                - url
+                type: object
               published:
-                description: Whether values have ever been read back from it.
+                description: Whether it was ever proven to hold what this namespace approves.
                 type: boolean
+              reservedResources:
+                description: >-
+                  The paths that are served only to the keys that name them, those of keys that
+                  have gone included.
+                items:
+                  description: A path of Trustee's resources, in which a part may be *.
+                  maxLength: 320
+                  pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
+                  type: string
+                type: array
               version:
                 description: That image's tag or digest.
                 nullable: true

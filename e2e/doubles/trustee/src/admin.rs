@@ -57,10 +57,12 @@ pub(crate) fn public_key(pem: &str) -> Result<Vec<u8>> {
     Ok(der(pem)?.last_chunk::<32>().context("this is no Ed25519 public key")?.to_vec())
 }
 
-pub(crate) fn verify(token: &str, key: &[u8]) -> Option<()> {
+/// The claims of a token that `key` has signed, and that has not expired.
+pub(crate) fn verify(token: &str, key: &[u8]) -> Option<Value> {
     let (signed, signature) = token.rsplit_once('.')?;
     UnparsedPublicKey::new(&ED25519, key).verify(signed.as_bytes(), &URL_SAFE_NO_PAD.decode(signature).ok()?).ok()?;
     let part = |text| serde_json::from_slice::<Value>(&URL_SAFE_NO_PAD.decode(text).ok()?).ok();
     let (header, claims) = signed.split_once('.')?;
-    (part(header)?["alg"] == "EdDSA" && part(claims)?["exp"].as_i64()? > Timestamp::now().as_second()).then_some(())
+    let claims = part(claims)?;
+    (part(header)?["alg"] == "EdDSA" && claims["exp"].as_i64()? > Timestamp::now().as_second()).then_some(claims)
 }

@@ -5,7 +5,7 @@ use std::{env, fs, path::Path};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use trustee_double::{Double, Kind, Storage, admin::Admin};
+use trustee_double::{Config, Double, Kind, Storage, admin::Admin};
 
 fn token(kind: &str, admin: &Admin) -> Result<String> {
     let now = Timestamp::now().as_second();
@@ -34,14 +34,16 @@ async fn the_double_answers_every_recorded_request_as_trustee_did() -> Result<()
 
     let mut replayed = 0;
     for (name, kind) in [("LocalFs", Kind::LocalFs), ("LocalJson", Kind::LocalJson), ("Memory", Kind::Memory)] {
-        let storage = Storage::new(kind);
-        let start = || Double::start(([127, 0, 0, 1], 0).into(), &admin.public, &storage);
+        let storage = Storage::new(kind)?;
+        let start = async || Double::start(Config::plain(([127, 0, 0, 1], 0).into(), &admin.public, &storage)?).await;
         let mut double = start().await?;
         for line in lines.iter().filter(|line| line["storage"] == name) {
             let (case, request) = (line["case"].as_str().context("no case")?, &line["request"]);
             replayed += 1;
             if let Some(verdict) = line.get("attestation") {
-                assert_eq!(storage.attest(&json!({"tpm": quote}))?, verdict["vector"]["executables"], "{case}");
+                let ours = storage.verdict(&json!({"tpm": quote}))?;
+                assert_eq!(ours["ear.trustworthiness-vector"], verdict["vector"], "{case}");
+                assert_eq!(ours["ear.status"], verdict["ear.status"], "{case}");
                 continue;
             }
             if case.contains("after a restart") {

@@ -6,7 +6,7 @@ use http::{Method, Uri};
 pub enum Nature {
     Read,
     Watch,
-    /// Anything but a GET, so a login too.
+    /// Anything but a GET or a test attestation, so a login too.
     Write,
     /// The upkeep of a controller's own Lease.
     Election,
@@ -51,7 +51,10 @@ impl Call {
         let is_id = |segment: &str| segment.len() >= 32;
         let path: Vec<&str> =
             uri.path().split('/').map(|segment| if is_id(segment) { "ID" } else { segment }).collect();
-        Self { nature: Nature::of(method), label: format!("{}:{}", method.as_str().to_lowercase(), path.join("/")) }
+        // Trustee keeps nothing of an attestation but a session, and pcr-store makes them at rest.
+        let attests = ["/kbs/v0/auth", "/kbs/v0/attest"].contains(&uri.path());
+        let nature = if attests { Nature::Read } else { Nature::of(method) };
+        Self { nature, label: format!("{}:{}", method.as_str().to_lowercase(), path.join("/")) }
     }
 }
 
@@ -75,6 +78,7 @@ mod tests {
             ("PUT /apis/g/v1/namespaces/a/trustees/main/status", Nature::Write, "put:trustees/status"),
             ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/ours", Nature::Election, "put:leases"),
             ("GET /apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Nature::Read, "list:leases"),
+            ("POST /kbs/v0/attest", Nature::Read, "post:/kbs/v0/attest"),
             ("DELETE /v3/users/0123456789abcdef0123456789abcdef", Nature::Write, "delete:/v3/users/ID"),
         ] {
             let (method, uri) = request.split_once(' ').unwrap();

@@ -15,7 +15,7 @@ tests:
           - exp_labels: {severity: critical, job: pcr-store, namespace: lost}
             exp_annotations:
               runbook: docs/alerts.md#handovertrusteeoutofstep
-              summary: "The Trustee of lost is not proven to hold the approved values"
+              summary: "The Trustee of lost is not proven to enforce the approved values"
       - {alertname: HandoverTrusteeOutOfStep, eval_time: 15m, exp_alerts: []}
 
   - name: an image stays unpublished

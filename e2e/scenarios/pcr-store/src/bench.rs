@@ -15,7 +15,7 @@ use handover_lab::{
     workspace::{self, Profile},
 };
 use pcr_store::{
-    api::{ApprovedImage, DEFAULT_REQUEST_LIMIT},
+    api::{ApprovedImage, DEFAULT_REQUEST_LIMIT, Trustee},
     boot::{
         chain::{Binaries, Rest, predict},
         machine::Machine,
@@ -23,7 +23,7 @@ use pcr_store::{
         quirks::Overrides,
     },
     prediction::Prediction,
-    trustee::wanted::{Approved, wanted},
+    trustee::wanted::{Approved, Inherited, wanted},
 };
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -204,14 +204,15 @@ fn combinations() -> Result<()> {
             let binaries = Binaries { shim: Some(binary(Pe::shim("16.1", &[], &[]))?), rest };
             let boot = predict(&binaries, &Machine::default(), &[], &Overrides::default())?;
             let mut image = object("ApprovedImage", &index.to_string(), json!({"image": ""}));
-            image["status"] =
-                json!(Prediction { pcrs: boot.pcrs, handoff: Some(boot.handoff), ..Prediction::default() });
+            let (handoff, platform) = (Some(boot.handoff), Some("default".to_owned()));
+            image["status"] = json!(Prediction { pcrs: boot.pcrs, handoff, platform, ..Prediction::default() });
             images.push(serde_json::from_value::<ApprovedImage>(image)?);
         }
         let (approved, limit) =
-            (Approved { images, keys: Vec::new(), upstream_keys: Ok(Vec::new()) }, DEFAULT_REQUEST_LIMIT as usize);
+            (Approved { images, has_default_platform: true, ..Approved::default() }, DEFAULT_REQUEST_LIMIT as usize);
+        let trustee: Trustee = serde_json::from_value(object("Trustee", "main", json!({"managed": {}})))?;
         let began = Instant::now();
-        let wanted = wanted(&approved, limit);
+        let wanted = wanted(&approved, &trustee, &Inherited::default(), Default::default());
         println!(
             "  100 images with {what}: {} combinations in {:.0?} (target 1 s), {}% of Trustee's limit",
             wanted.combinations,

@@ -4,33 +4,26 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use handover_common::lock;
-use handover_lab::{Controller, Stage, pki::Authority, registry::behind_tls, until};
+use handover_lab::{Stage, pki::Authority, registry::behind_tls, until};
 use pcr_store::api::FINALIZER;
 use serde_json::{Value, json};
 use trustee_double::{Kind, admin::Admin};
 
-use crate::world::{World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove};
+use crate::verifier::REAL;
+use crate::world::{
+    World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, some_checks_pass,
+};
 
-/// What a node on Azure claims once it has booted `image`.
-fn azure_quote(image: &Value) -> Value {
-    json!({"az-snp-vtpm": {"tpm": {"pcr04": pcr(image, 4), "pcr14": pcr(image, 14)}}})
-}
-
-/// Waits until the controller has looked at Trustee a few more times.
-async fn some_checks_pass(controller: &Controller) -> Result<()> {
-    let count = async || {
-        let labels = [("controller", "trustee")];
-        controller.metric("handover_reconciles_total", &labels).await.map(Option::unwrap_or_default)
-    };
-    let start = count().await?;
-    until("three more checks", async || (count().await? >= start + 3.0).then_some(()).context("not yet")).await
+/// The PCRs of a node that has booted `image`.
+fn booted(image: &Value) -> Value {
+    json!({"pcr04": pcr(image, 4), "pcr14": pcr(image, 14)})
 }
 
 /// Upstream does not notice an empty Trustee, and leaves the last image's values in it.
 pub async fn two_images_are_published_healed_and_withdrawn(stage: &Stage) -> Result<()> {
     let (world, controller) = World::standard(stage).await?;
     let registry = if world.registry.real().is_some() { "a real registry" } else { "the lab's small registry" };
-    let trustee = if world.verifier.is_real() { "the real one" } else { "a double" };
+    let trustee = if REAL.is_some() { "the real one" } else { "a double" };
     stage.say(format!(
         "Two generated images, which differ in GRUB and kernel, are in {registry}. Trustee is {trustee}."
     ));
@@ -45,13 +38,13 @@ pub async fn two_images_are_published_healed_and_withdrawn(stage: &Stage) -> Res
         stage.say(format!("  {value:.16}...  {}", own.map_or("in the middle of an upgrade", |(_, name)| name)));
     }
     ready(&world.trustees, "main").await?;
-    ensure!(world.verifier.accepts(&azure_quote(&old)).await? && world.verifier.accepts(&azure_quote(&new)).await?);
+    ensure!(world.verifier.approves(&booted(&old)).await? && world.verifier.approves(&booted(&new)).await?);
 
     stage.say("Trustee restarts with empty storage.");
     let wiped = Instant::now();
     world.verifier.restart().await?;
     ensure!(world.published("tpm_pcr4", 4).await? == values);
-    until("the policy", async || world.verifier.accepts(&azure_quote(&old)).await?.then_some(()).context("refused"))
+    until("the policy", async || world.verifier.approves(&booted(&old)).await?.then_some(()).context("refused"))
         .await?;
     stage.say(format!("The values and the policy were back after {:.1} s.", wiped.elapsed().as_secs_f64()));
     let repairs = async || controller.metric("handover_pcr_store_trustee_repairs_total", &[]).await?.context("none");
@@ -61,14 +54,14 @@ pub async fn two_images_are_published_healed_and_withdrawn(stage: &Stage) -> Res
 
     remove(&world.images, "stable").await?;
     ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&new, 4)]);
-    ensure!(!world.verifier.accepts(&azure_quote(&old)).await? && world.verifier.accepts(&azure_quote(&new)).await?);
+    ensure!(!world.verifier.approves(&booted(&old)).await? && world.verifier.approves(&booted(&new)).await?);
     stage.say("Withdrew \"stable\". It went only once Trustee had dropped its values, and the policy now refuses it.");
 
     remove(&world.images, "next").await?;
     for name in ["tpm_pcr4", "tpm_pcr14", "tpm_pcr_tuples"] {
         ensure!(world.verifier.read(name).await? == json!([]), "{name} is not empty");
     }
-    ensure!(!world.verifier.accepts(&azure_quote(&new)).await?);
+    ensure!(!world.verifier.approves(&booted(&new)).await?);
     stage.say("Withdrew the last image. Trustee holds empty lists, and not the last ones. Approving it once more.");
     world.approve("next", new["spec"]["image"].as_str().unwrap_or_default()).await?;
     ready(&world.images, "next").await?;
@@ -121,7 +114,7 @@ pub async fn a_dropped_write_is_not_taken_for_success(stage: &Stage) -> Result<(
     world.approve("old", &world.push(1, 1).await?).await?;
     reaches(&world.images, "old", "Ready", "NoTrustee").await?;
     world.connect(json!({})).await?;
-    let old = ready(&world.images, "old").await?;
+    let old = reaches(&world.images, "old", "Ready", "AdmitsStrangers").await?;
 
     world.approve("new", &world.push(1, 2).await?).await?;
     reaches(&world.images, "new", "Ready", "WriteDropped").await?;
@@ -129,6 +122,11 @@ pub async fn a_dropped_write_is_not_taken_for_success(stage: &Stage) -> Result<(
     reaches(&world.images, "old", "Ready", "WriteDropped").await?;
     reaches(&world.trustees, "main", "Ready", "WriteDropped").await?;
     ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
+
+    stage.say("It drops our policies too.");
+    world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": true}}})).await?;
+    let trustee = reaches(&world.trustees, "main", "Enforcing", "AdmitsStrangers").await?;
+    ensure!(message(&trustee, "Enforcing").contains("LocalJson"), "{trustee}");
     Ok(())
 }
 
@@ -143,7 +141,7 @@ pub async fn what_others_wrote_is_overwritten_only_with_take_over(stage: &Stage)
     world.approve("os", &world.push(1, 1).await?).await?;
     let image = reaches(&world.images, "os", "Ready", "NotOurs").await?;
     reaches(&world.trustees, "main", "PolicyInstalled", "NotOurs").await?;
-    ensure!(world.verifier.list("tpm_pcr4").await? == ["theirs"] && world.verifier.has_policy() != Some(true));
+    ensure!(world.verifier.list("tpm_pcr4").await? == ["theirs"] && !world.verifier.has_policy());
 
     let take_over =
         async |on: bool| world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": on}}})).await;
@@ -182,11 +180,12 @@ pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()>
     ready(&world.keys, "node").await?;
     ensure!(passes(&first_claim).await? && !passes(&second_claim).await?);
 
-    stage.say("Azure's vTPM needs no key, unless the Trustee requires one.");
-    ensure!(world.verifier.accepts(&azure_quote(&image)).await?);
-    world.trustees.patch("main", &json!({"spec": {"requireTrustedKey": true}})).await?;
+    stage.say("Azure's vTPM names no key, and passes only where none is required.");
+    let azure = json!({"az-snp-vtpm": {"tpm": booted(&image)}});
+    ensure!(!world.verifier.accepts(&azure).await?);
+    world.trustees.patch("main", &json!({"spec": {"requireTrustedKey": false}})).await?;
     ready(&world.trustees, "main").await?;
-    ensure!(!world.verifier.accepts(&azure_quote(&image)).await? && passes(&first_claim).await?);
+    ensure!(world.verifier.accepts(&azure).await? && !passes(&second_claim).await?);
 
     world.keys.patch("node", &json!({"spec": {"publicKey": second}})).await?;
     ready(&world.keys, "node").await?;
@@ -194,6 +193,11 @@ pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()>
     world.keys.patch("node", &json!({"spec": {"publicKey": "a slip"}})).await?;
     reaches(&world.keys, "node", "Ready", "InvalidKey").await?;
     ensure!(passes(&second_claim).await?, "a slip must not lock the node out");
+    world.keys.patch("node", &json!({"spec": {"publicKey": rcgen::KeyPair::generate()?.public_key_pem()}})).await?;
+    let elliptic = reaches(&world.keys, "node", "Ready", "InvalidKey").await?;
+    ensure!(
+        message(&elliptic, "Ready").contains("RSASSA") && world.verifier.list("trusted_aks").await? == [second_claim]
+    );
 
     world.verifier.stop();
     world.keys.delete("node").await?;
@@ -320,7 +324,7 @@ pub async fn a_refused_write_does_not_hold_up_a_repair(stage: &Stage) -> Result<
 
 pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(stage: &Stage) -> Result<()> {
     let (world, _) = World::standard(stage).await?;
-    // Sixteen combinations take 3,300 bytes of this, and twenty-five do not fit.
+    // Sixteen combinations take 3,400 bytes of this, and twenty-five do not fit.
     world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 4096}})).await?;
     for index in 1..=3 {
         world.publish(&format!("os-{index}"), index, index).await?;
@@ -345,7 +349,8 @@ pub async fn tls_and_a_rotated_admin_key_need_no_restart(stage: &Stage) -> Resul
     world.launch().value("managedTrustees", json!({"enabled": false})).start().await?;
     let authority = Authority::new()?;
     let (address, _tls) = behind_tls(world.verifier.address, &authority.issue(&["127.0.0.1"])?).await?;
-    world.connect(json!({"url": format!("https://{address}"), "caBundle": Authority::new()?.certificate()})).await?;
+    let url = format!("https://{address}");
+    world.connect(json!({"url": url, "caBundle": Authority::new()?.certificate(), "takeOver": true})).await?;
     let refused = reaches(&world.trustees, "main", "Ready", "TrusteeUnreachable").await?;
     ensure!(message(&refused, "Ready").contains("certificate"), "{refused}");
     world.trustees.patch("main", &json!({"spec": {"external": {"caBundle": authority.certificate()}}})).await?;

@@ -2,18 +2,22 @@
 
 use anyhow::{Context, Result};
 use handover_lab::{Objects, Stage, Subject, scenarios};
-use pcr_store::trustee::wanted::NAMES;
+use pcr_store::trustee::values::{ACCESS, IMAGES, NAMES};
 use serde_json::{Value, json};
+use trustee_double::storage::RESOURCE_POLICY;
 
 use crate::{
     act,
     delivery::keys_are_trusted_changed_and_withdrawn,
+    managed::a_managed_trustee_is_deployed_and_gets_a_new_image,
     world::{self, GROUP, rule},
 };
 
 /// The main scenarios, for the fault runs.
 pub fn subjects() -> Vec<Subject> {
-    let scenarios = [act()].into_iter().chain(scenarios![rule => keys_are_trusted_changed_and_withdrawn]);
+    let scenarios = [act()].into_iter().chain(
+        scenarios![rule => keys_are_trusted_changed_and_withdrawn, a_managed_trustee_is_deployed_and_gets_a_new_image],
+    );
     scenarios.map(|scenario| Subject::new(scenario, 40, resources, end_state)).collect()
 }
 
@@ -24,9 +28,14 @@ fn resources(stage: &Stage) -> Vec<Objects> {
 async fn end_state(stage: &Stage) -> Result<Value> {
     let verifier = world::verifier(stage).context("there is no verifier")?;
     let mut state = json!({"has a policy": verifier.has_policy()});
-    for name in NAMES {
+    for name in NAMES.into_iter().filter(|name| *name != IMAGES) {
         state["trustee"][name] = verifier.read(name).await?;
     }
+    // Random words are compared as values, not as keys.
+    let keys = state["trustee"][ACCESS]["keys"].take();
+    state["trustee"][ACCESS]["keys"] = json!(Vec::from_iter(keys.as_object().into_iter().flatten()));
+    state["trustee"][IMAGES] = json!(verifier.read(IMAGES).await?.as_object().map(|it| Vec::from_iter(it.keys())));
+    state["resource policy"] = verifier.storage.policy(RESOURCE_POLICY)?.into();
     for collection in resources(stage) {
         for object in collection.list().await? {
             let (metadata, status) = (&object["metadata"], &object["status"]);
@@ -35,6 +44,8 @@ async fn end_state(stage: &Stage) -> Result<Value> {
                 "conditions": status["conditions"],
                 "pcrs": ([4, 7, 14].map(|id| world::pcr(&object, id))),
                 "key": status["akPublic"],
+                "reserved": status["reservedResources"],
+                "owner": status["ownership"]["owner"],
             });
         }
     }

@@ -189,8 +189,8 @@ pub async fn version_0_2_2_is_imported(stage: &Stage) -> Result<()> {
         );
     }
     // Upstream never checked PCR 7, so a node that passes today may have any.
-    let quote = json!({"az-snp-vtpm": {"tpm": {"pcr04": pcr(&next, 4), "pcr07": "other", "pcr14": pcr(&next, 14)}}});
-    ensure!(world.verifier.accepts(&quote).await?);
+    let quote = json!({"pcr04": pcr(&next, 4), "pcr07": "other", "pcr14": pcr(&next, 14)});
+    ensure!(world.verifier.approves(&quote).await?);
     ensure!(controller.metric("handover_pcr_store_predictions_total", &[]).await?.is_none());
 
     let done = import(stage, &["--delete-old", "--dry-run"]).await?;

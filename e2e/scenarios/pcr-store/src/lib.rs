@@ -1,5 +1,6 @@
 //! Scenarios, demo act and benchmark of pcr-store, and the recorder of real boots.
 
+mod admission;
 pub mod bench;
 mod chains;
 pub mod churn;
@@ -9,24 +10,53 @@ pub mod fixtures;
 mod import;
 mod leaks;
 mod limits;
+mod lockout;
 mod managed;
 pub mod record;
+mod restore;
 mod store;
+mod tpm;
 mod upgrade;
 mod verifier;
 mod world;
 
-use handover_lab::{Scenario, scenarios};
+use handover_common::lock;
+use handover_lab::{Scenario, Stage, scenarios};
+use trustee_double::Version;
 
 pub use self::faults::subjects;
-use crate::{chains::*, delivery::*, import::*, leaks::*, limits::*, managed::*, store::*, upgrade::*, world::rule};
+use crate::{
+    admission::*,
+    chains::*,
+    delivery::*,
+    import::*,
+    leaks::*,
+    limits::*,
+    lockout::*,
+    managed::*,
+    restore::*,
+    store::*,
+    upgrade::*,
+    verifier::{REAL, Release},
+    world::rule,
+};
 
 /// The demo's act.
 pub fn act() -> Scenario {
     Scenario::new("two_images_are_published_healed_and_withdrawn", two_images_are_published_healed_and_withdrawn, rule)
 }
 
-/// Every scenario.
+/// The scenario, played against this release of Trustee.
+fn on(version: Version, scenario: Scenario) -> Scenario {
+    let name = format!("{}_on_{version:?}", scenario.name).to_lowercase().leak();
+    let script = async move |stage: &Stage| {
+        *lock(&stage.state::<Release>().0) = Some(version);
+        scenario.perform(stage).await
+    };
+    Scenario::new(name, script, rule)
+}
+
+/// Every scenario. With `KBS_BIN`, those for the other release of Trustee are left out.
 pub fn all() -> Vec<Scenario> {
     let mut all = scenarios![rule =>
         every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start,
@@ -39,25 +69,57 @@ pub fn all() -> Vec<Scenario> {
         a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator,
         the_chart_and_the_examples_are_valid_and_bad_specs_are_not,
         an_unreachable_trustee_holds_back_ready_and_deletion,
-        a_dropped_write_is_not_taken_for_success,
         what_others_wrote_is_overwritten_only_with_take_over,
         keys_are_trusted_changed_and_withdrawn,
         a_failed_list_or_a_restart_shrinks_nothing,
         a_refused_write_does_not_hold_up_a_repair,
         the_size_limit_is_announced_and_keeps_only_newcomers_out,
         tls_and_a_rotated_admin_key_need_no_restart,
+        a_restore_without_status_or_registry_withdraws_only_what_is_deleted,
+        a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed,
         a_managed_trustee_converges_and_upgrades,
+        a_managed_trustee_is_deployed_and_gets_a_new_image,
+        a_managed_trustee_speaks_plain_http_only_when_told_to,
+        a_managed_trustee_takes_its_keys_ca_and_volume_back,
+        the_last_good_image_serves_while_a_new_one_does_not_start,
+        a_secret_is_stored_as_the_guide_shows,
         a_trustee_that_we_did_not_deploy_is_left_alone,
         upstream_keys_are_imported_and_followed,
         version_0_2_2_is_imported,
         the_later_format_is_imported_beside_what_we_have,
     ];
+    let on_both = scenarios![rule =>
+        a_recorded_boot_gets_its_secret_from_an_external_trustee,
+        a_recorded_boot_gets_its_secret_from_a_managed_trustee,
+        an_external_trustee_is_not_ready_until_it_has_our_policies,
+        a_replaced_policy_is_noticed_and_put_back_where_it_is_ours,
+        a_managed_trustee_serves_nothing_until_it_has_a_resource_policy,
+        nodes_attest_undisturbed_as_no_value_is_read,
+        what_a_crash_left_empty_or_someone_changed_is_written_again,
+    ];
+    let on_v0_20 = scenarios![rule =>
+        a_dropped_write_is_not_taken_for_success,
+        a_verdict_key_with_a_short_coordinate_is_replaced,
+    ];
+    let on_v0_21 = scenarios![rule =>
+        a_hung_trustee_is_named_with_its_version,
+        a_hung_managed_trustee_is_restarted_by_its_liveness_probe,
+        an_issuer_and_an_audience_are_sent_and_a_refusal_names_them,
+    ];
+    for (version, own) in [(Version::V0_20, on_v0_20), (Version::V0_21, on_v0_21)] {
+        if REAL.as_ref().is_none_or(|(_, real)| *real == version) {
+            all.extend(on_both.iter().chain(&own).map(|scenario| on(version, scenario.clone())));
+        }
+    }
     // The first's controller works in every namespace, and the second changes a CRD that the others use.
     let meddling = scenarios![rule =>
         every_field_of_a_trustee_ends_as_on_a_fresh_start,
         upstream_keys_stay_when_their_version_is_no_longer_served,
     ];
-    let upgrades = scenarios![rule => an_upgrade_keeps_the_values_and_the_record_in_trustee];
+    let upgrades = scenarios![rule =>
+        an_upgrade_keeps_the_values_and_the_record_in_trustee,
+        an_upgrade_fails_closed_and_each_refusal_names_its_edit,
+    ];
     all.extend(upgrades.into_iter().map(Scenario::upgrading));
     all.extend(meddling.into_iter().map(Scenario::alone).chain([act()]));
     all

@@ -15,7 +15,7 @@ use pcr_store::{
     api::BootPlatformSpec,
     boot::{efi, event::Digest},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
         image::{GRUB, Image, SHIM, Tar},
         pe::Pe,
     },
-    world::{World, condition, message, object, pcr, reaches, ready, remove},
+    world::{World, condition, message, object, pcr, reaches, ready, remove, some_checks_pass},
 };
 
 /// Upstream's Jobs fight over one ConfigMap, and two images of one reference over one Job.
@@ -131,6 +131,7 @@ pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Resul
         .await
     };
     log_in("wrong battery").await?;
+    world.describe_machines().await?;
     let spec = json!({"image": format!("{address}/{}", image.name()), "imagePullSecrets": [{"name": "pull"}]});
     world.images.create(&object("ApprovedImage", "os", spec)).await?;
     complains("--registry-ca").await?;
@@ -145,19 +146,26 @@ pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Resul
 }
 
 pub async fn a_changed_platform_recomputes(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
-    let assumed = world.publish("os", 1, 1).await?;
-    ensure!(condition(&assumed, "Ready")["reason"] == "PublishedWithoutPlatform" && pcr(&assumed, 7).is_empty());
-    ensure!(
-        stage
-            .kubectl(&["get", "approvedimages.attestation.handover.dev"], "")
-            .await?
-            .contains("PublishedWithoutPlatform")
-    );
-    ensure!(world.verifier.list("tpm_pcr7").await?.is_empty());
+    let (world, controller) = World::standard(stage).await?;
+    remove(&world.platforms, "default").await?;
+    world.approve("os", &world.push(1, 1).await?).await?;
+    let assumed = reaches(&world.images, "os", "Ready", "PlatformRequired").await?;
+    ensure!(condition(&assumed, "Committed")["status"] == "True" && world.published("tpm_pcr4", 0).await.is_ok());
+    ensure!(stage.kubectl(&["get", "approvedimages.attestation.handover.dev"], "").await?.contains("PlatformRequired"));
     let downloads = world.registry.pulled().len();
 
-    world.images.patch("os", &json!({"spec": {"platformRefs": [{"name": "old"}]}})).await?;
+    stage.say("A platform that does not exist is no platform. The default one has no variables, and so no PCR 7.");
+    let name_platforms = async |names: Value| world.images.patch("os", &json!({"spec": {"platformRefs": names}})).await;
+    name_platforms(json!([{"name": "old"}])).await?;
+    reaches(&world.images, "os", "Ready", "PlatformNotFound").await?;
+    some_checks_pass(&controller).await?;
+    ensure!(world.verifier.list("tpm_pcr4").await?.is_empty());
+    world.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
+    name_platforms(Value::Null).await?;
+    ready(&world.images, "os").await?;
+    ensure!(world.verifier.list("tpm_pcr7").await?.is_empty());
+
+    name_platforms(json!([{"name": "old"}])).await?;
     let waiting = reaches(&world.images, "os", "Ready", "PlatformNotFound").await?;
     ensure!(pcr(&waiting, 4) == pcr(&assumed, 4) && world.verifier.list("tpm_pcr4").await? == [pcr(&assumed, 4)]);
     let mut machine = world.distribution.machine();
@@ -197,16 +205,18 @@ pub async fn a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separato
     ensure!(image["status"]["chain"] == "systemd-boot" && image["status"]["phases"] == json!(["enter-initrd"]));
     ready(&world.trustees, "main").await?;
 
-    let [pcr4, pcr11, pcr14] = [4, 11, 14].map(|id| pcr(&image, id).parse::<Digest>().unwrap_or_default());
+    let [pcr4, pcr11, pcr12, pcr14] = [4, 11, 12, 14].map(|id| pcr(&image, id).parse::<Digest>().unwrap_or_default());
     let after = |value: Digest, word: &str| value.extend(Digest::of(word));
+    let separated = |value| after(value, "os-separator");
     for (values, passes) in [
-        ([pcr4, pcr11, pcr14], true),
-        ([after(pcr4, "os-separator"), pcr11, after(pcr14, "os-separator")], true),
-        ([after(pcr4, "os-separator"), pcr11, pcr14], false),
-        ([pcr4, after(pcr11, "leave-initrd"), pcr14], false),
+        ([pcr4, pcr11, pcr12, pcr14], true),
+        ([separated(pcr4), pcr11, separated(pcr12), separated(pcr14)], true),
+        ([separated(pcr4), pcr11, pcr12, pcr14], false),
+        ([pcr4, after(pcr11, "leave-initrd"), pcr12, pcr14], false),
+        ([pcr4, pcr11, after(pcr12, "a command line"), pcr14], false),
     ] {
-        let quote = json!({"az-snp-vtpm": {"tpm": {"pcr04": values[0], "pcr11": values[1], "pcr14": values[2]}}});
-        ensure!(world.verifier.accepts(&quote).await? == passes, "{quote}");
+        let quote = json!({"pcr04": values[0], "pcr11": values[1], "pcr12": values[2], "pcr14": values[3]});
+        ensure!(world.verifier.approves(&quote).await? == passes, "{quote}");
     }
     Ok(())
 }
@@ -226,8 +236,10 @@ pub async fn the_chart_and_the_examples_are_valid_and_bad_specs_are_not(stage: &
     let both = object("Trustee", "both", json!({"external": external, "managed": {}}));
     // One that the controller could not decode would fail every list of the namespace.
     let huge = object("Trustee", "huge", json!({"managed": {"runAsUser": 10_000_000_000_u64}}));
+    let undecided = object("Trustee", "tls", json!({"managed": {"plainHttp": true, "tlsSecretRef": {"name": "tls"}}}));
     for (result, complaint) in [
         (world.trustees.create(&huge).await.map(drop), "runAsUser"),
+        (world.trustees.create(&undecided).await.map(drop), "at most one"),
         (world.images.patch("os", &other).await.map(drop), "immutable"),
         (world.approve("tag", "registry.example/os:latest").await, "@sha256"),
         (world.trustees.create(&both).await.map(drop), "exactly one"),

@@ -3,24 +3,20 @@
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use handover_lab::{Controller, Stage, upgrade, workspace::Profile};
-use pcr_store::api::BootPlatformSpec;
+use pcr_store::{api::BootPlatformSpec, trustee::record::RECORD};
 use rcgen::{KeyPair, PKCS_RSA_SHA256};
 use serde_json::json;
-use trustee_double::Kind;
+use trustee_double::{Kind, Version};
 
-use crate::world::{World, pcr, ready, remove};
+use crate::{
+    admission::{OTHERS, OWN, SHARED},
+    managed::{NAME, run_pods},
+    tpm::{self, Node},
+    world::{World, message, object, pcr, reaches, ready, remove},
+};
 
-/// What the last release writes to Trustee, its record included.
-const NAMES: [&str; 8] = [
-    "tpm_pcr_tuples",
-    "tpm_pcr4",
-    "tpm_pcr7",
-    "tpm_pcr11",
-    "tpm_pcr14",
-    "tpm_svn",
-    "trusted_aks",
-    "handover_pcr_store",
-];
+/// The values that the last release writes to Trustee.
+const NAMES: [&str; 7] = ["tpm_pcr_tuples", "tpm_pcr4", "tpm_pcr7", "tpm_pcr11", "tpm_pcr14", "tpm_svn", "trusted_aks"];
 
 pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage) -> Result<()> {
     let world = World::new(stage, Kind::LocalFs).await?;
@@ -60,9 +56,13 @@ pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage
 
     stage.say("Today's program changes none of it, and the node still passes.");
     let today = world.launch().start().await?;
+    reaches(&world.trustees, "external", "Enforcing", "TestPassed").await?;
     let after = settled(&today).await?;
     ensure!(after == before, "Trustee had {before:?}, and has {after:?}");
     stored.ensure_kept(&[]).await?;
+    let namespace = stage.cluster().objects("v1/namespaces").get(stage.namespace()).await?;
+    let owner = format!("{}/external", namespace["metadata"]["uid"].as_str().unwrap_or_default());
+    ensure!(world.verifier.read(RECORD).await?["owner"] == owner, "the values have not got their owner");
     ensure!(world.verifier.accepts(&quote).await?, "the node is locked out");
 
     stage.say("Without takeOver, only the inherited record lets it replace the image.");
@@ -70,5 +70,66 @@ pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage
     let next = world.publish("next", 2, 2).await?;
     remove(&world.images, "stable").await?;
     ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&next, 4)] && !world.verifier.accepts(&quote).await?);
+    Ok(())
+}
+
+/// The steps of `CHANGELOG.md`, for a user who has taken none of them beforehand.
+pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let world = World::new(stage, Kind::LocalFs).await?;
+    let verifier = &*world.verifier;
+    world.excuse();
+    run_pods(&world);
+    let tag = if verifier.version == Version::V0_20 { "v0.20.0" } else { "v0.21.0" };
+    let launch = world.launch().value("trusteeImage", json!(format!("registry.example/kbs:{tag}")));
+    launch.clone().profile(Profile::LastRelease).start().await?;
+
+    stage.say("The last release runs a managed Trustee with its defaults, an image with no platform, and three keys.");
+    world.trustees.create(&object("Trustee", "main", json!({"managed": {"url": world.verifier_url().await?}}))).await?;
+    world.images.create(&object("ApprovedImage", "os", json!({"image": world.push(1, 1).await?}))).await?;
+    let image = ready(&world.images, "os").await?;
+    let node = Node::new(stage, &tpm::predicted(&image)?).await?;
+    world.trust("node-a", &node).await?;
+    for (name, key) in [("node-b", KeyPair::generate_for(&PKCS_RSA_SHA256)?), ("elliptic", KeyPair::generate()?)] {
+        world.keys.create(&object("AttestationKey", name, json!({"publicKey": key.public_key_pem()}))).await?;
+        ready(&world.keys, name).await?;
+    }
+    ready(&world.trustees, "main").await?;
+    tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
+    let stored = upgrade::stop(stage, ["v1/secrets", "v1/persistentvolumeclaims"].map(|it| stage.objects(it))).await?;
+    let azure = json!({"az-snp-vtpm": {"tpm": {"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14)}}});
+    ensure!(verifier.accepts(&azure).await?);
+    node.gets(verifier, OTHERS).await?;
+
+    stage.say("After the upgrade it serves HTTPS, until plainHttp is set.");
+    launch.start().await?;
+    let refused = reaches(&world.trustees, "main", "Ready", "PlainHttpRefused").await?;
+    ensure!(message(&refused, "Deployed").contains("plainHttp") && message(&refused, "Ready").contains("plainHttp"));
+    world.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
+    let trustee = ready(&world.trustees, "main").await?;
+
+    stage.say("The image is withdrawn until it has a platform.");
+    reaches(&world.images, "os", "Ready", "PlatformRequired").await?;
+    node.is_denied(verifier, OWN).await?;
+    world.describe_machines().await?;
+    ready(&world.images, "os").await?;
+    node.gets(verifier, OWN).await?;
+    node.gets(verifier, SHARED).await?;
+
+    stage.say("The node has lost another's secret, the elliptic-curve key is withdrawn, and Azure needs its setting.");
+    node.is_denied(verifier, OTHERS).await?;
+    ensure!(message(&ready(&world.keys, "node-a").await?, "Ready").contains("resources"));
+    reaches(&world.keys, "elliptic", "Ready", "InvalidKey").await?;
+    ensure!(verifier.list("trusted_aks").await?.len() == 2);
+    ensure!(!verifier.accepts(&azure).await? && message(&trustee, "Enforcing").contains("requireTrustedKey: false"));
+    world.trustees.patch("main", &json!({"spec": {"requireTrustedKey": false}})).await?;
+    ready(&world.trustees, "main").await?;
+    ensure!(verifier.accepts(&azure).await?);
+
+    // The admin key is the same one in another form, as public.pub shows.
+    stored.ensure_kept(&["/data/private.key", "/metadata/ownerReferences"]).await?;
+    ensure!(stage.objects("v1/secrets").get(NAME).await?["metadata"]["ownerReferences"].is_null());
     Ok(())
 }

@@ -1,106 +1,151 @@
 //! The Trustee of a scenario: the double, or the real `kbs` that `KBS_BIN` names.
 
 use std::{
-    collections::BTreeMap,
     env,
     net::SocketAddr,
-    path::PathBuf,
-    sync::{Arc, Mutex},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{Arc, LazyLock, Mutex},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
 use fs_err as fs;
 use handover_common::lock;
-use handover_lab::{Sandbox, Stage, free_port};
-use pcr_store::trustee::{ATTESTATION_POLICY, wanted::NAMES};
+use handover_lab::{Process, Sandbox, Stage, free_port};
+use pcr_store::trustee::managed::keys;
 use serde_json::{Value, json};
-use trustee_double::{Double, Kind, Storage, admin::Admin, policy};
+use trustee_double::{Config, Double, Kind, Storage, Version, admin::Admin, storage::ATTESTATION_POLICY};
+
+/// The real program, and the release that it behaves as.
+pub static REAL: LazyLock<Option<(PathBuf, Version)>> = LazyLock::new(|| {
+    let program = PathBuf::from(env::var_os("KBS_BIN").filter(|name| !name.is_empty())?);
+    let has_health = Command::new("grep").args(["-qF", "/healthz"]).arg(&program).status().is_ok_and(|it| it.success());
+    Some((program, if has_health { Version::V0_21 } else { Version::V0_20 }))
+});
+
+/// The release that a scenario's double plays, if not the latest.
+#[derive(Default)]
+pub struct Release(pub Mutex<Option<Version>>);
+
+/// A running Trustee, which stops when this is dropped.
+pub enum Server {
+    Real(Process),
+    Double(Double),
+}
 
 /// A Trustee that keeps its address and its storage across restarts.
+///
+/// Its values are read from its files, since a read over HTTP that meets an attestation would hang it.
 pub struct Verifier {
     /// Where it listens while it runs.
     pub address: SocketAddr,
+    /// The release that it is.
+    pub version: Version,
     /// The key that it obeys from its next start, and that the scenario calls it with.
     pub admin: Mutex<Admin>,
+    /// Further settings of its identity provider from its next start, in TOML.
+    pub token_rules: Mutex<String>,
+    /// The CA of its certificate, while it speaks TLS.
+    pub authority: Mutex<Option<String>>,
+    /// Its files.
+    pub storage: Storage,
+    /// Its present process.
+    pub running: Mutex<Option<Server>>,
     kind: Kind,
-    storage: Storage,
-    real: Option<PathBuf>,
     sandbox: Arc<Sandbox>,
-    http: reqwest::Client,
-    running: Mutex<Option<Box<dyn Send>>>,
 }
 
 impl Verifier {
     /// One that does not run yet.
     pub fn new(stage: &Stage, kind: Kind) -> Result<Self> {
+        let (port, sandbox) = (free_port()?, stage.cluster().sandbox.clone());
+        let played = *lock(&stage.state::<Release>().0);
+        let storage = Storage::at(kind, sandbox.dir().join(format!("kbs-{port}/storage")));
+        storage.wipe()?;
         Ok(Self {
             // An address of its own, so that nothing takes its port while it is down.
-            address: ([127, 250, fastrand::u8(..), fastrand::u8(1..255)], free_port()?).into(),
+            address: ([127, 250, fastrand::u8(..), fastrand::u8(1..255)], port).into(),
+            version: REAL.as_ref().map(|(_, version)| *version).or(played).unwrap_or(Version::V0_21),
             admin: Mutex::new(Admin::generate()?),
-            kind,
-            storage: Storage::new(kind),
-            real: env::var_os("KBS_BIN").filter(|name| !name.is_empty()).map(PathBuf::from),
-            sandbox: stage.cluster().sandbox.clone(),
-            http: reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0).build()?,
+            token_rules: Mutex::default(),
+            authority: Mutex::default(),
+            storage,
             running: Mutex::default(),
+            kind,
+            sandbox,
         })
     }
 
-    /// Whether it is the real one.
-    pub fn is_real(&self) -> bool {
-        self.real.is_some()
-    }
-
-    /// Stops it if it runs, and starts it.
+    /// Stops it if it runs, and starts it as an external Trustee.
     pub async fn restart(&self) -> Result<()> {
+        self.stop();
+        if self.kind == Kind::Memory {
+            self.storage.wipe()?;
+        }
+        let file = |name: &str, content: &[u8]| self.sandbox.write(&format!("{}/{name}", self.name()), content);
+        let signer = keys::complete(keys::Keys::new()).ok().context("cannot make keys")?;
+        let [key, chain, authority] =
+            [keys::TOKEN_KEY, keys::TOKEN_CHAIN, keys::TOKEN_AUTHORITY].map(|name| file(name, &signer[name].0));
+        let (key, chain, authority) = (key?, chain?, authority?);
+        let public = file("public.pub", lock(&self.admin).public.as_bytes())?;
+        let admin = match self.version {
+            Version::V0_20 => {
+                format!("type = \"Simple\"\npersonas = [{{ id = \"admin\", public_key_path = {public:?} }}]")
+            }
+            Version::V0_21 => format!(
+                r#"authorization_mode = "AuthenticatedAuthorization"
+authentication.bearer_jwt.identity_providers = [{{ {}public_key_uri = {public:?} }}]
+authorization.regex_acl.acls = [{{ role = "admin", allowed_endpoints = "^/kbs/.+$" }}]"#,
+                lock(&self.token_rules)
+            ),
+        };
+        let (address, directory) = (self.address, self.storage.directory());
+        let kind = if self.kind == Kind::LocalJson { "LocalJson" } else { "LocalFs" };
         let config = format!(
             r#"session_storage_type = "Memory"
-http_server = {{ sockets = ["0.0.0.0:8080"], insecure_http = true }}
-admin = {{ type = "Simple", personas = [{{ id = "admin", public_key_path = "/etc/kbs/keys/public.pub" }}] }}
+http_server = {{ sockets = ["{address}"], insecure_http = true }}
+attestation_token.trusted_certs_paths = [{authority:?}]
+plugins = [{{ name = "resource", storage_backend_type = "kvstorage" }}]
+[admin]
+{admin}
 [attestation_service]
 type = "coco_as_builtin"
 rvps_config.type = "BuiltIn"
-attestation_token_broker.duration_min = 5
+attestation_token_broker = {{ duration_min = 5, signer = {{ key_path = {key:?}, cert_path = {chain:?} }} }}
 [storage_backend]
-storage_type = "{:?}"
-backends.local_fs.dir_path = "/var/lib/kbs"
-backends.local_json.file_dir_path = "/var/lib/kbs"
-"#,
-            self.kind
+storage_type = "{kind}"
+backends.local_fs.dir_path = {directory:?}
+backends.local_json.file_dir_path = {directory:?}
+"#
         );
-        let keys = BTreeMap::from([("public.pub".to_owned(), lock(&self.admin).public.clone())]);
-        self.start_with(&config, &keys).await
-    }
-
-    /// Starts it as in a pod, with a configuration and the files of `/etc/kbs/keys`. The double reads only the key.
-    pub async fn start_with(&self, config: &str, keys: &BTreeMap<String, String>) -> Result<()> {
-        self.stop();
-        let Some(program) = &self.real else {
-            let key = keys.get("public.pub").context("there is no public.pub")?;
-            // The server that was just stopped may still hold the address.
-            let double = retry(|| Double::start(self.address, key, &self.storage)).await?;
-            *lock(&self.running) = Some(Box::new(double));
-            return Ok(());
-        };
-        let (name, directory) = (format!("kbs-{}", self.address.port()), self.directory());
-        for (file, content) in keys {
-            self.sandbox.write(&format!("{name}/{file}"), content)?;
-        }
-        fs::create_dir_all(directory.join("storage"))?;
-        let config = (config.replace("0.0.0.0:8080", &self.address.to_string()))
-            .replace("/etc/kbs/keys", &directory.display().to_string())
-            .replace("/var/lib/kbs", &directory.join("storage").display().to_string());
-        let config = self.sandbox.write(&format!("{name}/config.toml"), config)?;
-        let process = self.sandbox.start(&name, self.sandbox.command(program).arg("--config-file").arg(config))?;
-        retry(|| self.read("tpm_svn")).await.with_context(|| process.tail())?;
-        *lock(&self.running) = Some(Box::new(process));
+        let server = self.serve(&self.name(), &file("config.toml", config.as_bytes())?, self.address).await?;
+        *lock(&self.running) = Some(server);
         Ok(())
     }
 
-    fn directory(&self) -> PathBuf {
-        self.sandbox.dir().join(format!("kbs-{}", self.address.port()))
+    /// Starts a Trustee of this release on a configuration file, and waits until it listens at `address`.
+    pub async fn serve(&self, name: &str, config: &Path, address: SocketAddr) -> Result<Server> {
+        let Some((program, _)) = &*REAL else {
+            let config = Config::read(config, self.version)?;
+            // The server that was just stopped may still hold the address.
+            return retry(|| Double::start(config.clone())).await.map(Server::Double);
+        };
+        let process = self.sandbox.start(name, self.sandbox.command(program).arg("--config-file").arg(config))?;
+        let listens = || async {
+            Ok(process.exit_status().is_none() && tokio::net::TcpStream::connect(address).await.map(|_| true)?)
+        };
+        ensure!(retry(listens).await?, "kbs has ended: {}", process.tail());
+        Ok(Server::Real(process))
+    }
+
+    /// The name of its folder and its log.
+    pub fn name(&self) -> String {
+        format!("kbs-{}", self.address.port())
     }
 
     /// Stops it.
@@ -108,17 +153,38 @@ backends.local_json.file_dir_path = "/var/lib/kbs"
         lock(&self.running).take();
     }
 
+    /// How many reference values it was asked for over HTTP. Only a difference within one process's life counts.
+    pub fn reads(&self) -> Result<usize> {
+        Ok(match lock(&self.running).as_ref().context("it does not run")? {
+            Server::Double(double) => double.reads(),
+            Server::Real(process) => process.log().matches("\"GET /kbs/v0/reference-value/").count(),
+        })
+    }
+
+    /// A request to a path of its own, as a node would make it.
+    pub fn request(&self, method: reqwest::Method, path: &str) -> Result<reqwest::RequestBuilder> {
+        let authority = lock(&self.authority).as_ref().map(|pem| reqwest::Certificate::from_pem(pem.as_bytes()));
+        let scheme = if authority.is_some() { "https" } else { "http" };
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only(authority.transpose()?).http1_only();
+        Ok(client
+            .timeout(Duration::from_secs(60))
+            .build()?
+            .request(method, format!("{scheme}://{}{path}", self.address)))
+    }
+
+    /// A request with the administrator's token.
+    pub fn as_admin(&self, method: reqwest::Method, path: &str) -> Result<reqwest::RequestBuilder> {
+        Ok(self.request(method, &format!("/kbs/v0/{path}"))?.bearer_auth(lock(&self.admin).token()?))
+    }
+
     /// A reference value, or null.
     pub async fn read(&self, name: &str) -> Result<Value> {
-        let token = lock(&self.admin).token()?;
-        let url = format!("http://{}/kbs/v0/reference-value/{name}", self.address);
-        let response = self.http.get(url).bearer_auth(token).send().await?;
-        let (status, body) = (response.status(), response.text().await?);
-        if body.contains("No reference value found") {
-            return Ok(Value::Null);
+        if REAL.is_some() && self.kind == Kind::LocalJson {
+            let response = self.as_admin(reqwest::Method::GET, &format!("reference-value/{name}"))?.send().await?;
+            return Ok(response.error_for_status()?.json().await?);
         }
-        ensure!(status.is_success(), "{status}: {body}");
-        Ok(serde_json::from_str(&body)?)
+        // Trustee truncates a file before it writes it.
+        retry(|| async { self.storage.value(name) }).await.map(Option::unwrap_or_default)
     }
 
     /// A reference value that is a list of strings.
@@ -133,38 +199,31 @@ backends.local_json.file_dir_path = "/var/lib/kbs"
             .await
     }
 
+    /// Installs the policy `attestation` or `resource`, as another administrator would.
+    pub async fn set_policy(&self, which: &str, rego: &str) -> Result<()> {
+        let body = json!({"policy_id": "default_cpu", "policy": URL_SAFE_NO_PAD.encode(rego)});
+        self.post(&format!("{which}-policy"), body.to_string()).await
+    }
+
     /// Makes an admin call.
     pub async fn post(&self, path: &str, body: String) -> Result<()> {
-        let token = lock(&self.admin).token()?;
-        let request = self.http.post(format!("http://{}/kbs/v0/{path}", self.address)).bearer_auth(token).body(body);
-        Ok(request.send().await?.error_for_status().map(drop)?)
+        Ok(self.as_admin(reqwest::Method::POST, path)?.body(body).send().await?.error_for_status().map(drop)?)
     }
 
-    /// Whether its storage holds a resource with this path and content.
-    pub fn holds_resource(&self, path: &str, content: &str) -> Result<bool> {
-        if !self.is_real() {
-            return Ok(self.storage.resource(path).is_some_and(|stored| stored == content.as_bytes()));
-        }
-        let mut files = fs::read_dir(self.directory().join("storage/repository"))?.flatten();
-        Ok(files.any(|file| fs::read(file.path()).is_ok_and(|stored| stored == content.as_bytes())))
+    /// Whether it has pcr-store's attestation policy.
+    pub fn has_policy(&self) -> bool {
+        fs::read_to_string(self.storage.directory().join(ATTESTATION_POLICY)).is_ok_and(|it| it.contains("pcr-store"))
     }
 
-    /// Whether the double has been given any policy. The real one does not tell.
-    pub fn has_policy(&self) -> Option<bool> {
-        (!self.is_real()).then(|| self.storage.policies().iter().any(Option::is_some))
-    }
-
-    /// Whether a quote with these claims passes. The real one takes only real quotes, so there our policy is run on
-    /// the values that it holds.
+    /// Whether its stored policy and values affirm these claims, which need not be those of a real quote.
     pub async fn accepts(&self, claims: &Value) -> Result<bool> {
-        if !self.is_real() {
-            return Ok(self.storage.attest(claims)? == 3);
-        }
-        let mut values = BTreeMap::new();
-        for name in NAMES {
-            values.insert(name.to_owned(), self.read(name).await?);
-        }
-        Ok(policy::executables(ATTESTATION_POLICY, &values, claims)? == 3)
+        Ok(retry(|| async { self.storage.verdict(claims) }).await?["ear.status"] == "affirming")
+    }
+
+    /// Whether they approve these PCRs, whatever the key.
+    pub async fn approves(&self, pcrs: &Value) -> Result<bool> {
+        let verdict = retry(|| async { self.storage.verdict(&json!({"tpm": pcrs})) }).await?;
+        Ok(verdict["ear.trustworthiness-vector"]["configuration"] == 2)
     }
 }
 

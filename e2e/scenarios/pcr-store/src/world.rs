@@ -13,13 +13,14 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::{conditions, finalizer, lock};
 use handover_lab::{Controller, Launch, Objects, Stage, registry::Registry, route::Upstream, until};
 use pcr_store::{
-    api::{ApprovedImage, FINALIZER},
+    api::{ApprovedImage, AttestationKey, FINALIZER, IMPORTED},
     prediction::Prediction,
+    trustee::values::{ACCESS, KEYS},
 };
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
-use crate::{fixtures::image::Distribution, verifier::Verifier};
+use crate::{fixtures::image::Distribution, tpm::Node, verifier::Verifier};
 
 pub const GROUP: &str = "attestation.handover.dev/v1alpha1";
 
@@ -33,6 +34,7 @@ pub struct World {
     pub keys: Objects,
     pub platforms: Objects,
     pub trustees: Objects,
+    has_machines: AtomicBool,
 }
 
 /// What the safety rule knows of a run.
@@ -60,6 +62,7 @@ impl World {
             keys: objects("attestationkeys"),
             platforms: objects("bootplatforms"),
             trustees: objects("trustees"),
+            has_machines: AtomicBool::default(),
         })
     }
 
@@ -89,11 +92,26 @@ impl World {
     pub async fn connect(&self, mut external: Value) -> Result<()> {
         self.verifier.restart().await?;
         self.share_admin_key().await?;
+        self.describe_machines().await?;
         external["adminKeySecretRef"] = json!({"name": "trustee-auth"});
         if external.get("url").is_none() {
             external["url"] = self.verifier_url().await?.into();
         }
         self.trustees.create(&object("Trustee", "main", json!({"external": external}))).await.map(drop)
+    }
+
+    /// Creates the default platform, once. It has Secure Boot on, and leaves PCR 7 unchecked.
+    pub async fn describe_machines(&self) -> Result<()> {
+        if !self.has_machines.swap(true, Ordering::SeqCst) {
+            self.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
+        }
+        Ok(())
+    }
+
+    /// Trusts a node's key, and waits until that is Ready.
+    pub async fn trust(&self, name: &str, node: &Node) -> Result<Value> {
+        self.keys.create(&object("AttestationKey", name, json!({"publicKey": node.public_key}))).await?;
+        ready(&self.keys, name).await
     }
 
     pub async fn share_admin_key(&self) -> Result<()> {
@@ -113,6 +131,7 @@ impl World {
     }
 
     pub async fn approve(&self, name: &str, reference: &str) -> Result<()> {
+        self.describe_machines().await?;
         self.images.create(&object("ApprovedImage", name, json!({"image": reference}))).await.map(drop)
     }
 
@@ -197,20 +216,29 @@ pub fn pcr(image: &Value, id: u8) -> String {
     found.and_then(|pcr| pcr["value"].as_str()).unwrap_or_default().to_owned()
 }
 
+/// Waits until the controller has looked at Trustee a few more times.
+pub async fn some_checks_pass(controller: &Controller) -> Result<()> {
+    controller.counts("handover_reconciles_total", &[("controller", "trustee")], 3).await
+}
+
 /// A new public key in PEM, and the same as Trustee's claim.
 pub fn attestation_key() -> Result<(String, String)> {
-    let pem = rcgen::KeyPair::generate()?.public_key_pem();
+    let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.public_key_pem();
     let claim = pem.lines().filter(|line| !line.starts_with("-----")).collect();
     Ok((pem, claim))
 }
 
 /// Stored values replay and are held by the finalizer. An image is Ready only while the verifier holds its value, and
-/// is gone only once the verifier does not.
+/// is gone only once the verifier does not. A key is Ready only while the verifier holds it, and reserves its paths.
 pub async fn rule(stage: &Stage) -> Result<()> {
     let ledger = stage.state::<Ledger>();
     let Some(verifier) = ledger.verifier.get() else { return Ok(()) };
+    if !ledger.excused.load(Ordering::SeqCst) {
+        keys_are_as_they_say(stage, verifier).await?;
+    }
     let images = stage.objects(&format!("{GROUP}/approvedimages"));
     let (before, held, after) = (images.list().await?, verifier.list("tpm_pcr4").await, images.list().await?);
+    let held = held.ok().filter(|_| lock(&verifier.running).is_some());
     let mut seen = lock(&ledger.seen);
     for value in &after {
         let image: ApprovedImage = serde_json::from_value(value.clone())?;
@@ -220,8 +248,8 @@ pub async fn rule(stage: &Stage) -> Result<()> {
             seen.insert(image.metadata.uid.unwrap_or_default(), pcr(value, 4));
         }
     }
-    // Only a reading between two equal lists can be judged, and only from a verifier that holds something.
-    let (Ok(held), true) = (held, before == after && !ledger.excused.load(Ordering::SeqCst)) else { return Ok(()) };
+    // Only a reading between two equal lists can be judged, and only from a verifier that runs and holds something.
+    let (Some(held), true) = (held, before == after && !ledger.excused.load(Ordering::SeqCst)) else { return Ok(()) };
     for image in after.iter().filter(|image| image["metadata"]["deletionTimestamp"].is_null()) {
         let is_ready = condition(image, "Ready")["status"] == "True";
         ensure!(
@@ -234,6 +262,32 @@ pub async fn rule(stage: &Stage) -> Result<()> {
     for value in seen.values().filter(|_| after.len() < 2) {
         let approved = after.iter().any(|image| pcr(image, 4) == *value);
         ensure!(approved || !held.contains(value), "an image is gone, but Trustee still holds {value}");
+    }
+    Ok(())
+}
+
+async fn keys_are_as_they_say(stage: &Stage, verifier: &Verifier) -> Result<()> {
+    let keys = stage.objects(&format!("{GROUP}/attestationkeys"));
+    let before = keys.list().await?;
+    // Only a verifier that holds all of it can be judged: one that has restarted is being filled again.
+    let (Ok(held), Ok(Some(access))) = (verifier.list(KEYS).await, verifier.storage.value(ACCESS)) else {
+        return Ok(());
+    };
+    for value in keys.list().await?.into_iter().filter(|key| before.contains(key)) {
+        // An imported key is withdrawn by a change to its original, which its own generation does not show.
+        if value["metadata"]["annotations"][IMPORTED].is_string() {
+            continue;
+        }
+        let (key, ready): (AttestationKey, _) = (serde_json::from_value(value.clone())?, condition(&value, "Ready"));
+        let is_current = ready["observedGeneration"] == value["metadata"]["generation"];
+        let Some(claim) = value["status"]["akPublic"].as_str().filter(|_| is_current && ready["status"] == "True")
+        else {
+            continue;
+        };
+        let has =
+            |list: &Value| key.resources().iter().all(|it| list.as_array().is_some_and(|all| all.contains(&json!(it))));
+        let is_held = held.iter().any(|it| it == claim) && has(&access["keys"][claim]) && has(&access["reserved"]);
+        ensure!(is_held, "{} is Ready, but not in Trustee", value["metadata"]["name"]);
     }
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use aws_lc_rs::signature::Ed25519KeyPair;
 use k8s_openapi::ByteString;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
-    PKCS_ECDSA_P256_SHA256, PKCS_ED25519,
+    PKCS_ECDSA_P256_SHA256,
 };
 
 use crate::{
@@ -13,48 +14,78 @@ use crate::{
     trustee::client,
 };
 
+/// The administrator's key, which stays out of the pod.
 pub const ADMIN_PRIVATE: &str = "private.key";
+/// Its public half.
 pub const ADMIN_PUBLIC: &str = "public.pub";
 /// Trustee signs its verdicts with this key, and believes only verdicts that lead to the authority.
 pub const TOKEN_KEY: &str = "token.key";
+/// Its certificate, and the authority's.
 pub const TOKEN_CHAIN: &str = "token-chain.pem";
+/// The authority's certificate.
 pub const TOKEN_AUTHORITY: &str = "token-ca.pem";
 
+/// The data of its Secret.
 pub type Keys = BTreeMap<String, ByteString>;
 
 /// Adds what is missing. The public admin key always follows the private one, which may be replaced to rotate it.
 pub fn complete(mut keys: Keys) -> Result<Keys, Verdict> {
-    let invalid =
-        || Reason::InvalidSecret.because("private.key is not an Ed25519 private key in PEM: remove it for a new one");
-    let admin = match keys.get(ADMIN_PRIVATE) {
-        Some(text) => {
-            client::admin_key(&text.0).and_then(|key| KeyPair::try_from(key.to_pkcs8v1().ok()?.as_ref()).ok())
-        }
-        None => KeyPair::generate_for(&PKCS_ED25519).ok(),
-    };
-    let admin = admin.ok_or_else(invalid)?;
-    keys.entry(ADMIN_PRIVATE.to_owned()).or_insert_with(|| ByteString(admin.serialize_pem().into()));
-    keys.insert(ADMIN_PUBLIC.to_owned(), ByteString(admin.public_key_pem().into()));
-    if ![TOKEN_KEY, TOKEN_CHAIN, TOKEN_AUTHORITY].iter().all(|name| keys.contains_key(*name)) {
-        let signer =
-            token_signer().map_err(|error| Reason::InvalidSecret.because(format!("cannot make keys: {error}")))?;
-        keys.extend(signer.map(|(name, text)| (name.to_owned(), ByteString(text.into()))));
+    let admin = keys.get(ADMIN_PRIVATE).map_or_else(|| Ed25519KeyPair::generate().ok(), |it| client::admin_key(&it.0));
+    // OpenSSL 3.0 reads only version 1 of PKCS#8.
+    let admin = admin.and_then(|key| KeyPair::try_from(key.to_pkcs8v1().ok()?.as_ref()).ok()).ok_or_else(|| {
+        Reason::InvalidSecret.because("private.key is not an Ed25519 private key in PEM: remove it for a new one")
+    })?;
+    put(&mut keys, [(ADMIN_PRIVATE, admin.serialize_pem()), (ADMIN_PUBLIC, admin.public_key_pem())]);
+    let signs = key_pair(&keys, TOKEN_KEY).is_some_and(|key| has_whole_coordinates(&key));
+    if !(signs && keys.contains_key(TOKEN_CHAIN) && keys.contains_key(TOKEN_AUTHORITY)) {
+        put(&mut keys, token_signer().map_err(cannot_make)?);
     }
     Ok(keys)
 }
 
+pub(super) fn put<const N: usize>(keys: &mut Keys, files: [(&str, String); N]) {
+    keys.extend(files.map(|(name, text)| (name.to_owned(), ByteString(text.into()))));
+}
+
+/// P-256, as Trustee signs its verdicts with ES256.
+pub(super) fn generate() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+}
+
+pub(super) fn key_pair(keys: &Keys, name: &str) -> Option<KeyPair> {
+    KeyPair::from_pem(str::from_utf8(&keys.get(name)?.0).ok()?).ok()
+}
+
+pub(super) fn cannot_make(error: rcgen::Error) -> Verdict {
+    Reason::InvalidSecret.because(format!("cannot make keys: {error}"))
+}
+
+pub(super) fn named(name: &str, usage: KeyUsagePurpose) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.key_usages = vec![usage];
+    params
+}
+
+/// It does not expire.
+pub(super) fn authority(name: &str) -> CertificateParams {
+    let mut params = named(name, KeyUsagePurpose::KeyCertSign);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params
+}
+
+/// v0.20.0 drops a coordinate's leading zero byte from its verdicts, and then refuses every one of them.
+fn has_whole_coordinates(key: &KeyPair) -> bool {
+    let point = key.public_key_raw();
+    [1, 33].into_iter().all(|start| point.get(start).is_some_and(|byte| *byte != 0))
+}
+
 fn token_signer() -> Result<[(&'static str, String); 3], rcgen::Error> {
-    // Trustee signs with ES256.
-    let generate = || KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256);
-    let named = |name: &str, usage| {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.key_usages = vec![usage];
-        params
-    };
-    let mut authority = named("Trustee token authority", KeyUsagePurpose::KeyCertSign);
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let (authority, key) = (CertifiedIssuer::self_signed(authority, generate()?)?, generate()?);
+    let mut key = generate()?;
+    while !has_whole_coordinates(&key) {
+        key = generate()?;
+    }
+    let authority = CertifiedIssuer::self_signed(authority("Trustee token authority"), generate()?)?;
     let signer = named("Trustee token signer", KeyUsagePurpose::DigitalSignature).signed_by(&key, &authority)?;
     Ok([
         (TOKEN_KEY, key.serialize_pem()),

@@ -1,30 +1,51 @@
 //! A Trustee of our own: every pass applies all its objects anew, so whatever changed, in us or in them, converges.
 
-mod keys;
+pub mod keys;
+mod objects;
 pub mod render;
+pub mod rollout;
+pub mod tls;
 
-use handover_common::output::causes;
+use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service},
 };
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
-    core::NamespaceResourceScope,
-};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use kube::{Client, Resource, ResourceExt, api::PostParams};
+use serde_json::json;
 
-use self::render::Blueprint;
+use self::{
+    objects::{Objects, failed},
+    render::Blueprint,
+    rollout::{LAST_GOOD, Plan, Rollout},
+};
 use crate::{
-    api::{AdminSchema, Managed, TRUSTEE_LABEL, Trustee},
+    api::{Managed, TRUSTEE_LABEL, Trustee},
     boot::event::Digest,
     status::{Reason, Verdict},
 };
 
-/// The image that is fully rolled out, or why the wanted one is not.
-pub type Rollout = Result<String, Verdict>;
+/// How it is reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transport<'a> {
+    /// HTTPS, under a CA that we make.
+    Own,
+    /// HTTPS, with the TLS Secret of this name.
+    Given(&'a str),
+    /// Plain HTTP.
+    Plain,
+}
+
+impl<'a> Transport<'a> {
+    /// The one that `spec` asks for.
+    pub fn of(spec: &'a Managed) -> Self {
+        match &spec.tls_secret_ref {
+            Some(secret) => Self::Given(&secret.name),
+            None if spec.plain_http => Self::Plain,
+            None => Self::Own,
+        }
+    }
+}
 
 /// The name of each of its objects. It is a DNS label, as a Service's must be.
 pub fn name(trustee: &Trustee) -> String {
@@ -36,17 +57,36 @@ pub fn name(trustee: &Trustee) -> String {
     }
 }
 
-/// Whether we made `object` for this Trustee.
-pub fn owns(trustee: &Trustee, object: &impl Resource) -> bool {
-    object.owner_references().iter().any(|owner| Some(&owner.uid) == trustee.meta().uid.as_ref())
+/// The name of the Deployment in which a new image is tried.
+pub fn trial_name(trustee: &Trustee) -> String {
+    format!("{}-trial", name(trustee))
+}
+
+/// Whether we made `object` under this name for a Trustee. The label tells even after a restore, or that Trustee's
+/// deletion. The owner tells if someone has removed the label.
+pub fn owns(name: &str, trustee: &Trustee, object: &impl Resource) -> bool {
+    object.labels().get(TRUSTEE_LABEL).is_some_and(|label| label == name)
+        || object.owner_references().iter().any(|owner| Some(&owner.uid) == trustee.meta().uid.as_ref())
 }
 
 /// Where we reach it.
 pub fn url(trustee: &Trustee) -> String {
     let spec = trustee.spec.managed.clone().unwrap_or_default();
-    let scheme = if spec.tls_secret_ref.is_some() { "https" } else { "http" };
+    let scheme = if Transport::of(&spec) == Transport::Plain { "http" } else { "https" };
     let namespace = trustee.namespace().unwrap_or_default();
     spec.url.unwrap_or_else(|| format!("{scheme}://{}.{namespace}.svc:{}", name(trustee), render::PORT))
+}
+
+/// The names in the certificate that we make.
+pub fn server_names(trustee: &Trustee, spec: &Managed) -> Vec<String> {
+    let service = format!("{}.{}", name(trustee), trustee.namespace().unwrap_or_default());
+    let mut names = vec![name(trustee), format!("{service}.svc"), format!("{service}.svc.cluster.local"), service];
+    let url = spec.url.as_deref().and_then(|url| reqwest::Url::parse(url).ok());
+    names.extend(url.as_ref().and_then(reqwest::Url::host_str).map(|host| host.trim_matches(['[', ']']).to_owned()));
+    names.extend(spec.server_names.iter().map(|name| name.trim_end_matches('.').to_ascii_lowercase()));
+    names.sort();
+    names.dedup();
+    names
 }
 
 /// The tag of an image, or else its digest.
@@ -55,123 +95,68 @@ pub fn version(image: &str) -> &str {
     named.rsplit('/').next().and_then(|last| last.split_once(':')).map_or(digest, |(_, tag)| tag)
 }
 
-/// How an image wants its administrators configured, going by its name.
-pub fn admin_schema(image: &str) -> Result<AdminSchema, Verdict> {
+/// The image to deploy, unless there is none, or only its tag speaks for its schema and says that it is too old.
+pub fn usable<'a>(image: Option<&'a str>, spec: &Managed) -> Result<&'a str, Verdict> {
+    let Some(image) = image.map(str::trim).filter(|image| !image.is_empty()) else {
+        return Err(Reason::UnusableImage.because("set RELATED_IMAGE_TRUSTEE for pcr-store (chart value trusteeImage)"));
+    };
     let minor = version(image).rsplit_once("v0.").and_then(|(_, rest)| rest.split('.').next()?.parse::<u32>().ok());
-    match minor {
-        Some(..20) => Err(Reason::UnusableImage.because(format!("{image} is older than Trustee v0.20.0"))),
-        // That project's build of this tag is from a later commit.
-        Some(20) if !image.contains("trusted-execution-clusters/") => Ok(AdminSchema::Personas),
-        _ => Ok(AdminSchema::Roles),
+    if minor.is_some_and(|minor| minor < 20) && spec.admin_schema.is_none() {
+        return Err(Reason::UnusableImage.because(format!("{image} is older than Trustee v0.20.0")));
     }
+    Ok(image)
 }
 
 /// Applies the Trustee's objects, and tells how far its pod has come.
 pub async fn converge(client: Client, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
-    let objects = Objects { client, trustee, name: name(trustee) };
+    let (objects, name) = (Objects { client, trustee }, name(trustee));
     // All are checked before any is written, so that nothing is left half taken over.
-    let secret = objects.ours::<Secret>().await?;
-    let config = objects.ours::<ConfigMap>().await?;
-    let service = objects.ours::<Service>().await?;
-    let deployment = objects.ours::<Deployment>().await?;
-    let claim = match spec.claim_ref {
-        Some(_) => None,
-        None => Some(objects.api::<PersistentVolumeClaim>().get_opt(&objects.name).await.map_err(failed)?),
-    };
-    // The claim has no owner, so that it outlives the Trustee. Its label tells that we made it.
-    if claim.iter().flatten().any(|claim| claim.labels().get(TRUSTEE_LABEL) != Some(&objects.name)) {
-        return Err(objects.not_ours::<PersistentVolumeClaim>());
-    }
+    let secret = objects.ours::<Secret>(&name).await?;
+    let config = objects.ours::<ConfigMap>(&name).await?;
+    let service = objects.ours::<Service>(&name).await?;
+    let main = objects.ours::<Deployment>(&name).await?;
+    let trial = objects.ours::<Deployment>(&trial_name(trustee)).await?;
+    let needs_claim = spec.claim_ref.is_none() && objects.ours::<PersistentVolumeClaim>(&name).await?.is_none();
 
-    let Some(image) = image.map(str::trim).filter(|image| !image.is_empty()) else {
-        return Err(Reason::UnusableImage.because("set RELATED_IMAGE_TRUSTEE for pcr-store (chart value trusteeImage)"));
+    let noted = secret.as_ref().and_then(|secret| secret.annotations().get(LAST_GOOD).cloned());
+    let last_good = noted.or_else(|| trustee.status.as_ref()?.image.clone());
+    // Without a new image, the last good one still gets its certificate and its configuration.
+    let wanted = usable(image, spec);
+    let image = wanted.clone().or_else(|why| last_good.as_deref().ok_or(why))?;
+    let plan = Plan::new(image, last_good.as_deref(), main.as_ref(), trial.as_ref());
+
+    let mut keys = keys::complete(secret.as_ref().and_then(|secret| secret.data.clone()).unwrap_or_default())?;
+    let certificate = match Transport::of(spec) {
+        Transport::Own => {
+            keys = tls::complete(keys, &server_names(trustee, spec), Timestamp::now())?;
+            keys.get(tls::CERTIFICATE).cloned()
+        }
+        Transport::Given(name) => {
+            let secret = objects.api::<Secret>().get(name).await.map_err(failed)?;
+            secret.data.and_then(|mut data| data.remove(tls::CERTIFICATE))
+        }
+        Transport::Plain => None,
     };
-    let schema = spec.admin_schema.map_or_else(|| admin_schema(image), Ok)?;
-    let keys = keys::complete(secret.as_ref().and_then(|secret| secret.data.clone()).unwrap_or_default())?;
-    let mut certificate = None;
-    if let Some(tls) = &spec.tls_secret_ref {
-        let secret = objects.api::<Secret>().get(&tls.name).await.map_err(failed)?;
-        certificate = secret.data.and_then(|mut data| data.remove("tls.crt"));
-    }
     let public = json!([keys.get(keys::ADMIN_PUBLIC), keys.get(keys::TOKEN_CHAIN), certificate]);
-    let blueprint = Blueprint { trustee, spec, image, schema, credentials: Digest::of(public.to_string()) };
+    let blueprint = Blueprint { trustee, spec, keys: &keys, credentials: Digest::of(public.to_string()) };
 
-    if let Some(None) = claim {
+    if needs_claim {
         let claim =
             serde_json::from_value(blueprint.claim()).map_err(|error| failed(kube::Error::SerdeError(error)))?;
         objects.api::<PersistentVolumeClaim>().create(&PostParams::default(), &claim).await.map_err(failed)?;
     }
     // A key that someone replaced just now must not be overwritten with the one that we read.
-    let mut wanted_secret = blueprint.secret(&keys);
+    let mut wanted_secret = blueprint.secret(plan.last_good);
     wanted_secret["metadata"]["resourceVersion"] = json!(secret.as_ref().and_then(ResourceExt::resource_version));
     objects.apply(secret, wanted_secret).await?;
     objects.apply(config, blueprint.config_map()).await?;
     objects.apply(service, blueprint.service()).await?;
-    rollout(&objects.apply(deployment, blueprint.deployment()).await?, image)
-}
-
-fn rollout(deployment: &Deployment, image: &str) -> Rollout {
-    let status = deployment.status.clone().unwrap_or_default();
-    let current = status.observed_generation >= deployment.metadata.generation;
-    if current && [status.replicas, status.updated_replicas, status.available_replicas] == [Some(1); 3] {
-        return Ok(image.to_owned());
-    }
-    let stuck = status.conditions.iter().flatten().find(|condition| {
-        matches!((&*condition.type_, &*condition.status), ("Progressing", "False") | ("ReplicaFailure", "True"))
-    });
-    Err(match stuck.filter(|_| current).and_then(|condition| condition.message.as_ref()) {
-        Some(why) => Reason::DeploymentFailed.because(format!("{image} does not come up: {why}")),
-        None => Reason::RollingOut.because(format!("waiting for a pod of {image}")),
-    })
-}
-
-fn failed(error: kube::Error) -> Verdict {
-    Reason::DeploymentFailed.because(causes(&error))
-}
-
-trait Kind:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + std::fmt::Debug + DeserializeOwned
-{
-}
-impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + std::fmt::Debug + DeserializeOwned> Kind
-    for K
-{
-}
-
-struct Objects<'a> {
-    client: Client,
-    trustee: &'a Trustee,
-    name: String,
-}
-
-impl Objects<'_> {
-    fn api<K: Kind>(&self) -> Api<K> {
-        Api::namespaced(self.client.clone(), &self.trustee.namespace().unwrap_or_default())
-    }
-
-    /// The object of this kind, if there is one. It is an error if this Trustee does not own it.
-    async fn ours<K: Kind>(&self) -> Result<Option<K>, Verdict> {
-        match self.api::<K>().get_opt(&self.name).await.map_err(failed)? {
-            Some(object) if !owns(self.trustee, &object) => Err(self.not_ours::<K>()),
-            found => Ok(found),
-        }
-    }
-
-    fn not_ours<K: Kind>(&self) -> Verdict {
-        Reason::NotOurs.because(format!(
-            "{} {} exists, and pcr-store did not make it for this Trustee: choose another name, or use external",
-            K::kind(&()),
-            self.name
-        ))
-    }
-
-    /// Only the very object that was found to be ours is overwritten by force.
-    async fn apply<K: Kind>(&self, seen: Option<K>, mut wanted: Value) -> Result<K, Verdict> {
-        let mut params = PatchParams::apply(crate::NAME);
-        if let Some(seen) = seen {
-            wanted["metadata"]["uid"] = json!(seen.uid());
-            params = params.force();
-        }
-        self.api().patch(&self.name, &params, &Patch::Apply(wanted)).await.map_err(failed)
-    }
+    // The trial comes first, as it holds the note that stops a failed image from being rolled out again.
+    let trial = match trial {
+        seen if plan.has_trial() => Some(objects.apply(seen, blueprint.trial(plan.wanted, plan.has_failed)).await?),
+        Some(seen) => objects.delete(&seen).await.map(|()| None)?,
+        None => None,
+    };
+    let main = objects.apply(main, blueprint.deployment(plan.serving)).await?;
+    wanted.and(plan.progress(&main, trial.as_ref()))
 }

@@ -4,21 +4,31 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde_json::{Value, json};
 
-use super::keys::{ADMIN_PUBLIC, Keys, TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
+use super::{
+    Transport,
+    keys::{ADMIN_PUBLIC, Keys, TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY},
+    rollout::{FAILED, LAST_GOOD},
+    tls,
+};
 use crate::{
     api::{AdminSchema, Managed, TRUSTEE_LABEL, Trustee},
     boot::event::Digest,
+    trustee::policy,
 };
 
 /// The port of its container and its Service.
 pub const PORT: u16 = 8080;
 /// Changes whenever something that Trustee reads only at its start does.
 const HASH_ANNOTATION: &str = "attestation.handover.dev/configuration";
+const PROGRAM: &str = "/usr/local/bin/kbs";
 const CONFIG_DIR: &str = "/etc/kbs/config";
 const KEYS_DIR: &str = "/etc/kbs/keys";
 const TLS_DIR: &str = "/etc/kbs/tls";
 const STORAGE_DIR: &str = "/var/lib/kbs";
 const DEFAULT_USER: u32 = 65532;
+const ARCHITECTURE: &str = "kubernetes.io/arch";
+/// A pod that is not ready by then has failed, and the last good image comes back.
+const PROGRESS_DEADLINE_SECONDS: u32 = 300;
 
 /// All that its objects depend on.
 pub struct Blueprint<'a> {
@@ -26,22 +36,21 @@ pub struct Blueprint<'a> {
     pub trustee: &'a Trustee,
     /// Its `spec.managed`.
     pub spec: &'a Managed,
-    /// The image to run.
-    pub image: &'a str,
-    /// How that image configures administrators.
-    pub schema: AdminSchema,
+    /// The data of its Secret.
+    pub keys: &'a Keys,
     /// A digest of the public parts of its keys and certificates.
     pub credentials: Digest,
 }
 
 impl Blueprint<'_> {
-    /// Its `kbs-config.toml`. The storage is LocalFs, as v0.20.0 drops updates with LocalJson.
-    pub fn config(&self) -> String {
-        let transport = match self.spec.tls_secret_ref {
-            Some(_) => format!("private_key = \"{TLS_DIR}/tls.key\"\ncertificate = \"{TLS_DIR}/tls.crt\""),
-            None => "insecure_http = true".to_owned(),
+    /// Its configuration. The storage is LocalFs, as v0.20.0 drops updates with LocalJson. There is one worker, so that
+    /// a hang stops the liveness probe too: a second would go on answering that, and nothing else.
+    pub fn config(&self, schema: AdminSchema) -> String {
+        let transport = match Transport::of(self.spec) {
+            Transport::Plain => "insecure_http = true".to_owned(),
+            _ => format!("private_key = \"{TLS_DIR}/tls.key\"\ncertificate = \"{TLS_DIR}/tls.crt\""),
         };
-        let admin = match self.schema {
+        let admin = match schema {
             AdminSchema::Personas => format!(
                 r#"type = "Simple"
 personas = [{{ id = "admin", public_key_path = "{KEYS_DIR}/{ADMIN_PUBLIC}" }}]"#
@@ -59,6 +68,7 @@ authorization.regex_acl.acls = [{{ role = "admin", allowed_endpoints = "^/kbs/.+
 [http_server]
 sockets = ["0.0.0.0:{PORT}"]
 payload_request_size = {megabytes}
+worker_count = 1
 {transport}
 
 [admin]
@@ -86,22 +96,35 @@ storage_backend_type = "kvstorage"
         )
     }
 
-    pub(super) fn secret(&self, keys: &Keys) -> Value {
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": self.metadata(), "data": keys})
+    /// Nodes depend on its keys, so like the claim it has no owner, and outlives the Trustee.
+    pub(super) fn secret(&self, last_good: Option<&str>) -> Value {
+        let mut metadata = metadata(&self.name());
+        last_good.into_iter().for_each(|image| metadata["annotations"] = json!({LAST_GOOD: image}));
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": self.keys})
     }
 
     pub(super) fn config_map(&self) -> Value {
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": self.metadata(), "data": {"kbs-config.toml": self.config()}})
+        let mut data = json!({
+            "kbs-config.toml": self.config(AdminSchema::Roles),
+            "kbs-config-personas.toml": self.config(AdminSchema::Personas),
+            "default_cpu.rego": policy::attestation(),
+            "resource-policy.rego": policy::CLOSED,
+        });
+        if let Some(authority) = self.keys.get(tls::CA).filter(|_| Transport::of(self.spec) == Transport::Own) {
+            data[tls::CA] = String::from_utf8_lossy(&authority.0).into();
+        }
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": self.owned(&self.name()), "data": data})
     }
 
     pub(super) fn service(&self) -> Value {
         let ports = json!([{"name": "kbs", "port": PORT, "targetPort": "kbs", "protocol": "TCP"}]);
-        json!({"apiVersion": "v1", "kind": "Service", "metadata": self.metadata(), "spec": {"selector": self.selector(), "ports": ports}})
+        let spec = json!({"selector": {TRUSTEE_LABEL: self.name()}, "ports": ports});
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": self.owned(&self.name()), "spec": spec})
     }
 
     pub(super) fn claim(&self) -> Value {
         json!({
-            "metadata": {"name": super::name(self.trustee), "labels": self.labels()},
+            "metadata": metadata(&self.name()),
             "spec": {
                 "accessModes": ["ReadWriteOnce"],
                 "storageClassName": self.spec.storage_class_name,
@@ -110,80 +133,129 @@ storage_backend_type = "kvstorage"
         })
     }
 
-    pub(super) fn deployment(&self) -> Value {
-        let hash = Digest::of(self.config()).extend(self.credentials);
+    pub(super) fn deployment(&self, image: &str) -> Value {
+        let claim = self.spec.claim_ref.as_ref().map_or_else(|| self.name(), |claim| claim.name.clone());
+        self.workload(&self.name(), image, json!({"name": "storage", "persistentVolumeClaim": {"claimName": claim}}))
+    }
+
+    /// The same pod, with no volume and outside the Service.
+    pub(super) fn trial(&self, image: &str, has_failed: bool) -> Value {
+        let mut trial =
+            self.workload(&super::trial_name(self.trustee), image, json!({"name": "storage", "emptyDir": {}}));
+        if has_failed {
+            trial["metadata"]["annotations"] = json!({FAILED: image});
+        }
+        trial
+    }
+
+    fn workload(&self, name: &str, image: &str, storage: Value) -> Value {
+        let hash = Digest::of([AdminSchema::Roles, AdminSchema::Personas].map(|schema| self.config(schema)).concat());
         json!({
             "apiVersion": "apps/v1",
             "kind": "Deployment",
-            "metadata": self.metadata(),
+            "metadata": self.owned(name),
             "spec": {
                 "replicas": 1,
                 "paused": false,
+                "progressDeadlineSeconds": PROGRESS_DEADLINE_SECONDS,
                 // The volume takes one writer.
                 "strategy": {"type": "Recreate"},
-                "selector": {"matchLabels": self.selector()},
+                "selector": {"matchLabels": {TRUSTEE_LABEL: name}},
                 "template": {
-                    "metadata": {"labels": self.labels(), "annotations": {HASH_ANNOTATION: hash}},
-                    "spec": self.pod(),
+                    "metadata": {"labels": labels(name), "annotations": {HASH_ANNOTATION: hash.extend(self.credentials)}},
+                    "spec": self.pod(image, storage),
                 },
             },
         })
     }
 
-    fn pod(&self) -> Value {
-        let name = super::name(self.trustee);
-        let claim = self.spec.claim_ref.as_ref().map_or(&name, |claim| &claim.name);
-        // The private admin key stays out of the pod.
-        let items = [ADMIN_PUBLIC, TOKEN_KEY, TOKEN_CHAIN, TOKEN_AUTHORITY].map(|key| json!({"key": key, "path": key}));
+    fn pod(&self, image: &str, storage: Value) -> Value {
+        let (name, transport) = (self.name(), Transport::of(self.spec));
+        // The private keys of the administrator and the CA stay out of the pod.
+        let files = |keys: &[&str]| {
+            let items: Value = keys.iter().map(|key| json!({"key": key, "path": key})).collect();
+            json!({"secretName": name, "items": items})
+        };
         let mut volumes = vec![
             (CONFIG_DIR, json!({"name": "config", "configMap": {"name": name}})),
-            (KEYS_DIR, json!({"name": "keys", "secret": {"secretName": name, "items": items}})),
-            (STORAGE_DIR, json!({"name": "storage", "persistentVolumeClaim": {"claimName": claim}})),
+            (
+                KEYS_DIR,
+                json!({"name": "keys", "secret": files(&[ADMIN_PUBLIC, TOKEN_KEY, TOKEN_CHAIN, TOKEN_AUTHORITY])}),
+            ),
+            (STORAGE_DIR, storage),
             ("/opt/confidential-containers", json!({"name": "work", "emptyDir": {}})),
         ];
-        if let Some(tls) = &self.spec.tls_secret_ref {
-            volumes.push((TLS_DIR, json!({"name": "tls", "secret": {"secretName": tls.name}})));
-        }
+        let certificate = match transport {
+            Transport::Own => Some(files(&[tls::CERTIFICATE, tls::KEY])),
+            Transport::Given(name) => Some(json!({"secretName": name})),
+            Transport::Plain => None,
+        };
+        volumes.extend(certificate.map(|secret| (TLS_DIR, json!({"name": "tls", "secret": secret}))));
         let mounts: Vec<Value> =
             volumes.iter().map(|(path, volume)| json!({"name": volume["name"], "mountPath": path})).collect();
         let mut security = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
         if let user @ 1.. = self.spec.run_as_user.unwrap_or(DEFAULT_USER) {
             ["runAsUser", "runAsGroup", "fsGroup"].into_iter().for_each(|field| security[field] = json!(user));
         }
-        json!({
+        let schema = self.spec.admin_schema.map_or_else(|| json!("any"), |schema| json!(schema));
+        // v0.20.0 has no health endpoint, and a hung Trustee's port still accepts.
+        let answers = json!({"path": "/metrics", "port": "kbs", "scheme": if transport == Transport::Plain { "HTTP" } else { "HTTPS" }});
+        let mut pod = json!({
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
             "imagePullSecrets": self.spec.image_pull_secrets,
             "securityContext": security,
+            "affinity": self.affinity(),
+            "nodeSelector": self.spec.node_selector,
+            "tolerations": self.spec.tolerations,
+            // A hung Trustee does not end when it is asked to.
+            "terminationGracePeriodSeconds": 10,
             "volumes": volumes.iter().map(|(_, volume)| volume).collect::<Vec<_>>(),
             "containers": [{
                 "name": "kbs",
-                "image": self.image,
-                "command": ["/usr/local/bin/kbs", "--config-file", format!("{CONFIG_DIR}/kbs-config.toml")],
+                "image": image,
+                "command": ["/bin/sh", "-c", include_str!("start.sh"), "start", PROGRAM, CONFIG_DIR, STORAGE_DIR, schema],
                 "ports": [{"name": "kbs", "containerPort": PORT, "protocol": "TCP"}],
-                // v0.20.0 has no health endpoint.
                 "readinessProbe": {"tcpSocket": {"port": "kbs"}, "periodSeconds": 2},
+                "livenessProbe": {"httpGet": answers, "periodSeconds": 10, "timeoutSeconds": 10, "failureThreshold": 3},
                 "resources": self.spec.resources.clone().unwrap_or_default(),
                 "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                "terminationMessagePolicy": "FallbackToLogsOnError",
                 "volumeMounts": mounts,
             }],
-        })
+        });
+        self.spec.priority_class_name.iter().for_each(|class| pod["priorityClassName"] = json!(class));
+        pod
     }
 
-    fn selector(&self) -> Value {
-        json!({TRUSTEE_LABEL: super::name(self.trustee)})
+    /// Trustee publishes no image for arm64.
+    fn affinity(&self) -> Value {
+        let mut affinity = self.spec.affinity.clone();
+        if !self.spec.node_selector.contains_key(ARCHITECTURE) {
+            let term = json!({"matchExpressions": [{"key": ARCHITECTURE, "operator": "In", "values": ["amd64"]}]});
+            let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+            affinity.entry("nodeAffinity").or_insert(required);
+        }
+        affinity.into()
     }
 
-    fn labels(&self) -> Value {
-        let mut labels = self.selector();
-        labels["app.kubernetes.io/name"] = json!("trustee");
-        labels["app.kubernetes.io/managed-by"] = json!(crate::NAME);
-        labels
+    fn name(&self) -> String {
+        super::name(self.trustee)
     }
 
-    fn metadata(&self) -> Value {
+    fn owned(&self, name: &str) -> Value {
         // Without blockOwnerDeletion, which on OpenShift would take a further right.
         let owner = self.trustee.owner_ref(&()).map(|owner| OwnerReference { controller: Some(true), ..owner });
-        json!({"name": super::name(self.trustee), "labels": self.labels(), "ownerReferences": [owner]})
+        let mut metadata = metadata(name);
+        metadata["ownerReferences"] = json!([owner]);
+        metadata
     }
+}
+
+fn labels(name: &str) -> Value {
+    json!({TRUSTEE_LABEL: name, "app.kubernetes.io/name": "trustee", "app.kubernetes.io/managed-by": crate::NAME})
+}
+
+fn metadata(name: &str) -> Value {
+    json!({"name": name, "labels": labels(name)})
 }

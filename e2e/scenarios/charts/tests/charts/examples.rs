@@ -42,6 +42,8 @@ pub async fn apply_inline(stage: &Stage, text: &str) -> Result<usize> {
     let mut applied = 0;
     for found in Regex::new(r"(?s)kubectl [^\n]*(?:apply|create) [^\n]*<<EOF\n(.*?)\nEOF\n")?.captures_iter(text) {
         let manifest = found[1].replace("IMAGE@", "registry.example/os@").replace("DIGEST", &"0".repeat(64));
+        // What the shell would put in.
+        let manifest = Regex::new(r"\$\(.*\)")?.replace_all(&manifest, "output");
         // A definition is served a moment after it is stored.
         handover_lab::until("the example to be accepted", async || dry_run(stage, &manifest).await).await?;
         applied += 1;
@@ -54,7 +56,7 @@ async fn apply_blocks(stage: &Stage, page: &str) -> Result<usize> {
     let mut applied = 0;
     for found in Regex::new(r"(?s)```yaml\n(.*?)\n *```")?.captures_iter(page) {
         for mut example in objects(&found[1])? {
-            if example["spec"]["external"].is_object() {
+            if ["external", "managed"].iter().any(|field| example["spec"][field].is_object()) {
                 example["apiVersion"] = json!("attestation.handover.dev/v1alpha1");
                 example["kind"] = json!("Trustee");
                 example["metadata"]["name"] = json!("main");

@@ -4,10 +4,10 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use handover_lab::{Objects, registry::Registry};
+use handover_lab::{Objects, registry::Registry, until};
 use pcr_store_scenarios::fixtures::image::Distribution;
 use serde_json::{Value, json};
-use trustee_double::{Double, Kind, Storage, admin::Admin};
+use trustee_double::{Config, Double, Kind, Storage, admin::Admin};
 
 use super::{Job, Site, object, secret};
 use crate::{
@@ -27,18 +27,29 @@ pub struct Measurements<'a> {
     relay: Relay,
     admin: Admin,
     trustee: Double,
+    storage: Storage,
 }
 
-async fn empty_trustee(host: Ipv4Addr, admin: &Admin) -> Result<Double> {
-    Double::start((host, 0).into(), &admin.public, &Storage::new(Kind::Memory)).await
+async fn empty_trustee(host: Ipv4Addr, admin: &Admin, storage: &Storage) -> Result<Double> {
+    Double::start(Config::plain((host, 0).into(), &admin.public, storage)?).await
 }
 
 impl<'a> Measurements<'a> {
     pub async fn new(venue: &'a Venue) -> Result<Self> {
         let (registry, admin) = (Registry::start(&venue.sandbox).await?, Admin::generate()?);
         let relay = Relay::start(venue.host, registry.address).await?;
-        let trustee = empty_trustee(venue.host, &admin).await?;
-        Ok(Self { venue, site: Site::default(), distribution: Distribution::new()?, registry, relay, admin, trustee })
+        let storage = Storage::new(Kind::Memory)?;
+        let trustee = empty_trustee(venue.host, &admin, &storage).await?;
+        Ok(Self {
+            venue,
+            site: Site::default(),
+            distribution: Distribution::new()?,
+            registry,
+            relay,
+            admin,
+            trustee,
+            storage,
+        })
     }
 
     fn objects(&self, plural: &str) -> Objects {
@@ -58,7 +69,8 @@ impl<'a> Measurements<'a> {
         let image = self.distribution.image(1, self.site.round)?;
         image.push(&self.registry).await?;
         image.write(&self.venue.sandbox.dir().join(self.image_name()))?;
-        let spec = json!({"image": format!("{}/{}", self.relay.address, image.name())});
+        let spec =
+            json!({"image": format!("{}/{}", self.relay.address, image.name()), "platformRefs": [{"name": "lab"}]});
         self.images().create(&object(API, "ApprovedImage", &self.image_name(), spec)).await.map(drop)
     }
 
@@ -76,9 +88,7 @@ impl<'a> Measurements<'a> {
     }
 
     async fn reference_value(&self, name: &str) -> Result<Value> {
-        let url = format!("http://{}/kbs/v0/reference-value/{name}", self.trustee.address);
-        let request = reqwest::Client::builder().no_proxy().build()?.get(url).bearer_auth(self.admin.token()?);
-        Ok(request.send().await?.error_for_status()?.json().await?)
+        until(name, async || self.storage.value(name)?.context("the Trustee has no such value")).await
     }
 
     /// Checks that the Trustee holds the PCR 4 that `pcr-store predict` gives this round's image, and no other.
@@ -103,7 +113,7 @@ impl Job for Measurements<'_> {
 
     async fn prepare(&mut self, site: &str, release: &Release) -> Result<()> {
         self.site = Site::new(site, release, self.name());
-        self.trustee = empty_trustee(self.venue.host, &self.admin).await?;
+        self.trustee = empty_trustee(self.venue.host, &self.admin, &self.storage).await?;
         let key = secret("trustee-auth", json!({"private.key": self.admin.private}));
         self.venue.objects(site, "v1/secrets").create(&key).await.map(drop)
     }
@@ -112,6 +122,7 @@ impl Job for Measurements<'_> {
         let url = self.expose_trustee().await?;
         let spec = json!({"external": {"url": url, "adminKeySecretRef": {"name": "trustee-auth"}, "takeOver": true}});
         self.objects("trustees").create(&object(API, "Trustee", "main", spec)).await?;
+        self.objects("bootplatforms").create(&object(API, "BootPlatform", "lab", json!({"secureBoot": true}))).await?;
         self.approve().await?;
         expect(&self.images(), &self.image_name(), "ready", is_ready).await?;
         self.trusts_only_the_latest().await
@@ -157,7 +168,7 @@ impl Job for Measurements<'_> {
         self.venue
             .delete_all("approvedimages.attestation.handover.dev,attestationkeys.attestation.handover.dev")
             .await?;
-        self.venue.delete_all("trustees.attestation.handover.dev").await
+        self.venue.delete_all("trustees.attestation.handover.dev,bootplatforms.attestation.handover.dev").await
     }
 
     async fn outlives(&self) -> Result<()> {

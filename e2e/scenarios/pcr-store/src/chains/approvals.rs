@@ -10,7 +10,7 @@ use handover_lab::{
 use pcr_store::{
     api::{BootPlatformSpec, IMPORTED},
     boot::efi,
-    trustee::wanted::NAMES,
+    trustee::values::NAMES,
 };
 use serde_json::{Value, json};
 
@@ -93,8 +93,13 @@ fn keys() -> Result<Vec<Chain>> {
     let pem = || anyhow::Ok(attestation_key()?.0);
     let base = object("AttestationKey", "$", json!({"publicKey": pem()?}));
     let key = Field::spec("publicKey", pem()?, pem()?).required().broken("x".repeat(9000), "8192");
+    let resources = Field::spec("resources", json!(["disks/$/*"]), json!([]));
     Ok(vec![
         Chain::new(&base, [key.broken("not a key", "InvalidKey")]),
+        Chain::new(
+            &base,
+            [resources.broken(json!(["default/node"]), "should match").broken(json!(["a/b*/c"]), "should match")],
+        ),
         Chain::new(&base, [Field::annotation(IMPORTED, "a", "b").odd("?")]).unseen(),
     ])
 }
@@ -111,6 +116,7 @@ fn platforms(world: &World, machine: &Value) -> Vec<Chain> {
     let phases = Field::spec("phases", json!(["os-separator"]), json!([]))
         .broken(json!(["ready", "sysinit"]), "once each")
         .broken(vec!["os-separator"; 20_000], "at most 16 phases");
+    let additions = Field::spec("ukiAdditions", json!([{"commandLine": "quiet"}]), json!([{"digest": "0".repeat(64)}]));
     vec![
         chain(Field::spec("secureBoot", false, true).required()),
         lists("variables.pk", &keys),
@@ -122,6 +128,9 @@ fn platforms(world: &World, machine: &Value) -> Vec<Chain> {
         chain(Field::spec("sbatLevel", level(2098), level(2099)).broken("level", "does not begin")),
         chain(Field::spec("failedBootOptions", 1, 2).broken(33, "32").broken(-1, "failedBootOptions")),
         chain(phases),
+        // The image that a platform is tried with has no UKI.
+        chain(additions.broken(json!([{}]), "exactly one of").broken(json!([{"digest": "0"}]), "should match"))
+            .unseen(),
     ]
 }
 

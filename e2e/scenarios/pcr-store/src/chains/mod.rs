@@ -5,12 +5,16 @@ mod trustees;
 
 use anyhow::Result;
 use handover_lab::{Stage, chain};
-use pcr_store::api::{FINALIZER, KEY_LABEL, TRUSTEE_LABEL};
+use pcr_store::{
+    api::{FINALIZER, KEY_LABEL, TRUSTEE_LABEL},
+    trustee::managed::rollout::{FAILED, LAST_GOOD},
+};
 
 use self::{approvals::Approvals, trustees::Trustees};
 
 /// A finalizer, and what only pcr-store writes.
-const OURS: [&str; 4] = [FINALIZER, KEY_LABEL, TRUSTEE_LABEL, "attestation.handover.dev/configuration"];
+const OURS: [&str; 6] =
+    [FINALIZER, KEY_LABEL, TRUSTEE_LABEL, LAST_GOOD, FAILED, "attestation.handover.dev/configuration"];
 
 pub async fn every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
     let (ground, chains) = Approvals::start(stage).await?;

@@ -21,7 +21,10 @@ use handover_lab::{
     registry::behind_tls,
     until,
 };
-use pcr_store::trustee::{delivery::RECORD, wanted::KEYS};
+use pcr_store::trustee::{
+    policy::{self, ResourcePolicy},
+    values::{ACCESS, KEYS},
+};
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
@@ -39,7 +42,15 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
     let shared = object("Trustee", "$", json!({"external": external}));
     let mut owned = shared.clone();
     owned["spec"]["external"]["takeOver"] = true.into();
-    let managed = |fields: Vec<Field>| Chain::new(&object("Trustee", "$", json!({"managed": {"url": url}})), fields);
+    let managed = |fields: Vec<Field>| {
+        Chain::new(&object("Trustee", "$", json!({"managed": {"url": url, "plainHttp": true}})), fields)
+    };
+    let over_tls =
+        |field| Chain::new(&object("Trustee", "$", json!({"managed": {"url": format!("{secure}/$")}})), [field]);
+    let term = json!({"weight": 1, "podAffinityTerm": {"topologyKey": "zone"}});
+    let affinity = json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}});
+    let toleration =
+        json!({"key": "k", "operator": "Equal", "value": "v", "effect": "NoExecute", "tolerationSeconds": 1});
     let claims = json!({"claims": [{"name": "gpu", "request": "one"}]});
     let resources = json!({"limits": {"cpu": 1}, "requests": {"memory": "64Mi"}});
     let connection = [
@@ -50,14 +61,30 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
         Field::spec("external.caBundle", ca, ca.repeat(2)).broken("not PEM", "cannot use the CA"),
         Field::spec("external.adminKeySecretRef.name", "second", "first").broken("absent", "cannot read Secret"),
         Field::switch("ignoreUpstreamKeys"),
+        Field::spec("external.issuer", "one", "another"),
+        Field::spec("external.audience", "one", "another"),
+        Field::spec("sharedResources", json!(["a/b/c"]), json!(["*/*/*"])).broken(json!(["a"]), "should match"),
     ];
     vec![
         Chain::new(&owned, connection).unseen(),
         Chain::new(&shared, [Field::switch("external.takeOver")]),
         Chain::new(&owned, [Field::switch("keepResourcePolicy")]),
-        Chain::new(&owned, [Field::switch("requireTrustedKey")]),
+        Chain::new(&owned, [Field::spec("requireTrustedKey", false, true)]),
         managed(vec![Field::spec("requestLimitBytes", 4 << 20, 8 << 20).broken(1, "4096")]),
-        managed(vec![Field::spec("managed.tlsSecretRef.name", "first", "second").broken("absent", "not found")]),
+        over_tls(Field::spec("managed.tlsSecretRef.name", "first", "second").broken("absent", "not found")),
+        over_tls(Field::switch("managed.plainHttp")),
+        over_tls(
+            Field::spec("managed.serverNames", json!(["kbs.example"]), json!(["::1"]))
+                .broken(json!(["kbs:8080"]), "should match"),
+        )
+        .unseen(),
+        managed(vec![
+            Field::spec("managed.nodeSelector", json!({"kubernetes.io/arch": "s390x"}), json!({"pool": "infra"})),
+            Field::spec("managed.affinity", affinity, json!({"podAffinity": {}}))
+                .broken(json!({"nodeAfinity": {}}), "nodeAfinity"),
+            Field::spec("managed.tolerations", json!([toleration]), json!([{"operator": "Exists"}])),
+            Field::spec("managed.priorityClassName", "system-cluster-critical", "system-node-critical"),
+        ]),
         managed(vec![Field::spec("managed.adminSchema", "Roles", "Personas").broken("Users", "Unsupported value")]),
         managed(vec![
             Field::spec("managed.claimRef.name", "first", "second").broken("No Name", "should match"),
@@ -93,7 +120,11 @@ impl Trustees {
             let address = lock(&known).get(name).ok_or(StatusCode::NOT_FOUND)?.address;
             let request = http.request(method, format!("http://{address}/{path}")).headers(headers).body(body);
             let reply = request.send().await.map_err(|_| StatusCode::BAD_GATEWAY)?;
-            Ok::<_, StatusCode>((reply.status(), reply.bytes().await.map_err(|_| StatusCode::BAD_GATEWAY)?))
+            Ok::<_, StatusCode>((
+                reply.status(),
+                reply.headers().clone(),
+                reply.bytes().await.map_err(|_| StatusCode::BAD_GATEWAY)?,
+            ))
         };
         let (plain, front) = excess::serve(|_| Router::new().fallback(relay)).await?;
         let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
@@ -131,6 +162,8 @@ impl Ground for Trustees {
     async fn create(&self, name: &str, manifest: &Value) -> Result<()> {
         let verifier = Arc::new(Verifier::new(&self.stage, Kind::Memory)?);
         verifier.restart().await?;
+        verifier.set_policy("attestation", &policy::attestation()).await?;
+        verifier.set_policy("resource", &ResourcePolicy::printed().text).await?;
         let admin = lock(&verifier.admin).private.clone();
         self.stage.conceal(admin.lines().nth(1).context("the key has no body")?);
         lock(&self.verifiers).insert(name.to_owned(), verifier);
@@ -151,11 +184,11 @@ impl Ground for Trustees {
         if trustee["spec"]["managed"].is_null() {
             ensure!(conditions[0].starts_with("Ready=True"), "{conditions:?}");
             let verifier = lock(&self.verifiers).get(name).cloned().context("it has no verifier")?;
-            return Ok(json!([conditions, verifier.read(KEYS).await?, verifier.read(RECORD).await?["policy"]]));
+            return Ok(json!([conditions, verifier.read(KEYS).await?, verifier.read(ACCESS).await?]));
         }
         ensure!(conditions[1].starts_with("Deployed=True"), "{conditions:?}");
         let own = format!("{name}-kbs");
         let pod = self.objects(name, "apps/v1/deployments").get(&own).await?["spec"]["template"]["spec"].take();
-        Ok(json!([pod, self.objects(name, "v1/configmaps").get(&own).await?["data"]]))
+        Ok(json!([pod, self.objects(name, "v1/configmaps").get(&own).await?["data"]["kbs-config.toml"]]))
     }
 }

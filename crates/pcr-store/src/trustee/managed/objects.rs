@@ -1,0 +1,82 @@
+//! Reads and writes the objects of a managed Trustee, and never anyone else's.
+
+use std::fmt::Debug;
+
+use handover_common::{calls::patched_by, output::causes};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    core::NamespaceResourceScope,
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::owns;
+use crate::{
+    api::Trustee,
+    status::{Reason, Verdict},
+};
+
+pub trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
+impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Kind for K {}
+
+pub struct Objects<'a> {
+    pub client: Client,
+    pub trustee: &'a Trustee,
+}
+
+pub fn failed(error: kube::Error) -> Verdict {
+    Reason::DeploymentFailed.because(causes(&error))
+}
+
+impl Objects<'_> {
+    pub fn api<K: Kind>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.trustee.namespace().unwrap_or_default())
+    }
+
+    /// The object of this kind and name, if there is one. It is an error if we did not make it.
+    pub async fn ours<K: Kind>(&self, name: &str) -> Result<Option<K>, Verdict> {
+        match self.api::<K>().get_opt(name).await.map_err(failed)? {
+            Some(object) if !owns(name, self.trustee, &object) => Err(Reason::NotOurs.because(format!(
+                "{} {name} exists, and pcr-store did not make it for this Trustee: choose another name, or use external",
+                K::kind(&()),
+            ))),
+            found => Ok(found),
+        }
+    }
+
+    /// Only the very object that was found to be ours is overwritten by force.
+    pub async fn apply<K: Kind>(&self, seen: Option<K>, mut wanted: Value) -> Result<K, Verdict> {
+        let name = wanted["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let mut params = PatchParams::apply(crate::NAME);
+        if let Some(seen) = seen {
+            let seen = self.disown(seen, &wanted["metadata"]["ownerReferences"][0]["uid"]).await?;
+            wanted["metadata"]["uid"] = json!(seen.uid());
+            if wanted["metadata"].get("resourceVersion").is_some() {
+                wanted["metadata"]["resourceVersion"] = json!(seen.resource_version());
+            }
+            params = params.force();
+        }
+        self.api().patch(&name, &params, &Patch::Apply(wanted)).await.map_err(failed)
+    }
+
+    /// Drops any other Trustee from the owners. After a restore that reference is not ours to apply away.
+    async fn disown<K: Kind>(&self, seen: K, owner: &Value) -> Result<K, Verdict> {
+        let mut owners = seen.owner_references().to_vec();
+        owners.retain(|it| it.kind != "Trustee" || *owner == it.uid);
+        if owners.len() == seen.owner_references().len() {
+            return Ok(seen);
+        }
+        let patch = json!({"metadata": {"resourceVersion": seen.resource_version(), "ownerReferences": owners}});
+        self.api().patch(&seen.name_any(), &patched_by(crate::NAME), &Patch::Merge(patch)).await.map_err(failed)
+    }
+
+    pub async fn delete<K: Kind>(&self, seen: &K) -> Result<(), Verdict> {
+        let params =
+            DeleteParams::background().preconditions(Preconditions { uid: seen.uid(), resource_version: None });
+        match self.api::<K>().delete(&seen.name_any(), &params).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            result => result.map(drop).map_err(failed),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The record in Trustee: whose the values are, and what was written.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::client::Stored;
+use crate::{
+    api::{CLAIM, Ownership, Trustee},
+    boot::event::Digest,
+    status::{Reason, Verdict},
+};
+
+/// Its name. It lives and is lost together with the values themselves.
+pub const RECORD: &str = "handover_pcr_store";
+const VERSION: u32 = 2;
+/// Stands for the owner in a record that cannot be read.
+const UNKNOWN: &str = "unknown";
+
+/// The content of [`RECORD`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    version: u32,
+    /// An [`Owner::id`]. In version 1, the UID of the Trustee resource.
+    owner: String,
+    /// What the attestation policy compares.
+    #[serde(default)]
+    owner_digest: Digest,
+    /// For each name, the digests of what we wrote or were about to, the latest last.
+    pub values: BTreeMap<String, Vec<Digest>>,
+}
+
+impl Record {
+    /// A record of `owner`'s.
+    pub fn new(owner: &Owner, values: BTreeMap<String, Vec<Digest>>) -> Self {
+        Self { version: VERSION, owner: owner.id.clone(), owner_digest: owner.digest(), values }
+    }
+
+    /// The record, if it is there and can be read.
+    pub fn of(stored: &Stored) -> Option<Self> {
+        serde_json::from_str(stored.text()?).ok()
+    }
+
+    /// The digests of one name.
+    pub fn digests(&self, name: &str) -> &[Digest] {
+        self.values.get(name).map_or(&[], Vec::as_slice)
+    }
+}
+
+/// A Trustee resource, as the owner of what it writes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Owner {
+    /// The UID of its Namespace and its name, so that it stays the owner when it is created again in place.
+    pub id: String,
+    namespace_uid: String,
+    resource_uid: String,
+    url: String,
+    /// Whether it has the annotation that claims the values.
+    claims: bool,
+    last_seen: Option<Ownership>,
+}
+
+impl Owner {
+    /// `trustee`, which writes to `url`.
+    pub fn new(trustee: &Trustee, namespace_uid: &str, url: &str) -> Self {
+        let metadata = &trustee.metadata;
+        let claim = metadata.annotations.as_ref().and_then(|annotations| annotations.get(CLAIM));
+        Self {
+            id: format!("{namespace_uid}/{}", metadata.name.as_deref().unwrap_or_default()),
+            namespace_uid: namespace_uid.to_owned(),
+            resource_uid: metadata.uid.clone().unwrap_or_default(),
+            url: url.trim_end_matches('/').to_owned(),
+            claims: claim.is_some_and(|claim| claim.trim().eq_ignore_ascii_case(namespace_uid)),
+            last_seen: trustee.status.as_ref().and_then(|status| status.ownership.clone()),
+        }
+    }
+
+    /// What the test quote names it by.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.id)
+    }
+
+    /// Whether its claim has yet to take effect. If a claim counted for ever, two claimants would never stop.
+    pub fn is_claiming(&self) -> bool {
+        self.claims && self.last_seen.as_ref().is_none_or(|seen| seen.claimed.as_ref() != Some(&self.namespace_uid))
+    }
+
+    /// The other owner, if `stored` or the resource's status shows one and there is no claim.
+    pub fn rival(&self, stored: &Stored) -> Option<String> {
+        let remembered = self.last_seen.as_ref().filter(|seen| seen.url == self.url).map(|seen| seen.owner.clone());
+        let owner = match (Record::of(stored), stored) {
+            (Some(record), _) if record.version == 1 && record.owner == self.resource_uid => return None,
+            (Some(record), _) => record.owner,
+            // A drill must not win the race to refill production's Trustee.
+            (None, Stored::Absent) => remembered?,
+            (None, _) => remembered.unwrap_or_else(|| UNKNOWN.to_owned()),
+        };
+        (owner != self.id && !self.is_claiming()).then_some(owner)
+    }
+
+    /// Why nothing is written while `rival` owns the values.
+    pub fn claim_required(&self, rival: &str) -> Verdict {
+        let again =
+            if self.claims { "remove the annotation, wait for status.ownership.claimed to go, and " } else { "" };
+        Reason::ClaimRequired.because(format!(
+            "the values in {} belong to another Trustee resource ({rival:.330}), so nothing is written or withdrawn. If \
+             this one is to replace it, {again}annotate this one with {CLAIM}={}",
+            self.url, self.namespace_uid
+        ))
+    }
+
+    /// For the status. `seen` is the owner that this pass found, if it got that far.
+    pub fn ownership(&self, seen: Option<&str>) -> Option<Ownership> {
+        let mut ownership = match seen {
+            Some(owner) => Ownership { url: self.url.clone(), owner: format!("{owner:.330}"), claimed: None },
+            None => self.last_seen.clone()?,
+        };
+        let spent = self.claims && (seen == Some(&self.id) || !self.is_claiming());
+        ownership.claimed = spent.then(|| self.namespace_uid.clone());
+        Some(ownership)
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds out what Trustee enforces by attesting to it, as a machine whose key nobody trusts.
+//!
+//! Trustee shows neither policy, and a read of a value can hang it. This test needs neither.
+
+pub mod judge;
+pub mod quote;
+
+use self::quote::{Pcrs, ThrowawayKey};
+use super::{
+    client::{Answer, Claims, Kbs, Session},
+    policy::{self, FIRST_TESTED_PCR},
+    values::{self, NAMES, TUPLES, Values},
+};
+use crate::{
+    boot::event::{Digest, PCRS, UKI_ADDITIONS},
+    combine::Tuple,
+    status::{Reason, Verdict},
+};
+
+/// What Trustee is tested for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Expectation {
+    /// An approved combination, if there is one.
+    approved: Option<Pcrs>,
+    /// One that is not, which also names the policy, the owner and the values.
+    other: Pcrs,
+    /// The revision of the resource policy to ask for.
+    resource_revision: String,
+}
+
+impl Expectation {
+    /// That Trustee holds `values`, of `owner`'s.
+    pub fn new(values: &Values, owner: Digest, resource_revision: String) -> Self {
+        let tuple = values::parse::<Vec<Tuple>>(values, TUPLES).and_then(|tuples| tuples.first().copied());
+        let approved = tuple.map(|tuple| {
+            let mut pcrs = Pcrs::default();
+            for id in PCRS.into_iter().chain([UKI_ADDITIONS]) {
+                pcrs[usize::from(id)] = tuple.get(id).unwrap_or_default();
+            }
+            pcrs
+        });
+        let mut other = approved.unwrap_or_default();
+        (other[0], other[1], other[4]) = (policy::attestation_revision(), owner, Digest::of("no image boots to this"));
+        for (pcr, name) in other[FIRST_TESTED_PCR..].iter_mut().zip(NAMES) {
+            *pcr = values.get(name).map(Digest::of).unwrap_or_default();
+        }
+        Self { approved, other, resource_revision }
+    }
+}
+
+/// All that one test saw. While that stays the same, nothing needs a second look.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Observation {
+    /// Whether Trustee takes our admin token.
+    pub takes_token: bool,
+    /// What it made of the test, or why that could not be run.
+    pub findings: Result<Findings, Verdict>,
+}
+
+/// What Trustee made of the test.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Findings {
+    /// Its verdict on the approved combination.
+    pub approved: Option<Claims>,
+    /// Its verdict on the other.
+    pub other: Claims,
+    /// Its answer to a request for a resource.
+    pub resource: Answer,
+    /// Whether its resource policy answers to the expected revision.
+    pub has_resource_revision: bool,
+}
+
+/// Runs the test. It is an error if Trustee does not answer at all.
+pub async fn run(kbs: &Kbs, expectation: &Expectation) -> Result<Observation, Verdict> {
+    let takes_token = kbs.takes_token().await?;
+    match attest(kbs, expectation).await {
+        Err(why) if why.reason == Reason::TrusteeHung => Err(why),
+        findings => Ok(Observation { takes_token, findings }),
+    }
+}
+
+async fn attest(kbs: &Kbs, expectation: &Expectation) -> Result<Findings, Verdict> {
+    let key = key().await?;
+    let session = async |pcrs: &Pcrs| -> Result<(Session, Claims), Verdict> {
+        let session = kbs.open_session().await?;
+        let claims = kbs.attest(&session, &key.evidence(&session.nonce, pcrs).map_err(|_| no_key())?).await?;
+        Ok((session, claims))
+    };
+    let other = session(&expectation.other).await?;
+    let approved = match &expectation.approved {
+        Some(pcrs) => Some(session(pcrs).await?),
+        None => None,
+    };
+    // The session that lacks only a trusted key is the one most likely to be served.
+    let (best, _) = approved.as_ref().unwrap_or(&other);
+    let resource = kbs.ask_for(best, &format!("default/handover-test/{}", Digest::of(&best.nonce))).await?;
+    let revision = kbs.ask_for(best, &format!("handover-policy/{}", expectation.resource_revision)).await?;
+    Ok(Findings {
+        approved: approved.map(|(_, claims)| claims),
+        other: other.1,
+        resource,
+        has_resource_revision: revision == Answer::Allowed,
+    })
+}
+
+async fn key() -> Result<&'static ThrowawayKey, Verdict> {
+    static KEY: tokio::sync::OnceCell<ThrowawayKey> = tokio::sync::OnceCell::const_new();
+    let generate = async || tokio::task::spawn_blocking(ThrowawayKey::generate).await.ok()?.ok();
+    KEY.get_or_try_init(async || generate().await.ok_or_else(no_key)).await
+}
+
+fn no_key() -> Verdict {
+    Reason::TestInconclusive.because("cannot make or use an RSA key")
+}

@@ -1,0 +1,83 @@
+//! The reference values that we keep in Trustee.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::client::request_size;
+use crate::{api::ResourcePattern, boot::event::Digest, prediction::Prediction};
+
+/// The trusted attestation keys.
+pub const KEYS: &str = "trusted_aks";
+/// Whole combinations of PCR values.
+pub const TUPLES: &str = "tpm_pcr_tuples";
+/// An [`Access`].
+pub const ACCESS: &str = "handover_access";
+/// The [`Images`], or null if they are too large.
+pub const IMAGES: &str = "handover_images";
+/// Every value, in the order of writing. Each is always written, if only as `[]`: Trustee cannot delete one.
+pub const NAMES: [&str; 9] =
+    [ACCESS, KEYS, IMAGES, TUPLES, "tpm_pcr4", "tpm_pcr7", "tpm_pcr11", "tpm_pcr14", "tpm_svn"];
+
+/// Reference values by name, as compact JSON with sorted keys.
+pub type Values = BTreeMap<&'static str, String>;
+
+/// Which key gets which resources.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Access {
+    /// What each trusted key names.
+    pub keys: BTreeMap<String, BTreeSet<ResourcePattern>>,
+    /// What any key names or has named.
+    pub reserved: BTreeSet<ResourcePattern>,
+    /// Whether each verdict carries `reserved`, as the resource policy is not ours to write.
+    pub reserved_in_verdict: bool,
+    /// Whether evidence that names no key is refused.
+    pub require_trusted_key: bool,
+}
+
+/// What the PCR values were combined from, by the name of each ApprovedImage. A restore may have lost it in the cluster.
+pub type Images = BTreeMap<String, Image>;
+
+/// One of [`Images`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// Its `spec.image`.
+    pub image: String,
+    /// Its published predictions.
+    pub predictions: Vec<Prediction>,
+}
+
+/// Whether a value comes from the keys, and not from the images.
+pub fn is_about_keys(name: &str) -> bool {
+    [KEYS, ACCESS].contains(&name)
+}
+
+/// Whether no other program has a use for this name.
+pub fn is_private(name: &str) -> bool {
+    [ACCESS, IMAGES].contains(&name)
+}
+
+/// The name and content of a value's copy. Trustee's Rego cannot hash, so our policy compares the value with this.
+pub fn copy(name: &str, value: &str) -> (String, String) {
+    (format!("handover_copy_{name}"), format!(r#"{{"digest":"{}","value":{value}}}"#, Digest::of(value)))
+}
+
+/// The largest request that a value of `length` bytes takes, which is that of its copy.
+pub fn needed_bytes(name: &str, length: usize) -> usize {
+    let (name, empty) = copy(name, "");
+    request_size(&name, empty.len() + length)
+}
+
+/// A value, if it is there and has the form that we give it.
+pub fn parse<T: DeserializeOwned>(values: &Values, name: &str) -> Option<T> {
+    serde_json::from_str(values.get(name)?).ok()
+}
+
+/// The one spelling of a value, so that what is read back has the digest of what was written.
+pub fn to_json(value: &impl Serialize) -> String {
+    // Lists and records of strings always serialize.
+    let mut value = serde_json::to_value(value).unwrap_or_default();
+    value.sort_all_objects();
+    value.to_string()
+}

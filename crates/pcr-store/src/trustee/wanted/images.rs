@@ -1,0 +1,120 @@
+//! The PCR values that Trustee should hold.
+
+use std::collections::BTreeSet;
+
+use handover_common::conditions::{self, STALLED};
+use kube::ResourceExt;
+
+use super::{Inputs, Wanted, too_large};
+use crate::{
+    api::ApprovedImage,
+    boot::event::{Digest, PCRS},
+    combine::{Tuple, combine},
+    prediction::Prediction,
+    status::Reason,
+    trustee::values::{self, IMAGES, Image, Images, TUPLES, Values, is_about_keys, needed_bytes, to_json},
+};
+
+/// An image that has values to publish.
+struct Candidate {
+    name: String,
+    image: Image,
+    /// Whether nodes may be running it already.
+    is_published: bool,
+}
+
+/// The per-PCR values and the tuples for these predictions, and how many tuples there are.
+pub fn pcr_values<'a>(predictions: impl IntoIterator<Item = &'a Prediction>) -> (Values, usize) {
+    let states = combine(predictions.into_iter().filter(|prediction| prediction.is_sound()));
+    let mut values = Values::from([("tpm_svn", to_json(&["1"]))]);
+    for (pcr, name) in PCRS.into_iter().zip(["tpm_pcr4", "tpm_pcr7", "tpm_pcr11", "tpm_pcr14"]) {
+        values.insert(name, to_json(&states.keys().filter_map(|tuple| tuple.get(pcr)).collect::<BTreeSet<Digest>>()));
+    }
+    // Upstream's policy never read its PCR 7, so nobody knows whether the nodes match it.
+    let bound = |(tuple, stated): (Tuple, bool)| Tuple { pcr07: tuple.pcr07.filter(|_| stated), ..tuple };
+    let tuples: BTreeSet<Tuple> = states.into_iter().map(bound).collect();
+    values.insert(TUPLES, to_json(&tuples));
+    (values, tuples.len())
+}
+
+/// The predictions of an image that may be published: none that only assumes a machine.
+pub fn publishable(image: &ApprovedImage) -> impl Iterator<Item = &Prediction> {
+    image.predictions().filter(|prediction| prediction.platform.is_some() || prediction.imported)
+}
+
+pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
+    let limit = inputs.trustee.request_limit();
+    let all = candidates(wanted, inputs);
+    let combined = |count: usize| pcr_values(all.iter().take(count).flat_map(|each| &each.image.predictions));
+    (wanted.values, wanted.combinations) = combined(all.len());
+    wanted.needed_bytes = largest_request(&wanted.values);
+    if let Some(damaged) = all.iter().find(|each| !each.image.predictions.iter().all(Prediction::is_sound)) {
+        let message = format!("the stored events of image {} do not replay, so the list is incomplete", damaged.name);
+        wanted.keep_pcrs = Some(Reason::ListFailed.because(message));
+    }
+
+    // A newcomer waits. It does not push out an image that nodes may be running.
+    let mut fitting = all.len();
+    if wanted.needed_bytes > limit {
+        fitting = Vec::from_iter(1..all.len()).partition_point(|count| largest_request(&combined(*count).0) <= limit);
+        (wanted.values, wanted.combinations) = combined(fitting);
+    }
+    let (admitted, left_out) = all.split_at(fitting);
+    wanted.left_out_images = left_out.iter().map(|each| each.name.clone()).collect();
+    if left_out.iter().any(|each| each.is_published) {
+        wanted.keep_pcrs = Some(too_large(limit));
+    }
+
+    let images = to_json(&Images::from_iter(admitted.iter().map(|each| (each.name.clone(), each.image.clone()))));
+    let is_whole = wanted.keep_pcrs.is_none() && needed_bytes(IMAGES, images.len()) <= limit;
+    wanted.values.insert(IMAGES, if is_whole { images } else { to_json(&()) });
+    if wanted.keep_pcrs.is_some() {
+        let kept = inputs.inherited.iter().filter(|(name, _)| !is_about_keys(name));
+        wanted.values.extend(kept.map(|(name, value)| (*name, value.clone())));
+    }
+}
+
+/// Those that nodes may be running come first, and then the oldest.
+fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
+    let stored: Option<Images> = values::parse(inputs.inherited, IMAGES);
+    let has_unattributed_values = inputs.is_successor && stored.is_none();
+    let mut stored = stored.unwrap_or_default();
+    let mut images: Vec<&ApprovedImage> = inputs.approved.images.iter().collect();
+    images.sort_by_cached_key(|image| (image.creation_timestamp(), image.name_any()));
+
+    let mut all = Vec::new();
+    for image in images {
+        let name = image.name_any();
+        let earlier = stored.remove(&name).filter(|earlier| earlier.image == image.spec.image);
+        let has_platform = inputs.approved.has_platform(image);
+        if image.metadata.deletion_timestamp.is_some() || !(has_platform || inputs.is_restoring) {
+            continue;
+        }
+        let predictions: Vec<Prediction> = publishable(image).filter(|_| has_platform).cloned().collect();
+        let status = image.status.as_ref();
+        if !predictions.is_empty() {
+            let is_published = earlier.is_some() || status.is_some_and(|status| status.published);
+            all.push(Candidate { name, image: Image { image: image.spec.image.clone(), predictions }, is_published });
+        } else if status.is_some_and(|status| conditions::is_true(&status.conditions, STALLED)) {
+            // It has failed for good.
+        } else if let Some(image) = earlier {
+            // It has lost its status, so what Trustee holds for it stands until it is computed again.
+            wanted.awaits_restore |= !has_platform;
+            all.push(Candidate { name, image, is_published: true });
+        } else if has_unattributed_values {
+            wanted.keep_pcrs = Some(Reason::Restoring.because(format!(
+                "Trustee's PCR values stay as they are until image {name} is computed or deleted, as some may be its"
+            )));
+        }
+    }
+    if inputs.is_restoring {
+        wanted.awaits_restore |= !stored.is_empty();
+        all.extend(stored.into_iter().map(|(name, image)| Candidate { name, image, is_published: true }));
+    }
+    all.sort_by_key(|each| !each.is_published);
+    all
+}
+
+fn largest_request(values: &Values) -> usize {
+    values.iter().map(|(name, value)| needed_bytes(name, value.len())).max().unwrap_or(0)
+}

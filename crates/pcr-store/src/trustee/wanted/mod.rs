@@ -1,0 +1,113 @@
+//! What Trustee should hold, given all that a namespace approves.
+
+pub mod images;
+pub mod keys;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::values::Values;
+use crate::{
+    api::{ApprovedImage, AttestationKey, ResourcePattern, Trustee},
+    status::{Reason, Verdict},
+    upstream::UpstreamKey,
+};
+
+/// A restore creates objects in any order, so a new Trustee resource waits this long for what its predecessor approved.
+pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
+
+/// All that a namespace approves, from complete and live lists.
+pub struct Approved {
+    /// Its images.
+    pub images: Vec<ApprovedImage>,
+    /// Whether it has a BootPlatform for the images that name none.
+    pub has_default_platform: bool,
+    /// Its keys.
+    pub keys: Vec<AttestationKey>,
+    /// Why some keys are missing from that list, if so.
+    pub keys_incomplete: Option<Verdict>,
+    /// Upstream's keys, or why they could not be listed.
+    pub upstream_keys: Result<Vec<UpstreamKey>, Verdict>,
+}
+
+impl Default for Approved {
+    fn default() -> Self {
+        let (images, keys, upstream_keys) = (Vec::new(), Vec::new(), Ok(Vec::new()));
+        Self { images, has_default_platform: false, keys, keys_incomplete: None, upstream_keys }
+    }
+}
+
+impl Approved {
+    /// Whether an image may be published. Without a platform, nothing says whether Secure Boot is checked.
+    pub fn has_platform(&self, image: &ApprovedImage) -> bool {
+        self.has_default_platform || !image.spec.platform_refs.is_empty()
+    }
+}
+
+/// What Trustee holds already, as far as it was read.
+#[derive(Debug, Clone, Default)]
+pub struct Inherited {
+    /// The values.
+    pub values: Values,
+    /// Whether they come with a record of ours.
+    pub is_recorded: bool,
+}
+
+/// What Trustee should hold.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// The reference values.
+    pub values: Values,
+    /// The paths that only the keys that name them get.
+    pub reserved: BTreeSet<ResourcePattern>,
+    /// The images and keys that are left out, as the values would be too large with them.
+    pub left_out_images: BTreeSet<String>,
+    /// See `left_out_images`.
+    pub left_out_keys: BTreeSet<String>,
+    /// Why the PCR values in Trustee stay as they are, if so.
+    pub keep_pcrs: Option<Verdict>,
+    /// Why no key leaves Trustee, if so.
+    pub keep_keys: Option<Verdict>,
+    /// Whether something stays only because a restore may still bring its object.
+    pub awaits_restore: bool,
+    /// How many combinations there are.
+    pub combinations: usize,
+    /// How many keys there are.
+    pub keys: usize,
+    /// The largest request that all that is approved would need.
+    pub needed_bytes: usize,
+}
+
+/// All that [`Wanted`] depends on.
+struct Inputs<'a> {
+    approved: &'a Approved,
+    trustee: &'a Trustee,
+    inherited: &'a Values,
+    /// Whether the values are those of a resource that this one takes the place of.
+    is_successor: bool,
+    /// Whether, moreover, further objects may be on their way.
+    is_restoring: bool,
+}
+
+/// Works out what `trustee` should hold.
+pub fn wanted(approved: &Approved, trustee: &Trustee, inherited: &Inherited, now: Timestamp) -> Wanted {
+    let is_successor = inherited.is_recorded && trustee.status.as_ref().is_none_or(|status| !status.published);
+    let age = trustee.creation_timestamp().map(|created| now.duration_since(created.0).unsigned_abs());
+    let is_restoring = is_successor && age.is_some_and(|age| age < RESTORE_WINDOW);
+    let inputs = Inputs { approved, trustee, inherited: &inherited.values, is_successor, is_restoring };
+    let mut wanted = Wanted::default();
+    images::add(&mut wanted, &inputs);
+    keys::add(&mut wanted, &inputs);
+    wanted
+}
+
+/// Why something is not published.
+pub fn too_large(limit: usize) -> Verdict {
+    Reason::TooLarge.because(format!(
+        "the reference values would exceed Trustee's limit of {limit} bytes on a request, or the reserved paths \
+         512 KiB: withdraw old images or keys, end old reservations with sharedResources, or raise the Trustee's \
+         requestLimitBytes"
+    ))
+}

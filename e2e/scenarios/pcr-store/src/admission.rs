@@ -1,0 +1,225 @@
+//! Who gets a secret, asked by machines with a software TPM.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Stage, until};
+use pcr_store::{
+    boot::{event::Digest, machine::Addition},
+    trustee::policy::{self, ResourcePolicy},
+};
+use serde_json::{Value, json};
+use trustee_double::{
+    Kind,
+    storage::{ATTESTATION_POLICY, RESOURCE_POLICY},
+};
+
+use crate::{
+    fixtures::{image::Image, shared},
+    managed,
+    tpm::{self, Node},
+    world::{World, condition, message, object, reaches, ready, remove, some_checks_pass},
+};
+
+pub const OWN: &str = "default/node-a/root";
+pub const OTHERS: &str = "default/node-b/root";
+pub const SHARED: &str = "default/fleet/token";
+
+const REGO: &str = "package policy\nimport rego.v1\n";
+
+pub async fn a_recorded_boot_gets_its_secret_from_an_external_trustee(stage: &Stage) -> Result<()> {
+    let (Some(boots), true) = (shared("boots"), tpm::is_installed()?) else { return Ok(()) };
+    let (world, _) = World::standard(stage).await?;
+    only_approved_boots_get_secrets(&world, &boots).await
+}
+
+pub async fn a_recorded_boot_gets_its_secret_from_a_managed_trustee(stage: &Stage) -> Result<()> {
+    let (Some(boots), true) = (shared("boots"), tpm::is_installed()?) else { return Ok(()) };
+    let (world, _) = managed::start(stage, json!({})).await?;
+    only_approved_boots_get_secrets(&world, &boots).await
+}
+
+async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<()> {
+    let (stage, verifier) = (&world.stage, &*world.verifier);
+    let log = |case: &str| tpm::recorded(&boots.join(case).join("eventlog.bin"));
+    let add_platform = async |name: &str, case: &str| {
+        let [log, efivars] = ["eventlog.bin", "efivars"].map(|file| boots.join(case).join(file).display().to_string());
+        let platform =
+            stage.cli("pcr-store", &["platform", name, "--event-log", &log, "--efivars", &efivars], "").await?;
+        stage.kubectl(&["create", "--filename=-"], &platform).await
+    };
+    ready(&world.trustees, "main").await?;
+    tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
+    let genuine = log("grub-secureboot-on")?;
+    let (mut a, b) = (Node::new(stage, &genuine).await?, Node::new(stage, &genuine).await?);
+    world.trust("node-a", &a).await?;
+
+    stage.say("An image without a platform is computed, and admits nobody.");
+    remove(&world.platforms, "default").await?;
+    let reference = Image::recorded(&boots.join("grub-secureboot-on"))?.push(&world.registry).await?;
+    world.images.create(&object("ApprovedImage", "grub", json!({"image": reference}))).await?;
+    ensure!(
+        condition(&reaches(&world.images, "grub", "Ready", "PlatformRequired").await?, "Committed")["status"] == "True"
+    );
+    a.is_denied(verifier, OWN).await?;
+
+    stage.say("With its platform, the node gets its own secret and the shared one. The same boot under another key gets none.");
+    add_platform("default", "grub-secureboot-on").await?;
+    ready(&world.images, "grub").await?;
+    a.gets(verifier, OWN).await?;
+    a.gets(verifier, SHARED).await?;
+    b.is_denied(verifier, SHARED).await?;
+
+    stage.say("A second node is trusted. Neither gets the other's disk key, even on a verdict from before.");
+    let earlier = a.attest(verifier).await?;
+    world.trust("node-b", &b).await?;
+    ensure!(a.fetch(verifier, &earlier, OTHERS).await?.is_none() && a.fetch(verifier, &earlier, OWN).await?.is_some());
+    b.gets(verifier, OTHERS).await?;
+    b.is_denied(verifier, OWN).await?;
+    for spelling in
+        [OTHERS, "default/node%2Db/root", "default%2Fnode-b/root", "default/node-b/root/", "default//node-b/root"]
+    {
+        a.is_denied(verifier, spelling).await?;
+    }
+
+    stage.say("The second node goes. Its session lasts, and its paths stay reserved until they are declared shared.");
+    let last = b.attest(verifier).await?;
+    remove(&world.keys, "node-b").await?;
+    ensure!(b.fetch(verifier, &last, OTHERS).await?.is_some(), "the manual says that a session outlives its key");
+    b.is_denied(verifier, OTHERS).await?;
+    a.is_denied(verifier, OTHERS).await?;
+    world.trustees.patch("main", &json!({"spec": {"sharedResources": ["default/*/*"]}})).await?;
+    ensure!(ready(&world.trustees, "main").await?["status"]["reservedResources"] == json!(["default/node-a/*"]));
+    a.gets(verifier, OTHERS).await?;
+
+    stage.say("The node boots with Secure Boot off, and then extends PCR 4 with the approved kernel.");
+    let kernel = *genuine.iter().rfind(|(pcr, _)| *pcr == 4).context("no kernel was measured")?;
+    let forged = [log("grub-secureboot-off")?, vec![kernel; 2]].concat();
+    let pcr4 = |boot: &tpm::Measurements| Vec::from_iter(boot.iter().filter(|(pcr, _)| *pcr == 4).copied());
+    ensure!(pcr4(&forged) == pcr4(&genuine), "only PCR 7 should tell the two apart");
+    a.boot(&forged).await?;
+    a.is_denied(verifier, OWN).await?;
+
+    stage.say("A UKI passes as it is, and with more of a command line only once the platform declares that.");
+    add_platform("sealed", "uki-secureboot-off").await?;
+    let reference = Image::recorded(&boots.join("uki-secureboot-off"))?.push(&world.registry).await?;
+    let spec = json!({"image": reference, "platformRefs": [{"name": "sealed"}]});
+    world.images.create(&object("ApprovedImage", "uki", spec)).await?;
+    let before = ready(&world.images, "uki").await?;
+    ensure!(message(&before, "Ready").contains("ukiAdditions"));
+    a.boot(&log("uki-secureboot-off")?).await?;
+    a.gets(verifier, OWN).await?;
+    let addition = (12, Digest::of(b"q\0u\0i\0e\0t\0\0\0"));
+    a.boot(&[log("uki-secureboot-off")?, vec![addition]].concat()).await?;
+    a.is_denied(verifier, OWN).await?;
+    world.platforms.patch("sealed", &json!({"spec": {"ukiAdditions": [Addition::text("quiet")]}})).await?;
+    until("new values", async || {
+        (world.images.get("uki").await?["status"]["inputs"] != before["status"]["inputs"]).then_some(()).context("no")
+    })
+    .await?;
+    ready(&world.images, "uki").await?;
+    a.gets(verifier, OWN).await?;
+
+    remove(&world.images, "uki").await?;
+    a.is_denied(verifier, OWN).await
+}
+
+pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let world = World::new(stage, Kind::LocalFs).await?;
+    let (verifier, controller) = (&*world.verifier, world.launch().start().await?);
+    world.connect(json!({})).await?;
+    world.approve("os", &world.push(1, 1).await?).await?;
+    let boot = tpm::predicted(&reaches(&world.images, "os", "Ready", "AdmitsStrangers").await?)?;
+    let trustee = reaches(&world.trustees, "main", "Ready", "AdmitsStrangers").await?;
+    ensure!(condition(&trustee, "Enforcing")["status"] == "False" && message(&trustee, "Ready").contains("takeOver"));
+
+    stage.say("That is no false alarm: a machine that nobody knows gets a secret. And no value is read while we wait.");
+    tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
+    let (stranger, reads) = (Node::new(stage, &vec![(4, Digest::of("anything"))]).await?, verifier.reads()?);
+    stranger.gets(verifier, OWN).await?;
+    some_checks_pass(&controller).await?;
+    ensure!(verifier.reads()? == reads);
+
+    stage.say("Its administrator installs what `pcr-store policy` prints, one policy after the other.");
+    let printed = async |which| stage.cli("pcr-store", &["policy", which], "").await;
+    verifier.set_policy("resource", &printed("resource").await?).await?;
+    reaches(&world.trustees, "main", "Enforcing", "PolicyDiffers").await?;
+    verifier.set_policy("attestation", &printed("attestation").await?).await?;
+    ready(&world.trustees, "main").await?;
+    let a = Node::new(stage, &boot).await?;
+    world.trust("node-a", &a).await?;
+    world.trust("node-b", &stranger).await?;
+    a.gets(verifier, OWN).await?;
+    a.gets(verifier, SHARED).await?;
+    a.is_denied(verifier, OTHERS).await?;
+    stranger.is_denied(verifier, OTHERS).await?;
+
+    stage.say("A key names other paths. What it named before stays reserved.");
+    world.keys.patch("node-a", &json!({"spec": {"resources": ["default/*/root"]}})).await?;
+    ready(&world.keys, "node-a").await?;
+    a.gets(verifier, OTHERS).await?;
+    a.is_denied(verifier, "default/node-a/other").await?;
+    ensure!(verifier.storage.policy(RESOURCE_POLICY)? == printed("resource").await?, "the policy is not ours to write");
+    Ok(())
+}
+
+/// Each policy, what it does wrong, and what `Enforcing` says of it.
+fn wrong_policies() -> Vec<(&'static str, &'static str, String, &'static str)> {
+    let claims = |claims: Value| format!("{REGO}trust_claims := {claims}\n");
+    let edited = |from: &str, to: &str| policy::attestation().replace(from, to);
+    let affirming = "allow if input.submods.cpu0[\"ear.status\"] == \"affirming\"";
+    vec![
+        ("attestation", "allows all", claims(json!({"executables": 3})), "PolicyDiffers"),
+        ("attestation", "denies all", claims(json!({"executables": 33})), "PolicyDiffers"),
+        (
+            "attestation",
+            "ignores PCRs",
+            edited("default configuration := 32", "default configuration := 2"),
+            "PolicyDiffers",
+        ),
+        ("attestation", "ignores keys", edited("default hardware := 97", "default hardware := 2"), "AdmitsStrangers"),
+        ("attestation", "does not parse", "package".to_owned(), "TestInconclusive"),
+        ("resource", "allows all", format!("{REGO}default allow := true\n"), "AdmitsStrangers"),
+        ("resource", "denies all", format!("{REGO}default allow := false\n"), "PolicyDiffers"),
+        (
+            "resource",
+            "gives any node any path",
+            format!("{REGO}default allow := false\n{affirming}\n"),
+            "PolicyDiffers",
+        ),
+    ]
+}
+
+pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &Stage) -> Result<()> {
+    let (world, _) = World::standard(stage).await?;
+    let verifier = &*world.verifier;
+    world.publish("os", 1, 1).await?;
+    ready(&world.trustees, "main").await?;
+    let ours = [policy::attestation(), ResourcePolicy::printed().text];
+    for (which, fault, rego, _) in wrong_policies() {
+        stage.say(format!("With takeOver, the {which} policy {fault}."));
+        verifier.set_policy(which, &rego).await?;
+        until("our policies", async || {
+            let stored = [verifier.storage.policy(ATTESTATION_POLICY)?, verifier.storage.policy(RESOURCE_POLICY)?];
+            (stored == ours).then_some(()).context("they differ")
+        })
+        .await?;
+        until("the Event", async || stage.events("main", "PolicyRestored").await?.pop().context("none")).await?;
+    }
+
+    world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
+    for (which, fault, rego, reason) in wrong_policies() {
+        stage.say(format!("Without takeOver, the {which} policy {fault}."));
+        ready(&world.trustees, "main").await?;
+        verifier.set_policy(which, &rego).await?;
+        let trustee = reaches(&world.trustees, "main", "Ready", reason).await?;
+        let status = if reason == "TestInconclusive" { "Unknown" } else { "False" };
+        ensure!(condition(&trustee, "Enforcing")["status"] == status, "{trustee}");
+        reaches(&world.images, "os", "Ready", reason).await?;
+        verifier.set_policy(which, &ours[usize::from(which == "resource")]).await?;
+    }
+    ready(&world.images, "os").await.map(drop)
+}

@@ -1,0 +1,145 @@
+//! What must not keep an approved node from its secret.
+
+use std::{cell::Cell, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use handover_common::lock;
+use handover_lab::{Stage, until};
+use pcr_store::trustee::{
+    record::RECORD,
+    values::{self, NAMES},
+};
+use reqwest::Method;
+use serde_json::json;
+use trustee_double::{
+    Kind,
+    storage::{ATTESTATION_POLICY, RESOURCE_POLICY, value_file},
+};
+
+use crate::{
+    admission::{OTHERS, OWN},
+    tpm::{self, Node},
+    verifier::Verifier,
+    world::{World, attestation_key, condition, message, object, reaches, ready, remove, some_checks_pass},
+};
+
+pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let (world, controller) = World::standard(stage).await?;
+    let (verifier, boot) = (&*world.verifier, tpm::predicted(&world.publish("os", 1, 1).await?)?);
+    let (a, b) = (Node::new(stage, &boot).await?, Node::new(stage, &boot).await?);
+    world.trust("node-a", &a).await?;
+    world.trust("node-b", &b).await?;
+    tpm::store(verifier, &[OWN, OTHERS]).await?;
+    let reads = verifier.reads()?;
+    ensure!(reads == 1, "a new Trustee is asked for its record alone, and was read {reads} times");
+
+    stage.say("Two nodes attest without a pause: at rest, while pcr-store restarts, and while images come and go.");
+    let is_over = Cell::new(false);
+    let attest = async |node: &Node, path| {
+        let mut rounds = 0;
+        while rounds < 25 || !is_over.get() {
+            node.gets(verifier, path).await.with_context(|| format!("after {rounds} rounds"))?;
+            rounds += 1;
+        }
+        anyhow::Ok(())
+    };
+    let work = async {
+        some_checks_pass(&controller).await?;
+        controller.restart(stage).await?;
+        some_checks_pass(&controller).await?;
+        world.publish("next", 2, 2).await?;
+        remove(&world.images, "next").await?;
+        is_over.set(true);
+        anyhow::Ok(())
+    };
+    tokio::try_join!(attest(&a, OWN), attest(&b, OTHERS), work)?;
+    ensure!(verifier.reads()? == reads, "values were read");
+    Ok(())
+}
+
+/// Reads a value, as another administrator might, until a read has met one of pcr-store's test attestations.
+pub async fn hang(verifier: &Verifier) -> Result<()> {
+    let read = async || {
+        let request = verifier.as_admin(Method::GET, "reference-value/tpm_pcr4")?.timeout(Duration::from_secs(5));
+        anyhow::Ok(request.send().await.is_ok())
+    };
+    let reader = async || {
+        while read().await? {}
+        anyhow::Ok(())
+    };
+    let readers = futures::future::try_join_all((0..2).map(|_| reader()));
+    tokio::time::timeout(Duration::from_secs(120), readers).await.context("it does not hang")?.map(drop)
+}
+
+pub async fn a_hung_trustee_is_named_with_its_version(stage: &Stage) -> Result<()> {
+    let (world, _) = World::standard(stage).await?;
+    world.publish("os", 1, 1).await?;
+    hang(&world.verifier).await?;
+    let trustee = reaches(&world.trustees, "main", "Ready", "TrusteeHung").await?;
+    ensure!(message(&trustee, "Ready").contains("v0.21.0") && condition(&trustee, "Enforcing")["status"] == "Unknown");
+    world.verifier.restart().await?;
+    ready(&world.trustees, "main").await.map(drop)
+}
+
+pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: &Stage) -> Result<()> {
+    let (world, _) = World::standard(stage).await?;
+    let (verifier, storage) = (&*world.verifier, &world.verifier.storage);
+    world.excuse();
+    world.publish("os", 1, 1).await?;
+    for name in ["kept", "withdrawn"] {
+        world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+        ready(&world.keys, name).await?;
+    }
+    let comes_back = async |name: &str, damage: &dyn Fn() -> Result<()>| {
+        let before = verifier.read(name).await?;
+        damage()?;
+        until(name, async || {
+            let now = storage.value(name)?.context("it is gone")?;
+            ensure!(if name == RECORD { now["owner"] == before["owner"] } else { now == before }, "it is {now}");
+            Ok(())
+        })
+        .await?;
+        // The next damage must not be undone by the same repair.
+        some_checks_pass(&stage.controllers()[0]).await
+    };
+    let empty = |file: &str| storage.put(file, b"", true);
+    let copy = values::copy(values::KEYS, "").0;
+    for name in [values::KEYS, values::TUPLES, values::ACCESS, "tpm_pcr14", RECORD, &copy] {
+        comes_back(name, &|| empty(&value_file(name))).await?;
+    }
+    for file in [ATTESTATION_POLICY, RESOURCE_POLICY] {
+        let before = storage.policy(file)?;
+        empty(file)?;
+        until(file, async || (storage.policy(file)? == before).then_some(()).context("it differs")).await?;
+    }
+    for name in NAMES {
+        let before = verifier.read(name).await?;
+        verifier.write(name, json!(["someone else's"])).await?;
+        until(name, async || (verifier.read(name).await? == before).then_some(()).context("it differs")).await?;
+    }
+
+    stage.say("Without takeOver, the record shows that a damaged value is ours, and a key can be withdrawn.");
+    world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
+    ready(&world.trustees, "main").await?;
+    comes_back(RECORD, &|| empty(&value_file(RECORD))).await?;
+    empty(&value_file(values::KEYS))?;
+    remove(&world.keys, "withdrawn").await?;
+    world.published(values::KEYS, 1).await?;
+    ready(&world.trustees, "main").await.map(drop)
+}
+
+pub async fn an_issuer_and_an_audience_are_sent_and_a_refusal_names_them(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    *lock(&world.verifier.token_rules) = r#"issuer = "TrusteeInHelm", audience = "KBS", "#.to_owned();
+    world.launch().start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    for field in [json!({"issuer": "TrusteeInHelm"}), json!({"audience": "KBS"})] {
+        let refused = reaches(&world.trustees, "main", "Ready", "Unauthorized").await?;
+        ensure!(["external.issuer", "external.audience"].iter().all(|name| message(&refused, "Ready").contains(name)));
+        world.trustees.patch("main", &json!({"spec": {"external": field}})).await?;
+    }
+    ready(&world.trustees, "main").await.map(drop)
+}

@@ -1,0 +1,96 @@
+//! A new image for a managed Trustee.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Stage, until};
+use pcr_store::{api::TRUSTEE_LABEL, trustee::managed::rollout::LAST_GOOD};
+use serde_json::json;
+
+use super::{
+    FIRST, NAME, SECOND, field_becomes,
+    pod::{FUSSY, MISSING},
+    start,
+};
+use crate::{
+    restore::backed_up,
+    world::{World, condition, gone, message, reaches, ready, remove},
+};
+
+const TRIAL: &str = "main-kbs-trial";
+const IMAGE: &str = "/spec/template/spec/containers/0/image";
+
+/// Makes a Deployment's deadline pass, by telling its controller that the last progress was long ago.
+async fn let_the_deadline_pass(stage: &Stage, name: &str) -> Result<()> {
+    let deployments = stage.objects("apps/v1/deployments");
+    until("the deadline to pass", async || {
+        let mut deployment = deployments.get(name).await?;
+        let status = &deployment["status"];
+        ensure!(status["updatedReplicas"] == 1 && status["observedGeneration"] == deployment["metadata"]["generation"]);
+        let all = deployment["status"]["conditions"].as_array_mut().context("it has no conditions")?;
+        let progressing = all.iter_mut().find(|it| it["type"] == "Progressing").context("it has not begun")?;
+        ensure!(progressing["status"] == "True" && progressing["reason"] != "NewReplicaSetAvailable");
+        progressing["lastUpdateTime"] = "2020-01-01T00:00:00Z".into();
+        let seen = json!({"resourceVersion": deployment["metadata"]["resourceVersion"]});
+        deployments.patch(&format!("{name}/status"), &json!({"metadata": seen, "status": deployment["status"]})).await
+    })
+    .await
+    .map(drop)
+}
+
+async fn says(world: &World, words: &str) -> Result<()> {
+    until(words, async || {
+        let trustee = reaches(&world.trustees, "main", "Deployed", "DeploymentFailed").await?;
+        ensure!(message(&trustee, "Deployed").contains(words) && condition(&trustee, "Enforcing")["status"] == "True");
+        Ok(())
+    })
+    .await
+}
+
+pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &Stage) -> Result<()> {
+    let (world, mut controller) = start(stage, json!({})).await?;
+    let (deployments, pods) = (stage.objects("apps/v1/deployments"), stage.objects("v1/pods"));
+    let mut upgrade_to = async |image: &str| {
+        controller.process().kill();
+        controller = world.launch().env("RELATED_IMAGE_TRUSTEE", image).start().await?;
+        anyhow::Ok(())
+    };
+    ready(&world.trustees, "main").await?;
+    let pod = pods.list().await?.pop().context("there is no pod")?["metadata"]["name"].take();
+
+    stage.say("The new image cannot be pulled. The pod that serves is not touched.");
+    upgrade_to(&format!("registry.example/kbs:{MISSING}")).await?;
+    let_the_deadline_pass(stage, TRIAL).await?;
+    says(&world, &format!("{FIRST}, serves meanwhile")).await?;
+    world.publish("os", 1, 1).await?;
+    ensure!(pods.get(pod.as_str().unwrap_or_default()).await?["metadata"]["deletionTimestamp"].is_null());
+
+    stage.say("Even a Trustee that is created again knows the last good image.");
+    let again = backed_up(world.trustees.get("main").await?);
+    remove(&world.trustees, "main").await?;
+    gone(&deployments, NAME).await?;
+    world.trustees.create(&again).await?;
+    reaches(&world.trustees, "main", "Enforcing", "TestPassed").await?;
+
+    stage.say("The next starts in its trial, and not with the volume. The last good one comes back, and stays.");
+    let fussy = format!("registry.example/kbs:{FUSSY}");
+    upgrade_to(&fussy).await?;
+    field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
+    let_the_deadline_pass(stage, NAME).await?;
+    says(&world, &format!("delete Deployment {TRIAL} to try it again. The last good image, {FIRST}, serves")).await?;
+    deployments.delete(TRIAL).await?;
+    field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
+
+    upgrade_to(SECOND).await?;
+    field_becomes(&world.trustees, "main", "/status/image", &json!(SECOND)).await?;
+    ready(&world.trustees, "main").await?;
+    gone(&deployments, TRIAL).await
+}
+
+/// For the fault runs, whose proxy speaks plain HTTP. The last good image is an earlier one, as after an upgrade.
+pub async fn a_managed_trustee_is_deployed_and_gets_a_new_image(stage: &Stage) -> Result<()> {
+    let metadata = json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}, "annotations": {LAST_GOOD: SECOND}});
+    stage.objects("v1/secrets").create(&json!({"metadata": metadata})).await?;
+    let (world, _) = start(stage, json!({"managed": {"plainHttp": true}})).await?;
+    field_becomes(&world.trustees, "main", "/status/image", &json!(FIRST)).await?;
+    gone(&stage.objects("apps/v1/deployments"), TRIAL).await?;
+    ready(&world.trustees, "main").await.map(drop)
+}

@@ -1,0 +1,144 @@
+//! The keys, the CA and the volume of a managed Trustee.
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_common::lock;
+use handover_lab::{Stage, output, programs, workspace};
+use pcr_store::trustee::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
+use serde_json::{Value, json};
+
+use super::{NAME, node, replace_pod, start};
+use crate::{
+    admission::OWN,
+    restore::backed_up,
+    tpm,
+    world::{gone, object, reaches, ready, remove},
+};
+
+pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let (world, controller) = start(stage, json!({})).await?;
+    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    let kinds = ["v1/secrets", "v1/configmaps", "v1/services", "apps/v1/deployments"].map(|it| stage.objects(it));
+    let ([secrets, .., deployments], claims) = (&kinds, stage.objects("v1/persistentvolumeclaims"));
+    let kept = async || {
+        let (secret, claim) = (secrets.get(NAME).await?, claims.get(NAME).await?);
+        ensure!([&secret, &claim].iter().all(|it| it["metadata"]["ownerReferences"].is_null()), "it has an owner");
+        Ok(json!([secret["data"], claim["metadata"]["uid"], *lock(&verifier.authority)]))
+    };
+    let (before, trustee) = (kept().await?, backed_up(world.trustees.get("main").await?));
+    let is_as_before = async || {
+        ready(&world.trustees, "main").await?;
+        ensure!(kept().await? == before, "a key, the CA or the claim has changed");
+        node.gets(verifier, OWN).await
+    };
+
+    stage.say("The resource is deleted and created again.");
+    remove(&world.trustees, "main").await?;
+    gone(deployments, NAME).await?;
+    world.trustees.create(&trustee).await?;
+    is_as_before().await?;
+
+    stage.say("All its objects are restored by another program, the Trustee last.");
+    controller.process().kill();
+    let mut backup = Vec::new();
+    for objects in &kinds {
+        backup.push(backed_up(objects.get(NAME).await?));
+    }
+    remove(&world.trustees, "main").await?;
+    secrets.delete(NAME).await?;
+    for (objects, mut object) in kinds.iter().zip(backup) {
+        gone(objects, NAME).await?;
+        if object["kind"] == "Service" {
+            (object["spec"]["clusterIP"], object["spec"]["clusterIPs"]) = (Value::Null, Value::Null);
+        }
+        objects.create(&object).await?;
+    }
+    let restored = world.trustees.create(&trustee).await?;
+    controller.restart(stage).await?;
+    is_as_before().await?;
+    ensure!(deployments.get(NAME).await?["metadata"]["ownerReferences"][0]["uid"] == restored["metadata"]["uid"]);
+
+    stage.say("It gets another name. Only the server's certificate changes.");
+    world.trustees.patch("main", &json!({"spec": {"managed": {"serverNames": ["KBS.example", "::1"]}}})).await?;
+    ready(&world.trustees, "main").await?;
+    let after = kept().await?;
+    let changed = before[0].as_object().into_iter().flatten().filter(|(key, value)| after[0][key] != **value);
+    ensure!(Vec::from_iter(changed.map(|(key, _)| key)) == ["tls.crt", "tls.key"] && after[2] == before[2]);
+    node.gets(verifier, OWN).await
+}
+
+/// A key to sign verdicts with, whose x begins with a zero byte, and its certificates.
+fn short_signer() -> Result<Value> {
+    let mut keys = std::iter::repeat_with(|| KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)).flatten();
+    let key = keys.find(|key| key.public_key_raw()[1] == 0).context("there is no such key")?;
+    let mut authority = CertificateParams::default();
+    authority.distinguished_name.push(DnType::CommonName, "authority");
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+    let chain = CertificateParams::default().signed_by(&key, &authority)?.pem() + &authority.pem();
+    Ok(json!({TOKEN_KEY: key.serialize_pem(), TOKEN_CHAIN: chain, TOKEN_AUTHORITY: authority.pem()}))
+}
+
+pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let (world, controller) = start(stage, json!({})).await?;
+    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    controller.process().kill();
+    let (secrets, signer) = (stage.objects("v1/secrets"), short_signer()?);
+    secrets.patch(NAME, &json!({"stringData": signer})).await?;
+    replace_pod(&world).await?;
+    let refusal = node.gets(verifier, OWN).await.err().context("this key does no harm")?;
+    ensure!(refusal.to_string().contains("TokenVerifierError"), "{refusal}");
+
+    stage.say("A pcr-store that may not replace the key names the cause.");
+    let (url, authority) = (format!("https://{}", verifier.address), lock(&verifier.authority).clone());
+    let external = json!({"url": url, "caBundle": authority, "adminKeySecretRef": {"name": NAME}});
+    let managed = backed_up(world.trustees.get("main").await?);
+    stage.kubectl(&["delete", "trustees.attestation.handover.dev", "main", "--cascade=orphan"], "").await?;
+    world.trustees.create(&object("Trustee", "main", json!({"external": external}))).await?;
+    controller.restart(stage).await?;
+    reaches(&world.trustees, "main", "Ready", "VerdictRefused").await?;
+
+    remove(&world.trustees, "main").await?;
+    world.trustees.create(&managed).await?;
+    ready(&world.trustees, "main").await?;
+    ensure!(
+        secrets.get(NAME).await?["data"][TOKEN_KEY] != STANDARD.encode(signer[TOKEN_KEY].as_str().unwrap_or_default())
+    );
+    node.gets(verifier, OWN).await
+}
+
+/// Runs the guide's own commands, which need OpenSSL to read the admin key.
+pub async fn a_secret_is_stored_as_the_guide_shows(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let (world, _) = start(stage, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
+    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store.md"))?;
+    let mut blocks = guide.split("```sh\n").filter_map(|rest| Some(rest.split_once("```")?.0));
+    let commands = blocks.find(|block| block.contains("openssl pkeyutl")).context("the guide stores no secret")?;
+    // The lab has no kubelet to forward a port.
+    let commands = (commands.lines().filter(|line| !line.contains("port-forward") && !line.starts_with("kill ")))
+        .map(|line| format!("{line}\n").replace("--namespace attestation", ""))
+        .collect::<String>()
+        .replace("127.0.0.1:8080", &verifier.address.to_string());
+
+    let (disk_key, kubectl) = (stage.write("guide/disk.key", "what the node needs")?, programs::path("kubectl").await?);
+    let mut shell = stage.cluster().command("bash", stage.namespace())?;
+    let path = format!("{}:{}", kubectl.parent().context("no folder")?.display(), std::env::var("PATH")?);
+    shell
+        .current_dir(disk_key.parent().context("no folder")?)
+        .env("PATH", path)
+        .args(["-euo", "pipefail", "-c", &commands]);
+    output(shell, "").await?;
+    let found = node.fetch(verifier, &node.attest(verifier).await?, OWN).await?;
+    ensure!(found.as_deref() == Some("what the node needs"), "{found:?}");
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! A Trustee that pcr-store deploys.
+
+mod images;
+mod keys;
+mod pod;
+
+use anyhow::{Context, Result, ensure};
+use handover_common::lock;
+use handover_lab::{Controller, Objects, Stage, kubelet::Behaviour, pki::Authority, until};
+use pcr_store::trustee::policy::ResourcePolicy;
+use serde_json::{Value, json};
+use trustee_double::{Kind, admin::Admin};
+
+pub use self::{images::*, keys::*, pod::run_pods};
+use crate::{
+    admission::{OWN, SHARED},
+    lockout::hang,
+    tpm::{self, Node},
+    world::{World, condition, gone, message, object, reaches, ready, remove},
+};
+
+pub const NAME: &str = "main-kbs";
+/// No tag tells its admin schema.
+pub const FIRST: &str = "registry.example/kbs:stable";
+const SECOND: &str = "registry.example/kbs:next";
+
+/// A running controller, and the managed Trustee `main` with these further fields of its spec.
+pub async fn start(stage: &Stage, mut spec: Value) -> Result<(World, Controller)> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    run_pods(&world);
+    let controller = world.launch().value("trusteeImage", json!(FIRST)).start().await?;
+    let plain = spec["managed"]["plainHttp"] == true;
+    spec["managed"]["url"] =
+        if plain { world.verifier_url().await? } else { format!("https://{}", world.verifier.address) }.into();
+    world.describe_machines().await?;
+    world.trustees.create(&object("Trustee", "main", spec)).await?;
+    Ok((world, controller))
+}
+
+async fn field_becomes(objects: &Objects, name: &str, pointer: &str, wanted: &Value) -> Result<()> {
+    until(&format!("{pointer} of {name} to be {wanted}"), async || {
+        let object = objects.get(name).await?;
+        ensure!(object.pointer(pointer) == Some(wanted), "it is {:?}", object.pointer(pointer));
+        Ok(())
+    })
+    .await
+}
+
+/// Deletes its pod, and waits until another serves.
+async fn replace_pod(world: &World) -> Result<()> {
+    world.stage.kubectl(&["delete", "pods", "--all"], "").await?;
+    until("a new pod", async || lock(&world.verifier.running).as_ref().map(drop).context("none runs")).await
+}
+
+/// A trusted node that has booted an approved image, and a stored secret of its own.
+async fn node(world: &World) -> Result<Node> {
+    let node = Node::new(&world.stage, &tpm::predicted(&world.publish("os", 1, 1).await?)?).await?;
+    world.trust("node-a", &node).await?;
+    tpm::store(&world.verifier, &[OWN]).await?;
+    Ok(node)
+}
+
+/// Upstream only ever creates its workloads, so a new operator leaves old images running.
+pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<()> {
+    let (world, controller) = start(stage, json!({})).await?;
+    let trustee = ready(&world.trustees, "main").await?;
+    ensure!(trustee["status"]["version"] == "stable" && trustee["status"]["operatorVersion"] == pcr_store::VERSION);
+    world.publish("os", 1, 1).await?;
+    let [deployments, services, maps, secrets] =
+        ["apps/v1/deployments", "v1/services", "v1/configmaps", "v1/secrets"].map(|r| stage.objects(r));
+    let (keys, config) = (secrets.get(NAME).await?, maps.get(NAME).await?);
+    let affinity = deployments.get(NAME).await?["spec"]["template"]["spec"]["affinity"].to_string();
+    ensure!(affinity.contains("kubernetes.io/arch") && affinity.contains("amd64"), "{affinity}");
+
+    stage.say("pcr-store is upgraded, with a new RELATED_IMAGE_TRUSTEE whose pod is slow to come up.");
+    controller.process().kill();
+    stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Stuck);
+    world.launch().env("RELATED_IMAGE_TRUSTEE", SECOND).start().await?;
+    let rolling = reaches(&world.trustees, "main", "Deployed", "RollingOut").await?;
+    ensure!(rolling["status"]["image"] == FIRST, "the status is ahead of the pods");
+    stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Ready);
+    field_becomes(&world.trustees, "main", "/status/version", &json!("next")).await?;
+    ensure!(secrets.get(NAME).await?["data"] == keys["data"], "the keys changed");
+
+    stage.say("Its objects are edited and deleted by hand.");
+    services.delete(NAME).await?;
+    maps.patch(NAME, &json!({"data": {"kbs-config.toml": "edited"}})).await?;
+    field_becomes(&services, NAME, "/spec/ports/0/port", &json!(8080)).await?;
+    field_becomes(&maps, NAME, "/data", &config["data"]).await?;
+    stage.kubectl(&["set", "image", &format!("deployment/{NAME}"), "kbs=registry.example/other:1"], "").await?;
+    field_becomes(&deployments, NAME, "/spec/template/spec/containers/0/image", &json!(SECOND)).await?;
+
+    stage.say("Its admin key is replaced.");
+    let admin = Admin::generate()?;
+    stage.conceal(admin.private.lines().nth(1).unwrap_or_default());
+    secrets.patch(NAME, &json!({"stringData": {"private.key": admin.private}})).await?;
+    until("a pod with the new key", async || {
+        (lock(&world.verifier.admin).public == admin.public).then_some(()).context("no")
+    })
+    .await?;
+    world.publish("next", 1, 2).await?;
+    ready(&world.trustees, "main").await?;
+
+    stage.say("It is being deleted, and no longer answers. Images do not wait for it.");
+    world.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
+    world.trustees.delete("main").await?;
+    world.verifier.stop();
+    remove(&world.images, "os").await?;
+    world.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await?;
+    gone(&deployments, NAME).await
+}
+
+pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(stage: &Stage) -> Result<()> {
+    if !tpm::is_installed()? {
+        return Ok(());
+    }
+    let (world, controller) = start(stage, json!({"keepResourcePolicy": true})).await?;
+    let verifier = &*world.verifier;
+    world.excuse();
+    let closed = reaches(&world.trustees, "main", "Ready", "NoResourcePolicy").await?;
+    ensure!(message(&closed, "Ready").contains("keepResourcePolicy"), "{closed}");
+    let stranger = Node::new(stage, &vec![(4, Default::default())]).await?;
+    tpm::store(verifier, &[SHARED]).await?;
+    stranger.is_denied(verifier, SHARED).await?;
+
+    stage.say("The user's policy is never replaced, and is judged by whether it refuses a stranger.");
+    verifier.set_policy("resource", "package policy\ndefault allow := true\n").await?;
+    reaches(&world.trustees, "main", "Ready", "AdmitsStrangers").await?;
+    stranger.gets(verifier, SHARED).await?;
+    verifier.set_policy("resource", &ResourcePolicy::printed().text).await?;
+    let node = node(&world).await?;
+    node.gets(verifier, OWN).await?;
+    world.trustees.patch("main", &json!({"spec": {"keepResourcePolicy": false}})).await?;
+    ready(&world.trustees, "main").await?;
+
+    stage.say("While pcr-store is down, a new pod serves as before, and one that has lost its storage serves nobody.");
+    controller.process().kill();
+    replace_pod(&world).await?;
+    node.gets(verifier, OWN).await?;
+    stranger.is_denied(verifier, SHARED).await?;
+    verifier.storage.wipe()?;
+    replace_pod(&world).await?;
+    tpm::store(verifier, &[OWN, SHARED]).await?;
+    stranger.is_denied(verifier, SHARED).await?;
+    node.is_denied(verifier, OWN).await?;
+    controller.restart(stage).await?;
+    until("the repair", async || stage.events("main", "Repaired").await?.pop().context("none")).await?;
+    node.gets(verifier, OWN).await
+}
+
+pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(stage: &Stage) -> Result<()> {
+    let (world, _) = start(stage, json!({"managed": {"tlsSecretRef": {"name": "given"}}})).await?;
+    let (verifier, authority) = (&*world.verifier, Authority::new()?);
+    let identity = authority.issue(&[&verifier.address.ip().to_string()])?;
+    let data = json!({"tls.crt": identity.certificate, "tls.key": identity.key, "ca.crt": authority.certificate()});
+    stage.objects("v1/secrets").create(&json!({"metadata": {"name": "given"}, "stringData": data})).await?;
+    ready(&world.trustees, "main").await?;
+    ensure!(*lock(&verifier.authority) == Some(authority.certificate()) && verifier.has_policy());
+
+    let plain = format!("http://{}", verifier.address);
+    let answers_plainly =
+        async || reqwest::Client::builder().no_proxy().build()?.get(format!("{plain}/metrics")).send().await;
+    world.trustees.patch("main", &json!({"spec": {"managed": {"tlsSecretRef": null, "url": plain}}})).await?;
+    let refused = reaches(&world.trustees, "main", "Ready", "PlainHttpRefused").await?;
+    ensure!(["Ready", "Deployed"].iter().all(|it| message(&refused, it).contains("plainHttp")), "{refused}");
+    ensure!(condition(&refused, "Deployed")["status"] == "True" && answers_plainly().await.is_err());
+    world.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
+    ready(&world.trustees, "main").await?;
+    Ok(answers_plainly().await.map(drop)?)
+}
+
+pub async fn a_hung_managed_trustee_is_restarted_by_its_liveness_probe(stage: &Stage) -> Result<()> {
+    let (world, _) = start(stage, json!({})).await?;
+    world.publish("os", 1, 1).await?;
+    hang(&world.verifier).await?;
+    world.publish("next", 1, 2).await.map(drop)
+}
+
+pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    world.verifier.restart().await?;
+    stage.kubectl(&["create", "deployment", NAME, "--image=registry.example/kbs:v0.17.0", "--replicas=0"], "").await?;
+    world.launch().start().await?;
+    world.trustees.create(&object("Trustee", "main", json!({"managed": {"url": world.verifier_url().await?}}))).await?;
+    let trustee = reaches(&world.trustees, "main", "Ready", "NotOurs").await?;
+    ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
+    let written = stage
+        .requests()?
+        .into_iter()
+        .find(|r| r.is_write() && !r.uri.contains("trustees") && !r.uri.contains("events"));
+    ensure!(written.is_none() && world.verifier.read("tpm_pcr4").await?.is_null(), "{written:?}");
+
+    remove(&stage.objects("apps/v1/deployments"), NAME).await?;
+    world.trustees.patch("main", &json!({"metadata": {"annotations": {"nudge": "1"}}})).await?;
+    let trustee = reaches(&world.trustees, "main", "Ready", "UnusableImage").await?;
+    ensure!(message(&trustee, "Ready").contains("RELATED_IMAGE_TRUSTEE"), "{trustee}");
+    Ok(())
+}
