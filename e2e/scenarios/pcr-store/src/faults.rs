@@ -18,7 +18,7 @@ pub fn subjects() -> Vec<Subject> {
     let scenarios = [act()].into_iter().chain(
         scenarios![rule => keys_are_trusted_changed_and_withdrawn, a_managed_trustee_is_deployed_and_gets_a_new_image],
     );
-    scenarios.map(|scenario| Subject::new(scenario, 40, resources, end_state)).collect()
+    scenarios.map(|scenario| Subject::new(scenario, 30, resources, end_state)).collect()
 }
 
 fn resources(stage: &Stage) -> Vec<Objects> {

@@ -1,4 +1,6 @@
-//! Prediction against what a Job must at least do, and the cost of combinations.
+//! Prediction against what a Job must at least do, and the cost of combinations and of the policies.
+
+mod fleet;
 
 use std::{
     path::Path,
@@ -53,11 +55,17 @@ pub struct Args {
     /// Measure only the combinations.
     #[arg(long)]
     combinations_only: bool,
+    /// Measure only the policies and the test, with these numbers of keys in rising order.
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(2..))]
+    keys: Vec<u32>,
 }
 
 /// Runs the benchmark, and prints each figure beside its target.
 pub async fn run(args: &Args) -> Result<()> {
     println!("pcr-store; load average {}", fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default());
+    if !args.keys.is_empty() {
+        return fleet::run(&args.keys).await;
+    }
     combinations()?;
     if args.combinations_only {
         return Ok(());
