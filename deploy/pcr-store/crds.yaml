@@ -1215,6 +1215,12 @@ spec:
               published:
                 description: Whether it was ever proven to hold what this namespace approves.
                 type: boolean
+              publishedBy:
+                description: >-
+                  The UID that this resource had then. Another tells that the status is from a
+                  backup.
+                nullable: true
+                type: string
               reservedResources:
                 description: >-
                   The paths that are served only to the keys that name them, those of keys that

@@ -165,6 +165,9 @@ pub struct TrusteeStatus {
     /// Whether it was ever proven to hold what this namespace approves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
+    /// The UID that this resource had then. Another tells that the status is from a backup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub published_by: Option<String>,
     /// Whose values it was last seen to hold.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ownership: Option<Ownership>,
@@ -208,5 +211,16 @@ impl Trustee {
     /// Whether we may overwrite what we did not write.
     pub fn is_ours_alone(&self) -> bool {
         self.spec.external.as_ref().is_none_or(|external| external.take_over)
+    }
+
+    /// Whether we install its resource policy.
+    pub fn takes_our_resource_policy(&self) -> bool {
+        self.is_ours_alone() && !self.spec.keep_resource_policy
+    }
+
+    /// Whether Trustee was ever in step with this very resource, and not only with one that it was restored from.
+    pub fn has_published(&self) -> bool {
+        let status = self.status.as_ref().filter(|status| status.published);
+        status.is_some_and(|status| status.published_by.is_none() || status.published_by == self.metadata.uid)
     }
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::{Action, Import, Row};
 use crate::{
     api::{ApprovedImage, AttestationKey},
-    trustee::wanted::images::{pcr_values, publishable},
+    trustee::wanted::images::pcr_values,
 };
 
 const VALUES: &str = "reference-values.json";
@@ -75,7 +75,7 @@ impl Import {
             ensure!(ready, "{kind} {name} is approved upstream, and ours is missing or not Ready yet");
         }
 
-        let (ours, _) = pcr_values(ready_images.into_iter().flat_map(publishable));
+        let (ours, _) = pcr_values(ready_images.into_iter().flat_map(ApprovedImage::predictions));
         for (map, _) in OLD {
             let Some(text) = self.config_value(map, VALUES).await? else { continue };
             let theirs: Vec<ReferenceValue> =

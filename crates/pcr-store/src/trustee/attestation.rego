@@ -56,7 +56,7 @@ default named := []
 
 named := access.keys[input.tpm.ak_public]
 
-default reserved := []
+default reserved := false
 
 reserved := access.reserved if {
 	access.reservedInVerdict

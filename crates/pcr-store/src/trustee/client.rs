@@ -94,6 +94,8 @@ pub enum Answer {
     Denied,
     /// The policy lets it through, whether or not there is such a resource.
     Allowed,
+    /// The policy cannot be evaluated.
+    PolicyFailed,
     /// Trustee does not believe the session's verdict.
     VerdictRefused,
 }
@@ -215,8 +217,8 @@ impl Kbs {
             // The plugin, which has no such resource, runs only after the policy.
             Some("PluginInternalError") => Ok(Answer::Allowed),
             None if reply.status == StatusCode::OK => Ok(Answer::Allowed),
-            // A policy that cannot be evaluated serves nobody.
-            Some("PolicyDeny" | "PolicyEngineError") => Ok(Answer::Denied),
+            Some("PolicyDeny") => Ok(Answer::Denied),
+            Some("PolicyEngineError") => Ok(Answer::PolicyFailed),
             Some("TokenVerifierError") => Ok(Answer::VerdictRefused),
             _ => Err(self.refusal(&reply)),
         }

@@ -6,15 +6,12 @@ use kube::Api;
 
 use super::{
     client::Endpoint,
-    managed::{self, Transport},
+    managed::{self, Transport, keys::ADMIN_PRIVATE, tls::CA},
 };
 use crate::{
     api::Trustee,
     status::{Reason, Verdict},
 };
-
-const ADMIN_KEY: &str = "private.key";
-const AUTHORITY: &str = "ca.crt";
 
 /// Where we reach it.
 pub fn url(trustee: &Trustee) -> String {
@@ -46,9 +43,9 @@ pub async fn endpoint(secrets: &Api<Secret>, trustee: &Trustee) -> Result<Endpoi
                 "managed.url is plain HTTP, and the Trustee serves HTTPS: change it, or set managed.plainHttp",
             ));
         }
-        Some(Transport::Given(tls)) => value(&get(tls).await?, AUTHORITY),
-        Some(Transport::Own) => Some(required(AUTHORITY)?),
+        Some(Transport::Given(tls)) => value(&get(tls).await?, CA),
+        Some(Transport::Own) => Some(required(CA)?),
     };
     let (issuer, audience) = external.map(|it| (it.issuer.clone(), it.audience.clone())).unwrap_or_default();
-    Ok(Endpoint { url, admin_key: required(ADMIN_KEY)?, ca, issuer, audience })
+    Ok(Endpoint { url, admin_key: required(ADMIN_PRIVATE)?, ca, issuer, audience })
 }

@@ -59,15 +59,14 @@ pub struct Plan {
 pub fn plan(goal: &Values, held: &Held, owner: &Owner, take_over: bool) -> Plan {
     let mut plan =
         Plan { record: Record::new(owner, BTreeMap::new()), values: vec![], copies: vec![], foreign: vec![] };
-    let record_is_damaged = held.is_recorded && held.record.is_none();
     for (name, value) in NAMES.into_iter().filter_map(|name| Some((name, goal.get(name)?))) {
         let (stored, recorded) = (held.values.get(name), held.record.as_ref().map_or(&[][..], |it| it.digests(name)));
         let (old, new) = (stored.and_then(Stored::text).map(Digest::of), Digest::of(value));
         let is_ours = match (stored, old) {
             _ if take_over || is_private(name) => true,
             (Some(Stored::Absent), _) => true,
-            (_, Some(old)) => recorded.contains(&old) || (record_is_damaged && old == new),
-            (_, None) => !recorded.is_empty() || record_is_damaged,
+            (_, Some(old)) => recorded.contains(&old),
+            (_, None) => !recorded.is_empty(),
         };
         // With takeOver, values are not read to compare them: unless a test has proven them, all are written.
         let differs = old != Some(new) || (take_over && !held.is_proven);

@@ -16,6 +16,7 @@ pub const MAX_RESERVED_BYTES: usize = 512 << 10;
 
 const ATTESTATION: &str = include_str!("attestation.rego");
 const RESOURCE: &str = include_str!("resource.rego");
+const NO_LIST: &str = "false";
 /// A pattern more is still within that engine's 1,024 characters a line.
 const FULL_LINE: usize = 600;
 
@@ -43,7 +44,7 @@ pub struct ResourcePolicy {
 impl ResourcePolicy {
     /// The one that users install themselves. It has the reserved paths from each verdict.
     pub fn printed() -> Self {
-        Self::reserving(&BTreeSet::new())
+        Self::with_list(NO_LIST)
     }
 
     /// The one that we install. Many patterns share a string, as Trustee parses the policy for every request.
@@ -56,10 +57,14 @@ impl ResourcePolicy {
             }
         }
         let lines: String = lines.into_iter().map(|line| format!("\t{},\n", serde_json::Value::from(line))).collect();
-        let revision = Digest::of([RESOURCE, &lines].concat());
-        let text = (RESOURCE.replace("@TEMPLATE@", &Digest::of(RESOURCE).to_string()))
+        Self::with_list(&format!("[\n{lines}]"))
+    }
+
+    fn with_list(list: &str) -> Self {
+        let [printed, revision] = [NO_LIST, list].map(|list| Digest::of([RESOURCE, list].concat()));
+        let text = (RESOURCE.replace("@PRINTED@", &printed.to_string()))
             .replace("@REVISION@", &revision.to_string())
-            .replace("@RESERVED@", &lines);
+            .replace("@RESERVED@", list);
         Self { text, revision }
     }
 }

@@ -27,14 +27,14 @@ use tokio::sync::Notify;
 use super::{
     client::Kbs,
     connection,
-    delivery::{Delivered, Delivery, Left, Repair},
+    delivery::{Delivered, Delivery, Last, Repair},
     managed,
     record::Owner,
     report::{self, Evidence, Step},
     wanted::{self, Approved, Inherited},
 };
 use crate::{
-    api::{ApprovedImage, AttestationKey, BootPlatform, DEFAULT_PLATFORM, FINALIZER, Trustee},
+    api::{ApprovedImage, AttestationKey, BootPlatform, FINALIZER, Trustee},
     controller::{Error, Settings},
     metrics::Metrics,
     status::{self, Reason, Verdict},
@@ -59,9 +59,9 @@ pub struct Publisher {
 struct Memory {
     trustee: Trustee,
     kbs: Result<Arc<Kbs>, Verdict>,
-    left: Option<Left>,
-    /// Why the delivery was cut short, if it was.
-    failure: Option<Verdict>,
+    last: Option<Last>,
+    /// Why Trustee did not answer, if it did not.
+    silence: Option<Verdict>,
     upstream_missing: bool,
     good_until: Instant,
 }
@@ -124,12 +124,9 @@ impl Publisher {
             (now, before) => return now.is_err_and(|why| before.as_ref().err() == Some(&why)),
         };
         let _turn = self.turn(&kbs).await;
-        match (&memory.failure, &mut memory.left) {
-            (Some(before), _) => match kbs.takes_token().await {
-                Ok(takes_token) => !takes_token && before.reason == Reason::Unauthorized,
-                Err(why) => why == *before,
-            },
-            (None, Some(left)) => left.still_stands(&kbs).await,
+        match (&memory.silence, &mut memory.last) {
+            (Some(before), _) => kbs.takes_token().await.is_err_and(|why| why == *before),
+            (None, Some(last)) => last.still_stands(&kbs).await,
             (None, None) => false,
         }
     }
@@ -150,11 +147,10 @@ impl Publisher {
         let (images, mut keys) =
             (self.list::<ApprovedImage>(namespace).await?, self.list::<AttestationKey>(namespace).await?);
         let trustees = self.list::<Trustee>(namespace).await?;
-        let has_default_platform = images.iter().any(|image| image.spec.platform_refs.is_empty())
-            && self.api::<BootPlatform>(namespace).get_metadata_opt(DEFAULT_PLATFORM).await?.is_some();
+        let platforms = self.api::<BootPlatform>(namespace).list_metadata(&ListParams::default()).await?;
+        let platforms = platforms.iter().map(ResourceExt::name_any).collect();
         let keys_incomplete = self.hold(namespace, &mut keys).await?;
-        let mut approved =
-            Approved { images, has_default_platform, keys, keys_incomplete, upstream_keys: Ok(Vec::new()) };
+        let mut approved = Approved { images, platforms, keys, keys_incomplete, upstream_keys: Ok(Vec::new()) };
         let Some(trustee) = report::active(&trustees) else {
             *memory = None;
             self.metrics.forget(namespace);
@@ -188,7 +184,7 @@ impl Publisher {
         let url = connection::url(trustee);
         let before =
             memory.take().filter(|it| it.trustee.uid() == trustee.uid() && connection::url(&it.trustee) == url);
-        let (kbs, mut left) = before.map_or((None, None), |before| (before.kbs.ok(), before.left));
+        let (kbs, mut last) = before.map_or((None, None), |before| (before.kbs.ok(), before.last));
         let kbs = match &rollout {
             Some(Err(why)) if why.reason == Reason::NotOurs => Err(why.clone()),
             _ => self.connect(trustee, kbs).await,
@@ -198,7 +194,7 @@ impl Publisher {
         let delivered = match (&kbs, &owner) {
             (Ok(kbs), Ok(owner)) => {
                 let _turn = self.turn(kbs).await;
-                Delivery { kbs, trustee, owner, approved: &approved, now }.run(&mut left).await
+                Delivery { kbs, trustee, owner, approved: &approved, now }.run(&mut last).await
             }
             (Err(why), _) | (_, Err(why)) => {
                 Delivered::nothing(wanted::wanted(&approved, trustee, &Inherited::default(), now), why.clone())
@@ -215,8 +211,12 @@ impl Publisher {
         *memory = Some(Memory {
             trustee: trustee.clone(),
             kbs,
-            left,
-            failure: delivered.pcrs.clone().err().filter(|_| delivered.owner.is_none()),
+            last,
+            silence: delivered
+                .pcrs
+                .clone()
+                .err()
+                .filter(|why| matches!(why.reason, Reason::TrusteeUnreachable | Reason::TrusteeHung)),
             upstream_missing,
             good_until: Instant::now() + if unfinished { Duration::ZERO } else { RESYNC },
         });
@@ -230,7 +230,7 @@ impl Publisher {
         ] {
             gauges.with_label_values(&[namespace]).set(value.try_into().unwrap_or(i64::MAX));
         }
-        // First, so that a key's paths are noted as reserved before the key is let go.
+        // First, so that a kill cannot let a key go before its paths are in the status. Trustee has them in any case.
         let own = self.apply(trustee, Step::Report(status), |status| &status.conditions).await;
         let objects = self.report_objects(namespace, &approved, Some(&evidence)).await;
         own?;
@@ -290,8 +290,8 @@ impl Publisher {
     async fn count_writes(&self, namespace: &str, trustee: &Trustee, delivered: &Delivered) {
         self.metrics.writes.with_label_values(&[namespace]).inc_by(delivered.writes as u64);
         let (type_, reason, note) = match delivered.repair {
-            Some(Repair::Values) => {
-                (EventType::Normal, "Repaired", "Trustee had lost its reference values, and holds them again")
+            Some(Repair::Content) => {
+                (EventType::Normal, "Repaired", "Trustee had lost or could not use what we wrote, and holds it again")
             }
             Some(Repair::Policy) => {
                 (EventType::Warning, "PolicyRestored", "someone had replaced a policy of ours, and it is back in force")

@@ -9,12 +9,12 @@ use super::{
     managed::{self, Transport, rollout::Rollout},
     record::Owner,
     selftest::judge::Enforcing,
-    wanted::{self, Approved, RESTORE_WINDOW, images, keys},
+    wanted::{self, Approved, RESTORE_WINDOW, keys},
 };
 use crate::{
     api::{
         ApprovedImage, ApprovedImageStatus, AttestationKey, AttestationKeyStatus, COMMITTED, DEPLOYED, ENFORCING,
-        FINALIZER, POLICY_INSTALLED, Trustee, TrusteeStatus, WITHIN_LIMIT,
+        FINALIZER, IMPORTED, POLICY_INSTALLED, Trustee, TrusteeStatus, WITHIN_LIMIT,
     },
     boot::event::UKI_ADDITIONS,
     status::{self, Outcome, Reason, Verdict},
@@ -48,7 +48,13 @@ impl Evidence<'_> {
         self.delivered.pcrs.as_ref().err().or(self.delivered.wanted.keep_pcrs.as_ref())
     }
 
-    /// Likewise for the keys.
+    /// An image that has no values in its status may have lost them in a restore.
+    fn may_hold(&self, image: &ApprovedImage) -> bool {
+        let known = self.delivered.known_images.as_ref();
+        image.predictions().next().is_some() || known.is_none_or(|known| known.contains(&image.name_any()))
+    }
+
+    /// Why it is not proven to hold the approved keys and no others, if so.
     fn doubt_on_keys(&self) -> Option<&Verdict> {
         self.delivered.keys.as_ref().err().or(self.delivered.wanted.keep_keys.as_ref())
     }
@@ -59,7 +65,7 @@ fn enforced(held: Outcome, evidence: Option<&Evidence>) -> Outcome {
     held.and_then(|held| evidence.and_then(|it| it.delivered.enforcing.doubt()).cloned().map_or(Ok(held), Err))
 }
 
-/// The Trustee that counts, which is the oldest. A managed one that is being deleted takes its values with it.
+/// The Trustee that counts, which is the oldest. A managed one that is being deleted stops serving.
 pub fn active(trustees: &[Trustee]) -> Option<&Trustee> {
     (trustees.iter())
         .filter(|trustee| trustee.spec.managed.is_none() || trustee.metadata.deletion_timestamp.is_none())
@@ -90,7 +96,7 @@ pub fn image(
     let committed = conditions::is_true(&status.conditions, COMMITTED) && status.observed_generation == generation;
     let proof = evidence.map(|evidence| (evidence, evidence.doubt_on_pcrs()));
     let held = match (image.metadata.deletion_timestamp.is_some(), proof) {
-        (true, Some((_, Some(why)))) if image.predictions().next().is_some() => Err(blocked(why)),
+        (true, Some((evidence, Some(why)))) if evidence.may_hold(image) => Err(blocked(why)),
         (true, _) => return Step::Release,
         _ if !committed => return Step::Leave,
         _ if !approved.has_platform(image) => Err(Reason::PlatformRequired.because(
@@ -98,12 +104,15 @@ pub fn image(
              named default with `pcr-store platform`, or name one in platformRefs",
         )),
         // The platform is new, and the image is about to be computed for it.
-        _ if images::publishable(image).next().is_none() => return Step::Leave,
+        _ if approved.publishable(image).next().is_none() => return Step::Leave,
         (_, None) => Err(no_trustee()),
         (_, Some((_, Some(why)))) => Err(why.clone()),
         (_, Some((evidence, _))) if evidence.delivered.wanted.left_out_images.contains(&image.name_any()) => {
             Err(wanted::too_large(evidence.trustee.request_limit()))
         }
+        _ if image.predictions().any(|it| it.imported) => Ok(Reason::Published.because(format!(
+            "Trustee holds the values. The imported ones leave PCR 7 unchecked, until you remove the annotation {IMPORTED}"
+        ))),
         _ if image.predictions().any(|it| it.pcr(11).is_some_and(|pcr| !pcr.events.is_empty())) => {
             Ok(Reason::Published.because(format!(
                 "Trustee holds the values. A boot that adds to the UKI in PCR {UKI_ADDITIONS} is refused, unless the \
@@ -214,7 +223,9 @@ pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Roll
         status.operator_version = Some(crate::VERSION.to_owned());
     }
     status.observed_generation = trustee.metadata.generation;
-    status.published |= evidence.doubt_on_pcrs().is_none() && restoring.is_none();
+    if evidence.doubt_on_pcrs().is_none() && restoring.is_none() {
+        (status.published, status.published_by) = (true, trustee.uid());
+    }
     if let Some(owner) = owner {
         status.ownership = owner.ownership(delivered.owner.as_deref());
     }

@@ -32,9 +32,8 @@ allow if {
 # A path that no key names or has named.
 allow if {
 	affirmed
-	is_array(paths.reserved)
 	count(path) == 3
-	not is_reserved
+	is_shared
 }
 
 allow if {
@@ -42,9 +41,18 @@ allow if {
 	data.plugin != "resource"
 }
 
-is_reserved if {
-	some pattern in patterns
-	pattern in paths.reserved
+# The reserved paths are in the verdict, or else at the end of this policy. With neither, no path is shared.
+is_shared if {
+	is_array(paths.reserved)
+	every pattern in patterns {
+		not pattern in paths.reserved
+	}
+}
+
+is_shared if {
+	paths.reserved == false
+	is_array(reserved)
+	not is_reserved
 }
 
 is_reserved if {
@@ -58,9 +66,8 @@ allow if {
 	data.plugin == "resource"
 	count(path) == 2
 	path[0] == "handover-policy"
-	path[1] in {"@TEMPLATE@", "@REVISION@"}
+	path[1] in {"@PRINTED@", "@REVISION@"}
 }
 
-# Filled in where pcr-store installs this policy, so that a new reservation also binds verdicts from before it.
-reserved := [
-@RESERVED@]
+# A list where pcr-store installs this policy: verdicts then stay small, and a new reservation binds earlier ones too.
+reserved := @RESERVED@

@@ -58,15 +58,19 @@ pub fn is_private(name: &str) -> bool {
     [ACCESS, IMAGES].contains(&name)
 }
 
-/// The name and content of a value's copy. Trustee's Rego cannot hash, so our policy compares the value with this.
-pub fn copy(name: &str, value: &str) -> (String, String) {
-    (format!("handover_copy_{name}"), format!(r#"{{"digest":"{}","value":{value}}}"#, Digest::of(value)))
+/// The name of a value's [`copy`].
+pub fn copy_name(name: &str) -> String {
+    format!("handover_copy_{name}")
+}
+
+/// A value with its digest. Trustee's Rego cannot hash, so our policy compares the value with this.
+pub fn copy(value: &str) -> String {
+    format!(r#"{{"digest":"{}","value":{value}}}"#, Digest::of(value))
 }
 
 /// The largest request that a value of `length` bytes takes, which is that of its copy.
 pub fn needed_bytes(name: &str, length: usize) -> usize {
-    let (name, empty) = copy(name, "");
-    request_size(&name, empty.len() + length)
+    request_size(&copy_name(name), copy("").len() + length)
 }
 
 /// A value, if it is there and has the form that we give it.

@@ -104,13 +104,17 @@ fn a_path_that_a_key_names_is_served_only_to_the_keys_that_name_it() {
             assert_eq!(verdicts.each_ref().map(|it| allows(&rego, it, path).unwrap()), served, "{path}, {ours}");
             assert!(!allows(CLOSED, &verdicts[0], path).unwrap());
         }
+        // While takeOver is being turned on or off, a verdict and a policy of different kinds meet.
+        for other in [ResourcePolicy::printed(), ResourcePolicy::reserving(&wanted.reserved)] {
+            assert!(!allows(&other.text, &verdicts[1], "resource/default/a/root").unwrap());
+        }
         assert!(!allows(&rego, &json!({"ear.status": "affirming"}), "resource/default/aa/root").unwrap());
         assert_eq!(
-            verdicts[0]["handover.resources"]["reserved"] == json!([]),
+            verdicts[0]["handover.resources"]["reserved"] == false,
             ours,
             "a verdict is no larger than it must be"
         );
-        assert_eq!(verdicts[3]["handover.resources"]["reserved"], json!([]), "a stranger learns no path");
+        assert_eq!(verdicts[3]["handover.resources"]["reserved"], false, "a stranger learns no path");
     }
 }
 
@@ -120,8 +124,20 @@ fn the_longest_list_of_reserved_paths_is_within_the_engines_limits() {
     let count = MAX_RESERVED_BYTES / (pattern(0).0.len() + 3);
     let rego = ResourcePolicy::reserving(&(0..count).map(pattern).collect()).text;
     assert!(rego.len() < 1 << 20 && rego.lines().all(|line| line.len() < 1024));
-    let verdict = json!({"ear.status": "affirming", "handover.resources": {"named": [], "reserved": []}});
+    let verdict = json!({"ear.status": "affirming", "handover.resources": {"named": [], "reserved": false}});
     let serves =
         |index| allows(&rego, &verdict, &format!("resource/{}", pattern(index).0.replace('*', "root"))).unwrap();
     assert_eq!([0, 1, count - 1, count].map(serves), [false, false, false, true]);
+}
+
+#[test]
+fn a_policy_with_a_stale_list_does_not_pass_for_the_present_one() {
+    let [none, one] = [vec![], vec![ResourcePattern("a/b/c".to_owned())]]
+        .map(|it| ResourcePolicy::reserving(&it.into_iter().collect()));
+    let printed = ResourcePolicy::printed();
+    let answers = |policy: &ResourcePolicy| {
+        let asked = |wanted: &ResourcePolicy| format!("resource/handover-policy/{}", wanted.revision);
+        [&printed, &none, &one].map(|wanted| allows(&policy.text, &json!({}), &asked(wanted)).unwrap())
+    };
+    assert_eq!([&printed, &none, &one].map(answers), [[true, false, false], [true, true, false], [true, false, true]]);
 }

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use pcr_store::{
-    api::{ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED, Trustee},
+    api::{ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED, Ref, Trustee},
     boot::{
         event::Digest,
         machine::{Machine, Variables},
@@ -49,7 +49,7 @@ pub fn trustee(spec: Value) -> Trustee {
 }
 
 pub fn approving(images: Vec<ApprovedImage>, keys: Vec<AttestationKey>) -> Approved {
-    Approved { images, keys, has_default_platform: true, ..Approved::default() }
+    Approved { images, keys, platforms: ["default".to_owned()].into(), ..Approved::default() }
 }
 
 fn wanted_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Wanted {
@@ -81,24 +81,48 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
 }
 
 #[test]
-fn values_that_name_no_image_stay_while_a_restored_image_is_not_computed() {
-    let mut earlier =
-        left_by(&wanted_for(&approving(vec![image("a", 257)], Vec::new()), 1 << 20, &Inherited::default()));
-    earlier.values.remove(IMAGES);
+fn lists_that_have_no_account_of_their_origin_stay_through_a_restore() {
+    let all = approving(vec![image("a", 257)], vec![key("node", json!({"publicKey": rsa_key()}))]);
+    let mut earlier = left_by(&wanted_for(&all, 1 << 20, &Inherited::default()));
+    earlier.values.retain(|name, _| ![IMAGES, ACCESS].contains(name));
+    let (resource, nothing, later) = (trustee(json!({})), Approved::default(), NOW + RESTORE_WINDOW);
+    let waiting = wanted(&nothing, &resource, &earlier, NOW);
+    assert!([TUPLES, KEYS].iter().all(|name| waiting.values[name] == earlier.values[name]));
+
     let restored = approving(vec![ApprovedImage { status: None, ..image("a", 257) }], Vec::new());
-    let kept = wanted_for(&restored, 1 << 20, &earlier);
+    let kept = wanted(&restored, &resource, &left_by(&waiting), later);
     assert_eq!(
         (&kept.values[TUPLES], kept.keep_pcrs.as_ref().unwrap().reason),
         (&earlier.values[TUPLES], Reason::Restoring)
     );
-    assert_eq!(wanted_for(&restored, 1 << 20, &left_by(&kept)), kept, "and at the next pass");
-    assert_eq!(wanted_for(&approving(Vec::new(), Vec::new()), 1 << 20, &earlier).values[TUPLES], "[]");
+    assert_eq!(wanted(&nothing, &resource, &left_by(&kept), later).values[TUPLES], "[]");
+}
+
+#[test]
+fn imported_values_wait_for_a_platform_that_exists() {
+    let mut imported = image("a", 257);
+    let stored = &mut imported.status.as_mut().unwrap().first;
+    (stored.platform, stored.imported) = (None, true);
+    for (named, existing, combinations) in
+        [(None, "other", 0), (Some("rack"), "default", 0), (Some("rack"), "rack", 1), (None, "default", 1)]
+    {
+        imported.spec.platform_refs = Vec::from_iter(named.map(|name| Ref { name: name.to_owned() }));
+        let approved =
+            Approved { images: vec![imported.clone()], platforms: [existing.to_owned()].into(), ..Approved::default() };
+        assert_eq!(
+            wanted_for(&approved, 1 << 20, &Inherited::default()).combinations,
+            combinations,
+            "{named:?} {existing}"
+        );
+    }
 }
 
 #[test]
 fn what_a_restore_does_not_bring_goes_once_its_time_is_up() {
     let all = approving(vec![image("a", 257)], vec![key("node", json!({"publicKey": rsa_key()}))]);
-    let (resource, nothing) = (trustee(json!({})), Approved::default());
+    let (mut resource, nothing) = (trustee(json!({})), Approved::default());
+    resource.status =
+        serde_json::from_value(json!({"published": true, "publishedBy": "the one in the backup"})).unwrap();
     let earlier = left_by(&wanted(&all, &resource, &Inherited::default(), NOW));
     let waiting = wanted(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW - SignedDuration::from_secs(1));
     assert!(waiting.awaits_restore && waiting.values == earlier.values);
@@ -112,7 +136,7 @@ fn a_key_that_does_not_fit_is_left_out_and_the_rest_fit_their_request() {
     let keys = Vec::from_iter((0..8).map(|index| key(&format!("node-{index}"), json!({"publicKey": rsa_key()}))));
     let wanted = wanted_for(&approving(Vec::new(), keys), 4096, &Inherited::default());
     assert_eq!((wanted.keys, json!(wanted.left_out_keys)), (6, json!(["node-6", "node-7"])));
-    let (name, copy) = values::copy(ACCESS, &wanted.values[ACCESS]);
+    let (name, copy) = (values::copy_name(ACCESS), values::copy(&wanted.values[ACCESS]));
     assert_eq!(write_request(&name, &copy).len(), needed_bytes(ACCESS, wanted.values[ACCESS].len()));
     assert!(write_request(&name, &copy).len() <= 4096 && wanted.needed_bytes > 4096);
 }

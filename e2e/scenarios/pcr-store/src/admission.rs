@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, until};
 use pcr_store::{
     boot::{event::Digest, machine::Addition},
-    trustee::policy::{self, ResourcePolicy},
+    trustee::policy,
 };
 use serde_json::{Value, json};
 use trustee_double::{
@@ -183,6 +183,7 @@ fn wrong_policies() -> Vec<(&'static str, &'static str, String, &'static str)> {
         ("attestation", "ignores keys", edited("default hardware := 97", "default hardware := 2"), "AdmitsStrangers"),
         ("attestation", "does not parse", "package".to_owned(), "TestInconclusive"),
         ("resource", "allows all", format!("{REGO}default allow := true\n"), "AdmitsStrangers"),
+        ("resource", "does not parse", "package".to_owned(), "PolicyDiffers"),
         ("resource", "denies all", format!("{REGO}default allow := false\n"), "PolicyDiffers"),
         (
             "resource",
@@ -194,20 +195,30 @@ fn wrong_policies() -> Vec<(&'static str, &'static str, String, &'static str)> {
 }
 
 pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
+    let (world, controller) = World::standard(stage).await?;
     let verifier = &*world.verifier;
     world.publish("os", 1, 1).await?;
     ready(&world.trustees, "main").await?;
-    let ours = [policy::attestation(), ResourcePolicy::printed().text];
-    for (which, fault, rego, _) in wrong_policies() {
+    let stored =
+        || anyhow::Ok([verifier.storage.policy(ATTESTATION_POLICY)?, verifier.storage.policy(RESOURCE_POLICY)?]);
+    let ours = stored()?;
+    let are_back =
+        async || until("our policies", async || (stored()? == ours).then_some(()).context("they differ")).await;
+    for ((which, fault, rego, _), count) in wrong_policies().into_iter().zip(1..) {
         stage.say(format!("With takeOver, the {which} policy {fault}."));
         verifier.set_policy(which, &rego).await?;
-        until("our policies", async || {
-            let stored = [verifier.storage.policy(ATTESTATION_POLICY)?, verifier.storage.policy(RESOURCE_POLICY)?];
-            (stored == ours).then_some(()).context("they differ")
+        are_back().await?;
+        until("the repair to be counted", async || {
+            let repairs = controller.metric("handover_pcr_store_trustee_repairs_total", &[]).await?;
+            (repairs == Some(f64::from(count))).then_some(()).with_context(|| format!("there are {repairs:?}"))
         })
         .await?;
-        until("the Event", async || stage.events("main", "PolicyRestored").await?.pop().context("none")).await?;
+    }
+    until("the Event", async || stage.events("main", "PolicyRestored").await?.pop().context("none")).await?;
+    stage.say("Again, each in the moment between a repair and its test.");
+    for (which, _, rego, _) in wrong_policies() {
+        verifier.set_policy(which, &rego).await?;
+        are_back().await?;
     }
 
     world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;

@@ -118,6 +118,7 @@ pub fn all() -> Vec<Scenario> {
     ];
     let upgrades = scenarios![rule =>
         an_upgrade_keeps_the_values_and_the_record_in_trustee,
+        an_upgrade_leaves_policies_that_the_user_installed_in_force,
         an_upgrade_fails_closed_and_each_refusal_names_its_edit,
     ];
     all.extend(upgrades.into_iter().map(Scenario::upgrading));

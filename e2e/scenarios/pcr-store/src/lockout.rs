@@ -20,7 +20,7 @@ use crate::{
     admission::{OTHERS, OWN},
     tpm::{self, Node},
     verifier::Verifier,
-    world::{World, attestation_key, condition, message, object, reaches, ready, remove, some_checks_pass},
+    world::{World, attestation_key, condition, gone, message, object, reaches, ready, remove, some_checks_pass},
 };
 
 pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Result<()> {
@@ -85,11 +85,11 @@ pub async fn a_hung_trustee_is_named_with_its_version(stage: &Stage) -> Result<(
 }
 
 pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
+    let (world, controller) = World::standard(stage).await?;
     let (verifier, storage) = (&*world.verifier, &world.verifier.storage);
     world.excuse();
     world.publish("os", 1, 1).await?;
-    for name in ["kept", "withdrawn"] {
+    for name in ["kept", "withdrawn", "late"] {
         world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
         ready(&world.keys, name).await?;
     }
@@ -103,10 +103,10 @@ pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: 
         })
         .await?;
         // The next damage must not be undone by the same repair.
-        some_checks_pass(&stage.controllers()[0]).await
+        some_checks_pass(&controller).await
     };
     let empty = |file: &str| storage.put(file, b"", true);
-    let copy = values::copy(values::KEYS, "").0;
+    let copy = values::copy_name(values::KEYS);
     for name in [values::KEYS, values::TUPLES, values::ACCESS, "tpm_pcr14", RECORD, &copy] {
         comes_back(name, &|| empty(&value_file(name))).await?;
     }
@@ -127,6 +127,14 @@ pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: 
     comes_back(RECORD, &|| empty(&value_file(RECORD))).await?;
     empty(&value_file(values::KEYS))?;
     remove(&world.keys, "withdrawn").await?;
+    world.published(values::KEYS, 2).await?;
+
+    stage.say("The crash came at the first write of a withdrawal, which is that of the record.");
+    controller.process().kill();
+    world.keys.delete("late").await?;
+    empty(&value_file(RECORD))?;
+    controller.restart(stage).await?;
+    gone(&world.keys, "late").await?;
     world.published(values::KEYS, 1).await?;
     ready(&world.trustees, "main").await.map(drop)
 }

@@ -74,7 +74,12 @@ pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted
     stage.say("A key and an image that has no values yet are deleted. The other two keep their mixed states.");
     remove(&world.keys, "withdrawn").await?;
     ensure!(verifier.list(KEYS).await?.len() == 1);
-    remove(&world.images, "other").await?;
+    world.put_secret("trustee-auth", "private.key", "lost").await?;
+    reaches(&world.trustees, "main", "Ready", "InvalidSecret").await?;
+    world.images.delete("other").await?;
+    reaches(&world.images, "other", "Ready", "InvalidSecret").await?;
+    world.share_admin_key().await?;
+    gone(&world.images, "other").await?;
     let left = verifier.list("tpm_pcr4").await?;
     ensure!(left.len() == 4 && left.contains(&pcr(&old, 4)) && left.contains(&pcr(&new, 4)), "{left:?}");
 
@@ -134,6 +139,7 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     reaches(&trustees, "main", "Ready", "TrusteeUnreachable").await?;
     verifier.restart().await?;
     reaches(&trustees, "main", "Ready", "ClaimRequired").await?;
+    reaches(&trustees, "main", "Enforcing", "AdmitsStrangers").await?;
     ensure!(verifier.read(RECORD).await?.is_null());
     world.share_admin_key().await?;
     ready(&world.trustees, "main").await?;

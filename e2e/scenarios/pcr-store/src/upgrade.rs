@@ -2,7 +2,10 @@
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use handover_lab::{Controller, Stage, upgrade, workspace::Profile};
+use handover_lab::{
+    Controller, Stage, output, until, upgrade,
+    workspace::{self, Profile},
+};
 use pcr_store::{api::BootPlatformSpec, trustee::record::RECORD};
 use rcgen::{KeyPair, PKCS_RSA_SHA256};
 use serde_json::json;
@@ -12,7 +15,7 @@ use crate::{
     admission::{OTHERS, OWN, SHARED},
     managed::{NAME, run_pods},
     tpm::{self, Node},
-    world::{World, message, object, pcr, reaches, ready, remove},
+    world::{World, attestation_key, message, object, pcr, reaches, ready, remove},
 };
 
 /// The values that the last release writes to Trustee.
@@ -104,7 +107,7 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     node.gets(verifier, OTHERS).await?;
 
     stage.say("After the upgrade it serves HTTPS, until plainHttp is set.");
-    launch.start().await?;
+    let today = launch.clone().start().await?;
     let refused = reaches(&world.trustees, "main", "Ready", "PlainHttpRefused").await?;
     ensure!(message(&refused, "Deployed").contains("plainHttp") && message(&refused, "Ready").contains("plainHttp"));
     world.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
@@ -131,5 +134,50 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     // The admin key is the same one in another form, as public.pub shows.
     stored.ensure_kept(&["/data/private.key", "/metadata/ownerReferences"]).await?;
     ensure!(stage.objects("v1/secrets").get(NAME).await?["metadata"]["ownerReferences"].is_null());
-    Ok(())
+
+    stage.say("The way back needs the Secret's owner.");
+    today.process().terminate().await?;
+    let owners = stage.objects("v1/services").get(NAME).await?["metadata"]["ownerReferences"].take();
+    stage.objects("v1/secrets").patch(NAME, &json!({"metadata": {"ownerReferences": owners}})).await?;
+    launch.profile(Profile::LastRelease).start().await?;
+    remove(&world.keys, "node-b").await?;
+    until("the old release to run it", async || {
+        let pod = stage.objects("apps/v1/deployments").get(NAME).await?["spec"]["template"]["spec"].take();
+        ensure!(pod["containers"][0]["command"][0] == "/usr/local/bin/kbs", "{pod}");
+        Ok(())
+    })
+    .await
+}
+
+pub async fn an_upgrade_leaves_policies_that_the_user_installed_in_force(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    let verifier = &*world.verifier;
+    world.launch().profile(Profile::LastRelease).start().await?;
+    world.connect(json!({})).await?;
+    let install = async |profile| {
+        for which in ["attestation", "resource"] {
+            let mut command = stage.cluster().sandbox.command(workspace::binary("pcr-store", profile).await?);
+            command.args(["policy", which]);
+            verifier.set_policy(which, &output(command, "").await?).await?;
+        }
+        anyhow::Ok(())
+    };
+    install(Profile::LastRelease).await?;
+    let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": "default"}]});
+    world.images.create(&object("ApprovedImage", "os", spec)).await?;
+    let (public_key, claim) = attestation_key()?;
+    world.keys.create(&object("AttestationKey", "node", json!({"publicKey": public_key}))).await?;
+    let (image, _) = (ready(&world.images, "os").await?, ready(&world.keys, "node").await?);
+    ready(&world.trustees, "main").await?;
+    let quote = json!({"tpm": {"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14), "ak_public": claim}});
+    let stored = upgrade::stop(stage, [&world.trustees, &world.images, &world.keys].map(Clone::clone)).await?;
+
+    world.launch().start().await?;
+    let trustee = reaches(&world.trustees, "main", "Ready", "PolicyDiffers").await?;
+    ensure!(message(&trustee, "Ready").contains("pcr-store policy") && verifier.accepts(&quote).await?);
+    reaches(&world.keys, "node", "Ready", "PolicyDiffers").await?;
+    install(Profile::Debug).await?;
+    ready(&world.keys, "node").await?;
+    ensure!(verifier.accepts(&quote).await?);
+    stored.ensure_kept(&[]).await
 }

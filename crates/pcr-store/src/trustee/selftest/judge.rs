@@ -107,6 +107,10 @@ pub fn enforcing(seen: &Observation, trustee: &Trustee) -> Enforcing {
         _ if !seen.proves_attestation_policy() => {
             Reason::PolicyDiffers.because(format!("Trustee's attestation policy is not this pcr-store's: {install}"))
         }
+        Answer::PolicyFailed => Reason::PolicyDiffers.because(format!(
+            "Trustee cannot evaluate its resource policy: {}",
+            if own_resource_policy { install_own } else { install }
+        )),
         _ if own_resource_policy && findings.has_resource_revision => {
             Reason::NoResourcePolicy.because(format!("Trustee serves nothing yet: {install_own}"))
         }

@@ -17,6 +17,9 @@ use crate::{
     status::{Reason, Verdict},
 };
 
+/// A test that fails leads to reads, so a hiccup must not count as one.
+const ATTEMPTS: u32 = 3;
+
 /// What Trustee is tested for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Expectation {
@@ -73,9 +76,13 @@ pub struct Findings {
 /// Runs the test. It is an error if Trustee does not answer at all.
 pub async fn run(kbs: &Kbs, expectation: &Expectation) -> Result<Observation, Verdict> {
     let takes_token = kbs.takes_token().await?;
-    match attest(kbs, expectation).await {
-        Err(why) if why.reason == Reason::TrusteeHung => Err(why),
-        findings => Ok(Observation { takes_token, findings }),
+    let mut attempts = 1;
+    loop {
+        match attest(kbs, expectation).await {
+            Err(why) if why.reason == Reason::TrusteeHung => return Err(why),
+            Err(_) if attempts < ATTEMPTS => attempts += 1,
+            findings => return Ok(Observation { takes_token, findings }),
+        }
     }
 }
 

@@ -37,11 +37,6 @@ pub fn pcr_values<'a>(predictions: impl IntoIterator<Item = &'a Prediction>) -> 
     (values, tuples.len())
 }
 
-/// The predictions of an image that may be published: none that only assumes a machine.
-pub fn publishable(image: &ApprovedImage) -> impl Iterator<Item = &Prediction> {
-    image.predictions().filter(|prediction| prediction.platform.is_some() || prediction.imported)
-}
-
 pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     let limit = inputs.trustee.request_limit();
     let all = candidates(wanted, inputs);
@@ -60,6 +55,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
         (wanted.values, wanted.combinations) = combined(fitting);
     }
     let (admitted, left_out) = all.split_at(fitting);
+    wanted.images = admitted.iter().map(|each| each.name.clone()).collect();
     wanted.left_out_images = left_out.iter().map(|each| each.name.clone()).collect();
     if left_out.iter().any(|each| each.is_published) {
         wanted.keep_pcrs = Some(too_large(limit));
@@ -77,7 +73,12 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
 /// Those that nodes may be running come first, and then the oldest.
 fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
     let stored: Option<Images> = values::parse(inputs.inherited, IMAGES);
-    let has_unattributed_values = inputs.is_successor && stored.is_none();
+    let has_unattributed_values =
+        inputs.is_successor && stored.is_none() && inputs.inherited.get(TUPLES).is_some_and(|it| it != "[]");
+    if has_unattributed_values && inputs.is_restoring {
+        let message = "Trustee's PCR values stay as they are for a minute, as a restore may still bring their images";
+        wanted.keep_pcrs = Some(Reason::Restoring.because(message));
+    }
     let mut stored = stored.unwrap_or_default();
     let mut images: Vec<&ApprovedImage> = inputs.approved.images.iter().collect();
     images.sort_by_cached_key(|image| (image.creation_timestamp(), image.name_any()));
@@ -90,7 +91,7 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
         if image.metadata.deletion_timestamp.is_some() || !(has_platform || inputs.is_restoring) {
             continue;
         }
-        let predictions: Vec<Prediction> = publishable(image).filter(|_| has_platform).cloned().collect();
+        let predictions: Vec<Prediction> = inputs.approved.publishable(image).cloned().collect();
         let status = image.status.as_ref();
         if !predictions.is_empty() {
             let is_published = earlier.is_some() || status.is_some_and(|status| status.published);

@@ -80,7 +80,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     reserved.retain(|pattern| !trustee.spec.shared_resources.iter().any(|shared| shared.covers(pattern)));
     let mut list = List::new(Access {
         reserved,
-        reserved_in_verdict: !trustee.is_ours_alone() || trustee.spec.keep_resource_policy,
+        reserved_in_verdict: !trustee.takes_our_resource_policy(),
         require_trusted_key: trustee.spec.require_trusted_key,
         ..Access::default()
     });
@@ -105,12 +105,13 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
 
     let mut access = list.access;
     let mut absent = earlier.keys;
-    absent.retain(|claim, _| !access.keys.contains_key(claim));
+    let listed: Option<BTreeSet<String>> = values::parse(inputs.inherited, KEYS);
+    for claim in listed.iter().flatten() {
+        absent.entry(claim.clone()).or_default();
+    }
+    absent.retain(|claim, _| !access.keys.contains_key(claim) && listed.as_ref().is_none_or(|it| it.contains(claim)));
     if wanted.keep_keys.is_some() {
-        for claim in values::parse::<Vec<String>>(inputs.inherited, KEYS).unwrap_or_default() {
-            let patterns = absent.remove(&claim).unwrap_or_default();
-            access.keys.entry(claim).or_insert(patterns);
-        }
+        access.keys.extend(absent);
     } else if inputs.is_restoring {
         // What the namespace has withdrawn is not waited for.
         let ours = keys.into_iter().flat_map(|(key, in_use)| [ak_public(&key.spec.public_key).ok(), in_use]);

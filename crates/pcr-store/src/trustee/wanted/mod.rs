@@ -10,7 +10,8 @@ use kube::ResourceExt;
 
 use super::values::Values;
 use crate::{
-    api::{ApprovedImage, AttestationKey, ResourcePattern, Trustee},
+    api::{ApprovedImage, AttestationKey, DEFAULT_PLATFORM, ResourcePattern, Trustee},
+    prediction::Prediction,
     status::{Reason, Verdict},
     upstream::UpstreamKey,
 };
@@ -22,8 +23,8 @@ pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
 pub struct Approved {
     /// Its images.
     pub images: Vec<ApprovedImage>,
-    /// Whether it has a BootPlatform for the images that name none.
-    pub has_default_platform: bool,
+    /// The names of its BootPlatforms.
+    pub platforms: BTreeSet<String>,
     /// Its keys.
     pub keys: Vec<AttestationKey>,
     /// Why some keys are missing from that list, if so.
@@ -35,14 +36,25 @@ pub struct Approved {
 impl Default for Approved {
     fn default() -> Self {
         let (images, keys, upstream_keys) = (Vec::new(), Vec::new(), Ok(Vec::new()));
-        Self { images, has_default_platform: false, keys, keys_incomplete: None, upstream_keys }
+        Self { images, platforms: BTreeSet::new(), keys, keys_incomplete: None, upstream_keys }
     }
 }
 
 impl Approved {
     /// Whether an image may be published. Without a platform, nothing says whether Secure Boot is checked.
     pub fn has_platform(&self, image: &ApprovedImage) -> bool {
-        self.has_default_platform || !image.spec.platform_refs.is_empty()
+        self.platforms.contains(DEFAULT_PLATFORM) || !image.spec.platform_refs.is_empty()
+    }
+
+    /// The predictions of an image that may be published. One that only assumes a machine never is. Imported values
+    /// were computed for no platform, so they need one to exist.
+    pub fn publishable<'a>(&self, image: &'a ApprovedImage) -> impl Iterator<Item = &'a Prediction> {
+        let exists = match image.spec.platform_refs.as_slice() {
+            [] => self.platforms.contains(DEFAULT_PLATFORM),
+            named => named.iter().any(|platform| self.platforms.contains(&platform.name)),
+        };
+        let has_platform = self.has_platform(image);
+        image.predictions().filter(move |it| if it.imported { exists } else { has_platform && it.platform.is_some() })
     }
 }
 
@@ -60,6 +72,8 @@ pub struct Inherited {
 pub struct Wanted {
     /// The reference values.
     pub values: Values,
+    /// The images that they are for.
+    pub images: BTreeSet<String>,
     /// The paths that only the keys that name them get.
     pub reserved: BTreeSet<ResourcePattern>,
     /// The images and keys that are left out, as the values would be too large with them.
@@ -93,7 +107,7 @@ struct Inputs<'a> {
 
 /// Works out what `trustee` should hold.
 pub fn wanted(approved: &Approved, trustee: &Trustee, inherited: &Inherited, now: Timestamp) -> Wanted {
-    let is_successor = inherited.is_recorded && trustee.status.as_ref().is_none_or(|status| !status.published);
+    let is_successor = inherited.is_recorded && !trustee.has_published();
     let age = trustee.creation_timestamp().map(|created| now.duration_since(created.0).unsigned_abs());
     let is_restoring = is_successor && age.is_some_and(|age| age < RESTORE_WINDOW);
     let inputs = Inputs { approved, trustee, inherited: &inherited.values, is_successor, is_restoring };

@@ -216,8 +216,10 @@ fn combinations() -> Result<()> {
             image["status"] = json!(Prediction { pcrs: boot.pcrs, handoff, platform, ..Prediction::default() });
             images.push(serde_json::from_value::<ApprovedImage>(image)?);
         }
-        let (approved, limit) =
-            (Approved { images, has_default_platform: true, ..Approved::default() }, DEFAULT_REQUEST_LIMIT as usize);
+        let (approved, limit) = (
+            Approved { images, platforms: ["default".to_owned()].into(), ..Approved::default() },
+            DEFAULT_REQUEST_LIMIT as usize,
+        );
         let trustee: Trustee = serde_json::from_value(object("Trustee", "main", json!({"managed": {}})))?;
         let began = Instant::now();
         let wanted = wanted(&approved, &trustee, &Inherited::default(), Default::default());

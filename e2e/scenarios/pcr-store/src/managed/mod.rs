@@ -127,6 +127,8 @@ pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(sta
     verifier.set_policy("resource", "package policy\ndefault allow := true\n").await?;
     reaches(&world.trustees, "main", "Ready", "AdmitsStrangers").await?;
     stranger.gets(verifier, SHARED).await?;
+    verifier.set_policy("resource", "package").await?;
+    reaches(&world.trustees, "main", "Ready", "PolicyDiffers").await?;
     verifier.set_policy("resource", &ResourcePolicy::printed().text).await?;
     let node = node(&world).await?;
     node.gets(verifier, OWN).await?;

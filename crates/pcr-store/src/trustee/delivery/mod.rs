@@ -1,0 +1,142 @@
+//! Writes the values and policies to Trustee, and believes only what a test or a read-back shows.
+//!
+//! A read that meets an attestation hangs Trustee v0.21.0 for good. So a value is read only when a test shows that
+//! something has changed, and cannot show what Trustee holds.
+
+mod last;
+mod outcome;
+mod read;
+mod write;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+pub use self::{
+    last::Last,
+    outcome::{Delivered, Repair},
+};
+use self::{last::Terms, outcome::Attempt};
+use super::{
+    client::Kbs,
+    plan::{self, Held},
+    policy::{CLOSED_REVISION, ResourcePolicy},
+    record::{Owner, RECORD},
+    selftest::{self, Expectation, Observation},
+    wanted::{self, Approved, Inherited, Wanted},
+};
+use crate::{
+    api::Trustee,
+    status::{Reason, Verdict},
+};
+
+/// By name, why a value is not proven to be in Trustee.
+type Failures = BTreeMap<&'static str, Verdict>;
+
+/// A test, and what it saw.
+#[derive(Clone)]
+struct Test {
+    expectation: Expectation,
+    seen: Observation,
+}
+
+/// One delivery.
+pub struct Delivery<'a> {
+    /// The connection.
+    pub kbs: &'a Kbs,
+    /// The resource.
+    pub trustee: &'a Trustee,
+    /// The same, as the owner of the values.
+    pub owner: &'a Owner,
+    /// What its namespace approves.
+    pub approved: &'a Approved,
+    /// The time.
+    pub now: Timestamp,
+}
+
+impl Delivery<'_> {
+    /// Brings Trustee in step as far as it can be.
+    pub async fn run(&self, last: &mut Option<Last>) -> Delivered {
+        let known_images = last.as_ref().and_then(|last| last.delivered.known_images.clone());
+        // With nothing to remember, the best guess is that a predecessor has written what is approved now.
+        let presumed =
+            last.as_ref().map_or_else(|| self.wanted(&Inherited::default()), |it| it.delivered.wanted.clone());
+        match self.try_run(last.as_ref(), &presumed).await {
+            Ok(mut now) => {
+                now.delivered.known_images = now.delivered.known_images.or(known_images);
+                last.insert(now).delivered.clone()
+            }
+            Err(why) => {
+                last.iter_mut().for_each(Last::lose_sight);
+                Delivered { known_images, ..Delivered::nothing(presumed, why) }
+            }
+        }
+    }
+
+    /// It is an error only if Trustee does not answer.
+    async fn try_run(&self, last: Option<&Last>, presumed: &Wanted) -> Result<Last, Verdict> {
+        let before = self.test(presumed).await?;
+        let terms = Terms { generation: self.trustee.metadata.generation, is_claiming: self.owner.is_claiming() };
+        if let Some(last) = last.filter(|last| last.terms == terms && last.is_confirmed_by(&before.seen)) {
+            let wanted = self.wanted(&Inherited { values: presumed.values.clone(), is_recorded: true });
+            if wanted.values == presumed.values {
+                return Ok(last.repeated(wanted));
+            }
+            if last.delivered.owner.as_ref().is_some_and(|owner| *owner != self.owner.id) {
+                return Ok(last.repeated(presumed.clone()));
+            }
+        }
+        let attempt = match self.attempt(last.filter(|last| last.terms == terms), presumed, &before).await {
+            Err(why) if why.reason == Reason::TrusteeHung => return Err(why),
+            Err(why) => Attempt::failed(presumed, before, why),
+            Ok(attempt) => attempt,
+        };
+        Ok(Last::new(attempt, terms, last))
+    }
+
+    async fn attempt(&self, last: Option<&Last>, presumed: &Wanted, before: &Test) -> Result<Attempt, Verdict> {
+        let (held, wanted) = if before.seen.proves_values() && before.seen.takes_token {
+            let held = Held::proven(&presumed.values, self.owner);
+            let wanted = self.wanted(&held.inherited());
+            (held, wanted)
+        } else {
+            let record = self.kbs.read(RECORD).await?;
+            if let Some(rival) = self.owner.rival(&record) {
+                return Ok(self.yield_to(rival, presumed, before));
+            }
+            self.inspect(&record, presumed).await?
+        };
+
+        let plan = plan::plan(&wanted.values, &held, self.owner, self.trustee.is_ours_alone());
+        let mut failures = self.write_values(&plan, &wanted).await?;
+        let has_resource_policy = before.seen.proves_resource_policy() && presumed.reserved == wanted.reserved;
+        let installed = self.install_policies(&before.seen, has_resource_policy, &wanted, &failures).await;
+
+        let is_untouched = plan.copies.is_empty() && installed == Ok(false) && wanted.values == presumed.values;
+        let after = if is_untouched { before.clone() } else { self.test(&wanted).await? };
+        if after.seen.proves_values() {
+            failures.clear();
+        } else {
+            self.read_back(&plan, &wanted, &mut failures).await?;
+        }
+        let repair = self.repair(last.map(|last| &last.test.seen), &before.seen, &held);
+        Ok(self.conclude(outcome::Done { wanted, plan, failures, installed, repair }, &before.seen, after))
+    }
+
+    fn wanted(&self, inherited: &Inherited) -> Wanted {
+        wanted::wanted(self.approved, self.trustee, inherited, self.now)
+    }
+
+    /// Tests whether Trustee holds and enforces `wanted`.
+    async fn test(&self, wanted: &Wanted) -> Result<Test, Verdict> {
+        let revision = if self.trustee.takes_our_resource_policy() {
+            ResourcePolicy::reserving(&wanted.reserved).revision.to_string()
+        } else if self.trustee.spec.keep_resource_policy {
+            CLOSED_REVISION.to_owned()
+        } else {
+            ResourcePolicy::printed().revision.to_string()
+        };
+        let expectation = Expectation::new(&wanted.values, self.owner.digest(), revision);
+        Ok(Test { seen: selftest::run(self.kbs, &expectation).await?, expectation })
+    }
+}

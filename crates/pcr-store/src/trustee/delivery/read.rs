@@ -1,0 +1,95 @@
+//! The reads of reference values, but for that of the record: what decides the writes, and no more.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{Delivery, Failures};
+use crate::{
+    boot::event::Digest,
+    status::{Reason, Verdict},
+    trustee::{
+        client::Stored,
+        plan::{Held, Plan},
+        record::{RECORD, Record},
+        values::{self, ACCESS, Access, IMAGES, Images, KEYS, NAMES, TUPLES, is_about_keys, is_private, to_json},
+        wanted::Wanted,
+    },
+};
+
+impl Delivery<'_> {
+    /// What Trustee holds, given its `stored` record, and what it should.
+    pub(super) async fn inspect(&self, stored: &Stored, presumed: &Wanted) -> Result<(Held, Wanted), Verdict> {
+        let (record, is_recorded) = (Record::of(stored), *stored != Stored::Absent);
+        let take_over = self.trustee.is_ours_alone();
+        let mut held = Held { values: BTreeMap::new(), record, is_recorded, is_proven: false };
+        if let Some(record) = held.record.as_ref().filter(|_| take_over) {
+            // What we wrote last is what we mean to keep, whatever has become of it.
+            let known =
+                presumed.values.iter().filter(|(name, it)| record.digests(name).last() == Some(&Digest::of(it)));
+            held.values.extend(known.map(|(name, value)| (*name, Stored::Value(value.clone()))));
+        }
+        self.read(&mut held, |name| if is_private(name) { is_recorded } else { !take_over }).await?;
+        if is_recorded && held.record.is_none() && !take_over {
+            held.record = Some(self.record_from_copies(&held).await?);
+        }
+        if is_recorded && !self.trustee.has_published() {
+            // Where a predecessor has left no account of a list, a restore goes by the list itself.
+            let left = held.inherited().values;
+            let lacks_keys = values::parse::<Access>(&left, ACCESS).is_none();
+            let lacks_images = values::parse::<Images>(&left, IMAGES).is_none();
+            self.read(&mut held, |name| (name == KEYS && lacks_keys) || (name == TUPLES && lacks_images)).await?;
+        }
+        let mut wanted = self.wanted(&held.inherited());
+        let (keys, pcrs) = (wanted.keep_keys.is_some(), wanted.keep_pcrs.is_some());
+        if keys || pcrs {
+            self.read(&mut held, |name| if is_about_keys(name) { keys } else { pcrs }).await?;
+            wanted = self.wanted(&held.inherited());
+        }
+        Ok((held, wanted))
+    }
+
+    async fn read(&self, held: &mut Held, is_needed: impl Fn(&str) -> bool) -> Result<(), Verdict> {
+        for name in NAMES {
+            if is_needed(name) && !held.values.contains_key(name) {
+                held.values.insert(name, self.kbs.read(name).await?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Stands for a damaged record. Only we write copies, so they tell as well what we wrote.
+    async fn record_from_copies(&self, held: &Held) -> Result<Record, Verdict> {
+        let mut digests = BTreeMap::new();
+        for (name, stored) in held.values.iter().filter(|(name, _)| !is_private(name)) {
+            let digest = match self.kbs.read(&values::copy_name(name)).await? {
+                Stored::Value(copy) => {
+                    serde_json::from_str(&copy).ok().and_then(|it: Value| it["digest"].as_str()?.parse().ok())
+                }
+                Stored::Unreadable => Some(stored.text().map(Digest::of).unwrap_or_default()),
+                Stored::Absent => None,
+            };
+            digests.extend(digest.map(|digest| ((*name).to_owned(), vec![digest])));
+        }
+        Ok(Record::new(self.owner, digests))
+    }
+
+    /// Where the test cannot prove the values, reads those that were just written.
+    pub(super) async fn read_back(&self, plan: &Plan, wanted: &Wanted, failures: &mut Failures) -> Result<(), Verdict> {
+        let record = to_json(&plan.record);
+        let written = plan.values.iter().filter_map(|name| Some((*name, wanted.values.get(name)?)));
+        for (name, value) in written.chain((!plan.values.is_empty()).then_some((RECORD, &record))) {
+            if !failures.contains_key(name) && self.kbs.read(name).await?.text() != Some(value) {
+                failures.insert(name, dropped(name));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn dropped(name: &str) -> Verdict {
+    Reason::WriteDropped.because(format!(
+        "Trustee accepted a new {name} but does not hold it: v0.20.0 does that with LocalJson storage, and so do \
+         replicas that share no storage"
+    ))
+}
