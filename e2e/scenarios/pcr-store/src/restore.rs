@@ -28,8 +28,10 @@ pub fn backed_up(mut object: Value) -> Value {
 async fn lose(objects: &Objects) -> Result<Vec<Value>> {
     let backup = objects.list().await?;
     for name in backup.iter().filter_map(|object| object["metadata"]["name"].as_str()) {
-        objects.patch(name, &json!({"metadata": {"finalizers": null}})).await?;
-        remove(objects, name).await?;
+        objects.delete(name).await?;
+        if objects.find(name).await?.is_some() {
+            objects.patch(name, &json!({"metadata": {"finalizers": null}})).await?;
+        }
     }
     Ok(backup.into_iter().map(backed_up).collect())
 }

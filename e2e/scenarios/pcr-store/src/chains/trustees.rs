@@ -26,10 +26,10 @@ use pcr_store::trustee::{
     values::{ACCESS, KEYS},
 };
 use serde_json::{Value, json};
-use trustee_double::Kind;
+use trustee_double::{Kind, Version};
 
 use crate::{
-    verifier::Verifier,
+    verifier::{REAL, Verifier},
     world::{GROUP, attestation_key, object},
 };
 
@@ -62,7 +62,6 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
         Field::spec("external.adminKeySecretRef.name", "second", "first").broken("absent", "cannot read Secret"),
         Field::switch("ignoreUpstreamKeys"),
         Field::spec("external.issuer", "one", "another"),
-        Field::spec("external.audience", "one", "another"),
         Field::spec("sharedResources", json!(["a/b/c"]), json!(["*/*/*"])).broken(json!(["a"]), "should match"),
     ];
     vec![
@@ -100,6 +99,7 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
             Field::spec("managed.storageClassName", "fast", "slow"),
         ])
         .unseen(),
+        Chain::new(&owned, [Field::spec("external.audience", "one", "another")]).unseen(),
     ]
 }
 
@@ -130,7 +130,9 @@ impl Trustees {
         let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
         let launch = stage.controller("pcr-store").cluster_wide();
         let controller = launch.value("trusteeImage", json!("registry.example/kbs:v0.20.0")).start().await?;
-        let chains = chains(&format!("http://{plain}"), &format!("https://{secure}"), &authority.certificate());
+        let mut chains = chains(&format!("http://{plain}"), &format!("https://{secure}"), &authority.certificate());
+        // The last sets an audience, which v0.20.0 refuses.
+        chains.pop_if(|_| matches!(*REAL, Some((_, Version::V0_20))));
         let (stage, key) = (stage.clone(), attestation_key()?.0);
         Ok((Self { stage, controller, verifiers, key, _servers: Box::new((front, tls)) }, chains))
     }
