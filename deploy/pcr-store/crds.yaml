@@ -1016,6 +1016,9 @@ spec:
                       type: string
                     maxItems: 32
                     type: array
+                  stopped:
+                    description: Run no pod, as for a backup or a restore of its volume.
+                    type: boolean
                   storageClassName:
                     description: The storage class of the claim that pcr-store makes.
                     nullable: true
@@ -1095,14 +1098,14 @@ spec:
                 type: boolean
               sharedResources:
                 description: >-
-                  Ends the reservation of the paths that these match, unless a key still names
-                  them.
+                  Entries of status.reservedResources to end, unless a key still names them.
+                  Delete their secrets first.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
                   pattern: ^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$
                   type: string
-                maxItems: 256
+                maxItems: 4096
                 type: array
             type: object
             x-kubernetes-validations:
@@ -1174,7 +1177,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               image:
-                description: The image that a managed Trustee last rolled out completely.
+                description: The image of the last pod of a managed Trustee that was available.
                 nullable: true
                 type: string
               keys:

@@ -50,6 +50,7 @@ pub enum Reason {
     Installed,
     RolledOut,
     RollingOut,
+    Stopped,
     UnusableImage,
     PlainHttpRefused,
     DeploymentFailed,

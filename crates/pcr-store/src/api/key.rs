@@ -39,13 +39,6 @@ pub struct ResourcePattern(
     #[schemars(length(max = 320), regex(pattern = r"^((\*|[\w-][\w.-]*)/){2}(\*|[\w-][\w.-]*)$"))] pub String,
 );
 
-impl ResourcePattern {
-    /// Whether it matches every path that `other` does.
-    pub fn covers(&self, other: &Self) -> bool {
-        self.0.split('/').zip(other.0.split('/')).all(|(ours, theirs)| ours == "*" || ours == theirs)
-    }
-}
-
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AttestationKeyStatus {

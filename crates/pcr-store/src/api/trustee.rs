@@ -51,9 +51,9 @@ pub struct TrusteeSpec {
     /// Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no key that could be checked.
     #[serde(default = "enabled")]
     pub require_trusted_key: bool,
-    /// Ends the reservation of the paths that these match, unless a key still names them.
+    /// Entries of status.reservedResources to end, unless a key still names them. Delete their secrets first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256))]
+    #[schemars(length(max = 4096))]
     pub shared_resources: Vec<ResourcePattern>,
     /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -113,6 +113,9 @@ pub struct Managed {
     /// Serve plain HTTP, over which the admin token travels too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub plain_http: bool,
+    /// Run no pod, as for a backup or a restore of its volume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
     /// A PersistentVolumeClaim of yours for the resources stored in it. Otherwise pcr-store makes one, and never deletes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_ref: Option<Ref>,
@@ -180,7 +183,7 @@ pub struct TrusteeStatus {
     /// How many attestation keys are trusted.
     #[serde(default)]
     pub keys: u32,
-    /// The image that a managed Trustee last rolled out completely.
+    /// The image of the last pod of a managed Trustee that was available.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// That image's tag or digest.

@@ -163,8 +163,9 @@ impl Import {
         // The Secret holds what the node passes with today, even if the spec was changed since.
         let in_secret = secret.and_then(|secret| String::from_utf8(secret.data?.remove("public_key")?.0).ok());
         let public_key = in_secret.unwrap_or_else(|| key.public_key.clone());
-        let Ok(claim) = ak_public(&public_key) else {
-            return Ok((Action::Fail, "it holds no RSA public key in PEM".to_owned()));
+        let claim = match ak_public(&public_key) {
+            Ok(claim) => claim,
+            Err(why) => return Ok((Action::Fail, why.to_string())),
         };
         let api = self.api::<AttestationKey>();
         match api.get_opt(&key.name).await?.map(|ours| ak_public(&ours.spec.public_key).as_ref() == Ok(&claim)) {

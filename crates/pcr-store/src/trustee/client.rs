@@ -241,7 +241,7 @@ impl Kbs {
     }
 
     fn url(&self, path: &str) -> String {
-        format!("{}/kbs/v0/{path}", self.endpoint.url.trim_end_matches('/'))
+        format!("{}/kbs/v0/{path}", self.endpoint.url.trim_end_matches('/').trim_end_matches("/kbs/v0"))
     }
 
     async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {

@@ -176,17 +176,17 @@ impl Publisher {
         let image = self.settings.trustee_image.as_deref();
         let rollout = match &trustee.spec.managed {
             Some(_) if self.settings.external_only => {
-                Some(Err(Reason::NotOurs.because("pcr-store runs with --external-only")))
+                Some(Reason::NotOurs.because("pcr-store runs with --external-only").into())
             }
-            Some(spec) => Some(managed::converge(self.shell.client(), trustee, spec, image).await),
+            Some(spec) => Some(managed::converge(&self.shell, trustee, spec, image).await),
             None => None,
         };
         let url = connection::url(trustee);
         let before =
             memory.take().filter(|it| it.trustee.uid() == trustee.uid() && connection::url(&it.trustee) == url);
         let (kbs, mut last) = before.map_or((None, None), |before| (before.kbs.ok(), before.last));
-        let kbs = match &rollout {
-            Some(Err(why)) if why.reason == Reason::NotOurs => Err(why.clone()),
+        let kbs = match rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref()) {
+            Some(why) if why.reason == Reason::NotOurs => Err(why.clone()),
             _ => self.connect(trustee, kbs).await,
         };
         let owner = self.namespace_uid(namespace).await.map(|uid| Owner::new(trustee, &uid, &url));

@@ -192,10 +192,13 @@ pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Roll
         ))),
         _ => Ok(Reason::Fits.because("the reference values are well within Trustee's limit on a request")),
     };
-    let deployed = rollout.map(|rollout| match rollout {
-        Ok(image) => Ok(Reason::RolledOut.because(format!("its pod runs {image}, and serves {}", transport(trustee)))),
-        Err(why) => Err(why.clone()),
+    let deployed: Option<Outcome> = rollout.map(|Rollout { serving, shortfall }| {
+        let runs =
+            format!("its pod runs {}, and serves {}", serving.as_deref().unwrap_or_default(), transport(trustee));
+        shortfall.clone().map_or(Ok(Reason::RolledOut.because(runs)), Err)
     });
+    let (serving, shortfall) =
+        (rollout.and_then(|it| it.serving.as_ref()), rollout.and_then(|it| it.shortfall.as_ref()));
     let restoring = wanted.awaits_restore.then(|| {
         Reason::Restoring.because(format!(
             "Trustee holds images or keys that this namespace lacks. A restore may still bring them, so they stay until \
@@ -204,11 +207,13 @@ pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Roll
         ))
     });
     let problems = [
-        deployed.as_ref().and_then(|deployed| deployed.as_ref().err()),
+        // Without a pod, that is the cause of the rest. With one, what it does matters more than its image.
+        shortfall.filter(|_| serving.is_none()),
         evidence.doubt_on_pcrs(),
         evidence.doubt_on_keys(),
         delivered.policy.as_ref().err().filter(|_| trustee.is_ours_alone()),
         delivered.enforcing.doubt(),
+        shortfall,
         restoring.as_ref(),
         room.as_ref().err().filter(|why| why.reason == Reason::TooLarge),
     ];
@@ -217,9 +222,11 @@ pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Roll
         None => Ok(Reason::Published.because("Trustee holds and enforces all that is approved")),
     };
 
-    if let Some(Ok(image)) = rollout {
+    if let Some(image) = serving {
         status.version = Some(managed::version(image).to_owned());
         status.image = Some(image.clone());
+    }
+    if matches!(deployed, Some(Ok(_))) {
         status.operator_version = Some(crate::VERSION.to_owned());
     }
     status.observed_generation = trustee.metadata.generation;

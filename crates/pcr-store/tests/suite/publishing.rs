@@ -1,5 +1,6 @@
 //! The decisions about what to publish that no scenario reaches.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use pcr_store::{
@@ -218,6 +219,21 @@ fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
         };
         copy.status = Some(status);
     }
+}
+
+#[test]
+fn a_key_is_taken_in_either_pem_form_and_a_wrong_one_is_named() {
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap();
+    let pem =
+        |label: &str, der: &[u8]| format!("-----BEGIN {label}-----\n{}\n-----END {label}-----", STANDARD.encode(der));
+    assert_eq!(
+        ak_public(&pem("RSA PUBLIC KEY", key.public_key_raw())).unwrap(),
+        ak_public(&key.public_key_pem()).unwrap()
+    );
+    let short = [&[0x30, 0x48, 0x02, 0x41, 0x00][..], &[0xc5; 64], &[0x02, 0x03, 0x01, 0x00, 0x01]].concat();
+    assert_fails(ak_public(&pem("RSA PUBLIC KEY", &short)), "2048 bits");
+    assert_fails(ak_public(&key.serialize_pem()), "private key");
+    assert_fails(ak_public(&key.public_key_pem().repeat(2)), "not one PEM block");
 }
 
 #[test]

@@ -89,6 +89,12 @@ async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<
     b.is_denied(verifier, OTHERS).await?;
     a.is_denied(verifier, OTHERS).await?;
     world.trustees.patch("main", &json!({"spec": {"sharedResources": ["default/*/*"]}})).await?;
+    ready(&world.trustees, "main").await?;
+    a.is_denied(verifier, OTHERS).await?;
+    world
+        .trustees
+        .patch("main", &json!({"spec": {"sharedResources": ["default/node-a/*", "default/node-b/*"]}}))
+        .await?;
     ensure!(ready(&world.trustees, "main").await?["status"]["reservedResources"] == json!(["default/node-a/*"]));
     a.gets(verifier, OTHERS).await?;
 

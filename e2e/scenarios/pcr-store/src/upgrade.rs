@@ -110,6 +110,7 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     let today = launch.clone().start().await?;
     let refused = reaches(&world.trustees, "main", "Ready", "PlainHttpRefused").await?;
     ensure!(message(&refused, "Deployed").contains("plainHttp") && message(&refused, "Ready").contains("plainHttp"));
+    ensure!(stage.events("main", "NewAuthority").await?.len() == 1);
     world.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
     let trustee = ready(&world.trustees, "main").await?;
 

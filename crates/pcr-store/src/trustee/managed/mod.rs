@@ -6,23 +6,26 @@ pub mod render;
 pub mod rollout;
 pub mod tls;
 
+use handover_common::process::{EventType, Shell};
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service},
 };
-use kube::{Client, Resource, ResourceExt, api::PostParams};
+use kube::{Resource, ResourceExt, api::PostParams};
 use serde_json::json;
 
 use self::{
+    keys::Keys,
     objects::{Objects, failed},
     render::Blueprint,
-    rollout::{LAST_GOOD, Plan, Rollout},
+    rollout::{FAILED, LAST_GOOD, Plan, Rollout},
 };
 use crate::{
     api::{Managed, TRUSTEE_LABEL, Trustee},
     boot::event::Digest,
     status::{Reason, Verdict},
+    trustee::wanted::is_new,
 };
 
 /// How it is reached.
@@ -108,55 +111,104 @@ pub fn usable<'a>(image: Option<&'a str>, spec: &Managed) -> Result<&'a str, Ver
 }
 
 /// Applies the Trustee's objects, and tells how far its pod has come.
-pub async fn converge(client: Client, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
-    let (objects, name) = (Objects { client, trustee }, name(trustee));
+pub async fn converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
+    try_converge(shell, trustee, spec, image).await.unwrap_or_else(Rollout::from)
+}
+
+async fn try_converge(
+    shell: &Shell,
+    trustee: &Trustee,
+    spec: &Managed,
+    image: Option<&str>,
+) -> Result<Rollout, Verdict> {
+    let (objects, name, now) = (Objects { client: shell.client(), trustee }, name(trustee), Timestamp::now());
     // All are checked before any is written, so that nothing is left half taken over.
     let secret = objects.ours::<Secret>(&name).await?;
     let config = objects.ours::<ConfigMap>(&name).await?;
     let service = objects.ours::<Service>(&name).await?;
     let main = objects.ours::<Deployment>(&name).await?;
     let trial = objects.ours::<Deployment>(&trial_name(trustee)).await?;
-    let needs_claim = spec.claim_ref.is_none() && objects.ours::<PersistentVolumeClaim>(&name).await?.is_none();
+    let claim = match &spec.claim_ref {
+        Some(given) => objects.api::<PersistentVolumeClaim>().get_opt(&given.name).await.map_err(failed)?,
+        None => objects.ours(&name).await?,
+    };
+    let has_served = secret.is_some() || (claim.is_some() && spec.claim_ref.is_none());
+    if has_served && secret.is_none() && is_new(trustee, now) {
+        return Err(Reason::Restoring.because(format!(
+            "its volume exists and Secret {name} does not. A restore may still bring that, so new keys are made only \
+             once this resource is a minute old"
+        )));
+    }
 
-    let noted = secret.as_ref().and_then(|secret| secret.annotations().get(LAST_GOOD).cloned());
-    let last_good = noted.or_else(|| trustee.status.as_ref()?.image.clone());
+    let noted = |key: &str| secret.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
+    let (last_good, failed_image) =
+        (noted(LAST_GOOD).or_else(|| trustee.status.as_ref()?.image.clone()), noted(FAILED));
     // Without a new image, the last good one still gets its certificate and its configuration.
     let wanted = usable(image, spec);
     let image = wanted.clone().or_else(|why| last_good.as_deref().ok_or(why))?;
-    let plan = Plan::new(image, last_good.as_deref(), main.as_ref(), trial.as_ref());
+    let plan = Plan::new(image, last_good.as_deref(), failed_image.as_deref(), [main.as_ref(), trial.as_ref()]);
 
-    let mut keys = keys::complete(secret.as_ref().and_then(|secret| secret.data.clone()).unwrap_or_default())?;
-    let certificate = match Transport::of(spec) {
-        Transport::Own => {
-            keys = tls::complete(keys, &server_names(trustee, spec), Timestamp::now())?;
-            keys.get(tls::CERTIFICATE).cloned()
-        }
-        Transport::Given(name) => {
-            let secret = objects.api::<Secret>().get(name).await.map_err(failed)?;
-            secret.data.and_then(|mut data| data.remove(tls::CERTIFICATE))
-        }
-        Transport::Plain => None,
-    };
-    let public = json!([keys.get(keys::ADMIN_PUBLIC), keys.get(keys::TOKEN_CHAIN), certificate]);
-    let blueprint = Blueprint { trustee, spec, keys: &keys, credentials: Digest::of(public.to_string()) };
+    let stored = secret.as_ref().and_then(|secret| secret.data.clone()).unwrap_or_default();
+    let had_authority = stored.contains_key(tls::CA);
+    let (keys, credentials) = credentials(&objects, spec, stored, now).await?;
+    let blueprint = Blueprint { trustee, spec, keys: &keys, credentials };
 
-    if needs_claim {
+    // A key that someone replaced just now must not be overwritten with the one that we read.
+    let mut wanted_secret = blueprint.secret(&plan.annotations());
+    wanted_secret["metadata"]["resourceVersion"] = json!(secret.as_ref().and_then(ResourceExt::resource_version));
+    objects.apply(secret, wanted_secret).await?;
+    if has_served && !had_authority && keys.contains_key(tls::CA) {
+        let note = format!("it has a new CA, and nodes are refused until they have the ca.crt in ConfigMap {name}");
+        shell.event(trustee.object_ref(&()), EventType::Warning, "NewAuthority", &note).await;
+    }
+    if claim.is_none() && spec.claim_ref.is_none() {
         let claim =
             serde_json::from_value(blueprint.claim()).map_err(|error| failed(kube::Error::SerdeError(error)))?;
         objects.api::<PersistentVolumeClaim>().create(&PostParams::default(), &claim).await.map_err(failed)?;
     }
-    // A key that someone replaced just now must not be overwritten with the one that we read.
-    let mut wanted_secret = blueprint.secret(plan.last_good);
-    wanted_secret["metadata"]["resourceVersion"] = json!(secret.as_ref().and_then(ResourceExt::resource_version));
-    objects.apply(secret, wanted_secret).await?;
     objects.apply(config, blueprint.config_map()).await?;
     objects.apply(service, blueprint.service()).await?;
-    // The trial comes first, as it holds the note that stops a failed image from being rolled out again.
+    let main = objects.apply(main, blueprint.deployment(plan.serving)).await?;
     let trial = match trial {
-        seen if plan.has_trial() => Some(objects.apply(seen, blueprint.trial(plan.wanted, plan.has_failed)).await?),
+        seen if plan.has_trial() => Some(objects.apply(seen, blueprint.trial(plan.wanted)).await?),
         Some(seen) => objects.delete(&seen).await.map(|()| None)?,
         None => None,
     };
-    let main = objects.apply(main, blueprint.deployment(plan.serving)).await?;
-    wanted.and(plan.progress(&main, trial.as_ref()))
+
+    let mut rollout = plan.progress(&main, trial.as_ref());
+    let is_bound = claim.and_then(|claim| claim.status?.phase).is_some_and(|phase| phase == "Bound");
+    if let Some(why) = rollout.shortfall.as_mut().filter(|_| rollout.serving.is_none() && !is_bound) {
+        why.message += ". Its PersistentVolumeClaim is not bound yet, which takes a StorageClass or a free volume";
+    }
+    let stopped = spec.stopped.then(|| Reason::Stopped.because("managed.stopped is set, so no node is served"));
+    rollout.shortfall = stopped.or(wanted.err()).or(rollout.shortfall);
+    Ok(rollout)
+}
+
+/// The data of its Secret, and a digest of the public parts of all that its pod reads from Secrets.
+async fn credentials(
+    objects: &Objects<'_>,
+    spec: &Managed,
+    stored: Keys,
+    now: Timestamp,
+) -> Result<(Keys, Digest), Verdict> {
+    let mut keys = keys::complete(stored)?;
+    let certificate = match Transport::of(spec) {
+        Transport::Own => {
+            keys = tls::complete(keys, &server_names(objects.trustee, spec), now)?;
+            keys.get(tls::CERTIFICATE).cloned()
+        }
+        Transport::Given(name) => {
+            let mut given = objects.api::<Secret>().get(name).await.map_err(failed)?.data.unwrap_or_default();
+            if tls::is_mismatched(&given) {
+                let message =
+                    format!("tls.key in Secret {name} is not the key of its tls.crt, so the pod is left as it is");
+                return Err(Reason::InvalidSecret.because(message));
+            }
+            given.remove(tls::CERTIFICATE)
+        }
+        Transport::Plain => None,
+    };
+    let public = json!([keys.get(keys::ADMIN_PUBLIC), keys.get(keys::TOKEN_CHAIN), certificate]);
+    Ok((keys, Digest::of(public.to_string())))
 }

@@ -1,5 +1,7 @@
 //! The objects of a managed Trustee.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde_json::{Value, json};
@@ -7,7 +9,6 @@ use serde_json::{Value, json};
 use super::{
     Transport,
     keys::{ADMIN_PUBLIC, Keys, TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY},
-    rollout::{FAILED, LAST_GOOD},
     tls,
 };
 use crate::{
@@ -97,9 +98,9 @@ storage_backend_type = "kvstorage"
     }
 
     /// Nodes depend on its keys, so like the claim it has no owner, and outlives the Trustee.
-    pub(super) fn secret(&self, last_good: Option<&str>) -> Value {
+    pub(super) fn secret(&self, annotations: &BTreeMap<&str, &str>) -> Value {
         let mut metadata = metadata(&self.name());
-        last_good.into_iter().for_each(|image| metadata["annotations"] = json!({LAST_GOOD: image}));
+        metadata["annotations"] = json!(annotations);
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": self.keys})
     }
 
@@ -139,13 +140,8 @@ storage_backend_type = "kvstorage"
     }
 
     /// The same pod, with no volume and outside the Service.
-    pub(super) fn trial(&self, image: &str, has_failed: bool) -> Value {
-        let mut trial =
-            self.workload(&super::trial_name(self.trustee), image, json!({"name": "storage", "emptyDir": {}}));
-        if has_failed {
-            trial["metadata"]["annotations"] = json!({FAILED: image});
-        }
-        trial
+    pub(super) fn trial(&self, image: &str) -> Value {
+        self.workload(&super::trial_name(self.trustee), image, json!({"name": "storage", "emptyDir": {}}))
     }
 
     fn workload(&self, name: &str, image: &str, storage: Value) -> Value {
@@ -155,7 +151,7 @@ storage_backend_type = "kvstorage"
             "kind": "Deployment",
             "metadata": self.owned(name),
             "spec": {
-                "replicas": 1,
+                "replicas": u8::from(!self.spec.stopped),
                 "paused": false,
                 "progressDeadlineSeconds": PROGRESS_DEADLINE_SECONDS,
                 // The volume takes one writer.

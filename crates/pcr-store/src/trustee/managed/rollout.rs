@@ -1,40 +1,55 @@
 //! Decides which image serves. The volume takes one writer, so a new image first has to start in a pod without it.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition};
 use kube::ResourceExt;
 
-use crate::status::{Reason, Verdict};
+use crate::{
+    api::TRUSTEE_LABEL,
+    status::{Reason, Verdict},
+};
 
 /// On the Secret, which outlives the Trustee: the last image that served.
 pub const LAST_GOOD: &str = "attestation.handover.dev/last-good-image";
-/// On the trial: an image that started there, and not with the volume.
+/// Likewise: an image that started in its trial, and not with the volume.
 pub const FAILED: &str = "attestation.handover.dev/failed-image";
 
-/// The image that is fully rolled out, or why the wanted one is not.
-pub type Rollout = Result<String, Verdict>;
+/// How far a managed Trustee has come.
+#[derive(Debug, Clone)]
+pub struct Rollout {
+    /// The image whose pod is available, if one is known to be.
+    pub serving: Option<String>,
+    /// Why that is not what is asked for, if so.
+    pub shortfall: Option<Verdict>,
+}
+
+impl From<Verdict> for Rollout {
+    fn from(why: Verdict) -> Self {
+        Self { serving: None, shortfall: Some(why) }
+    }
+}
 
 /// What the two Deployments are to run.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Plan<'a> {
     /// The image that is asked for.
     pub wanted: &'a str,
-    /// The last that served.
-    pub last_good: Option<&'a str>,
     /// The one that is to serve now.
     pub serving: &'a str,
+    last_good: Option<&'a str>,
     /// Whether the wanted one has failed with the volume.
-    pub has_failed: bool,
+    has_failed: bool,
 }
 
 impl<'a> Plan<'a> {
-    /// Decides.
+    /// Decides. `failed` is the value of [`FAILED`].
     pub fn new(
         wanted: &'a str,
         last_good: Option<&'a str>,
-        main: Option<&Deployment>,
-        trial: Option<&Deployment>,
+        failed: Option<&str>,
+        [main, trial]: [Option<&Deployment>; 2],
     ) -> Self {
-        let is_marked = trial.is_some_and(|trial| trial.annotations().get(FAILED).is_some_and(|it| it == wanted));
         let [main, trial] = [main, trial].map(|found| found.filter(|found| image(found) == Some(wanted)));
         let last_good = if main.is_some_and(is_complete) { Some(wanted) } else { last_good };
         let Some(fallback) = last_good.filter(|image| *image != wanted) else {
@@ -42,42 +57,48 @@ impl<'a> Plan<'a> {
         };
         // Until the new pod exists, the condition may be about the one before.
         let has_pod = |main: &&Deployment| main.status.as_ref().is_some_and(|it| it.updated_replicas == Some(1));
-        let has_failed = is_marked || main.filter(has_pod).and_then(obstacle).is_some();
+        let has_failed = failed == Some(wanted) || main.filter(has_pod).and_then(obstacle).is_some();
         let has_passed = main.is_some() || trial.is_some_and(is_complete);
         Self { wanted, last_good, serving: if has_passed && !has_failed { wanted } else { fallback }, has_failed }
     }
 
     /// Whether there is a trial.
     pub fn has_trial(&self) -> bool {
-        self.last_good.is_some_and(|image| image != self.wanted)
+        !self.has_failed && self.last_good.is_some_and(|image| image != self.wanted)
+    }
+
+    /// What the Secret is to remember.
+    pub fn annotations(&self) -> BTreeMap<&'static str, &str> {
+        let notes = [(LAST_GOOD, self.last_good), (FAILED, self.has_failed.then_some(self.wanted))];
+        notes.into_iter().filter_map(|(key, image)| Some((key, image?))).collect()
     }
 
     /// How far the Deployments have come since this plan was applied to them.
     pub fn progress(&self, main: &Deployment, trial: Option<&Deployment>) -> Rollout {
-        let Self { wanted, serving, .. } = self;
-        let Some(trial) = trial.filter(|_| serving != wanted) else {
-            return if is_complete(main) { Ok((*wanted).to_owned()) } else { Err(waiting(main, wanted)) };
-        };
-        let name = trial.name_any();
-        let why = if self.has_failed {
-            Reason::DeploymentFailed.because(format!(
-                "{wanted} started by itself, and not with the volume; delete Deployment {name} to try it again"
-            ))
+        let (Self { wanted, serving, .. }, serves) = (self, is_complete(main));
+        let shortfall = if serving == wanted {
+            (!serves).then(|| waiting(main, wanted))
         } else {
-            let why = waiting(trial, wanted);
-            why.reason.because(format!("in Deployment {name}, {}", why.message))
+            let why = trial.map(|trial| waiting(trial, wanted)).unwrap_or_else(|| {
+                Reason::DeploymentFailed.because(format!(
+                    "{wanted} started by itself, and not with the volume; to try it again, remove the annotation \
+                     {FAILED} from Secret {}",
+                    main.name_any()
+                ))
+            });
+            let meanwhile = if serves { "serves meanwhile" } else { "is starting in its place" };
+            Some(why.reason.because(format!("{}. The last good image, {serving}, {meanwhile}", why.message)))
         };
-        let meanwhile = if is_complete(main) { "serves meanwhile" } else { "is starting in its place" };
-        Err(why
-            .reason
-            .because(format!("{}. The last good image, {serving}, {meanwhile}", why.message.trim_end_matches('.'))))
+        Rollout { serving: serves.then(|| (*serving).to_owned()), shortfall }
     }
 }
 
 fn waiting(deployment: &Deployment, image: &str) -> Verdict {
+    let advice = format!("see `kubectl describe pods --selector {TRUSTEE_LABEL}={}`", deployment.name_any());
     match obstacle(deployment).and_then(|condition| condition.message.as_ref()) {
-        Some(why) => Reason::DeploymentFailed.because(format!("{image} does not come up: {why}")),
-        None => Reason::RollingOut.because(format!("waiting for a pod of {image}")),
+        Some(why) => Reason::DeploymentFailed
+            .because(format!("{image} does not come up: {}; {advice}", why.trim_end_matches('.'))),
+        None => Reason::RollingOut.because(format!("waiting for a pod of {image}; if that lasts, {advice}")),
     }
 }
 

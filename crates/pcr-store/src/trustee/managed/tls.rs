@@ -65,6 +65,18 @@ pub fn complete(mut keys: Keys, names: &[String], now: Timestamp) -> Result<Keys
     Ok(keys)
 }
 
+/// Whether a TLS Secret's key is plainly not that of its certificate. What we cannot read is left to Trustee.
+pub fn is_mismatched(secret: &Keys) -> bool {
+    let differs = || {
+        let (key, chain) = (key_pair(secret, KEY)?, pem::blocks(&secret.get(CERTIFICATE)?.0, "CERTIFICATE").ok()?);
+        let (_, leaf) = X509Certificate::from_der(chain.first()?).ok()?;
+        let stated = &*leaf.public_key().subject_public_key.data;
+        // An elliptic-curve point may be compressed, and then begins with 2 or 3.
+        Some(stated != key.public_key_raw() && !matches!(stated, [2 | 3, ..]))
+    };
+    differs() == Some(true)
+}
+
 fn server(names: &[String], now: Timestamp) -> Result<CertificateParams, rcgen::Error> {
     let mut params = named("Trustee", KeyUsagePurpose::DigitalSignature);
     params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use aws_lc_rs::{encoding::AsDer, rsa};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::conditions::{self, READY};
 use kube::ResourceExt;
@@ -20,7 +21,7 @@ use crate::{
     upstream::UpstreamKey,
 };
 
-/// Why `publicKey` can never attest.
+/// Why `publicKey` is not trusted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidKey {
     /// It is no public key.
@@ -31,22 +32,38 @@ pub enum InvalidKey {
         "publicKey is no RSA key, and Trustee verifies only RSASSA quotes: make one with `tpm2_createak -G rsa -s rsassa`"
     )]
     NotRsa,
+    /// Someone else could work out its private key.
+    #[error("publicKey has fewer than 2048 bits")]
+    TooShort,
+    /// It is the wrong half.
+    #[error("publicKey holds a private key, which is no longer secret: make a new key, and give its public half")]
+    Private,
 }
 
 /// A PEM public key in the form of Trustee's claim `ak_public`, which is compared exactly.
 pub fn ak_public(text: &str) -> Result<String, InvalidKey> {
-    claim_of(&pem::block(text.as_bytes(), "PUBLIC KEY").map_err(|_| InvalidKey::NotPem)?)
+    if text.contains("PRIVATE KEY-----") {
+        return Err(InvalidKey::Private);
+    }
+    let from_pkcs1 = || {
+        let key = rsa::PublicKey::from_der(&pem::block(text.as_bytes(), "RSA PUBLIC KEY").ok()?).ok()?;
+        Some(key.as_der().ok()?.as_ref().to_vec())
+    };
+    claim_of(&pem::block(text.as_bytes(), "PUBLIC KEY").ok().or_else(from_pkcs1).ok_or(InvalidKey::NotPem)?)
 }
 
 fn claim_of(der: &[u8]) -> Result<String, InvalidKey> {
     match SubjectPublicKeyInfo::from_der(der) {
-        Ok(([], key)) if matches!(key.parsed(), Ok(PublicKey::RSA(_))) => Ok(STANDARD.encode(der)),
-        Ok(([], _)) => Err(InvalidKey::NotRsa),
+        Ok(([], key)) => match key.parsed() {
+            Ok(PublicKey::RSA(key)) if key.key_size() >= 2048 => Ok(STANDARD.encode(der)),
+            Ok(PublicKey::RSA(_)) => Err(InvalidKey::TooShort),
+            _ => Err(InvalidKey::NotRsa),
+        },
         _ => Err(InvalidKey::NotPem),
     }
 }
 
-/// The key that was last published for this resource, if it can attest.
+/// The key that was last published for this resource, if it is still valid.
 pub fn in_use(key: &AttestationKey) -> Option<String> {
     claim_of(&STANDARD.decode(key.status.as_ref()?.ak_public.as_ref()?).ok()?).ok()
 }
@@ -77,7 +94,8 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
 
     let mut reserved = earlier.reserved;
     reserved.extend(trustee.status.iter().flat_map(|status| status.reserved_resources.iter().cloned()));
-    reserved.retain(|pattern| !trustee.spec.shared_resources.iter().any(|shared| shared.covers(pattern)));
+    // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone.
+    trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
     let mut list = List::new(Access {
         reserved,
         reserved_in_verdict: !trustee.takes_our_resource_policy(),

@@ -108,13 +108,17 @@ struct Inputs<'a> {
 /// Works out what `trustee` should hold.
 pub fn wanted(approved: &Approved, trustee: &Trustee, inherited: &Inherited, now: Timestamp) -> Wanted {
     let is_successor = inherited.is_recorded && !trustee.has_published();
-    let age = trustee.creation_timestamp().map(|created| now.duration_since(created.0).unsigned_abs());
-    let is_restoring = is_successor && age.is_some_and(|age| age < RESTORE_WINDOW);
+    let is_restoring = is_successor && is_new(trustee, now);
     let inputs = Inputs { approved, trustee, inherited: &inherited.values, is_successor, is_restoring };
     let mut wanted = Wanted::default();
     images::add(&mut wanted, &inputs);
     keys::add(&mut wanted, &inputs);
     wanted
+}
+
+/// Whether a restore that brought this resource may still be under way.
+pub fn is_new(trustee: &Trustee, now: Timestamp) -> bool {
+    trustee.creation_timestamp().is_some_and(|created| now.duration_since(created.0).unsigned_abs() < RESTORE_WINDOW)
 }
 
 /// Why something is not published.

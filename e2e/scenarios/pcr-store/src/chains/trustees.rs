@@ -72,6 +72,7 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
         managed(vec![Field::spec("requestLimitBytes", 4 << 20, 8 << 20).broken(1, "4096")]),
         over_tls(Field::spec("managed.tlsSecretRef.name", "first", "second").broken("absent", "not found")),
         over_tls(Field::switch("managed.plainHttp")),
+        managed(vec![Field::spec("managed.stopped", false, false).broken(true, "Stopped")]).unseen(),
         over_tls(
             Field::spec("managed.serverNames", json!(["kbs.example"]), json!(["::1"]))
                 .broken(json!(["kbs:8080"]), "should match"),

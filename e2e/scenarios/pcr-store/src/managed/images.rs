@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, until};
-use pcr_store::{api::TRUSTEE_LABEL, trustee::managed::rollout::LAST_GOOD};
+use pcr_store::{
+    api::TRUSTEE_LABEL,
+    trustee::managed::rollout::{FAILED, LAST_GOOD},
+};
 use serde_json::json;
 
 use super::{
@@ -63,20 +66,22 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
     world.publish("os", 1, 1).await?;
     ensure!(pods.get(pod.as_str().unwrap_or_default()).await?["metadata"]["deletionTimestamp"].is_null());
 
-    stage.say("Even a Trustee that is created again knows the last good image.");
-    let again = backed_up(world.trustees.get("main").await?);
-    remove(&world.trustees, "main").await?;
-    gone(&deployments, NAME).await?;
-    world.trustees.create(&again).await?;
-    reaches(&world.trustees, "main", "Enforcing", "TestPassed").await?;
-
     stage.say("The next starts in its trial, and not with the volume. The last good one comes back, and stays.");
     let fussy = format!("registry.example/kbs:{FUSSY}");
     upgrade_to(&fussy).await?;
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
     let_the_deadline_pass(stage, NAME).await?;
-    says(&world, &format!("delete Deployment {TRIAL} to try it again. The last good image, {FIRST}, serves")).await?;
-    deployments.delete(TRIAL).await?;
+    let is_back = format!("{FAILED} from Secret {NAME}. The last good image, {FIRST}, serves");
+    says(&world, &is_back).await?;
+
+    stage.say("Even a Trustee that is created again knows both.");
+    let again = backed_up(world.trustees.get("main").await?);
+    remove(&world.trustees, "main").await?;
+    gone(&deployments, NAME).await?;
+    world.trustees.create(&again).await?;
+    says(&world, &is_back).await?;
+    ensure!(world.trustees.get("main").await?["status"]["image"] == FIRST && deployments.find(TRIAL).await?.is_none());
+    stage.objects("v1/secrets").patch(NAME, &json!({"metadata": {"annotations": {FAILED: null}}})).await?;
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
 
     upgrade_to(SECOND).await?;

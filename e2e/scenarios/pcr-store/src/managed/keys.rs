@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::lock;
-use handover_lab::{Stage, output, programs, workspace};
+use handover_lab::{Stage, output, programs, until, workspace};
 use pcr_store::trustee::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
 use serde_json::{Value, json};
@@ -42,6 +42,24 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
     world.trustees.create(&trustee).await?;
     is_as_before().await?;
 
+    stage.say("It is stopped, as for a snapshot of its volume.");
+    world.trustees.patch("main", &json!({"spec": {"managed": {"stopped": true}}})).await?;
+    reaches(&world.trustees, "main", "Ready", "Stopped").await?;
+    until("its pod to go", async || stage.objects("v1/pods").list().await?.is_empty().then_some(()).context("it runs"))
+        .await?;
+    world.trustees.patch("main", &json!({"spec": {"managed": {"stopped": null}}})).await?;
+    is_as_before().await?;
+
+    stage.say("A restore brings the resource before the Secret.");
+    let secret = backed_up(secrets.get(NAME).await?);
+    remove(&world.trustees, "main").await?;
+    gone(deployments, NAME).await?;
+    secrets.delete(NAME).await?;
+    world.trustees.create(&trustee).await?;
+    reaches(&world.trustees, "main", "Ready", "Restoring").await?;
+    secrets.create(&secret).await?;
+    is_as_before().await?;
+
     stage.say("All its objects are restored by another program, the Trustee last.");
     controller.process().kill();
     let mut backup = Vec::new();
@@ -68,6 +86,7 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
     let after = kept().await?;
     let changed = before[0].as_object().into_iter().flatten().filter(|(key, value)| after[0][key] != **value);
     ensure!(Vec::from_iter(changed.map(|(key, _)| key)) == ["tls.crt", "tls.key"] && after[2] == before[2]);
+    ensure!(stage.events("main", "NewAuthority").await?.is_empty());
     node.gets(verifier, OWN).await
 }
 
@@ -124,10 +143,9 @@ pub async fn a_secret_is_stored_as_the_guide_shows(stage: &Stage) -> Result<()> 
     let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store.md"))?;
     let mut blocks = guide.split("```sh\n").filter_map(|rest| Some(rest.split_once("```")?.0));
     let commands = blocks.find(|block| block.contains("openssl pkeyutl")).context("the guide stores no secret")?;
-    // The lab has no kubelet to forward a port.
-    let commands = (commands.lines().filter(|line| !line.contains("port-forward") && !line.starts_with("kill ")))
-        .map(|line| format!("{line}\n").replace("--namespace attestation", ""))
-        .collect::<String>()
+    // The lab has no kubelet to forward a port, so something else runs until the guide ends it.
+    let commands = (commands.replace(" --namespace attestation", ""))
+        .replace("kubectl port-forward service/main-kbs 8080", "sleep 600")
         .replace("127.0.0.1:8080", &verifier.address.to_string());
 
     let (disk_key, kubectl) = (stage.write("guide/disk.key", "what the node needs")?, programs::path("kubectl").await?);

@@ -159,6 +159,14 @@ pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(stage: &Stage
     ready(&world.trustees, "main").await?;
     ensure!(*lock(&verifier.authority) == Some(authority.certificate()) && verifier.has_policy());
 
+    let other_key = json!({"stringData": {"tls.key": authority.issue(&["other"])?.key}});
+    stage.objects("v1/secrets").patch("given", &other_key).await?;
+    world.trustees.patch("main", &json!({"metadata": {"labels": {"look": "again"}}})).await?;
+    ensure!(
+        condition(&reaches(&world.trustees, "main", "Deployed", "InvalidSecret").await?, "Enforcing")["status"]
+            == "True"
+    );
+
     let plain = format!("http://{}", verifier.address);
     let answers_plainly =
         async || reqwest::Client::builder().no_proxy().build()?.get(format!("{plain}/metrics")).send().await;
