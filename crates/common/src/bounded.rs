@@ -14,10 +14,15 @@ pub async fn collect<E>(
 ) -> Result<Option<Vec<u8>>, E> {
     let (mut chunks, mut bytes) = (pin!(chunks), Vec::new());
     while let Some(chunk) = chunks.try_next().await? {
-        if chunk.as_ref().len() > limit - bytes.len() {
+        let (chunk, room) = (chunk.as_ref(), limit - bytes.len());
+        if chunk.len() > room {
             return Ok(None);
         }
-        bytes.extend_from_slice(chunk.as_ref());
+        // It doubles as a Vec would, but that could take twice the limit.
+        if chunk.len() > bytes.capacity() - bytes.len() {
+            bytes.reserve_exact(bytes.len().clamp(chunk.len(), room));
+        }
+        bytes.extend_from_slice(chunk);
     }
     Ok(Some(bytes))
 }
@@ -40,6 +45,7 @@ mod tests {
         let chunks = || stream::repeat(io::Result::Ok(b"ab").map_err(drop));
         assert_eq!(collect(chunks().take(2), 4).await, Ok(Some(b"abab".to_vec())));
         assert_eq!(collect(chunks(), 4).await, Ok(None));
+        assert_eq!(collect(chunks().take(9), 18).await.unwrap().unwrap().capacity(), 18);
         assert_eq!(read(&b"abab"[..], 4).unwrap(), Some(b"abab".to_vec()));
         assert_eq!(read(io::repeat(0), 4).unwrap(), None);
     }

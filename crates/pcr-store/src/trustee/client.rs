@@ -27,7 +27,9 @@ const CALL_DEADLINE: Duration = Duration::from_secs(15);
 const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 /// It allows for clocks that differ by a few minutes.
 const TOKEN_SECONDS: i64 = 300;
-const MAX_ANSWER: usize = 64 << 20;
+const MAX_VALUE: usize = 64 << 20;
+/// For every other answer. The largest is a verdict that lists the reserved paths.
+const MAX_ANSWER: usize = 4 << 20;
 /// Parsed, an item takes up to a hundred times its bytes. The largest request that may be configured has fewer.
 const MAX_ITEMS: usize = 1_000_000;
 
@@ -166,7 +168,8 @@ impl Kbs {
 
     /// Reads a reference value. If that meets an attestation, v0.21.0 hangs.
     pub async fn read(&self, name: &str) -> Result<Stored, Verdict> {
-        let reply = self.send_as_admin(self.http.get(self.url(&format!("reference-value/{name}")))).await?;
+        let reply =
+            self.send(self.as_admin(self.http.get(self.url(&format!("reference-value/{name}")))), MAX_VALUE).await?;
         match problem(&reply.body) {
             // Only these words tell a missing name from a damaged one.
             Some((kind, detail)) if kind == "RvpsError" && reply.status != StatusCode::OK => {
@@ -178,7 +181,7 @@ impl Kbs {
 
     /// Whether an admin call passes. This one touches no reference value.
     pub async fn takes_token(&self) -> Result<bool, Verdict> {
-        let reply = self.send_as_admin(self.http.get(self.url("resource-policy"))).await?;
+        let reply = self.send(self.as_admin(self.http.get(self.url("resource-policy"))), MAX_ANSWER).await?;
         match problem(&reply.body) {
             None if reply.status.is_server_error() => Err(self.refusal(&reply)),
             _ => Ok(reply.status == StatusCode::OK),
@@ -188,7 +191,7 @@ impl Kbs {
     /// Asks for a challenge, as a TPM.
     pub async fn open_session(&self) -> Result<Session, Verdict> {
         let request = json!({"version": "0.4.0", "tee": "tpm", "extra-params": {}});
-        let reply = self.send(self.http.post(self.url("auth")).json(&request)).await?;
+        let reply = self.send(self.http.post(self.url("auth")).json(&request), MAX_ANSWER).await?;
         let nonce = self.json(&reply)?["nonce"].as_str().ok_or_else(|| self.not_trustee())?.to_owned();
         Ok(Session { nonce, cookies: reply.cookies })
     }
@@ -196,7 +199,7 @@ impl Kbs {
     /// Presents evidence. The verdict's signature is not checked, as it comes over the same connection as all else.
     pub async fn attest(&self, session: &Session, evidence: &Value) -> Result<Claims, Verdict> {
         let request = self.http.post(self.url("attest")).header(COOKIE, &session.cookies).json(evidence);
-        let answer = self.json(&self.send(request).await?)?;
+        let answer = self.json(&self.send(request, MAX_ANSWER).await?)?;
         let claims = || {
             let payload = URL_SAFE_NO_PAD.decode(answer["token"].as_str()?.split('.').nth(1)?).ok()?;
             let token: Value = serde_json::from_slice(Some(&payload).filter(|it| !is_dense(it))?).ok()?;
@@ -212,7 +215,7 @@ impl Kbs {
     /// Asks for a resource, as the session's machine.
     pub async fn ask_for(&self, session: &Session, path: &str) -> Result<Answer, Verdict> {
         let request = self.http.get(self.url(&format!("resource/{path}"))).header(COOKIE, &session.cookies);
-        let reply = self.send(request).await?;
+        let reply = self.send(request, MAX_ANSWER).await?;
         match problem(&reply.body).as_ref().map(|(kind, _)| kind.as_str()) {
             // The plugin, which has no such resource, runs only after the policy.
             Some("PluginInternalError") => Ok(Answer::Allowed),
@@ -249,23 +252,23 @@ impl Kbs {
             return Err(Reason::TrusteeUnreachable.because("not writing: this replica does not hold the Lease"));
         }
         let request = self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body);
-        let reply = self.send_as_admin(request).await?;
+        let reply = self.send(self.as_admin(request), MAX_ANSWER).await?;
         if reply.status == StatusCode::OK { Ok(()) } else { Err(self.refusal(&reply)) }
     }
 
-    async fn send_as_admin(&self, request: RequestBuilder) -> Result<Reply, Verdict> {
-        self.send(request.bearer_auth(self.token(Timestamp::now()))).await
+    fn as_admin(&self, request: RequestBuilder) -> RequestBuilder {
+        request.bearer_auth(self.token(Timestamp::now()))
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Reply, Verdict> {
+    async fn send(&self, request: RequestBuilder, limit: usize) -> Result<Reply, Verdict> {
         let unanswered = |error| self.unanswered(error);
         let response = request.send().await.map_err(unanswered)?;
         // A load balancer's cookie keeps the session on one replica.
         let cookies =
             response.headers().get_all(SET_COOKIE).iter().filter_map(|it| it.to_str().ok()?.split(';').next());
         let (status, cookies) = (response.status(), Vec::from_iter(cookies).join("; "));
-        let Some(body) = bounded::collect(response.bytes_stream(), MAX_ANSWER).await.map_err(unanswered)? else {
-            return Err(Reason::Rejected.because(format!("an answer has over {MAX_ANSWER} bytes")));
+        let Some(body) = bounded::collect(response.bytes_stream(), limit).await.map_err(unanswered)? else {
+            return Err(Reason::Rejected.because(format!("an answer has over {limit} bytes")));
         };
         if is_dense(&body) {
             return Err(Reason::Rejected.because(format!("an answer has over {MAX_ITEMS} items")));

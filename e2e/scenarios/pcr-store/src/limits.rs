@@ -33,7 +33,14 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
             .route("/v2/", locked.clone())
             .route("/v2/locked/{*rest}", locked)
             .route("/v2/stored/manifests/{digest}", get(document))
-            .route("/dense/{*rest}", get(async || Body::from(format!("[{}0]", r#"{"":0},"#.repeat(1 << 20)))))
+            .route(
+                "/{kind}/kbs/v0/resource-policy",
+                get(async |Path(kind): Path<String>| if kind == "endless" { excess::endless() } else { Body::empty() }),
+            )
+            .route(
+                "/dense/kbs/v0/reference-value/{name}",
+                get(async || Body::from(format!("[{}0]", r#"{"":0},"#.repeat(1 << 20)))),
+            )
             .fallback(async || excess::endless())
     })
     .await?;
@@ -55,7 +62,9 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
         }
         platform(&world).await?;
         world.share_admin_key().await?;
-        for (path, why) in [("endless", "over 67108864 bytes"), ("dense", "over 1000000 items")] {
+        for (path, why) in
+            [("endless", "over 4194304 bytes"), ("value", "over 67108864 bytes"), ("dense", "over 1000000 items")]
+        {
             let external =
                 json!({"url": format!("http://{address}/{path}"), "adminKeySecretRef": {"name": "trustee-auth"}});
             world.trustees.create(&object("Trustee", path, json!({"external": external}))).await?;
