@@ -1,6 +1,6 @@
 //! The calls to the apiserver that every controller makes in the same way.
 
-use std::fmt::Debug;
+use std::{error::Error, fmt::Debug};
 
 use kube::{
     Api, Resource, ResourceExt,
@@ -8,6 +8,21 @@ use kube::{
     core::object::HasStatus,
 };
 use serde::{Serialize, de::DeserializeOwned};
+
+use crate::output::chain;
+
+/// The HTTP status with which the apiserver answered the call behind `error`, if it answered.
+pub fn status_code(error: &(dyn Error + 'static)) -> Option<u16> {
+    chain(error).find_map(|cause| match cause.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.code),
+        _ => None,
+    })
+}
+
+/// Whether RBAC, admission or validation turned the call down, as they will until someone changes something.
+pub fn is_refusal(error: &(dyn Error + 'static)) -> bool {
+    matches!(status_code(error), Some(400 | 403 | 413 | 422))
+}
 
 /// The parameters of a create or a replace by this field manager.
 pub fn written_by(manager: &str) -> PostParams {

@@ -4,6 +4,8 @@ use jiff::Timestamp;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+use crate::output::one_line;
+
 /// The condition that every kind with a status has.
 pub const READY: &str = "Ready";
 /// Present only while work is under way.
@@ -65,7 +67,7 @@ impl<'a> Conditions<'a> {
             type_: type_.to_owned(),
             status: status.to_owned(),
             reason: reason.to_owned(),
-            message: crate::truncate(message, MESSAGE_LIMIT).to_owned(),
+            message: crate::truncate(&one_line(message), MESSAGE_LIMIT).to_owned(),
             observed_generation: self.generation,
             last_transition_time: since.unwrap_or(Time(self.now)),
         });

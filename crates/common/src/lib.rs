@@ -15,6 +15,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 
+/// The annotation by which a restored resource takes over what it inherited. Its value is the UID of its Namespace.
+pub const CLAIM: &str = "handover.dev/claim";
+
 /// Locks a mutex, poisoned or not: our critical sections leave plain data behind, and a second panic helps nobody.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,7 @@
 //! What commands print for people: a table, or JSON.
 
 use std::{
+    error::Error,
     io::{self, Write},
     process::ExitCode,
 };
@@ -55,13 +56,34 @@ pub fn exit(result: anyhow::Result<()>) -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// Other people's text with its control characters escaped, so that it cannot forge a line or steer a terminal.
+pub fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        // Beside the control characters: Unicode's line and paragraph separators, and its overrides of direction.
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            line.extend(c.escape_default());
+        } else {
+            line.push(c);
+        }
+    }
+    line
+}
+
+/// An error, and then its causes.
+pub fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |error| (*error).source())
+}
+
 /// An error and its causes on one line, without those that the text before already quotes.
-pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+pub fn causes(error: &(dyn Error + 'static)) -> String {
     let mut text = String::new();
-    for cause in std::iter::successors(Some(error), |error| error.source()) {
+    for cause in chain(error) {
         // kube prints a refusal together with its whole Debug form.
         if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
-            return if text.is_empty() { status.message.clone() } else { format!("{text}: {}", status.message) };
+            text += if text.is_empty() { "" } else { ": " };
+            text += &status.message;
+            break;
         }
         let part = cause.to_string();
         if !text.contains(&part) {
@@ -69,7 +91,7 @@ pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
             text += &part;
         }
     }
-    text
+    one_line(&text)
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<String> {
@@ -77,7 +99,7 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     writeln!(writer, "{}", header.join("\t"))?;
     for row in rows {
         // Cells hold other people's text, which must not move the cursor or the columns.
-        let cells = row.map(|cell| if cell.is_empty() { "-".to_owned() } else { cell.replace(char::is_control, " ") });
+        let cells = row.map(|cell| if cell.is_empty() { "-".to_owned() } else { one_line(&cell) });
         writeln!(writer, "{}", cells.join("\t"))?;
     }
     let bytes = writer.into_inner().map_err(io::Error::other)?;
@@ -91,7 +113,18 @@ mod tests {
     #[test]
     fn columns_line_up_whatever_the_cells_hold() {
         let rows = [["a\tb\n".to_owned(), String::new()], ["longer one".to_owned(), "\x1b[2J".to_owned()]];
-        assert_eq!(table(["NAME", "NOTE"], rows).unwrap(), "NAME         NOTE\na b          -\nlonger one    [2J\n");
+        assert_eq!(
+            table(["NAME", "NOTE"], rows).unwrap(),
+            "NAME         NOTE\na\\tb\\n       -\nlonger one   \\u{1b}[2J\n"
+        );
+    }
+
+    #[test]
+    fn outside_text_stays_on_its_line_and_keeps_its_letters() {
+        let error = anyhow::anyhow!("é\r\nerror: \x1b[2J\u{9b}\u{202e}").context("cannot read \"a\\b\"");
+        let line = causes(error.as_ref());
+        assert_eq!(line, r#"cannot read "a\b": é\r\nerror: \u{1b}[2J\u{9b}\u{202e}"#);
+        assert_eq!(one_line(&line), line);
     }
 
     #[test]

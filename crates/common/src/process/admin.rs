@@ -34,9 +34,10 @@ pub(super) async fn bind(address: SocketAddr, shell: Shell) -> anyhow::Result<im
 }
 
 async fn readyz(State(shell): State<Shell>) -> (StatusCode, String) {
-    match shell.0.health.failing().as_slice() {
-        [] => (StatusCode::OK, "ok\n".to_owned()),
-        parts => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for: {}\n", parts.join(", "))),
+    match (shell.0.health.failing().as_slice(), shell.0.health.failed().as_slice()) {
+        ([], []) => (StatusCode::OK, "ok\n".to_owned()),
+        ([], parts) => (StatusCode::OK, format!("ok, without: {}\n", parts.join(", "))),
+        (parts, _) => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for: {}\n", parts.join(", "))),
     }
 }
 

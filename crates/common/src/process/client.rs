@@ -13,7 +13,7 @@ use kube::{
 use prometheus::IntCounterVec;
 use tower::BoxError;
 
-use super::{ClusterArgs, lease::Leadership};
+use super::{ClusterArgs, NotLeading, lease::Leadership};
 use crate::bounded;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -63,7 +63,7 @@ pub(super) fn gated(client: Client, leadership: Leadership, requests: IntCounter
         async move {
             let method = request.method().clone();
             if method != Method::GET && !leadership.is_certain() {
-                return Err("not writing: this replica does not hold the Lease".into());
+                return Err(NotLeading.into());
             }
             let verb = if is_watch(&request) { "WATCH" } else { method.as_str() };
             let result = client.send(request).await;
@@ -138,6 +138,6 @@ mod tests {
         let client = gated(stalling_server().await, Leadership::new(true), requests);
         assert!(client.send(request(Method::GET, "/api")).await.is_ok());
         let refusal = client.send(request(Method::PATCH, "/api")).await.unwrap_err();
-        assert!(refusal.to_string().contains("does not hold the Lease"), "{refusal}");
+        assert!(super::super::lost_lease(&refusal), "{refusal}");
     }
 }

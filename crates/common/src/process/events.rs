@@ -17,7 +17,10 @@ use kube::{
 use tracing::{info, warn};
 
 use super::Shell;
-use crate::{output::causes, truncate};
+use crate::{
+    output::{causes, one_line},
+    truncate,
+};
 
 const NOTE_LIMIT: usize = 1024;
 
@@ -38,7 +41,7 @@ impl Shell {
             type_: Some(if type_ == EventType::Normal { "Normal" } else { "Warning" }.to_owned()),
             reason: Some(reason.to_owned()),
             action: Some("Reconcile".to_owned()),
-            note: Some(truncate(note, NOTE_LIMIT).to_owned()),
+            note: Some(truncate(&one_line(note), NOTE_LIMIT).to_owned()),
             reporting_controller: Some(format!("handover.dev/{}", self.0.component.name)),
             reporting_instance: Some(self.0.identity.clone()),
             regarding: Some(regarding),

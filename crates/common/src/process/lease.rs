@@ -3,7 +3,10 @@
 //! Every write is a compare-and-swap, and every deadline is on this process's monotonic clock, so clock skew plays
 //! no part. A Lease does not fence: a write already on the wire may still land, so writes keep their preconditions.
 
-use std::time::{Duration, Instant};
+use std::{
+    error::Error,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -21,7 +24,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Component, RunArgs};
-use crate::output::causes;
+use crate::output::{causes, chain};
 
 #[derive(Debug, Clone, Copy)]
 enum Term {
@@ -58,6 +61,16 @@ impl Leadership {
 #[derive(Debug, thiserror::Error)]
 #[error("lost the Lease {0}; stopping, so that the next start begins from a fresh view")]
 pub(super) struct Lost(String);
+
+/// A write that was not sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("not writing: this replica does not hold the Lease")]
+pub struct NotLeading;
+
+/// Whether `error` is, or was caused by, [`NotLeading`].
+pub fn lost_lease(error: &(dyn Error + 'static)) -> bool {
+    chain(error).any(|cause| cause.is::<NotLeading>())
+}
 
 /// A version of the Lease, and when this replica first saw it.
 type Sighting = Option<(Option<String>, Instant)>;

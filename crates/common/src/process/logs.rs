@@ -1,10 +1,22 @@
 //! Logging to standard error, as text or JSON.
 
-use std::io::IsTerminal;
+use std::{fmt::Debug, io::IsTerminal};
 
 use anyhow::Context;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{Layer, filter::filter_fn, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing::{field::Field, level_filters::LevelFilter};
+use tracing_subscriber::{
+    Layer,
+    field::MakeExt,
+    filter::filter_fn,
+    fmt::{
+        self,
+        format::{Writer, debug_fn},
+    },
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
+
+use crate::output::one_line;
 
 /// The crates whose messages are ours. Libraries are silent at every level: they quote request and reply bodies,
 /// which may be Secrets, and the errors that they return are logged by us.
@@ -30,11 +42,22 @@ pub enum LogFormat {
     Json,
 }
 
+/// The library writes a newline in a value as it is, which would let outside text forge a line.
+fn field(writer: &mut Writer<'_>, field: &Field, value: &dyn Debug) -> std::fmt::Result {
+    let value = one_line(&format!("{value:?}"));
+    match field.name() {
+        "message" => write!(writer, "{value}"),
+        name => write!(writer, "{name}={value}"),
+    }
+}
+
 /// Starts logging.
 pub fn init(args: &LogArgs) -> anyhow::Result<()> {
     let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = match args.log_format {
-        LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        LogFormat::Text => {
+            lines.with_ansi(std::io::stderr().is_terminal()).fmt_fields(debug_fn(field).delimited(" ")).boxed()
+        }
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
     let ours = filter_fn(|site| OURS.iter().any(|prefix| site.target().starts_with(prefix)));

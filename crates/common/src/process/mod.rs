@@ -29,6 +29,7 @@ pub use self::{
     client::{ReplyLimit, connect},
     events::EventType,
     health::Check,
+    lease::{NotLeading, lost_lease},
     metrics::register,
     queue::{Next, Queue, backoff},
     watch::{Namespaced, Watch, WatchHealth},
@@ -80,12 +81,27 @@ impl Shell {
 
     /// Adds a part that `/readyz` waits for, until the returned handle is dropped. It starts as not ready.
     pub fn check(&self, name: impl Into<String>) -> Check {
-        self.0.health.add(name.into())
+        self.0.health.add(name.into(), None)
     }
 
-    /// Whether every check passes: the caches are filled and the watches are alive.
+    /// Whether this replica can work: the caches are filled and the watches are alive, in one namespace at least.
     pub fn is_ready(&self) -> bool {
         self.0.health.failing().is_empty()
+    }
+
+    /// Why the caches do not show `namespace` as it is, if they do not. Separable and optional kinds do not count.
+    pub fn unseen(&self, namespace: &str) -> Option<String> {
+        self.0.health.unseen(namespace)
+    }
+
+    /// Puts another client under the rules of [`Self::client`]: it is counted, and does not write without the Lease.
+    pub fn gate(&self, client: Client) -> Client {
+        client::gated(client, self.0.leadership.clone(), self.0.metrics.requests.clone())
+    }
+
+    /// Call this right before each write to a system other than Kubernetes.
+    pub fn ensure_leading(&self) -> Result<(), NotLeading> {
+        self.is_leader().then_some(()).ok_or(NotLeading)
     }
 
     /// Whether this replica may write now. Always true without `--leader-elect`.

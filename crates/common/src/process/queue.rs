@@ -12,11 +12,17 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::Notify, time::Instant};
 use tracing::{Instrument, debug, info_span, warn};
 
-use super::Shell;
-use crate::{lock, output::causes};
+use super::{Shell, lost_lease};
+use crate::{
+    calls::is_refusal,
+    lock,
+    output::{causes, chain},
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// A wait or a refusal seldom ends within a second, so it skips this many steps of the back-off and starts at 3.2 s.
+const SKIPPED_STEPS: u32 = 4;
 /// Timers run on the monotonic clock but often stand for a time of day, so none is trusted for longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
@@ -32,6 +38,16 @@ pub enum Next {
     OnChange,
     /// After this long, or an hour if that is sooner.
     After(Duration),
+    /// After about 3 s, and twice as long each time that this is the answer, up to this long.
+    Waiting(Duration),
+}
+
+/// How a reconcile ended.
+#[derive(Debug, Clone, Copy)]
+enum Outcome {
+    Done(Next),
+    Failed,
+    Refused,
 }
 
 /// The keys that need a reconcile. Clones share one queue.
@@ -111,19 +127,27 @@ impl<K: Ord + Clone + Display> Queue<K> {
                 debug!("the object changed meanwhile; trying again");
                 "conflict"
             }
+            Err(error) if lost_lease(error) => {
+                debug!("this replica no longer leads; the next leader takes it up");
+                "conflict"
+            }
             Err(error) => {
                 warn!(error = causes(error), "the reconcile failed; trying again");
                 "error"
             }
         };
         metrics.reconciles.with_label_values(&[controller, label]).inc();
-        lock(&self.0.0).finish(key, result.ok(), Instant::now());
+        let outcome = match result {
+            Ok(next) => Outcome::Done(next),
+            Err(error) if is_refusal(&error) => Outcome::Refused,
+            Err(_) => Outcome::Failed,
+        };
+        lock(&self.0.0).finish(key, outcome, Instant::now());
     }
 }
 
 fn is_conflict(error: &(dyn Error + 'static)) -> bool {
-    std::iter::successors(Some(error), |error| (*error).source())
-        .any(|cause| matches!(cause.downcast_ref(), Some(kube::Error::Api(status)) if status.is_conflict()))
+    chain(error).any(|cause| matches!(cause.downcast_ref(), Some(kube::Error::Api(status)) if status.is_conflict()))
 }
 
 /// The queue's bookkeeping, with time as an argument.
@@ -177,20 +201,20 @@ impl<K: Ord + Clone> Schedule<K> {
         Some(key)
     }
 
-    /// `next` is `None` after a failure.
-    fn finish(&mut self, key: K, next: Option<Next>, now: Instant) {
+    fn finish(&mut self, key: K, outcome: Outcome, now: Instant) {
         let failures = self.failures.remove(&key).unwrap_or(0);
         if let Some(again) = self.running.remove(&key).flatten() {
             self.add(key.clone(), again);
         }
-        match next {
-            Some(Next::OnChange) => {}
-            Some(Next::After(delay)) => self.add(key, now + delay.min(LONGEST_WAIT)),
-            None => {
-                self.failures.insert(key.clone(), failures.saturating_add(1));
-                self.add(key, now + backoff(failures, LONGEST_RETRY));
-            }
-        }
+        let (step, longest) = match outcome {
+            Outcome::Done(Next::OnChange) => return,
+            Outcome::Done(Next::After(delay)) => return self.add(key, now + delay.min(LONGEST_WAIT)),
+            Outcome::Done(Next::Waiting(longest)) => (failures.max(SKIPPED_STEPS), longest.min(LONGEST_WAIT)),
+            Outcome::Refused => (failures.max(SKIPPED_STEPS), LONGEST_RETRY),
+            Outcome::Failed => (failures, LONGEST_RETRY),
+        };
+        self.failures.insert(key.clone(), step.saturating_add(1));
+        self.add(key, now + backoff(step, longest));
     }
 
     fn next_timer(&self) -> Option<Instant> {
@@ -212,7 +236,7 @@ mod tests {
         }
         assert_eq!((schedule.start(now), schedule.next_timer()), (None, Some(now + MINUTE)));
         assert_eq!(schedule.start(now + MINUTE * 9), Some("a"));
-        schedule.finish("a", Some(Next::OnChange), now);
+        schedule.finish("a", Outcome::Done(Next::OnChange), now);
         assert_eq!(schedule.start(now + MINUTE * 9), None);
     }
 
@@ -223,7 +247,7 @@ mod tests {
         schedule.start(now);
         schedule.add("a", now);
         assert_eq!(schedule.start(now), None);
-        schedule.finish("a", Some(Next::After(MINUTE)), now);
+        schedule.finish("a", Outcome::Done(Next::After(MINUTE)), now);
         assert_eq!(schedule.start(now), Some("a"));
     }
 
@@ -236,11 +260,26 @@ mod tests {
             schedule.finish(key, next, now);
             schedule.due.get(key).map(|at| *at - now)
         };
-        let waits: Vec<_> = (0..40).map(|_| wait_after("a", None).unwrap()).collect();
+        let waits: Vec<_> = (0..40).map(|_| wait_after("a", Outcome::Failed).unwrap()).collect();
         assert!(waits[0] <= FIRST_RETRY && waits[4] >= FIRST_RETRY * 8);
         assert!((LONGEST_RETRY / 2..=LONGEST_RETRY).contains(&waits[39]));
-        assert!(wait_after("b", None).unwrap() <= FIRST_RETRY);
-        assert_eq!(wait_after("a", Some(Next::OnChange)), None);
-        assert!(wait_after("a", None).unwrap() <= FIRST_RETRY);
+        assert!(wait_after("b", Outcome::Failed).unwrap() <= FIRST_RETRY);
+        assert_eq!(wait_after("a", Outcome::Done(Next::OnChange)), None);
+        assert!(wait_after("a", Outcome::Failed).unwrap() <= FIRST_RETRY);
+    }
+
+    #[test]
+    fn a_wait_or_a_refusal_is_tried_few_times_even_in_its_first_minute() {
+        for outcome in [Outcome::Refused, Outcome::Done(Next::Waiting(MINUTE * 5))] {
+            let (mut schedule, start) = (Schedule::new(), Instant::now());
+            schedule.add("a", start);
+            let mut tries = 0;
+            while let Some(now) = schedule.next_timer().filter(|at| *at < start + MINUTE) {
+                schedule.start(now).unwrap();
+                schedule.finish("a", outcome, now);
+                tries += 1;
+            }
+            assert!((5..=6).contains(&tries), "{tries} tries after {outcome:?}");
+        }
     }
 }

@@ -12,15 +12,18 @@ use kube::{
     core::{DynamicResourceScope, NamespaceResourceScope},
     runtime::watcher::{self, Event},
 };
+use prometheus::{IntCounter, IntGauge, IntGaugeVec};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::{Check, Shell, backoff, client};
-use crate::{cache::Update, lock, output::causes};
+use super::{Check, Shell, backoff, client, health::State};
+use crate::{cache::Update, calls::is_refusal, lock, output::causes};
 
 /// The apiserver ends each watch after this long, so a silent connection is noticed soon after.
 const WATCH_SECONDS: u32 = 120;
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
+/// A namespace may be gone for good, with its RoleBinding, and has a watch for each kind.
+const LONGEST_RETRY_OF_A_NAMESPACE: Duration = Duration::from_secs(120);
 
 /// The watches on one kind: one for each namespace in scope, or one for the whole cluster.
 pub struct Watch<K> {
@@ -55,14 +58,23 @@ pub struct WatchHealth(Vec<Arc<Mutex<Scope>>>);
 #[derive(Default)]
 struct Scope {
     name: String,
+    namespace: Option<Arc<str>>,
     listed: bool,
     connected: bool,
     live_since: Option<Instant>,
     error: Option<String>,
     check: Option<Check>,
+    up: Option<IntGauge>,
 }
 
 impl WatchHealth {
+    /// The state of the one watch that covers `namespace`.
+    #[must_use]
+    pub fn in_namespace(&self, namespace: &str) -> Self {
+        let covers = |scope: &&Arc<Mutex<Scope>>| lock(scope).namespace.as_deref().is_none_or(|own| own == namespace);
+        Self(self.0.iter().filter(covers).cloned().collect())
+    }
+
     /// Whether every list is complete and every watch is connected.
     pub fn is_live(&self) -> bool {
         self.live_since().is_some()
@@ -82,6 +94,14 @@ impl WatchHealth {
 }
 
 impl<K> Watch<K> {
+    /// Has readiness wait for these watches only until they are live or have failed, for a kind that the others can do
+    /// without. Consult `health` before relying on it.
+    #[must_use]
+    pub fn separable(self) -> Self {
+        self.health.0.iter().for_each(|scope| lock(scope).check.iter().for_each(Check::make_separable));
+        self
+    }
+
     /// Takes these watches out of readiness, for a kind that may be missing or forbidden. Consult `health` instead.
     #[must_use]
     pub fn optional(self) -> Self {
@@ -96,12 +116,16 @@ fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
     let is_live = scope.listed && scope.connected;
     scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
     if let Some(check) = &scope.check {
-        check.set(is_live);
+        check.enter(if is_live { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
+    }
+    if let Some(up) = &scope.up {
+        up.set(is_live.into());
     }
 }
 
 impl Shell {
-    /// Watches a namespaced kind in the namespaces of `--namespaces`. Readiness waits for it.
+    /// Watches a namespaced kind in the namespaces of `--namespaces`. Readiness waits for it, except in a namespace
+    /// where it fails: see [`Shell::unseen`].
     pub fn watch<K>(&self, kind: &K::DynamicType, config: &watcher::Config) -> Watch<K>
     where
         K: Resource<Scope: Namespaced<K>> + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -109,7 +133,9 @@ impl Shell {
         if self.namespaces().is_empty() {
             return self.watch_cluster(kind, config);
         }
-        merge(self.namespaces().iter().map(|namespace| self.watch_namespace(kind, namespace, config)))
+        merge(self.namespaces().iter().map(|namespace| {
+            self.watch_scope(kind, Reach::Listed(namespace), config, |client| K::Scope::api(client, namespace, kind))
+        }))
     }
 
     /// Watches a kind in one namespace, whatever `--namespaces` says.
@@ -117,7 +143,7 @@ impl Shell {
     where
         K: Resource<Scope: Namespaced<K>> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        self.watch_scope(kind, Some(namespace.into()), config, |client| K::Scope::api(client, namespace, kind))
+        self.watch_scope(kind, Reach::Named(namespace), config, |client| K::Scope::api(client, namespace, kind))
     }
 
     /// Watches a kind in the whole cluster, whatever `--namespaces` says.
@@ -125,13 +151,13 @@ impl Shell {
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        self.watch_scope(kind, None, config, |client| Api::all_with(client, kind))
+        self.watch_scope(kind, Reach::Cluster, config, |client| Api::all_with(client, kind))
     }
 
     fn watch_scope<K>(
         &self,
         kind: &K::DynamicType,
-        namespace: Option<Arc<str>>,
+        reach: Reach<'_>,
         config: &watcher::Config,
         api: impl FnOnce(Client) -> Api<K>,
     ) -> Watch<K>
@@ -139,16 +165,27 @@ impl Shell {
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let plural = K::plural(kind);
+        let namespace: Option<Arc<str>> = match reach {
+            Reach::Cluster => None,
+            Reach::Listed(namespace) | Reach::Named(namespace) => Some(namespace.into()),
+        };
+        let is_listed = matches!(reach, Reach::Listed(_));
         let name =
             namespace.as_ref().map_or_else(|| plural.to_string(), |namespace| format!("{plural} in {namespace}"));
-        let check = Some(self.check(name.clone()));
-        let scope = Arc::new(Mutex::new(Scope { name, check, ..Scope::default() }));
+        let check = Some(self.0.health.add(name.clone(), namespace.clone().filter(|_| is_listed)));
+        let series = [plural.to_string(), namespace.as_deref().unwrap_or_default().to_owned()];
+        let watch_up = self.0.metrics.watch_up.clone();
+        let up = Some(watch_up.with_label_values(&series));
+        let scope = Arc::new(Mutex::new(Scope { name, namespace: namespace.clone(), check, up, ..Scope::default() }));
         let driver = Driver {
             events: watcher::watcher(api(self.reporting_to(&scope)), config.clone().timeout(WATCH_SECONDS)).boxed(),
             scope: scope.clone(),
             namespace,
             errors: self.0.metrics.watch_errors.with_label_values(&[&plural]),
+            watch_up,
+            series,
             failures: 0,
+            longest_when_refused: if is_listed { LONGEST_RETRY_OF_A_NAMESPACE } else { LONGEST_RETRY },
         };
         Watch { updates: futures::stream::unfold(driver, Driver::next).boxed(), health: WatchHealth(vec![scope]) }
     }
@@ -170,6 +207,14 @@ impl Shell {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Reach<'a> {
+    Cluster,
+    /// A namespace of `--namespaces`, which the others can do without.
+    Listed(&'a str),
+    Named(&'a str),
+}
+
 fn merge<K: 'static>(watches: impl Iterator<Item = Watch<K>>) -> Watch<K> {
     let (streams, scopes): (Vec<_>, Vec<_>) = watches.map(|watch| (watch.updates, watch.health.0)).unzip();
     Watch { updates: futures::stream::select_all(streams).boxed(), health: WatchHealth(scopes.concat()) }
@@ -179,8 +224,11 @@ struct Driver<K> {
     events: BoxStream<'static, watcher::Result<Event<K>>>,
     scope: Arc<Mutex<Scope>>,
     namespace: Option<Arc<str>>,
-    errors: prometheus::IntCounter,
+    errors: IntCounter,
+    watch_up: IntGaugeVec,
+    series: [String; 2],
     failures: u32,
+    longest_when_refused: Duration,
 }
 
 impl<K> Driver<K> {
@@ -201,14 +249,20 @@ impl<K> Driver<K> {
                     }
                     return Some((Update { scope: self.namespace.clone(), event }, self));
                 }
-                Err(error) => std::error::Error::source(&error).map_or_else(|| error.to_string(), causes),
+                Err(error) => error,
             };
+            let longest = if is_refusal(&error) { self.longest_when_refused } else { LONGEST_RETRY };
+            let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
+            // A quiet kind shows no event that would end the count.
+            if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
+                self.failures = 0;
+            }
             self.errors.inc();
             update(&self.scope, |scope| {
                 warn!(watch = scope.name, error, "a watch failed; trying again");
                 (scope.connected, scope.error) = (false, Some(error));
             });
-            tokio::time::sleep(backoff(self.failures, LONGEST_RETRY)).await;
+            tokio::time::sleep(backoff(self.failures, longest)).await;
             self.failures = self.failures.saturating_add(1);
         }
     }
@@ -216,7 +270,9 @@ impl<K> Driver<K> {
 
 impl<K> Drop for Driver<K> {
     fn drop(&mut self) {
-        update(&self.scope, |scope| (scope.connected, scope.check) = (false, None));
+        update(&self.scope, |scope| (scope.connected, scope.check, scope.up) = (false, None, None));
+        // The only failure is that a watch with another selector has removed it.
+        let _ = self.watch_up.remove_label_values(&self.series);
     }
 }
 

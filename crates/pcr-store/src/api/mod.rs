@@ -24,7 +24,7 @@ pub const KEY_LABEL: &str = "attestation.handover.dev/attestation-key";
 /// The label on the objects of a managed Trustee.
 pub const TRUSTEE_LABEL: &str = "attestation.handover.dev/trustee";
 /// On a Trustee: with the UID of its Namespace, takes over the values of another Trustee resource.
-pub const CLAIM: &str = "handover.dev/claim";
+pub use handover_common::CLAIM;
 /// The BootPlatform of an image that names none.
 pub const DEFAULT_PLATFORM: &str = "default";
 
