@@ -9,7 +9,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::output::chain;
+use crate::{finalizer, output::chain};
 
 /// The HTTP status with which the apiserver answered the call behind `error`, if it answered.
 pub fn status_code(error: &(dyn Error + 'static)) -> Option<u16> {
@@ -22,6 +22,7 @@ pub fn status_code(error: &(dyn Error + 'static)) -> Option<u16> {
 /// Whether RBAC, admission or validation turned the call down, as they will until someone changes something.
 pub fn is_refusal(error: &(dyn Error + 'static)) -> bool {
     matches!(status_code(error), Some(400 | 403 | 413 | 422))
+        || chain(error).any(|cause| matches!(cause.downcast_ref(), Some(finalizer::Error::Undone(_))))
 }
 
 /// The parameters of a create or a replace by this field manager.

@@ -24,6 +24,9 @@ pub enum Error {
     /// Without these there would be no precondition.
     #[error("the object has no name, UID or resourceVersion")]
     Unidentified,
+    /// The apiserver accepted the write, and the object that it returned does not show it.
+    #[error("an admission webhook or policy undid the change to the finalizers of {0}")]
+    Undone(String),
     /// The write failed, or a read that led to it. A conflict means: read again, and decide again.
     #[error("the call to the apiserver failed")]
     Kube(#[from] kube::Error),
@@ -84,6 +87,10 @@ impl Edit {
         Ok(Some(json!({"metadata": metadata})))
     }
 
+    fn shows_in(&self, meta: &ObjectMeta) -> bool {
+        self.add.iter().chain(&self.remove).all(|finalizer| has(meta, finalizer) == self.add.contains(finalizer))
+    }
+
     /// Writes the change. Returns the new object, or `None` if there was nothing to write.
     pub async fn apply<K>(&self, api: &Api<K>, seen: &ObjectMeta, field_manager: &str) -> Result<Option<K>, Error>
     where
@@ -92,7 +99,8 @@ impl Edit {
         let (Some(patch), Some(name)) = (self.patch(seen)?, &seen.name) else { return Ok(None) };
         let params = patched_by(field_manager);
         match api.patch(name, &params, &Patch::Merge(patch)).await {
-            Ok(object) => Ok(Some(object)),
+            Ok(object) if self.shows_in(object.meta()) => Ok(Some(object)),
+            Ok(_) => Err(Error::Undone(name.clone())),
             // An object that is gone has been released.
             Err(kube::Error::Api(status)) if status.is_not_found() && self.add.is_empty() => Ok(None),
             Err(error) => Err(error.into()),

@@ -44,6 +44,7 @@ async fn readyz(State(shell): State<Shell>) -> (StatusCode, String) {
 async fn metrics(State(shell): State<Shell>) -> Response {
     shell.0.metrics.leader.set(shell.is_leader().into());
     shell.0.metrics.ready.set(shell.is_ready().into());
+    shell.0.watches.export(&shell.0.metrics.watch_up);
     match TextEncoder::new().encode_to_string(&shell.registry().gather()) {
         Ok(text) => ([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),

@@ -13,6 +13,7 @@ mod lease;
 pub mod logs;
 mod metrics;
 mod queue;
+mod schedule;
 mod watch;
 
 use std::{pin::pin, sync::Arc, time::Duration};
@@ -31,10 +32,11 @@ pub use self::{
     health::Check,
     lease::{NotLeading, lost_lease},
     metrics::register,
-    queue::{Next, Queue, backoff},
+    queue::Queue,
+    schedule::{Next, backoff, slow_backoff},
     watch::{Namespaced, Watch, WatchHealth},
 };
-use self::{health::Health, lease::Leadership, metrics::Metrics};
+use self::{health::Health, lease::Leadership, metrics::Metrics, watch::Watches};
 
 /// Less than the 30 s that a kubelet allows by default, which leaves time to vacate the Lease.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
@@ -59,6 +61,7 @@ struct Parts {
     namespaces: Vec<String>,
     metrics: Metrics,
     health: Health,
+    watches: Watches,
     leadership: Leadership,
     stop: CancellationToken,
 }
@@ -146,6 +149,7 @@ pub async fn run(
         namespaces: args.namespaces(),
         metrics,
         health: Health::default(),
+        watches: Watches::default(),
         leadership,
         stop: CancellationToken::new(),
     }));

@@ -1,8 +1,9 @@
 //! Watches that retry by themselves and know whether they are alive.
 
 use std::{
+    collections::BTreeMap,
     fmt::Debug,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
@@ -12,12 +13,17 @@ use kube::{
     core::{DynamicResourceScope, NamespaceResourceScope},
     runtime::watcher::{self, Event},
 };
-use prometheus::{IntCounter, IntGauge, IntGaugeVec};
+use prometheus::{IntCounter, IntGaugeVec};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
 use super::{Check, Shell, backoff, client, health::State};
-use crate::{cache::Update, calls::is_refusal, lock, output::causes};
+use crate::{
+    cache::Update,
+    calls::{is_refusal, status_code},
+    lock,
+    output::causes,
+};
 
 /// The apiserver ends each watch after this long, so a silent connection is noticed soon after.
 const WATCH_SECONDS: u32 = 120;
@@ -58,13 +64,15 @@ pub struct WatchHealth(Vec<Arc<Mutex<Scope>>>);
 #[derive(Default)]
 struct Scope {
     name: String,
+    plural: String,
     namespace: Option<Arc<str>>,
     listed: bool,
     connected: bool,
     live_since: Option<Instant>,
     error: Option<String>,
     check: Option<Check>,
-    up: Option<IntGauge>,
+    /// There is nothing to watch: the kind is not installed, or the watch was stopped.
+    moot: bool,
 }
 
 impl WatchHealth {
@@ -110,16 +118,40 @@ impl<K> Watch<K> {
     }
 }
 
+/// Every watch of the process.
+#[derive(Default)]
+pub(super) struct Watches(Mutex<Vec<Weak<Mutex<Scope>>>>);
+
+impl Watches {
+    fn add(&self, scope: &Arc<Mutex<Scope>>) {
+        let mut scopes = lock(&self.0);
+        scopes.retain(|scope| scope.strong_count() > 0);
+        scopes.push(Arc::downgrade(scope));
+    }
+
+    /// Watches that differ only in their selectors share a series, which is up if all of them are.
+    pub(super) fn export(&self, up: &IntGaugeVec) {
+        let mut series = BTreeMap::new();
+        for scope in lock(&self.0).iter().filter_map(Weak::upgrade) {
+            let scope = lock(&scope);
+            if !scope.moot {
+                let labels = [scope.plural.clone(), scope.namespace.as_deref().unwrap_or_default().to_owned()];
+                *series.entry(labels).or_insert(true) &= scope.live_since.is_some();
+            }
+        }
+        up.reset();
+        series.into_iter().for_each(|(labels, is_live)| up.with_label_values(&labels).set(is_live.into()));
+    }
+}
+
 fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
     let mut scope = lock(scope);
     change(&mut scope);
     let is_live = scope.listed && scope.connected;
+    scope.moot &= !is_live;
     scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
     if let Some(check) = &scope.check {
         check.enter(if is_live { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
-    }
-    if let Some(up) = &scope.up {
-        up.set(is_live.into());
     }
 }
 
@@ -173,17 +205,14 @@ impl Shell {
         let name =
             namespace.as_ref().map_or_else(|| plural.to_string(), |namespace| format!("{plural} in {namespace}"));
         let check = Some(self.0.health.add(name.clone(), namespace.clone().filter(|_| is_listed)));
-        let series = [plural.to_string(), namespace.as_deref().unwrap_or_default().to_owned()];
-        let watch_up = self.0.metrics.watch_up.clone();
-        let up = Some(watch_up.with_label_values(&series));
-        let scope = Arc::new(Mutex::new(Scope { name, namespace: namespace.clone(), check, up, ..Scope::default() }));
+        let scope = Scope { name, plural: plural.to_string(), namespace: namespace.clone(), check, ..Scope::default() };
+        let scope = Arc::new(Mutex::new(scope));
+        self.0.watches.add(&scope);
         let driver = Driver {
             events: watcher::watcher(api(self.reporting_to(&scope)), config.clone().timeout(WATCH_SECONDS)).boxed(),
             scope: scope.clone(),
             namespace,
             errors: self.0.metrics.watch_errors.with_label_values(&[&plural]),
-            watch_up,
-            series,
             failures: 0,
             longest_when_refused: if is_listed { LONGEST_RETRY_OF_A_NAMESPACE } else { LONGEST_RETRY },
         };
@@ -225,8 +254,6 @@ struct Driver<K> {
     scope: Arc<Mutex<Scope>>,
     namespace: Option<Arc<str>>,
     errors: IntCounter,
-    watch_up: IntGaugeVec,
-    series: [String; 2],
     failures: u32,
     longest_when_refused: Duration,
 }
@@ -252,6 +279,7 @@ impl<K> Driver<K> {
                 Err(error) => error,
             };
             let longest = if is_refusal(&error) { self.longest_when_refused } else { LONGEST_RETRY };
+            let moot = status_code(&error) == Some(404);
             let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
             // A quiet kind shows no event that would end the count.
             if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
@@ -260,7 +288,7 @@ impl<K> Driver<K> {
             self.errors.inc();
             update(&self.scope, |scope| {
                 warn!(watch = scope.name, error, "a watch failed; trying again");
-                (scope.connected, scope.error) = (false, Some(error));
+                (scope.connected, scope.error, scope.moot) = (false, Some(error), moot);
             });
             tokio::time::sleep(backoff(self.failures, longest)).await;
             self.failures = self.failures.saturating_add(1);
@@ -270,9 +298,7 @@ impl<K> Driver<K> {
 
 impl<K> Drop for Driver<K> {
     fn drop(&mut self) {
-        update(&self.scope, |scope| (scope.connected, scope.check, scope.up) = (false, None, None));
-        // The only failure is that a watch with another selector has removed it.
-        let _ = self.watch_up.remove_label_values(&self.series);
+        update(&self.scope, |scope| (scope.connected, scope.check, scope.moot) = (false, None, true));
     }
 }
 

@@ -1,0 +1,223 @@
+//! The work queue's bookkeeping, with time as an argument.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// A wait or a refusal seldom ends within a second, so it skips this many steps of the back-off and starts at 3.2 s.
+const SKIPPED_STEPS: u32 = 4;
+/// Timers run on the monotonic clock but often stand for a time of day, so none is trusted for longer.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+/// The wait after `failures` earlier failures: it doubles from 200 ms up to `longest`, less up to a half at random.
+pub fn backoff(failures: u32, longest: Duration) -> Duration {
+    FIRST_RETRY.saturating_mul(2u32.saturating_pow(failures)).min(longest).mul_f64(1.0 - fastrand::f64() / 2.0)
+}
+
+/// [`backoff`] for a wait or a refusal.
+pub fn slow_backoff(failures: u32, longest: Duration) -> Duration {
+    backoff(failures.saturating_add(SKIPPED_STEPS), longest)
+}
+
+/// When to look at an object again, if nothing changes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Next {
+    /// Only on a change.
+    OnChange,
+    /// After this long, or an hour if that is sooner.
+    After(Duration),
+    /// After about 3 s, and twice as long each time that this is the answer, up to this long.
+    Waiting(Duration),
+}
+
+/// How a reconcile ended.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Outcome {
+    Done(Next),
+    Failed,
+    Refused,
+}
+
+pub(super) struct Schedule<K> {
+    namespace_of: fn(&K) -> Arc<str>,
+    /// When each waiting key is due.
+    due: BTreeMap<K, Instant>,
+    /// The waiting keys that were not yet due when last looked at, in order.
+    timers: BTreeSet<(Instant, K)>,
+    /// Those that were, by namespace.
+    ready: BTreeMap<Arc<str>, BTreeSet<(Instant, K)>>,
+    /// The namespaces in `ready`, in the order of their turns.
+    turns: VecDeque<Arc<str>>,
+    /// The keys in hand, and when they were asked for again meanwhile.
+    running: BTreeMap<K, Option<Instant>>,
+    failures: BTreeMap<K, u32>,
+}
+
+impl<K> Schedule<K> {
+    pub(super) fn new(namespace_of: fn(&K) -> Arc<str>) -> Self {
+        let (due, timers, ready, turns, running, failures) = Default::default();
+        Self { namespace_of, due, timers, ready, turns, running, failures }
+    }
+}
+
+impl<K: Ord + Clone> Schedule<K> {
+    pub(super) fn add_after(&mut self, key: K, now: Instant, delay: Duration) {
+        self.add(key, now + delay.min(LONGEST_WAIT));
+    }
+
+    fn add(&mut self, key: K, at: Instant) {
+        if let Some(again) = self.running.get_mut(&key) {
+            *again = Some(again.map_or(at, |earlier| earlier.min(at)));
+            return;
+        }
+        let known = self.due.get(&key).copied();
+        // A key that is not among the timers is due already.
+        if known.is_some_and(|known| known <= at || !self.timers.remove(&(known, key.clone()))) {
+            return;
+        }
+        self.due.insert(key.clone(), at);
+        self.timers.insert((at, key));
+    }
+
+    /// How many keys are due and not in hand.
+    pub(super) fn depth(&mut self, now: Instant) -> usize {
+        for (at, key) in std::iter::from_fn(|| {
+            self.timers.first().is_some_and(|(at, _)| *at <= now).then(|| self.timers.pop_first()).flatten()
+        }) {
+            let keys = self.ready.entry((self.namespace_of)(&key)).or_insert_with_key(|namespace| {
+                self.turns.push_back(namespace.clone());
+                BTreeSet::new()
+            });
+            keys.insert((at, key));
+        }
+        self.due.len() - self.timers.len()
+    }
+
+    /// The next key to work on. Namespaces take turns, and one with nothing in hand need not wait for the others.
+    pub(super) fn start(&mut self, now: Instant, concurrency: usize) -> Option<K> {
+        if self.depth(now) == 0 || self.running.len() >= concurrency.saturating_mul(2) {
+            return None;
+        }
+        let busy: BTreeSet<Arc<str>> = self.running.keys().map(self.namespace_of).collect();
+        let idle = self.turns.iter().position(|namespace| !busy.contains(namespace));
+        let namespace = self.turns.remove(idle.or((self.running.len() < concurrency).then_some(0))?)?;
+        let mut keys = self.ready.remove(&namespace)?;
+        let (_, key) = keys.pop_first()?;
+        if !keys.is_empty() {
+            self.ready.insert(namespace.clone(), keys);
+            self.turns.push_back(namespace);
+        }
+        self.due.remove(&key);
+        self.running.insert(key.clone(), None);
+        Some(key)
+    }
+
+    pub(super) fn finish(&mut self, key: K, outcome: Outcome, now: Instant) {
+        let failures = self.failures.remove(&key).unwrap_or(0);
+        if let Some(again) = self.running.remove(&key).flatten() {
+            self.add(key.clone(), again);
+        }
+        let (step, longest) = match outcome {
+            Outcome::Done(Next::OnChange) => return,
+            Outcome::Done(Next::After(delay)) => return self.add_after(key, now, delay),
+            Outcome::Done(Next::Waiting(longest)) => (failures.max(SKIPPED_STEPS), longest.min(LONGEST_WAIT)),
+            Outcome::Refused => (failures.max(SKIPPED_STEPS), LONGEST_RETRY),
+            Outcome::Failed => (failures, LONGEST_RETRY),
+        };
+        self.failures.insert(key.clone(), step.saturating_add(1));
+        self.add(key, now + backoff(step, longest));
+    }
+
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(at, _)| *at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    /// A key's first letter is its namespace.
+    fn schedule() -> Schedule<&'static str> {
+        Schedule::new(|key| key[..1].into())
+    }
+
+    #[test]
+    fn a_namespace_whose_reconciles_hang_holds_up_no_other() {
+        let (mut schedule, now) = (schedule(), Instant::now());
+        ["a1", "a2", "a3", "a4"].into_iter().for_each(|key| schedule.add(key, now));
+        let start_all = |schedule: &mut Schedule<_>| std::iter::from_fn(|| schedule.start(now, 2)).collect::<Vec<_>>();
+        assert_eq!(start_all(&mut schedule), ["a1", "a2"]);
+        ["b1", "b2", "c1", "d1"].into_iter().for_each(|key| schedule.add(key, now));
+        assert_eq!((start_all(&mut schedule), schedule.depth(now)), (vec!["b1", "c1"], 4));
+        for (finished, started) in [("b1", vec!["d1"]), ("c1", vec!["b2"]), ("d1", vec![]), ("b2", vec![])] {
+            schedule.finish(finished, Outcome::Done(Next::OnChange), now);
+            assert_eq!(start_all(&mut schedule), started, "after {finished}");
+        }
+        schedule.finish("a1", Outcome::Done(Next::OnChange), now);
+        assert_eq!(start_all(&mut schedule), ["a3"]);
+    }
+
+    #[test]
+    fn a_key_is_due_once_at_its_earliest_time() {
+        let (mut schedule, now) = (schedule(), Instant::now());
+        for delay in [2, 1, 3] {
+            schedule.add("a", now + MINUTE * delay);
+        }
+        assert_eq!((schedule.start(now, 1), schedule.next_timer()), (None, Some(now + MINUTE)));
+        assert_eq!(schedule.start(now + MINUTE * 9, 1), Some("a"));
+        schedule.finish("a", Outcome::Done(Next::OnChange), now);
+        assert_eq!(schedule.start(now + MINUTE * 9, 1), None);
+    }
+
+    #[test]
+    fn a_change_during_a_reconcile_gets_another_after_it() {
+        let (mut schedule, now) = (schedule(), Instant::now());
+        schedule.add("a", now);
+        schedule.start(now, 1);
+        schedule.add("a", now);
+        assert_eq!(schedule.start(now, 1), None);
+        schedule.finish("a", Outcome::Done(Next::After(MINUTE)), now);
+        assert_eq!(schedule.start(now, 1), Some("a"));
+    }
+
+    #[test]
+    fn each_key_backs_off_alone_and_a_success_resets_it() {
+        let (mut schedule, now) = (schedule(), Instant::now());
+        let mut wait_after = |key, next| {
+            schedule.add(key, now);
+            assert_eq!(schedule.start(now, 1), Some(key));
+            schedule.finish(key, next, now);
+            schedule.due.get(key).map(|at| *at - now)
+        };
+        let waits: Vec<_> = (0..40).map(|_| wait_after("a", Outcome::Failed).unwrap()).collect();
+        assert!(waits[0] <= FIRST_RETRY && waits[4] >= FIRST_RETRY * 8);
+        assert!((LONGEST_RETRY / 2..=LONGEST_RETRY).contains(&waits[39]));
+        assert!(wait_after("b", Outcome::Failed).unwrap() <= FIRST_RETRY);
+        assert_eq!(wait_after("a", Outcome::Done(Next::OnChange)), None);
+        assert!(wait_after("a", Outcome::Failed).unwrap() <= FIRST_RETRY);
+    }
+
+    #[test]
+    fn a_wait_or_a_refusal_is_tried_few_times_even_in_its_first_minute() {
+        for outcome in [Outcome::Refused, Outcome::Done(Next::Waiting(MINUTE * 5))] {
+            let (mut schedule, start) = (schedule(), Instant::now());
+            schedule.add("a", start);
+            let mut tries = 0;
+            while let Some(now) = schedule.next_timer().filter(|at| *at < start + MINUTE) {
+                schedule.start(now, 1).unwrap();
+                schedule.finish("a", outcome, now);
+                tries += 1;
+            }
+            assert!((5..=6).contains(&tries), "{tries} tries after {outcome:?}");
+        }
+    }
+}
