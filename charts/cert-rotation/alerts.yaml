@@ -32,7 +32,7 @@
   expr: |
     max by (job, namespace, kind, workload) (
       handover_cert_rotation_workload_state{job="cert-rotation", state="stale"}
-      or handover_cert_rotation_workload_state{job="cert-rotation", reason=~"SourceMissing|HeldBack|WriteRefused"}
+      or handover_cert_rotation_workload_state{job="cert-rotation", reason=~"SourceMissing|HeldBack|WriteRefused|WriteFailed"}
     ) == 1
   for: 30m
   labels: {severity: warning}

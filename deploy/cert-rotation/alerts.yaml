@@ -25,6 +25,18 @@ groups:
     for: 30m
     labels:
       severity: warning
+  - alert: HandoverWatchDown
+    annotations:
+      runbook: docs/alerts.md#handoverwatchdown
+      summary: >-
+        cert-rotation cannot watch {{ $labels.resource }} in {{ or
+        $labels.watched_namespace "the cluster" }}
+    expr: >-
+      max by (job, handover_release, resource, watched_namespace)
+      (handover_watch_up{job="cert-rotation"}) == 0
+    for: 10m
+    labels:
+      severity: warning
   - alert: HandoverCertificateExpiring
     annotations:
       runbook: docs/alerts.md#handovercertificateexpiring
@@ -68,7 +80,7 @@ groups:
     expr: |
       max by (job, namespace, kind, workload) (
         handover_cert_rotation_workload_state{job="cert-rotation", state="stale"}
-        or handover_cert_rotation_workload_state{job="cert-rotation", reason=~"SourceMissing|HeldBack|WriteRefused"}
+        or handover_cert_rotation_workload_state{job="cert-rotation", reason=~"SourceMissing|HeldBack|WriteRefused|WriteFailed"}
       ) == 1
     for: 30m
     labels:

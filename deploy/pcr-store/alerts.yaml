@@ -25,6 +25,18 @@ groups:
     for: 30m
     labels:
       severity: warning
+  - alert: HandoverWatchDown
+    annotations:
+      runbook: docs/alerts.md#handoverwatchdown
+      summary: >-
+        pcr-store cannot watch {{ $labels.resource }} in {{ or
+        $labels.watched_namespace "the cluster" }}
+    expr: >-
+      max by (job, handover_release, resource, watched_namespace)
+      (handover_watch_up{job="pcr-store"}) == 0
+    for: 10m
+    labels:
+      severity: warning
   - alert: HandoverTrusteeOutOfStep
     annotations:
       runbook: docs/alerts.md#handovertrusteeoutofstep

@@ -322,6 +322,14 @@ spec:
   labels: {severity: warning}
   annotations:
     summary: Most reconciles of {{ .Chart.Name }} fail
+{{- if ne .Chart.Name "kms-hsm" }}
+- alert: HandoverWatchDown
+  expr: max by (job, handover_release, resource, watched_namespace) (handover_watch_up{job="{{ .Chart.Name }}"}) == 0
+  for: 10m
+  labels: {severity: warning}
+  annotations:
+    summary: '{{ .Chart.Name }} cannot watch {{ `{{ $labels.resource }} in {{ or $labels.watched_namespace "the cluster" }}` }}'
+{{- end }}
 {{ .Files.Get "alerts.yaml" }}
 {{- end }}
 

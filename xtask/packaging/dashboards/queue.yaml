@@ -16,3 +16,6 @@
       unit: ops
       queries:
         "": sum(rate(handover_watch_errors_total{job="NAME", $scope}[5m])) or 0 * sum(handover_ready{job="NAME", $scope})
+    - title: Watches that are down
+      queries:
+        "{{watched_namespace}}": sum by (watched_namespace) (1 - max by (resource, watched_namespace) (handover_watch_up{job="NAME", $scope}))

@@ -88,3 +88,28 @@ tests:
             exp_annotations:
               runbook: docs/alerts.md#handoverreconcilesfailing
               summary: "Most reconciles of cert-rotation fail"
+
+  - name: a watch is down only if no replica has it
+    interval: 1m
+    input_series:
+      - series: handover_watch_up{job="cert-rotation", instance="a", resource="pods", watched_namespace="gone"}
+        values: 0x60
+      - series: handover_watch_up{job="cert-rotation", instance="a", resource="daemonsets"}
+        values: 0x60
+      - series: handover_watch_up{job="cert-rotation", instance="a", resource="pods", watched_namespace="shop"}
+        values: 0x60
+      - series: handover_watch_up{job="cert-rotation", instance="b", resource="pods", watched_namespace="shop"}
+        values: 1x60
+    alert_rule_test:
+      - {alertname: HandoverWatchDown, eval_time: 5m, exp_alerts: []}
+      - alertname: HandoverWatchDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cert-rotation, resource: pods, watched_namespace: gone}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverwatchdown
+              summary: "cert-rotation cannot watch pods in gone"
+          - exp_labels: {severity: warning, job: cert-rotation, resource: daemonsets}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverwatchdown
+              summary: "cert-rotation cannot watch daemonsets in the cluster"
