@@ -4,6 +4,7 @@
 //! starts the real binary as a [`Controller`] with only its chart's rights. [`harness`] runs scenarios as tests or as
 //! the demo. Every child process belongs to a [`Sandbox`], which ends it however this process ends.
 
+pub mod admission;
 pub mod chain;
 pub mod chart;
 pub mod churn;

@@ -1,7 +1,14 @@
 //! A throw-away certificate authority.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio_rustls::TlsAcceptor;
 
 /// A certificate and its key, as PEM.
 #[derive(Debug, Clone)]
@@ -34,5 +41,16 @@ impl Authority {
         let params = CertificateParams::new(names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())?;
         let key = KeyPair::generate()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// The TLS side of a server on 127.0.0.1.
+    pub fn acceptor(&self) -> Result<TlsAcceptor> {
+        let identity = self.issue(&["127.0.0.1"])?;
+        let config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+        let config = config.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(
+            vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?],
+            PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?,
+        )?;
+        Ok(Arc::new(config).into())
     }
 }

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use handover_common::lock;
+use serde_json::Value;
 
 use crate::{
     Cluster, Controller, Launch, Objects,
@@ -21,6 +22,8 @@ use crate::{
 
 /// A command that hangs must fail its scenario, not stall the whole run.
 const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
+
+const LOG: &str = "a log";
 
 /// One run of a scenario. Cheap to clone.
 #[derive(Clone)]
@@ -49,6 +52,11 @@ impl Stage {
     pub async fn new(cluster: Arc<Cluster>, namespace: &str, route: Arc<dyn Route>, narrated: bool) -> Result<Self> {
         cluster.create_namespace(namespace).await?;
         Ok(Self(Arc::new(Parts { namespace: namespace.to_owned(), route, narrated, notes: Mutex::default(), cluster })))
+    }
+
+    /// A second tenant: another namespace of the same cluster.
+    pub async fn neighbour(&self, suffix: &str) -> Result<Self> {
+        Self::new(self.0.cluster.clone(), &format!("{}-{suffix}", self.namespace()), self.0.route.clone(), false).await
     }
 
     /// The cluster, which other stages may share.
@@ -176,12 +184,17 @@ impl Stage {
         lock(&self.0.notes).suggestions.clone()
     }
 
-    /// What holds at the end of every scenario: no right was missing, nothing panicked, and no secret leaked.
+    /// What holds at the end of every scenario: no right was missing, nothing panicked, no secret leaked, and no
+    /// outside text brought a control character into a log, an Event or a condition.
     pub async fn inspect(&self) -> Result<()> {
         let refused = self.requests()?.into_iter().find(|request| request.forbidden);
         ensure!(refused.is_none() || lock(&self.0.notes).forbidden_expected, "the chart lacks a right: {refused:?}");
         let published = self.published().await?;
         ensure!(!published.iter().any(|(_, text)| text.contains("panicked at")), "a controller panicked");
+        let notes = self.requests()?.into_iter().filter_map(|request| serde_json::from_str(&request.published).ok());
+        let logs = published.iter().filter(|(place, _)| *place == LOG).flat_map(|(_, log)| log.split('\n'));
+        let raw = notes.flat_map(messages).chain(logs.map(str::to_owned)).find(|text| text.contains(char::is_control));
+        ensure!(raw.is_none(), "a control character was published: {raw:?}");
         lock(&self.0.notes).secrets.ensure_absent(&published)
     }
 
@@ -190,7 +203,7 @@ impl Stage {
         let written = self.requests()?.into_iter().map(|request| request.published);
         let mut published = vec![("an Event or status", written.collect())];
         for controller in self.controllers() {
-            published.push(("a log", controller.process().log()));
+            published.push((LOG, controller.process().log()));
             if controller.process().exit_status().is_none() {
                 published.push(("a metric", controller.get("/metrics").await?));
             }
@@ -220,4 +233,11 @@ impl Stage {
         let notes = std::mem::take(&mut *lock(&self.0.notes));
         notes.controllers.iter().for_each(|controller| controller.process().kill());
     }
+}
+
+/// The note of an Event, or the messages of a status.
+fn messages(written: Value) -> Vec<String> {
+    let conditions = written["conditions"].as_array().into_iter().flatten();
+    let texts = conditions.map(|condition| &condition["message"]).chain([&written["note"]]);
+    texts.filter_map(Value::as_str).map(str::to_owned).collect()
 }

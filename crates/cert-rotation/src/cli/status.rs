@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
     let client = process::connect(&args.cluster).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let cluster = Cluster { client, namespace: (!args.all_namespaces).then_some(namespace) };
-    let workloads = cluster.workloads().await?;
+    let (workloads, unlisted) = cluster.workloads().await;
     let mut pods: BTreeMap<WorkloadId, Vec<Pod>> = BTreeMap::new();
     for (owner, pod) in cluster.list(&ApiResource::erase::<PodKind>(&()), Pod::parse).await? {
         pods.entry(owner).or_default().push(pod);
@@ -67,13 +67,14 @@ pub async fn run(args: Args) -> Result<()> {
     let rows = stream::iter(&workloads)
         .map(|(id, workload)| cluster.row(id, workload, pods.get(id).map_or(&[], Vec::as_slice)));
     let rows: Vec<Row> = rows.buffered(16).collect().await;
-    if rows.is_empty() {
+    if rows.is_empty() && unlisted.is_none() {
         let place = cluster.namespace.map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
         eprintln!("No workload is followed in {place}. Opt one in with {}auto=true.", annotation::PREFIX);
     }
     let header =
         ["NAMESPACE", "WORKLOAD", "STATE", "REASON", "CURRENT", "SOURCES", "IN USE UNTIL", "STORED UNTIL", "MESSAGE"];
-    Ok(args.output.print(&rows, header, rows.iter().map(Row::cells))?)
+    args.output.print(&rows, header, rows.iter().map(Row::cells))?;
+    unlisted.map_or(Ok(()), Err)
 }
 
 struct Cluster {
@@ -95,10 +96,12 @@ impl Cluster {
 
     /// Those with a record, and those that ask for one. We cannot know the controller's flags, so Reloader's
     /// annotations count where a record shows that they do.
-    async fn workloads(&self) -> Result<BTreeMap<WorkloadId, Workload>> {
+    ///
+    /// A kind that cannot be listed hides no other. The first such error comes with them.
+    async fn workloads(&self) -> (BTreeMap<WorkloadId, Workload>, Option<anyhow::Error>) {
         let reloader = ReloaderArgs { reloader_annotations: true, ..ReloaderArgs::default() };
         let with_reloader = Rules { reloader, ..Rules::default() };
-        let mut workloads = BTreeMap::new();
+        let (mut workloads, mut unlisted) = (BTreeMap::new(), None);
         for kind in Kind::ALL {
             let parse = |object: &Lean| {
                 let ours = Workload::parse(kind, object, &Rules::default(), annotation::HASH)?;
@@ -115,10 +118,10 @@ impl Cluster {
                 Err(error) if kind == Kind::Rollout && is_forbidden(&error) => {
                     eprintln!("Argo Rollouts are left out: you may not list them.");
                 }
-                Err(error) => return Err(error),
+                Err(error) => _ = unlisted.get_or_insert(error),
             }
         }
-        Ok(workloads)
+        (workloads, unlisted)
     }
 
     async fn row(&self, id: &WorkloadId, workload: &Workload, pods: &[Pod]) -> Row {
@@ -181,12 +184,13 @@ fn report(workload: &Workload, opt_in: &OptIn, sources: &[Source], pods: &[Pod])
         },
         key_secret: "",
     };
-    let Plan { record: planned, report, .. } = plan(&snapshot, Timestamp::now());
+    let Plan { record: planned, roll, report, .. } = plan(&snapshot, Timestamp::now());
     let (reason, message) = match record {
-        None if !planned.sources.is_empty() => {
-            (Reason::NotAdopted, "it has no record yet: does a controller serve this namespace?")
-        }
-        Some(record) if record.pending.is_none() && planned.pending.is_some() => {
+        None if !planned.sources.is_empty() => (
+            Reason::NotAdopted,
+            "it has no record: does a controller serve this namespace, and does admission keep it?",
+        ),
+        Some(record) if roll.is_some() || (record.pending.is_none() && planned.pending.is_some()) => {
             (Reason::NotRecorded, "a roll is due, and is not recorded yet: does the controller run, and may it write?")
         }
         _ => return report,

@@ -43,7 +43,7 @@ pub fn events(plan: &Plan, circumstances: &Circumstances<'_>, memory: &mut Memor
         let is_news = before.is_some() || (circumstances.is_new && plan.report.reason.state() != State::Current);
         events.extend(state_event(&plan.report).filter(|event| is_news || event.type_ == Warning));
     }
-    let complaints = complaints(&plan.report, circumstances, memory.is_fought());
+    let complaints = complaints(&plan.report, circumstances, memory);
     let occasion = Some(Digest::of(complaints.iter().map(|event| &event.note)));
     if std::mem::replace(&mut memory.complained, occasion) != occasion {
         events.extend(complaints);
@@ -79,7 +79,7 @@ fn state_event(report: &Report) -> Option<Event> {
     Some(Event { type_, reason, note: format!("{:?}: {}", report.reason, report.message) })
 }
 
-fn complaints(report: &Report, circumstances: &Circumstances<'_>, is_fought: bool) -> Vec<Event> {
+fn complaints(report: &Report, circumstances: &Circumstances<'_>, memory: &Memory) -> Vec<Event> {
     let warning = |reason, note| Event { type_: Warning, reason, note };
     let opt_in = circumstances.opt_in;
     let mut events: Vec<Event> =
@@ -93,11 +93,10 @@ fn complaints(report: &Report, circumstances: &Circumstances<'_>, is_fought: boo
         let remedy = format!("sync it to a Secret and name that in {}secrets", annotation::PREFIX);
         events.push(warning("NotCovered", format!("what the CSI driver {driver} mounts is not followed: {remedy}")));
     }
-    if is_fought {
-        let note = format!(
-            "something keeps erasing {}; until it stops, a restart of ours can miss a change",
-            annotation::RECORD
-        );
+    if memory.is_fought() {
+        let erased = format!("something keeps erasing {}", annotation::RECORD);
+        let cause = memory.unrecorded.as_deref().unwrap_or(&erased);
+        let note = format!("{cause}; until that stops, a restart of ours can miss a change");
         events.push(warning("RecordReverted", note));
     }
     events

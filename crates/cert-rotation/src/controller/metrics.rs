@@ -12,8 +12,10 @@ use prometheus::{
     proto::MetricFamily,
 };
 
+use super::coverage::Coverage;
 use crate::{
     plan::{Reason, Report, SourceReport},
+    source::SourceKind,
     workload::{Kind, WorkloadId},
 };
 
@@ -24,12 +26,12 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(registry: &Registry) -> Result<Self> {
+    pub fn new(registry: &Registry, coverage: Coverage) -> Result<Self> {
         let rolls = register(registry, IntCounterVec::new(opts("rolls_total", "Rolls that were begun."), &["kind"]))?;
         // A counter that appears with its first increment hides that increment from `rate`.
         Kind::ALL.iter().for_each(|kind| rolls.with_label_values(&[kind.name()]).reset());
         let in_progress = IntGauge::with_opts(opts("rollouts_in_progress", "Rollouts that count against the cap."));
-        let workloads = Workloads { gauges: Gauges::new()?, standings: Arc::default() };
+        let workloads = Workloads { gauges: Gauges::new()?, standings: Arc::default(), coverage };
         Ok(Self { rolls, in_progress: register(registry, in_progress)?, workloads: register(registry, Ok(workloads))? })
     }
 
@@ -63,6 +65,7 @@ struct Standing {
 #[derive(Clone)]
 struct Workloads {
     standings: Arc<Mutex<BTreeMap<WorkloadId, Standing>>>,
+    coverage: Coverage,
     /// Empty between scrapes.
     gauges: Gauges,
 }
@@ -106,11 +109,11 @@ impl Gauges {
         [&self.state, &self.old_pods, &self.in_use_expiry, &self.stored_expiry, &self.rejected]
     }
 
-    fn fill(&self, id: &WorkloadId, standing: &Standing) {
+    fn fill(&self, id: &WorkloadId, reason: Reason, standing: &Standing) {
         let set = |gauge: &GaugeVec, labels: &[&str], value: f64| {
             gauge.with_label_values(&[&[&*id.key.namespace, id.kind.name(), &id.key.name], labels].concat()).set(value);
         };
-        set(&self.state, &[standing.reason.state().name(), &format!("{:?}", standing.reason)], 1.0);
+        set(&self.state, &[reason.state().name(), &format!("{reason:?}")], 1.0);
         set(&self.old_pods, &[], standing.old_pods as f64);
         for source in &standing.sources {
             let name = &*source.source.name;
@@ -131,7 +134,12 @@ impl Collector for Workloads {
 
     fn collect(&self) -> Vec<MetricFamily> {
         let standings = lock(&self.standings);
-        standings.iter().for_each(|(id, standing)| self.gauges.fill(id, standing));
+        for (id, standing) in standings.iter() {
+            // A watch that fails calls for no reconcile, so the last report would stand.
+            let has_config_maps = standing.sources.iter().any(|report| report.source.kind == SourceKind::ConfigMap);
+            let reason = if self.coverage.shows(id, has_config_maps) { standing.reason } else { Reason::NotWatched };
+            self.gauges.fill(id, reason, standing);
+        }
         let drain = |gauge: &GaugeVec| {
             let families = gauge.collect();
             gauge.reset();

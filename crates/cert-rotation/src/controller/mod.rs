@@ -2,23 +2,26 @@
 
 mod announce;
 mod contents;
+mod coverage;
 mod index;
 mod key;
 mod memory;
 mod metrics;
 mod probes;
 mod reconcile;
+mod store;
 mod watches;
 
 use std::{collections::BTreeMap, sync::Mutex};
 
 use handover_common::{
     cache::Key,
+    calls::is_refusal,
     lock,
-    process::{Queue, RunArgs, Shell},
+    process::{Queue, RunArgs, Shell, lost_lease},
 };
 
-use self::{contents::Contents, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
+use self::{contents::Contents, coverage::Coverage, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
 use crate::{
     NAME, annotation,
     gate::{Gate, Limits},
@@ -74,9 +77,16 @@ impl Error {
     fn reason(&self) -> Option<Reason> {
         match self {
             Self::Write(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => None,
-            Self::Write(_) => Some(Reason::WriteRefused),
+            _ if lost_lease(self) => None,
+            Self::Write(_) if self.is_lasting() => Some(Reason::WriteRefused),
+            Self::Write(_) => Some(Reason::WriteFailed),
             _ => Some(Reason::SourceUnreadable),
         }
+    }
+
+    /// Whether it will recur until someone changes something.
+    fn is_lasting(&self) -> bool {
+        is_refusal(self) || matches!(self, Self::BadKey(_))
     }
 }
 
@@ -85,6 +95,7 @@ struct Controller {
     args: Args,
     queue: Queue<WorkloadId>,
     index: Mutex<Index>,
+    coverage: Coverage,
     contents: Contents,
     keys: KeyStore,
     gate: Mutex<Gate>,
@@ -95,14 +106,16 @@ struct Controller {
 /// Runs until the process is told to stop.
 pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
     let index = Index::new(args.rules.reloader.resource_label_selector.is_some(), args.namespace_selector.is_some());
+    let coverage = Coverage::new(shell.clone());
     let controller = Controller {
-        queue: Queue::default(),
+        queue: Queue::shared_fairly(|id| id.key.namespace.clone()),
         index: Mutex::new(index),
         contents: Contents::default(),
         keys: KeyStore::new(shell.client(), &args.key_secret),
         gate: Mutex::new(Gate::new(args.limits)),
         memories: Mutex::default(),
-        metrics: Metrics::new(shell.registry())?,
+        metrics: Metrics::new(shell.registry(), coverage.clone())?,
+        coverage,
         shell,
         args,
     };

@@ -2,82 +2,97 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{calls::patched_by, lock, output::causes, process::Next};
+use handover_common::{lock, output::causes, process::Next};
 use jiff::Timestamp;
-use kube::{Api, api::Patch};
-use serde_json::{Value, json};
 
 use super::{
     Controller, Error,
     announce::{self, Circumstances},
     contents::{self, Need},
-    memory::Memory,
-    probes,
+    coverage::needs_config_maps,
+    memory::{Memory, Step},
+    probes, store,
 };
 use crate::{
-    NAME, annotation,
     gate::{Admission, Seat},
     optin::{Follow, MOST_SOURCES, OptIn},
-    plan::{Method, Plan, Snapshot, Source, plan},
-    record::Record,
+    plan::{Plan, Reason, Snapshot, Source, plan},
     source::Scope,
-    workload::{Metadata, Workload, WorkloadId},
+    workload::{Workload, WorkloadId},
 };
 
-const SOON: Next = Next::After(Duration::from_secs(1));
+const SOON: Duration = Duration::from_secs(1);
 
 impl Controller {
     pub(super) async fn reconcile(&self, id: WorkloadId) -> Result<Next, Error> {
-        // With a watch down we could take an old pod for gone, or a broken Secret for a good one.
-        if !self.shell.is_ready() {
-            return Ok(SOON);
-        }
         let workload = lock(&self.index).workload(&id).cloned();
-        let Some((workload, opt_in)) =
-            workload.as_ref().and_then(|workload| Some((workload, workload.opt_in.as_ref()?)))
-        else {
-            return self.release(&id, workload.as_deref()).await;
+        let opt_in = workload.as_ref().and_then(|workload| workload.opt_in.as_ref());
+        let is_shown = self.coverage.shows(&id, opt_in.is_some_and(needs_config_maps));
+        let Some((workload, opt_in)) = workload.as_ref().zip(opt_in) else {
+            return self.release(&id, workload.as_deref(), is_shown).await;
         };
         let remembered = lock(&self.memories).remove(&id).filter(|memory| memory.uid == workload.uid);
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
-        let result = if memory.superseded.as_ref() == Some(&workload.version) {
+        let result = if !is_shown {
+            self.set_aside(&id, workload, Reason::NotWatched, &memory);
+            Ok(Next::After(SOON))
+        } else if memory.superseded.as_ref() == Some(&workload.version) {
             // The cache has yet to show our own last write, and will call us when it does.
             Ok(Next::OnChange)
+        } else if let Some((wait, reason)) = memory.backs_off(Step::Read) {
+            self.set_aside(&id, workload, reason, &memory);
+            Ok(Next::After(wait))
         } else {
             self.follow(&id, workload, opt_in, &mut memory).await
         };
-        if let Err(error) = &result {
-            self.report_failure(&id, workload, error, &mut memory).await;
+        if let Err(error) = &result
+            && let Some(reason) = error.reason()
+        {
+            self.set_aside(&id, workload, reason, &memory);
+            if let Some(event) = announce::failure(reason, &causes(error), &mut memory) {
+                self.shell.event(workload.reference(&id), event.type_, event.reason, &event.note).await;
+            }
         }
         lock(&self.memories).insert(id, memory);
         result
     }
 
-    /// A workload that we cannot read for or write to must not go on passing for current, or block the queue.
-    async fn report_failure(&self, id: &WorkloadId, workload: &Workload, error: &Error, memory: &mut Memory) {
-        let Some(reason) = error.reason() else { return };
+    /// A workload that we cannot see, read for or write to must not go on passing for current, or block the gate.
+    fn set_aside(&self, id: &WorkloadId, workload: &Workload, reason: Reason, memory: &Memory) {
         self.metrics.overrule(id, reason);
-        let is_rolling = memory
-            .record
-            .as_ref()
-            .and_then(|record| record.roll.as_ref())
-            .is_some_and(|roll| !roll.landed && Timestamp::now().duration_since(roll.at) < roll.timeout);
+        let (record, _) = memory.latest_record(workload);
+        let roll = record.as_ref().and_then(|record| record.roll.as_ref());
+        let is_rolling =
+            roll.is_some_and(|roll| !roll.landed && Timestamp::now().duration_since(roll.at) < roll.timeout);
         self.at_gate(|gate| gate.stand_aside(id, is_rolling));
-        if let Some(event) = announce::failure(reason, &causes(error), memory) {
-            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
-        }
     }
 
     /// Forgets a workload. One that opted out loses its record, or opting in again would roll it for old changes. Its
     /// stamp stays: taking that off would roll it.
-    async fn release(&self, id: &WorkloadId, workload: Option<&Workload>) -> Result<Next, Error> {
-        lock(&self.memories).remove(id);
+    async fn release(&self, id: &WorkloadId, workload: Option<&Workload>, is_shown: bool) -> Result<Next, Error> {
+        let remembered = lock(&self.memories).remove(id).filter(|memory| memory.record.is_none());
         self.metrics.forget(id);
         self.at_gate(|gate| gate.report(id, Seat::default()));
-        if let Some(workload) = workload {
-            self.patch(id, workload, None, None).await?;
+        let Some(workload) = workload else { return Ok(Next::OnChange) };
+        let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
+        let wait = if is_shown { memory.backs_off(Step::Record).map(|(wait, _)| wait) } else { Some(SOON) };
+        let result = match wait {
+            Some(wait) => Ok(Next::After(wait)),
+            None => self.erase_record(id, workload).await.map(|()| Next::OnChange),
+        };
+        if let Err(error) = &result {
+            self.back_off(id, Step::Record, error, &mut memory);
         }
-        Ok(Next::OnChange)
+        if !matches!(result, Ok(Next::OnChange)) {
+            lock(&self.memories).insert(id.clone(), memory);
+        }
+        result
+    }
+
+    fn back_off(&self, id: &WorkloadId, step: Step, error: &Error, memory: &mut Memory) {
+        if let Some(reason) = error.reason().filter(|_| error.is_lasting()) {
+            self.queue.add_after(id.clone(), memory.note_refusal(step, reason));
+        }
     }
 
     async fn follow(
@@ -93,11 +108,13 @@ impl Controller {
             Circumstances { opt_in, is_new: record.is_none(), too_many_sources: follows.len() > MOST_SOURCES };
         follows.truncate(MOST_SOURCES);
         let reread = std::mem::take(&mut memory.must_reread);
-        let sources = self.read(id, follows, reread).await?;
-        let mut unasked_remain = false;
+        let sources = self.read(id, follows, reread).await;
+        let sources = sources.inspect_err(|error| self.back_off(id, Step::Read, error, memory))?;
         if let Some(wire) = &opt_in.policy.wire {
             let pods = lock(&self.index).pods(id);
-            unasked_remain = probes::refresh(memory, wire, &sources, &pods).await;
+            if probes::refresh(memory, wire, &sources, &pods).await {
+                self.queue.add_after(id.clone(), SOON);
+            }
         }
 
         let (pods, active_at) = {
@@ -120,26 +137,63 @@ impl Controller {
             key_secret: &key_secret,
         };
         let hoped = plan(&snapshot, Timestamp::now());
-        let is_recent = |source: &Source| source.content.as_deref().is_none_or(contents::is_recent);
-        if hoped.roll.is_some() && !reread && !sources.iter().all(is_recent) {
-            memory.must_reread = true;
-            return Ok(Next::After(Duration::ZERO));
+        if hoped.roll.is_some() {
+            if let Some((wait, reason)) = memory.backs_off(step_of(&hoped)) {
+                self.metrics.report(id, hoped.report);
+                self.set_aside(id, workload, reason, memory);
+                return Ok(Next::After(wait));
+            }
+            let is_recent = |source: &Source| source.content.as_deref().is_none_or(contents::is_recent);
+            if !reread && !sources.iter().all(is_recent) {
+                memory.must_reread = true;
+                return Ok(Next::After(Duration::ZERO));
+            }
         }
-        let mut plan = self.admit(id, hoped, snapshot);
-        if let Err(error) = self.store(id, workload, &mut plan, memory).await {
-            // What it says of pods and expiries is true all the same.
-            error.reason().inspect(|_| self.metrics.report(id, plan.report));
-            return Err(error);
-        }
+        let plan = self.admit(id, hoped, snapshot);
+        self.carry_out(id, workload, plan, &circumstances, memory).await
+    }
 
-        let events = announce::events(&plan, &circumstances, memory);
+    /// Writes what the plan says, and reports it.
+    async fn carry_out(
+        &self,
+        id: &WorkloadId,
+        workload: &Workload,
+        mut plan: Plan,
+        circumstances: &Circumstances<'_>,
+        memory: &mut Memory,
+    ) -> Result<Next, Error> {
+        let step = step_of(&plan);
+        let mut is_stored = !store::prepare(workload, &mut plan, memory);
+        let mut events = Vec::new();
+        if !is_stored && memory.backs_off(step).is_none() {
+            let stored = self.store(id, workload, &plan, memory).await;
+            match stored.inspect_err(|error| self.back_off(id, step, error, memory)) {
+                Ok(()) => is_stored = true,
+                Err(error) if step == Step::Record && error.is_lasting() => {
+                    events.extend(announce::failure(Reason::WriteRefused, &causes(&error), memory));
+                }
+                Err(error) => {
+                    // What it says of pods and expiries is true all the same.
+                    error.reason().inspect(|_| self.metrics.report(id, plan.report));
+                    return Err(error);
+                }
+            }
+        }
+        if is_stored {
+            memory.refusal = None;
+            events = announce::events(&plan, circumstances, memory);
+        } else {
+            // Settling and queueing go on from memory, or the roll would never come due.
+            (memory.record, plan.report.reason) = (Some(Arc::new(plan.record)), Reason::WriteRefused);
+        }
         self.metrics.report(id, plan.report);
         self.at_gate(|gate| gate.report(id, plan.seat));
         for event in events {
             self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
-        let wait = |wake: Timestamp| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default();
-        Ok(if unasked_remain { SOON } else { plan.wake.map_or(Next::OnChange, |wake| Next::After(wait(wake))) })
+        let wake = plan.wake.map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
+        let retry = (!is_stored).then(|| memory.backs_off(step).map_or(Duration::ZERO, |(wait, _)| wait));
+        Ok([wake, retry, memory.next_restore()].into_iter().flatten().min().map_or(Next::OnChange, Next::After))
     }
 
     async fn read(
@@ -163,66 +217,19 @@ impl Controller {
 
     /// Takes a plan that was made as if the gate were open. If it rolls and the gate says no, plans with that answer.
     fn admit(&self, id: &WorkloadId, hoped: Plan, snapshot: Snapshot<'_>) -> Plan {
-        let admission = hoped.roll.as_ref().map(|action| lock(&self.gate).admit(id, &action.ticket));
-        let Some(admission) = admission.filter(|admission| *admission != Admission::Granted) else { return hoped };
+        let Some(ticket) = hoped.roll.as_ref().and_then(|action| action.ticket.as_ref()) else { return hoped };
+        let admission = lock(&self.gate).admit(id, ticket);
+        self.at_gate(|gate| gate.due());
+        if admission == Admission::Granted {
+            return hoped;
+        }
         let refused = plan(&Snapshot { admission, ..snapshot }, Timestamp::now());
         // Seated before anything is awaited, so that it cannot miss the call when a place comes free.
         self.at_gate(|gate| gate.report(id, refused.seat.clone()));
         refused
     }
+}
 
-    /// Writes the record and the roll, if there is anything to write.
-    async fn store(
-        &self,
-        id: &WorkloadId,
-        workload: &Workload,
-        plan: &mut Plan,
-        memory: &mut Memory,
-    ) -> Result<(), Error> {
-        if !workload.annotated && plan.record.sources.is_empty() {
-            memory.record = None;
-            return Ok(());
-        }
-        if let Some(stored) = workload.record.as_ref().filter(|stored| !plan.record.supersedes(stored)) {
-            memory.record = Some(if **stored == plan.record { stored.clone() } else { Arc::new(plan.record.clone()) });
-            return Ok(());
-        }
-        let was_erased =
-            memory.record.as_ref().is_some_and(|kept| workload.record.as_ref().is_none_or(|r| r.serial < kept.serial));
-        plan.record.serial = plan.record.serial.saturating_add(1);
-        if plan.roll.is_some() || !(was_erased && memory.is_fought()) {
-            self.patch(id, workload, Some(&plan.record), plan.roll.as_ref().map(|action| &action.method)).await?;
-            memory.superseded = Some(workload.version.clone());
-            if was_erased {
-                memory.count_restore();
-            }
-        }
-        if plan.roll.is_some() {
-            self.metrics.rolls.with_label_values(&[id.kind.name()]).inc();
-        }
-        memory.record = Some(Arc::new(plan.record.clone()));
-        Ok(())
-    }
-
-    async fn patch(
-        &self,
-        id: &WorkloadId,
-        seen: &Workload,
-        record: Option<&Record>,
-        roll: Option<&Method>,
-    ) -> Result<(), Error> {
-        let record = record.map(|record| json!(record).to_string());
-        let mut patch =
-            json!({"metadata": {"resourceVersion": seen.version, "annotations": {annotation::RECORD: record}}});
-        let on_template = |key: &str, value: Value| json!({"template": {"metadata": {"annotations": {key: value}}}});
-        match roll {
-            Some(Method::Stamp(hash)) => patch["spec"] = on_template(&self.args.hash_annotation, json!(hash)),
-            Some(Method::Touch(time)) => patch["spec"] = on_template(annotation::RESTARTED_AT, json!(time)),
-            Some(Method::Restart(time)) => patch["spec"] = json!({"restartAt": time}),
-            None => {}
-        }
-        let api = Api::<Metadata>::namespaced_with(self.shell.client(), &id.key.namespace, &id.kind.resource());
-        let params = patched_by(NAME);
-        api.patch(&id.key.name, &params, &Patch::Merge(patch)).await.map(drop).map_err(Error::Write)
-    }
+fn step_of(plan: &Plan) -> Step {
+    if plan.roll.is_some() { Step::Roll(plan.record.changes) } else { Step::Record }
 }

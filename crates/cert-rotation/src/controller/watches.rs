@@ -19,7 +19,7 @@ use kube::{
 };
 use tracing::info;
 
-use super::{Controller, index::Index};
+use super::{Controller, coverage::Watched, index::Index};
 use crate::{
     source::SourceKind,
     workload::{Kind, Lean, Metadata, Workload, WorkloadId},
@@ -45,13 +45,17 @@ impl Controller {
                 SourceKind::Secret => ApiResource::erase::<Secret>(&()),
                 SourceKind::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             };
-            feeds.push(self.feed(shell.watch(&resource, &Config::default()), Duration::ZERO, move |index, update| {
+            let watch = |config| match (kind, shell.watch(&resource, &config)) {
+                (SourceKind::Secret, watch) => watch,
+                (SourceKind::ConfigMap, watch) => self.coverage.track(Watched::ConfigMaps, watch),
+            };
+            feeds.push(self.feed(watch(Config::default()), Duration::ZERO, move |index, update| {
                 let (concerned, gone) = index.absorb_source(kind, update, &args.rules);
                 gone.into_iter().for_each(|key| self.contents.forget(kind, key));
                 concerned
             }));
             if let Some(selector) = &args.rules.reloader.resource_label_selector {
-                let selected = shell.watch(&resource, &Config::default().labels(selector));
+                let selected = watch(Config::default().labels(selector));
                 feeds.push(
                     self.feed(selected, Duration::ZERO, move |index, update| {
                         index.absorb_selected_source(kind, update)
@@ -84,6 +88,7 @@ impl Controller {
 
     fn feed_workloads(&self, kind: Kind, watch: Watch<Lean>) -> LocalBoxFuture<'_, ()> {
         let parse = move |object: &Lean| Workload::parse(kind, object, &self.args.rules, &self.args.hash_annotation);
+        let watch = self.coverage.track(Watched::Workloads(kind), watch);
         self.feed(watch, GATHER, move |index, update| index.absorb_workload(kind, update, parse))
     }
 
@@ -114,6 +119,7 @@ impl Controller {
                 () = self.feed_workloads(Kind::Rollout, watch) => {}
                 () = until(&mut presence, false) => {}
             }
+            self.coverage.forget(Watched::Workloads(Kind::Rollout));
             for event in [Event::Init, Event::InitDone] {
                 let gone = lock(&self.index).absorb_workload(Kind::Rollout, Update { scope: None, event }, |_| None);
                 gone.into_iter().for_each(|id| self.queue.add(id));

@@ -3,10 +3,15 @@
 //! The gate stores nothing. Each plan says what seat its workload has, so after a restart the gate is whole again once
 //! every workload has been looked at, and admits none before that.
 
+mod line;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
+use self::line::Line;
 use crate::{material::Digest, source::SourceId, workload::WorkloadId};
 
 /// The flags of the gate.
@@ -20,7 +25,7 @@ pub struct Limits {
     pub max_failures: usize,
 }
 
-/// The order of the queue: whose certificate expires first, then who has waited longest.
+/// The order within a namespace: whose certificate expires first, then who has waited longest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub expires: Timestamp,
@@ -79,16 +84,15 @@ pub struct Gate {
     /// The workloads that have yet to report since the start. `None` until they are known.
     unseen: Option<BTreeSet<WorkloadId>>,
     seats: BTreeMap<WorkloadId, Seat>,
-    holding: usize,
-    waiting: BTreeSet<(Rank, WorkloadId)>,
+    line: Line,
     held_back: BTreeSet<WorkloadId>,
     tallies: BTreeMap<Content, Tally>,
 }
 
 impl Gate {
     pub fn new(limits: Limits) -> Self {
-        let (seats, waiting, held_back, tallies) = Default::default();
-        Self { limits, unseen: None, seats, holding: 0, waiting, held_back, tallies }
+        let (seats, line, held_back, tallies) = Default::default();
+        Self { limits, unseen: None, seats, line, held_back, tallies }
     }
 
     /// Names the workloads that must report before any is admitted.
@@ -98,7 +102,7 @@ impl Gate {
 
     /// How many rollouts are in progress.
     pub fn in_progress(&self) -> usize {
-        self.holding
+        self.line.holding()
     }
 
     /// Answers a ticket. A workload that is admitted holds its place until it reports another seat.
@@ -107,11 +111,12 @@ impl Gate {
             return Admission::HeldBack(failures);
         }
         let seat = self.seats.get(id).cloned().unwrap_or_default();
-        let free = self.free();
-        let ahead = self.waiting.range(..(ticket.rank, id.clone())).filter(|(_, other)| other != id);
-        let has_turn = free == usize::MAX || ahead.take(free).count() < free;
-        if !(has_turn || (self.is_open() && seat.place == Place::Holding)) {
-            return Admission::Queued;
+        let keeps_its_place = self.is_open() && seat.place == Place::Holding;
+        if !keeps_its_place && self.free() != usize::MAX {
+            self.seat(id, Seat { place: Place::Waiting(ticket.rank), ..seat.clone() });
+            if !self.due().contains(id) {
+                return Admission::Queued;
+            }
         }
         self.seat(id, Seat { place: Place::Holding, ..seat });
         Admission::Granted
@@ -123,7 +128,7 @@ impl Gate {
         let old = self.seat(id, seat.clone());
         let mut woken = Vec::new();
         if opened || (self.limits.max_rollouts > 0 && old.place != seat.place) {
-            woken.extend(self.waiting.iter().take(self.free()).map(|(_, id)| id.clone()));
+            woken.extend(self.line.next(self.free()));
         }
         if opened || old.outcome != seat.outcome {
             woken.extend(self.held_back.iter().cloned());
@@ -137,6 +142,11 @@ impl Gate {
         self.report(id, Seat { place: if is_rolling { Place::Holding } else { Place::None }, outcome })
     }
 
+    /// The workloads whose turn it is. An admission can change that, as it counts against its namespace.
+    pub fn due(&self) -> Vec<WorkloadId> {
+        if self.limits.max_rollouts == 0 { Vec::new() } else { self.line.next(self.free()) }
+    }
+
     fn is_open(&self) -> bool {
         self.unseen.as_ref().is_some_and(BTreeSet::is_empty)
     }
@@ -145,7 +155,7 @@ impl Gate {
         match self.limits.max_rollouts {
             _ if !self.is_open() => 0,
             0 => usize::MAX,
-            cap => cap.saturating_sub(self.holding),
+            cap => cap.saturating_sub(self.line.holding()),
         }
     }
 
@@ -160,6 +170,7 @@ impl Gate {
     /// Replaces a workload's seat, and returns the old one.
     fn seat(&mut self, id: &WorkloadId, seat: Seat) -> Seat {
         let old = self.seats.remove(id).unwrap_or_default();
+        self.line.change(id, old.place, seat.place);
         self.unseat(id, &old);
         self.enter(id, &seat);
         if seat != Seat::default() {
@@ -169,11 +180,8 @@ impl Gate {
     }
 
     fn enter(&mut self, id: &WorkloadId, seat: &Seat) {
-        match seat.place {
-            Place::None => {}
-            Place::Holding => self.holding += 1,
-            Place::Waiting(rank) => _ = self.waiting.insert((rank, id.clone())),
-            Place::HeldBack => _ = self.held_back.insert(id.clone()),
+        if seat.place == Place::HeldBack {
+            self.held_back.insert(id.clone());
         }
         for (content, failed) in verdicts(id, seat) {
             let tally = self.tallies.entry(content).or_default();
@@ -186,12 +194,7 @@ impl Gate {
     }
 
     fn unseat(&mut self, id: &WorkloadId, seat: &Seat) {
-        match seat.place {
-            Place::None => {}
-            Place::Holding => self.holding = self.holding.saturating_sub(1),
-            Place::Waiting(rank) => _ = self.waiting.remove(&(rank, id.clone())),
-            Place::HeldBack => _ = self.held_back.remove(id),
-        }
+        self.held_back.remove(id);
         for (content, failed) in verdicts(id, seat) {
             let Some(tally) = self.tallies.get_mut(&content) else { continue };
             if failed {
@@ -214,81 +217,4 @@ fn verdicts(id: &WorkloadId, seat: &Seat) -> impl Iterator<Item = (Content, bool
             .iter()
             .map(|(source, digest)| ((id.key.namespace.clone(), source.clone(), *digest), outcome.failed))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use handover_common::cache::Key;
-
-    use super::*;
-    use crate::{source::SourceKind, workload::Kind};
-
-    fn id(name: &str) -> WorkloadId {
-        WorkloadId { key: Key::new("ns", name), kind: Kind::Deployment }
-    }
-
-    fn onto(content: &str) -> Vec<(SourceId, Digest)> {
-        vec![(SourceId::new(SourceKind::Secret, "shared"), Digest::of([content]))]
-    }
-
-    fn ticket(expires: i64) -> Ticket {
-        Ticket {
-            rank: Rank { expires: Timestamp::from_second(expires).unwrap(), since: Timestamp::MIN },
-            onto: onto("new"),
-        }
-    }
-
-    fn waiting(expires: i64) -> Seat {
-        Seat { place: Place::Waiting(ticket(expires).rank), outcome: None }
-    }
-
-    fn ended(failed: bool, content: &str) -> Seat {
-        Seat { place: Place::None, outcome: Some(Outcome { failed, onto: onto(content) }) }
-    }
-
-    fn gate(max_rollouts: usize, expected: &[&str]) -> Gate {
-        let mut gate = Gate::new(Limits { max_rollouts, max_failures: 2 });
-        gate.expect(expected.iter().map(|name| id(name)));
-        gate
-    }
-
-    #[test]
-    fn the_certificate_that_expires_first_gets_the_next_place() {
-        let mut gate = gate(1, &[]);
-        assert_eq!(gate.admit(&id("first"), &ticket(9)), Admission::Granted);
-        assert!(gate.report(&id("late"), waiting(5)).is_empty() && gate.report(&id("urgent"), waiting(1)).is_empty());
-        assert_eq!(gate.report(&id("first"), Seat::default()), [id("urgent")]);
-        assert_eq!(gate.admit(&id("late"), &ticket(5)), Admission::Queued);
-        assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted);
-        assert_eq!(gate.admit(&id("urgent"), &ticket(1)), Admission::Granted, "a further change keeps its place");
-        assert!(gate.stand_aside(&id("urgent"), true).is_empty());
-        assert_eq!(gate.stand_aside(&id("urgent"), false), [id("late")]);
-    }
-
-    #[test]
-    fn nobody_is_admitted_before_every_workload_has_reported() {
-        for cap in [0, 2] {
-            let mut gate = gate(cap, &["due", "rolling"]);
-            assert_eq!(gate.admit(&id("due"), &ticket(1)), Admission::Queued);
-            assert!(gate.report(&id("due"), waiting(1)).is_empty());
-            assert_eq!(gate.report(&id("rolling"), Seat { place: Place::Holding, outcome: None }), [id("due")]);
-            assert_eq!(gate.admit(&id("due"), &ticket(1)), Admission::Granted);
-            assert_eq!(gate.admit(&id("third"), &ticket(1)) == Admission::Granted, cap == 0);
-        }
-    }
-
-    #[test]
-    fn failures_hold_the_rest_back_while_they_outnumber_successes() {
-        let mut gate = gate(0, &[]);
-        gate.report(&id("a"), ended(true, "new"));
-        gate.report(&id("b"), ended(true, "earlier"));
-        assert_eq!(gate.admit(&id("next"), &ticket(1)), Admission::Granted);
-        gate.report(&id("b"), ended(true, "new"));
-        let held = Admission::HeldBack("secret/shared failed (Deployment a, Deployment b)".to_owned());
-        assert_eq!(gate.admit(&id("last"), &ticket(1)), held);
-        gate.report(&id("last"), Seat { place: Place::HeldBack, outcome: None });
-        gate.report(&id("next"), ended(false, "new"));
-        assert_eq!(gate.report(&id("other"), ended(false, "new")), [id("last")]);
-        assert_eq!(gate.admit(&id("last"), &ticket(1)), Admission::Granted);
-    }
 }

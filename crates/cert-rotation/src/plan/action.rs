@@ -15,8 +15,8 @@ use crate::{
 #[derive(Debug)]
 pub struct Action {
     pub method: Method,
-    /// What the gate must admit.
-    pub ticket: Ticket,
+    /// What the gate must admit. `None` if the certificate in use is about to expire.
+    pub ticket: Option<Ticket>,
     /// The note of `CertRotated`.
     pub note: String,
     /// The reasons and notes of the Warnings that go with it.
@@ -65,7 +65,7 @@ impl Case<'_> {
             landed: false,
         };
         let warnings = causes.iter().flat_map(|tracked| self.warnings(*tracked)).collect();
-        (roll, Action { method, ticket: self.ticket(pending), note, warnings })
+        (roll, Action { method, ticket: (!self.is_urgent()).then(|| self.ticket(pending)), note, warnings })
     }
 
     fn warnings(&self, tracked: Tracked<'_>) -> Vec<(&'static str, String)> {

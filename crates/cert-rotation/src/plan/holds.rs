@@ -10,6 +10,8 @@ use crate::{annotation::PREFIX, gate::Admission, material::Verdict, record::Pend
 
 /// This long before the certificate in use expires, windows and failures elsewhere no longer hold a roll.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(3600);
+/// This long before it expires, the cap does not either. Such a roll takes no place, so it cannot crowd others out.
+const URGENT: Duration = Duration::from_secs(15 * 60);
 const RELOAD_PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Case<'_> {
@@ -77,8 +79,16 @@ impl Case<'_> {
     }
 
     pub(super) fn last_moment(&self) -> Option<Timestamp> {
+        self.before_expiry(EXPIRY_MARGIN)
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.before_expiry(URGENT).is_some_and(|urgent_from| urgent_from <= self.now)
+    }
+
+    fn before_expiry(&self, margin: Duration) -> Option<Timestamp> {
         let expires = self.census.changed().filter_map(|tracked| tracked.earliest_expiry()).min()?;
-        Some(expires.checked_sub(EXPIRY_MARGIN).unwrap_or(Timestamp::MIN))
+        Some(expires.checked_sub(margin).unwrap_or(Timestamp::MIN))
     }
 
     fn window(&self) -> Option<Finding> {
@@ -108,9 +118,11 @@ impl Case<'_> {
 
     fn gate(&self) -> Option<Finding> {
         match &self.snapshot.admission {
+            _ if self.is_urgent() => None,
             Admission::Granted => None,
             Admission::Queued => {
-                Some(Finding::new(Reason::Queued, "a roll is due, and waits for a place among the rollouts"))
+                let message = "a roll is due, and waits for a place among the rollouts";
+                Some(Finding::new(Reason::Queued, message).until(self.before_expiry(URGENT)))
             }
             Admission::HeldBack(failed) => {
                 let message =

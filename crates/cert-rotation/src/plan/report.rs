@@ -48,6 +48,7 @@ pub enum Reason {
     NothingFollowed,
     PodsNotFound,
     SourceUnreadable,
+    NotWatched,
     NotAdopted,
 
     Rejected,
@@ -62,6 +63,7 @@ pub enum Reason {
     Queued,
     HeldBack,
     WriteRefused,
+    WriteFailed,
     NotRecorded,
 
     Rollout,
@@ -81,11 +83,15 @@ impl Reason {
         use Reason::*;
         match self {
             StartedAfterChange | Served => State::Current,
-            StartedBeforeLastWrite | Unreachable | NothingFollowed | PodsNotFound | SourceUnreadable | NotAdopted => {
-                State::Unknown
-            }
+            StartedBeforeLastWrite
+            | Unreachable
+            | NothingFollowed
+            | PodsNotFound
+            | SourceUnreadable
+            | NotWatched
+            | NotAdopted => State::Unknown,
             Rejected | SourceMissing | NotYetValid | SelfReload | Paused | Window | Delay | Settling
-            | AwaitingStatus | Queued | HeldBack | WriteRefused | NotRecorded => State::Waiting,
+            | AwaitingStatus | Queued | HeldBack | WriteRefused | WriteFailed | NotRecorded => State::Waiting,
             Rollout | OtherRollout => State::Rolling,
             OnDelete | Partition | RolloutPaused | Stalled | StampReverted | PredatesCertificate | WrongCertificate => {
                 State::Stale

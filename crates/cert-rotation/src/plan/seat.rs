@@ -29,6 +29,7 @@ impl Case<'_> {
         let reason = finding.reason;
         let holds_until = if rolls_now { finding.until } else { self.holds_place_until(reason) };
         let place = match (holds_until, pending) {
+            _ if self.is_urgent() => Place::None,
             (Some(_), _) => Place::Holding,
             // Those that are about to be due count too, or the order of a storm would be that of its timers.
             (None, Some(pending)) if [Reason::Settling, Reason::Queued].contains(&reason) => {

@@ -19,6 +19,8 @@ pub fn all() -> Vec<Scenario> {
         process::all,
         upgrade::all,
         chains::all,
+        tenants::all,
+        admission::all,
         storms::all,
         neighbours::all,
         following::all,

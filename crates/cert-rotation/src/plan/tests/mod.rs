@@ -10,7 +10,7 @@ use std::time::Duration;
 use self::world::{A, B, C, GARBAGE, World};
 use super::{Method, Reason::*};
 use crate::{
-    gate::Place,
+    gate::{Admission, Place},
     material::canary_hash,
     optin::Wire,
     source::{DigestKey, Scope},
@@ -150,6 +150,19 @@ fn a_window_holds_a_roll_unless_the_certificate_in_use_would_expire_first() {
     world.record.as_mut().unwrap().sources[0].eras[0].leaf.as_mut().unwrap().expires =
         "2030-01-01T03:30:00Z".parse().unwrap();
     world.write(B).expect(Rollout, 1);
+}
+
+#[test]
+fn the_cap_yields_a_quarter_of_an_hour_before_the_expiry_and_the_roll_takes_no_place() {
+    let mut world = World::adopted();
+    world.admission = Admission::Queued;
+    world.record.as_mut().unwrap().sources[0].eras[0].leaf.as_mut().unwrap().expires =
+        "2030-01-01T03:30:00Z".parse().unwrap();
+    world.now = world.write(B).expect(Queued, 0).wait(60).reconcile().wake.unwrap();
+    assert_eq!(world.now.to_string(), "2030-01-01T03:15:00Z");
+    let plan = world.wait(-1).expect(Queued, 0).wait(1).reconcile();
+    assert_eq!((plan.roll.unwrap().ticket.is_some(), plan.seat.place), (false, Place::None));
+    assert_eq!(world.expect(Rollout, 1).reconcile().seat.place, Place::None);
 }
 
 #[test]

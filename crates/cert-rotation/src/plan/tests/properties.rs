@@ -6,7 +6,7 @@ use proptest::{
 };
 
 use super::world::{A, B, C, GARBAGE, World};
-use crate::plan::State;
+use crate::{gate::Admission, plan::State};
 
 #[derive(Debug, Clone)]
 enum Step {
@@ -58,5 +58,25 @@ proptest! {
         let settled = world.record.clone();
         prop_assert_eq!(world.wait(9999).reconcile().report.reason.state(), State::Current);
         prop_assert_eq!(world.record, settled);
+    }
+
+    /// The gate never admits it, and the controller looks only when its last plan asked for that.
+    #[test]
+    fn no_trouble_of_others_lets_a_renewed_certificate_expire(left in 60..200_000i64, is_held_back: bool, settle in 0..30u64) {
+        let mut world = World::adopted();
+        world.admission = if is_held_back { Admission::HeldBack(String::new()) } else { Admission::Queued };
+        world.pace.settle = std::time::Duration::from_secs(settle);
+        let expires = world.now + jiff::SignedDuration::from_secs(left);
+        world.record.as_mut().unwrap().sources[0].eras[0].leaf.as_mut().unwrap().expires = expires;
+        let mut plan = world.write(B).reconcile();
+        while plan.roll.is_none() {
+            // Within its last hour a workload is not held back, so the gate's answer is that it is full.
+            world.now = plan.wake.unwrap();
+            if world.now.duration_until(expires).as_secs() <= 3600 {
+                world.admission = Admission::Queued;
+            }
+            prop_assert!(world.now < expires, "it is still {:?} at the expiry", plan.report.reason);
+            plan = world.reconcile();
+        }
     }
 }

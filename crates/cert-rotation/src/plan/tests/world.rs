@@ -58,6 +58,7 @@ pub struct World {
     pub extra: BTreeMap<&'static str, &'static str>,
     pub content: Option<Arc<Content>>,
     pub rolls: usize,
+    pub admission: Admission,
     /// Its pods are there, and we do not find them.
     pub hidden: bool,
     pub active_at: Option<Timestamp>,
@@ -88,6 +89,7 @@ impl World {
             extra: BTreeMap::new(),
             content: None,
             rolls: 0,
+            admission: Admission::Granted,
             hidden: false,
             active_at: None,
             secret: Secret::default(),
@@ -195,7 +197,7 @@ impl World {
             pods: &self.replicas.iter().filter(|_| !self.hidden).map(|replica| replica.pod.clone()).collect::<Vec<_>>(),
             active_at: self.active_at.unwrap_or(self.now),
             served: Some(&self.served),
-            admission: Admission::Granted,
+            admission: self.admission.clone(),
             key_secret: "ns/key",
         };
         let plan = plan(&snapshot, self.now);

@@ -1,5 +1,6 @@
 //! The scenarios, by subject.
 
+pub mod admission;
 pub mod basics;
 pub mod chains;
 pub mod following;
@@ -9,4 +10,5 @@ pub mod neighbours;
 pub mod process;
 pub mod storms;
 pub mod switching;
+pub mod tenants;
 pub mod wire;

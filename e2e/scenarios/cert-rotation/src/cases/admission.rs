@@ -1,0 +1,102 @@
+//! Admission that removes or refuses what we write.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
+use serde_json::{Value, json};
+
+use crate::scene::{App, HASH, RECORD, Scene, rule};
+
+pub fn all() -> Vec<Scenario> {
+    scenarios![rule =>
+        a_record_that_admission_removes_costs_no_roll,
+        a_stamp_that_admission_removes_is_reported,
+        a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried,
+        outside_text_forges_no_line,
+    ]
+}
+
+fn remove(object: &mut Value, annotations: &str, key: &str) {
+    object.pointer_mut(annotations).and_then(Value::as_object_mut).map(|all| all.remove(key));
+}
+
+async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let controller = scene.open(scene.launch().default_value("settle"), [App::new("web", "web")]).await?;
+    let webhook = Webhook::install(stage, "deployments", |web| remove(web, "/metadata/annotations", RECORD)).await?;
+    scene.patch("web", json!({"metadata": {"labels": {"edited": "yes"}}})).await?;
+    scene.event("web", "RecordReverted", "an admission webhook or policy removes").await?;
+    for rolls in 1..=2 {
+        scene.renew("web").await?;
+        scene.lands("web", rolls).await?;
+    }
+    ensure!(scene.get("web").await?["metadata"]["annotations"][RECORD].is_null());
+
+    stage.say("It goes on after a restart, and stores its record once that is let through.");
+    controller.restart(stage).await?;
+    scene.state("web", "current").await?;
+    drop(webhook);
+    scene.renew("web").await?;
+    scene.lands("web", 3).await?;
+    scene.status("web", "StartedAfterChange").await.map(drop)
+}
+
+async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    let _webhook = Webhook::install(stage, "deployments", |web| {
+        remove(web, "/metadata/annotations", RECORD);
+        remove(web, "/spec/template/metadata/annotations", HASH);
+    })
+    .await?;
+    for _ in 0..2 {
+        let pair = scene.renew("web").await?;
+        until("the renewal to be seen", async || {
+            let expires = scene.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
+            (expires == Some(pair.expires.as_second() as f64)).then_some(()).context("it is not")
+        })
+        .await?;
+        scene.state("web", "StampReverted").await?;
+    }
+    scene.event("web", "PodsStale", "StampReverted").await.map(drop)
+}
+
+async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    scene.renew("web").await?;
+    // The apiserver allows 256 KiB of annotations. A StatefulSet, as a Deployment's are copied to its ReplicaSets.
+    scene.deploy([App::of_kind("StatefulSet", "web", "web").annotated("notes", &"x".repeat(262_000))]).await?;
+    let controller = scene.launch().default_value("settle").start().await?;
+    scene.event("web", "RollWaiting", "Too long").await?;
+    scene.state("web", "WriteRefused").await?;
+
+    stage.say("Changes to the workload call for a reconcile each, and not for a write each.");
+    let count = async || controller.metric("handover_reconciles_total", &[]).await.map(Option::unwrap_or_default);
+    let (goal, mut edits) = (count().await? + 25.0, 0);
+    until("25 reconciles", async || {
+        edits += 1;
+        scene.patch("web", json!({"metadata": {"labels": {"edit": edits.to_string()}}})).await?;
+        (count().await? >= goal).then_some(()).context("there are fewer")
+    })
+    .await?;
+    // The back-off allows for seven in the two minutes that the wait can take.
+    let refused = stage.requests()?.iter().filter(|request| request.code == 422).count();
+    ensure!((1..=7).contains(&refused), "it was refused {refused} times");
+
+    scene.renew("web").await?;
+    scene.lands("web", 1).await?;
+    scene.event("web", "RecordReverted", "is refused").await.map(drop)
+}
+
+/// Every scenario ends with a search for control characters in the log and in Events.
+async fn outside_text_forges_no_line(stage: &Stage) -> Result<()> {
+    const FORGED: &str = "a\nFORGED \u{1b}[2J";
+    let scene = Scene::on(stage);
+    let app = App::new("web", "web").with("secrets", FORGED).with("delay", FORGED).with("window", FORGED);
+    let controller = scene.open(scene.launch(), [app]).await?;
+    scene.event("web", "InvalidAnnotation", "FORGED").await?;
+    let error = stage.cli("cert-rotation", &["check", "--filename", FORGED], "").await.err().context("it passes")?;
+    for text in [controller.process().log(), stage.cli("cert-rotation", &["status"], "").await?, error.to_string()] {
+        ensure!(text.contains("FORGED") && !text.contains("\nFORGED") && !text.contains('\u{1b}'), "{text}");
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! One namespace or kind is in trouble, and the others are not.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios, until};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::scene::{App, NAME, Pair, Scene, in_days, next_second, rule};
+
+pub fn all() -> Vec<Scenario> {
+    // A watch outlives its right by up to two minutes. A restart of the apiserver ends it at once.
+    let alone = scenarios![rule => a_namespace_or_kind_that_cannot_be_watched_stops_no_other];
+    let shared = scenarios![rule => stuck_rollouts_in_one_namespace_let_no_certificate_expire_in_another];
+    alone.into_iter().map(Scenario::alone).chain(shared).collect()
+}
+
+async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let (scene, other) = (Scene::on(stage), Scene::on(&stage.neighbour("other").await?));
+    let (here, there) = (stage.namespace(), other.stage.namespace());
+    other.renew("theirs").await?;
+    other.deploy([App::new("theirs", "theirs")]).await?;
+    let launch = scene.launch().value("namespaces", json!([here, there])).default_value("leaderElection");
+    let launch = launch.env("HANDOVER_LEASE_DURATION", "5m");
+    let settings = json!({"metadata": {"name": "settings"}, "data": {"a": "b"}});
+    stage.objects("v1/configmaps").create(&settings).await?;
+    next_second().await?;
+    let apps = [
+        App::new("web", "web"),
+        App::of_kind("DaemonSet", "agent", "agent"),
+        App::new("configured", "configured").with("configmaps", "settings"),
+    ];
+    let controller = scene.open(launch, apps).await?;
+    scene.state("theirs", "current").await?;
+
+    stage.say("One namespace loses its RoleBinding, and the other its rights to DaemonSets and ConfigMaps.");
+    let name = format!("{here}-{NAME}:{here}");
+    other.stage.objects("rbac.authorization.k8s.io/v1/rolebindings").delete(&name).await?;
+    let roles = stage.objects("rbac.authorization.k8s.io/v1/roles");
+    let rules = roles.get(&name).await?["rules"].take();
+    let fewer = rules.to_string().replace("daemonsets", "none").replace("configmaps", "none");
+    roles.patch(&name, &json!({"rules": serde_json::from_str::<Value>(&fewer)?})).await?;
+    stage.cluster().without_apiserver(async { Ok(()) }).await?;
+    for unseen in ["theirs", "agent", "configured"] {
+        scene.state(unseen, "NotWatched").await?;
+    }
+    scene.renew("configured").await?;
+    scene.renew("web").await?;
+    scene.lands("web", 1).await?;
+    scene.has_rolled("configured", 0).await?;
+    for (resource, namespace, up) in [("pods", here, 1.0), ("daemonsets", here, 0.0), ("pods", there, 0.0)] {
+        let labels = [("resource", resource), ("watched_namespace", namespace)];
+        ensure!(controller.metric("handover_watch_up", &labels).await? == Some(up), "{labels:?} is not {up}");
+    }
+
+    stage.say("The namespace is deleted. The controller starts without it, and takes up the kinds that come back.");
+    stage.cluster().objects("v1/namespaces").delete(there).await?;
+    controller.process().terminate().await?;
+    controller.restart(stage).await?;
+    scene.renew("web").await?;
+    scene.lands("web", 2).await?;
+    let readiness = controller.get("/readyz").await?;
+    ensure!(readiness.contains(&format!("pods in {there}")), "{readiness}");
+    roles.patch(&name, &json!({"rules": rules})).await?;
+    scene.lands("configured", 1).await?;
+    scene.state("agent", "current").await
+}
+
+async fn stuck_rollouts_in_one_namespace_let_no_certificate_expire_in_another(stage: &Stage) -> Result<()> {
+    let (scene, other) = (Scene::on(stage), Scene::on(&stage.neighbour("other").await?));
+    let stuck: Vec<String> = (0..11).map(|number| format!("stuck-{number}")).collect();
+    let stuck: Vec<&str> = stuck.iter().map(String::as_str).collect();
+    scene.write("shared", &Pair::until(in_days(2))?).await?;
+    scene.deploy(stuck.iter().map(|name| App::new(name, "shared"))).await?;
+    other.write("relaxed", &Pair::until(in_days(30))?).await?;
+    other.write("urgent", &Pair::until(Timestamp::now() + SignedDuration::from_mins(14))?).await?;
+    other.deploy(["relaxed", "urgent"].map(|name| App::new(name, name))).await?;
+    let controller = scene.launch().value("namespaces", json!([stage.namespace(), other.stage.namespace()]));
+    let controller = controller.start().await?;
+    for name in stuck.iter().chain(&["relaxed", "urgent"]) {
+        scene.state(name, "current").await?;
+    }
+
+    scene.jam(&stuck);
+    scene.renew("shared").await?;
+    let queued = until("ten to take every place, and one to queue", async || {
+        let rolls = controller.metric("handover_cert_rotation_rolls_total", &[]).await?;
+        ensure!(rolls == Some(10.0), "{rolls:?} have rolled");
+        for name in &stuck {
+            if scene.metric("workload_state", name, &[("reason", "Queued")]).await?.is_some() {
+                return Ok(*name);
+            }
+        }
+        None.context("none is queued")
+    })
+    .await?;
+    other.renew("relaxed").await?;
+    scene.state("relaxed", "Queued").await?;
+    other.stamped("urgent", &other.renew("urgent").await?).await?;
+    other.rolled_out("urgent").await?;
+    other.has_rolled("relaxed", 0).await?;
+
+    stage.say("The first free place goes to the namespace that has none, though its certificate expires later.");
+    other.jam(&["relaxed"]);
+    let freed = stuck.iter().find(|name| **name != queued).context("there is only one")?;
+    stage.objects("apps/v1/deployments").delete(freed).await?;
+    scene.state("relaxed", "Rollout").await?;
+    scene.state(queued, "Queued").await?;
+    scene.has_rolled(queued, 0).await
+}
