@@ -22,6 +22,10 @@ pub enum Kind {
     /// The write is answered with 500.
     #[value(name = "write-500")]
     Write500,
+    /// The apiserver refuses this kind of write with 403, for half a minute.
+    RefusedWrites,
+    /// Admission undoes the patch: it is answered with 200, and the object is as it was.
+    UndoneWrite,
     /// The write is neither made nor answered.
     HungWrite,
     /// From the write on, each watch is silent for some seconds of its own.
@@ -43,6 +47,8 @@ pub enum Kind {
     /// The read is answered with 500.
     #[value(name = "read-500")]
     Read500,
+    /// The apiserver refuses this kind of read with 403, for half a minute.
+    RefusedReads,
     /// The list, or other reply, breaks off half way.
     BrokenRead,
     /// The read is never answered.
@@ -51,7 +57,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn strikes_reads(self) -> bool {
-        matches!(self, Self::Read429 | Self::Read500 | Self::BrokenRead | Self::HungRead)
+        matches!(self, Self::Read429 | Self::Read500 | Self::RefusedReads | Self::BrokenRead | Self::HungRead)
+    }
+
+    pub fn lasts(self) -> bool {
+        matches!(self, Self::RefusedWrites | Self::RefusedReads)
     }
 
     pub fn strikes_watches(self) -> bool {

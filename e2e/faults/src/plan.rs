@@ -74,15 +74,21 @@ fn kinds(undisturbed: &Journal) -> impl Iterator<Item = Kind> {
 }
 
 fn reads(kind: Kind, undisturbed: &Journal) -> impl Iterator<Item = Place> {
-    // A watch has no half.
-    let labels = undisturbed.reads.iter().filter(move |label| kind != Kind::BrokenRead || !label.starts_with("watch:"));
+    let labels = undisturbed.reads.iter().filter(move |label| match kind {
+        // A watch has no half.
+        Kind::BrokenRead => !label.starts_with("watch:"),
+        // From another server, 403 is a verdict on a login, after which a long wait is right.
+        Kind::RefusedReads => !label.contains(":/"),
+        _ => true,
+    });
     labels.cloned().map(Place::Read)
 }
 
 /// `count` faults of different kinds, at places that every run of the scenario comes to.
 pub fn sample(seed: u64, scenario: &str, sure_writes: usize, undisturbed: &Journal, count: usize) -> Vec<Fault> {
-    // A restart stops all the other runs.
-    let mut kinds: Vec<Kind> = kinds(undisturbed).filter(|kind| *kind != Kind::ApiserverRestart).collect();
+    // A restart stops all the other runs, and a patch need not follow the write that is drawn.
+    let is_sampled = |kind: &Kind| ![Kind::ApiserverRestart, Kind::UndoneWrite].contains(kind);
+    let mut kinds: Vec<Kind> = kinds(undisturbed).filter(is_sampled).collect();
     kinds.sort_by_key(|kind| draw(seed, &format!("{scenario} {kind}")));
     let fault = |kind: Kind| {
         let place = if kind.strikes_reads() {
@@ -111,7 +117,7 @@ mod tests {
     fn the_shards_make_the_whole() {
         let faults = |shard| Selection { shard, ..Selection::default() }.faults("s", &journal(10));
         let (whole, parts) = (faults(None), (1..=3).flat_map(|index| faults(Some((index, 3)))).collect::<Vec<_>>());
-        assert_eq!((whole.len(), parts.len()), (13 * 10 + 7, 13 * 10 + 7));
+        assert_eq!((whole.len(), parts.len()), (15 * 10 + 9, 15 * 10 + 9));
         assert!(whole.iter().all(|fault| parts.contains(fault)));
     }
 

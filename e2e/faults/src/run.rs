@@ -106,6 +106,9 @@ impl Judge<'_> {
             controller.get("/readyz").await?;
         }
         self.stage.inspect().await?;
+        if let Some(refusal) = self.proxy.journal().refusal {
+            refusal.judge(&self.stage.requests()?.into_iter().map(|request| request.published).collect::<String>())?;
+        }
         let now = self.proxy.activity().context("the controller has not given up on a call that hangs")?;
         ensure!(activity == Some(now), "the writes have not stopped");
         Ok(state)
@@ -121,15 +124,15 @@ impl Judge<'_> {
         })
         .await?;
         // The successor stands still meanwhile, so that it is clear whose the writes are.
-        let (successor, before) = (successor.process(), self.proxy.journal().unconditional);
+        let (successor, before) = (successor.process(), self.proxy.journal().unconditional.len());
         successor.signal(Signal::STOP)?;
         let awake = async {
             old.signal(Signal::CONT)?;
             old.ended().await
         };
         ensure!(!self.proxy.thaw(awake).await?.success(), "the old leader ended as if it had been told to");
-        let stale = self.proxy.journal().unconditional - before;
-        ensure!(stale == 0, "after its term, the old leader sent {stale} writes to a server that has no preconditions");
+        let stale = self.proxy.journal().unconditional.split_off(before);
+        ensure!(stale.is_empty(), "after its term, the old leader sent writes that have no precondition: {stale:?}");
         successor.signal(Signal::CONT)?;
         Ok(true)
     }

@@ -43,6 +43,16 @@ impl Call {
         }
     }
 
+    /// Whether it is a call to the apiserver about objects of a kind. Other labels have a path.
+    pub fn concerns_objects(&self) -> bool {
+        !self.label.contains(":/")
+    }
+
+    /// Whether it patches an object, and not a subresource.
+    pub fn is_patch(&self) -> bool {
+        self.label.starts_with("patch:") && !self.label.contains('/')
+    }
+
     pub fn is_login(&self) -> bool {
         self.label.ends_with("/auth/tokens")
     }

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::call::{Call, Nature};
+use super::{
+    call::{Call, Nature},
+    refusal::Refusal,
+};
 use crate::{
     fault::{Fault, Kind, Place},
     normal::without_times,
@@ -24,8 +27,9 @@ pub struct Journal {
     pub reads: BTreeSet<String>,
     /// The labels of the calls that the fault struck.
     pub struck: Vec<String>,
-    /// How many writes, logins aside, went to other servers than the apiserver.
-    pub unconditional: usize,
+    /// The labels of the controller's writes that had no precondition, so that only the Lease guards them.
+    pub unconditional: Vec<String>,
+    pub refusal: Option<Refusal>,
     pub watch_events: usize,
     pub spared: bool,
     /// How many writes there were at the last strike.
@@ -67,12 +71,14 @@ impl Journal {
                     Kind::DelayedWatch | Kind::Watch410 => self.has_watches(),
                     // The later callers are agents, which elect nobody.
                     Kind::FrozenLeader => caller == 0,
+                    Kind::RefusedWrites => call.concerns_objects(),
+                    Kind::UndoneWrite => call.is_patch(),
                     _ => true,
                 };
                 call.nature == Nature::Write && self.struck.is_empty() && self.writes.len() + 1 >= *number && can_strike
             }
             Place::Read(label) => {
-                let most = if fault.kind == Kind::HungRead { 1 } else { MOST_READS_STRUCK };
+                let most = if fault.kind == Kind::HungRead || fault.kind.lasts() { 1 } else { MOST_READS_STRUCK };
                 let is_fresh = self.struck.is_empty() || self.writes.len() > self.struck_after;
                 call.label == *label && is_fresh && self.struck.len() < most
             }

@@ -4,6 +4,7 @@
 
 mod call;
 mod journal;
+mod refusal;
 mod relay;
 mod watches;
 mod wire;

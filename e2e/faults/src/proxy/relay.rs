@@ -1,18 +1,23 @@
 //! One request on its way, and what each fault does to it.
 
-use std::{io, sync::atomic::Ordering, time::Duration};
+use std::{
+    io,
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, bail};
 use axum::body::{Body, Bytes, to_bytes};
 use futures::{StreamExt, stream};
 use handover_common::lock;
-use http::{Request, Response, StatusCode, header};
+use http::{Method, Request, Response, StatusCode, header};
 use serde_json::{Value, json};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
     Cue, Proxy,
     call::{Call, Nature},
+    refusal::{self, Refusal},
     wire::{BODY_LIMIT, Line},
 };
 use crate::fault::Kind;
@@ -41,8 +46,17 @@ impl Proxy {
         }
     }
 
-    fn strike(&self, line: &Line, call: &Call) -> Option<Kind> {
-        lock(&self.0.journal).strike(self.0.fault.as_ref()?, call, line.gate.caller)
+    fn strike(&self, line: &Line, call: &Call, path: &str) -> Option<Kind> {
+        let (fault, mut journal) = (self.0.fault.as_ref()?, lock(&self.0.journal));
+        let kind = journal.strike(fault, call, line.gate.caller);
+        if !fault.kind.lasts() {
+            return kind;
+        }
+        if kind.is_some() {
+            journal.refusal = Some(Refusal::of(call, Instant::now()));
+            self.spawn(self.0.unfinished.track_future(tokio::time::sleep(refusal::SPAN)));
+        }
+        (!journal.spared && journal.refusal.as_mut()?.strikes(call, path, Instant::now())).then_some(fault.kind)
     }
 
     /// The outcome of the faults under which the server never sees the request.
@@ -51,6 +65,7 @@ impl Proxy {
             Kind::Write409 => (StatusCode::CONFLICT, "Conflict"),
             Kind::Write429 | Kind::Read429 => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Kind::Write500 | Kind::Read500 => (StatusCode::INTERNAL_SERVER_ERROR, "InternalError"),
+            Kind::RefusedWrites | Kind::RefusedReads => (StatusCode::FORBIDDEN, "Forbidden"),
             Kind::HungWrite | Kind::HungRead => return Some(Outcome::Silence(self.0.unfinished.token())),
             _ => return None,
         };
@@ -69,7 +84,7 @@ impl Proxy {
                 journal.reads.insert(call.label.clone());
             }
         }
-        let kind = self.strike(line, call);
+        let kind = self.strike(line, call, request.uri().path());
         if let Some(outcome) = self.withhold(kind) {
             return Ok(outcome);
         }
@@ -84,12 +99,14 @@ impl Proxy {
         Ok(Outcome::Reply(Response::from_parts(head, body)))
     }
 
-    async fn write(&self, line: &Line, call: &Call, request: Request<Bytes>) -> Result<Outcome> {
+    async fn write(&self, line: &Line, call: &Call, mut request: Request<Bytes>) -> Result<Outcome> {
         let (caller, content) = (line.gate.caller, request.body().clone());
-        lock(&self.0.journal).unconditional += usize::from(line.gate.tls.is_none() && !call.is_login());
+        if caller == 0 && !has_precondition(call, &request) && !call.is_login() {
+            lock(&self.0.journal).unconditional.push(call.label.clone());
+        }
         let mut turn = self.0.turn_to_write.lock().await;
         let counts = lock(&self.0.journal).counts(call, caller, &content);
-        let kind = counts.then(|| self.strike(line, call)).flatten();
+        let kind = counts.then(|| self.strike(line, call, request.uri().path())).flatten();
         if let Some(outcome) = self.withhold(kind) {
             return Ok(outcome);
         }
@@ -98,6 +115,10 @@ impl Proxy {
             Some(Kind::KillBefore) => {
                 self.cue(Cue::Kill(caller)).await?;
                 bail!("the caller was killed");
+            }
+            Some(Kind::UndoneWrite) => {
+                request.headers_mut().remove(header::CONTENT_LENGTH);
+                (*request.method_mut(), *request.body_mut()) = (Method::GET, Bytes::new());
             }
             Some(kind) if kind.strikes_watches() => self.0.jolt.send_replace(()),
             Some(Kind::Recreated) if !self.cue(Cue::Recreate).await? => lock(&self.0.journal).struck.clear(),
@@ -129,11 +150,18 @@ impl Proxy {
     }
 }
 
+/// A create needs the name to be free. Other servers than the apiserver have no preconditions.
+fn has_precondition(call: &Call, request: &Request<Bytes>) -> bool {
+    let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+    let has_version = ["metadata", "preconditions"].iter().any(|part| body[part]["resourceVersion"].is_string());
+    call.concerns_objects() && (request.method() == Method::POST || has_version)
+}
+
 /// A refusal, in the apiserver's form.
 pub fn failure(code: StatusCode, reason: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Status", "status": "Failure", "metadata": {},
-        "code": code.as_u16(), "reason": reason, "message": "the fault proxy says so",
+        "code": code.as_u16(), "reason": reason, "message": refusal::MESSAGE,
     })
 }
 

@@ -14,8 +14,8 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -45,18 +45,12 @@ pub struct Tls {
 impl Tls {
     /// Shows a certificate of the cluster's authority, and trusts no other.
     pub fn under(authority: &Authority) -> Result<Self> {
-        let identity = authority.issue(&["127.0.0.1"])?;
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-        let server = server.with_no_client_auth().with_single_cert(
-            vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?],
-            PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?,
-        )?;
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(authority.certificate().as_bytes())?)?;
         let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let client = client.with_root_certificates(roots).with_no_client_auth();
-        Ok(Self { acceptor: Arc::new(server).into(), connector: Arc::new(client).into() })
+        Ok(Self { acceptor: authority.acceptor()?, connector: Arc::new(client).into() })
     }
 }
 

@@ -1,0 +1,70 @@
+//! A refusal that lasts, and what a controller owes its users meanwhile: few tries, and a word about the cause.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use super::call::{Call, Nature};
+
+pub const SPAN: Duration = Duration::from_secs(30);
+/// What the proxy's refusals say.
+pub const MESSAGE: &str = "the fault proxy says so";
+/// A back-off that doubles from 200 ms makes 9 tries in that span.
+const MOST_TRIES: usize = 12;
+
+#[derive(Debug, Clone)]
+pub struct Refusal {
+    call: Call,
+    began: Instant,
+    /// By path, so by object.
+    tries: BTreeMap<String, usize>,
+}
+
+impl Refusal {
+    pub fn of(call: &Call, now: Instant) -> Self {
+        Self { call: call.clone(), began: now, tries: BTreeMap::new() }
+    }
+
+    /// Whether this call is refused.
+    pub fn strikes(&mut self, call: &Call, path: &str, now: Instant) -> bool {
+        let is_refused = *call == self.call && now < self.began + SPAN;
+        *self.tries.entry(path.to_owned()).or_default() += usize::from(is_refused);
+        is_refused
+    }
+
+    /// `reported` is every Event and status that the controllers wrote.
+    pub fn judge(&self, reported: &str) -> Result<()> {
+        let Call { nature, label } = &self.call;
+        // Events of all objects share a path, and none is tried twice.
+        if label == "post:events" {
+            return Ok(());
+        }
+        let busy = self.tries.iter().find(|(_, tries)| **tries > MOST_TRIES);
+        ensure!(busy.is_none(), "{label} does not back off; in {SPAN:?} there were these tries: {busy:?}");
+        // A report cannot tell of its own refusal.
+        let is_report = label.ends_with("/status") || label.ends_with(":keyringreports");
+        let is_told = *nature != Nature::Write || is_report || reported.contains(MESSAGE);
+        ensure!(is_told, "{label} was refused for {SPAN:?}, and no Event or status says so");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_write_must_back_off_and_be_reported() {
+        let (call, now) = (Call { nature: Nature::Write, label: "patch:secrets".to_owned() }, Instant::now());
+        let mut refusal = Refusal::of(&call, now);
+        (0..MOST_TRIES).for_each(|_| assert!(refusal.strikes(&call, "/a", now) && refusal.strikes(&call, "/b", now)));
+        assert!(!refusal.strikes(&call, "/a", now + SPAN));
+        refusal.judge(MESSAGE).unwrap();
+        assert!(refusal.judge("all is well").unwrap_err().to_string().contains("no Event or status"));
+        refusal.strikes(&call, "/a", now);
+        assert!(refusal.judge(MESSAGE).unwrap_err().to_string().contains("does not back off"));
+    }
+}
