@@ -17,7 +17,7 @@ use prometheus::{IntCounter, IntGaugeVec};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::{Check, Shell, backoff, client, health::State};
+use super::{Check, Shell, backoff, client, health::State, slow_backoff};
 use crate::{
     cache::Update,
     calls::{is_refusal, status_code},
@@ -214,6 +214,7 @@ impl Shell {
             namespace,
             errors: self.0.metrics.watch_errors.with_label_values(&[&plural]),
             failures: 0,
+            refusals: 0,
             longest_when_refused: if is_listed { LONGEST_RETRY_OF_A_NAMESPACE } else { LONGEST_RETRY },
         };
         Watch { updates: futures::stream::unfold(driver, Driver::next).boxed(), health: WatchHealth(vec![scope]) }
@@ -255,6 +256,8 @@ struct Driver<K> {
     namespace: Option<Arc<str>>,
     errors: IntCounter,
     failures: u32,
+    /// The refusals in a row. An apiserver that is starting refuses everyone, which must not prolong its outage.
+    refusals: u32,
     longest_when_refused: Duration,
 }
 
@@ -278,20 +281,26 @@ impl<K> Driver<K> {
                 }
                 Err(error) => error,
             };
-            let longest = if is_refusal(&error) { self.longest_when_refused } else { LONGEST_RETRY };
+            let is_refused = is_refusal(&error);
             let moot = status_code(&error) == Some(404);
             let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
             // A quiet kind shows no event that would end the count.
             if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
-                self.failures = 0;
+                (self.failures, self.refusals) = (0, 0);
             }
             self.errors.inc();
             update(&self.scope, |scope| {
                 warn!(watch = scope.name, error, "a watch failed; trying again");
                 (scope.connected, scope.error, scope.moot) = (false, Some(error), moot);
             });
-            tokio::time::sleep(backoff(self.failures, longest)).await;
+            let wait = if is_refused {
+                slow_backoff(self.refusals, self.longest_when_refused)
+            } else {
+                backoff(self.failures, LONGEST_RETRY)
+            };
             self.failures = self.failures.saturating_add(1);
+            self.refusals = if is_refused { self.refusals.saturating_add(1) } else { 0 };
+            tokio::time::sleep(wait).await;
         }
     }
 }
