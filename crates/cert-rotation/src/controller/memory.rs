@@ -71,11 +71,12 @@ impl Memory {
         Self { uid: workload.uid.clone(), ..Self::default() }
     }
 
-    /// The record to go by, and whether the workload carries an earlier one.
+    /// The record to go by, and whether someone has brought an earlier one back.
     pub fn latest_record(&self, workload: &Workload) -> (Option<Arc<Record>>, bool) {
         match (&workload.record, &self.record) {
             (Some(stored), Some(kept)) if stored.serial <= kept.serial => {
-                (Some(kept.clone()), stored.serial < kept.serial)
+                let was_stored = self.unrecorded.is_none() && self.refusal.is_none();
+                (Some(kept.clone()), was_stored && stored.serial < kept.serial)
             }
             (stored, kept) => (stored.clone().or_else(|| kept.clone()), false),
         }

@@ -166,7 +166,7 @@ impl Controller {
         let mut is_stored = !store::prepare(workload, &mut plan, memory);
         let mut events = Vec::new();
         if !is_stored && memory.backs_off(step).is_none() {
-            let stored = self.store(id, workload, &plan, memory).await;
+            let stored = self.store(id, workload, &mut plan, memory).await;
             match stored.inspect_err(|error| self.back_off(id, step, error, memory)) {
                 Ok(()) => is_stored = true,
                 Err(error) if step == Step::Record && error.is_lasting() => {

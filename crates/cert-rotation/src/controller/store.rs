@@ -41,7 +41,7 @@ impl Controller {
         &self,
         id: &WorkloadId,
         workload: &Workload,
-        plan: &Plan,
+        plan: &mut Plan,
         memory: &mut Memory,
     ) -> Result<(), Error> {
         let (record, roll) = (json!(plan.record).to_string(), plan.roll.as_ref().map(|action| &action.method));
@@ -65,11 +65,11 @@ impl Controller {
         }
         memory.note_write(unrecorded);
         memory.record = Some(Arc::new(plan.record.clone()));
-        if roll.is_some() {
+        if roll.is_some() && has_changed {
             self.metrics.rolls.with_label_values(&[id.kind.name()]).inc();
-            if !has_changed {
-                self.queue.add(id.clone());
-            }
+        } else if plan.roll.take().is_some() {
+            // The next plan finds the stamp missing.
+            self.queue.add(id.clone());
         }
         Ok(())
     }
