@@ -90,6 +90,10 @@ impl Judge<'_> {
                 continue;
             }
             let state = self.rest(activity, undisturbed).await;
+            if let Some(refusal) = self.proxy.journal().refusal.filter(|_| state.is_ok()) {
+                refusal
+                    .judge(&self.stage.requests()?.into_iter().map(|request| request.published).collect::<String>())?;
+            }
             if state.is_ok() || began.elapsed() > PATIENCE {
                 return state;
             }
@@ -106,9 +110,6 @@ impl Judge<'_> {
             controller.get("/readyz").await?;
         }
         self.stage.inspect().await?;
-        if let Some(refusal) = self.proxy.journal().refusal {
-            refusal.judge(&self.stage.requests()?.into_iter().map(|request| request.published).collect::<String>())?;
-        }
         let now = self.proxy.activity().context("the controller has not given up on a call that hangs")?;
         ensure!(activity == Some(now), "the writes have not stopped");
         Ok(state)

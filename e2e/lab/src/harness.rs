@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use handover_common::{output::exit, process};
+use handover_common::process;
 use libtest_mimic::{Arguments, Trial};
 use tokio::{runtime::Runtime, sync::OnceCell};
 
@@ -25,6 +25,11 @@ const KEPT: &str = "Press Ctrl-C to stop it all.";
 pub fn main(main: impl Future<Output = Result<()>>) -> ExitCode {
     process::install_tls_provider();
     exit(Runtime::new().map_err(Into::into).and_then(|runtime| runtime.block_on(main)))
+}
+
+/// Unlike a controller's, these errors keep their lines: they quote logs.
+fn exit(result: Result<()>) -> ExitCode {
+    result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// The `main` of a test target. It takes the usual filters and flags of `cargo test`.

@@ -14,6 +14,8 @@ pub const SPAN: Duration = Duration::from_secs(30);
 pub const MESSAGE: &str = "the fault proxy says so";
 /// A back-off that doubles from 200 ms makes 9 tries in that span.
 const MOST_TRIES: usize = 12;
+/// Several blocked resources may read the same Secret or list.
+const MOST_READS: usize = 2 * MOST_TRIES;
 
 #[derive(Debug, Clone)]
 pub struct Refusal {
@@ -42,7 +44,8 @@ impl Refusal {
         if label == "post:events" {
             return Ok(());
         }
-        let busy = self.tries.iter().find(|(_, tries)| **tries > MOST_TRIES);
+        let most = if *nature == Nature::Read { MOST_READS } else { MOST_TRIES };
+        let busy = self.tries.iter().find(|(_, tries)| **tries > most);
         ensure!(busy.is_none(), "{label} does not back off; in {SPAN:?} there were these tries: {busy:?}");
         // A report cannot tell of its own refusal.
         let is_report = label.ends_with("/status") || label.ends_with(":keyringreports");

@@ -117,8 +117,12 @@ impl Proxy {
                 bail!("the caller was killed");
             }
             Some(Kind::UndoneWrite) => {
+                let sent: Value = serde_json::from_slice(&content)?;
+                let nothing = json!({"metadata": {"resourceVersion": sent["metadata"]["resourceVersion"]}});
                 request.headers_mut().remove(header::CONTENT_LENGTH);
-                (*request.method_mut(), *request.body_mut()) = (Method::GET, Bytes::new());
+                request.headers_mut().insert(header::CONTENT_TYPE, "application/merge-patch+json".parse()?);
+                *request.uri_mut() = request.uri().path().parse()?;
+                *request.body_mut() = nothing.to_string().into();
             }
             Some(kind) if kind.strikes_watches() => self.0.jolt.send_replace(()),
             Some(Kind::Recreated) if !self.cue(Cue::Recreate).await? => lock(&self.0.journal).struck.clear(),
