@@ -22,7 +22,6 @@ use tokio::{
     sync::oneshot,
     time::{Instant, sleep, timeout},
 };
-use tokio_stream::wrappers::UnixListenerStream;
 use tracing::info;
 
 pub use self::flags::{PluginArgs, from_go_syntax};
@@ -30,6 +29,7 @@ use self::{
     health::{Health, Timing},
     keys::Keys,
     service::Service,
+    socket::Socket,
 };
 use crate::vault::{AzureConfig, Vaults};
 
@@ -47,8 +47,9 @@ pub async fn run(args: &PluginArgs) -> anyhow::Result<()> {
     let service = Arc::new(assemble(args, &registry)?);
     service.keys.reload(&service.vaults);
     let routes = grpc::routes(service.clone(), &registry)?;
-    let listener = UnixListenerStream::new(socket::claim(&args.listen_addr).await?).map_ok(authority::mend);
-    ports::serve(args, &service, registry).await?;
+    let (socket, connections) = Socket::claim(&args.listen_addr).await?;
+    let listener = connections.map_ok(authority::mend);
+    ports::serve(args, &service, &socket, registry).await?;
     tokio::spawn(follow_keyring(service, args.healthz_timeout));
     info!(version = crate::VERSION, socket = %args.listen_addr.display(), "serving");
 
@@ -60,7 +61,7 @@ pub async fn run(args: &PluginArgs) -> anyhow::Result<()> {
         () = terminated => {}
     }
     // The path is freed first, so that a successor can bind it while the calls in hand finish.
-    fs_err::remove_file(&args.listen_addr).ok();
+    socket.release();
     drop(stop);
     timeout(DRAIN_DEADLINE, server).await.unwrap_or(Ok(())).context("the gRPC server failed while stopping")
 }

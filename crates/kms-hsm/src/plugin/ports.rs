@@ -12,13 +12,18 @@ use http::{StatusCode, Uri, header::CONTENT_TYPE};
 use prometheus::{IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::{net::TcpListener, time::Instant};
 
-use super::{PluginArgs, service::Service};
+use super::{PluginArgs, service::Service, socket::Socket};
 use crate::VERSION;
 
 /// Binds both ports, and serves them for as long as the process lives.
-pub(super) async fn serve(args: &PluginArgs, service: &Arc<Service>, registry: Registry) -> anyhow::Result<()> {
-    listen(args.health_address(), "--healthz-port", health(args, service.clone())).await?;
-    listen(args.metrics_address()?, "--metrics-addr", metrics(service.clone(), registry)?).await
+pub(super) async fn serve(
+    args: &PluginArgs,
+    service: &Arc<Service>,
+    socket: &Arc<Socket>,
+    registry: Registry,
+) -> anyhow::Result<()> {
+    listen(args.health_address(), "--healthz-port", health(args, service.clone(), socket.clone())).await?;
+    listen(args.metrics_address()?, "--metrics-addr", metrics(service.clone(), socket.clone(), registry)?).await
 }
 
 async fn listen(address: SocketAddr, flag: &str, routes: Router) -> anyhow::Result<()> {
@@ -28,10 +33,14 @@ async fn listen(address: SocketAddr, flag: &str, routes: Router) -> anyhow::Resu
     Ok(())
 }
 
-fn health(args: &PluginArgs, service: Arc<Service>) -> Router {
+fn health(args: &PluginArgs, service: Arc<Service>, socket: Arc<Socket>) -> Router {
     let (liveness, timeout) = (args.healthz_path.clone(), args.healthz_timeout);
     // The path is compared by hand, because the router panics on some that a user could pass.
     Router::new().fallback(async move |uri: Uri| match uri.path() {
+        // Only a restart mounts a folder again that was removed on the host, so this fails liveness too.
+        path if (path == liveness || path == "/readyz") && !socket.is_reachable() => {
+            (StatusCode::SERVICE_UNAVAILABLE, socket.problem())
+        }
         // A restart does not mend a vault, and in a sidecar it may take the apiserver down too.
         path if path == liveness => (StatusCode::OK, "ok".to_owned()),
         "/readyz" => match service.status(Instant::now() + timeout).await {
@@ -43,7 +52,7 @@ fn health(args: &PluginArgs, service: Arc<Service>) -> Router {
     })
 }
 
-fn metrics(service: Arc<Service>, registry: Registry) -> prometheus::Result<Router> {
+fn metrics(service: Arc<Service>, socket: Arc<Socket>, registry: Registry) -> prometheus::Result<Router> {
     let build = Opts::new("handover_build_info", "The running program and its version.")
         .const_label("component", "kms-hsm-plugin")
         .const_label("version", VERSION);
@@ -52,12 +61,13 @@ fn metrics(service: Arc<Service>, registry: Registry) -> prometheus::Result<Rout
     let epoch = register(&registry, epoch)?;
     let ignored = IntGauge::new("handover_kms_keyring_file_ignored", "1 if the keyring file is missing or refused.");
     let ignored = register(&registry, ignored)?;
-    let healthy = IntGauge::new("handover_kms_plugin_healthy", "1 if the write key worked at the last health check.");
+    let healthy =
+        IntGauge::new("handover_kms_plugin_healthy", "1 if it has its socket, and the write key last worked.");
     let healthy = register(&registry, healthy)?;
     let scrape = async move || {
         epoch.set(service.keys.current().map_or(-1, |keyring| keyring.epoch));
         ignored.set(service.keys.problem().is_some().into());
-        healthy.set(service.healthy.load(Ordering::Relaxed).into());
+        healthy.set((service.healthy.load(Ordering::Relaxed) && socket.is_reachable()).into());
         match TextEncoder::new().encode_to_string(&registry.gather()) {
             Ok(text) => Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),

@@ -1,6 +1,13 @@
 //! Starting and stopping.
 
-use anyhow::Result;
+use std::{
+    os::unix::{fs::PermissionsExt, net::UnixListener},
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+use handover_lab::until;
+use kms_hsm::proto::v2::{StatusRequest, key_management_service_client::KeyManagementServiceClient};
 use kms_hsm_scenarios::plugin::DATA_KEY;
 
 use super::*;
@@ -23,6 +30,100 @@ async fn a_dead_socket_is_replaced_and_a_live_one_or_a_file_is_not() -> Result<(
     Ok(())
 }
 
+/// The key id that a new connection to `socket` is told.
+async fn served_on(socket: &Path) -> Result<String> {
+    let mut client = KeyManagementServiceClient::new(kms_hsm::proto::channel(socket));
+    Ok(client.status(StatusRequest {}).await?.into_inner().key_id)
+}
+
+async fn until_back(plugin: &Plugin, socket: &Path, key: &Key) -> Result<()> {
+    assert_eq!(until("the socket", async || served_on(socket).await).await?, key.id());
+    assert_eq!(fs_err::metadata(socket)?.permissions().mode() & 0o777, 0o600);
+    plugin.probe("/healthz").await?;
+    plugin.probe("/readyz").await?;
+    assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 1"));
+    Ok(())
+}
+
+/// Waits until the plugin has tried to make its socket again, and says why it cannot.
+async fn until_lost(plugin: &Plugin, why: &str) -> Result<()> {
+    until("the probe to name the cause", async || {
+        let answer = plugin.probe("/readyz").await;
+        ensure!(answer.as_ref().is_err_and(|error| error.to_string().contains(why)), "it says {answer:?}");
+        Ok(())
+    })
+    .await?;
+    assert_fails(plugin.probe("/healthz").await, "503");
+    assert_fails(plugin.probe("/readyz").await, "503");
+    assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 0"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_lost_socket_is_made_again() -> Result<()> {
+    let site = Site::double(KEY_VAULT).await?;
+    let (key, run) = (site.new_version().await?, site.sandbox.dir().join("run"));
+    let (socket, spare) = (run.join("kms/plugin.sock"), site.sandbox.dir().join("spare"));
+    let flag = format!("--listen-addr=unix://{}", socket.display());
+    assert_fails(start(&site, &key, &[&flag]).await, "cannot listen on");
+    fs_err::create_dir_all(run.join("kms"))?;
+    let plugin = start(&site, &key, &[&flag]).await?;
+    let mut connected = KeyManagementServiceClient::new(kms_hsm::proto::channel(&socket));
+    connected.status(StatusRequest {}).await?;
+
+    fs_err::remove_file(&socket)?;
+    until_back(&plugin, &socket, &key).await?;
+    fs_err::rename(&run, site.sandbox.dir().join("gone"))?;
+    until_back(&plugin, &socket, &key).await?;
+    drop(UnixListener::bind(&spare)?);
+    fs_err::rename(&spare, &socket)?;
+    until_back(&plugin, &socket, &key).await?;
+    fs_err::write(&spare, "")?;
+    fs_err::rename(&spare, &socket)?;
+    until_back(&plugin, &socket, &key).await?;
+
+    fs_err::write(&spare, "someone's file")?;
+    fs_err::rename(&spare, &socket)?;
+    until_lost(&plugin, "is not a socket").await?;
+    assert_eq!(fs_err::read_to_string(&socket)?, "someone's file");
+    assert_eq!(connected.status(StatusRequest {}).await?.into_inner().healthz, "ok", "an open connection goes on");
+    fs_err::remove_file(&socket)?;
+    until_back(&plugin, &socket, &key).await?;
+    assert!(plugin.process.terminate().await?.success() && !socket.exists());
+    Ok(())
+}
+
+#[tokio::test]
+async fn another_plugins_live_socket_is_neither_taken_nor_removed() -> Result<()> {
+    let (site, _, first) = healthy(&[]).await?;
+    let (second_key, third_key) = (site.new_version().await?, site.new_version().await?);
+    let (socket, spare) = (&first.socket, site.sandbox.dir().join("spare"));
+    let second = start(&site, &second_key, &[]).await?;
+    let take_over = |plugin: &Plugin, socket: &Path| {
+        fs_err::hard_link(&plugin.socket, &spare)?;
+        fs_err::rename(&spare, socket)
+    };
+    take_over(&second, socket)?;
+    until_lost(&first, "another process is serving").await?;
+    assert!(first.process.terminate().await?.success());
+    assert_eq!(served_on(socket).await?, second_key.id());
+
+    let third = start(&site, &third_key, &[]).await?;
+    take_over(&third, &second.socket)?;
+    until_lost(&second, "another process is serving").await?;
+    third.process.kill();
+    until_back(&second, &second.socket, &second_key).await
+}
+
+#[tokio::test]
+async fn a_lock_on_the_folder_does_not_keep_the_plugin_from_starting() -> Result<()> {
+    let site = Site::double(KEY_VAULT).await?;
+    let (key, folder) = (site.new_version().await?, std::fs::File::open(site.sandbox.dir())?);
+    folder.lock()?;
+    assert_eq!(start(&site, &key, &[]).await?.status().await?.key_id, key.id());
+    Ok(())
+}
+
 #[tokio::test]
 async fn it_starts_while_the_vault_is_down() -> Result<()> {
     let site = Site::double(KEY_VAULT).await?;
@@ -30,7 +131,7 @@ async fn it_starts_while_the_vault_is_down() -> Result<()> {
     site.vault(|vault| vault.down = true)?;
     let plugin = start(&site, &key, &["-log-format-json"]).await?;
     site.vault(|vault| vault.down = false)?;
-    handover_lab::until("readiness", async || plugin.probe("/readyz").await).await?;
+    until("readiness", async || plugin.probe("/readyz").await).await?;
     assert!(plugin.process.log().lines().all(|line| line.starts_with('{')));
     Ok(())
 }
@@ -71,15 +172,14 @@ fn remembers(plugin: &Plugin, needle: &[u8]) -> Result<bool> {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_data_key_is_gone_from_the_heap_once_its_connection_is() -> Result<()> {
-    use kms_hsm::proto::v2::key_management_service_client::KeyManagementServiceClient;
     let (_site, key, mut plugin) = healthy(&[]).await?;
     plugin.decrypt(&plugin.encrypt().await?).await?;
     assert!(remembers(&plugin, key.version().as_bytes())?, "the search finds nothing at all");
     // The new client connects only when it is used, and the old one hangs up.
     plugin.client = KeyManagementServiceClient::new(kms_hsm::proto::channel(&plugin.socket));
-    handover_lab::until("the key to be wiped", async || {
+    until("the key to be wiped", async || {
         // The allocator writes over the start of a freed block by itself.
-        anyhow::ensure!(!remembers(&plugin, &DATA_KEY[16..])?, "it is still there");
+        ensure!(!remembers(&plugin, &DATA_KEY[16..])?, "it is still there");
         Ok(())
     })
     .await
