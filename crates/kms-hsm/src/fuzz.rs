@@ -1,6 +1,10 @@
-//! What the fuzz target runs. It panics if its input breaks a promise.
+//! What the fuzz targets run. Each panics if its input breaks a promise.
+
+use std::io::Cursor;
 
 use crate::{
+    backup,
+    cli::census::Census,
     key::Key,
     keyring::Keyring,
     plugin::envelope::{self, Sealed},
@@ -23,4 +27,14 @@ pub fn stored(input: &[u8]) {
     assert_eq!(envelope::named_key(&key.id(), &annotations).as_ref(), Some(&key));
     annotations.values_mut().for_each(|value| *value = input.to_vec());
     assert!(envelope::algorithm(&annotations).is_err());
+}
+
+/// The input is tried as an etcd backup.
+pub fn snapshot(input: &[u8]) {
+    let (mut census, mut shown) = (Census::new("/registry", None), 0);
+    _ = backup::scan(Cursor::new(input), |value| {
+        shown += value.path.len() + value.bytes.len();
+        assert!(shown <= input.len(), "a part of the file was counted twice");
+        census.add(&value)
+    });
 }

@@ -8,6 +8,7 @@
 
 pub mod agent;
 pub mod api;
+mod backup;
 pub mod cli;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

@@ -2,10 +2,13 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use prost::Message;
 use reqwest::{Certificate, Client, Identity};
 
+use crate::backup::Record;
+
+const ENDPOINTS: &str = "ETCDCTL_ENDPOINTS";
 const PAGE_SIZE: i64 = 200;
 /// A gRPC message follows a compression flag and a length.
 const FRAME_HEADER: usize = 5;
@@ -14,8 +17,8 @@ const FRAME_HEADER: usize = 5;
 #[derive(Debug, clap::Args)]
 pub struct EtcdArgs {
     /// The client URLs of etcd's members. The first that answers is read.
-    #[arg(long, env = "ETCDCTL_ENDPOINTS", value_delimiter = ',', value_name = "URL", required = true)]
-    endpoints: Vec<reqwest::Url>,
+    #[arg(long, env = ENDPOINTS, value_delimiter = ',', value_name = "URL", required_unless_present = "snapshot")]
+    endpoints: Vec<String>,
     /// The authority that signed etcd's certificate.
     #[arg(long, env = "ETCDCTL_CACERT", value_name = "FILE")]
     cacert: Option<PathBuf>,
@@ -44,33 +47,39 @@ struct RangeResponse {
     #[prost(message, optional, tag = "1")]
     header: Option<Header>,
     #[prost(message, repeated, tag = "2")]
-    entries: Vec<Entry>,
+    entries: Vec<Record>,
     #[prost(bool, tag = "3")]
     more: bool,
 }
 
 #[derive(Message)]
 struct Header {
+    #[prost(uint64, tag = "1")]
+    cluster_id: u64,
     #[prost(int64, tag = "3")]
     revision: i64,
 }
 
-#[derive(Message)]
-struct Entry {
-    #[prost(bytes, tag = "1")]
-    key: Vec<u8>,
-    #[prost(bytes, tag = "5")]
-    value: Vec<u8>,
-}
-
 impl EtcdArgs {
-    /// Shows `see` every key under `folder/` and its value, all at one revision, which it returns.
-    pub(super) async fn scan(&self, folder: &str, mut see: impl FnMut(&[u8], &[u8])) -> anyhow::Result<i64> {
+    /// Whether endpoints were named for this command, and not only in an environment that is set up for etcdctl.
+    pub(super) fn is_on_command_line(&self) -> bool {
+        self.endpoints.join(",") != std::env::var(ENDPOINTS).unwrap_or_default()
+    }
+
+    /// Shows `see` every key in `folder`, which ends in a slash, and its value, all at one revision, which it returns.
+    pub(super) async fn scan(
+        &self,
+        folder: &str,
+        mut see: impl FnMut(&[u8], &[u8]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<i64> {
+        let parse =
+            |url: &String| url.parse().with_context(|| format!("write the endpoint {url} as https://HOST:PORT"));
+        let endpoints: Vec<reqwest::Url> = self.endpoints.iter().map(parse).collect::<anyhow::Result<_>>()?;
         let client = self.client()?;
         // `0` is the character after `/`.
-        let (key, range_end) = (format!("{folder}/").into_bytes(), format!("{folder}0").into_bytes());
+        let (key, range_end) = (folder.into(), format!("{}0", folder.trim_end_matches('/')).into_bytes());
         let mut request = RangeRequest { key, range_end, limit: PAGE_SIZE, revision: 0 };
-        let mut endpoints = self.endpoints.as_slice();
+        let (mut endpoints, mut cluster) = (endpoints.as_slice(), None);
         while let [endpoint, others @ ..] = endpoints {
             let page = match range(&client, endpoint, &request).await {
                 Ok(page) => page,
@@ -80,14 +89,19 @@ impl EtcdArgs {
                 }
                 Err(error) => return Err(error.context(format!("cannot read etcd at {endpoint}"))),
             };
+            let header = page.header.context("etcd's answer has no revision")?;
+            let is_same = *cluster.get_or_insert(header.cluster_id) == header.cluster_id;
+            ensure!(is_same, "{endpoint} belongs to another etcd cluster than the one that was read so far");
             if request.revision == 0 {
-                request.revision = page.header.context("etcd's answer has no revision")?.revision;
+                request.revision = header.revision;
             }
-            page.entries.iter().for_each(|entry| see(&entry.key, &entry.value));
-            match page.entries.last().filter(|_| page.more) {
-                Some(last) => request.key = [last.key.as_slice(), &[0]].concat(),
-                None => break,
+            page.entries.iter().try_for_each(|entry| see(&entry.key, &entry.value))?;
+            if !page.more {
+                break;
             }
+            let last = page.entries.last().filter(|last| last.key >= request.key);
+            let last = last.with_context(|| format!("{endpoint} says that it has more values, and sends none"))?;
+            request.key = [last.key.as_slice(), &[0]].concat();
         }
         Ok(request.revision)
     }
@@ -117,6 +131,6 @@ async fn range(client: &Client, endpoint: &reqwest::Url, request: &RangeRequest)
     let body = response.bytes().await?;
     let (header, message) = body.split_first_chunk::<FRAME_HEADER>().context("the answer is empty")?;
     let [0, length @ ..] = *header else { bail!("the answer is not plain gRPC") };
-    anyhow::ensure!(usize::try_from(u32::from_be_bytes(length)) == Ok(message.len()), "the answer was cut short");
+    ensure!(usize::try_from(u32::from_be_bytes(length)) == Ok(message.len()), "the answer was cut short");
     Ok(RangeResponse::decode(message)?)
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod audit;
+pub(crate) mod census;
 mod check;
 mod config;
 mod etcd;
@@ -27,7 +28,7 @@ pub enum Command {
     Config(config::ConfigArgs),
     /// Export the cluster's keyring, for a node that joins or is restored.
     Keyring(export::KeyringArgs),
-    /// Count what etcd holds, by key. It only reads, and decrypts nothing.
+    /// Count what etcd or a backup of it holds, by key. It only reads, and decrypts nothing.
     Audit(audit::AuditArgs),
     /// Print the CustomResourceDefinitions.
     Crds,

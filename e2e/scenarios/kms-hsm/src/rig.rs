@@ -190,7 +190,7 @@ impl Rig {
         lock(&self.etcd).url()
     }
 
-    async fn etcdctl(&self, args: &[&str]) -> Result<()> {
+    pub(crate) async fn etcdctl(&self, args: &[&str]) -> Result<()> {
         let mut command = self.site.sandbox.command(programs::path("etcdctl").await?);
         command.current_dir(self.site.sandbox.dir()).arg(format!("--endpoints={}", self.etcd_url())).args(args);
         output(command, "").await.map(drop)

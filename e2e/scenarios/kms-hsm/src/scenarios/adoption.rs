@@ -1,6 +1,7 @@
 //! Clusters that were there before us.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use handover_lab::{Stage, until};
 use kms_hsm::api::{KeyState, Phase};
 use serde_json::{Value, json};
@@ -65,6 +66,133 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     ensure!(after["metadata"]["generation"] == widget["metadata"]["generation"], "the widget changed: {after}");
     ensure!(after["metadata"]["annotations"].is_null(), "the canary left a trace: {after}");
     traffic.stop().await?;
+    traffic::verify(stage).await.map(drop)
+}
+
+/// What `audit --snapshot` says of a new backup, and how often a search of its bytes finds a Secret's or a widget's.
+struct Backup {
+    audit: Value,
+    secrets: usize,
+    widgets: usize,
+}
+
+impl Backup {
+    const WIDGET: &str = "w1dg3t";
+
+    async fn take(rig: &Rig) -> Result<Self> {
+        rig.back_up().await?;
+        let bytes = fs_err::read(rig.site.sandbox.dir().join("snapshot.db"))?;
+        let text = String::from_utf8_lossy(&bytes);
+        let output = Self::check(rig, &["-o", "json", "--resources=widgets.example.com"]).await?;
+        let table = Self::check(rig, &["--all"]).await?;
+        ensure!(![&output, &table].iter().any(|text| text.contains("s3cr3t") || text.contains(Self::WIDGET)));
+        let (secrets, widgets) = (text.matches("s3cr3t-").count(), text.matches(Self::WIDGET).count());
+        Ok(Self { audit: serde_json::from_str(&output)?, secrets, widgets })
+    }
+
+    async fn check(rig: &Rig, flags: &[&str]) -> Result<String> {
+        let file = rig.site.sandbox.dir().join("snapshot.db");
+        rig.site.cli(&[&["audit", "--snapshot", &file.to_string_lossy()], flags].concat()).await
+    }
+
+    /// The plaintext values of `resource` that are live, in history and in freed pages.
+    fn plaintext(&self, resource: &str) -> [u64; 3] {
+        ["live", "history", "freed"].map(|place| {
+            let rows = self.audit["values"].as_array().into_iter().flatten();
+            let mut rows = rows.filter(|row| row["resource"] == resource && row["provider"] == "identity");
+            rows.find(|row| row["place"] == place).and_then(|row| row["count"].as_u64()).unwrap_or_default()
+        })
+    }
+
+    /// Each key or provider that it needs, and whether live values do.
+    fn needs(&self) -> Value {
+        let name = |need: &Value| need["key"].as_str().or(need["provider"].as_str()).unwrap_or_default().to_owned();
+        self.audit["needs"].as_array().into_iter().flatten().map(|need| (name(need), need["live"] != 0)).collect()
+    }
+
+    async fn compact(&self, rig: &Rig) -> Result<()> {
+        rig.etcdctl(&["compact", "--physical", &self.audit["revision"].to_string()]).await
+    }
+}
+
+pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: &Stage) -> Result<()> {
+    const ENCRYPTED: [&str; 2] = ["secrets", "widgets.example.com"];
+    const LOCAL: &str = "aescbc:v1:local";
+    let rig = Rig::of(stage)?;
+    let (node, first) = (&rig.nodes[0], &rig.first_key);
+    traffic::seed(stage, 0..60).await?;
+    let large = BASE64.encode(format!("{}s3cr3t-large", "far from its first page ".repeat(20_000)));
+    stage.objects("v1/secrets").create(&json!({"metadata": {"name": "large"}, "data": {"value": large}})).await?;
+    stage.cluster().install_crd(&widget_crd()).await?;
+    let metadata = json!({"name": "w", "annotations": {"note": Backup::WIDGET}});
+    let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata});
+    stage.objects("example.com/v1/widgets").create(&widget).await?;
+    let backup = Backup::take(&rig).await?;
+    ensure!(backup.plaintext("secrets")[..2] == [61, 0] && backup.needs() == json!({}), "{}", backup.audit);
+    ensure!(backup.plaintext(ENCRYPTED[1])[..2] == [1, 0], "{}", backup.audit);
+
+    stage.say("Some Secrets are written under a local key. Then everything is encrypted with ours.");
+    let local = json!({"aescbc": {"keys": [{"name": "local", "secret": BASE64.encode([7; 32])}]}});
+    let (ours, identity) = (node.provider("v2", PROVIDER), json!({"identity": {}}));
+    rig.set_up(node, &[]).await?;
+    node.configure(&ENCRYPTED, &[local.clone(), ours.clone(), identity.clone()])?;
+    rig.restart_apiserver(node).await?;
+    traffic::seed(stage, 60..70).await?;
+    let backup = Backup::take(&rig).await?;
+    ensure!(backup.needs() == json!({LOCAL: true}), "{}", backup.audit);
+    node.configure(&ENCRYPTED, &[ours, local, identity])?;
+    rig.restart_apiserver(node).await?;
+    let handover = Handover::install(stage, &ENCRYPTED).await?;
+    let mut resource = handover.manifest().await?;
+    resource["spec"]["resources"] = json!(ENCRYPTED);
+    handover.resources.create(&resource).await?;
+    handover.verified(first).await?;
+    let backup = Backup::take(&rig).await?;
+    stage.say(format!("It is Ready, and a search of a backup finds {} Secrets' values.", backup.secrets));
+    ensure!(backup.secrets >= 61 && backup.plaintext("secrets")[..2] == [0, 61], "{}", backup.audit);
+    ensure!(backup.widgets >= 1 && backup.plaintext(ENCRYPTED[1])[..2] == [0, 1], "{}", backup.audit);
+    ensure!(backup.needs() == json!({LOCAL: false, first.to_string(): true}), "{}", backup.audit);
+
+    backup.compact(&rig).await?;
+    let backup = Backup::take(&rig).await?;
+    let [live, history, freed] = backup.plaintext("secrets");
+    stage.say(format!("After compaction the search finds {}, and `audit` {freed} in freed pages.", backup.secrets));
+    ensure!(backup.secrets > 0 && live + history == 0 && freed > 0, "{}", backup.audit);
+    ensure!(backup.needs() == json!({first.to_string(): true}), "{}", backup.audit);
+    let refusal = Backup::check(&rig, &["--deny-plaintext"]).await.err().context("the check passed")?;
+    ensure!(refusal.to_string().contains("defragment each member"), "{refusal}");
+
+    stage.say("After defragmentation nothing is left, although the cluster goes on writing.");
+    let traffic = Traffic::start(stage)?;
+    rig.etcdctl(&["defrag", "--command-timeout=2m"]).await?;
+    traffic::seed(stage, 70..90).await?;
+    let backup = Backup::take(&rig).await?;
+    traffic.stop().await?;
+    ensure!(backup.secrets + backup.widgets == 0 && backup.audit["plaintext"] == "none", "{}", backup.audit);
+    Backup::check(&rig, &["--deny-plaintext"]).await?;
+
+    stage.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
+    let second = rig.site.new_version().await?;
+    handover.want(&second).await?;
+    handover.verified(&second).await?;
+    let table = Backup::check(&rig, &[]).await?;
+    ensure!(table.contains(&format!("Needs: kms:v2:{PROVIDER} {first} (")) && !table.contains(second.version()));
+    let backup = Backup::take(&rig).await?;
+    ensure!(backup.needs() == json!({first.to_string(): false, second.to_string(): true}), "{}", backup.audit);
+    traffic::verify(stage).await.map(drop)
+}
+
+pub(super) async fn an_apiserver_starts_on_a_socket_that_was_made_again(stage: &Stage) -> Result<()> {
+    let rig = Rig::of(stage)?;
+    let node = &rig.nodes[0];
+    rig.set_up(node, &[]).await?;
+    rig.restart_apiserver(node).await?;
+    traffic::seed(stage, 0..10).await?;
+    fs_err::remove_file(&node.socket)?;
+    // The new apiserver has no connection and no cached key.
+    rig.restart_apiserver(node).await?;
+    traffic::seed(stage, 10..20).await?;
+    rig.all_under("secrets", &rig.first_key).await?;
     traffic::verify(stage).await.map(drop)
 }
 

@@ -44,7 +44,11 @@ pub fn all() -> Vec<Scenario> {
         new_versions_are_followed_and_a_failing_key_is_announced,
     ];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
-    let inherited = scenarios![nothing_is_lost => a_cluster_is_taken_over_from_the_existing_plugins];
+    let inherited = scenarios![nothing_is_lost =>
+        a_cluster_is_taken_over_from_the_existing_plugins,
+        a_backup_holds_plaintext_until_compaction_and_defrag,
+        an_apiserver_starts_on_a_socket_that_was_made_again,
+    ];
     let upgrades = scenarios![nothing_is_lost => an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
         .chain(on(released, upgrades).map(Scenario::upgrading))
