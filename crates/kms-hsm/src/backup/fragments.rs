@@ -14,16 +14,10 @@ use super::bolt::{Bucket, Database};
 
 /// A fragment is looked for in blocks of this many bytes.
 const BLOCK: usize = size_of::<u128>();
-/// With more than this, the file was not just defragmented, and all its fragments count as unknown.
-const LIMIT: usize = 8 << 20;
-
-#[derive(Default)]
-pub(super) struct Fragments {
-    /// Without the zeros that pad them.
-    kept: Vec<Vec<u8>>,
-    count: u64,
-    size: usize,
-}
+/// So many bytes of fragments are held at once, and looked for in one pass over the records.
+const BATCH: u64 = 8 << 20;
+/// A file with more batches was not just defragmented, and is not worth the passes.
+const BATCH_LIMIT: u64 = 16;
 
 /// The parts of fragments that have not been found yet.
 struct Missing {
@@ -43,34 +37,44 @@ fn blocks(fragment: &[u8]) -> impl Iterator<Item = u128> {
     fragment.as_chunks().0.iter().chain(fragment.last_chunk()).copied().map(u128::from_le_bytes)
 }
 
-impl Fragments {
-    pub(super) fn add(&mut self, page: &[u8]) {
-        self.count += 1;
-        self.size = self.size.saturating_add(page.len());
-        if self.size <= LIMIT {
-            self.kept.push(unpadded(page).to_vec());
+/// How many of the fragments in `pages` were not shown to hold only what `records` do.
+pub(super) fn unknown(
+    database: &mut Database<impl Read + Seek>,
+    records: &Bucket,
+    pages: &[u64],
+) -> anyhow::Result<u64> {
+    let (batch, mut left) = (BATCH / database.page_size(), pages.len() as u64);
+    if left > batch * BATCH_LIMIT {
+        return Ok(left);
+    }
+    for pages in pages.chunks(batch as usize) {
+        let known = known(database, records, pages)?;
+        left -= known as u64;
+        // No further pass could change the verdict.
+        if known < pages.len() {
+            break;
         }
     }
+    Ok(left)
+}
 
-    /// How many hold anything that `records` do not.
-    pub(super) fn unknown(self, database: &mut Database<impl Read + Seek>, records: &Bucket) -> anyhow::Result<u64> {
-        if self.count == 0 || self.size > LIMIT {
-            return Ok(self.count);
-        }
-        let (mut missing, mut window) = (Missing::of(&self.kept), 0);
-        // A leaf holds names and records with no gap, and the walk goes backwards.
-        database.walk(records, &mut database.nothing_used(), |name, record| {
-            window = missing.strike(record, window);
-            window = missing.strike(name, window);
-            missing.strike_end(unpadded(record));
-            let is_done = missing.blocks.is_empty() && missing.ends.is_empty();
-            Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
-        let is_unknown = |fragment: &&Vec<u8>| {
-            missing.ends.contains(*fragment) || blocks(fragment).any(|block| missing.blocks.contains(&block))
-        };
-        Ok(self.kept.iter().filter(is_unknown).count() as u64)
-    }
+fn known(database: &mut Database<impl Read + Seek>, records: &Bucket, pages: &[u64]) -> anyhow::Result<usize> {
+    let mut page = Vec::new();
+    let read = |id: &u64| database.read(*id, 1, &mut page).map(|()| unpadded(&page).to_vec());
+    let fragments = pages.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let (mut missing, mut window) = (Missing::of(&fragments), 0);
+    // A leaf holds names and records with no gap, and the walk goes backwards.
+    database.walk(records, &mut database.nothing_used(), |name, record| {
+        window = missing.strike(record, window);
+        window = missing.strike(name, window);
+        missing.strike_end(unpadded(record));
+        let is_done = missing.blocks.is_empty() && missing.ends.is_empty();
+        Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    })?;
+    let is_known = |fragment: &&Vec<u8>| {
+        !missing.ends.contains(*fragment) && !blocks(fragment).any(|block| missing.blocks.contains(&block))
+    };
+    Ok(fragments.iter().filter(is_known).count())
 }
 
 impl Missing {

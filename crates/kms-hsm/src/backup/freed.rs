@@ -7,7 +7,6 @@ use prost::encoding::decode_varint;
 use super::{
     Place, Value,
     bolt::{Database, META_PAGES, Node, Used, is_blank},
-    fragments::Fragments,
 };
 
 /// The tags of a record's fields, in the order in which etcd writes them.
@@ -20,8 +19,8 @@ pub(super) fn scan(
     database: &mut Database<impl Read + Seek>,
     used: &Used,
     see: &mut impl FnMut(Value) -> anyhow::Result<()>,
-) -> anyhow::Result<Fragments> {
-    let (mut fragments, mut bytes, mut page) = (Fragments::default(), Vec::new(), Vec::new());
+) -> anyhow::Result<Vec<u64>> {
+    let (mut fragments, mut bytes, mut page) = (Vec::new(), Vec::new(), Vec::new());
     let mut next = META_PAGES;
     while next < database.pages {
         let first = next;
@@ -53,9 +52,9 @@ pub(super) fn scan(
             Some(Node::Branch(_) | Node::Freelist) => {}
             // Each page is taken alone, as its neighbour may be left of another node.
             None => {
-                for page in bytes.chunks(page_size).filter(|page| !is_blank(page)) {
+                for (id, page) in (first..).zip(bytes.chunks(page_size)).filter(|(_, page)| !is_blank(page)) {
                     search(page, see)?;
-                    fragments.add(page);
+                    fragments.push(id);
                 }
             }
         }

@@ -101,7 +101,7 @@ fn read(
     let records = records.context("it is a bbolt database, but not that of etcd 3: it has no bucket `key`")?;
     let newest = read_records(database, &records, &mut used, compacted, see)?;
     let fragments = freed::scan(database, &used, see)?;
-    Ok(Summary { revision: newest.max(compacted), unknown_pages: fragments.unknown(database, &records)? })
+    Ok(Summary { revision: newest.max(compacted), unknown_pages: fragments::unknown(database, &records, &fragments)? })
 }
 
 /// Returns the newest revision. Records come newest first, so the first of each key is its present value.

@@ -53,6 +53,50 @@ fn a_branch_that_leads_to_itself_is_refused() {
     assert!(count(Cursor::new(file)).unwrap_err().to_string().contains("is used twice"));
 }
 
+#[test]
+fn a_stray_page_is_known_only_if_all_of_it_is_in_a_record() {
+    let mut largest = Vec::new();
+    scan(Cursor::new(FILE), |value| {
+        if value.place == Place::Live && value.bytes.len() > largest.len() {
+            largest = value.bytes.to_vec();
+        }
+        Ok(())
+    })
+    .unwrap();
+    let unknown = |pages: &[&[u8]]| {
+        let pages = pages.iter().map(|page| [page, &[0; PAGE][page.len()..]].concat());
+        count(Cursor::new([FILE.to_vec()].into_iter().chain(pages).collect::<Vec<_>>().concat())).unwrap()[3]
+    };
+    let (before, end) = (unknown(&[]), |length: usize| &largest[largest.len() - length..]);
+    for length in [1, 15, 16, 17, 1000, PAGE] {
+        assert_eq!(unknown(&[end(length)]), before, "{length}");
+        for offset in [0, length / 2, length - 1] {
+            let mut other = end(length).to_vec();
+            other[offset] ^= 0x80;
+            assert_eq!(unknown(&[&other]), before + 1, "{length} {offset}");
+        }
+    }
+    // More than one pass takes.
+    let many = vec![end(20); 2100];
+    assert_eq!(unknown(&many), before);
+    assert_eq!(unknown(&[&many[..], &[b"a password"]].concat()), before + 1);
+}
+
+#[test]
+fn random_damage_breaks_no_promise() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let mut file = FILE.to_vec();
+        for _ in 0..random.usize(1..4) {
+            // Headers and tables of elements lie at the beginning of a page.
+            let reach = if random.bool() { 128 } else { PAGE };
+            let offset = random.usize(2..FILE.len() / PAGE) * PAGE + random.usize(..reach);
+            file[offset] = [0, 1, 0xff, random.u8(..)][random.usize(..4)];
+        }
+        crate::fuzz::snapshot(&file);
+    }
+}
+
 /// A file whose owner commits once its length has been asked for.
 struct Busy(Cursor<Vec<u8>>);
 
