@@ -79,6 +79,11 @@ fn findings(
     now: Timestamp,
 ) -> Vec<Finding> {
     let place = format!("{} {} in {}", key.vault.type_, key.vault.name(), key.vault.cloud.name);
+    let vault = match trial.as_ref().map_err(|error| error.cause) {
+        Err(Cause::BlockedByFirewall | Cause::SignInFailed) => "failed",
+        Err(cause) if !cause.is_definite() => "unknown",
+        _ => "ok",
+    };
     let round_trip = match trial {
         Ok(algorithm) => ("ok", format!("encrypts and decrypts with {}", algorithm.name())),
         Err(error) => ("failed", error.cause.to_string()),
@@ -89,7 +94,7 @@ fn findings(
         Ok(Some(end)) => ("warning", format!("{end}; from then on an apiserver cannot start")),
         Err(error) => ("unknown", format!("cannot read the key's attributes: {}", error.cause)),
     };
-    [("vault", ("ok", place)), ("round trip", round_trip), ("expiry", expiry)]
+    [("vault", (vault, place)), ("round trip", round_trip), ("expiry", expiry)]
         .map(|(check, (result, detail))| Finding { check, result, detail })
         .into()
 }

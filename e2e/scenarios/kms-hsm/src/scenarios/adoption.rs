@@ -169,7 +169,8 @@ pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: 
     let backup = Backup::take(&rig).await?;
     traffic.stop().await?;
     ensure!(backup.secrets + backup.widgets == 0 && backup.audit["plaintext"] == "none", "{}", backup.audit);
-    Backup::check(&rig, &["--deny-plaintext"]).await?;
+    let table = Backup::check(&rig, &["--deny-plaintext"]).await?;
+    ensure!(!table.contains(LOCAL), "{table}");
 
     stage.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
     let second = rig.site.new_version().await?;

@@ -1,4 +1,4 @@
-//! `audit` against a real etcd, and on its backups.
+//! `audit` against a real etcd and on its backups, and what `check` may call ok.
 
 use std::path::{Path, PathBuf};
 
@@ -317,4 +317,15 @@ async fn a_backup_is_not_read_into_memory() -> Result<()> {
     audit.arg(format!("--data={}", 64 << 20)).arg(workspace::binary("kms-hsm", Profile::Debug).await?);
     audit.args(["audit", "--deny-plaintext", "--snapshot"]).arg(file);
     output(audit, "").await.map(drop)
+}
+
+#[tokio::test]
+async fn check_calls_nothing_ok_while_the_vault_is_down() -> Result<()> {
+    let site = Site::double(KEY_VAULT).await?;
+    let (key, config) = (site.new_version().await?.to_string(), site.config.to_string_lossy());
+    site.vault(|vault| vault.down = true)?;
+    let refusal =
+        site.cli(&["check", &key, "--config-file-path", &config, "--timeout=1s"]).await.unwrap_err().to_string();
+    assert!(refusal.contains("Unreachable") && !refusal.contains(" ok "), "{refusal}");
+    Ok(())
 }
