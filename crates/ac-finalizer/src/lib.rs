@@ -13,6 +13,7 @@ pub mod fuzz;
 mod guard;
 mod issuer;
 mod metrics;
+mod retry;
 
 use std::fmt::Display;
 

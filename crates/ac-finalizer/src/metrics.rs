@@ -13,7 +13,7 @@ use crate::{
     api::{ApplicationCredentialStatus, EXPIRING},
     guard::{
         expiry::Expiry,
-        plan::{Plan, Verdict},
+        plan::{Entry, Plan, SecretPlan, Verdict},
     },
 };
 
@@ -78,23 +78,28 @@ impl Metrics {
 
     pub fn observe_namespace(&self, namespace: &str, plan: &Plan, expiries: &BTreeMap<String, Expiry>) {
         for state in HOLD_STATES {
-            let entries =
-                plan.secrets.values().flat_map(|secret| &secret.entries).filter(|entry| match entry.verdict {
-                    Verdict::InUse => state == "in_use",
-                    Verdict::Blocked(_) => state == "blocked",
-                    Verdict::Release => false,
-                });
-            let starts = entries.map(|entry| {
-                let superseded = entry.hold.claim().and_then(|claim| claim.until.as_ref());
-                superseded.map_or(entry.hold.since, |until| until.time.0).as_second()
+            let entries = plan.secrets.values().flat_map(SecretPlan::entries).filter(|entry| match entry.verdict {
+                Verdict::InUse => state == "in_use",
+                Verdict::Blocked(_) => state == "blocked",
+                Verdict::Release | Verdict::Waived => false,
             });
+            let starts = entries.map(|Entry { hold, .. }| hold.until().map_or(hold.since, |at| at.time.0).as_second());
             set(&self.holds, &[namespace, state], count(starts.clone()));
             set(&self.oldest_hold, &[namespace, state], starts.min());
         }
         let standings = plan.reports.values().flat_map(|report| report.consumers.values());
-        set(&self.unprotected, &[namespace], count(standings.flat_map(|standing| &standing.unprotected)));
-        set(&self.guard_failures, &[namespace], count(plan.reports.values().flat_map(|report| &report.failures)));
+        let unprotected = count(standings.flat_map(|standing| &standing.unprotected));
+        // A consumer that is out of sight may name anything.
+        set(&self.unprotected, &[namespace], unprotected.filter(|count| *count > 0 || !plan.is_blind));
+        let failures = plan.reports.values().flat_map(|report| &report.failures).chain(&plan.unreported);
+        set(&self.guard_failures, &[namespace], count(failures));
         set(&self.held_expiry, &[namespace], expiries.values().map(|expiry| expiry.at.as_second()).min());
+    }
+
+    /// Its Secrets or its guards cannot be watched, and that is all that is known.
+    pub fn observe_unseen(&self, namespace: &str) {
+        self.forget_namespace(namespace);
+        set(&self.guard_failures, &[namespace], Some(1));
     }
 
     pub fn forget_namespace(&self, namespace: &str) {

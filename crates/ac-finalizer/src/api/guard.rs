@@ -26,7 +26,8 @@ use super::DEFAULT_FINALIZER;
     .message("name at least one profile, or set pods"))]
 #[serde(rename_all = "camelCase")]
 pub struct CredentialGuardSpec {
-    /// The names of `ConsumerProfile`s. Taking one off the list releases its holds.
+    /// The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
+    /// no rotation is under way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub profiles: Vec<String>,
     /// The finalizer of this guard's holds. keystone-operator honours only `openstack.org/<anything>-ac-consumer`.
@@ -84,7 +85,8 @@ pub struct ConsumerStatus {
     /// The Secrets that are held for it, up to 200.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held: Vec<String>,
-    /// Secrets that it names and that cannot be held, because they are missing or already being deleted.
+    /// Secrets that it names and that cannot be held, because they are missing, are already being deleted or refuse
+    /// the write.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unprotected: Vec<String>,
     /// What keeps each Secret that it no longer names from being released.

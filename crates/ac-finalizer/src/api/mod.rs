@@ -16,7 +16,7 @@ pub use self::{credential::*, guard::*, profile::*};
 pub const DEFAULT_FINALIZER: &str = "openstack.org/handover-ac-consumer";
 /// Keeps an `ApplicationCredential` until its credentials are revoked.
 pub const ISSUER_FINALIZER: &str = "credentials.handover.dev/revoke";
-/// On a Secret: who holds it.
+/// On a Secret: who holds it. If its annotations have no room, this begins the keys of labels that say the same.
 pub const HOLDS_ANNOTATION: &str = "credentials.handover.dev/holds";
 /// On an `ApplicationCredential`: each new value asks for a new credential.
 pub const RENEW_ANNOTATION: &str = "credentials.handover.dev/renew";

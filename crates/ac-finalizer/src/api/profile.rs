@@ -41,8 +41,8 @@ pub struct ConsumerProfileSpec {
     /// The condition that is true once a rollout is over.
     #[serde(default = "ready")]
     pub ready_condition: String,
-    /// The pods that use the credential, all of which are replaced when it changes. Without it, readiness is the only
-    /// evidence.
+    /// The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
+    /// is readiness, and that no pod refers to the Secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pods: Option<PodSelector>,
     /// The consumer reads the Secret anew for each use, so it never keeps a credential that was overwritten.

@@ -5,11 +5,11 @@ use handover_common::{output::OutputArgs, process};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Scope;
+use super::{Scope, all_read};
 use crate::guard::{
     controller::plan_live,
     holds::Basis,
-    plan::{Entry, SecretPlan, Verdict},
+    plan::{Entry, Origin, SecretPlan, Verdict},
 };
 
 #[derive(Debug, clap::Args)]
@@ -35,17 +35,21 @@ struct Row {
 pub async fn execute(args: Args) -> anyhow::Result<()> {
     let client = process::connect(&args.scope.cluster).await?;
     let mut rows = Vec::new();
-    for (namespace, secrets) in args.scope.secrets(&client).await? {
-        let planned = plan_live(&client, &namespace, secrets).await;
-        let (_, plan) = planned.with_context(|| format!("cannot read namespace {namespace}"))?;
-        plan.secrets.values().for_each(|planned| rows.extend(describe(&namespace, planned)));
+    let (by_namespace, mut unread) = args.scope.secrets(&client).await;
+    for (namespace, secrets) in by_namespace {
+        let planned = plan_live(&client, &namespace, secrets, |_| false).await;
+        match planned.with_context(|| format!("cannot read namespace {namespace}")) {
+            Ok((_, plan)) => plan.secrets.values().for_each(|planned| rows.extend(describe(&namespace, planned))),
+            Err(error) => unread.push(error),
+        }
     }
     let cells = rows.iter().map(|row| {
         let (holder, guard) = (row.holder.clone().unwrap_or_default(), row.guard.clone().unwrap_or_default());
         let since = row.since.map(|since| since.to_string()).unwrap_or_default();
         [row.namespace.clone(), row.secret.clone(), holder, guard, since, row.state.to_owned(), row.why.clone()]
     });
-    Ok(args.output.print(&rows, ["NAMESPACE", "SECRET", "HOLDER", "GUARD", "SINCE", "STATE", "WHY"], cells)?)
+    args.output.print(&rows, ["NAMESPACE", "SECRET", "HOLDER", "GUARD", "SINCE", "STATE", "WHY"], cells)?;
+    all_read(&unread)
 }
 
 fn describe(namespace: &str, planned: &SecretPlan) -> Vec<Row> {
@@ -55,17 +59,21 @@ fn describe(namespace: &str, planned: &SecretPlan) -> Vec<Row> {
         let why = secret.unreadable().unwrap_or("it has our finalizer but no record of holds").to_owned();
         return vec![Row { state: "Unknown", why, ..blank() }];
     }
-    let is_recorded = |entry: &&Entry| secret.holds().iter().any(|hold| hold.identity() == entry.hold.identity());
-    let row = |Entry { hold, verdict }: &Entry| {
+    // A summary's members have rows of their own, and it needs one only when it is all that is left.
+    let is_shown = |entry: &&Entry| {
+        let is_idle = entry.hold.summary().is_some() && entry.verdict.lifts() && !planned.releases;
+        entry.origin != Origin::New && !is_idle
+    };
+    let row = |Entry { hold, verdict, .. }: &Entry| {
         let (state, why) = match (verdict, &hold.basis) {
             (Verdict::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
-            (Verdict::InUse, Basis::Workload) => ("InUse", "its pods refer to it".to_owned()),
+            (Verdict::InUse, Basis::Workload | Basis::Summary(_)) => ("InUse", "its pods refer to it".to_owned()),
             (Verdict::InUse, Basis::Login) => ("InUse", "the login is needed to revoke".to_owned()),
             (Verdict::Blocked(why), _) => ("Blocked", why.clone()),
-            (Verdict::Release, _) => ("Releasable", "a running controller releases it".to_owned()),
+            (Verdict::Release | Verdict::Waived, _) => ("Releasable", "a running controller releases it".to_owned()),
         };
         let (holder, finalizer) = (Some(hold.holder.to_string()), Some(hold.finalizer.clone()));
         Row { holder, guard: hold.guard.clone(), finalizer, since: Some(hold.since), state, why, ..blank() }
     };
-    planned.entries.iter().filter(is_recorded).map(row).collect()
+    planned.entries().filter(is_shown).map(row).collect()
 }

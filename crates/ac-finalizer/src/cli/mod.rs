@@ -5,25 +5,29 @@ mod release;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use handover_common::{
+    calls::or_none,
     duration, output,
     process::{self, ClusterArgs, Component, RunArgs, Shell},
 };
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, Resource, ResourceExt, api::PartialObjectMeta, core::NamespaceResourceScope};
+use serde::de::DeserializeOwned;
 
 use crate::{
     NAME, api,
-    cluster::{Index, SecretInfo, Trigger, live},
+    cluster::{Index, SecretInfo, Trigger, live, name},
     guard::controller::{Guard, Lanes},
     issuer::controller::{Inbox, Issuer},
     metrics::Metrics,
+    summarize,
 };
 
 /// Keeps an OpenStack application credential alive while something still uses it.
@@ -66,7 +70,7 @@ struct Scope {
     cluster: ClusterArgs,
     /// Only in these namespaces [default: all].
     #[arg(short, long, visible_alias = "namespace", value_delimiter = ',', value_name = "A,B")]
-    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(value_parser = namespace)]
     namespaces: Vec<String>,
 }
 
@@ -103,38 +107,62 @@ impl Run {
                 Issuer::new(shell, &index, &metrics, self.verify_interval).run(inbox).await;
             }
         };
-        let guard = Guard::new(shell, &index, &metrics);
+        let guard = Guard::new(shell, &index, &metrics, &lanes);
         tokio::select! {
             () = index.maintain() => {}
-            _ = futures::future::join(issue, guard.run(&lanes)) => {}
+            _ = futures::future::join(issue, guard.run()) => {}
         }
         Ok(())
     }
 }
 
 impl Scope {
-    fn apis<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, client: &Client) -> Vec<Api<K>> {
-        if self.namespaces.is_empty() {
-            return vec![Api::all(client.clone())];
+    /// Lists a kind in each namespace. One that cannot be read adds an error to `unread`, and hides no other.
+    async fn list<K, T>(
+        &self,
+        client: &Client,
+        unread: &mut Vec<anyhow::Error>,
+        extract: impl Fn(K) -> Option<T>,
+    ) -> Vec<T>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
+    {
+        let named = BTreeSet::from_iter(&self.namespaces).into_iter();
+        let named =
+            named.map(|namespace| (Api::namespaced(client.clone(), namespace), format!("namespace {namespace}")));
+        let all = (Api::all(client.clone()), "all namespaces, which --namespaces narrows".to_owned());
+        let mut found = Vec::new();
+        for (api, place) in named.chain(self.namespaces.is_empty().then_some(all)) {
+            let listed = or_none(live::list(&api, &extract).await);
+            match listed.with_context(|| format!("cannot list {} in {place}", K::plural(&()))) {
+                Ok(listed) => found.extend(listed),
+                Err(error) => unread.push(error),
+            }
         }
-        let names = BTreeSet::from_iter(self.namespaces.iter().map(|name| name.trim().to_lowercase()));
-        names.iter().map(|namespace| Api::namespaced(client.clone(), namespace)).collect()
+        found
     }
 
-    /// The Secrets of each namespace in which some Secret bears a trace of a hold, by name.
-    async fn secrets(&self, client: &Client) -> anyhow::Result<BTreeMap<String, Vec<Arc<SecretInfo>>>> {
-        let mut by_namespace = BTreeMap::<String, Vec<_>>::new();
-        for api in self.apis::<PartialObjectMeta<Secret>>(client) {
-            let listed =
-                live::list(&api, |secret| Some((secret.namespace()?, SecretInfo::new(&secret.metadata)))).await;
-            for (namespace, secret) in listed.context("cannot list Secrets; --namespaces narrows the search")? {
-                by_namespace.entry(namespace).or_default().push(Arc::new(secret));
-            }
+    /// The Secrets of each namespace in which some Secret bears a trace of a hold, by name, and what could not be read.
+    async fn secrets(&self, client: &Client) -> (BTreeMap<String, Vec<Arc<SecretInfo>>>, Vec<anyhow::Error>) {
+        let (mut by_namespace, mut unread) = (BTreeMap::<String, Vec<_>>::new(), Vec::new());
+        let read = |secret: PartialObjectMeta<Secret>| Some((secret.namespace()?, SecretInfo::new(&secret.metadata)));
+        for (namespace, secret) in self.list(client, &mut unread, read).await {
+            by_namespace.entry(namespace).or_default().push(Arc::new(secret));
         }
         by_namespace.retain(|_, secrets| secrets.iter().any(|secret| secret.is_marked()));
         by_namespace.values_mut().for_each(|secrets| secrets.sort_by(|a, b| a.name.cmp(&b.name)));
-        Ok(by_namespace)
+        (by_namespace, unread)
     }
+}
+
+/// Ends a command that has done what it could.
+fn all_read(unread: &[anyhow::Error]) -> anyhow::Result<()> {
+    ensure!(unread.is_empty(), summarize(unread.iter().map(|error| output::causes(error.as_ref()))));
+    Ok(())
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_lowercase()).filter(|text| name::is_valid(text)).ok_or("that is not the name of a namespace")
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

@@ -1,21 +1,19 @@
 //! `ac-finalizer release`. It needs only what is recorded on the objects, and takes off no finalizer but ours.
 
-use std::fmt::Debug;
-
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use handover_common::{
-    calls::or_none,
+    calls::status_code,
     finalizer::{self, Edit},
     output::{OutputArgs, causes},
     process,
 };
 use kube::{
-    Api, Resource, ResourceExt,
-    api::{ObjectMeta, PartialObjectMeta},
+    Api, ResourceExt,
+    api::{ListParams, PartialObjectMeta},
 };
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 
-use super::Scope;
+use super::{Scope, all_read};
 use crate::{
     NAME,
     api::{ApplicationCredential, ISSUER_FINALIZER},
@@ -53,26 +51,33 @@ struct Row {
 
 pub async fn execute(args: Args) -> anyhow::Result<()> {
     let client = process::connect(&args.scope.cluster).await?;
-    let by_namespace = args.scope.secrets(&client).await?;
+    let (by_namespace, mut unread) = args.scope.secrets(&client).await;
     let held =
         (by_namespace.iter().flat_map(|(namespace, secrets)| secrets.iter().map(move |secret| (namespace, secret))))
             .filter(|(_, secret)| secret.is_marked())
             .filter(|(_, secret)| args.secrets.is_empty() || args.secrets.iter().any(|name| **name == *secret.name));
     if let Some(name) = args.secrets.iter().find(|name| held.clone().all(|(_, secret)| *secret.name != ***name)) {
+        all_read(&unread)?;
         bail!("there is no held Secret {name}; `ac-finalizer holds` lists those that are");
     }
     let mut resources = Vec::new();
-    for api in
-        args.scope.apis::<PartialObjectMeta<ApplicationCredential>>(&client).iter().filter(|_| args.secrets.is_empty())
-    {
-        let listed = live::list(api, |found| finalizer::has(&found.metadata, ISSUER_FINALIZER).then_some(found)).await;
-        resources.extend(or_none(listed).context("cannot list ApplicationCredentials")?);
+    if args.secrets.is_empty() {
+        let is_kept =
+            |found: &PartialObjectMeta<ApplicationCredential>| finalizer::has(&found.metadata, ISSUER_FINALIZER);
+        resources = args.scope.list(&client, &mut unread, |found| Some(found).filter(is_kept)).await;
     }
 
     let mut rows = Vec::new();
     for (namespace, secret) in held {
-        let edit = |meta: &ObjectMeta| holds::edit(&SecretInfo::new(meta), &[]);
-        let (result, error) = args.free(&live::secret_metadata(&client, namespace), &secret.name, edit).await;
+        let attempt = async || {
+            // The guard's account may list Secrets, but not get one.
+            let by_name = ListParams::default().fields(&format!("metadata.name={}", secret.name));
+            let Some(seen) = live::secret_metadata(&client, namespace).list(&by_name).await?.items.pop() else {
+                return Ok(true);
+            };
+            holds::send(&client, namespace, &SecretInfo::new(&seen.metadata), &[], false).await
+        };
+        let (result, error) = args.free(attempt).await;
         let holders = secret.holds().iter().map(|hold| hold.holder.to_string()).collect();
         rows.push(Row {
             namespace: namespace.clone(),
@@ -86,44 +91,48 @@ pub async fn execute(args: Args) -> anyhow::Result<()> {
     for resource in resources {
         let (namespace, name) = (resource.namespace().unwrap_or_default(), resource.name_any());
         let api = Api::<PartialObjectMeta<ApplicationCredential>>::namespaced(client.clone(), &namespace);
-        let (result, error) = args.free(&api, &name, |_| Edit::default().without(ISSUER_FINALIZER)).await;
+        let attempt = async || {
+            let Some(seen) = api.get_opt(&name).await? else { return Ok(true) };
+            Edit::default().without(ISSUER_FINALIZER).apply(&api, &seen.metadata, NAME).await.map(|_| true)
+        };
+        let (result, error) = args.free(attempt).await;
         rows.push(Row { namespace, kind: "ApplicationCredential", name, holders: Vec::new(), result, error });
     }
 
     let cells = rows.iter().map(|row| {
         let result = row.error.clone().unwrap_or_else(|| row.result.to_owned());
-        [row.namespace.clone(), format!("{}/{}", row.kind, row.name), row.holders.join(","), result]
+        [row.namespace.clone(), format!("{}/{}", row.kind, row.name), abridged(&row.holders), result]
     });
     args.output.print(&rows, ["NAMESPACE", "OBJECT", "HOLDERS", "RESULT"], cells)?;
     let failed = rows.iter().filter(|row| row.error.is_some()).count();
     ensure!(failed == 0, "{failed} of {} could not be freed; put that right and run this again", rows.len());
-    Ok(())
+    all_read(&unread)
+}
+
+fn abridged(holders: &[String]) -> String {
+    const SHOWN: usize = 10;
+    match holders.split_at_checked(SHOWN).filter(|(_, rest)| !rest.is_empty()) {
+        Some((shown, rest)) => format!("{} and {} more", shown.join(","), rest.len()),
+        None => holders.join(","),
+    }
 }
 
 impl Args {
     /// Returns the result, and the error if there was one.
-    async fn free<K>(
-        &self,
-        api: &Api<K>,
-        name: &str,
-        edit: impl Fn(&ObjectMeta) -> Edit,
-    ) -> (&'static str, Option<String>)
-    where
-        K: Resource + Clone + DeserializeOwned + Debug,
-    {
+    async fn free(&self, attempt: impl AsyncFn() -> Result<bool, finalizer::Error>) -> (&'static str, Option<String>) {
         if self.dry_run {
             return ("WouldRelease", None);
         }
-        let attempt = async || -> Result<(), finalizer::Error> {
-            let Some(seen) = api.get_opt(name).await? else { return Ok(()) };
-            edit(seen.meta()).apply(api, seen.meta(), NAME).await.map(drop)
-        };
         let mut outcome = attempt().await;
         for _ in 1..ATTEMPTS {
-            if matches!(&outcome, Err(finalizer::Error::Kube(kube::Error::Api(status))) if status.is_conflict()) {
+            if outcome.as_ref().is_err_and(|error| status_code(error) == Some(409)) {
                 outcome = attempt().await;
             }
         }
-        outcome.map_or_else(|error| ("Failed", Some(causes(&error))), |()| ("Released", None))
+        match outcome {
+            Ok(true) => ("Released", None),
+            Ok(false) => ("Failed", Some(holds::UNDONE.to_owned())),
+            Err(error) => ("Failed", Some(causes(&error))),
+        }
     }
 }

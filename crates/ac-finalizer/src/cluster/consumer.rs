@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::DynamicObject;
 use serde_json::Value;
 
-use super::{Failure, Known, Reason, Selector, labels::Labels, path::FieldPath};
+use super::{Failure, Known, Reason, Selector, labels::Labels, name::printable, path::FieldPath};
 use crate::api::ConsumerProfileSpec;
 
 /// A `ConsumerProfile` that has been checked.
@@ -88,7 +88,7 @@ impl Profile {
         let mut unreadable = None;
         let mut names = |path: &FieldPath| {
             let found = path.names(&data).map_err(|why| unreadable = Some(why)).unwrap_or_default();
-            found.into_iter().map(str::to_owned).collect::<Vec<_>>()
+            found.into_iter().map(printable).collect::<Vec<_>>()
         };
         let mut named = Vec::new();
         for (index, path) in self.secret_paths.iter().enumerate() {

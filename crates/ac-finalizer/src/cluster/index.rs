@@ -1,7 +1,6 @@
 //! The watches, and the caches that they fill.
 //!
-//! Secrets and guards must be readable for the process to be ready. Everything else may be missing or forbidden, and
-//! then leaves a gap in each snapshot.
+//! Each watch is judged by namespace and kind. One that fails leaves a gap in that namespace's snapshots, and no other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Failure, Known, PAGE_SIZE, Pod, Reason, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind, profiles::Profiles,
-    workload::Manifest,
+    snapshot::wanted_profiles, workload::Manifest,
 };
 use crate::api::CredentialGuard;
 
@@ -76,9 +75,10 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
         Self::new(what, watch, extract, move |change, _| listener(Trigger::Namespace(&change.key.namespace)))
     }
 
-    /// Since when the cache has been complete, or why it is not.
-    pub(super) fn health(&self) -> Known<Instant> {
-        self.health.live_since().ok_or_else(|| match self.health.error() {
+    /// Since when the cache has been complete for this namespace, or why it is not.
+    pub(super) fn health(&self, namespace: &str) -> Known<Instant> {
+        let health = self.health.in_namespace(namespace);
+        health.live_since().ok_or_else(|| match health.error() {
             None => Failure::new(Reason::Loading, format!("{} are not yet listed", self.what)),
             Some(error) => {
                 let reason = if error.contains("forbidden") { Reason::Forbidden } else { Reason::ListFailed };
@@ -92,7 +92,7 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
     }
 
     pub(super) fn read(&self, namespace: &str) -> Known<Vec<Arc<V>>> {
-        self.health().map(|_| self.cached(namespace))
+        self.health(namespace).map(|_| self.cached(namespace))
     }
 }
 
@@ -100,7 +100,16 @@ pub(super) fn paged() -> watcher::Config {
     watcher::Config::default().page_size(PAGE_SIZE)
 }
 
+/// The namespaces that have watches of their own. One watch on the whole cluster answers to the empty name.
+pub(super) fn scopes(shell: &Shell) -> Vec<Arc<str>> {
+    match shell.namespaces() {
+        [] => vec!["".into()],
+        listed => listed.iter().map(|namespace| namespace.as_str().into()).collect(),
+    }
+}
+
 pub struct Index {
+    scopes: Vec<Arc<str>>,
     secrets: Mirror<SecretInfo>,
     guards: Mirror<CredentialGuard>,
     pods: Mirror<Pod>,
@@ -136,6 +145,7 @@ impl Index {
             Mirror::of_namespaces(&resource.plural, watch, move |found| found.into_workload(kind), &listener)
         });
         Self {
+            scopes: scopes(shell),
             secrets,
             guards: Mirror::of_namespaces("credentialguards", shell.watch(&(), &paged()), lighten, &listener),
             pods: Mirror::of_namespaces("pods", pods, Manifest::into_pod, &listener),
@@ -145,25 +155,28 @@ impl Index {
         }
     }
 
-    /// Follows the profiles, and triggers every namespace in use when a watch fails or recovers. Never returns.
+    /// Follows the profiles, and triggers the namespaces of a watch that fails or recovers. Never returns.
     ///
     /// A pass may meet an outage that is over by the next look, so what is compared must show that there was one.
     pub async fn maintain(&self) {
         let follow_health = async {
-            let mut last = None;
+            let mut last = BTreeMap::new();
             loop {
-                let workloads: Vec<_> = self.workloads.iter().map(Mirror::health).collect();
-                let health = Some((self.pods.health(), workloads, self.profiles.health()));
-                if health != last {
-                    self.namespaces_in_use()
-                        .iter()
-                        .for_each(|namespace| (self.listener)(Trigger::Namespace(namespace)));
-                    last = health;
+                for scope in &self.scopes {
+                    let workloads: Vec<_> = self.workloads.iter().map(|mirror| mirror.health(scope)).collect();
+                    let kinds = [self.secrets.health(scope), self.guards.health(scope), self.pods.health(scope)];
+                    let health = (kinds, workloads, self.profiles.health(scope));
+                    if last.get(scope) != Some(&health) {
+                        let affected = if scope.is_empty() { self.namespaces_in_use() } else { [scope.clone()].into() };
+                        affected.iter().for_each(|namespace| (self.listener)(Trigger::Namespace(namespace)));
+                        last.insert(scope, health);
+                    }
                 }
                 tokio::time::sleep(HEALTH_INTERVAL).await;
             }
         };
-        tokio::join!(self.profiles.follow(), follow_health);
+        let listed = || lock(&self.guards.cache).iter().flat_map(|(_, guard)| guard.spec.profiles.clone()).collect();
+        tokio::join!(self.profiles.follow(listed), follow_health);
     }
 
     fn namespaces_in_use(&self) -> BTreeSet<Arc<str>> {
@@ -184,18 +197,41 @@ impl Index {
         self.secrets.cached(namespace)
     }
 
+    /// Why the cache of this namespace's Secrets cannot be relied on.
+    pub fn gap_in_secrets(&self, namespace: &str) -> Option<Failure> {
+        self.secrets.health(namespace).err()
+    }
+
+    /// Why the cache of its guards cannot.
+    pub fn gap_in_guards(&self, namespace: &str) -> Option<Failure> {
+        self.guards.health(namespace).err()
+    }
+
+    /// With every profile, and with all pods and workloads or none.
     pub fn snapshot(&self, namespace: &str) -> Snapshot {
-        let runtime = || {
-            let workloads: Known<Vec<_>> = self.workloads.iter().map(|mirror| mirror.read(namespace)).collect();
-            Ok(Runtime::new(self.pods.read(namespace)?, workloads?.concat()))
-        };
         Snapshot {
             terminating: false,
             guards: self.guards.cached(namespace),
             secrets: self.secrets(namespace),
-            runtime: runtime(),
-            profiles: self.profiles.consumers(namespace),
+            runtime: self.runtime(namespace).whole(),
+            profiles: self.profiles.consumers(namespace, |_| true),
             presence: BTreeMap::new(),
         }
+    }
+
+    /// For the guard: with the profiles that it needs, and with gaps in the runtime. `guards` replace the cached ones.
+    pub fn partial_snapshot(&self, namespace: &str, guards: Option<Vec<Arc<CredentialGuard>>>) -> Snapshot {
+        let (guards, secrets) = (guards.unwrap_or_else(|| self.guards.cached(namespace)), self.secrets(namespace));
+        let profiles = self.profiles.consumers(namespace, wanted_profiles(&guards, &secrets));
+        let runtime = self.runtime(namespace);
+        // A pod whose Job is about to be listed would get a hold of its own, only to lose it.
+        let loading = runtime.gaps().find(|gap| gap.reason == Reason::Loading).cloned();
+        let runtime = loading.map_or(Ok(runtime), Err);
+        Snapshot { terminating: false, guards, secrets, runtime, profiles, presence: BTreeMap::new() }
+    }
+
+    fn runtime(&self, namespace: &str) -> Runtime {
+        let workloads: Vec<_> = self.workloads.iter().map(|mirror| mirror.read(namespace)).collect();
+        Runtime::partial(self.pods.read(namespace), WorkloadKind::ALL.into_iter().zip(workloads))
     }
 }

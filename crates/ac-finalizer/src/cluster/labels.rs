@@ -17,6 +17,10 @@ impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.split(',').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
     }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.split(',').filter_map(|pair| Some(pair.split_once('=')?.0))
+    }
 }
 
 /// A label selector whose operators have been checked.

@@ -9,13 +9,13 @@ use k8s_openapi::{
 };
 use kube::{
     Api, Client, CustomResourceExt, ResourceExt,
-    api::{DynamicObject, PartialObjectMeta},
+    api::{ApiResource, DynamicObject, ListParams, PartialObjectMeta},
 };
 use serde::de::DeserializeOwned;
 
 use super::{
-    Consumers, Failure, Inquiry, Known, PAGE_SIZE, Presence, Profile, Reason, Runtime, SecretInfo, Snapshot,
-    WorkloadKind, discovery::Discovery, workload::Manifest,
+    Consumers, Failure, Known, PAGE_SIZE, Profile, Runtime, SecretInfo, Snapshot, WorkloadKind, discovery::Discovery,
+    snapshot::wanted_profiles, workload::Manifest,
 };
 use crate::api::{ConsumerProfile, CredentialGuard};
 
@@ -27,27 +27,32 @@ where
     calls::list(api, PAGE_SIZE, extract).await
 }
 
+/// Whether a list of this kind would be answered, at the cost of one small request.
+pub async fn can_list(client: &Client, namespace: &str, resource: &ApiResource) -> bool {
+    let api = Api::<PartialObjectMeta<DynamicObject>>::namespaced_with(client.clone(), namespace, resource);
+    // Any other answer, such as that the kind has gone, is for a full read to make sense of.
+    let listed = api.list(&ListParams::default().limit(1)).await;
+    listed.err().is_none_or(|error| calls::status_code(&error) == Some(404))
+}
+
 /// The metadata of a namespace's Secrets.
 pub fn secret_metadata(client: &Client, namespace: &str) -> Api<PartialObjectMeta<Secret>> {
     Api::namespaced(client.clone(), namespace)
 }
 
-/// Reads a namespace. Its `secrets` may come from a cache, since each write to one names the version that was seen.
+/// Reads a namespace for the guard, with gaps in its runtime. Its `secrets` may come from a cache, since each write to
+/// one names the version that was seen.
 pub async fn snapshot(client: &Client, namespace: &str, secrets: Vec<Arc<SecretInfo>>) -> kube::Result<Snapshot> {
     let guards = guards(client, namespace).await?;
-    let all = secrets.iter().any(|secret| secret.is_issued());
-    let holds = secrets.iter().flat_map(|secret| secret.holds()).filter_map(|hold| Some(&hold.claim()?.profile));
-    let listed = guards.iter().flat_map(|guard| &guard.spec.profiles);
-    let wanted: Vec<&String> = listed.chain(holds).collect();
     // What makes pods is read before the pods, and the namespace after the guards that its deletion takes away.
-    let profiles = profiles(client, namespace, |name| all || wanted.contains(&name)).await;
-    let runtime = runtime(client, namespace).await;
+    let profiles = profiles(client, namespace, wanted_profiles(&guards, &secrets)).await;
+    let runtime = Ok(runtime(client, namespace).await);
     let terminating = is_terminating(client, namespace).await?;
     Ok(Snapshot { terminating, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
 }
 
 /// No guards means no holds, so a 404 counts as none only if their definition is gone too.
-async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
+pub async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
     match list(&Api::namespaced(client.clone(), namespace), |guard| Some(Arc::new(guard))).await {
         Err(kube::Error::Api(mut status)) if status.code == 404 => {
             if !is_defined(client, CredentialGuard::crd_name()).await? {
@@ -61,18 +66,18 @@ async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<Creden
 }
 
 /// A definition can stop serving its objects and still have them.
-async fn is_defined(client: &Client, full_name: &str) -> kube::Result<bool> {
+pub(super) async fn is_defined(client: &Client, full_name: &str) -> kube::Result<bool> {
     Ok(Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone()).get_opt(full_name).await?.is_some())
 }
 
-fn not_served(full_name: &str) -> String {
+pub(super) fn not_served(full_name: &str) -> String {
     format!("{full_name} exists but is not served")
 }
 
 /// Reads everything that could be using a Secret of this namespace, and nothing else.
 pub async fn users(client: &Client, namespace: &str) -> kube::Result<Snapshot> {
     let profiles = profiles(client, namespace, |_| true).await;
-    let runtime = runtime(client, namespace).await;
+    let runtime = runtime(client, namespace).await.whole();
     let terminating = is_terminating(client, namespace).await?;
     Ok(Snapshot { terminating, guards: Vec::new(), secrets: Vec::new(), runtime, profiles, presence: BTreeMap::new() })
 }
@@ -87,25 +92,26 @@ pub async fn is_terminating(client: &Client, namespace: &str) -> kube::Result<bo
 }
 
 pub async fn pods(client: &Client, namespace: &str) -> Known<Vec<Arc<super::Pod>>> {
-    let api = Api::<Manifest>::namespaced_with(client.clone(), namespace, &Manifest::pod_resource());
-    list(&api, |pod| pod.into_pod().map(Arc::new)).await.map_err(|error| Failure::reading("pods", &error))
+    let resource = Manifest::pod_resource();
+    let api = Api::<Manifest>::namespaced_with(client.clone(), namespace, &resource);
+    list(&api, |pod| pod.into_pod().map(Arc::new)).await.map_err(|error| Failure::listing(&resource, &error))
 }
 
-async fn runtime(client: &Client, namespace: &str) -> Known<Runtime> {
+async fn runtime(client: &Client, namespace: &str) -> Runtime {
     let mut workloads = Vec::new();
     for kind in WorkloadKind::ALL {
         let resource = kind.resource();
         let api = Api::<Manifest>::namespaced_with(client.clone(), namespace, &resource);
         let listed = list(&api, |workload| workload.into_workload(kind).map(Arc::new)).await;
-        workloads.extend(listed.map_err(|error| Failure::reading(&resource.plural, &error))?);
+        workloads.push((kind, listed.map_err(|error| Failure::listing(&resource, &error))));
     }
-    Ok(Runtime::new(pods(client, namespace).await?, workloads))
+    Runtime::partial(pods(client, namespace).await, workloads)
 }
 
 async fn profiles(
     client: &Client,
     namespace: &str,
-    wanted: impl Fn(&String) -> bool,
+    wanted: impl Fn(&str) -> bool,
 ) -> Known<BTreeMap<String, Known<Consumers>>> {
     let api = Api::<ConsumerProfile>::all(client.clone());
     let listed = list(&api, |found| Some((found.name_any(), found.spec)).filter(|(name, _)| wanted(name))).await;
@@ -117,7 +123,7 @@ async fn profiles(
             let resource = discovery.resolve(&profile).await?;
             let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
             let listed = list(&api, |object| Some(Arc::new(profile.read(object)))).await;
-            let mut items = listed.map_err(|error| Failure::reading(&resource.plural, &error))?;
+            let mut items = listed.map_err(|error| Failure::listing(&resource, &error))?;
             items.sort_by(|a, b| a.name.cmp(&b.name));
             Ok(Consumers { profile, resource: resource.plural, items })
         };
@@ -125,59 +131,4 @@ async fn profiles(
         all.insert(name, consumers);
     }
     Ok(all)
-}
-
-/// Looks for a holder by what its hold recorded, without a profile.
-pub async fn presence(client: &Client, namespace: &str, inquiry: &Inquiry) -> Known<Presence> {
-    let Inquiry { group, resource, holder } = inquiry;
-    let full_name = format!("{resource}.{group}");
-    let answer = match Discovery::new(client).find(group, &holder.kind, None).await? {
-        Some((served, _)) => {
-            let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &served);
-            match api.get_opt(&holder.name).await {
-                Ok(None) => Ok(Presence::Gone),
-                Ok(Some(found)) if found.metadata.deletion_timestamp.is_some() => Ok(Presence::Terminating),
-                Ok(Some(_)) => Ok(Presence::Present),
-                Err(error) => Err(Failure::reading(&holder.to_string(), &error)),
-            }
-        }
-        None => match is_defined(client, &full_name).await {
-            Ok(false) => Ok(Presence::Gone),
-            Ok(true) => Err(Failure::new(Reason::KindNotServed, not_served(&full_name))),
-            Err(error) => Err(Failure::reading(&format!("the definition of {full_name}"), &error)),
-        },
-    };
-    if answer.is_err() && is_emptied_of(client, namespace, &full_name).await { Ok(Presence::Gone) } else { answer }
-}
-
-/// A namespace that is being deleted lists the kinds that it still waits for, which tells of those we may not read.
-async fn is_emptied_of(client: &Client, namespace: &str, full_name: &str) -> bool {
-    let Ok(found) = Api::<Namespace>::all(client.clone()).get(namespace).await else { return false };
-    let conditions = found.status.and_then(|status| status.conditions).unwrap_or_default();
-    let find = |type_: &str| conditions.iter().find(|condition| condition.type_ == type_);
-    let went_well = |type_| find(type_).is_some_and(|condition| condition.status == "False");
-    let remaining = find("NamespaceContentRemaining").and_then(|condition| condition.message.as_deref());
-    went_well("NamespaceDeletionDiscoveryFailure")
-        && went_well("NamespaceDeletionContentFailure")
-        && remaining.is_some_and(|kinds| is_left_out(kinds, full_name))
-}
-
-/// While pods remain, Kubernetes looks at nothing else and lists only them. A list that covers every kind also has
-/// Secrets in it, since we hold one.
-fn is_left_out(remaining: &str, full_name: &str) -> bool {
-    remaining.contains(" secrets. has ") && !remaining.contains(full_name)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_left_out;
-
-    #[test]
-    fn a_list_of_pods_alone_says_nothing_of_other_kinds() {
-        let is_gone =
-            |kinds: &str| is_left_out(&format!("Some resources are remaining: {kinds}"), "heats.example.test");
-        assert!(!is_gone("pods. has 2 resource instances"));
-        assert!(!is_gone("heats.example.test has 1 resource instances, secrets. has 1 resource instances"));
-        assert!(is_gone("secrets. has 1 resource instances"));
-    }
 }

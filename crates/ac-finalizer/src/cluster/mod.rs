@@ -10,7 +10,9 @@ mod index;
 mod labels;
 pub mod live;
 mod metadata;
+pub mod name;
 mod path;
+pub mod presence;
 mod profiles;
 mod secret;
 mod snapshot;
@@ -22,7 +24,7 @@ pub use self::{
     labels::Selector,
     path::FieldPath,
     secret::SecretInfo,
-    snapshot::{Consumers, Failure, Inquiry, Known, Presence, Reason, Runtime, Snapshot},
+    snapshot::{Consumers, Failure, Inquiry, Known, Presence, Reason, Roster, Runtime, Snapshot},
     workload::{Holder, Pod, Workload, WorkloadKind},
 };
 

@@ -1,7 +1,7 @@
 //! Keeps one watch running for each `ConsumerProfile` whose kind is served.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
@@ -17,12 +17,19 @@ use tracing::info;
 use super::{
     Consumer, Consumers, Failure, Known, Profile, Reason,
     discovery::Discovery,
-    index::{Listener, Mirror, paged},
+    index::{Listener, Mirror, paged, scopes},
 };
-use crate::api::{ConsumerProfile, ConsumerProfileSpec};
+use crate::{
+    api::{ConsumerProfile, ConsumerProfileSpec},
+    retry::{Pace, Retry},
+};
 
-/// How often to ask whether a missing kind has come. Asking needs no right, as watching definitions would.
-const DISCOVERY_INTERVAL: Duration = Duration::from_secs(3);
+/// How often to ask whether a missing kind has come, if a guard lists its profile and if none does. Asking needs no
+/// right, as watching definitions would.
+const LISTED: Pace = Pace::seconds(1, 20);
+const UNLISTED: Pace = Pace::seconds(1, 60);
+/// How often to look whether it is time to ask.
+const TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct Profiles {
     shell: Shell,
@@ -46,8 +53,8 @@ struct Source {
 }
 
 impl Followed {
-    fn health(&self) -> Known<Instant> {
-        self.source.as_ref().map_err(Clone::clone)?.consumers.health()
+    fn health(&self, namespace: &str) -> Known<Instant> {
+        self.source.as_ref().map_err(Clone::clone)?.consumers.health(namespace)
     }
 }
 
@@ -68,18 +75,43 @@ impl Profiles {
         Self { shell: shell.clone(), listener: listener.clone(), specs, edited, edits, followed: Mutex::default() }
     }
 
-    pub(super) async fn follow(&self) {
+    /// `listed` gives the profiles that guards list.
+    pub(super) async fn follow(&self, listed: impl Fn() -> BTreeSet<String>) {
+        let scopes = scopes(&self.shell);
+        // A profile that a guard begins to list starts afresh under another key.
+        let mut retries = BTreeMap::<(String, bool), Retry>::new();
         loop {
-            let specs = self.specs();
-            lock(&self.followed).retain(|name, followed| specs.get(name) == Some(&followed.spec));
-            let discovery = Discovery::new(&self.shell.client());
-            for (name, spec) in specs {
-                if lock(&self.followed).get(&name).is_none_or(|followed| followed.health().is_err()) {
+            let mut missing = self.specs();
+            let mut is_edited = false;
+            {
+                let mut followed = lock(&self.followed);
+                followed.retain(|name, followed| missing.get(name) == Some(&followed.spec));
+                retries.retain(|(name, _), _| followed.contains_key(name));
+                missing.retain(|name, _| {
+                    let Some(followed) = followed.get(name) else {
+                        is_edited = true;
+                        return true;
+                    };
+                    // A kind that can be watched anywhere is served, and one that is being listed may be.
+                    let has_failed = |scope| followed.health(scope).is_err_and(|gap| gap.reason != Reason::Loading);
+                    scopes.iter().map(|scope| &**scope).all(has_failed)
+                });
+            }
+            let listed = if missing.is_empty() { BTreeSet::new() } else { listed() };
+            let keys = missing.keys().map(|name| (name.clone(), listed.contains(name)));
+            retries = keys.map(|key| (key.clone(), retries.get(&key).copied().unwrap_or_default())).collect();
+            if is_edited || retries.values().any(Retry::is_due) {
+                // One list of the API groups answers for all.
+                let discovery = Discovery::new(&self.shell.client());
+                for (name, spec) in missing {
                     self.resolve(&discovery, name, spec).await;
+                }
+                for ((_, is_listed), retry) in &mut retries {
+                    retry.put_off(if *is_listed { LISTED } else { UNLISTED });
                 }
             }
             // Running out of time is the other reason to go round again.
-            let _ = tokio::time::timeout(DISCOVERY_INTERVAL, self.edited.notified()).await;
+            let _ = tokio::time::timeout(TICK, self.edited.notified()).await;
         }
     }
 
@@ -90,8 +122,12 @@ impl Profiles {
         };
         let mut followed = lock(&self.followed);
         let watched = followed.get(&name).and_then(|followed| followed.source.as_ref().ok());
-        // A watch of the right resource retries by itself.
-        if watched.zip(resolved.as_ref().ok()).is_some_and(|(source, (_, resource))| source.resource == *resource) {
+        // A watch retries by itself, and stays unless we learn that it is of the wrong resource.
+        let is_right = |source: &Source| match &resolved {
+            Ok((_, resource)) => source.resource == *resource,
+            Err(failure) => failure.reason == Reason::ListFailed,
+        };
+        if watched.is_some_and(is_right) {
             return;
         }
         let source = resolved.map(|(profile, resource)| {
@@ -113,17 +149,22 @@ impl Profiles {
     }
 
     /// Differs from its last value whenever snapshots may differ for a reason other than a consumer's own change.
-    pub(super) fn health(&self) -> impl PartialEq + use<> {
-        let state = |(name, followed): (&String, &Followed)| (name.clone(), followed.spec.clone(), followed.health());
+    pub(super) fn health(&self, namespace: &str) -> impl PartialEq + use<> {
+        let state =
+            |(name, followed): (&String, &Followed)| (name.clone(), followed.spec.clone(), followed.health(namespace));
         (
-            self.specs.health(),
+            self.specs.health(namespace),
             self.edits.load(Ordering::Relaxed),
             lock(&self.followed).iter().map(state).collect::<Vec<_>>(),
         )
     }
 
-    pub(super) fn consumers(&self, namespace: &str) -> Known<BTreeMap<String, Known<Consumers>>> {
-        self.specs.health()?;
+    pub(super) fn consumers(
+        &self,
+        namespace: &str,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Known<BTreeMap<String, Known<Consumers>>> {
+        self.specs.health(namespace)?;
         let (specs, followed) = (self.specs(), lock(&self.followed));
         let read = |name: &String, spec| {
             let loading = || Failure::new(Reason::Loading, format!("ConsumerProfile {name} is not yet followed"));
@@ -132,6 +173,10 @@ impl Profiles {
             let items = consumers.read(namespace)?;
             Ok(Consumers { profile: profile.clone(), resource: resource.plural.clone(), items })
         };
-        Ok(specs.into_iter().map(|(name, spec)| (name.clone(), read(&name, spec))).collect())
+        Ok(specs
+            .into_iter()
+            .filter(|(name, _)| wanted(name))
+            .map(|(name, spec)| (name.clone(), read(&name, spec)))
+            .collect())
     }
 }

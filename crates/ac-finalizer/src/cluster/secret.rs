@@ -7,7 +7,10 @@ use kube::{Resource, api::ObjectMeta};
 use super::labels::Labels;
 use crate::{
     api::{ApplicationCredential, DEFAULT_FINALIZER, HOLDS_ANNOTATION, ISSUED, STAGING_PREFIX},
-    guard::holds::{self, Hold},
+    guard::{
+        holds::Hold,
+        record::{self, Record},
+    },
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -23,15 +26,15 @@ pub struct SecretInfo {
     pub keystone_owner: Option<Box<str>>,
     /// The `ApplicationCredential` for whose pending credential it was made.
     pub staged_for: Option<Box<str>>,
-    /// The record of its holds, or why that cannot be read.
-    record: Option<Box<Result<Vec<Hold>, String>>>,
+    /// How many bytes its own annotations leave for the record of its holds.
+    pub room: usize,
+    record: Option<Box<Record>>,
 }
 
 impl SecretInfo {
     pub fn new(meta: &ObjectMeta) -> Self {
         let text = |field: &Option<String>| field.as_deref().unwrap_or_default().into();
         let mut owners = meta.owner_references.iter().flatten();
-        let record = meta.annotations.as_ref().and_then(|annotations| annotations.get(HOLDS_ANNOTATION));
         Self {
             name: text(&meta.name),
             uid: text(&meta.uid),
@@ -43,18 +46,29 @@ impl SecretInfo {
             keystone_owner: (owners.find(|owner| owner.kind == "KeystoneApplicationCredential"))
                 .map(|owner| owner.name.as_str().into()),
             staged_for: staged_for(meta),
-            record: record.map(|text| Box::new(holds::decode(text))),
+            room: record::room(meta),
+            record: Record::read(meta).map(Box::new),
         }
     }
 
     /// The recorded holds. None if the record is unreadable.
     pub fn holds(&self) -> &[Hold] {
-        self.record.as_deref().and_then(|record| record.as_deref().ok()).unwrap_or_default()
+        self.record.as_deref().and_then(|record| record.holds.as_deref().ok()).unwrap_or_default()
     }
 
     /// Why the record cannot be read.
     pub fn unreadable(&self) -> Option<&str> {
-        self.record.as_deref()?.as_ref().err().map(String::as_str)
+        self.record.as_deref()?.holds.as_ref().err().map(String::as_str)
+    }
+
+    /// How many bytes the record has.
+    pub fn record_size(&self) -> usize {
+        self.record.as_deref().map_or(0, |record| record.size)
+    }
+
+    /// Tells this version of the Secret from every other.
+    pub fn version(&self) -> &str {
+        &self.resource_version
     }
 
     pub fn has_finalizer(&self, name: &str) -> bool {
@@ -72,7 +86,7 @@ impl SecretInfo {
 
     /// Whether the two differ in anything that a plan looks at.
     pub fn differs_from(&self, other: &Self) -> bool {
-        *self != Self { resource_version: self.resource_version.clone(), ..other.clone() }
+        *self != Self { resource_version: self.resource_version.clone(), room: self.room, ..other.clone() }
     }
 
     /// Enough metadata to write against exactly this version.

@@ -1,10 +1,14 @@
 //! One namespace at one moment, with a gap wherever something could not be read.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use handover_common::output::causes;
+use kube::api::ApiResource;
 
-use super::{Consumer, Holder, Pod, Profile, SecretInfo, Workload};
+use super::{Consumer, Holder, Pod, Profile, SecretInfo, Workload, WorkloadKind};
 use crate::api::CredentialGuard;
 
 /// Something that was read, or why it was not.
@@ -15,6 +19,8 @@ pub type Known<T> = Result<T, Failure>;
 pub struct Failure {
     pub reason: Reason,
     pub message: String,
+    /// The kind whose list failed, so that one request can tell whether it still does.
+    pub unlisted: Option<Arc<ApiResource>>,
 }
 
 /// The reasons of a guard's `Ready` condition when it is false.
@@ -26,17 +32,19 @@ pub enum Reason {
     Forbidden,
     ListFailed,
     WriteFailed,
-    /// A watch has not delivered its first list. This passes, and is never reported.
+    /// A watch has not delivered its first list. This passes, and is reported only if it takes long.
     Loading,
     ProfileChanged,
     UnreadableRecord,
     Unprotected,
+    /// Holds are due, and are taking long to write.
+    Placing,
     KindNotServed,
 }
 
 impl Failure {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), unlisted: None }
     }
 
     /// A failed read of `what`.
@@ -44,6 +52,11 @@ impl Failure {
         let forbidden = matches!(error, kube::Error::Api(status) if status.is_forbidden());
         let reason = if forbidden { Reason::Forbidden } else { Reason::ListFailed };
         Self::new(reason, format!("cannot read {what}: {}", causes(error)))
+    }
+
+    /// A failed list of a namespaced kind.
+    pub fn listing(resource: &ApiResource, error: &kube::Error) -> Self {
+        Self { unlisted: Some(Arc::new(resource.clone())), ..Self::reading(&resource.plural, error) }
     }
 
     /// Whether there may be consumers that we do not see. A kind that is not served has none.
@@ -63,7 +76,7 @@ pub struct Snapshot {
     /// By the name of the profile.
     pub profiles: Known<BTreeMap<String, Known<Consumers>>>,
     /// Answers to an earlier plan's inquiries.
-    pub presence: BTreeMap<Inquiry, Known<Presence>>,
+    pub presence: BTreeMap<Inquiry, Known<Roster>>,
 }
 
 /// The consumers of one profile.
@@ -82,21 +95,26 @@ pub struct Runtime {
     pub pods: Vec<Arc<Pod>>,
     /// Sorted by kind and name.
     workloads: Vec<Arc<Workload>>,
+    /// The kinds that could not be read, where `None` is pods. Only the guard's snapshots have any.
+    gaps: Vec<(Option<WorkloadKind>, Failure)>,
 }
 
-/// Asks after a holder that no profile shows.
+/// Asks after the holders of a kind that no profile shows.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Inquiry {
     pub group: String,
     pub resource: String,
-    pub holder: Holder,
+    pub kind: Box<str>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The objects of one kind, by name.
+pub type Roster = BTreeMap<Box<str>, Presence>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Presence {
+    Gone,
     Present,
     Terminating,
-    Gone,
 }
 
 impl Snapshot {
@@ -111,11 +129,17 @@ impl Snapshot {
         }
     }
 
+    /// Why each thing that could not be read was not.
+    pub fn gaps(&self) -> impl Iterator<Item = &Failure> {
+        let consumers = self.profiles.iter().flatten().filter_map(|(_, consumers)| consumers.as_ref().err());
+        let runtime = self.runtime.iter().flat_map(Runtime::gaps).chain(self.runtime.as_ref().err());
+        let rosters = self.presence.values().filter_map(|roster| roster.as_ref().err());
+        consumers.chain(self.profiles.as_ref().err()).chain(runtime).chain(rosters)
+    }
+
     /// Whether some watch has yet to deliver its first list.
     pub fn is_loading(&self) -> bool {
-        let consumers = self.profiles.iter().flatten().filter_map(|(_, consumers)| consumers.as_ref().err());
-        (consumers.chain(self.profiles.as_ref().err()).chain(self.runtime.as_ref().err()))
-            .any(|failure| failure.reason == Reason::Loading)
+        self.gaps().any(|failure| failure.reason == Reason::Loading)
     }
 }
 
@@ -138,7 +162,35 @@ impl Consumers {
 impl Runtime {
     pub fn new(pods: Vec<Arc<Pod>>, mut workloads: Vec<Arc<Workload>>) -> Self {
         workloads.sort_by(|a, b| a.id.cmp(&b.id));
-        Self { pods, workloads }
+        Self { pods, workloads, gaps: Vec::new() }
+    }
+
+    /// Whatever could be read. A kind that could not leaves a gap, and hides no other.
+    pub fn partial(
+        pods: Known<Vec<Arc<Pod>>>,
+        kinds: impl IntoIterator<Item = (WorkloadKind, Known<Vec<Arc<Workload>>>)>,
+    ) -> Self {
+        let (mut workloads, mut gaps) = (Vec::new(), Vec::new());
+        let pods = pods.map_err(|failure| gaps.push((None, failure))).unwrap_or_default();
+        for (kind, listed) in kinds {
+            workloads.extend(listed.map_err(|failure| gaps.push((Some(kind), failure))).unwrap_or_default());
+        }
+        Self { gaps, ..Self::new(pods, workloads) }
+    }
+
+    /// All of it, or nothing.
+    pub(super) fn whole(self) -> Known<Self> {
+        let gap = self.gaps().next().cloned();
+        gap.map_or(Ok(self), Err)
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = &Failure> {
+        self.gaps.iter().map(|(_, failure)| failure)
+    }
+
+    /// Why the pods are unknown, if they are.
+    pub fn gap_in_pods(&self) -> Option<&Failure> {
+        self.gaps.iter().find(|(kind, _)| kind.is_none()).map(|(_, failure)| failure)
     }
 
     pub fn workloads(&self) -> &[Arc<Workload>] {
@@ -163,7 +215,22 @@ impl Runtime {
     }
 
     pub fn holder_of_workload<'a>(&'a self, workload: &'a Workload) -> &'a Holder {
-        let owner = workload.owner.as_ref().and_then(|owner| self.workload(owner));
-        &owner.unwrap_or(workload).id
+        let is_unread = |owner: &Holder| {
+            self.gaps.iter().filter_map(|(kind, _)| *kind).any(|kind| kind.resource().kind == *owner.kind)
+        };
+        let owner = workload.owner.as_ref().filter(|owner| self.workload(owner).is_some() || is_unread(owner));
+        owner.unwrap_or(&workload.id)
     }
+}
+
+/// Which profiles the guard needs in a namespace. An issued Secret is guarded through all of them.
+pub(super) fn wanted_profiles<'a>(
+    guards: &'a [Arc<CredentialGuard>],
+    secrets: &'a [Arc<SecretInfo>],
+) -> impl Fn(&str) -> bool + 'a {
+    let all = secrets.iter().any(|secret| secret.is_issued());
+    let held = secrets.iter().flat_map(|secret| secret.holds()).filter_map(|hold| hold.profile());
+    let listed = guards.iter().flat_map(|guard| &guard.spec.profiles).map(String::as_str);
+    let names: BTreeSet<&str> = listed.chain(held).collect();
+    move |name| all || names.contains(name)
 }

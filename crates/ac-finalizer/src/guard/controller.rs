@@ -1,49 +1,52 @@
-//! The guard's I/O, one namespace at a time, in two lanes so that a hold never waits behind a release.
+//! The guard's I/O, in lanes of their own so that a hold waits neither behind a release nor behind another Secret.
 //!
-//! [`Guard::place`] works from the caches and only adds. [`Guard::settle`] releases, after planning again from live
-//! reads, and reports.
+//! `place` works from the caches and only adds. `settle` releases, after planning again from live reads, and reports.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use futures::{StreamExt, stream};
 use handover_common::{
-    calls::store_status,
-    finalizer, lock,
+    cache::Key,
+    calls::{is_refusal, status_code},
+    lock,
     output::causes,
-    process::{Next, Queue, Shell},
+    process::{Queue, Shell, lost_lease},
 };
 use jiff::Timestamp;
-use kube::{Api, Client, Resource};
+use kube::Client;
 use tracing::info;
 
 use super::{
-    expiry,
     holds::{self, Hold},
-    plan::{Plan, SecretPlan, plan},
-    status::status,
+    place::Placement,
+    plan::{Origin, Plan, SecretPlan, plan},
+    settle::Memory,
 };
 use crate::{
-    NAME, announce,
-    api::{CredentialGuard, CredentialGuardStatus},
-    cluster::{Failure, Index, Reason, SecretInfo, Snapshot, live},
+    api::CredentialGuard,
+    cluster::{Failure, Index, Reason, SecretInfo, Snapshot, live, presence},
     metrics::Metrics,
 };
 
 /// Lets a burst of changes end in one round of live reads and one status.
-const SETTLE_DELAY: Duration = Duration::from_millis(250);
-const POLL_INTERVAL: Duration = Duration::from_secs(3);
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+pub(super) const SETTLE_DELAY: Duration = Duration::from_millis(250);
 const NAMESPACES_AT_ONCE: usize = 4;
-const WRITES_AT_ONCE: usize = 8;
+/// A namespace that waits for a slow webhook keeps its place meanwhile.
+const SETTLED_AT_ONCE: usize = 8;
+const PLACED_AT_ONCE: usize = 16;
+pub(super) const WRITES_AT_ONCE: usize = 8;
 
 #[derive(Clone, Default)]
 pub struct Lanes {
     place: Queue<Arc<str>>,
-    settle: Queue<Arc<str>>,
+    /// The Secrets whose holds are to be written, and those for which that has failed before.
+    pub(super) write: Queue<Key>,
+    pub(super) rewrite: Queue<Key>,
+    pub(super) settle: Queue<Arc<str>>,
 }
 
 impl Lanes {
@@ -54,139 +57,101 @@ impl Lanes {
 }
 
 pub struct Guard<'a> {
-    shell: &'a Shell,
-    index: &'a Index,
-    metrics: &'a Metrics,
-    /// By namespace, why the last attempt to place holds failed.
-    refusals: Mutex<BTreeMap<Arc<str>, Failure>>,
+    pub(super) shell: &'a Shell,
+    pub(super) index: &'a Index,
+    pub(super) metrics: &'a Metrics,
+    pub(super) lanes: &'a Lanes,
+    /// By namespace and Secret.
+    pub(super) placements: Mutex<BTreeMap<Arc<str>, BTreeMap<Box<str>, Placement>>>,
+    pub(super) memories: Mutex<BTreeMap<Arc<str>, Memory>>,
+    /// By namespace, the guards as last listed while their watch is down.
+    pub(super) listed: Mutex<BTreeMap<Arc<str>, Vec<Arc<CredentialGuard>>>>,
+}
+
+/// Why a write did not take effect.
+pub(super) enum Setback {
+    /// A race was lost, or the Lease. Neither is anything for users to hear of.
+    Lost,
+    /// Admission, validation or RBAC will say the same until someone changes something.
+    Refused(Failure),
+    Failed(Failure),
+}
+
+impl Setback {
+    /// `what` says what could not be done.
+    pub fn of(what: &str, error: &(dyn std::error::Error + 'static)) -> Self {
+        let failure = Failure::new(Reason::WriteFailed, format!("{what}: {}", causes(error)));
+        match status_code(error) {
+            Some(404 | 409) => Self::Lost,
+            _ if lost_lease(error) => Self::Lost,
+            _ if is_refusal(error) => Self::Refused(failure),
+            _ => Self::Failed(failure),
+        }
+    }
+}
+
+/// What a write does with a Secret's plan.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Write {
+    Place,
+    Release,
+    /// A dry run of the release.
+    Rehearse,
 }
 
 impl<'a> Guard<'a> {
-    pub fn new(shell: &'a Shell, index: &'a Index, metrics: &'a Metrics) -> Self {
-        Self { shell, index, metrics, refusals: Mutex::default() }
+    pub fn new(shell: &'a Shell, index: &'a Index, metrics: &'a Metrics, lanes: &'a Lanes) -> Self {
+        let (placements, memories, listed) = Default::default();
+        Self { shell, index, metrics, lanes, placements, memories, listed }
     }
 
-    pub async fn run(&self, lanes: &Lanes) {
+    pub async fn run(&self) {
+        let Self { shell, lanes, .. } = self;
         tokio::join!(
-            lanes.place.run(self.shell, "guard-place", NAMESPACES_AT_ONCE, |namespace| self.place(namespace)),
-            lanes.settle.run(self.shell, "guard-settle", NAMESPACES_AT_ONCE, |namespace| self.settle(namespace)),
+            lanes.place.run(shell, "guard-place", NAMESPACES_AT_ONCE, async |namespace| self.place(&namespace)),
+            lanes.write.run(shell, "guard-write", PLACED_AT_ONCE, |key| self.write_placement(key, false)),
+            lanes.rewrite.run(shell, "guard-rewrite", WRITES_AT_ONCE, |key| self.write_placement(key, true)),
+            lanes.settle.run(shell, "guard-settle", SETTLED_AT_ONCE, |namespace| self.settle(namespace)),
         );
     }
 
-    async fn place(&self, namespace: Arc<str>) -> Result<Next, finalizer::Error> {
-        let mut written = Ok(());
-        if self.index.is_in_use(&namespace) {
-            let mut plan = plan(&self.index.snapshot(&namespace), Timestamp::now());
-            plan.secrets.retain(|_, planned| planned.adds());
-            written = self.write(&namespace, plan.secrets.values().collect(), SecretPlan::all).await;
-        }
-        match written.as_ref().err().and_then(refusal) {
-            Some(failure) => lock(&self.refusals).insert(namespace, failure),
-            None => lock(&self.refusals).remove(&namespace),
-        };
-        written.map(|()| Next::OnChange)
+    /// The namespace as the caches have it.
+    pub(super) fn cached(&self, namespace: &str) -> Snapshot {
+        let listed = self.index.gap_in_guards(namespace).and_then(|_| lock(&self.listed).get(namespace).cloned());
+        self.index.partial_snapshot(namespace, listed)
     }
 
-    async fn settle(&self, namespace: Arc<str>) -> Result<Next, finalizer::Error> {
-        if !self.index.is_in_use(&namespace) {
-            self.metrics.forget_namespace(&namespace);
-            return Ok(Next::OnChange);
-        }
-        let client = self.shell.client();
-        let mut snapshot = self.index.snapshot(&namespace);
-        if snapshot.is_loading() {
-            return Ok(Next::After(SETTLE_DELAY));
-        }
-        let mut plan = plan(&snapshot, Timestamp::now());
-        let mut refused = lock(&self.refusals).get(&namespace).cloned();
-        let needs_proof = plan.must_poll || plan.secrets.values().any(SecretPlan::releases);
-        if needs_proof {
-            drop((snapshot, plan));
-            (snapshot, plan) = plan_live(&client, &namespace, self.index.secrets(&namespace)).await?;
-            let releasing = plan.secrets.values().filter(|planned| planned.releases()).collect();
-            if let Err(error) = self.write(&namespace, releasing, SecretPlan::kept).await {
-                refused = Some(refusal(&error).ok_or(error)?);
-            }
-        }
-        // Status tells what is so, and therefore waits for holds that the other lane is still placing.
-        match &refused {
-            Some(failure) => plan.abandon_writes(failure),
-            None if plan.secrets.values().any(|planned| planned.adds() && !planned.releases()) => {
-                return Ok(Next::After(SETTLE_DELAY));
-            }
-            None => {}
-        }
-        let expiries = expiry::read(&client, &namespace, &plan).await;
-        self.metrics.observe_namespace(&namespace, &plan, &expiries);
-        for guard in &snapshot.guards {
-            if let Some(status) = status(guard, &plan, &expiries, Timestamp::now()) {
-                self.report(&namespace, guard, status).await?;
-            }
-        }
-        Ok(if needs_proof || refused.is_some() {
-            Next::After(POLL_INTERVAL)
-        } else if expiries.is_empty() {
-            Next::OnChange
-        } else {
-            Next::After(EXPIRY_INTERVAL)
-        })
-    }
-
-    async fn report(
-        &self,
-        namespace: &str,
-        guard: &CredentialGuard,
-        status: CredentialGuardStatus,
-    ) -> kube::Result<()> {
-        let before = guard.status.as_ref().map(|status| &*status.conditions).unwrap_or_default();
-        let after = status.conditions.clone();
-        let api = Api::<CredentialGuard>::namespaced(self.shell.client(), namespace);
-        if store_status(&api, guard, status, NAME).await?.is_some() {
-            announce::changes(self.shell, guard.object_ref(&()), before, &after).await;
-        }
-        Ok(())
-    }
-
-    /// Tries every Secret, whatever happens to the others, and returns the first error.
-    async fn write(
-        &self,
-        namespace: &str,
-        secrets: Vec<&SecretPlan>,
-        holds: fn(&SecretPlan) -> Vec<&Hold>,
-    ) -> Result<(), finalizer::Error> {
-        let writes = stream::iter(secrets).map(|planned| self.write_one(namespace, planned, holds(planned)));
-        writes.buffer_unordered(WRITES_AT_ONCE).fold(Ok(()), async |first, result| first.and(result)).await
-    }
-
-    async fn write_one(
-        &self,
-        namespace: &str,
-        planned: &SecretPlan,
-        after: Vec<&Hold>,
-    ) -> Result<(), finalizer::Error> {
+    pub(super) async fn write(&self, namespace: &str, planned: &SecretPlan, write: Write) -> Result<(), Setback> {
         let secret = &planned.secret;
-        holds::write(&self.shell.client(), namespace, secret, &after).await?;
-        let before: Vec<&Hold> = secret.holds().iter().collect();
-        let lacks = |holds: &[&Hold], hold: &Hold| !holds.iter().any(|other| other.identity() == hold.identity());
-        for hold in after.iter().filter(|hold| lacks(&before, hold)) {
-            info!(secret = &*secret.name, holder = %hold.holder, "placed a hold");
-            self.metrics.placed.inc();
-        }
-        for hold in before.iter().filter(|hold| lacks(&after, hold)) {
-            info!(secret = &*secret.name, holder = %hold.holder, "released a hold");
-            self.metrics.released.inc();
+        let after = if write == Write::Place { planned.all() } else { planned.kept() };
+        let after: Vec<&Hold> = after.iter().map(Cow::as_ref).collect();
+        let what = format!("cannot {} Secret {}", if write == Write::Place { "hold" } else { "release" }, secret.name);
+        match holds::send(&self.shell.client(), namespace, secret, &after, write == Write::Rehearse).await {
+            Ok(true) if write == Write::Rehearse => {}
+            Ok(true) => self.count(planned, &after, write),
+            Ok(false) => {
+                return Err(Setback::Refused(Failure::new(Reason::WriteFailed, format!("{what}: {}", holds::UNDONE))));
+            }
+            Err(error) => return Err(Setback::of(&what, &error)),
         }
         Ok(())
     }
-}
 
-/// A failed write that users should hear of. A lost race is none.
-fn refusal(error: &finalizer::Error) -> Option<Failure> {
-    let lost = match error {
-        finalizer::Error::Kube(kube::Error::Api(status)) => status.is_conflict() || status.is_not_found(),
-        _ => false,
-    };
-    (!lost).then(|| Failure::new(Reason::WriteFailed, format!("cannot write holds: {}", causes(error))))
+    fn count(&self, planned: &SecretPlan, after: &[&Hold], write: Write) {
+        let secret = &*planned.secret.name;
+        let placed = planned.entries().filter(|entry| entry.origin == Origin::New);
+        let placed = placed.inspect(|entry| info!(secret, holder = %entry.hold.holder, "placed a hold")).count();
+        self.metrics.placed.inc_by(placed as u64);
+        if write == Write::Release {
+            for entry in planned.entries().filter(|entry| entry.verdict.lifts()) {
+                let what = if entry.hold.summary().is_some() { "members of a summary" } else { "a hold" };
+                info!(secret, holder = %entry.hold.holder, "released {what}");
+            }
+            let size = |hold: &Hold| hold.summary().map_or(1, |summary| summary.members.count());
+            let before = planned.secret.holds().iter().map(size).sum::<usize>() + placed;
+            self.metrics.released.inc_by(before.saturating_sub(after.iter().copied().map(size).sum()) as u64);
+        }
+    }
 }
 
 /// Plans from live reads alone, looking up whatever the first attempt asks about.
@@ -194,16 +159,15 @@ pub async fn plan_live(
     client: &Client,
     namespace: &str,
     secrets: Vec<Arc<SecretInfo>>,
+    awaits_heir: impl FnOnce(&Snapshot) -> bool,
 ) -> kube::Result<(Snapshot, Plan)> {
     let mut snapshot = live::snapshot(client, namespace, secrets).await?;
-    let first = plan(&snapshot, Timestamp::now());
+    let awaits_heir = awaits_heir(&snapshot);
+    let first = plan(&snapshot, Timestamp::now(), awaits_heir);
     if first.inquiries.is_empty() {
         return Ok((snapshot, first));
     }
-    for inquiry in first.inquiries {
-        let answer = live::presence(client, namespace, &inquiry).await;
-        snapshot.presence.insert(inquiry, answer);
-    }
-    let second = plan(&snapshot, Timestamp::now());
+    snapshot.presence = presence::look_up(client, namespace, &first.inquiries).await;
+    let second = plan(&snapshot, Timestamp::now(), awaits_heir);
     Ok((snapshot, second))
 }

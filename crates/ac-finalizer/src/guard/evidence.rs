@@ -41,6 +41,11 @@ impl<'a> Groups<'a> {
         Self { by_name, empty: Group::default() }
     }
 
+    /// The names of the consumers that have pods or workloads, if the profile tells them apart.
+    pub fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.by_name.keys().copied().filter(|name| !name.is_empty())
+    }
+
     pub fn of(&self, profile: &Profile, consumer: &str) -> &Group<'a> {
         self.by_name.get(profile.group_of_consumer(consumer)).unwrap_or(&self.empty)
     }
@@ -91,6 +96,14 @@ pub struct Use<'a> {
     /// It is being deleted, or has been and left pods behind.
     pub leaving: bool,
     pub pod: Option<&'a Pod>,
+}
+
+impl Use<'_> {
+    /// What is left of a workload that has moved on.
+    pub fn remnant(&self) -> Option<String> {
+        let user = || self.pod.map_or("an earlier revision".to_owned(), |pod| format!("Pod/{}", pod.name));
+        (!self.current).then(|| format!("{} still refers to it", user()))
+    }
 }
 
 /// Who refers to the Secrets that `wanted` picks.

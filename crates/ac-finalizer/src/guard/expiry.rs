@@ -1,6 +1,6 @@
 //! When the credentials of keystone-operator end. No hold can stop that, so a guard warns of it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use handover_common::calls::or_none;
 use jiff::{SignedDuration, Timestamp};
@@ -12,10 +12,15 @@ use serde_json::Value;
 use tracing::warn;
 
 use super::plan::Plan;
-use crate::cluster::{Failure, SecretInfo, live};
+use crate::{
+    cluster::{Failure, SecretInfo, live},
+    retry::{Pace, Retry},
+};
 
 const LONGEST_NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
 const DEFAULT_DAYS: i64 = 365;
+const REFRESH: Pace = Pace::seconds(600, 600);
+const FAILED: Pace = Pace::seconds(5, 600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Expiry {
@@ -23,24 +28,54 @@ pub struct Expiry {
     pub warn_from: Timestamp,
 }
 
-/// The expiry of each held Secret that a `KeystoneApplicationCredential` made, by the Secret's name.
-pub async fn read(client: &Client, namespace: &str, plan: &Plan) -> BTreeMap<String, Expiry> {
-    let held = plan.secrets.values().filter(|planned| !planned.kept().is_empty()).map(|planned| &planned.secret);
-    let owned: Vec<_> = held.filter_map(|secret| Some((secret, secret.keystone_owner.as_deref()?))).collect();
-    if owned.is_empty() {
-        return BTreeMap::new();
+/// The expiry of each held Secret that a `KeystoneApplicationCredential` made.
+#[derive(Default)]
+pub struct Expiries {
+    /// By the Secret's name.
+    pub known: BTreeMap<String, Expiry>,
+    /// The UIDs of the Secrets that the last list was for.
+    asked: Vec<Box<str>>,
+    retry: Retry,
+    has_failed: bool,
+}
+
+impl Expiries {
+    /// Lists the owners for a Secret that is new, and otherwise seldom. Returns when it is next due.
+    pub async fn refresh(&mut self, client: &Client, namespace: &str, plan: &Plan) -> Option<Duration> {
+        let held = plan.secrets.values().filter(|planned| planned.entries().any(|entry| !entry.verdict.lifts()));
+        let owned: BTreeMap<&str, (&SecretInfo, &str)> = (held.map(|planned| &*planned.secret))
+            .filter_map(|secret| Some((&*secret.name, (secret, secret.keystone_owner.as_deref()?))))
+            .collect();
+        self.known.retain(|name, _| owned.contains_key(name.as_str()));
+        if owned.is_empty() {
+            return None;
+        }
+        let has_new = owned.values().any(|(secret, _)| self.asked.binary_search(&secret.uid).is_err());
+        if !self.retry.is_due() && (self.has_failed || !has_new) {
+            return Some(self.retry.left());
+        }
+        let kind = GroupVersionKind::gvk("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential");
+        let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::from_gvk(&kind));
+        let listed = or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
+        if !std::mem::replace(&mut self.has_failed, listed.is_err()) {
+            self.retry = Retry::default();
+        }
+        match listed.map(BTreeMap::from_iter) {
+            Ok(owners) => {
+                let expiry = |(secret, owner): &(&SecretInfo, &str)| of(secret, owners.get(*owner)?);
+                self.known = owned.iter().filter_map(|(name, found)| Some(((*name).into(), expiry(found)?))).collect();
+                self.asked = owned.values().map(|(secret, _)| secret.uid.clone()).collect();
+                self.asked.sort();
+                self.retry.put_off(REFRESH);
+            }
+            // What was known stands: a failed list must not end a warning.
+            Err(error) => {
+                warn!(error = %Failure::reading("keystoneapplicationcredentials", &error), "cannot warn of expiry");
+                self.retry.put_off(FAILED);
+            }
+        }
+        Some(self.retry.left())
     }
-    let kind = GroupVersionKind::gvk("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential");
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::from_gvk(&kind));
-    let listed = or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
-    let owners = BTreeMap::from_iter(listed.unwrap_or_else(|error| {
-        warn!(error = %Failure::reading("keystoneapplicationcredentials", &error), "cannot warn of expiry");
-        Vec::new()
-    }));
-    owned
-        .iter()
-        .filter_map(|(secret, owner)| Some((secret.name.to_string(), of(secret, owners.get(*owner)?)?)))
-        .collect()
 }
 
 /// The owner tells the expiry of its current credential only. That of an earlier one follows from its lifetime.

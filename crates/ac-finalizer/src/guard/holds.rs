@@ -1,17 +1,29 @@
-//! The record of who holds a Secret. It lives on the Secret, and changes in the same write as the finalizers.
+//! Who holds a Secret. The record of that lives on the Secret, and changes in the same write as the finalizers.
 
-use handover_common::finalizer::{self, Edit};
+use handover_common::{
+    calls::patched_by,
+    finalizer::{self, Edit},
+};
 use jiff::Timestamp;
-use kube::Client;
+use kube::{
+    Client,
+    api::{Patch, PatchParams},
+};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use super::{record, summary::Summary};
 use crate::{
     NAME,
     api::{Cutoff, DEFAULT_FINALIZER, HOLDS_ANNOTATION},
-    cluster::{Holder, Inquiry, SecretInfo, live},
+    cluster::{Consumers, Holder, Inquiry, Profile, SecretInfo, live},
 };
 
-const VERSION: u32 = 1;
+/// Why a write that succeeded did not take effect.
+pub const UNDONE: &str = "admission changed the finalizers or the record of holds";
+
+/// The holder, the guard and the profile: what tells the holds on one Secret apart, and the order of the record.
+pub type Identity<'a> = (&'a Holder, Option<&'a str>, Option<&'a str>);
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Hold {
@@ -34,6 +46,8 @@ pub enum Basis {
     Login,
     /// A consumer names it, or did.
     Claim(Box<Claim>),
+    /// It stands for more holds than the record has room for.
+    Summary(Box<Summary>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -55,54 +69,84 @@ pub struct Claim {
     pub until: Option<Cutoff>,
 }
 
+impl Claim {
+    /// Whether the holder would be among these consumers.
+    pub fn is_on(&self, source: &Consumers) -> bool {
+        source.profile.spec.group == self.group && source.resource == self.resource
+    }
+
+    pub fn is_read_by(&self, profile: &Profile) -> bool {
+        profile.secret_paths.iter().any(|path| path.as_str() == self.path)
+    }
+}
+
 impl Hold {
     pub fn claim(&self) -> Option<&Claim> {
         match &self.basis {
             Basis::Claim(claim) => Some(claim),
+            Basis::Summary(summary) => summary.claim.as_ref(),
             Basis::Workload | Basis::Login => None,
         }
+    }
+
+    pub fn claim_mut(&mut self) -> Option<&mut Claim> {
+        match &mut self.basis {
+            Basis::Claim(claim) => Some(claim),
+            Basis::Summary(summary) => summary.claim.as_mut(),
+            Basis::Workload | Basis::Login => None,
+        }
+    }
+
+    pub fn summary(&self) -> Option<&Summary> {
+        if let Basis::Summary(summary) = &self.basis { Some(summary) } else { None }
+    }
+
+    /// When its consumer ceased to name the Secret, if that was noted.
+    pub fn until(&self) -> Option<&Cutoff> {
+        self.claim()?.until.as_ref()
+    }
+
+    /// Whether it is, or may be, the hold of the object of its kind that has this name.
+    pub fn stands_for(&self, name: &str) -> bool {
+        self.summary().map_or(*self.holder.name == *name, |summary| summary.members.contains(name))
     }
 
     pub fn profile(&self) -> Option<&str> {
         self.claim().map(|claim| claim.profile.as_str())
     }
 
-    /// What tells the holds on one Secret apart.
-    pub fn identity(&self) -> (&Holder, Option<&str>, Option<&str>) {
+    pub fn identity(&self) -> Identity<'_> {
         (&self.holder, self.guard.as_deref(), self.profile())
     }
 
     pub fn inquiry(&self) -> Option<Inquiry> {
         let Claim { group, resource, .. } = self.claim()?;
-        Some(Inquiry { group: group.clone(), resource: resource.clone(), holder: self.holder.clone() })
+        Some(Inquiry { group: group.clone(), resource: resource.clone(), kind: self.holder.kind.clone() })
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Record<T> {
-    version: u32,
-    holds: T,
+/// The hold with this identity, among holds in the order of the record.
+pub fn find<'a>(holds: &'a [Hold], identity: Identity) -> Option<&'a Hold> {
+    holds.get(holds.binary_search_by(|hold| hold.identity().cmp(&identity)).ok()?)
 }
 
-pub fn decode(text: &str) -> Result<Vec<Hold>, String> {
-    let garbled = |error: serde_json::Error| format!("its record of holds is garbled at column {}", error.column());
-    let Record::<serde::de::IgnoredAny> { version, .. } = serde_json::from_str(text).map_err(garbled)?;
-    if version != VERSION {
-        return Err(format!("its record of holds has version {version}, and this release reads {VERSION}"));
-    }
-    let mut record: Record<Vec<Hold>> = serde_json::from_str(text).map_err(garbled)?;
-    record.holds.sort_by(|a, b| a.identity().cmp(&b.identity()));
-    record.holds.shrink_to_fit();
-    Ok(record.holds)
-}
-
-/// The change that leaves exactly these holds on the Secret. Finalizers that are not ours stay as they are.
-pub fn edit(secret: &SecretInfo, holds: &[&Hold]) -> Edit {
-    let record = serde_json::to_string(&Record { version: VERSION, holds }).ok().filter(|_| !holds.is_empty());
+/// The patch that leaves exactly these holds on the Secret, if it needs one. Others' finalizers stay as they are.
+pub fn patch(secret: &SecretInfo, holds: &[&Hold]) -> Result<Option<Value>, finalizer::Error> {
+    let (annotation, labels) = record::encode(secret, holds);
     let ours = secret.holds().iter().map(|hold| hold.finalizer.as_str()).chain([DEFAULT_FINALIZER]);
-    let cleared = ours.fold(Edit::default().annotate(HOLDS_ANNOTATION, record), Edit::without);
-    (holds.iter().filter(|hold| can_carry(secret, &hold.finalizer)))
-        .fold(cleared, |edit, hold| edit.with(&hold.finalizer))
+    let cleared = ours.fold(Edit::default().annotate(HOLDS_ANNOTATION, annotation), Edit::without);
+    let edit = (holds.iter().filter(|hold| can_carry(secret, &hold.finalizer)))
+        .fold(cleared, |edit, hold| edit.with(&hold.finalizer));
+    let mut seen = secret.precondition();
+    if !labels.is_empty() {
+        // `Edit` knows no labels, and must make a patch even if nothing else changes.
+        seen.annotations = Some([(HOLDS_ANNOTATION.to_owned(), String::new())].into());
+    }
+    let mut patch = edit.patch(&seen)?;
+    if let Some(patch) = patch.as_mut().filter(|_| !labels.is_empty()) {
+        patch["metadata"]["labels"] = labels.into();
+    }
+    Ok(patch)
 }
 
 /// The apiserver takes no new finalizer on an object that is being deleted.
@@ -110,37 +154,40 @@ pub fn can_carry(secret: &SecretInfo, finalizer: &str) -> bool {
     secret.deleted.is_none() || secret.has_finalizer(finalizer)
 }
 
-/// Applies [`edit`], unless the Secret has changed since it was seen.
+/// Applies [`patch`], unless the Secret has changed since it was seen.
 pub async fn write(
     client: &Client,
     namespace: &str,
     secret: &SecretInfo,
     holds: &[&Hold],
 ) -> Result<(), finalizer::Error> {
-    edit(secret, holds).apply(&live::secret_metadata(client, namespace), &secret.precondition(), NAME).await.map(drop)
+    send(client, namespace, secret, holds, false).await.map(drop)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn version_one_stays_readable() {
-        let holds = decode(
-            r#"{"version":1,"holds":[
-                {"kind":"Pod","name":"p","finalizer":"a/b","since":"2030-01-01T00:00:00Z","basis":"workload"},
-                {"kind":"Heat","name":"heat","guard":"g","finalizer":"a/b","since":"2030-01-01T00:00:00Z",
-                 "basis":{"claim":{"profile":"heat","resource":"heats","group":"heat.openstack.org","uid":"1",
-                 "path":"spec.x","generation":1,"until":{"time":"2030-01-02T00:00:00Z","tiedPods":["2"]}}}}]}"#,
-        )
-        .unwrap();
-        assert_eq!(holds[0].claim().unwrap().until.as_ref().unwrap().tied_pods, ["2"]);
-        assert_eq!(holds[1].basis, Basis::Workload);
+/// [`write`], or a dry run of it. False if the apiserver accepted it but admission undid some of it.
+pub async fn send(
+    client: &Client,
+    namespace: &str,
+    secret: &SecretInfo,
+    holds: &[&Hold],
+    dry_run: bool,
+) -> Result<bool, finalizer::Error> {
+    let Some(patch) = patch(secret, holds)? else { return Ok(true) };
+    let params = PatchParams { dry_run, ..patched_by(NAME) };
+    let stored = match live::secret_metadata(client, namespace).patch(&secret.name, &params, &Patch::Merge(patch)).await
+    {
+        Ok(stored) => SecretInfo::new(&stored.metadata),
+        // A Secret that is gone has been released.
+        Err(kube::Error::Api(status)) if status.is_not_found() && holds.is_empty() => return Ok(true),
+        Err(error) => return Err(error.into()),
+    };
+    // The answer to a write that ends a deletion shows the Secret as it was.
+    if secret.deleted.is_some() && holds.is_empty() {
+        return Ok(true);
     }
-
-    #[test]
-    fn another_version_or_garbage_is_not_an_empty_record() {
-        assert!(decode(r#"{"version":2,"holds":{}}"#).unwrap_err().contains("version 2"));
-        assert!(decode("").unwrap_err().contains("garbled"));
-    }
+    let is_wanted = |name: &str| holds.iter().any(|hold| hold.finalizer == name) && can_carry(secret, name);
+    let mut ours = holds.iter().copied().chain(secret.holds()).map(|hold| hold.finalizer.as_str());
+    Ok(holds.len() == stored.holds().len()
+        && holds.iter().all(|hold| find(stored.holds(), hold.identity()) == Some(hold))
+        && ours.all(|name| stored.has_finalizer(name) == is_wanted(name)))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::holds::{Basis, Hold};
+use super::holds::{Hold, can_carry};
 use crate::{
     api::{CredentialGuard, DEFAULT_FINALIZER},
     cluster::{Consumers, Failure, Reason, SecretInfo, Selector, Snapshot},
@@ -52,8 +52,11 @@ impl<'a> Policy<'a> {
                 Err(failure) => self.failures.push(failure),
             }
         }
-        if self.secrets.is_some() || self.sources.iter().any(|source| source.profile.finds_pods()) {
-            self.failures.extend(snapshot.runtime.as_ref().err().cloned());
+        let needs_workloads = self.secrets.is_some() || self.sources.iter().any(|source| source.profile.finds_pods());
+        match &snapshot.runtime {
+            Ok(runtime) if needs_workloads => self.failures.extend(runtime.gaps().cloned()),
+            Ok(runtime) => self.failures.extend(runtime.gap_in_pods().cloned()),
+            Err(failure) => self.failures.push(failure.clone()),
         }
         self
     }
@@ -78,12 +81,29 @@ impl<'a> Policy<'a> {
 
     /// Whether the user still asks for holds like this one. A broken selector or profile is no change of mind.
     pub fn covers(&self, secret: &SecretInfo, hold: &Hold) -> bool {
-        hold.guard.as_deref() == self.name()
-            && match (&hold.basis, self.guard) {
-                (_, None) => secret.is_issued(),
-                (Basis::Claim(claim), Some(guard)) => guard.spec.profiles.contains(&claim.profile),
-                (_, Some(guard)) => self.selects(secret) || (guard.spec.pods.is_some() && self.secrets.is_none()),
-            }
+        hold.guard.as_deref() == self.name() && self.asks_for(secret, hold)
+    }
+
+    fn asks_for(&self, secret: &SecretInfo, hold: &Hold) -> bool {
+        match (hold.claim(), self.guard) {
+            (_, None) => secret.is_issued(),
+            (Some(claim), Some(guard)) => guard.spec.profiles.contains(&claim.profile),
+            (None, Some(guard)) => self.selects(secret) || (guard.spec.pods.is_some() && self.secrets.is_none()),
+        }
+    }
+
+    /// The hold as this guard's own, if it guards the same holder: by the same profile, or by one that reads the same.
+    pub fn adopt(&self, secret: &SecretInfo, hold: &Hold) -> Option<Hold> {
+        let mut own = Hold { guard: Some(self.name()?.to_owned()), ..hold.clone() };
+        if !self.asks_for(secret, hold) {
+            let claim = own.claim_mut()?;
+            let source = self.sources.iter().find(|source| claim.is_on(source) && claim.is_read_by(&source.profile))?;
+            claim.profile.clone_from(&source.profile.name);
+        }
+        if can_carry(secret, self.finalizer()) {
+            self.finalizer().clone_into(&mut own.finalizer);
+        }
+        Some(own)
     }
 
     /// Why some consumer may be out of sight. It could name any Secret, so nothing is released meanwhile.

@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use handover_common::conditions::{Conditions, READY, STALLED};
+use handover_common::{
+    conditions::{Conditions, READY, STALLED, Status},
+    output::one_line,
+    truncate,
+};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -12,13 +16,14 @@ use super::{
 };
 use crate::{
     api::{ConsumerStatus, CredentialGuard, CredentialGuardStatus, EXPIRING},
-    cluster::{Failure, Reason},
+    cluster::{Failure, Reason, name::printable},
     summarize,
 };
 
-/// These three keep the object well under the apiserver's limit on size.
+/// These keep the object well under the apiserver's limit on size.
 const MOST_CONSUMERS: usize = 2000;
 const MOST_NAMES: usize = 200;
+const LONGEST_REASON: usize = 2048;
 const LARGEST_LIST: usize = 1 << 20;
 
 /// `None` if the guard is not in force.
@@ -74,6 +79,16 @@ pub fn status(
     Some(CredentialGuardStatus { observed_generation: guard.metadata.generation, conditions: list, holds, consumers })
 }
 
+/// The status of a guard whose Secrets cannot be seen. It claims nothing about them.
+pub fn unseen(guard: &CredentialGuard, failure: &Failure, now: Timestamp) -> CredentialGuardStatus {
+    let mut status = guard.status.clone().unwrap_or_default();
+    let (generation, reason) = (guard.metadata.generation, format!("{:?}", failure.reason));
+    status.observed_generation = generation;
+    status.conditions.retain(|condition| condition.type_ == READY);
+    Conditions::new(&mut status.conditions, generation, now).set(READY, Status::Unknown, &reason, &failure.message);
+    status
+}
+
 /// Leaves out what a status has no room for, first the consumers with nothing to report.
 fn abridge(consumers: &mut Vec<ConsumerStatus>) {
     for consumer in consumers.iter_mut() {
@@ -94,8 +109,8 @@ fn consumers(guard: &CredentialGuard, plan: &Plan, report: &Report, before: &[Co
     let mut held: BTreeMap<ConsumerKey, Vec<(&str, &Entry)>> =
         report.consumers.keys().map(|key| (key.clone(), Vec::new())).collect();
     for (secret, planned) in &plan.secrets {
-        let own = planned.entries.iter().filter(|entry| entry.hold.guard == guard.metadata.name);
-        for entry in own.filter(|entry| entry.verdict != Verdict::Release) {
+        let own = planned.entries().filter(|entry| entry.hold.guard == guard.metadata.name);
+        for entry in own.filter(|entry| !entry.verdict.lifts()) {
             let key = (entry.hold.holder.clone(), entry.hold.profile().map(str::to_owned));
             held.entry(key).or_default().push((secret, entry));
         }
@@ -109,16 +124,17 @@ fn consumers(guard: &CredentialGuard, plan: &Plan, report: &Report, before: &[Co
         let earlier = proven_before.get(&(&*holder.kind, &*holder.name, profile)).copied().flatten();
         let blocks = entries.iter().filter_map(|(secret, entry)| match &entry.verdict {
             Verdict::Blocked(why) => Some(format!("{secret}: {why}")),
-            Verdict::InUse | Verdict::Release => None,
+            Verdict::InUse | Verdict::Release | Verdict::Waived => None,
         });
         ConsumerStatus {
-            kind: holder.kind.to_string(),
-            name: holder.name.to_string(),
-            profile: profile.clone(),
+            kind: printable(&holder.kind),
+            name: printable(&holder.name),
+            profile: profile.as_deref().map(printable),
             application_credential_secret: proven(standing, entries, earlier).map(str::to_owned),
             held: entries.iter().map(|(secret, _)| (*secret).to_owned()).collect(),
             unprotected: standing.map(|standing| standing.unprotected.clone()).unwrap_or_default(),
-            blocked_by: Some(summarize(blocks)).filter(|text| !text.is_empty()),
+            blocked_by: Some(truncate(&one_line(&summarize(blocks)), LONGEST_REASON).to_owned())
+                .filter(|text| !text.is_empty()),
         }
     };
     held.iter().map(describe).collect()

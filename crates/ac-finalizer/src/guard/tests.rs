@@ -1,6 +1,11 @@
-//! Drives the planner through histories of one consumer, with a model of its operator and of its pods.
+//! Drives the planner through histories of one consumer, with a model of its operator and of its pods, among other
+//! consumers, guards that come and go, and the apiserver's limits.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -10,16 +15,18 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     holds::{self, Hold},
-    plan::{SecretPlan, plan},
+    plan::plan,
 };
 use crate::{
-    api::{DEFAULT_FINALIZER, HOLDS_ANNOTATION},
+    api::DEFAULT_FINALIZER,
     cluster::{
-        Consumers, Failure, Holder, Pod, Profile, Reason, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind,
+        Consumer, Consumers, Failure, Holder, Pod, Profile, Reason, Runtime, SecretInfo, Snapshot, Workload,
+        WorkloadKind,
     },
 };
 
 const SECRETS: [&str; 3] = ["a", "b", "c"];
+const ALL_ANNOTATIONS: usize = 256 << 10;
 
 #[derive(Debug, Clone, Copy)]
 enum Step {
@@ -33,7 +40,15 @@ enum Step {
     StopPod,
     /// The operator says Ready at the current generation, whatever the pods are on.
     ClaimReady,
-    /// The controller runs, and may fail to list the consumers or the pods.
+    /// The other consumers all name this Secret, and then all say Ready.
+    OthersName(usize),
+    OthersReady,
+    /// A guard with a new name is created, and the oldest is deleted.
+    CreateGuard,
+    DeleteGuard,
+    /// The time for a new guard to take over runs out.
+    Linger,
+    /// The controller runs, and may fail to list some kind.
     Reconcile(Sight),
 }
 
@@ -42,9 +57,25 @@ enum Sight {
     Full,
     NoConsumers,
     NoPods,
+    NoDeployments,
 }
 
+/// What stays the same throughout a history.
+#[derive(Debug, Clone, Copy)]
+struct Setting {
+    /// The label by which the profile finds pods, if it has one. Only `heat` is right.
+    selects: Option<&'static str>,
+    /// Whether a bare pod refers to its Secret.
+    mounts: bool,
+    others: usize,
+    /// How many bytes the Secrets' own annotations leave.
+    room: usize,
+}
+
+const PLAIN: Setting = Setting { selects: Some("heat"), mounts: false, others: 0, room: ALL_ANNOTATIONS - 8 };
+
 struct World {
+    setting: Setting,
     now: Timestamp,
     named: (usize, Timestamp),
     generation: i64,
@@ -54,14 +85,19 @@ struct World {
     /// With the Secret that its pods get.
     deployment: Option<(Arc<Workload>, usize)>,
     secrets: [ObjectMeta; 3],
-    guarded: bool,
+    /// What the others name, since when and at which generation, and what they may have until they are Ready.
+    others: (usize, Timestamp, i64),
+    others_had: BTreeSet<usize>,
+    guards: Vec<String>,
+    awaits_heir: bool,
 }
 
 impl World {
-    fn new() -> Self {
+    fn new(setting: Setting) -> Self {
         let now = Timestamp::UNIX_EPOCH;
-        let secrets =
-            SECRETS.map(|name| from_value(json!({"name": name, "uid": name, "resourceVersion": "1"})).unwrap());
+        let own = json!({"own": "x".repeat(ALL_ANNOTATIONS - "own".len() - setting.room)});
+        let secret = |name| json!({"name": name, "uid": name, "resourceVersion": "1", "annotations": own});
+        let secrets = SECRETS.map(|name| from_value(secret(name)).unwrap());
         Self {
             now,
             named: (0, now),
@@ -70,7 +106,11 @@ impl World {
             pods: Vec::new(),
             deployment: None,
             secrets,
-            guarded: true,
+            setting,
+            others: (0, now, 1),
+            others_had: BTreeSet::new(),
+            guards: vec!["g".to_owned()],
+            awaits_heir: false,
         }
     }
 
@@ -84,7 +124,8 @@ impl World {
 
     fn take(&mut self, step: Step) {
         self.now += SignedDuration::from_secs(1);
-        let labels = SecretInfo::new(&from_value(json!({"labels": {"service": "heat"}})).unwrap()).labels;
+        let labels =
+            SecretInfo::new(&from_value(json!({"labels": {"service": "heat", "owner": "heat"}})).unwrap()).labels;
         match step {
             Step::Roll(mounted) => {
                 let deployment = Workload {
@@ -106,7 +147,8 @@ impl World {
             Step::StartPod => {
                 let name: Box<str> = self.now.to_string().into();
                 let maker = self.deployment.as_ref();
-                let (created, secrets) = (self.now, maker.map(|(maker, _)| maker.secrets.clone()).unwrap_or_default());
+                let mounted = || self.setting.mounts.then(|| SECRETS[self.named.0].into()).into_iter().collect();
+                let (created, secrets) = (self.now, maker.map_or_else(mounted, |(maker, _)| maker.secrets.clone()));
                 let pod = Pod {
                     uid: name.clone(),
                     name,
@@ -121,48 +163,68 @@ impl World {
             }
             Step::StopPod => _ = self.pods.drain(..self.pods.len().min(1)),
             Step::ClaimReady => self.ready_at = self.generation,
+            Step::OthersName(secret) if secret == self.others.0 => {}
+            Step::OthersName(secret) => {
+                self.others_had.insert(self.others.0);
+                self.others = (secret, self.now, self.others.2 + 1);
+            }
+            Step::OthersReady => self.others_had.clear(),
+            Step::CreateGuard => self.guards.push(format!("g{}", self.now.as_second())),
+            Step::DeleteGuard => (_, self.awaits_heir) = (self.guards.remove(0), true),
+            Step::Linger => self.awaits_heir = false,
             Step::Reconcile(sight) => _ = self.reconcile(sight),
         }
     }
 
-    /// Returns whether it wrote.
+    /// Runs the lane that only adds, and then the one that releases. Returns whether either wrote.
     fn reconcile(&mut self, sight: Sight) -> bool {
-        let plan = plan(&self.snapshot(sight), self.now);
-        let writes: Vec<&SecretPlan> = plan.secrets.values().filter(|found| found.adds() || found.releases()).collect();
-        for planned in &writes {
-            assert!(sight == Sight::Full || !planned.releases(), "a failed list released {}", planned.secret.name);
-            let meta = self.secrets.iter_mut().find(|meta| meta.name.as_deref() == Some(&planned.secret.name)).unwrap();
-            store(meta, &planned.kept());
+        let is_blind = sight != Sight::Full && (sight != Sight::NoDeployments || self.setting.selects.is_some());
+        let mut wrote = false;
+        for releasing in [false, true] {
+            for planned in plan(&self.snapshot(sight), self.now, self.awaits_heir).secrets.values() {
+                let name = &*planned.secret.name;
+                assert!(!(is_blind && planned.releases), "a failed list released {name}");
+                if if releasing { planned.releases } else { planned.adds } {
+                    let meta = self.secrets.iter_mut().find(|meta| meta.name.as_deref() == Some(name)).unwrap();
+                    store(meta, &if releasing { planned.kept() } else { planned.all() });
+                    assert!(releasing || SecretInfo::new(meta).is_marked(), "a cache released {name}");
+                    wrote = true;
+                }
+            }
         }
-        !writes.is_empty()
+        wrote
     }
 
     fn snapshot(&self, sight: Sight) -> Snapshot {
-        let spec =
-            json!({"kind": "Heat", "secretPaths": ["spec.secret"], "pods": {"matchLabels": {"service": "heat"}}});
+        let pods = self.setting.selects.map(|label| json!({"matchLabels": {"service": label}, "nameLabel": "owner"}));
+        let spec = json!({"kind": "Heat", "secretPaths": ["spec.secret"], "pods": pods});
         let profile = Arc::new(Profile::parse("heat", &from_value(spec).unwrap()).unwrap());
-        let managers = json!([{"time": self.named.1, "fieldsV1": {"f:spec": {"f:secret": {}}}}]);
-        let heat = json!({
-            "metadata": {"name": "heat", "uid": "1", "generation": self.generation, "managedFields": managers},
-            "spec": {"secret": SECRETS[self.named.0]},
-            "status": {"observedGeneration": self.ready_at, "conditions": [{"type": "Ready", "status": "True"}]},
-        });
-        let items = vec![Arc::new(profile.read(from_value(heat).unwrap()))];
+        let consumer = |(secret, written, generation): (usize, Timestamp, i64), ready_at: i64| {
+            let managers = json!([{"time": written, "fieldsV1": {"f:spec": {"f:secret": {}}}}]);
+            let heat = json!({
+                "metadata": {"name": "heat", "uid": "1", "generation": generation, "managedFields": managers},
+                "spec": {"secret": SECRETS[secret]},
+                "status": {"observedGeneration": ready_at, "conditions": [{"type": "Ready", "status": "True"}]},
+            });
+            profile.read(from_value(heat).unwrap())
+        };
+        let other = consumer(self.others, if self.others_had.is_empty() { self.others.2 } else { 0 });
+        let others =
+            (0..self.setting.others).map(|number| Consumer { name: format!("other-{number:05}"), ..other.clone() });
+        let heat = consumer((self.named.0, self.named.1, self.generation), self.ready_at);
+        let items = [heat].into_iter().chain(others).map(Arc::new).collect();
         let consumers = Consumers { profile, resource: "heats".to_owned(), items };
         let workloads = self.deployment.iter().map(|(deployment, _)| deployment.clone()).collect();
-        let runtime = Runtime::new(self.pods.iter().map(|(pod, _)| pod.clone()).collect(), workloads);
-        let guard = from_value(json!({"metadata": {"name": "g"}, "spec": {"profiles": ["heat"]}})).unwrap();
-        let failure = || Failure::new(Reason::ListFailed, "down");
+        let pods = self.pods.iter().map(|(pod, _)| pod.clone()).collect();
+        let guard = |name| from_value(json!({"metadata": {"name": name}, "spec": {"profiles": ["heat"]}})).unwrap();
+        let unless = |blind| if sight == blind { Err(Failure::new(Reason::ListFailed, "down")) } else { Ok(()) };
+        let deployments = (WorkloadKind::Deployment, unless(Sight::NoDeployments).map(|()| workloads));
         Snapshot {
             terminating: false,
-            guards: Vec::from_iter(self.guarded.then(|| Arc::new(guard))),
+            guards: self.guards.iter().map(|name| Arc::new(guard(name))).collect(),
             secrets: self.secrets.iter().map(|meta| Arc::new(SecretInfo::new(meta))).collect(),
-            runtime: if sight == Sight::NoPods { Err(failure()) } else { Ok(runtime) },
-            profiles: Ok([(
-                "heat".to_owned(),
-                if sight == Sight::NoConsumers { Err(failure()) } else { Ok(consumers) },
-            )]
-            .into()),
+            runtime: Ok(Runtime::partial(unless(Sight::NoPods).map(|()| pods), [deployments])),
+            profiles: Ok([("heat".to_owned(), unless(Sight::NoConsumers).map(|()| consumers))].into()),
             presence: BTreeMap::new(),
         }
     }
@@ -170,20 +232,38 @@ impl World {
     fn is_held(&self, secret: usize) -> bool {
         SecretInfo::new(&self.secrets[secret]).has_finalizer(DEFAULT_FINALIZER)
     }
+
+    /// What a guard can know to be in use: a pod's Secret counts if the profile finds the pod, or the pod refers to it.
+    fn in_use(&self) -> BTreeSet<usize> {
+        let is_seen = |(pod, _): &&(Arc<Pod>, usize)| self.setting.selects == Some("heat") || !pod.secrets.is_empty();
+        let of_others = self.others_had.iter().copied().chain([self.others.0]).filter(|_| self.setting.others > 0);
+        self.pods.iter().filter(is_seen).map(|(_, secret)| *secret).chain([self.named.0]).chain(of_others).collect()
+    }
 }
 
-/// Applies the real patch, so that the record goes through its stored form.
-fn store(meta: &mut ObjectMeta, holds: &[&Hold]) {
-    let secret = SecretInfo::new(meta);
-    let patch: Value = holds::edit(&secret, holds).patch(&secret.precondition()).unwrap().unwrap()["metadata"].take();
-    meta.finalizers = from_value(patch["finalizers"].clone()).unwrap();
-    let record = patch["annotations"][HOLDS_ANNOTATION].as_str();
-    meta.annotations = record.map(|record| [(HOLDS_ANNOTATION.to_owned(), record.to_owned())].into());
+/// Applies the real patch, so that the record goes through its stored form. Like the apiserver, refuses one too large.
+fn store(meta: &mut ObjectMeta, holds: &[Cow<Hold>]) {
+    let holds = Vec::from_iter(holds.iter().map(Cow::as_ref));
+    let patch: Value = holds::patch(&SecretInfo::new(meta), &holds).unwrap().unwrap()["metadata"].take();
+    let mut after = meta.clone();
+    after.finalizers = from_value(patch["finalizers"].clone()).unwrap();
+    for (map, changes) in [(&mut after.annotations, &patch["annotations"]), (&mut after.labels, &patch["labels"])] {
+        for (key, value) in changes.as_object().into_iter().flatten() {
+            match value.as_str() {
+                Some(value) => map.get_or_insert_default().insert(key.clone(), value.to_owned()),
+                None => map.get_or_insert_default().remove(key),
+            };
+        }
+    }
+    let size: usize = after.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+    if size <= ALL_ANNOTATIONS && after.labels.iter().flatten().all(|(_, value)| value.len() <= 63) {
+        *meta = after;
+    }
 }
 
 #[test]
 fn a_young_pod_of_an_old_template_is_no_rollout() {
-    let mut world = World::new();
+    let mut world = World::new(PLAIN);
     world.watch(&[Step::Roll(None), Step::StartPod, Step::Name(1), Step::StopPod, Step::StartPod, Step::ClaimReady]);
     assert!(world.is_held(0));
     world.watch(&[Step::StopPod, Step::Roll(None), Step::StartPod]);
@@ -192,7 +272,7 @@ fn a_young_pod_of_an_old_template_is_no_rollout() {
 
 #[test]
 fn going_back_needs_no_rollout_of_a_template_that_never_moved() {
-    let mut world = World::new();
+    let mut world = World::new(PLAIN);
     world.watch(&[Step::Roll(None), Step::Name(1), Step::Name(0), Step::StartPod]);
     assert!(world.is_held(1));
     world.watch(&[Step::ClaimReady]);
@@ -201,7 +281,7 @@ fn going_back_needs_no_rollout_of_a_template_that_never_moved() {
 
 #[test]
 fn a_template_or_a_pod_that_mounts_the_old_secret_keeps_it() {
-    let mut world = World::new();
+    let mut world = World::new(PLAIN);
     world.watch(&[Step::Roll(Some(0)), Step::Name(1), Step::Roll(Some(0)), Step::ClaimReady]);
     assert!(world.is_held(0));
     world.watch(&[Step::StartPod, Step::Roll(Some(1))]);
@@ -212,14 +292,48 @@ fn a_template_or_a_pod_that_mounts_the_old_secret_keeps_it() {
 
 #[test]
 fn a_secret_that_is_deleted_with_its_guard_gives_the_consumer_time_to_follow() {
-    let mut world = World::new();
+    let mut world = World::new(PLAIN);
     world.watch(&[Step::StartPod]);
-    (world.secrets[0].deletion_timestamp, world.guarded) = (Some(Time(world.now)), false);
+    (world.secrets[0].deletion_timestamp, world.guards) = (Some(Time(world.now)), Vec::new());
     world.now += SignedDuration::from_secs(8);
     world.take(Step::Reconcile(Sight::Full));
     assert!(world.is_held(0));
     world.take(Step::Reconcile(Sight::Full));
     assert!(!world.is_held(0));
+}
+
+#[test]
+fn any_number_of_consumers_hold_a_secret_however_little_room_it_has() {
+    for room in [0, 5000, PLAIN.room] {
+        let mut world = World::new(Setting { others: 3000, room, ..PLAIN });
+        world.watch(&[Step::StartPod, Step::Name(1), Step::OthersName(1), Step::ClaimReady]);
+        assert!(world.is_held(0) && world.is_held(1));
+        world.watch(&[Step::OthersReady]);
+        assert!(world.is_held(0), "the pod is from before the change");
+        world.watch(&[Step::StopPod]);
+        assert!(!world.is_held(0) && !SecretInfo::new(&world.secrets[0]).is_marked());
+        assert!(!world.reconcile(Sight::Full));
+    }
+}
+
+#[test]
+fn without_a_guard_a_rotation_is_seen_through_and_then_everything_goes() {
+    let mut world = World::new(Setting { mounts: true, ..PLAIN });
+    world.watch(&[Step::StartPod, Step::Name(1), Step::DeleteGuard, Step::Linger, Step::StartPod, Step::ClaimReady]);
+    assert!(world.is_held(0) && world.is_held(1));
+    world.watch(&[Step::StopPod, Step::Linger]);
+    assert!(!world.is_held(0) && !world.is_held(1));
+}
+
+fn settings() -> impl Strategy<Value = Setting> {
+    let selects = prop::sample::select(vec![Some("heat"), Some("heat"), Some("typo"), None]);
+    let crowding = prop::sample::select(vec![(0, PLAIN.room), (0, PLAIN.room), (2, 0), (12, 0), (12, 3000)]);
+    (selects, any::<bool>(), crowding).prop_map(|(selects, mounts, (others, room))| Setting {
+        selects,
+        mounts,
+        others,
+        room,
+    })
 }
 
 /// One move of the world. A change of name is always seen, though perhaps late: what is never seen cannot be held.
@@ -231,35 +345,68 @@ fn moves() -> impl Strategy<Value = Vec<Step>> {
         Step::Reconcile(Sight::Full),
         Step::Reconcile(Sight::NoConsumers),
         Step::Reconcile(Sight::NoPods),
+        Step::Reconcile(Sight::NoDeployments),
+        Step::OthersReady,
     ]);
-    let rotation = (0..SECRETS.len(), prop::collection::vec(alone.clone(), 0..3)).prop_map(|(secret, meanwhile)| {
-        [vec![Step::Name(secret)], meanwhile, vec![Step::Reconcile(Sight::Full)]].concat()
+    let (seen, meanwhile) = (Step::Reconcile(Sight::Full), prop::collection::vec(alone.clone(), 0..3));
+    let naming = (0..SECRETS.len()).prop_flat_map(|secret| {
+        prop::sample::select(vec![Step::Name(secret), Step::Name(secret), Step::OthersName(secret)])
     });
-    prop_oneof![2 => alone.prop_map(|step| vec![step]), 1 => rotation]
+    let rotation = (naming, meanwhile).prop_map(move |(name, meanwhile)| [vec![name], meanwhile, vec![seen]].concat());
+    let rename = prop::sample::select(vec![
+        vec![Step::CreateGuard, seen, Step::DeleteGuard, Step::Linger, seen],
+        vec![Step::CreateGuard, Step::DeleteGuard, Step::Linger, seen],
+        vec![Step::DeleteGuard, seen, Step::CreateGuard, Step::Linger, seen],
+    ]);
+    prop_oneof![6 => alone.prop_map(|step| vec![step]), 3 => rotation, 1 => rename]
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
+        cases: 128,
         ..ProptestConfig::default()
     })]
 
     #[test]
-    fn no_history_exposes_a_secret_in_use_or_strands_one(history in prop::collection::vec(moves(), 0..30)) {
-        let mut world = World::new();
+    fn no_history_exposes_a_secret_in_use_or_strands_one(
+        setting in settings(),
+        history in prop::collection::vec(moves(), 0..30),
+    ) {
+        let mut world = World::new(setting);
         world.take(Step::Reconcile(Sight::Full));
         for steps in history {
             steps.into_iter().for_each(|step| world.take(step));
-            for secret in world.pods.iter().map(|(_, secret)| *secret).chain([world.named.0]) {
+            for secret in world.in_use() {
                 prop_assert!(world.is_held(secret), "{} is in use and not held", SECRETS[secret]);
             }
         }
         world.pods.clear();
-        [Step::StartPod, Step::ClaimReady, Step::Reconcile(Sight::Full)].into_iter().for_each(|step| world.take(step));
+        world.watch(&[Step::StartPod, Step::ClaimReady, Step::OthersReady, Step::Linger]);
         for secret in 0..SECRETS.len() {
-            prop_assert_eq!(world.is_held(secret), secret == world.named.0);
+            prop_assert_eq!(world.is_held(secret), world.in_use().contains(&secret));
         }
         prop_assert!(!world.reconcile(Sight::Full), "it wrote with nothing changed");
+        world.watch(&[Step::DeleteGuard, Step::Linger]);
+        prop_assert!((0..SECRETS.len()).all(|secret| !world.is_held(secret)), "a hold outlived its guard");
+    }
+
+    /// What a holder names may go unheld while there is no guard. What it is leaving may not, as no guard could tell.
+    #[test]
+    fn a_guard_that_comes_late_inherits_every_rotation(
+        setting in settings(),
+        before in prop::collection::vec(moves(), 0..10),
+        after in prop::collection::vec(moves(), 0..10),
+    ) {
+        let mut world = World::new(Setting { selects: Some("heat"), ..setting });
+        let gap = vec![Step::DeleteGuard, Step::Linger, Step::Reconcile(Sight::Full), Step::CreateGuard];
+        world.take(Step::Reconcile(Sight::Full));
+        for steps in before.into_iter().chain([[gap, vec![Step::Reconcile(Sight::Full)]].concat()]).chain(after) {
+            steps.into_iter().for_each(|step| world.take(step));
+            for secret in world.in_use() {
+                prop_assert!(world.is_held(secret), "{} is in use and not held", SECRETS[secret]);
+            }
+        }
     }
 }

@@ -2,12 +2,14 @@
 
 use std::cmp::Ordering;
 
+use handover_common::whole_second;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     evidence::{Group, is_unrolled, predates},
     holds::{Basis, Claim, Hold},
-    plan::{Plan, Planner, Verdict, recorded},
+    plan::{Plan, Verdict},
+    planner::Planner,
 };
 use crate::{
     api::Cutoff,
@@ -31,7 +33,7 @@ impl<'a> Planner<'a> {
         };
         if let Some(failure) = policy.blindness() {
             // If the whole namespace is going, which only a live read tells, the policy no longer applies.
-            plan.must_poll |= secret.deleted.is_some();
+            plan.asks_after_namespace |= secret.deleted.is_some();
             return blocked(failure);
         }
         let verdict = match (hold.claim(), self.source(hold)) {
@@ -55,10 +57,10 @@ impl<'a> Planner<'a> {
     }
 
     /// The consumers among which the holder would be.
-    fn source(&self, hold: &Hold) -> Option<&'a Consumers> {
+    pub(super) fn source(&self, hold: &Hold) -> Option<&'a Consumers> {
         let claim = hold.claim()?;
         let source = self.snapshot.consumers(&claim.profile).ok()?;
-        (source.profile.spec.group == claim.group && source.resource == claim.resource).then_some(source)
+        claim.is_on(source).then_some(source)
     }
 
     /// An edited profile that misses a reference must not pass for a consumer that dropped it.
@@ -68,21 +70,27 @@ impl<'a> Planner<'a> {
         if self.source(hold).is_none() {
             return Some(unread(claim, &hold.holder.kind));
         }
-        (!profile.secret_paths.iter().any(|path| path.as_str() == claim.path)).then(|| unread(claim, &claim.path))
+        (!claim.is_read_by(profile)).then(|| unread(claim, &claim.path))
     }
 
     fn inquire(&self, plan: &mut Plan, hold: &Hold) -> Known<Presence> {
-        plan.must_poll = true;
         let answer = hold.inquiry().and_then(|inquiry| {
-            plan.inquiries.insert(inquiry.clone());
-            self.snapshot.presence.get(&inquiry).cloned()
+            let answer = self.snapshot.presence.get(&inquiry);
+            plan.inquiries.insert(inquiry);
+            answer
         });
-        answer.unwrap_or_else(|| Err(Failure::new(Reason::Loading, "it has yet to be looked up")))
+        let roster = answer.ok_or_else(|| Failure::new(Reason::Loading, "it has yet to be looked up"))?;
+        let roster = roster.as_ref().map_err(Clone::clone)?;
+        let found = match hold.summary() {
+            Some(_) => roster.iter().filter(|(name, _)| hold.stands_for(name)).map(|(_, presence)| presence).max(),
+            None => roster.get(&hold.holder.name),
+        };
+        Ok(found.copied().unwrap_or(Presence::Gone))
     }
 
     /// Nothing of the workload refers to the Secret any more, but a rollback would until the rollout has succeeded.
     fn judge_workload(&self, hold: &Hold) -> Verdict {
-        match self.snapshot.runtime.as_ref().map(|runtime| runtime.workload(&hold.holder)) {
+        match self.whole_runtime().map(|runtime| runtime.workload(&hold.holder)) {
             Err(failure) => blocked(failure),
             Ok(Some(workload)) if workload.rolling => blocked("its rollout is not finished"),
             Ok(_) => Verdict::Release,
@@ -93,6 +101,7 @@ impl<'a> Planner<'a> {
         let shared = !source.items.is_empty() && source.profile.group_of_consumer(&hold.holder.name).is_empty();
         let pods = self.group(source, &hold.holder.name).zip(self.snapshot.runtime.as_ref().ok());
         match pods.and_then(|(group, runtime)| group.departing(runtime, shared)) {
+            Some(pod) if hold.summary().is_some() => blocked(format!("Pod/{} is not yet gone", pod.name)),
             Some(pod) => blocked(format!("it is deleted, but Pod/{} is not yet gone", pod.name)),
             None => Verdict::Release,
         }
@@ -125,7 +134,7 @@ impl<'a> Planner<'a> {
         if let Some(missing) = consumer.named.iter().find(|named| self.snapshot.secret(&named.secret).is_none()) {
             return blocked(format!("Secret {}, which it names now, does not exist", missing.secret));
         }
-        let (group, until, runtime) = match (group.zip(claim.until.as_ref()), &self.snapshot.runtime) {
+        let (group, until, runtime) = match (group.zip(claim.until.as_ref()), self.whole_runtime()) {
             (Some((group, until)), Ok(runtime)) => (group, until, runtime),
             (_, Err(failure)) if source.profile.finds_pods() => return blocked(failure),
             _ => return Verdict::Release,
@@ -135,6 +144,17 @@ impl<'a> Planner<'a> {
         referrer.or_else(|| leftover(group, from, until, runtime)).map_or(Verdict::Release, Verdict::Blocked)
     }
 
+    /// When a consumer that has no hold of its own in the record had ceased to name the Secret, at the latest.
+    pub(super) fn left_by(&self, hold: &Hold, source: &Consumers, consumer: &Consumer) -> Option<Cutoff> {
+        let is_read = self.no_longer_read(hold).is_none() && consumer.unreadable.is_none();
+        let pods = &self.group(source, &consumer.name).filter(|_| is_read)?.pods;
+        let known = [self.superseded_at(hold, source, consumer), hold.until().map(|until| until.time.0)];
+        // Our clock may be behind, so every pod that there is now counts as earlier.
+        let by_now = || pods.iter().map(|pod| pod.created).fold(whole_second(self.now), Timestamp::max);
+        let time = known.into_iter().flatten().min().unwrap_or_else(by_now);
+        Some(Cutoff::new(Some(time), self.now, pods.iter().copied()))
+    }
+
     /// Whether the consumer has held the Secret of this reference since before it named that of `hold`.
     fn is_older(&self, reference: &Reference, hold: &Hold) -> bool {
         self.order(reference, hold) == Some(Ordering::Less)
@@ -142,7 +162,7 @@ impl<'a> Planner<'a> {
 
     /// How the consumer's hold on the Secret of this reference compares in age with `hold`, if there is one.
     fn order(&self, reference: &Reference, hold: &Hold) -> Option<Ordering> {
-        let other = recorded(self.snapshot.secret(&reference.secret)?, hold.identity())?.claim()?;
+        let other = self.recorded(self.snapshot.secret(&reference.secret)?, hold.identity())?.claim()?;
         hold.claim().filter(|own| own.uid == other.uid).map(|own| other.generation.cmp(&own.generation))
     }
 
@@ -150,7 +170,11 @@ impl<'a> Planner<'a> {
     fn superseded_at(&self, hold: &Hold, source: &Consumers, consumer: &Consumer) -> Option<Timestamp> {
         let paths = &source.profile.secret_paths;
         let index = paths.iter().position(|path| hold.claim().is_some_and(|claim| claim.path == path.as_str()))?;
-        let is_new = |reference| self.order(reference, hold).is_none_or(Ordering::is_gt);
+        let is_new = |reference: &Reference| {
+            let is_summarized = |secret| self.summary_with(secret, hold).is_some();
+            let is_unrecorded = || !self.snapshot.secret(&reference.secret).is_some_and(|secret| is_summarized(secret));
+            self.order(reference, hold).map_or_else(is_unrecorded, Ordering::is_gt)
+        };
         // Under a wildcard, a name that was there before may be the neighbour of a removed one.
         let mut at_path = consumer.named.iter().filter(|reference| reference.path == index);
         let successor = at_path.find(|reference| !paths[index].has_wildcard() || is_new(reference))?;
@@ -158,23 +182,37 @@ impl<'a> Planner<'a> {
         Some(others.fold(successor.written_at?, Timestamp::max))
     }
 
-    /// The guard is gone or no longer asks for this hold. It lasts only for a holder that is itself on its way out.
-    fn judge_unguarded(&self, plan: &mut Plan, secret: &SecretInfo, hold: &Hold) -> Verdict {
-        let source = self.source(hold);
-        let presence = match (hold.claim(), source) {
-            (Some(_), Some(source)) => Ok(match source.get(&hold.holder.name) {
+    /// No guard asks for this hold any more. It lasts for a holder that is on its way out, or is leaving the Secret:
+    /// a guard that comes later could not tell that it ever had it.
+    fn judge_unguarded(&self, plan: &mut Plan, secret: &SecretInfo, hold: &mut Hold) -> Verdict {
+        // A copy of a held Secret has its record, and no finalizer.
+        if !secret.has_finalizer(&hold.finalizer) {
+            return Verdict::Waived;
+        }
+        let presence = match (hold.claim(), self.source(hold)) {
+            (Some(_), Some(source)) => match source.get(&hold.holder.name) {
                 None => return self.judge_deleted(hold, source),
-                Some(consumer) if consumer.terminating => Presence::Terminating,
-                Some(_) => Presence::Present,
-            }),
-            (Some(_), None) => self.inquire(plan, hold),
-            (None, _) => self.snapshot.runtime.as_ref().map_err(Clone::clone).map(|_| {
-                match self.uses.get(&(&*secret.name, hold.holder.clone())) {
-                    None => Presence::Gone,
-                    Some(used) if used.leaving => Presence::Terminating,
-                    Some(_) => Presence::Present,
+                Some(consumer) if consumer.terminating => Ok(Presence::Terminating),
+                Some(consumer) if consumer.names(&secret.name) => {
+                    hold.claim_mut().into_iter().for_each(|claim| claim.until = None);
+                    Ok(Presence::Present)
                 }
-            }),
+                Some(consumer) if consumer.unreadable.is_some() || self.no_longer_read(hold).is_some() => {
+                    Ok(Presence::Present)
+                }
+                Some(_) if self.snapshot.terminating => Ok(Presence::Present),
+                Some(consumer) => return seen_through(self.judge_superseded(secret, hold, source, consumer)),
+            },
+            (Some(_), None) => self.inquire(plan, hold),
+            (None, _) => match (self.uses.get(&(&*secret.name, hold.holder.clone())), self.whole_runtime()) {
+                (_, Err(failure)) => Err(failure.clone()),
+                (None, _) => return seen_through(self.judge_workload(hold)),
+                (Some(used), _) if used.leaving => Ok(Presence::Terminating),
+                (Some(used), _) => match used.remnant() {
+                    Some(why) => return seen_through(blocked(why)),
+                    None => Ok(Presence::Present),
+                },
+            },
         };
         match presence {
             Ok(Presence::Gone) => return Verdict::Release,
@@ -187,11 +225,33 @@ impl<'a> Planner<'a> {
         if self.snapshot.terminating {
             return blocked("its namespace is being deleted, and it keeps its Secrets until it is gone");
         }
+        // The Secret that it moves to is kept as well, with what the hold knows of the pods that have had it.
+        if self.leaving.contains(&hold.identity()) {
+            return seen_through(blocked("its rotation is not known to be over"));
+        }
         if secret.deleted.is_some_and(|deleted| self.now.duration_since(deleted) < TEARDOWN_GRACE) {
-            plan.must_poll = true;
+            plan.counts_down = true;
             return blocked("the Secret was deleted a moment ago, and the holder may be next");
         }
-        Verdict::Release
+        let Some(guard) = hold.guard.as_deref() else { return Verdict::Waived };
+        if self.policies.iter().any(|policy| policy.name() == Some(guard)) {
+            Verdict::Release
+        } else if self.awaits_heir {
+            plan.counts_down = true;
+            blocked("its guard was deleted a moment ago, and another may take its place")
+        } else {
+            Verdict::Waived
+        }
+    }
+}
+
+/// Tells the way out of a hold that outlasts the user's wish for it.
+fn seen_through(verdict: Verdict) -> Verdict {
+    match verdict {
+        Verdict::Blocked(why) => {
+            blocked(format!("{why}; no guard asks for it now, and `ac-finalizer release` frees it"))
+        }
+        verdict => verdict,
     }
 }
 

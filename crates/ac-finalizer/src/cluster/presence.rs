@@ -1,0 +1,82 @@
+//! Looks for holders by what their holds recorded, without a profile.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DynamicObject, PartialObjectMeta},
+};
+
+use super::{Failure, Inquiry, Known, Presence, Reason, Roster, discovery::Discovery, live};
+
+/// One list answers for all holders of a kind.
+pub async fn look_up(
+    client: &Client,
+    namespace: &str,
+    inquiries: &BTreeSet<Inquiry>,
+) -> BTreeMap<Inquiry, Known<Roster>> {
+    let discovery = Discovery::new(client);
+    let mut answers = BTreeMap::new();
+    for inquiry in inquiries {
+        answers.insert(inquiry.clone(), roster(client, &discovery, namespace, inquiry).await);
+    }
+    answers
+}
+
+async fn roster(client: &Client, discovery: &Discovery, namespace: &str, inquiry: &Inquiry) -> Known<Roster> {
+    let Inquiry { group, resource, kind } = inquiry;
+    let full_name = format!("{resource}.{group}");
+    let answer = match discovery.find(group, kind, None).await? {
+        Some((served, _)) => {
+            let api = Api::<PartialObjectMeta<DynamicObject>>::namespaced_with(client.clone(), namespace, &served);
+            let listed = live::list(&api, |found| {
+                let is_going = found.metadata.deletion_timestamp.is_some();
+                Some((found.name_any().into(), if is_going { Presence::Terminating } else { Presence::Present }))
+            });
+            listed.await.map(Roster::from_iter).map_err(|error| Failure::reading(&served.plural, &error))
+        }
+        // The record is an annotation, which anyone who may write the Secret can edit.
+        None if !super::name::is_valid(&full_name) => {
+            Err(Failure::new(Reason::KindNotServed, format!("{full_name} is not the name of a resource")))
+        }
+        None => match live::is_defined(client, &full_name).await {
+            Ok(false) => Ok(Roster::new()),
+            Ok(true) => Err(Failure::new(Reason::KindNotServed, live::not_served(&full_name))),
+            Err(error) => Err(Failure::reading(&format!("the definition of {full_name}"), &error)),
+        },
+    };
+    if answer.is_err() && is_emptied_of(client, namespace, &full_name).await { Ok(Roster::new()) } else { answer }
+}
+
+/// A namespace that is being deleted lists the kinds that it still waits for, which tells of those we may not read.
+async fn is_emptied_of(client: &Client, namespace: &str, full_name: &str) -> bool {
+    let Ok(found) = Api::<Namespace>::all(client.clone()).get(namespace).await else { return false };
+    let conditions = found.status.and_then(|status| status.conditions).unwrap_or_default();
+    let find = |type_: &str| conditions.iter().find(|condition| condition.type_ == type_);
+    let went_well = |type_| find(type_).is_some_and(|condition| condition.status == "False");
+    let remaining = find("NamespaceContentRemaining").and_then(|condition| condition.message.as_deref());
+    went_well("NamespaceDeletionDiscoveryFailure")
+        && went_well("NamespaceDeletionContentFailure")
+        && remaining.is_some_and(|kinds| is_left_out(kinds, full_name))
+}
+
+/// While pods remain, Kubernetes looks at nothing else and lists only them. A list that covers every kind also has
+/// Secrets in it, since we hold one.
+fn is_left_out(remaining: &str, full_name: &str) -> bool {
+    remaining.contains(" secrets. has ") && !remaining.contains(full_name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_left_out;
+
+    #[test]
+    fn a_list_of_pods_alone_says_nothing_of_other_kinds() {
+        let is_gone =
+            |kinds: &str| is_left_out(&format!("Some resources are remaining: {kinds}"), "heats.example.test");
+        assert!(!is_gone("pods. has 2 resource instances"));
+        assert!(!is_gone("heats.example.test has 1 resource instances, secrets. has 1 resource instances"));
+        assert!(is_gone("secrets. has 1 resource instances"));
+    }
+}

@@ -1,0 +1,202 @@
+//! Releases holds, on live reads alone.
+//!
+//! Those reads are a dozen requests. So a release that did not come off is put off, whatever events arrive, and is
+//! then preceded by one request that tells whether its obstacle is still there.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+
+use super::{
+    controller::{Guard, Setback, WRITES_AT_ONCE, Write, plan_live},
+    plan::{Plan, SecretPlan, Verdict},
+};
+use crate::{
+    cluster::{Failure, Reason, SecretInfo, Snapshot, live},
+    retry::{Pace, Retry},
+};
+
+const RACED: Pace = Pace::seconds(1, 30);
+const FAILED: Pace = Pace::seconds(1, 120);
+const REFUSED: Pace = Pace::seconds(10, 120);
+
+/// The releases of one namespace that the caches call for, and that have been tried.
+#[derive(Default)]
+pub struct Releases(BTreeMap<Box<str>, Attempt>);
+
+struct Attempt {
+    secret: Arc<SecretInfo>,
+    outcome: Outcome,
+    retry: Retry,
+}
+
+#[derive(Clone)]
+enum Outcome {
+    /// The cache has yet to show it.
+    Written,
+    Raced,
+    /// Live reads showed this reason to wait.
+    Denied(String),
+    Unread(Failure),
+    Failed(Failure),
+    Refused(Failure),
+}
+
+impl From<Result<(), Setback>> for Outcome {
+    fn from(result: Result<(), Setback>) -> Self {
+        match result {
+            Ok(()) => Self::Written,
+            Err(Setback::Lost) => Self::Raced,
+            Err(Setback::Failed(failure)) => Self::Failed(failure),
+            Err(Setback::Refused(failure)) => Self::Refused(failure),
+        }
+    }
+}
+
+impl Releases {
+    /// Forgets the attempts that this plan no longer calls for.
+    pub fn follow(&mut self, plan: &Plan) {
+        self.0.retain(|name, Attempt { secret, outcome, .. }| {
+            plan.secrets.get(name).is_some_and(|planned| {
+                let is_shown = matches!(outcome, Outcome::Written) && planned.secret.version() != secret.version();
+                planned.releases && planned.secret.uid == secret.uid && !is_shown
+            })
+        });
+    }
+
+    /// Makes the plan tell what is so. Returns the Secrets for which that is not yet known.
+    pub fn correct(&self, plan: &mut Plan) -> Vec<Box<str>> {
+        let untried = plan.secrets.iter().filter(|(name, planned)| planned.releases && !self.0.contains_key(*name));
+        let mut open: Vec<_> = untried.map(|(name, _)| name.clone()).collect();
+        for (name, Attempt { outcome, .. }) in &self.0 {
+            match outcome {
+                Outcome::Written => {}
+                Outcome::Raced => open.push(name.clone()),
+                Outcome::Denied(why) => plan.withhold(name, why),
+                Outcome::Unread(failure) | Outcome::Failed(failure) | Outcome::Refused(failure) => {
+                    plan.blame(name, failure);
+                    plan.withhold(name, &failure.message);
+                }
+            }
+        }
+        open
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.0.values().map(|attempt| attempt.retry.left()).min()
+    }
+
+    /// Returns the failure, if it was one.
+    fn note(&mut self, secret: &Arc<SecretInfo>, outcome: Outcome) -> Option<Failure> {
+        let (pace, failure) = match &outcome {
+            Outcome::Written | Outcome::Raced => (RACED, None),
+            Outcome::Denied(_) => (FAILED, None),
+            Outcome::Unread(failure) if failure.reason == Reason::Forbidden => (REFUSED, Some(failure.clone())),
+            Outcome::Unread(failure) | Outcome::Failed(failure) => (FAILED, Some(failure.clone())),
+            Outcome::Refused(failure) => (REFUSED, Some(failure.clone())),
+        };
+        let earlier = self.0.get(&secret.name).filter(|_| !matches!(outcome, Outcome::Written));
+        let mut retry = earlier.map(|attempt| attempt.retry).unwrap_or_default();
+        retry.put_off(pace);
+        self.0.insert(secret.name.clone(), Attempt { secret: secret.clone(), outcome, retry });
+        failure
+    }
+}
+
+impl Guard<'_> {
+    /// Tries the releases that are due. Returns what live reads showed, if any were made, and the first failure.
+    pub(super) async fn release(
+        &self,
+        namespace: &str,
+        cached: &Plan,
+        releases: &mut Releases,
+        awaits_heir: impl FnOnce(&Snapshot) -> bool,
+    ) -> (Option<Snapshot>, Option<Failure>) {
+        let is_due = |planned: &&SecretPlan| {
+            planned.releases && releases.0.get(&planned.secret.name).is_none_or(|attempt| attempt.retry.is_due())
+        };
+        let due = Vec::from_iter(cached.secrets.values().filter(is_due));
+        let mut outcomes = self.obstacles(namespace, &due, releases).await;
+        let mut open = due;
+        open.retain(|planned| !outcomes.contains_key(&planned.secret.name));
+        let mut seen = None;
+        if !open.is_empty() {
+            let mut note =
+                |secret: &Arc<SecretInfo>, outcome| outcomes.insert(secret.name.clone(), (secret.clone(), outcome));
+            match plan_live(&self.shell.client(), namespace, self.index.secrets(namespace), awaits_heir).await {
+                Ok((snapshot, live)) => {
+                    let mut proven = Vec::new();
+                    for wanted in open {
+                        match live.secrets.get(&wanted.secret.name) {
+                            Some(planned) if planned.releases => proven.push(planned),
+                            planned => _ = note(&wanted.secret, denial(wanted, planned, &snapshot)),
+                        }
+                    }
+                    for (planned, result) in self.write_each(namespace, proven, Write::Release).await {
+                        note(&planned.secret, result.into());
+                    }
+                    seen = Some(snapshot);
+                }
+                Err(error) => {
+                    let failure = Failure::reading("the namespace or its guards", &error);
+                    open.iter().for_each(|wanted| _ = note(&wanted.secret, Outcome::Unread(failure.clone())));
+                }
+            }
+        }
+        let failures = outcomes.into_values().map(|(secret, outcome)| releases.note(&secret, outcome));
+        (seen, failures.fold(None, Option::or))
+    }
+
+    /// The releases that would fail as they did last time.
+    async fn obstacles(
+        &self,
+        namespace: &str,
+        due: &[&SecretPlan],
+        releases: &Releases,
+    ) -> BTreeMap<Box<str>, (Arc<SecretInfo>, Outcome)> {
+        let (mut found, mut unwritten, mut listable) = (Vec::new(), Vec::new(), BTreeMap::new());
+        for planned in due.iter().copied() {
+            match releases.0.get(&planned.secret.name).map(|attempt| &attempt.outcome) {
+                Some(Outcome::Failed(_) | Outcome::Refused(_)) => unwritten.push(planned),
+                Some(outcome @ Outcome::Unread(Failure { unlisted: Some(kind), .. })) => {
+                    let key = (&kind.group, &kind.plural);
+                    if !listable.contains_key(&key) {
+                        listable.insert(key, live::can_list(&self.shell.client(), namespace, kind).await);
+                    }
+                    found.extend((listable.get(&key) == Some(&false)).then(|| (planned, outcome.clone())));
+                }
+                _ => {}
+            }
+        }
+        let rehearsed = self.write_each(namespace, unwritten, Write::Rehearse).await.into_iter();
+        let failed = rehearsed.filter(|(_, result)| matches!(result, Err(Setback::Failed(_) | Setback::Refused(_))));
+        found.extend(failed.map(|(planned, result)| (planned, result.into())));
+        found
+            .into_iter()
+            .map(|(planned, outcome)| (planned.secret.name.clone(), (planned.secret.clone(), outcome)))
+            .collect()
+    }
+
+    /// Tries every Secret, whatever happens to the others.
+    async fn write_each<'p>(
+        &self,
+        namespace: &str,
+        secrets: Vec<&'p SecretPlan>,
+        write: Write,
+    ) -> Vec<(&'p SecretPlan, Result<(), Setback>)> {
+        let writes = stream::iter(secrets).map(async |planned| (planned, self.write(namespace, planned, write).await));
+        writes.buffer_unordered(WRITES_AT_ONCE).collect().await
+    }
+}
+
+/// Why live reads do not bear out a release that the caches call for.
+fn denial(wanted: &SecretPlan, live: Option<&SecretPlan>, snapshot: &Snapshot) -> Outcome {
+    let Some(live) = live else { return Outcome::Raced };
+    let mut lifted = wanted.entries.iter().filter(|(_, entry)| entry.verdict.lifts());
+    let why = |verdict: &Verdict| if let Verdict::Blocked(why) = verdict { Some(why.clone()) } else { None };
+    let own = lifted.find_map(|(key, _)| why(&live.entries.get(key)?.verdict));
+    // The cache has dropped the members of a summary that it takes for released.
+    let Some(why) = own.or_else(|| live.entries().find_map(|entry| why(&entry.verdict))) else { return Outcome::Raced };
+    let gap = snapshot.gaps().find(|gap| matches!(gap.reason, Reason::Forbidden | Reason::ListFailed));
+    gap.cloned().map_or(Outcome::Denied(why), Outcome::Unread)
+}
