@@ -14,11 +14,10 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    service::{Heat, profiles, report},
+    service::{HEATS, Heat, profiles, report},
     site::{GUARD, Site, items, pod_spec, text},
 };
 
-const HEATS: &str = "heat.openstack.org/v1beta1/heats";
 const PEAK_MIB: f64 = 32.0;
 const MEDIAN: Duration = Duration::from_millis(50);
 const SAMPLES: usize = 50;

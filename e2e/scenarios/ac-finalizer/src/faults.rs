@@ -11,9 +11,12 @@ use crate::{
 };
 
 /// Each scenario, and the writes that it is sure to make.
-const MAIN: [(&str, usize); 4] = [
+const MAIN: [(&str, usize); 7] = [
     ("the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven", 7),
     ("a_deployment_holds_its_old_secret_until_the_new_pods_are_ready", 7),
+    ("a_running_pod_keeps_its_secret_under_a_profile_without_pods", 6),
+    ("a_guard_that_is_created_before_the_old_one_goes_inherits_its_holds", 8),
+    ("a_secret_whose_annotations_are_full_is_held_all_the_same", 6),
     ("two_rotations_wait_for_a_stuck_consumer", 35),
     ("deletion_waits_for_pods_and_then_revokes", 25),
 ];

@@ -9,6 +9,8 @@ use crate::{
     site::{API, Site, workload},
 };
 
+pub const HEATS: &str = "heat.openstack.org/v1beta1/heats";
+
 /// A small definition of the same shape as the operators': namespaced, with a status subresource.
 pub fn crd(group: &str, version: &str, kind: &str, plural: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -80,7 +82,7 @@ impl Heat {
     }
 
     pub async fn create(site: &Site, name: &'static str, secret: &str) -> Result<Self> {
-        let objects = site.objects("heat.openstack.org/v1beta1/heats");
+        let objects = site.objects(HEATS);
         let part = json!({"containerImage": "none"});
         let spec = json!({
             "auth": {"applicationCredentialSecret": secret},

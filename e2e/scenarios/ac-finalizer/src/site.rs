@@ -9,7 +9,10 @@ use handover_lab::{Launch, Objects, Stage, kubelet::Behaviour, until};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use crate::NAME;
+use crate::{
+    NAME,
+    guard::rule::{Ties, no_tie_is_cut},
+};
 
 pub const API: &str = "credentials.handover.dev/v1alpha1";
 pub const FINALIZER: &str = "openstack.org/handover-ac-consumer";
@@ -21,7 +24,8 @@ pub const GUARD: &str = "guard";
 #[derive(Default)]
 struct InUse(Mutex<BTreeSet<(String, String)>>);
 
-/// No Secret that is in use is without a finalizer that keystone-operator honours.
+/// No Secret that is in use, by the script's word or by what the cluster shows, is without a finalizer that
+/// keystone-operator honours.
 pub async fn nothing_in_use_is_exposed(stage: &Stage) -> Result<()> {
     let in_use = stage.state::<InUse>();
     let before = lock(&in_use.0).clone();
@@ -29,6 +33,10 @@ pub async fn nothing_in_use_is_exposed(stage: &Stage) -> Result<()> {
         let secret = stage.cluster().objects_in(namespace, "v1/secrets").find(name).await?;
         let is_safe = secret.as_ref().is_some_and(is_protected);
         ensure!(is_safe || !lock(&in_use.0).contains(key), "Secret {name} is in use and unprotected");
+    }
+    let ever_held = Vec::from_iter(lock(&stage.state::<Ties>().0).keys().cloned());
+    for (namespace, name) in ever_held {
+        no_tie_is_cut(&Site { stage: stage.clone(), namespace }, &name).await?;
     }
     Ok(())
 }
@@ -173,7 +181,11 @@ impl Site {
     }
 
     pub async fn guard(&self, spec: Value) -> Result<()> {
-        let guard = json!({"apiVersion": API, "kind": "CredentialGuard", "metadata": {"name": GUARD}, "spec": spec});
+        self.guard_named(GUARD, spec).await
+    }
+
+    pub async fn guard_named(&self, name: &str, spec: Value) -> Result<()> {
+        let guard = json!({"apiVersion": API, "kind": "CredentialGuard", "metadata": {"name": name}, "spec": spec});
         self.guards().apply(&guard).await.map(drop)
     }
 
@@ -221,14 +233,32 @@ impl Site {
             is_protected(found) && holders(found) == by.iter().map(|&holder| holder.to_owned()).collect()
         };
         expect(&self.secrets(), secret, &format!("held by {by:?}"), is_held).await?;
-        lock(&self.stage.state::<InUse>().0).insert((self.namespace.clone(), secret.to_owned()));
+        self.watch(secret);
         Ok(())
+    }
+
+    /// [`Site::held`], by whomever. Returns the Secret.
+    pub async fn protected(&self, secret: &str) -> Result<Value> {
+        expect(&self.secrets(), secret, "protected", is_protected).await.inspect(|_| self.watch(secret))
+    }
+
+    fn watch(&self, secret: &str) {
+        let key = (self.namespace.clone(), secret.to_owned());
+        lock(&self.stage.state::<InUse>().0).insert(key.clone());
+        lock(&self.stage.state::<Ties>().0).entry(key).or_default();
+    }
+
+    /// Runs `ac-finalizer release`, the one thing that may free a Secret whatever uses it.
+    pub async fn release(&self, secrets: &[&str]) -> Result<String> {
+        lock(&self.stage.state::<Ties>().0).retain(|(_, name), _| !secrets.contains(&name.as_str()));
+        self.stage.cli(NAME, &[&["release", "-n", &self.namespace], secrets].concat(), "").await
     }
 
     /// Checks that the Secrets are still protected, does what should free them, and waits until it has.
     pub async fn released_by<T>(&self, secrets: &[&str], step: impl Future<Output = Result<T>>) -> Result<()> {
         nothing_in_use_is_exposed(&self.stage).await?;
-        lock(&self.stage.state::<InUse>().0).retain(|(_, name)| !secrets.contains(&name.as_str()));
+        lock(&self.stage.state::<InUse>().0)
+            .retain(|(namespace, name)| *namespace != self.namespace || !secrets.contains(&name.as_str()));
         step.await?;
         for name in secrets {
             until(&format!("the release of {name}"), async || {

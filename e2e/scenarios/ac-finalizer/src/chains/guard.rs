@@ -73,7 +73,10 @@ impl Guarding {
             consumers.create(&json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})).await?;
             report(&consumers, &name, true).await?;
             site.secrets().patch(secret, &json!({"metadata": {"labels": {"tier": secret}}})).await?;
-            site.deployments().create(&workload("Deployment", secret, Some(secret))).await?;
+            // A running pod would keep its hold through every edit of a guard.
+            let mut idle = workload("Deployment", secret, Some(secret));
+            idle["spec"]["replicas"] = json!(0);
+            site.deployments().create(&idle).await?;
             site.rolled(secret).await?;
         }
         Ok(Self(site))

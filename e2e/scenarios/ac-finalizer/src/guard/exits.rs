@@ -23,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer,
         the_release_command_frees_holds_without_a_controller,
         a_garbled_record_keeps_its_finalizer,
+        a_copy_of_a_held_secret_gets_no_finalizer,
     ]
 }
 
@@ -157,10 +158,25 @@ async fn the_release_command_frees_holds_without_a_controller(stage: &Stage) -> 
     ensure_mentions(&refusal.to_string(), "there is no held Secret typo")?;
     ensure!(site.secrets().list().await? == before, "a dry run or a refusal changed something");
 
-    site.released_by(&["a"], cli(&["release", "a"])).await?;
+    site.released_by(&["a"], site.release(&["a"])).await?;
     site.secrets().delete("b").await?;
     site.released_by(&["b"], cli(&["release"])).await?;
     expect_gone(&site.secrets(), "b").await
+}
+
+async fn a_copy_of_a_held_secret_gets_no_finalizer(stage: &Stage) -> Result<()> {
+    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
+    site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    Heat::install(stage).await?;
+    Heat::guarded(&site).await?;
+    Heat::create(&other, "heat", "a").await?;
+    let annotations = site.secrets().get("a").await?["metadata"]["annotations"].take();
+    let copy = json!({"metadata": {"name": "a", "annotations": annotations}});
+    other.released_by(&["a"], other.secrets().create(&copy)).await?;
+    let path = format!("/{}/secrets/a?", other.namespace);
+    let written = stage.requests()?.iter().filter(|made| made.uri.contains(&path) && made.code == 200).count();
+    ensure!(written <= 1, "the copy was written {written} times, and not only to remove the record");
+    Ok(())
 }
 
 async fn a_garbled_record_keeps_its_finalizer(stage: &Stage) -> Result<()> {

@@ -1,0 +1,151 @@
+//! What cannot be seen is unknown for itself alone, and what is seen is only text.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    rights::{set_rules, withhold},
+    service::Heat,
+    site::{
+        FINALIZER, GUARD, HOLDS, Site, ensure_mentions, expect_event, expect_gone, expect_metric,
+        nothing_in_use_is_exposed,
+    },
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_exposed =>
+        a_namespace_that_is_forbidden_or_deleted_stops_no_other,
+        a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release,
+        a_guard_that_cannot_see_its_secrets_says_so,
+        names_from_a_consumer_or_a_record_stay_text,
+    ]
+}
+
+async fn rotate(site: &Site, heat: &Heat, from: &str, to: &str) -> Result<()> {
+    heat.names(to).await?;
+    site.held(to, &["Heat/heat"]).await?;
+    site.released_by(&[from], heat.deploy()).await?;
+    site.proven("heat", to).await?;
+    site.guard_is("Guarding").await.map(drop)
+}
+
+async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
+    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    Heat::install(stage).await?;
+    let (heat, other_heat) = (Heat::guarded(&site).await?, Heat::guarded(&other).await?);
+    let is_reported = async || {
+        let there = [("namespace", other.namespace.as_str())];
+        expect_metric(stage, "handover_ac_guard_failures", &there, |failures| failures == 1.0).await?;
+        expect_metric(stage, "handover_watch_up", &there, |watches| watches == 0.0).await?;
+        for gauge in ["handover_ac_holds", "handover_ac_unprotected_references"] {
+            ensure!(controller.metric(gauge, &there).await?.is_none(), "{gauge} claims what cannot be seen");
+        }
+        expect_metric(stage, "handover_ac_guard_failures", &[("namespace", &site.namespace)], |count| count == 0.0)
+            .await
+    };
+
+    let roles = other.objects("rbac.authorization.k8s.io/v1/roles");
+    let role = roles.list().await?.pop().context("no Role")?;
+    let name = role["metadata"]["name"].as_str().context("no name")?;
+    controller.process().kill();
+    roles.patch(name, &json!({"rules": []})).await?;
+    other_heat.names("b").await?;
+    other_heat.deploy().await?;
+    controller.restart(stage).await?;
+    is_reported().await?;
+    rotate(&site, &heat, "a", "b").await?;
+    other.released_by(&["a"], roles.patch(name, &json!({"rules": role["rules"]}))).await?;
+    other.proven("heat", "b").await?;
+
+    other.released_by(&["b"], other_heat.objects.delete("heat")).await?;
+    let namespaces = stage.cluster().objects("v1/namespaces");
+    namespaces.delete(&other.namespace).await?;
+    expect_gone(&namespaces, &other.namespace).await?;
+    controller.restart(stage).await?;
+    is_reported().await?;
+    rotate(&site, &heat, "b", "c").await
+}
+
+async fn a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let site = Site::of(stage);
+    let controller = site.launch().start().await?;
+    let rules = withhold(&site, "cronjobs", "list").await?;
+    controller.restart(stage).await?;
+    site.issue(&["a"]).await?;
+    site.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    site.run_pod("worker", "a").await?;
+    site.held("a", &["Pod/worker"]).await?;
+    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read cronjobs")?;
+    let unprotected = controller.metric("handover_ac_unprotected_references", &[]).await?;
+    ensure!(unprotected.is_none(), "a CronJob may name anything, but the gauge says {unprotected:?}");
+
+    site.pods().delete("worker").await?;
+    site.blocked("worker", "a: cannot read cronjobs").await?;
+    site.released_by(&["a"], set_rules(&site, &rules)).await
+}
+
+async fn a_guard_that_cannot_see_its_secrets_says_so(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
+    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    Heat::install(stage).await?;
+    Heat::guarded(&site).await?;
+    let rules = withhold(&site, "secrets", "list").await?;
+    controller.restart(stage).await?;
+    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read secrets")?;
+    let status = site.guards().get(GUARD).await?["status"].take();
+    ensure!(status["conditions"][0]["status"] == "Unknown", "{status}");
+    set_rules(&site, &rules).await?;
+    site.guard_is("Guarding").await.map(drop)
+}
+
+async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()> {
+    const ODD: &str = "../odd?x\nsecond line\x1b[2J";
+    let site = Site::of(stage);
+    let (controller, heat) = Heat::on_a(&site).await?;
+    heat.names(format!("{ODD}{}", "x".repeat(100_000))).await?;
+    heat.report(true).await?;
+    site.blocked("heat", r"Secret ../odd?x\nsecond line").await?;
+    let note = expect_event(stage, GUARD, "Unprotected").await?;
+
+    let claim = json!({"profile": ODD, "resource": ODD, "group": ODD, "uid": "1", "path": ODD, "generation": 1});
+    let hold = json!({
+        "kind": ODD, "name": ODD, "guard": GUARD, "finalizer": FINALIZER, "since": "2026-01-01T00:00:00Z",
+        "basis": {"claim": claim},
+    });
+    site.run_pod("worker", "c").await?;
+    let record = json!({"version": 1, "holds": [hold]}).to_string();
+    site.secrets()
+        .patch("c", &json!({"metadata": {"finalizers": [FINALIZER], "annotations": {HOLDS: record}}}))
+        .await?;
+    site.consumer(r"../odd?x\nsecond line\u{1b}[2J", "listed", |entry| entry["held"] == json!(["c"])).await?;
+
+    let status = site.guards().get(GUARD).await?["status"].take();
+    ensure!(status.to_string().len() < 5000, "the status has {} bytes", status.to_string().len());
+    let mut texts = vec![note, controller.process().log()];
+    gather(&status, &mut texts);
+    for command in [&["holds"][..], &["release", "--dry-run"]] {
+        texts.push(stage.cli(NAME, &[command, &["-n", &site.namespace]].concat(), "").await?);
+        ensure_mentions(&texts[texts.len() - 1], "odd")?;
+    }
+    let raw = texts.iter().find(|text| text.contains("\nsecond line") || text.contains("\x1b[2J"));
+    ensure!(raw.is_none(), "the name is raw in {raw:?}");
+    let asked = stage.requests()?.into_iter().find(|request| request.uri.contains("odd"));
+    ensure!(asked.is_none(), "the name reached a URL: {asked:?}");
+    let refusal = stage.cli(NAME, &["holds", "-n", "a/b"], "").await.err().context("a bad namespace was accepted")?;
+    ensure_mentions(&refusal.to_string(), "not the name of a namespace")
+}
+
+fn gather(value: &Value, texts: &mut Vec<String>) {
+    match value {
+        Value::String(text) => texts.push(text.clone()),
+        Value::Array(items) => items.iter().for_each(|item| gather(item, texts)),
+        Value::Object(fields) => fields.values().for_each(|field| gather(field, texts)),
+        _ => {}
+    }
+}
