@@ -91,7 +91,7 @@ impl Metrics {
         let unprotected = count(standings.flat_map(|standing| &standing.unprotected));
         // A consumer that is out of sight may name anything.
         set(&self.unprotected, &[namespace], unprotected.filter(|count| *count > 0 || !plan.is_blind));
-        let failures = plan.reports.values().flat_map(|report| &report.failures).chain(&plan.unreported);
+        let failures = plan.reports.values().flat_map(|report| &report.failures).chain(plan.unreported.values());
         set(&self.guard_failures, &[namespace], count(failures));
         set(&self.held_expiry, &[namespace], expiries.values().map(|expiry| expiry.at.as_second()).min());
     }

@@ -181,13 +181,10 @@ pub async fn send(
         Err(kube::Error::Api(status)) if status.is_not_found() && holds.is_empty() => return Ok(true),
         Err(error) => return Err(error.into()),
     };
-    // The answer to a write that ends a deletion shows the Secret as it was.
-    if secret.deleted.is_some() && holds.is_empty() {
-        return Ok(true);
-    }
     let is_wanted = |name: &str| holds.iter().any(|hold| hold.finalizer == name) && can_carry(secret, name);
     let mut ours = holds.iter().copied().chain(secret.holds()).map(|hold| hold.finalizer.as_str());
     Ok(holds.len() == stored.holds().len()
+        && holds.is_empty() != stored.is_marked()
         && holds.iter().all(|hold| find(stored.holds(), hold.identity()) == Some(hold))
         && ours.all(|name| stored.has_finalizer(name) == is_wanted(name)))
 }

@@ -22,8 +22,8 @@ pub struct Plan {
     pub secrets: BTreeMap<Box<str>, SecretPlan>,
     /// What each guard has to tell, by its name.
     pub reports: BTreeMap<String, Report>,
-    /// The failures that concern no guard in force.
-    pub unreported: Vec<Failure>,
+    /// By Secret, the failures that concern no guard in force.
+    pub unreported: BTreeMap<Box<str>, Failure>,
     /// Some consumer may be out of sight.
     pub is_blind: bool,
     /// Kinds that must be looked up before their holds can be judged. No watch shows them.
@@ -180,7 +180,7 @@ impl Plan {
         let guards = entries.filter_map(|entry| entry.hold.guard.as_ref());
         let guards = BTreeSet::from_iter(guards.filter(|guard| self.reports.contains_key(*guard)));
         if guards.is_empty() {
-            self.unreported.push(failure.clone());
+            self.unreported.insert(name.into(), failure.clone());
         }
         for (_, report) in self.reports.iter_mut().filter(|(guard, _)| guards.contains(guard)) {
             report.failures.push(failure.clone());

@@ -95,7 +95,9 @@ impl Releases {
             Outcome::Unread(failure) | Outcome::Failed(failure) => (FAILED, Some(failure.clone())),
             Outcome::Refused(failure) => (REFUSED, Some(failure.clone())),
         };
-        let earlier = self.0.get(&secret.name).filter(|_| !matches!(outcome, Outcome::Written));
+        // A write that succeeds ends a run of failures. One that the cache never shows must back off all the same.
+        let is_written = |outcome: &Outcome| matches!(outcome, Outcome::Written);
+        let earlier = self.0.get(&secret.name).filter(|earlier| !is_written(&outcome) || is_written(&earlier.outcome));
         let mut retry = earlier.map(|attempt| attempt.retry).unwrap_or_default();
         retry.put_off(pace);
         self.0.insert(secret.name.clone(), Attempt { secret: secret.clone(), outcome, retry });

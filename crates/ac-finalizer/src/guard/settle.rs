@@ -9,8 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{calls::store_status, lock, process::Next};
+use handover_common::{
+    calls::store_status,
+    lock,
+    process::{EventType, Next},
+};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ObjectReference, Secret};
 use kube::{Api, Resource, ResourceExt};
 
 use super::{
@@ -33,6 +38,8 @@ const HEIR_GRACE: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_secs(1);
 const POLL: Pace = Pace::seconds(5, 60);
+/// How many Secrets of a namespace get an Event about a failure that lasts.
+const MOST_ANNOUNCED: usize = 10;
 const STATUS_FAILED: Pace = Pace::seconds(1, 60);
 
 /// What the passes over one namespace remember. Losing it costs requests and time, and never a hold.
@@ -45,6 +52,7 @@ pub struct Memory {
     poll: Retry,
     releases: Releases,
     expiries: Expiries,
+    announced: BTreeMap<Box<str>, Reason>,
     /// By guard, the version whose status could not be stored.
     statuses: BTreeMap<String, (Option<String>, Retry)>,
     /// Since when each Secret has lacked holds, the status has waited, and the Secrets have been out of sight.
@@ -238,10 +246,25 @@ impl Pass<'_> {
                 self.again_within(PATIENCE);
             }
         }
+        self.announce(snapshot, &plan).await;
         self.memory.statuses.retain(|name, _| plan.reports.contains_key(name));
         for guard in &snapshot.guards {
             if let Some(status) = status::status(guard, &plan, &self.memory.expiries.known, Timestamp::now()) {
                 self.store(guard, status).await;
+            }
+        }
+    }
+
+    /// A failure that no guard's status tells of becomes an Event on its Secret.
+    async fn announce(&mut self, snapshot: &Snapshot, plan: &Plan) {
+        let announced = &mut self.memory.announced;
+        announced.retain(|name, reason| plan.unreported.get(name).is_some_and(|failure| failure.reason == *reason));
+        for (name, Failure { reason, message, .. }) in &plan.unreported {
+            if announced.len() < MOST_ANNOUNCED && announced.insert(name.clone(), *reason).is_none() {
+                let metadata = snapshot.secret(name).map(|secret| secret.precondition()).unwrap_or_default();
+                let secret = Secret { metadata, ..Secret::default() }.object_ref(&());
+                let regarding = ObjectReference { namespace: Some(self.namespace.to_string()), ..secret };
+                announce::event(self.guard.shell, regarding, EventType::Warning, &format!("{reason:?}"), message).await;
             }
         }
     }

@@ -54,12 +54,12 @@ async fn fill(site: &Site, secret: &str, room: usize) -> Result<()> {
 
 async fn a_thousand_consumers_hold_one_secret_until_the_last_has_left(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
+    let controller = site.launch().start().await?;
     Heat::install(stage).await?;
     site.issue(&["a", "b", "c"]).await?;
     // It never becomes Ready, and never had the Secret.
     Heat::create(&site, "stranger", "c").await?;
     name_all(&site, 0..1000, "a").await?;
-    let controller = site.launch().start().await?;
     site.guard(json!({"profiles": ["heat"]})).await?;
     let size = text(&site.protected("a").await?["metadata"]["annotations"][HOLDS]).len();
     ensure!(size < 16 << 10, "the record has {size} bytes");

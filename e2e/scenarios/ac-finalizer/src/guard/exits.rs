@@ -23,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer,
         the_release_command_frees_holds_without_a_controller,
         a_garbled_record_keeps_its_finalizer,
+        a_refused_release_with_no_guard_left_is_an_event_on_the_secret,
         a_copy_of_a_held_secret_gets_no_finalizer,
     ]
 }
@@ -177,6 +178,17 @@ async fn a_copy_of_a_held_secret_gets_no_finalizer(stage: &Stage) -> Result<()> 
     let written = stage.requests()?.iter().filter(|made| made.uri.contains(&path) && made.code == 200).count();
     ensure!(written <= 1, "the copy was written {written} times, and not only to remove the record");
     Ok(())
+}
+
+async fn a_refused_release_with_no_guard_left_is_an_event_on_the_secret(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let site = Site::of(stage);
+    Heat::on_a(&site).await?;
+    let rules = withhold(&site, "secrets", "patch").await?;
+    site.guards().delete(GUARD).await?;
+    ensure_mentions(&expect_event(stage, "a", "WriteFailed").await?, "cannot release Secret a")?;
+    expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
+    site.released_by(&["a"], set_rules(&site, &rules)).await
 }
 
 async fn a_garbled_record_keeps_its_finalizer(stage: &Stage) -> Result<()> {

@@ -40,7 +40,8 @@ async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) 
     let is_reported = async || {
         let there = [("namespace", other.namespace.as_str())];
         expect_metric(stage, "handover_ac_guard_failures", &there, |failures| failures == 1.0).await?;
-        expect_metric(stage, "handover_watch_up", &there, |watches| watches == 0.0).await?;
+        expect_metric(stage, "handover_watch_up", &[("watched_namespace", &other.namespace)], |watches| watches == 0.0)
+            .await?;
         for gauge in ["handover_ac_holds", "handover_ac_unprotected_references"] {
             ensure!(controller.metric(gauge, &there).await?.is_none(), "{gauge} claims what cannot be seen");
         }

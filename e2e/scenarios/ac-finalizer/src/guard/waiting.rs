@@ -2,21 +2,28 @@
 //!
 //! Each has a cluster of its own: others' profiles would add requests, and admission policies are cluster-scoped.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, until};
+use anyhow::{Context, Result, ensure};
+use axum::Router;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use handover_lab::{Scenario, Stage, excess, pki::Authority, scenarios, until};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::{
     crowds::{each, expect_holds},
     edits::{bare_on_a, bare_profile},
 };
 use crate::{
+    gateway,
     rights::{set_rules, withhold},
     service::{HEATS, Heat, profiles},
     site::{
-        GUARD, HOLDS, Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, is_protected,
+        FINALIZER, GUARD, HOLDS, Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, is_protected,
         nothing_in_use_is_exposed,
     },
 };
@@ -28,6 +35,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let all = scenarios![nothing_in_use_is_exposed =>
         releases_that_admission_refuses_back_off_and_delay_no_hold,
         a_guard_whose_profile_is_gone_waits_cheaply,
+        a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other,
         a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply,
     ];
     all.into_iter().map(Scenario::alone).collect()
@@ -58,20 +66,31 @@ async fn waits_cheaply(site: &Site, blocked: usize) -> Result<()> {
     Ok(())
 }
 
-/// Has admission refuse each write to a Secret for which `expression` is false.
-async fn admit_only(site: &Site, name: &str, expression: &str, probe: (&str, Value)) -> Result<()> {
-    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["secrets"]});
+fn updates_of(mut rule: Value) -> Value {
+    (rule["apiVersions"], rule["operations"]) = (json!(["*"]), json!(["UPDATE"]));
+    rule
+}
+
+fn secrets() -> Value {
+    json!({"apiGroups": [""], "resources": ["secrets"]})
+}
+
+/// Has admission refuse each update for which `expression` is false, as it must that of `probe`.
+async fn admit_only(
+    site: &Site,
+    name: &str,
+    rule: Value,
+    expression: &str,
+    probe: impl AsyncFn() -> Result<Value>,
+) -> Result<()> {
+    let rule = updates_of(rule);
     let validation = json!({"expression": expression, "message": "the policy says no", "reason": "Forbidden"});
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
     site.stage.cluster().objects(POLICIES).create(&json!({"metadata": {"name": name}, "spec": spec})).await?;
     let binding = json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
     let bindings = site.stage.cluster().objects("admissionregistration.k8s.io/v1/validatingadmissionpolicybindings");
     bindings.create(&binding).await?;
-    until("the policy to be in force", async || {
-        let refused = site.secrets().patch(&format!("{}?dryRun=All", probe.0), &probe.1).await.is_err();
-        Ok(ensure!(refused, "it is not"))
-    })
-    .await
+    until("the policy to be in force", async || probe().await.err().map(drop).context("it is not")).await
 }
 
 async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stage) -> Result<()> {
@@ -87,7 +106,8 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     expect_holds(&site, COUNT).await?;
 
     let keeps = "!has(oldObject.metadata.finalizers) || has(object.metadata.finalizers) || object.metadata.name == 'b'";
-    admit_only(&site, "keep", keeps, ("s0", json!({"metadata": {"finalizers": null}}))).await?;
+    let probe = async || site.secrets().patch("s0?dryRun=All", &json!({"metadata": {"finalizers": null}})).await;
+    admit_only(&site, "keep", secrets(), keeps, probe).await?;
     site.objects(HEATS).delete("many").await?;
     ensure_mentions(&site.guard_is("WriteFailed").await?, "cannot release Secret s0")?;
     site.blocked("many", "the policy says no").await?;
@@ -96,8 +116,8 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
 
     stage.say("Admission also refuses the hold on a. That on b is placed and released all the same.");
     site.issue(&["a", "b"]).await?;
-    admit_only(&site, "not-a", "object.metadata.name != 'a'", ("a", json!({"metadata": {"labels": {"x": "y"}}})))
-        .await?;
+    let probe = async || site.secrets().patch("a?dryRun=All", &json!({"metadata": {"labels": {"x": "y"}}})).await;
+    admit_only(&site, "not-a", secrets(), "object.metadata.name != 'a'", probe).await?;
     Heat::create(&site, "refused", "a").await?;
     site.consumer("refused", "unprotected", |entry| entry["unprotected"] == json!(["a"])).await?;
     let heat = Heat::create(&site, "heat", "b").await?;
@@ -115,6 +135,57 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     site.held("a", &["Heat/refused"]).await?;
     expect(&site.secrets(), "s0", "released", |secret| !is_protected(secret)).await?;
     expect_holds(&site, 1).await?;
+    site.guard_is("Guarding").await.map(drop)
+}
+
+async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    site.launch().start().await?;
+    Heat::install(stage).await?;
+    site.issue(&["a", "b"]).await?;
+    // A call about a write with finalizers gives `called` a permit, and waits until `open` is closed.
+    let (called, open) = (Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
+    let ends = (called.clone(), open.clone());
+    let review = async move |body: String| {
+        let request = serde_json::from_str::<Value>(&body).unwrap_or_default()["request"].take();
+        if request["dryRun"] != true {
+            ends.0.add_permits(1);
+            _ = ends.1.acquire().await;
+        }
+        let patch = BASE64_STANDARD.encode(r#"[{"op": "add", "path": "/metadata/finalizers", "value": []}]"#);
+        let response = json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
+        let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+        ([("content-type", "application/json")], answer.to_string())
+    };
+    let (plain, _server) = excess::serve(|_| Router::new().fallback(review)).await?;
+    let authority = Authority::new()?;
+    let (address, _tls) = gateway::tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
+    let webhook = json!({
+        "name": "strip.example.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 30,
+        "clientConfig": {"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(authority.certificate())},
+        "rules": [updates_of(secrets())], "matchConditions": [{"name": "a", "expression": "object.metadata.name == 'a'"}],
+    });
+    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+    webhooks.create(&json!({"metadata": {"name": "strip"}, "webhooks": [webhook]})).await?;
+    until("the webhook to be in force", async || {
+        let probed = site.secrets().patch("a?dryRun=All", &json!({"metadata": {"finalizers": [FINALIZER]}})).await?;
+        Ok(ensure!(!is_protected(&probed), "it is not"))
+    })
+    .await?;
+
+    site.guard(json!({"profiles": ["heat"]})).await?;
+    Heat::create(&site, "stalled", "a").await?;
+    until("the webhook to be called", async || Ok(called.try_acquire().map(drop)?)).await?;
+    Heat::create(&site, "heat", "b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+    let ended = stage.requests()?.into_iter().find(|made| made.uri.contains("/secrets/a?"));
+    ensure!(ended.is_none(), "the hold on b waited for {ended:?}");
+
+    open.close();
+    ensure_mentions(&site.guard_is("WriteFailed").await?, "cannot hold Secret a: admission changed")?;
+    site.consumer("stalled", "unprotected", |entry| entry["unprotected"] == json!(["a"])).await?;
+    webhooks.delete("strip").await?;
+    site.held("a", &["Heat/stalled"]).await?;
     site.guard_is("Guarding").await.map(drop)
 }
 
@@ -139,10 +210,13 @@ async fn a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     heat.report(true).await?;
     site.blocked("heat", "a: cannot read pods").await?;
-    withhold(&site, "credentialguards/status", "update").await?;
+    let rule = json!({"apiGroups": ["*"], "resources": ["credentialguards/status"]});
+    let probe = async || site.guards().patch("guard/status?dryRun=All", &json!({"status": {"holds": 9}})).await;
+    admit_only(&site, "no-status", rule, "false", probe).await?;
     Heat::create(&site, "late", "").await?.patch(&json!({"spec": {"credential": "b"}})).await?;
     site.held("b", &["Heat/heat", "Heat/late"]).await?;
     waits_cheaply(&site, 2).await?;
+    stage.cluster().objects(POLICIES).delete("no-status").await?;
     site.released_by(&["a"], set_rules(&site, &rules)).await?;
     site.guard_is("Guarding").await.map(drop)
 }
