@@ -575,8 +575,8 @@ spec:
                 type: string
               pods:
                 description: |-
-                  The pods that use the credential, all of which are replaced when it changes. Without it, readiness is the only
-                  evidence.
+                  The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
+                  is readiness, and that no pod refers to the Secret.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -763,7 +763,9 @@ spec:
                 - secretSelector
                 type: object
               profiles:
-                description: The names of `ConsumerProfile`s. Taking one off the list releases its holds.
+                description: |-
+                  The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
+                  no rotation is under way.
                 items:
                   type: string
                 type: array
@@ -857,9 +859,9 @@ spec:
                       nullable: true
                       type: string
                     unprotected:
-                      description: >-
-                        Secrets that it names and that cannot be held, because they are missing or
-                        already being deleted.
+                      description: |-
+                        Secrets that it names and that cannot be held, because they are missing, are already being deleted or refuse
+                        the write.
                       items:
                         type: string
                       type: array

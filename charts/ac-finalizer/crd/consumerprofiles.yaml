@@ -42,8 +42,8 @@ spec:
                 type: string
               pods:
                 description: |-
-                  The pods that use the credential, all of which are replaced when it changes. Without it, readiness is the only
-                  evidence.
+                  The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
+                  is readiness, and that no pod refers to the Secret.
                 nullable: true
                 properties:
                   matchExpressions:

@@ -94,7 +94,9 @@ spec:
                 - secretSelector
                 type: object
               profiles:
-                description: The names of `ConsumerProfile`s. Taking one off the list releases its holds.
+                description: |-
+                  The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
+                  no rotation is under way.
                 items:
                   type: string
                 type: array
@@ -188,9 +190,9 @@ spec:
                       nullable: true
                       type: string
                     unprotected:
-                      description: >-
-                        Secrets that it names and that cannot be held, because they are missing or
-                        already being deleted.
+                      description: |-
+                        Secrets that it names and that cannot be held, because they are missing, are already being deleted or refuse
+                        the write.
                       items:
                         type: string
                       type: array

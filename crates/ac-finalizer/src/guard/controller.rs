@@ -56,16 +56,17 @@ impl Lanes {
     }
 }
 
+type ByNamespace<T> = Mutex<BTreeMap<Arc<str>, T>>;
+
 pub struct Guard<'a> {
     pub(super) shell: &'a Shell,
     pub(super) index: &'a Index,
     pub(super) metrics: &'a Metrics,
     pub(super) lanes: &'a Lanes,
-    /// By namespace and Secret.
-    pub(super) placements: Mutex<BTreeMap<Arc<str>, BTreeMap<Box<str>, Placement>>>,
-    pub(super) memories: Mutex<BTreeMap<Arc<str>, Memory>>,
-    /// By namespace, the guards as last listed while their watch is down.
-    pub(super) listed: Mutex<BTreeMap<Arc<str>, Vec<Arc<CredentialGuard>>>>,
+    pub(super) placements: ByNamespace<BTreeMap<Box<str>, Placement>>,
+    pub(super) memories: ByNamespace<Memory>,
+    /// The guards as last listed while their watch is down.
+    pub(super) listed: ByNamespace<Vec<Arc<CredentialGuard>>>,
 }
 
 /// Why a write did not take effect.

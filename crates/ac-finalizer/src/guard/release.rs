@@ -162,10 +162,12 @@ impl Guard<'_> {
                 Some(Outcome::Failed(_) | Outcome::Refused(_)) => unwritten.push(planned),
                 Some(outcome @ Outcome::Unread(Failure { unlisted: Some(kind), .. })) => {
                     let key = (&kind.group, &kind.plural);
-                    if !listable.contains_key(&key) {
-                        listable.insert(key, live::can_list(&self.shell.client(), namespace, kind).await);
-                    }
-                    found.extend((listable.get(&key) == Some(&false)).then(|| (planned, outcome.clone())));
+                    let can_list = match listable.get(&key) {
+                        Some(known) => *known,
+                        None => live::can_list(&self.shell.client(), namespace, kind).await,
+                    };
+                    listable.insert(key, can_list);
+                    found.extend((!can_list).then(|| (planned, outcome.clone())));
                 }
                 _ => {}
             }

@@ -19,7 +19,9 @@ use crate::{
 
 /// By namespace and name, the Secrets that were ever held, each with its UID and its ties when last seen protected.
 #[derive(Default)]
-pub struct Ties(pub Mutex<BTreeMap<(String, String), (Value, BTreeSet<Tie>)>>);
+pub struct Ties(pub Mutex<BTreeMap<(String, String), Noted>>);
+
+type Noted = (Value, BTreeSet<Tie>);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tie {

@@ -56,7 +56,7 @@ async fn waits_cheaply(site: &Site, blocked: usize) -> Result<()> {
         let seen = passes().await?;
         let label = json!({"metadata": {"labels": {"at": began.elapsed().as_millis().to_string()}}});
         site.pods().patch("unrelated", &label).await?;
-        until("another pass", async || Ok(ensure!(passes().await? > seen, "there was none"))).await?;
+        until("another pass", async || (passes().await? > seen).then_some(()).context("there was none")).await?;
     }
     let made = requests()?.split_off(before);
     let allowed = 10.0 * blocked as f64 * began.elapsed().div_duration_f64(MINUTE);
@@ -160,16 +160,19 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
     let (plain, _server) = excess::serve(|_| Router::new().fallback(review)).await?;
     let authority = Authority::new()?;
     let (address, _tls) = gateway::tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
+    let client =
+        json!({"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(authority.certificate())});
     let webhook = json!({
         "name": "strip.example.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 30,
-        "clientConfig": {"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(authority.certificate())},
-        "rules": [updates_of(secrets())], "matchConditions": [{"name": "a", "expression": "object.metadata.name == 'a'"}],
+        "clientConfig": client, "rules": [updates_of(secrets())],
+        "matchConditions": [{"name": "a", "expression": "object.metadata.name == 'a'"}],
     });
     let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
     webhooks.create(&json!({"metadata": {"name": "strip"}, "webhooks": [webhook]})).await?;
     until("the webhook to be in force", async || {
         let probed = site.secrets().patch("a?dryRun=All", &json!({"metadata": {"finalizers": [FINALIZER]}})).await?;
-        Ok(ensure!(!is_protected(&probed), "it is not"))
+        ensure!(!is_protected(&probed), "it is not");
+        Ok(())
     })
     .await?;
 
