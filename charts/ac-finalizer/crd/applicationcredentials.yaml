@@ -126,7 +126,9 @@ spec:
                 properties:
                   adopt:
                     default: false
-                    description: Takes over a Secret that exists already. Its other keys stay.
+                    description: >-
+                      Takes over a Secret that exists already. Its other keys stay, and its files get
+                      the credential and keep the rest.
                     type: boolean
                   caFile:
                     description: >-
@@ -180,7 +182,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready` and `ConsumersCurrent`; `CredentialExpiring` and `Stalled` while they are true."
+                description: "`Ready` and `ConsumersCurrent`; `CredentialExpiring`, `Inherited` and `Stalled` while they are true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -260,6 +262,11 @@ spec:
                     description: When it expires, as Keystone reported it.
                     format: date-time
                     type: string
+                  gaveWay:
+                    description: >-
+                      It has expired and was deleted in Keystone to make room, and is listed for what
+                      may still have it.
+                    type: boolean
                   id:
                     description: Its ID in Keystone.
                     type: string
@@ -288,6 +295,10 @@ spec:
                     required:
                     - time
                     type: object
+                  owner:
+                    description: "The resource that issued it: the UID of its Namespace, a slash, and its name. Keystone's record decides."
+                    nullable: true
+                    type: string
                   reason:
                     description: Why it was asked for.
                     type: string
@@ -370,6 +381,10 @@ spec:
                   name:
                     description: Its name in Keystone.
                     type: string
+                  owner:
+                    description: "The resource that issued it: the UID of its Namespace, a slash, and its name. Keystone's record decides."
+                    nullable: true
+                    type: string
                   reason:
                     description: Why it was asked for.
                     type: string
@@ -426,6 +441,11 @@ spec:
                       description: When it expires, as Keystone reported it.
                       format: date-time
                       type: string
+                    gaveWay:
+                      description: >-
+                        It has expired and was deleted in Keystone to make room, and is listed for what
+                        may still have it.
+                      type: boolean
                     id:
                       description: Its ID in Keystone.
                       type: string
@@ -454,6 +474,10 @@ spec:
                       required:
                       - time
                       type: object
+                    owner:
+                      description: "The resource that issued it: the UID of its Namespace, a slash, and its name. Keystone's record decides."
+                      nullable: true
+                      type: string
                     reason:
                       description: Why it was asked for.
                       type: string
@@ -499,6 +523,49 @@ spec:
                   - secretName
                   - specHash
                   - userId
+                  type: object
+                type: array
+              refusedLogins:
+                description: The passwords that Keystone has refused, and that are not tried again for now.
+                items:
+                  description: A login whose password Keystone has refused.
+                  properties:
+                    answer:
+                      description: What Keystone answered.
+                      type: string
+                    authSecretRef:
+                      description: The login.
+                      properties:
+                        cloud:
+                          description: Which cloud to use, if the file has several.
+                          nullable: true
+                          type: string
+                        name:
+                          description: Its name, in this namespace.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    digest:
+                      description: Tells whether its Secret has changed since. It is salted with the Secret's UID.
+                      type: string
+                    retryAt:
+                      description: When it may be tried again.
+                      format: date-time
+                      type: string
+                    tries:
+                      description: How often the password has been tried, for any resource.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - answer
+                  - authSecretRef
+                  - digest
+                  - retryAt
+                  - tries
                   type: object
                 type: array
               renewAt:

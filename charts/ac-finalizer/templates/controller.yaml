@@ -32,6 +32,10 @@
 {{- define "ac-finalizer.clusterRules" -}}
 - {apiGroups: [credentials.handover.dev], resources: [consumerprofiles], verbs: [list, watch]}
 - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}
+{{- if and .Values.issuer.enabled .Values.namespaces }}
+{{- /* A Role goes with its namespace, and only this then shows that no copy of a credential is left there. */}}
+- {apiGroups: [""], resources: [namespaces], resourceNames: {{ toJson (uniq .Values.namespaces) }}, verbs: [get]}
+{{- end }}
 {{- end }}
 
 {{- define "ac-finalizer.ownRules" }}{{ end }}

@@ -6,10 +6,19 @@ use crate::{
     api::Target,
     cluster::FieldPath,
     issuer::{
+        adopt::{Earlier, Pair, compose},
         clouds::Cloud,
         render::{Content, render},
     },
 };
+
+/// A file of the user's either takes the credential or is refused.
+fn adopt(key: &str, users: &[u8], ours: &[u8]) {
+    let (new, one) = (Pair("the-id", "the-secret"), |bytes: &[u8]| [(key.to_owned(), bytes.to_vec())].into());
+    if let Ok(composed) = compose(&one(users), &Earlier::default(), one(ours), new) {
+        assert!(new.is_in(&composed.data[key]), "a merged file lacks the credential");
+    }
+}
 
 /// The input is a clouds.yaml, a template and a path, between `|||`.
 pub fn login(input: &[u8]) {
@@ -21,15 +30,18 @@ pub fn login(input: &[u8]) {
         _ = path.names(&json!({"spec": {"list": [{"name": "a"}, 1], "map": {"a": {"name": "b"}}}}));
     }
 
+    adopt("cloud.conf", template.as_bytes(), b"[Global]\napplication-credential-secret=the-secret\nregion=one\n");
+
     let file = &input[..input.windows(3).position(|window| window == b"|||").unwrap_or(input.len())];
     let Ok(cloud) = Cloud::parse(file, None, None) else { return };
     cloud.token_request();
-    let content = Content { cloud: &cloud, ca: None, id: "id", secret: &"secret".into() };
+    let content = Content { cloud: &cloud, ca: None, id: "the-id", secret: &"the-secret".into() };
     let mut target = Target::default();
     // What we write must say to its reader what the login said to us.
     if let Ok(data) = render(&target, &content) {
         let read = Cloud::parse(&data["clouds.yaml"], None, None).map(|read| (read.name, read.region));
         assert_eq!(read, Ok((cloud.name.clone(), cloud.region.clone())));
+        adopt("clouds.yaml", file, &data["clouds.yaml"]);
     }
     target.templates.insert("a.conf".to_owned(), template.to_owned());
     _ = render(&target, &content);

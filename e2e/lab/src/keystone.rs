@@ -23,6 +23,8 @@ const PACKAGES: [&str; 2] = ["keystone==30.0.0", "python-openstackclient==10.5.0
 const ADMIN_PASSWORD: &str = "lab-admin";
 /// How many credentials a user can have.
 pub const USER_LIMIT: usize = 12;
+/// After how many wrong passwords in a row a user is locked out, for half an hour.
+pub const LOCKOUT_ATTEMPTS: usize = 5;
 
 /// Keystone reads the command line, which rules out most servers' own commands. This one takes a request at a time, as
 /// SQLite does, and lets the others queue.
@@ -72,6 +74,7 @@ impl Keystone {
                 "[database]\nconnection = sqlite:///{dir}/keystone.db\nsqlite_synchronous = false\n\
                  [fernet_tokens]\nkey_repository = {dir}/fernet\n[fernet_receipts]\nkey_repository = {dir}/fernet\n\
                  [cache]\nenabled = true\nbackend = dogpile.cache.memory\n\
+                 [security_compliance]\nlockout_failure_attempts = {LOCKOUT_ATTEMPTS}\n\
                  [identity]\npassword_hash_rounds = 4\n[application_credential]\nuser_limit = {USER_LIMIT}\n"
             ),
         )?;
@@ -142,6 +145,11 @@ impl Keystone {
         self.admin(Method::PUT, &path, None).await.map(drop)
     }
 
+    /// Changes these fields of a user, such as `password` or `options`.
+    pub async fn update(&self, user: &User, fields: Value) -> Result<()> {
+        self.admin(Method::PATCH, &format!("users/{}", user.id), Some(&json!({"user": fields}))).await.map(drop)
+    }
+
     /// A user's application credentials.
     pub async fn credentials(&self, user: &User) -> Result<Vec<Value>> {
         let mut listed = self.admin(Method::GET, &format!("users/{}/application_credentials", user.id), None).await?;
@@ -155,8 +163,17 @@ impl Keystone {
 
     /// Whether an application credential logs in.
     pub async fn accepts(&self, id: &str, secret: &str) -> Result<bool> {
-        let identity =
-            json!({"methods": ["application_credential"], "application_credential": {"id": id, "secret": secret}});
+        let credential = json!({"id": id, "secret": secret});
+        self.logs_in(json!({"methods": ["application_credential"], "application_credential": credential})).await
+    }
+
+    /// Whether a user logs in with this password. A wrong one counts towards the lockout.
+    pub async fn accepts_password(&self, user: &User, password: &str) -> Result<bool> {
+        self.logs_in(json!({"methods": ["password"], "password": {"user": {"id": user.id, "password": password}}}))
+            .await
+    }
+
+    async fn logs_in(&self, identity: Value) -> Result<bool> {
         let request = self.http.post(format!("http://{}/v3/auth/tokens?nocatalog", self.address));
         match request.json(&json!({"auth": {"identity": identity}})).send().await?.status() {
             StatusCode::CREATED => Ok(true),

@@ -105,7 +105,7 @@ pub struct Target {
     /// Makes a new, immutable Secret for each credential. `status.secretName` names the newest.
     #[serde(default)]
     pub immutable: bool,
-    /// Takes over a Secret that exists already. Its other keys stay.
+    /// Takes over a Secret that exists already. Its other keys stay, and its files get the credential and keep the rest.
     #[serde(default)]
     pub adopt: bool,
     /// Adds a key for each `OS_*` environment variable, for `envFrom`.
@@ -128,7 +128,7 @@ pub enum RevokePolicy {
     /// Once it has expired, since copies elsewhere cannot be seen.
     #[default]
     AtExpiry,
-    /// As soon as nothing in this namespace can hold it.
+    /// As soon as nothing in this cluster can hold it.
     WhenUnused,
 }
 
@@ -149,7 +149,7 @@ pub struct ApplicationCredentialStatus {
     /// The generation that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Ready` and `ConsumersCurrent`; `CredentialExpiring` and `Stalled` while they are true.
+    /// `Ready` and `ConsumersCurrent`; `CredentialExpiring`, `Inherited` and `Stalled` while they are true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
@@ -171,6 +171,37 @@ pub struct ApplicationCredentialStatus {
     /// Superseded credentials that are not yet revoked, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub previous: Vec<Credential>,
+    /// The passwords that Keystone has refused, and that are not tried again for now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_logins: Vec<RefusedLogin>,
+}
+
+impl ApplicationCredentialStatus {
+    /// The credentials that were published, oldest first.
+    pub fn published(&self) -> impl Iterator<Item = &Credential> + Clone {
+        self.previous.iter().chain(&self.current)
+    }
+
+    /// The origin of each of those, and the pending one.
+    pub fn ledger(&self) -> impl Iterator<Item = &Intent> {
+        self.published().map(|credential| &credential.origin).chain(&self.pending)
+    }
+}
+
+/// A login whose password Keystone has refused.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RefusedLogin {
+    /// The login.
+    pub auth_secret_ref: AuthSecretRef,
+    /// Tells whether its Secret has changed since. It is salted with the Secret's UID.
+    pub digest: String,
+    /// How often the password has been tried, for any resource.
+    pub tries: u32,
+    /// When it may be tried again.
+    pub retry_at: Time,
+    /// What Keystone answered.
+    pub answer: String,
 }
 
 /// What is stored before Keystone is asked for a credential, so that a retry finds it rather than makes another.
@@ -189,6 +220,9 @@ pub struct Intent {
     pub auth_url: String,
     /// The user who owns it.
     pub user_id: String,
+    /// The resource that issued it: the UID of its Namespace, a slash, and its name. Keystone's record decides.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     /// A digest of the settings that it is made from.
     pub spec_hash: String,
     /// The value that the renewal annotation had. Above 256 bytes, its SHA-256.
@@ -215,6 +249,9 @@ pub struct Credential {
     /// When it was itself replaced in its Secret. Only pods from before can have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overwritten: Option<Cutoff>,
+    /// It has expired and was deleted in Keystone to make room, and is listed for what may still have it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gave_way: bool,
     /// What keeps it from being revoked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked_by: Option<String>,

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use handover_common::{hash::sha256_fields, output::one_line, truncate};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{
@@ -35,8 +36,12 @@ const SETTINGS: [&str; 21] = [
     "application_credential_secret",
 ];
 
+const LONGEST_NAME: usize = 100;
+const LONGEST_URL: usize = 1024;
+const NAMES_SHOWN: usize = 10;
+
 /// One cloud of the file.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Cloud {
     pub name: String,
     /// Ends in `/v3`.
@@ -48,7 +53,7 @@ pub struct Cloud {
     method: Method,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 enum Method {
     Password { user: Value, project: Value },
     ApplicationCredential { credential: Value },
@@ -67,18 +72,21 @@ impl Cloud {
     pub fn parse(clouds: &[u8], secure: Option<&[u8]>, wanted: Option<&str>) -> Result<Self, String> {
         let mut clouds = read("clouds.yaml", clouds)?;
         let names = clouds.keys().cloned().collect::<Vec<_>>();
+        let shown = |name: &str| one_line(truncate(name, LONGEST_NAME));
+        let more = (names.len() > NAMES_SHOWN).then(|| "and more".to_owned());
+        let choice = Vec::from_iter(names.iter().take(NAMES_SHOWN).map(|name| shown(name)).chain(more)).join(", ");
         let name = match (wanted, names.as_slice()) {
             (_, []) => return Err("clouds.yaml has no entry under `clouds`".to_owned()),
             (None, [only]) => only.clone(),
-            (None, _) => return Err(format!("set authSecretRef.cloud to one of: {}", names.join(", "))),
+            (None, _) => return Err(format!("set authSecretRef.cloud to one of: {choice}")),
             (Some(wanted), _) if clouds.contains_key(wanted) => wanted.to_owned(),
-            (Some(wanted), _) => return Err(format!("there is no cloud {wanted:?}, only: {}", names.join(", "))),
+            (Some(wanted), _) => return Err(format!("there is no cloud \"{}\", only: {choice}", shown(wanted))),
         };
         let mut settings = clouds.remove(&name).flatten().unwrap_or_default();
         if let Some(secure) = secure {
             settings.0.extend(read("secure.yaml", secure)?.remove(&name).flatten().unwrap_or_default().0);
         }
-        Self::from_settings(&name, &settings).map_err(|why| format!("cloud {name:?} {why}"))
+        Self::from_settings(&name, &settings).map_err(|why| format!("cloud \"{}\" {why}", shown(&name)))
     }
 
     fn from_settings(name: &str, settings: &Settings) -> Result<Self, String> {
@@ -122,6 +130,13 @@ impl Cloud {
         }
     }
 
+    /// For a login by password: a digest of the Keystone, the user and the password; and the project.
+    pub fn account(&self) -> Option<(String, String)> {
+        let Method::Password { user, project } = &self.method else { return None };
+        let user = user.to_string().to_lowercase();
+        Some((hex::encode(sha256_fields([&self.auth_url, &user, self.secret.expose_secret()])), project.to_string()))
+    }
+
     /// Who logs in and where, without the secret, so that a new password is no new identity.
     pub fn identity(&self) -> Value {
         let who = match &self.method {
@@ -148,7 +163,7 @@ fn read(file: &str, bytes: &[u8]) -> Result<BTreeMap<String, Option<Settings>>, 
 }
 
 /// PowerShell redirects output as UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
     };
@@ -164,6 +179,9 @@ fn versioned(text: &str) -> Result<String, String> {
     let url = url.ok_or("has an auth_url that does not begin with http:// or https://")?;
     if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
         return Err("has an auth_url with a user, a query or a fragment".to_owned());
+    }
+    if url.as_str().len() > LONGEST_URL {
+        return Err(format!("has an auth_url of over {LONGEST_URL} characters"));
     }
     let mut base = url.as_str().trim_end_matches('/');
     for suffix in ["/auth/tokens", "/v3", "/v3.0", "/v2.0"] {
@@ -311,6 +329,15 @@ mod tests {
         assert_eq!((cloud.region.as_deref(), cloud.secret.expose_secret()), (Some("Two"), "other"));
         assert!(refusal(&two, None).contains("authSecretRef.cloud to one of: prod, test"));
         assert!(refusal(&two, Some("dev")).contains("only: prod, test"));
+    }
+
+    #[test]
+    fn the_names_of_clouds_stay_text_and_few() {
+        let clouds = Value::from_iter((0..1000).map(|n| (format!("\n\u{1b}[2J{n}{}", "x".repeat(200)), json!({}))));
+        let file = json!({"clouds": clouds}).to_string();
+        for why in [refusal(&file, None), refusal(&file, Some("a\nb"))] {
+            assert!(why.contains(r"\n\u{1b}[2J0") && !why.contains(char::is_control) && why.len() < 1500, "{why}");
+        }
     }
 
     #[test]

@@ -1,6 +1,11 @@
 //! What can go wrong, sorted by the reason that `Ready` then gives.
 
-use handover_common::{finalizer, output::causes};
+use handover_common::{
+    calls::is_refusal,
+    finalizer,
+    output::causes,
+    process::{NotLeading, lost_lease},
+};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -9,9 +14,11 @@ pub enum Error {
     /// Its message is free of secrets.
     #[error("{1}")]
     Refused(Cause, String),
-    #[error("the apiserver failed")]
+    #[error("a call to the apiserver failed")]
     Kube(#[from] kube::Error),
-    #[error("the work has been dealt with meanwhile, or is now another process's")]
+    #[error("Keystone was not called")]
+    NotLeading(#[from] NotLeading),
+    #[error("the work has been dealt with meanwhile")]
     Overtaken,
 }
 
@@ -23,14 +30,20 @@ pub enum Cause {
     TargetConflict,
     TooManyCredentials,
     KeystoneUnreachable,
+    KeystoneUnavailable,
     KeystoneError,
     LoginRefused,
+    MultiFactorRequired,
     NoProject,
     Forbidden,
     LimitReached,
     RequestRejected,
     NewCredentialRefused,
     ApiserverError,
+    ApiserverRefused,
+    FinalizerRefused,
+    LeaseLost,
+    InternalError,
 }
 
 impl Cause {
@@ -38,9 +51,21 @@ impl Cause {
         Error::Refused(self, message.into())
     }
 
+    /// Whether it lies with the cluster or this process, and so says nothing of a login or of Keystone.
+    pub fn is_local(self) -> bool {
+        use Cause::{ApiserverError, ApiserverRefused, FinalizerRefused, InternalError, LeaseLost};
+        matches!(self, ApiserverError | ApiserverRefused | FinalizerRefused | LeaseLost | InternalError)
+    }
+
     /// Whether it may well pass with nobody's help.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::KeystoneUnreachable | Self::KeystoneError | Self::ApiserverError)
+        use Cause::{ApiserverError, KeystoneError, KeystoneUnavailable, KeystoneUnreachable, LeaseLost};
+        matches!(self, KeystoneUnreachable | KeystoneUnavailable | KeystoneError | ApiserverError | LeaseLost)
+    }
+
+    /// Whether the login is of no use for the purpose until someone changes something.
+    pub fn condemns_login(self) -> bool {
+        !self.is_transient() && !self.is_local()
     }
 }
 
@@ -48,7 +73,9 @@ impl Error {
     pub fn cause(&self) -> Cause {
         match self {
             Self::Refused(cause, _) => *cause,
-            Self::Kube(_) | Self::Overtaken => Cause::ApiserverError,
+            _ if lost_lease(self) => Cause::LeaseLost,
+            _ if is_refusal(self) => Cause::ApiserverRefused,
+            _ => Cause::ApiserverError,
         }
     }
 
@@ -59,13 +86,16 @@ impl Error {
             other => matches!(other, Self::Overtaken),
         }
     }
-}
 
-impl From<finalizer::Error> for Error {
-    fn from(error: finalizer::Error) -> Self {
+    /// A finalizer of `object` was not added or removed.
+    pub fn of_finalizer(object: &str, error: finalizer::Error) -> Self {
+        let why = |error: &dyn std::fmt::Display| format!("cannot change the finalizers of {object}: {error}");
         match error {
+            finalizer::Error::Kube(error) if is_refusal(&error) => {
+                Cause::FinalizerRefused.because(why(&causes(&error)))
+            }
             finalizer::Error::Kube(error) => Self::Kube(error),
-            other => Cause::ApiserverError.because(causes(&other)),
+            other => Cause::ApiserverError.because(why(&other)),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use handover_common::{lock, truncate, whole_second};
+use handover_common::whole_second;
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::ResourceExt;
@@ -10,35 +10,38 @@ use secrecy::SecretString;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    controller::Pass,
     error::{Cause, Error, Result},
-    keystone::{Session, Standing},
+    keystone::{Issued, Session, Standing},
     login::Login,
-    pending::{random, secret_in},
+    owner::Title,
+    pass::Pass,
+    pending::{NOT_OURS, random, secret_in},
     plan::{self, Facts, Renewal, Schedule},
-    render::{Content, Data, ID_KEY, render},
     target::{self, Stamp},
 };
 use crate::{
-    NAME,
     api::{Credential, Cutoff, Intent, RENEW_ANNOTATION},
-    cluster::{FieldPath, live},
+    cluster::live,
 };
 
 /// A pod's creation time is in whole seconds.
 const POD_TIME_STEP: Duration = Duration::from_secs(1);
+/// Each entry of the ledger has up to two cutoffs, and the status must stay small however many pods start at once.
+const MOST_TIED_PODS: usize = 20;
 
 impl Pass<'_> {
     /// Brings the current credential in line with the spec and the time.
     pub(super) async fn issue(&mut self, schedule: Schedule) -> Result<()> {
         let login = Login::read(&self.secrets, &self.resource.spec.auth_secret_ref).await?;
+        self.drop_outdated_refusal(&login).await?;
         let spec_hash = plan::spec_hash(&self.resource.spec, schedule, &login.cloud.identity(), login.ca.as_deref());
         if self.status.pending.as_ref().is_some_and(|pending| pending.spec_hash != spec_hash) {
             self.supersede_pending(&login).await?;
         }
         if let Some(intent) = self.status.pending.clone() {
             login.hold(&self.client, self.key).await?;
-            return self.fulfil(&intent, &login, &login.session().await?, schedule).await;
+            let session = self.session(&login).await?;
+            return self.fulfil(&intent, &login, &session, schedule).await;
         }
         let Some(renewal) = self.renewal(&login, schedule, &spec_hash).await? else {
             return login.hold(&self.client, self.key).await;
@@ -46,16 +49,11 @@ impl Pass<'_> {
 
         // Whatever can be known to fail does so before Keystone is asked for anything.
         plan::check_backlog(&self.status, renewal)?;
-        // They are as long as a real ID and secret, since the size counts.
-        self.render(&login, &"a".repeat(32), &"a".repeat(64).into())?;
-        let target = &self.resource.spec.target;
-        if let Some(existing) = self.secrets.get_opt(&target.name).await?.filter(|_| !target.immutable) {
-            target::check_writable(&existing, &self.key.name, target)?;
-        }
+        self.check_target(&login).await?;
         if live::is_terminating(&self.client, &self.key.namespace).await? {
             return Ok(());
         }
-        let session = login.session().await?;
+        let session = self.session(&login).await?;
         login.hold(&self.client, self.key).await?;
         let intent = self.intend(renewal, spec_hash, &session)?;
         self.status.pending = Some(intent.clone());
@@ -72,15 +70,16 @@ impl Pass<'_> {
             !is_leaving && Stamp::of(secret).is_some_and(|stamp| stamp.id == current.id && stamp.is_intact(secret))
         });
         let request = self.resource.annotations().get(RENEW_ANNOTATION);
-        let facts = Facts { status: &self.status, schedule, spec_hash, request, intact: secret.is_some() };
+        let (intact, inherited) = (secret.is_some(), self.owner.knows_rival(&current.origin));
+        let facts = Facts { status: &self.status, schedule, spec_hash, request, intact, inherited };
         let renewal = plan::renewal(&facts, Timestamp::now());
-        let tested = lock(&self.issuer.tested).get(self.key).copied();
+        let tested = self.issuer.inbox.remember(self.key, |memory| memory.tested);
         match secret.as_ref().and_then(secret_in) {
             Some(secret) if renewal.is_none() && tested.is_none_or(|at| at.elapsed() >= self.issuer.test_interval) => {
-                if login.keystone()?.test(&current.id, &secret).await? != Standing::Works {
+                if login.keystone(&self.turn).await?.test(&current.id, &secret).await? != Standing::Works {
                     return Ok(Some(Renewal::Refused));
                 }
-                lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
+                self.note_test();
                 Ok(None)
             }
             _ => Ok(renewal),
@@ -90,7 +89,7 @@ impl Pass<'_> {
     fn intend(&self, renewal: Renewal, spec_hash: String, session: &Session) -> Result<Intent> {
         let (spec, unique) = (&self.resource.spec, hex::encode(random::<5>()?));
         Ok(Intent {
-            name: format!("handover.{}.{}.{unique}", self.key.namespace, truncate(&self.key.name, 128)),
+            name: self.owner.name(&unique),
             reason: format!("{renewal:?}"),
             secret_name: if spec.target.immutable {
                 format!("{}-{unique}", spec.target.name)
@@ -100,13 +99,10 @@ impl Pass<'_> {
             auth_secret_ref: spec.auth_secret_ref.clone(),
             auth_url: session.url().to_owned(),
             user_id: session.user_id.clone(),
+            owner: Some(self.owner.id.clone()),
             spec_hash,
             renew: self.resource.annotations().get(RENEW_ANNOTATION).map(|request| plan::noted(request)),
         })
-    }
-
-    fn render(&self, login: &Login, id: &str, secret: &SecretString) -> Result<Data> {
-        render(&self.resource.spec.target, &Content { cloud: &login.cloud, ca: login.ca.as_deref(), id, secret })
     }
 
     /// Every step finds what an earlier attempt left, so this is safe to repeat.
@@ -125,25 +121,49 @@ impl Pass<'_> {
         let is_new = found.is_none();
         let issued = match found {
             Some(issued) => issued,
-            None => {
-                self.ensure_in_charge()?;
-                let expires_at = Timestamp::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
-                let description = format!("Managed by {NAME} for ApplicationCredential {}", self.key);
-                session.create(&intent.name, &description, &secret, &self.resource.spec, expires_at).await?
-            }
+            None => self.create(intent, session, &secret, schedule).await?,
+        };
+        let Title::Own(owned) = self.owner.title(intent, &issued) else {
+            self.forget_pending(NOT_OURS).await?;
+            return Err(Cause::KeystoneError.because("a credential of that name is not ours; starting again"));
         };
         if session.keystone().test(&issued.id, &secret).await? != Standing::Works {
             if !is_new && self.keep_if_in_doubt(intent, &issued).await? {
                 return Err(Error::Overtaken);
             }
-            self.delete_in_keystone(session, intent, &issued.id).await?;
+            self.delete_in_keystone(session, intent, &owned).await?;
             return Err(Cause::NewCredentialRefused.because("a new credential could not log in, and was not published"));
         }
-        let data = self.render(login, &issued.id, &secret)?;
-        let published =
-            target::publish(&self.secrets, &self.key.name, &self.resource.spec.target, intent, &issued, data).await?;
-        lock(&self.issuer.tested).insert(self.key.clone(), Instant::now());
+        let published = self.publish(intent, login, &issued, secret).await?;
+        self.note_test();
         self.record(&published).await
+    }
+
+    async fn create(
+        &mut self,
+        intent: &Intent,
+        session: &Session,
+        secret: &SecretString,
+        schedule: Schedule,
+    ) -> Result<Issued> {
+        loop {
+            let expires_at = Timestamp::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
+            let description = self.owner.description();
+            match session.create(&intent.name, &description, secret, &self.resource.spec, expires_at).await {
+                // Only its words tell the limit from any other 403, and what has expired is no loss either way.
+                Err(error) if matches!(error.cause(), Cause::LimitReached | Cause::Forbidden) => {
+                    if !self.make_room(session).await? {
+                        self.issuer.inbox.ask_for_room(self.key, &session.user_id);
+                        return Err(error);
+                    }
+                }
+                created => return created,
+            }
+        }
+    }
+
+    fn note_test(&self) {
+        self.issuer.inbox.remember(self.key, |memory| memory.tested = Some(Instant::now()));
     }
 
     /// A Secret that is put back to an earlier content, as by a restore, offers that credential to new pods again.
@@ -151,11 +171,10 @@ impl Pass<'_> {
         let overwritten = self.status.previous.iter().filter(|old| old.overwritten.is_some());
         for name in overwritten.map(|old| old.origin.secret_name.clone()).collect::<BTreeSet<_>>() {
             let Some(secret) = self.secrets.get_opt(&name).await? else { continue };
-            let offered = target::value(&secret, ID_KEY);
-            if let Some(old) = self.status.previous.iter_mut().find(|old| offered == Some(old.id.as_bytes())) {
-                old.overwritten = None;
-                self.save().await?;
+            for old in self.status.previous.iter_mut().filter(|old| old.origin.secret_name == name) {
+                old.overwritten.take_if(|_| target::offers(&secret, &old.id));
             }
+            self.save().await?;
         }
         Ok(())
     }
@@ -173,11 +192,9 @@ impl Pass<'_> {
     async fn record(&mut self, secret: &Secret) -> Result<()> {
         let pending = self.status.pending.clone().zip(Stamp::of(secret));
         let Some((intent, stamp)) = pending.filter(|(intent, stamp)| intent.name == stamp.name) else { return Ok(()) };
-        let managers = secret.metadata.managed_fields.as_deref().unwrap_or_default();
-        let written = FieldPath::parse("data.AC_ID").ok().and_then(|path| path.written_at(managers));
         let shares_secret = |old: &Credential| old.origin.secret_name == intent.secret_name;
         let replaces = stamp.replaced || self.status.previous.iter().chain(&self.status.current).any(shares_secret);
-        let cutoff = if replaces { Some(self.cutoff(written).await) } else { None };
+        let cutoff = if replaces { Some(self.cutoff(target::written_at(secret)).await) } else { None };
         self.unstage(&intent).await?;
 
         let status = &mut self.status;
@@ -197,6 +214,7 @@ impl Pass<'_> {
             expires_at: Time(stamp.expires_at),
             replaced_content: cutoff,
             overwritten: None,
+            gave_way: false,
             blocked_by: None,
         });
         self.save().await?;
@@ -208,13 +226,15 @@ impl Pass<'_> {
     /// Divides the pods that can have read the Secret before it was `written` from those that cannot.
     async fn cutoff(&self, written: Option<Timestamp>) -> Cutoff {
         let now = Timestamp::now();
-        match live::pods(&self.client, &self.key.namespace).await {
-            Ok(pods) => Cutoff::new(written, now, &pods),
+        let listed = live::pods(&self.client, &self.key.namespace).await;
+        match listed.as_ref().map(|pods| Cutoff::new(written, now, pods)) {
+            Ok(exact) if exact.tied_pods.len() <= MOST_TIED_PODS => exact,
             // With no list to break the tie, every pod of that second counts as earlier. So that second must be over
             // before we restart anything, or the new pods would keep the old credential for as long as they run.
-            Err(_) => {
+            _ => {
                 sleep(POD_TIME_STEP).await;
-                Cutoff::new(written.unwrap_or(now).checked_add(POD_TIME_STEP).ok(), now, [])
+                let newest = listed.iter().flatten().map(|pod| pod.created).fold(now, Timestamp::max);
+                Cutoff::new(written.unwrap_or(newest).checked_add(POD_TIME_STEP).ok(), now, [])
             }
         }
     }

@@ -2,10 +2,15 @@
 //!
 //! Keystone's messages can quote a request or a whole token, so each is redacted before it leaves this module.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use handover_common::{bounded, output::causes, truncate, whole_second};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Certificate, Method, RequestBuilder, StatusCode, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -14,11 +19,15 @@ use serde_json::{Value, json};
 use super::{
     clouds::{Cloud, credential_request},
     error::{Cause, Error, Result},
+    owner::Owned,
+    turns::{Turn, off_thread},
 };
 use crate::api::ApplicationCredentialSpec;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// Long enough for the calls of one pass, and shorter than any load balancer keeps a connection.
+const IDLE_DEADLINE: Duration = Duration::from_secs(2);
 const LARGEST_REPLY: usize = 1 << 20;
 const LONGEST_MESSAGE: usize = 400;
 /// Tokens and generated secrets are longer than this, and IDs are no longer.
@@ -28,6 +37,7 @@ const LONGEST_PLAIN_WORD: usize = 64;
 pub struct Keystone {
     http: reqwest::Client,
     url: String,
+    turn: Arc<Turn>,
 }
 
 /// A login that is scoped to a project.
@@ -43,6 +53,8 @@ pub struct Session {
 #[derive(Debug)]
 pub struct Issued {
     pub id: String,
+    pub name: String,
+    pub description: String,
     pub expires_at: Timestamp,
 }
 
@@ -58,6 +70,8 @@ pub enum Standing {
 struct Reply {
     status: StatusCode,
     token: Option<SecretString>,
+    /// The first factor was accepted, and the user's rules ask for another.
+    has_receipt: bool,
     body: Vec<u8>,
 }
 
@@ -77,24 +91,21 @@ struct Identified {
 struct Described {
     id: String,
     name: String,
+    description: Option<String>,
     expires_at: Option<String>,
 }
 
 impl Keystone {
     /// With a `ca`, it alone is trusted, as OpenStack's own clients do.
-    pub fn new(url: &str, ca: Option<&[u8]>) -> Result<Self> {
-        // Following a redirect would send the password wherever it points.
-        let mut builder = (reqwest::Client::builder().redirect(redirect::Policy::none()))
-            .user_agent(concat!("handover-ac-finalizer/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_DEADLINE)
-            .timeout(CALL_DEADLINE);
-        if let Some(pem) = ca {
-            let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
-            builder = builder
-                .tls_certs_only(roots.ok_or(Cause::AuthSecretUnusable.because("cacert has no PEM certificate"))?);
-        }
-        let http = builder.build().map_err(|error| Cause::AuthSecretUnusable.because(causes(&error)))?;
-        Ok(Self { http, url: url.to_owned() })
+    pub async fn new(url: &str, ca: Option<Vec<u8>>, turn: &Arc<Turn>) -> Result<Self> {
+        // Loading the system's authorities is slow, so those who trust them share a client.
+        static PUBLIC: OnceLock<reqwest::Client> = OnceLock::new();
+        let http = match (ca, PUBLIC.get()) {
+            (None, Some(http)) => http.clone(),
+            (None, None) => off_thread(|| client(None).map(|http| PUBLIC.get_or_init(|| http).clone())).await?,
+            (Some(pem), _) => off_thread(move || client(Some(&pem))).await?,
+        };
+        Ok(Self { http, url: url.to_owned(), turn: turn.clone() })
     }
 
     pub async fn log_in(&self, cloud: &Cloud) -> Result<Session> {
@@ -116,6 +127,14 @@ impl Keystone {
         })
     }
 
+    /// Logs in to no project, so that only the user and the password can be at fault.
+    pub async fn check_password(&self, cloud: &Cloud) -> Result<()> {
+        let mut request = cloud.token_request();
+        request["auth"]["scope"] = json!("unscoped");
+        let reply = self.ask_for_token(&request).await?;
+        if reply.status == StatusCode::CREATED { Ok(()) } else { Err(reply.refusal("log in", &[&cloud.secret])) }
+    }
+
     /// Logs in with a credential. That is the only test that works whatever its access rules are.
     pub async fn test(&self, id: &str, secret: &SecretString) -> Result<Standing> {
         let reply = self.ask_for_token(&credential_request(json!({"id": id}), secret)).await?;
@@ -132,19 +151,40 @@ impl Keystone {
         self.send(self.http.post(format!("{}/auth/tokens?nocatalog", self.url)).json(body)).await
     }
 
+    /// Keystone has no preconditions, so a leader that wakes after its term must see that for itself.
     async fn send(&self, request: RequestBuilder) -> Result<Reply> {
+        self.turn.shell.ensure_leading()?;
+        self.turn.wait_for(self.exchange(request)).await
+    }
+
+    async fn exchange(&self, request: RequestBuilder) -> Result<Reply> {
         let unreachable = |error: reqwest::Error| {
             Cause::KeystoneUnreachable.because(format!("cannot reach {}: {}", self.url, causes(&error.without_url())))
         };
         let response = request.send().await.map_err(unreachable)?;
         let token = response.headers().get("x-subject-token").and_then(|value| value.to_str().ok()).map(Into::into);
-        let status = response.status();
+        let (status, has_receipt) = (response.status(), response.headers().contains_key("openstack-auth-receipt"));
         let Some(body) = bounded::collect(response.bytes_stream(), LARGEST_REPLY).await.map_err(unreachable)? else {
             let why = format!("the answer has over {} MiB; check auth_url", LARGEST_REPLY >> 20);
             return Err(Cause::KeystoneError.because(why));
         };
-        Ok(Reply { status, token, body })
+        Ok(Reply { status, token, has_receipt, body })
     }
+}
+
+fn client(ca: Option<&[u8]>) -> Result<reqwest::Client> {
+    // Following a redirect would send the password wherever it points.
+    let mut builder = (reqwest::Client::builder().redirect(redirect::Policy::none()))
+        .user_agent(concat!("handover-ac-finalizer/", env!("CARGO_PKG_VERSION")))
+        .pool_idle_timeout(IDLE_DEADLINE)
+        .connect_timeout(CONNECT_DEADLINE)
+        .timeout(CALL_DEADLINE);
+    if let Some(pem) = ca {
+        let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
+        builder =
+            builder.tls_certs_only(roots.ok_or(Cause::AuthSecretUnusable.because("cacert has no PEM certificate"))?);
+    }
+    builder.build().map_err(|error| Cause::AuthSecretUnusable.because(causes(&error)))
 }
 
 impl Session {
@@ -157,18 +197,33 @@ impl Session {
     }
 
     /// Keystone's own links leave the user out, so the address is built here.
-    fn request(&self, method: Method, user_id: &str, rest: &str) -> RequestBuilder {
-        let url = format!("{}/users/{user_id}/application_credentials{rest}", self.keystone.url);
+    fn request(&self, method: Method, user_id: &str, id: Option<&str>) -> RequestBuilder {
+        // The IDs come from a status, and must not lead to another path.
+        let segment = |id| format!("/{}", utf8_percent_encode(id, NON_ALPHANUMERIC));
+        let (user, credential) = (segment(user_id), id.map(segment).unwrap_or_default());
+        let url = format!("{}/users{user}/application_credentials{credential}", self.keystone.url);
         self.keystone.http.request(method, url).header("x-auth-token", self.token.expose_secret())
     }
 
     pub async fn find(&self, user_id: &str, name: &str) -> Result<Option<Issued>> {
-        let reply = self.keystone.send(self.request(Method::GET, user_id, "").query(&[("name", name)])).await?;
+        let reply = self.keystone.send(self.request(Method::GET, user_id, None).query(&[("name", name)])).await?;
         if reply.status != StatusCode::OK {
             return Err(reply.refusal("list credentials", &[&self.token]));
         }
         let listed: Vec<Described> = reply.field("application_credentials")?;
         listed.into_iter().find(|found| found.name == name).map(Described::into_issued).transpose()
+    }
+
+    pub async fn get(&self, user_id: &str, id: &str) -> Result<Option<Issued>> {
+        let reply = self.keystone.send(self.request(Method::GET, user_id, Some(id))).await?;
+        match reply.status {
+            StatusCode::OK => {
+                let found = reply.field::<Described>("application_credential")?.into_issued()?;
+                if found.id == id { Ok(Some(found)) } else { Err(unintelligible()) }
+            }
+            _ if reply.is_absence_of(id) => Ok(None),
+            _ => Err(reply.refusal("look a credential up", &[&self.token])),
+        }
     }
 
     pub async fn create(
@@ -191,20 +246,19 @@ impl Session {
             credential["access_rules"] = json!(BTreeSet::from_iter(&spec.access_rules));
         }
         let request =
-            self.request(Method::POST, &self.user_id, "").json(&json!({"application_credential": credential}));
+            self.request(Method::POST, &self.user_id, None).json(&json!({"application_credential": credential}));
         let reply = self.keystone.send(request).await?;
         if reply.status != StatusCode::CREATED {
             return Err(reply.refusal("create a credential", &[&self.token, secret]));
         }
-        reply.field::<Described>("application_credential")?.into_issued()
+        let made = reply.field::<Described>("application_credential")?.into_issued()?;
+        if made.expires_at == Timestamp::MAX { Err(unintelligible()) } else { Ok(made) }
     }
 
     /// Succeeds too if the credential is already gone.
-    pub async fn delete(&self, user_id: &str, id: &str) -> Result<()> {
-        let reply = self.keystone.send(self.request(Method::DELETE, user_id, &format!("/{id}"))).await?;
-        // A dead token is also a 404, but one that does not name the credential.
-        let is_gone = reply.is_absence() && reply.message().is_some_and(|message| message.contains(id));
-        if reply.status == StatusCode::NO_CONTENT || is_gone {
+    pub async fn delete(&self, user_id: &str, credential: &Owned) -> Result<()> {
+        let reply = self.keystone.send(self.request(Method::DELETE, user_id, Some(credential.id()))).await?;
+        if reply.status == StatusCode::NO_CONTENT || reply.is_absence_of(credential.id()) {
             Ok(())
         } else {
             Err(reply.refusal("revoke a credential", &[&self.token]))
@@ -214,7 +268,8 @@ impl Session {
 
 impl Described {
     fn into_issued(self) -> Result<Issued> {
-        Ok(Issued { expires_at: parse_time(&self.expires_at.ok_or_else(unintelligible)?)?, id: self.id })
+        let expires_at = self.expires_at.as_deref().map_or(Ok(Timestamp::MAX), parse_time)?;
+        Ok(Issued { id: self.id, name: self.name, description: self.description.unwrap_or_default(), expires_at })
     }
 }
 
@@ -234,16 +289,34 @@ impl Reply {
         self.status == StatusCode::NOT_FOUND && self.message().is_some()
     }
 
+    /// A dead token is also a 404, but one that does not name the credential.
+    fn is_absence_of(&self, id: &str) -> bool {
+        self.is_absence() && self.message().is_some_and(|message| message.contains(id))
+    }
+
     fn refusal(&self, action: &str, secrets: &[&SecretString]) -> Error {
+        let status = self.status;
+        if self.has_receipt {
+            return Cause::MultiFactorRequired.because(format!(
+                "cannot {action}: Keystone asks this user for a second factor. Use a user without that rule, or an \
+                 unrestricted application credential that the rule allows"
+            ));
+        }
         let Some(message) = self.message() else {
-            let why = format!("cannot {action}: the answer ({}) is not Keystone's; check auth_url", self.status);
-            return Cause::KeystoneError.because(why);
+            let (cause, why) = match status.as_u16() {
+                408 | 429 | 500.. => (Cause::KeystoneUnavailable, "Keystone is down or busy behind a server that"),
+                401 | 403 | 407 => (Cause::KeystoneError, "a proxy or firewall before Keystone"),
+                300..=399 => (Cause::KeystoneError, "redirects are not followed, so check auth_url: the server"),
+                _ => (Cause::KeystoneError, "check auth_url: a server that is not Keystone"),
+            };
+            return cause.because(format!("cannot {action}: {why} answered {status}"));
         };
         let cause = match self.status {
             StatusCode::UNAUTHORIZED => Cause::LoginRefused,
             StatusCode::FORBIDDEN if message.contains("maximum of") => Cause::LimitReached,
             StatusCode::FORBIDDEN => Cause::Forbidden,
             StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND => Cause::RequestRejected,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Cause::KeystoneUnavailable,
             _ => Cause::KeystoneError,
         };
         cause.because(format!("cannot {action}: Keystone answered {}: {}", self.status, redact(&message, secrets)))
@@ -279,7 +352,12 @@ mod tests {
     use super::*;
 
     fn refusal(status: u16, body: &Value) -> Error {
-        let reply = Reply { status: status.try_into().unwrap(), token: None, body: body.to_string().into() };
+        let reply = Reply {
+            status: status.try_into().unwrap(),
+            token: None,
+            has_receipt: false,
+            body: body.to_string().into(),
+        };
         reply.refusal("try", &[&"hunter2".into()])
     }
 
@@ -298,7 +376,11 @@ mod tests {
         assert_eq!(cause(403, "maximum of 2 already exceeded"), Cause::LimitReached);
         assert_eq!(cause(403, ""), Cause::Forbidden);
         assert_eq!(cause(400, ""), Cause::RequestRejected);
-        assert_eq!(cause(503, ""), Cause::KeystoneError);
+        assert_eq!(cause(500, ""), Cause::KeystoneError);
+        for status in [429, 500, 502, 503, 504] {
+            let of_proxy = refusal(status, &json!("no server is available"));
+            assert!(of_proxy.cause() == Cause::KeystoneUnavailable && !of_proxy.to_string().contains("auth_url"));
+        }
         let foreign = refusal(404, &json!("a private page"));
         assert!(foreign.cause() == Cause::KeystoneError && !foreign.to_string().contains("private"));
     }

@@ -1,51 +1,69 @@
 //! The Secret that the issuer logs in with. It is read anew each time, and held until the last revocation.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use handover_common::{cache::Key, whole_second};
+use handover_common::{cache::Key, hash::sha256_fields, whole_second};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
 use super::{
     clouds::Cloud,
-    error::{Cause, Result},
-    keystone::{Keystone, Session},
-    render::CA_KEY,
+    error::{Cause, Error, Result},
+    keystone::Keystone,
+    render::{CA_KEY, CLOUDS_KEY, SECURE_KEY},
+    target::value,
+    turns::{Turn, off_thread},
 };
 use crate::{
-    api::{AuthSecretRef, DEFAULT_FINALIZER},
+    api::{AuthSecretRef, DEFAULT_FINALIZER, RefusedLogin},
     cluster::{Holder, Index, SecretInfo},
     guard::holds::{self, Basis, Hold},
 };
 
 pub struct Login {
+    pub reference: AuthSecretRef,
     pub cloud: Cloud,
     pub ca: Option<Vec<u8>>,
+    /// Of the Secret's data. Its UID is the salt, so that a reader of the status cannot test guesses of the password.
+    pub digest: String,
     secret: SecretInfo,
 }
 
 impl Login {
     pub async fn read(api: &Api<Secret>, reference: &AuthSecretRef) -> Result<Self> {
+        let (secret, reference) = (api.get_opt(&reference.name).await?, reference.clone());
+        off_thread(move || Self::parse(secret, reference)).await
+    }
+
+    fn parse(secret: Option<Secret>, reference: AuthSecretRef) -> Result<Self> {
         let name = &reference.name;
         let unusable = |why: &str| Cause::AuthSecretUnusable.because(format!("Secret {name} {why}"));
-        let secret = api.get_opt(name).await?.ok_or_else(|| unusable("does not exist"))?;
-        let key = |key: &str| Some(secret.data.as_ref()?.get(key)?.0.as_slice());
-        let clouds = key("clouds.yaml").or(key("clouds.yml")).ok_or_else(|| unusable("has no key clouds.yaml"))?;
-        let cloud = Cloud::parse(clouds, key("secure.yaml"), reference.cloud.as_deref())
+        let secret = secret.ok_or_else(|| unusable("does not exist"))?;
+        let key = |key: &str| value(&secret, key);
+        let clouds = key(CLOUDS_KEY).or(key("clouds.yml")).ok_or_else(|| unusable("has no key clouds.yaml"))?;
+        let cloud = Cloud::parse(clouds, key(SECURE_KEY), reference.cloud.as_deref())
             .map_err(|why| Cause::InvalidCloudsYaml.because(format!("Secret {name}: {why}")))?;
         // Charts for Cluster API leave the key there, and blank, when the CA is a public one.
         let ca = key(CA_KEY).map(|pem| pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(pem));
         let ca = ca.filter(|pem| !pem.trim_ascii().is_empty()).map(<[u8]>::to_vec);
-        Ok(Self { cloud, ca, secret: SecretInfo::new(&secret.metadata) })
+        let info = SecretInfo::new(&secret.metadata);
+        let fields = secret.data.iter().flatten().flat_map(|(key, bytes)| [key.as_bytes(), &bytes.0]);
+        let digest = hex::encode(&sha256_fields([info.uid.as_bytes()].into_iter().chain(fields))[..8]);
+        Ok(Self { reference, cloud, ca, digest, secret: info })
     }
 
-    pub fn keystone(&self) -> Result<Keystone> {
-        Keystone::new(&self.cloud.auth_url, self.ca.as_deref())
+    pub fn uid(&self) -> &str {
+        &self.secret.uid
     }
 
-    pub async fn session(&self) -> Result<Session> {
-        self.keystone()?.log_in(&self.cloud).await
+    /// Whether this is the login that was refused, and unchanged.
+    pub fn is_as_in(&self, refused: &RefusedLogin) -> bool {
+        refused.auth_secret_ref == self.reference && refused.digest == self.digest
+    }
+
+    pub async fn keystone(&self, turn: &Arc<Turn>) -> Result<Keystone> {
+        Keystone::new(&self.cloud.auth_url, self.ca.clone(), turn).await
     }
 
     /// Holds the Secret for this resource. Without that, what we issue might never be revoked.
@@ -71,7 +89,7 @@ impl Login {
             basis: Basis::Login,
         };
         let all: Vec<&Hold> = secret.holds().iter().chain((!is_recorded).then_some(&hold)).collect();
-        Ok(holds::write(client, &resource.namespace, secret, &all).await?)
+        write(client, resource, secret, &all).await
     }
 }
 
@@ -80,10 +98,15 @@ pub async fn release(client: &Client, index: &Index, resource: &Key, needed: &BT
     for secret in index.secrets(&resource.namespace) {
         let others: Vec<&Hold> = secret.holds().iter().filter(|hold| !is_hold_of(hold, resource)).collect();
         if others.len() < secret.holds().len() && !needed.contains(&*secret.name) {
-            holds::write(client, &resource.namespace, &secret, &others).await?;
+            write(client, resource, &secret, &others).await?;
         }
     }
     Ok(())
+}
+
+async fn write(client: &Client, resource: &Key, secret: &SecretInfo, all: &[&Hold]) -> Result<()> {
+    let written = holds::write(client, &resource.namespace, secret, all).await;
+    written.map_err(|error| Error::of_finalizer(&format!("Secret {}", secret.name), error))
 }
 
 fn is_hold_of(hold: &Hold, resource: &Key) -> bool {

@@ -1,6 +1,6 @@
 //! The credential that is being made: where its secret waits, and how it is given up.
 
-use handover_common::{calls::written_by, hash::sha256_hex, output::causes, process::EventType, whole_second};
+use handover_common::{calls::written_by, hash::sha256_hex, output::causes, whole_second};
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
@@ -10,20 +10,23 @@ use kube::{
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
-    controller::Pass,
     error::{Cause, Error, Result},
     keystone::Issued,
     login::Login,
+    owner::Title,
+    pass::Pass,
     plan::Revocation,
     render::SECRET_KEY,
     target::{self, Stamp},
     usage::Usage,
 };
 use crate::{
-    NAME, announce,
+    NAME,
     api::{Credential, Intent, STAGING_PREFIX},
     cluster::{SecretInfo, Snapshot, live},
 };
+
+pub(super) const NOT_OURS: &str = "it is not this resource's";
 
 impl Pass<'_> {
     /// Whether another process, such as the next leader, has published this credential or given it up.
@@ -42,10 +45,13 @@ impl Pass<'_> {
         let Some(intent) = self.status.pending.clone() else { return Ok(()) };
         let session = self.session_for(&intent).await?;
         if let Some(issued) = session.find(&intent.user_id, &intent.name).await? {
+            let Title::Own(owned) = self.owner.title(&intent, &issued) else {
+                return self.forget_pending(NOT_OURS).await;
+            };
             if self.keep_if_in_doubt(&intent, &issued).await? {
                 return Ok(());
             }
-            self.delete_in_keystone(&session, &intent, &issued.id).await?;
+            self.delete_in_keystone(&session, &intent, &owned).await?;
             self.count(Revocation::Abandoned);
         }
         self.drop_pending(&intent).await
@@ -69,6 +75,7 @@ impl Pass<'_> {
             expires_at: Time(issued.expires_at),
             replaced_content: None,
             overwritten: None,
+            gave_way: false,
             blocked_by: None,
         };
         let secret = secret.map(|secret| SecretInfo::new(&secret.metadata));
@@ -90,22 +97,20 @@ impl Pass<'_> {
     pub(super) async fn supersede_pending(&mut self, login: &Login) -> Result<()> {
         let has_moved = self.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.cloud.auth_url);
         match self.abandon_pending().await {
-            Err(error) if !error.cause().is_transient() || (has_moved && error.cause() != Cause::ApiserverError) => {
-                login.session().await?;
-                self.forget_pending(&error).await
+            Err(error) if error.cause().condemns_login() || (has_moved && !error.cause().is_local()) => {
+                self.session(login).await?;
+                self.forget_pending(&causes(&error)).await
             }
             abandoned => abandoned,
         }
     }
 
     /// Gives up looking for the pending credential. Its secret was never published and goes here, so none can use it.
-    pub(super) async fn forget_pending(&mut self, error: &Error) -> Result<()> {
+    pub(super) async fn forget_pending(&mut self, why: &str) -> Result<()> {
         let Some(intent) = self.status.pending.clone() else { return Ok(()) };
         self.drop_pending(&intent).await?;
-        let note =
-            format!("Keystone may have the unpublished credential {} until it expires: {}", intent.name, causes(error));
-        announce::event(self.issuer.shell, self.resource.object_ref(&()), EventType::Warning, "LeftInKeystone", &note)
-            .await;
+        let note = format!("Keystone may have the unpublished credential {} until it expires: {why}", intent.name);
+        self.warn("LeftInKeystone", &note).await;
         Ok(())
     }
 
@@ -162,6 +167,6 @@ pub(super) fn secret_in(secret: &Secret) -> Option<SecretString> {
 
 pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Cause::KeystoneError.because("the system gave no random bytes"))?;
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Cause::InternalError.because("the system gave no random bytes"))?;
     Ok(bytes)
 }

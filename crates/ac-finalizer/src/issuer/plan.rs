@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     error::{Cause, Result},
+    owner::Owner,
     usage::Usage,
 };
 use crate::api::{ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, RevokePolicy};
@@ -83,6 +84,8 @@ pub fn spec_hash(spec: &ApplicationCredentialSpec, schedule: Schedule, identity:
 pub enum Renewal {
     First,
     Due,
+    /// It is another resource's, which may revoke it at any time.
+    Inherited,
     SpecChanged,
     Requested,
     /// Its Secret was deleted or edited, and Keystone tells a secret only once.
@@ -99,6 +102,8 @@ pub struct Facts<'a> {
     pub request: Option<&'a String>,
     /// Whether the current credential's Secret is as we wrote it.
     pub intact: bool,
+    /// Whether another resource is known to own it.
+    pub inherited: bool,
 }
 
 pub fn renewal(facts: &Facts, now: Timestamp) -> Option<Renewal> {
@@ -106,6 +111,7 @@ pub fn renewal(facts: &Facts, now: Timestamp) -> Option<Renewal> {
     let handled = facts.status.last_handled_renew.as_deref().map(noted);
     let checks = [
         (Renewal::Due, facts.schedule.renew_at(current) <= now),
+        (Renewal::Inherited, facts.inherited),
         (Renewal::SpecChanged, current.origin.spec_hash != facts.spec_hash),
         (Renewal::Requested, facts.request.is_some_and(|request| Some(noted(request)) != handled)),
         (Renewal::SecretChanged, !facts.intact),
@@ -120,15 +126,15 @@ pub fn noted(request: &str) -> String {
 
 /// A pod that never restarts may have every credential that its Secret ever held, so renewals would fill the status
 /// until none could be stored. The oldest go, once they have expired and are in no Secret; later ones tell of the pod.
-pub fn is_surplus(status: &ApplicationCredentialStatus, credential: &Credential, now: Timestamp) -> bool {
+fn is_surplus(status: &ApplicationCredentialStatus, credential: &Credential, now: Timestamp) -> bool {
     status.previous.iter().rev().skip(MOST_KEPT_FOR_PODS).any(|old| old.id == credential.id)
         && credential.overwritten.is_some()
         && credential.expires_at.0 <= now
 }
 
-/// Only a renewal that is due may add to a backlog, as it cannot come in a loop and must not be missed.
+/// Only a renewal that cannot come in a loop, and must not be missed, may add to a backlog.
 pub fn check_backlog(status: &ApplicationCredentialStatus, renewal: Renewal) -> Result<()> {
-    if status.previous.len() < MOST_PREVIOUS || renewal == Renewal::Due {
+    if status.previous.len() < MOST_PREVIOUS || matches!(renewal, Renewal::Due | Renewal::Inherited) {
         return Ok(());
     }
     let message = format!("{MOST_PREVIOUS} earlier credentials are not yet revoked, so none is added for {renewal:?}");
@@ -143,10 +149,48 @@ pub enum Revocation {
     Deleted,
     /// It was never published.
     Abandoned,
+    /// It had expired, and its user had no room for another.
+    GaveWay,
+}
+
+/// The credentials that are to be revoked.
+pub fn retiring(status: &ApplicationCredentialStatus, deleting: bool) -> impl Iterator<Item = &Credential> {
+    status.previous.iter().chain(status.current.iter().filter(move |_| deleting))
+}
+
+/// An expired credential keeps its place in Keystone's `user_limit`, and is of no use to whatever still has it.
+pub fn can_give_way(credential: &Credential, user_id: &str, now: Timestamp) -> bool {
+    !credential.gave_way && credential.origin.user_id == user_id && credential.expires_at.0 <= now
+}
+
+/// What a resource's credentials are judged by.
+pub struct Terms<'a> {
+    pub owner: &'a Owner,
+    pub status: &'a ApplicationCredentialStatus,
+    pub policy: RevokePolicy,
+    pub deleting: bool,
+}
+
+impl Terms<'_> {
+    /// Whether a credential may go, as far as the cluster tells, or what it waits for. Keystone has the last word.
+    pub fn judge(
+        &self,
+        credential: &Credential,
+        usage: &Usage,
+        now: Timestamp,
+    ) -> std::result::Result<Revocation, String> {
+        if self.owner.has_inherited(&credential.origin) {
+            Err(self.owner.claim_required(&credential.origin))
+        } else if is_surplus(self.status, credential, now) {
+            Ok(Revocation::Expired)
+        } else {
+            revocation(credential, usage, self.policy, self.deleting, now)
+        }
+    }
 }
 
 /// Whether a superseded credential may go or, if not, what it waits for. Time alone is never enough.
-pub fn revocation(
+fn revocation(
     credential: &Credential,
     usage: &Usage,
     policy: RevokePolicy,
@@ -237,12 +281,14 @@ mod tests {
             ..Default::default()
         };
         let schedule = Schedule::parse(&spec(&json!({}))).unwrap();
-        let calm = || Facts { status: &status, schedule, spec_hash: "h", request: Some(&old), intact: true };
+        let calm =
+            || Facts { status: &status, schedule, spec_hash: "h", request: Some(&old), intact: true, inherited: false };
         assert_eq!(renewal(&calm(), at(199)), None);
         assert_eq!(renewal(&Facts { request: None, ..calm() }, at(0)), None);
         assert_eq!(renewal(&calm(), at(200)), Some(Renewal::Due));
         assert_eq!(renewal(&Facts { spec_hash: "x", ..calm() }, at(0)), Some(Renewal::SpecChanged));
         assert_eq!(renewal(&Facts { request: Some(&new), ..calm() }, at(0)), Some(Renewal::Requested));
+        assert_eq!(renewal(&Facts { inherited: true, ..calm() }, at(0)), Some(Renewal::Inherited));
         assert_eq!(renewal(&Facts { intact: false, ..calm() }, at(0)), Some(Renewal::SecretChanged));
 
         let backlog =

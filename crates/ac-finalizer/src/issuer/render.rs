@@ -15,6 +15,8 @@ use crate::api::Target;
 pub const ID_KEY: &str = "AC_ID";
 pub const SECRET_KEY: &str = "AC_SECRET";
 pub const CA_KEY: &str = "cacert";
+pub const CLOUDS_KEY: &str = "clouds.yaml";
+pub const SECURE_KEY: &str = "secure.yaml";
 const AUTH_TYPE: &str = "v3applicationcredential";
 /// A template must not be able to stall or exhaust the process that serves everyone.
 const TEMPLATE_FUEL: u64 = 20_000;
@@ -53,7 +55,7 @@ pub fn render(target: &Target, content: &Content) -> Result<Data> {
         clouds.extend(pairs.iter().map(|(key, value)| format!("{indent}{key}: {}\n", Format::Yaml.quote(value))));
     }
     let mut data = Data::from(
-        [(ID_KEY, id), (SECRET_KEY, secret), ("clouds.yaml", &clouds)].map(|(key, text)| (key.into(), text.into())),
+        [(ID_KEY, id), (SECRET_KEY, secret), (CLOUDS_KEY, &clouds)].map(|(key, text)| (key.into(), text.into())),
     );
     data.extend(ca.map(|ca| (CA_KEY.to_owned(), ca.to_vec())));
     if target.env {
@@ -83,7 +85,7 @@ pub fn render(target: &Target, content: &Content) -> Result<Data> {
     Ok(data)
 }
 
-fn check_size(data: &Data) -> Result<()> {
+pub fn check_size(data: &Data) -> Result<()> {
     if data.values().map(Vec::len).sum::<usize>() > LARGEST_SECRET {
         return Err(Cause::InvalidSpec.because(format!("the target would have over {} MiB", LARGEST_SECRET >> 20)));
     }
@@ -159,7 +161,7 @@ fn is_closed(mut code: &[u8], end: &[u8]) -> bool {
 
 /// How a value is written so that its reader gets the same text back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Format {
+pub enum Format {
     /// Also JSON.
     Yaml,
     /// As the cloud controller and Cinder CSI read it, which is git's syntax.
@@ -169,7 +171,7 @@ enum Format {
 }
 
 impl Format {
-    fn of(key: &str) -> Self {
+    pub fn of(key: &str) -> Self {
         match key.rsplit('.').next().unwrap_or(key).to_ascii_lowercase().as_str() {
             "yaml" | "yml" | "json" => Self::Yaml,
             "conf" | "ini" | "cfg" | "config" | "cloud-config" => Self::Ini,

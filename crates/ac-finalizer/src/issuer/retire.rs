@@ -1,207 +1,161 @@
-//! Moves consumers off old credentials, revokes those, and winds a deleted resource up.
+//! Finds out which old credentials nothing can have any more, and winds a deleted resource up.
 
-use std::collections::BTreeMap;
-
-use handover_common::{calls::patched_by, finalizer::Edit, hash::sha256_hex, output::causes};
+use handover_common::{finalizer::Edit, output::causes};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Secret;
-use kube::{
-    Api,
-    api::{DynamicObject, ListParams, Patch},
-};
-use serde_json::json;
-use tracing::warn;
 
 use super::{
-    controller::Pass,
-    error::{Cause, Error, Result},
-    keystone::Session,
-    login::{self, Login},
+    copies::Copy,
+    error::{Error, Result},
+    login,
+    pass::Pass,
     plan::{self, Revocation},
-    render::ID_KEY,
     target::{self, Stamp},
-    usage::{self, Usage},
+    usage::Usage,
 };
 use crate::{
-    NAME,
-    api::{Credential, DeletionPolicy, ISSUER_FINALIZER, Intent, RESTART_PREFIX},
-    cluster::{Holder, SecretInfo, Snapshot, WorkloadKind, live},
+    api::{Credential, DeletionPolicy, ISSUER_FINALIZER},
+    cluster::{SecretInfo, Snapshot, live},
 };
 
+/// The credentials that may yet be revoked in this pass, with the doubts that have come up so far.
+type Due = Vec<(Credential, Usage)>;
+
 impl Pass<'_> {
-    /// Restarts, once for each credential, the workloads whose pods are from before it.
-    pub(super) async fn restart_consumers(&self, cached: &Snapshot) -> Result<()> {
-        let (Some(current), Ok(runtime)) = (&self.status.current, &cached.runtime) else { return Ok(()) };
-        let (Some(cutoff), secret) = (&current.replaced_content, &current.origin.secret_name) else { return Ok(()) };
-        let makers = usage::stragglers(secret, cutoff, runtime).filter_map(|pod| runtime.maker(pod));
-        let due: BTreeMap<_, _> = makers
-            .filter(|maker| maker.kind.rolls() && !maker.terminating)
-            .filter(|maker| maker.secrets.iter().any(|name| **name == *secret))
-            .filter(|maker| maker.restarted_for.iter().all(|id| **id != current.id))
-            .map(|maker| (&maker.id, maker.kind))
-            .collect();
+    /// Notes what each old credential waits for, and revokes those that live reads also show to be free.
+    pub(super) async fn retire(&mut self) -> Result<()> {
+        self.refresh_places().await;
+        let mut due = Due::new();
+        for credential in self.retiring() {
+            let usage = self.caches.usage(&credential, self.places.get(&credential.id));
+            let seems_free = self.judge(&credential, &usage).is_some() && !self.resource.spec.suspend;
+            // Some doubts fall away in a namespace that is being deleted, and only a live read tells that it is.
+            let may_be_free = usage.users.is_empty() && !self.owner.has_inherited(&credential.origin);
+            if seems_free || (self.is_deleting() && may_be_free) {
+                self.places.remove(&credential.id);
+                due.push((credential, Usage::default()));
+            }
+        }
+        let ids: Vec<String> = due.iter().map(|(credential, _)| credential.id.clone()).collect();
+        let outcome = if due.is_empty() { Ok(()) } else { self.confirm_and_revoke(due).await };
+        self.unconfirmed = self.status.published().any(|entry| ids.contains(&entry.id));
+        outcome
+    }
+
+    /// The cheapest reads come first, and each is made only while some credential may still go.
+    async fn confirm_and_revoke(&mut self, mut due: Due) -> Result<()> {
+        let unseen = self.unseen_namespaces().await;
+        if !self.sift(&mut due, |_, _| unseen.clone()) {
+            return Ok(());
+        }
+        let (fresh, cached) = (live::users(&self.client, &self.key.namespace).await?, self.caches.home());
+        let secret = |credential: &Credential| cached.secret(&credential.origin.secret_name).map(AsRef::as_ref);
+        if !self.sift(&mut due, |_, credential| Usage::of(credential, secret(credential), &fresh)) {
+            return Ok(());
+        }
+        let (copies, unread) = self.survey().await?;
+        self.sift(&mut due, |_, _| unread.clone());
+        for copies in copies.chunk_by(|a, b| a.key().namespace == b.key().namespace) {
+            self.sift_by_copies(&mut due, copies, &fresh).await?;
+        }
         let mut outcome = Ok(());
-        for (workload, kind) in due {
-            outcome = outcome.and(self.restart(workload, kind, &current.id).await);
+        for (credential, usage) in due {
+            if !outcome.as_ref().is_err_and(|error: &Error| error.cause().is_transient()) {
+                outcome = outcome.and(self.revoke(&credential, usage, &fresh).await);
+            }
         }
         outcome
     }
 
-    /// The patch names a version, so that one which arrives late cannot put an older credential's ID back.
-    async fn restart(&self, workload: &Holder, kind: WorkloadKind, id: &str) -> Result<()> {
-        let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.key.namespace, &kind.resource());
-        // A list, because we have no right to get workloads.
-        let named = ListParams::default().fields(&format!("metadata.name={}", workload.name));
-        let Some(seen) = api.list_metadata(&named).await?.items.pop() else { return Ok(()) };
-        self.ensure_in_charge()?;
-        let annotation = format!("{RESTART_PREFIX}{}", &sha256_hex(&*self.key.name)[..8]);
-        let patch = json!({
-            "metadata": {"resourceVersion": seen.metadata.resource_version},
-            "spec": {"template": {"metadata": {"annotations": {annotation: id}}}},
-        });
-        api.patch(&workload.name, &patched_by(NAME), &Patch::Merge(&patch)).await?;
-        self.issuer.metrics.restarts.inc();
-        self.announce("Restarted", &format!("Restarted {workload} for credential {id}")).await;
+    /// `copies` are of one namespace, and `home` is a live read of this resource's.
+    async fn sift_by_copies(&mut self, due: &mut Due, copies: &[Copy], home: &Snapshot) -> Result<()> {
+        let Some(namespace) = copies.first().map(|copy| &copy.key().namespace).filter(|_| !due.is_empty()) else {
+            return Ok(());
+        };
+        let read;
+        let there = if *namespace == self.key.namespace {
+            home
+        } else {
+            read = live::users(&self.client, namespace).await?;
+            &read
+        };
+        let cached = self.caches.of(namespace);
+        for copy in copies {
+            self.sift(due, |pass, credential| {
+                let Some(place) = copy.place(credential, &pass.status) else { return Usage::default() };
+                let usage = place.usage(cached.secret(&place.secret.name).map(AsRef::as_ref), there);
+                if usage.describe().is_some() {
+                    pass.places.insert(credential.id.clone(), place);
+                }
+                usage
+            });
+        }
         Ok(())
     }
 
-    /// Notes what each old credential waits for, and revokes those that live reads also show to be free.
-    pub(super) async fn retire(&mut self, cached: &Snapshot) -> Result<()> {
-        let mut fresh = None;
-        let mut outcome = Ok(());
-        for credential in self.retiring() {
-            let secret = cached.secret(&credential.origin.secret_name).map(AsRef::as_ref);
-            let seems_free = self.judge(&credential, secret, cached).is_some() && !self.resource.spec.suspend;
-            let is_down = outcome.as_ref().is_err_and(|error: &Error| error.cause().is_transient());
-            if is_down || !(seems_free || self.is_deleting()) {
-                continue;
-            }
-            let fresh = match &fresh {
-                Some(fresh) => fresh,
-                None => fresh.insert(live::users(&self.client, &self.key.namespace).await?),
-            };
-            outcome = outcome.and(self.revoke(&credential, fresh).await);
-            self.unconfirmed |= self.status.previous.iter().any(|entry| entry.id == credential.id);
-        }
-        outcome
+    /// Adds what is known of each credential, and keeps those that may still go. Returns whether any may.
+    fn sift(&mut self, due: &mut Due, mut more: impl FnMut(&mut Self, &Credential) -> Usage) -> bool {
+        due.retain_mut(|(credential, usage)| {
+            usage.add(more(self, credential));
+            self.judge(credential, usage).is_some()
+        });
+        !due.is_empty()
     }
 
-    fn retiring(&self) -> Vec<Credential> {
-        self.status.previous.iter().chain(self.status.current.iter().filter(|_| self.is_deleting())).cloned().collect()
-    }
-
-    fn judge(
-        &mut self,
-        credential: &Credential,
-        secret: Option<&SecretInfo>,
-        snapshot: &Snapshot,
-    ) -> Option<Revocation> {
-        let usage = Usage::of(credential, secret, snapshot);
-        let now = Timestamp::now();
-        let verdict = if plan::is_surplus(&self.status, credential, now) {
-            Ok(Revocation::Expired)
-        } else {
-            plan::revocation(credential, &usage, self.resource.spec.revoke, self.is_deleting(), now)
-        };
-        self.users.insert(credential.id.clone(), usage.describe());
-        let mut ledger = self.status.previous.iter_mut().chain(&mut self.status.current);
-        ledger.find(|entry| entry.id == credential.id)?.blocked_by = verdict.clone().err();
-        verdict.ok()
-    }
-
-    async fn revoke(&mut self, credential: &Credential, fresh: &Snapshot) -> Result<()> {
+    async fn revoke(&mut self, credential: &Credential, mut usage: Usage, fresh: &Snapshot) -> Result<()> {
         let secret = self.secrets.get_opt(&credential.origin.secret_name).await?;
         // It was restored during this pass. The next one notes that.
-        let offered = secret.as_ref().and_then(|secret| target::value(secret, ID_KEY));
-        if credential.overwritten.is_some() && offered == Some(credential.id.as_bytes()) {
+        if credential.overwritten.is_some() && secret.as_ref().is_some_and(|it| target::offers(it, &credential.id)) {
             return Ok(());
         }
         let info = secret.as_ref().map(|secret| SecretInfo::new(&secret.metadata));
-        let Some(revocation) = self.judge(credential, info.as_ref(), fresh) else { return Ok(()) };
-        let session = self.session_for(&credential.origin).await;
-        // Our clock may be ahead, and Keystone's is the one that ends a credential.
-        if revocation == Revocation::Expired && session.as_ref().is_ok_and(|s| s.time < credential.expires_at.0) {
-            return Ok(());
-        }
-        let deleted = async {
-            let session = session?;
-            // The Secret goes first, and only as it was seen, so that a hold placed meanwhile stops the revocation.
-            self.withdraw(credential, secret.clone()).await?;
-            self.delete_in_keystone(&session, &credential.origin, &credential.id).await
-        };
-        match deleted.await {
-            Ok(()) => {
-                self.count(revocation);
-                self.announce("Revoked", &format!("Revoked credential {} ({revocation:?})", credential.id)).await;
-            }
-            // What has expired is harmless, and no reason to keep a resource or its login for ever.
-            Err(error) if self.may_give_up(credential, error.cause()) => {
-                warn!(id = credential.id, error = causes(&error), "leaving an expired credential in Keystone");
-                self.withdraw(credential, self.secrets.get_opt(&credential.origin.secret_name).await?).await?;
-            }
-            Err(error) => return Err(error),
-        }
-        self.status.previous.retain(|entry| entry.id != credential.id);
-        self.status.current.take_if(|entry| entry.id == credential.id);
-        self.save().await
-    }
-
-    pub(super) async fn delete_in_keystone(&self, session: &Session, origin: &Intent, id: &str) -> Result<()> {
-        self.ensure_in_charge()?;
-        session.delete(&origin.user_id, id).await?;
-        self.revoked.note(self.key, origin, id);
-        Ok(())
-    }
-
-    fn may_give_up(&self, credential: &Credential, cause: Cause) -> bool {
-        let is_hopeless = !cause.is_transient() || self.is_deleting();
-        credential.expires_at.0 <= Timestamp::now() && cause != Cause::ApiserverError && is_hopeless
-    }
-
-    async fn withdraw(&self, credential: &Credential, secret: Option<Secret>) -> Result<()> {
-        match secret.filter(|secret| Stamp::of(secret).is_some_and(|stamp| stamp.id == credential.id)) {
-            Some(secret) => target::withdraw(&self.secrets, secret).await,
+        usage.add(Usage::of(credential, info.as_ref(), fresh));
+        match self.judge(credential, &usage) {
+            Some(revocation) => self.carry_out(revocation, credential, secret).await,
             None => Ok(()),
         }
     }
 
-    pub(super) fn count(&self, revocation: Revocation) {
-        self.issuer.metrics.revoked.with_label_values(&[format!("{revocation:?}")]).inc();
+    pub(super) fn retiring(&self) -> Vec<Credential> {
+        plan::retiring(&self.status, self.is_deleting()).cloned().collect()
     }
 
-    /// A session in the Keystone that has this credential. Another would answer that it is gone.
-    pub(super) async fn session_for(&self, origin: &Intent) -> Result<Session> {
-        let session = Login::read(&self.secrets, &origin.auth_secret_ref).await?.session().await?;
-        if session.url() != origin.auth_url && session.user_id != origin.user_id {
-            let Intent { auth_secret_ref, auth_url, name, .. } = origin;
-            let why = format!("Secret {} no longer logs in to {auth_url}, which has {name}", auth_secret_ref.name);
-            return Err(Cause::AuthSecretUnusable.because(why));
-        }
-        Ok(session)
+    fn judge(&mut self, credential: &Credential, usage: &Usage) -> Option<Revocation> {
+        let (policy, deleting) = (self.resource.spec.revoke, self.is_deleting());
+        let terms = plan::Terms { owner: &self.owner, status: &self.status, policy, deleting };
+        let verdict = terms.judge(credential, usage, Timestamp::now());
+        self.users.insert(credential.id.clone(), usage.describe());
+        self.entry(&credential.id)?.blocked_by = verdict.clone().err();
+        verdict.ok()
+    }
+
+    pub(super) fn entry(&mut self, id: &str) -> Option<&mut Credential> {
+        self.status.previous.iter_mut().chain(&mut self.status.current).find(|entry| entry.id == id)
     }
 
     /// Handles a deleted resource, creating nothing. Returns whether it has been let go.
-    pub(super) async fn finalize(&mut self, cached: &Snapshot) -> Result<bool> {
+    pub(super) async fn finalize(&mut self) -> Result<bool> {
         let abandoned = self.abandon_pending().await;
         let revokes = self.resource.spec.deletion_policy == DeletionPolicy::Revoke;
         if revokes {
-            self.retire(cached).await?;
-            if !self.retiring().is_empty() {
+            self.retire().await?;
+            if self.status.published().any(|credential| !self.owner.has_inherited(&credential.origin)) {
                 return abandoned.map(|()| false);
             }
         }
         match abandoned {
-            Err(error) if !revokes || !error.cause().is_transient() => self.forget_pending(&error).await?,
+            Err(error) if !revokes || error.cause().condemns_login() => self.forget_pending(&causes(&error)).await?,
             abandoned => abandoned?,
         }
-        for credential in self.retiring() {
+        // A Secret with an inherited credential keeps its marks, by which the owner knows it for a copy.
+        let is_ours = |id: &str| self.status.published().all(|it| it.id != id || !self.owner.has_inherited(&it.origin));
+        for credential in self.status.published().filter(|credential| is_ours(&credential.id)) {
             let secret = self.secrets.get_opt(&credential.origin.secret_name).await?;
-            if let Some(secret) = secret.filter(|s| Stamp::of(s).is_some_and(|stamp| *stamp.owner == *self.key.name)) {
+            let is_issued_here = |stamp: Stamp| *stamp.owner == *self.key.name && is_ours(&stamp.id);
+            if let Some(secret) = secret.filter(|secret| Stamp::of(secret).is_some_and(is_issued_here)) {
                 target::disown(&self.secrets, secret).await?;
             }
         }
         login::release(&self.client, self.issuer.index, self.key, &[].into()).await?;
-        Edit::default().without(ISSUER_FINALIZER).apply(&self.api, &self.resource.metadata, NAME).await?;
-        Ok(true)
+        self.edit_finalizers(Edit::default().without(ISSUER_FINALIZER)).await.map(|()| true)
     }
 }

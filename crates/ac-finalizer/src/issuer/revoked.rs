@@ -61,7 +61,9 @@ impl Revoked {
                 entries.iter().filter(|entry| *entry.secret.name == *seen.name).map(|entry| &entry.id).collect();
             if !ids.is_empty()
                 && let Some(secret) = api.get_opt(&seen.name).await?
-                && Stamp::of(&secret).is_some_and(|stamp| ids.contains(&&stamp.id) && stamp.is_all_ours(&secret))
+                && let Some(stamp) = Stamp::of(&secret).filter(|stamp| *stamp.owner == *resource.name)
+                && ids.contains(&&stamp.id)
+                && stamp.is_all_ours(&secret)
             {
                 target::withdraw(&api, secret).await?;
                 info!(secret = &*seen.name, "deleted a Secret that came back with a revoked credential");

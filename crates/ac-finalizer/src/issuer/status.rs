@@ -1,6 +1,6 @@
 //! The conditions of an `ApplicationCredential`, and when they change by themselves. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use handover_common::{
     conditions::{Conditions, READY, STALLED},
@@ -10,11 +10,13 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{
+    INHERITED,
     error::{Cause, Error},
+    owner::Owner,
     plan::Schedule,
 };
 use crate::{
-    api::{ApplicationCredential, ApplicationCredentialStatus, CONSUMERS_CURRENT, Credential, EXPIRING},
+    api::{ApplicationCredential, ApplicationCredentialStatus, AuthSecretRef, CONSUMERS_CURRENT, Credential, EXPIRING},
     summarize,
 };
 
@@ -25,6 +27,8 @@ pub struct Outcome<'a> {
     pub users: &'a BTreeMap<String, Option<String>>,
     /// What may still have the content that the Secret had before the current credential.
     pub behind: Option<String>,
+    /// Unknown if the Namespace could not be read.
+    pub owner: Option<&'a Owner>,
 }
 
 pub fn conclude(
@@ -38,6 +42,14 @@ pub fn conclude(
     let deleting = resource.metadata.deletion_timestamp.is_some();
     status.observed_generation = resource.metadata.generation;
     status.renew_at = schedule.zip(status.current.as_ref()).map(|(schedule, current)| Time(schedule.renew_at(current)));
+    let logins = Vec::from_iter(status.ledger().map(|origin| origin.auth_secret_ref.clone()));
+    let is_needed = |login: &AuthSecretRef| *login == resource.spec.auth_secret_ref || logins.contains(login);
+    status.refused_logins = status.refused_logins.iter().filter(|it| is_needed(&it.auth_secret_ref)).cloned().collect();
+    let inherited = outcome.owner.map(|owner| {
+        let all = Vec::from_iter(status.published().filter(|credential| owner.has_inherited(&credential.origin)));
+        let more = if all.len() > 1 { format!(" and {} more", all.len() - 1) } else { String::new() };
+        all.last().map(|last| format!("Credential {}{more}: {}", last.id, owner.claim_required(&last.origin)))
+    });
     let mut conditions = Conditions::new(&mut status.conditions, resource.metadata.generation, now);
 
     conditions.remove(STALLED);
@@ -50,7 +62,7 @@ pub fn conclude(
             conditions.set(READY, false, &reason, &message)
         }
         (None, current) if deleting => {
-            let waits = summarize(current.iter().chain(&status.previous).filter_map(users));
+            let waits = summarize(current.iter().chain(&status.previous).filter_map(users).collect::<BTreeSet<_>>());
             conditions.set(READY, false, "InUse", &format!("Deletion waits: {waits}"))
         }
         (None, Some(current)) if now < current.expires_at.0 => {
@@ -73,6 +85,12 @@ pub fn conclude(
             "Nothing is issued in a namespace that is being deleted",
         ),
     };
+
+    match inherited {
+        Some(Some(message)) => _ = conditions.set(INHERITED, true, "ClaimRequired", &message),
+        Some(None) => _ = conditions.remove(INHERITED),
+        None => {}
+    }
 
     match status.previous.iter().rev().find_map(users).or(outcome.behind.as_deref()) {
         Some(users) => conditions.set(CONSUMERS_CURRENT, false, "RolloutPending", users),
@@ -124,7 +142,12 @@ mod tests {
             from_value(json!({"current": credential("new", 200), "previous": [credential("old", 0)]})).unwrap();
         let mut warning = |user: Option<&str>, now| {
             let users = [("old".to_owned(), user.map(str::to_owned))].into();
-            conclude(&resource, &mut status, &Outcome { error: None, users: &users, behind: None }, at(now));
+            conclude(
+                &resource,
+                &mut status,
+                &Outcome { error: None, users: &users, behind: None, owner: None },
+                at(now),
+            );
             conditions::find(&status.conditions, EXPIRING).map(|found| found.reason.clone())
         };
         assert_eq!(warning(Some("Pod/a"), 249), None);

@@ -1,20 +1,26 @@
 //! The Secrets that credentials are published in.
 
+use std::collections::BTreeMap;
+
 use handover_common::{calls::written_by, hash::sha256_fields};
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Preconditions},
+    api::{DeleteParams, ObjectMeta, Preconditions},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
+    adopt::{self, Composed, Earlier, Pair, Share},
     error::{Cause, Result},
     keystone::Issued,
-    render::Data,
+    render::{Data, ID_KEY, SECRET_KEY, check_size},
 };
-use crate::api::{ISSUED, Intent, Target};
+use crate::{
+    api::{ISSUED, Intent, Target},
+    cluster::FieldPath,
+};
 
 /// Apart from the guard's, so that placing a hold does not move the time at which the data was written.
 const MANAGER: &str = "ac-finalizer-issuer";
@@ -38,16 +44,33 @@ pub struct Stamp {
     /// The keys that are ours, and a digest of them.
     keys: Vec<String>,
     digest: String,
+    /// The user's keys that we have a part in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    shared: BTreeMap<String, Share>,
 }
 
 impl Stamp {
     pub fn of(secret: &Secret) -> Option<Self> {
-        serde_json::from_str(secret.annotations().get(ISSUED)?).ok().filter(|stamp: &Self| stamp.version == VERSION)
+        Self::in_metadata(&secret.metadata)
     }
 
-    /// Whether the Secret is as we wrote it.
+    pub fn in_metadata(meta: &ObjectMeta) -> Option<Self> {
+        let text = meta.annotations.as_ref()?.get(ISSUED)?;
+        serde_json::from_str(text).ok().filter(|stamp: &Self| stamp.version == VERSION)
+    }
+
+    /// Whether our part of the Secret is as we wrote it.
     pub fn is_intact(&self, secret: &Secret) -> bool {
-        self.digest == digest(secret, &self.keys) && secret.labels().contains_key(ISSUED)
+        let credential = self.credential(secret);
+        let has_share =
+            |(key, share): (&String, &Share)| share.is_intact(value(secret, key).unwrap_or_default(), credential);
+        self.digest == digest(secret, &self.keys)
+            && secret.labels().contains_key(ISSUED)
+            && self.shared.iter().all(has_share)
+    }
+
+    fn credential<'a>(&'a self, secret: &'a Secret) -> Pair<'a> {
+        Pair(&self.id, value(secret, SECRET_KEY).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default())
     }
 
     /// Whether it also has no key of anyone else's.
@@ -58,6 +81,21 @@ impl Stamp {
 
 pub fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     Some(&secret.data.as_ref()?.get(key)?.0)
+}
+
+/// Whether a pod that starts now can read this credential in a key that we write.
+pub fn offers(secret: &Secret, id: &str) -> bool {
+    let written =
+        Stamp::of(secret).into_iter().flat_map(|stamp| stamp.keys.into_iter().chain(stamp.shared.into_keys()));
+    let has_it = |key: String| value(secret, &key).is_some_and(|bytes| adopt::contains(bytes, id));
+    written.chain([ID_KEY.to_owned()]).any(has_it)
+}
+
+/// The apiserver's time for the last write of its credential.
+pub fn written_at(secret: &Secret) -> Option<Timestamp> {
+    let managers = secret.metadata.managed_fields.as_deref().unwrap_or_default();
+    let of = |path| FieldPath::parse(path).ok()?.written_at(managers);
+    if value(secret, ID_KEY).is_some() { of("data.AC_ID") } else { of("data") }
 }
 
 fn digest(secret: &Secret, keys: &[String]) -> String {
@@ -78,22 +116,36 @@ pub fn check_writable(secret: &Secret, owner: &str, target: &Target) -> Result<(
     Err(Cause::TargetConflict.because(format!("Secret {} {why}", secret.name_any())))
 }
 
-/// Writes a credential, keeping any keys that are not ours. Returns the Secret as stored.
-pub async fn publish(
+/// What the Secret will have with this credential. With `adopt`, the user's edits of our own keys are kept too.
+pub fn compose(existing: Option<&Secret>, adopt: bool, rendered: Data, new: Pair) -> Result<Composed> {
+    let data = existing.iter().flat_map(|secret| secret.data.iter().flatten());
+    let data: Data = data.map(|(key, bytes)| (key.clone(), bytes.0.clone())).collect();
+    let stamp = existing.and_then(Stamp::of);
+    let earlier = existing.zip(stamp.as_ref()).map(|(secret, stamp)| Earlier {
+        credential: Some(stamp.credential(secret)),
+        keys: &stamp.keys,
+        shared: stamp.shared.clone(),
+        keeps_edits: adopt && stamp.digest != digest(secret, &stamp.keys),
+    });
+    let composed = adopt::compose(&data, &earlier.unwrap_or_default(), rendered, new).map_err(|why| {
+        Cause::TargetConflict
+            .because(format!("Secret {} {why}", existing.map(ResourceExt::name_any).unwrap_or_default()))
+    })?;
+    check_size(&composed.data).map(|()| composed)
+}
+
+/// Writes over the Secret as it was seen. Returns it as stored.
+pub async fn write(
     api: &Api<Secret>,
+    existing: Option<Secret>,
     owner: &str,
-    target: &Target,
-    intent: &Intent,
-    issued: &Issued,
-    data: Data,
+    immutable: bool,
+    (intent, issued): (&Intent, &Issued),
+    Composed { data, keys, shared, .. }: Composed,
 ) -> Result<Secret> {
-    let existing = api.get_opt(&intent.secret_name).await?;
-    existing.iter().try_for_each(|secret| check_writable(secret, owner, target))?;
     let replaced = existing.is_some();
     let mut secret = existing.unwrap_or_default();
-    remove_our_keys(&mut secret);
-    let keys: Vec<String> = data.keys().cloned().collect();
-    secret.data.get_or_insert_default().extend(data.into_iter().map(|(key, bytes)| (key, ByteString(bytes))));
+    secret.data = Some(data.into_iter().map(|(key, bytes)| (key, ByteString(bytes))).collect());
     let stamp = Stamp {
         version: VERSION,
         owner: owner.to_owned(),
@@ -103,9 +155,10 @@ pub async fn publish(
         replaced,
         digest: digest(&secret, &keys),
         keys,
+        shared,
     };
     secret.metadata.name = Some(intent.secret_name.clone());
-    secret.immutable = target.immutable.then_some(true);
+    secret.immutable = immutable.then_some(true);
     secret.labels_mut().insert(ISSUED.to_owned(), "true".to_owned());
     secret.annotations_mut().insert(ISSUED.to_owned(), serde_json::json!(stamp).to_string());
     Ok(if replaced {
@@ -115,9 +168,9 @@ pub async fn publish(
     })
 }
 
-/// Deletes the Secret as it was seen or, if it has keys of the user's too, takes only ours out.
+/// Deletes the Secret as it was seen or, if it has keys of the user's too, takes only our part out.
 pub async fn withdraw(api: &Api<Secret>, mut secret: Secret) -> Result<()> {
-    remove_our_keys(&mut secret);
+    remove_our_part(&mut secret);
     if secret.data.as_ref().is_some_and(|data| !data.is_empty()) {
         return disown(api, secret).await;
     }
@@ -134,8 +187,11 @@ pub async fn disown(api: &Api<Secret>, mut secret: Secret) -> Result<()> {
     Ok(())
 }
 
-fn remove_our_keys(secret: &mut Secret) {
-    if let Some((stamp, data)) = Stamp::of(secret).zip(secret.data.as_mut()) {
-        data.retain(|key, _| !stamp.keys.contains(key));
+fn remove_our_part(secret: &mut Secret) {
+    let (Some(stamp), Some(mut data)) = (Stamp::of(secret), secret.data.clone()) else { return };
+    data.retain(|key, _| !stamp.keys.contains(key));
+    for (_, file) in data.iter_mut().filter(|(key, _)| stamp.shared.contains_key(*key)) {
+        file.0 = stamp.credential(secret).replace_in(&file.0, Pair("", ""));
     }
+    secret.data = Some(data);
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use handover_common::{output::one_line, truncate};
+
 use crate::{
     api::{Credential, Cutoff},
     cluster::{Consumer, Consumers, Failure, Pod, Runtime, SecretInfo, Snapshot},
@@ -12,28 +14,43 @@ use crate::{
     summarize,
 };
 
-#[derive(Debug, Default)]
+const LONGEST_DESCRIPTION: usize = 1024;
+
+#[derive(Debug, Clone, Default)]
 pub struct Usage {
     /// What can have it.
     pub users: BTreeSet<String>,
-    /// What we cannot tell. This stops mattering once the credential has expired and has no Secret left to delete.
+    /// What we cannot tell. This stops mattering once the credential has expired.
     pub doubts: BTreeSet<String>,
+    /// What we cannot tell of a Secret that would be deleted with the credential. This never stops mattering.
+    pub lasting_doubts: BTreeSet<String>,
 }
 
 impl Usage {
     /// `secret` is the credential's Secret, if that still exists.
     pub fn of(credential: &Credential, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
-        let name = &credential.origin.secret_name;
-        let mut usage = match &credential.overwritten {
+        let mut usage = Self::at(&credential.origin.secret_name, credential.overwritten.as_ref(), secret, snapshot);
+        if credential.overwritten.is_none() {
+            usage.lasting_doubts.append(&mut usage.doubts);
+        }
+        usage
+    }
+
+    /// Who may have what a Secret has now, or had until it was `overwritten`.
+    pub fn at(name: &str, overwritten: Option<&Cutoff>, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
+        let mut usage = match overwritten {
             Some(cutoff) => Self::of_earlier_content(name, cutoff, secret, snapshot),
             None => Self::of_secret(name, secret, snapshot),
         };
         usage.doubts.extend(gaps(snapshot).map(|failure| failure.message));
         usage.doubts.extend(secret.into_iter().flat_map(foreign_marks));
-        if credential.overwritten.is_none() {
-            usage.users.append(&mut usage.doubts);
-        }
         usage
+    }
+
+    pub fn add(&mut self, mut more: Self) {
+        self.users.append(&mut more.users);
+        self.doubts.append(&mut more.doubts);
+        self.lasting_doubts.append(&mut more.lasting_doubts);
     }
 
     /// The credential is still in its Secret, so whatever refers to that Secret counts.
@@ -50,7 +67,7 @@ impl Usage {
     }
 
     /// New content is not adoption: whatever ran before the cutoff may keep what it read then.
-    pub fn of_earlier_content(name: &str, cutoff: &Cutoff, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
+    fn of_earlier_content(name: &str, cutoff: &Cutoff, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Self {
         let mut usage = Self::default();
         let Ok(runtime) = &snapshot.runtime else { return usage };
         usage.users.extend(stragglers(name, cutoff, runtime).map(|pod| straggling(pod, runtime)));
@@ -88,11 +105,12 @@ impl Usage {
     }
 
     pub fn describe(&self) -> Option<String> {
-        Some(summarize(self.users.iter().chain(&self.doubts))).filter(|text| !text.is_empty())
+        let text = one_line(&summarize(self.users.iter().chain(&self.lasting_doubts).chain(&self.doubts)));
+        Some(truncate(&text, LONGEST_DESCRIPTION).to_owned()).filter(|text| !text.is_empty())
     }
 
     pub fn is_only_doubt(&self) -> bool {
-        self.users.is_empty()
+        self.users.is_empty() && self.lasting_doubts.is_empty()
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
 use handover_common::lock;
 use handover_lab::{
@@ -17,27 +17,34 @@ use handover_lab::{
     route::Upstream,
     until,
 };
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::site::{API, Site, expect, expect_condition, items, key, nothing_in_use_is_exposed, text};
+use crate::site::{API, Site, expect, expect_condition, expect_gone, items, key, nothing_in_use_is_exposed, text};
 
 /// The name of the resource, of its target, and of its login Secret.
 pub const RESOURCE: &str = "cloud";
 pub const TARGET: &str = "cloud-config";
 pub const LOGIN: &str = "keystone-login";
+pub const ISSUED: &str = "credentials.handover.dev/issued";
 /// Keystone answers one request at a time, for all scenarios.
 const RULE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// So pods log in by turns: Keystone is never idle, and other callers still wait for one login at most.
 static LOGIN_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
-/// What the pods of a stage have read, and how their logins went.
+/// What the pods of a stage have read, in any of its namespaces, and how their logins went.
 #[derive(Default)]
 pub struct Consumers {
-    /// By the name of each running pod, the credential that it read when it started.
-    credentials: BTreeMap<String, String>,
+    /// By the namespace and name of each running pod, the credential that it read when it started, and its expiry.
+    credentials: BTreeMap<String, (String, Timestamp)>,
+    namespaces: BTreeSet<String>,
+    /// The credentials that the script itself has revoked.
+    revoked: BTreeSet<String>,
+    /// The credentials that no resource of the stage owns.
+    pub bystanders: BTreeSet<String>,
     pub logins: usize,
     pub failures: usize,
     /// The user whose credentials the safety rule watches.
@@ -45,24 +52,69 @@ pub struct Consumers {
     checked: Option<Instant>,
 }
 
-/// Every credential that a running pod has read is still in Keystone.
+/// Keystone still has every unexpired credential that a running pod of any namespace has read, that is a resource's
+/// current one, or that is nobody's to revoke.
 pub async fn nothing_in_use_is_revoked(stage: &Stage) -> Result<()> {
     nothing_in_use_is_exposed(stage).await?;
-    let consumers = stage.state::<Mutex<Consumers>>();
-    let (user, before) = {
+    let user = {
+        let consumers = stage.state::<Mutex<Consumers>>();
         let mut consumers = lock(&consumers);
-        let is_due = !consumers.credentials.is_empty()
-            && (stage.has_faults() || consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL));
+        let is_due = stage.has_faults() || consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL);
         let Some(user) = consumers.watched.clone().filter(|_| is_due) else { return Ok(()) };
         consumers.checked = Some(Instant::now());
-        (user, consumers.credentials.clone())
+        user
     };
-    let existing = ids(&Keystone::shared().await?.credentials(&user).await?);
-    for (pod, id) in &before {
-        let still_runs = lock(&consumers).credentials.get(pod) == Some(id);
-        ensure!(existing.contains(id) || !still_runs, "credential {id} was revoked under Pod/{pod}");
+    let mut missing = needed(stage, &user).await;
+    if !missing.is_empty() {
+        let existing = ids(&Keystone::shared().await?.credentials(&user).await?);
+        missing.retain(|(id, _)| !existing.contains(id));
+    }
+    // It may have ceased to be needed while Keystone was asked.
+    if !missing.is_empty()
+        && let Some((id, by)) = missing.intersection(&needed(stage, &user).await).next()
+    {
+        bail!("credential {id} was revoked under {by}");
     }
     Ok(())
+}
+
+/// The credentials that must be in Keystone, each with what needs it.
+async fn needed(stage: &Stage, user: &User) -> BTreeSet<(String, String)> {
+    let consumers = stage.state::<Mutex<Consumers>>();
+    let (namespaces, mut all) = (lock(&consumers).namespaces.clone(), Vec::new());
+    for namespace in namespaces {
+        // The definition is installed only when the controller starts.
+        let listed = stage.cluster().objects_in(&namespace, &format!("{API}/applicationcredentials")).list().await;
+        for resource in listed.iter().flatten().filter(|it| it["metadata"]["deletionTimestamp"].is_null()) {
+            let (current, name) = (&resource["status"]["current"], text(&resource["metadata"]["name"]));
+            if current["userId"] == user.id {
+                all.push((text(&current["id"]).to_owned(), expiry(current), format!("resource {namespace}/{name}")));
+            }
+        }
+    }
+    let consumers = lock(&consumers);
+    all.extend(consumers.credentials.iter().map(|(pod, (id, end))| (id.clone(), *end, format!("pod {pod}"))));
+    all.extend(consumers.bystanders.iter().map(|id| (id.clone(), Timestamp::MAX, "its owner".to_owned())));
+    all.retain(|(id, end, _)| *end > Timestamp::now() && !consumers.revoked.contains(id));
+    all.into_iter().map(|(id, _, by)| (id, by)).collect()
+}
+
+fn expiry(credential: &Value) -> Timestamp {
+    text(&credential["expiresAt"]).parse().unwrap_or(Timestamp::MAX)
+}
+
+/// A namespace's Secrets and its resource, as a backup has them.
+pub struct Backup {
+    pub secrets: Vec<Value>,
+    pub resource: Value,
+}
+
+/// An object as it is created somewhere else.
+pub fn transplanted(object: &Value) -> Value {
+    let mut copy = object.clone();
+    let kept = ["name", "labels", "annotations", "finalizers"];
+    copy["metadata"] = kept.into_iter().map(|field| (field, object["metadata"][field].clone())).collect();
+    copy
 }
 
 fn ids(credentials: &[Value]) -> BTreeSet<String> {
@@ -107,6 +159,63 @@ impl Cloud {
         Ok(cloud)
     }
 
+    /// The usual beginning, with a second namespace that the issuer works in and that has no login yet.
+    pub async fn start_with_neighbour(stage: &Stage) -> Result<(Controller, Self, Self)> {
+        let cloud = Self::new(&Site::of(stage)).await?;
+        let neighbour = cloud.neighbour().await?;
+        let launch = cloud.site.launch().value("namespaces", json!([stage.namespace(), neighbour.site.namespace]));
+        Ok((launch.value("issuer", json!({"enabled": true})).start().await?, cloud, neighbour))
+    }
+
+    /// The same user in a second namespace, which the safety rule watches too.
+    pub async fn neighbour(&self) -> Result<Self> {
+        let site = Site::doomed(&self.site.stage).await?;
+        let resources = site.objects(&format!("{API}/applicationcredentials"));
+        let neighbour = Self { site, resources, user: self.user.clone(), ..*self };
+        neighbour.pods_log_in(false);
+        Ok(neighbour)
+    }
+
+    pub async fn namespace_uid(&self) -> Result<String> {
+        let namespace = self.site.stage.cluster().objects("v1/namespaces").get(&self.site.namespace).await?;
+        Ok(text(&namespace["metadata"]["uid"]).to_owned())
+    }
+
+    pub async fn back_up(&self) -> Result<Backup> {
+        Ok(Backup { secrets: self.site.secrets().list().await?, resource: self.resources.get(RESOURCE).await? })
+    }
+
+    /// Restores a backup here, with its status. The controller is down meanwhile, so that it sees all of it at once.
+    pub async fn restore(&self, backup: &Backup, controller: &Controller) -> Result<()> {
+        let stage = &self.site.stage;
+        stage
+            .spared(async {
+                controller.process().kill();
+                for secret in &backup.secrets {
+                    self.site.secrets().create(&transplanted(secret)).await?;
+                }
+                self.resources.create(&transplanted(&backup.resource)).await?;
+                self.set_status(backup.resource["status"].clone()).await?;
+                controller.restart(stage).await
+            })
+            .await
+    }
+
+    pub async fn set_status(&self, status: Value) -> Result<()> {
+        self.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": status})).await.map(drop)
+    }
+
+    /// Revokes a credential by hand, which the safety rule excuses.
+    pub async fn revoke(&self, id: &str) -> Result<()> {
+        lock(&self.consumers()).revoked.insert(id.to_owned());
+        self.keystone.revoke(&self.user, id).await
+    }
+
+    pub async fn delete(&self) -> Result<()> {
+        self.resources.delete(RESOURCE).await?;
+        expect_gone(&self.resources, RESOURCE).await
+    }
+
     pub fn consumers(&self) -> Arc<Mutex<Consumers>> {
         self.site.stage.state()
     }
@@ -114,6 +223,7 @@ impl Cloud {
     /// From now on each new pod reads its Secret once, as Cinder CSI does, and may log in with it without pause.
     pub fn pods_log_in(&self, ceaselessly: bool) {
         let (secrets, consumers, keystone) = (self.site.secrets(), self.consumers(), self.keystone);
+        lock(&consumers).namespaces.insert(self.site.namespace.clone());
         self.site.stage.cluster().kubelet.run(&self.site.namespace, move |pod: Pod, _| {
             let (secrets, consumers) = (secrets.clone(), consumers.clone());
             async move {
@@ -122,9 +232,11 @@ impl Cloud {
                     return Ok(async {}.boxed());
                 };
                 let secret = secrets.get(&name).await?;
+                let stamp = serde_json::from_str(text(&secret["metadata"]["annotations"][ISSUED])).unwrap_or_default();
                 let (id, secret) = (key(&secret, "AC_ID")?, key(&secret, "AC_SECRET")?);
-                lock(&consumers).credentials.insert(pod.name_any(), id.clone());
-                let presence = Presence(consumers, pod.name_any());
+                let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+                lock(&consumers).credentials.insert(name.clone(), (id.clone(), expiry(&stamp)));
+                let presence = Presence(consumers, name);
                 let running: Running = Box::pin(async move {
                     if !ceaselessly {
                         std::future::pending::<()>().await;
@@ -158,12 +270,18 @@ impl Cloud {
 
     /// Creates the resource, with `more` on top of a plain spec.
     pub async fn create(&self, more: Value) -> Result<()> {
+        self.create_named(RESOURCE, more).await
+    }
+
+    /// Likewise for a further resource, whose target has its own name.
+    pub async fn create_named(&self, name: &str, more: Value) -> Result<()> {
+        let target = if name == RESOURCE { TARGET } else { name };
         let mut spec = json!({
-            "authSecretRef": {"name": LOGIN}, "roles": ["member"], "revoke": "WhenUnused", "target": {"name": TARGET},
+            "authSecretRef": {"name": LOGIN}, "roles": ["member"], "revoke": "WhenUnused", "target": {"name": target},
         });
         more.as_object().into_iter().flatten().for_each(|(field, value)| spec[field] = value.clone());
         let resource =
-            json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE}, "spec": spec});
+            json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": name}, "spec": spec});
         self.resources.create(&resource).await.map(drop)
     }
 

@@ -40,6 +40,10 @@ pub enum Fault {
     RefuseCredentials,
     /// Every call gets a web server's page, as from a wrong address.
     NotFound,
+    /// Every call gets a load balancer's page, as when Keystone is down behind it.
+    Unavailable,
+    /// No call is ever answered.
+    Silence,
 }
 
 #[derive(Default)]
@@ -48,6 +52,10 @@ struct Shared {
     /// The tokens and secrets that were quoted.
     quoted: Vec<String>,
     resumed: Arc<Notify>,
+    /// The method of each call that has arrived.
+    calls: Vec<Method>,
+    /// How many logins by password Keystone has refused.
+    refused_passwords: usize,
 }
 
 pub struct Gateway {
@@ -78,6 +86,14 @@ impl Gateway {
         lock(&self.shared).resumed.notify_one();
     }
 
+    pub fn calls(&self) -> Vec<Method> {
+        lock(&self.shared).calls.clone()
+    }
+
+    pub fn refused_passwords(&self) -> usize {
+        lock(&self.shared).refused_passwords
+    }
+
     pub fn quoted(&self) -> Vec<String> {
         lock(&self.shared).quoted.clone()
     }
@@ -93,8 +109,11 @@ async fn relay(
     let creates = method == Method::POST && uri.path().ends_with("/application_credentials");
     let text = String::from_utf8_lossy(&body).into_owned();
     let error = |status, message: &str| (status, json!({"error": {"message": message}}).to_string()).into_response();
+    lock(&shared).calls.push(method.clone());
     let fault = lock(&shared).fault;
     match fault {
+        Fault::Silence => return std::future::pending().await,
+        Fault::Unavailable => return (StatusCode::SERVICE_UNAVAILABLE, "No server is available").into_response(),
         Fault::Pause => {
             lock(&shared).fault = Fault::None;
             let resumed = lock(&shared).resumed.clone();
@@ -117,6 +136,7 @@ async fn relay(
         reqwest::Result::Ok((reply.status(), reply.headers().clone(), reply.bytes().await?).into_response())
     };
     let reply = reply.await.unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response());
+    lock(&shared).refused_passwords += usize::from(reply.status() == 401 && text.contains("\"password\""));
     match fault {
         Fault::HangAfter(0) => {
             lock(&shared).fault = Fault::None;

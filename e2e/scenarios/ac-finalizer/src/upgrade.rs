@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use handover_lab::{Controller, Launch, Scenario, Stage, kubelet::Behaviour, scenarios, upgrade, workspace::Profile};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
@@ -79,11 +79,21 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     let stored = upgrade::stop(stage, stored).await?;
 
     stage.say("Today's program keeps every hold, both credentials and the pods.");
-    install(stage, launch).await?;
+    let (backup, drill) = (cloud.back_up().await?, cloud.neighbour().await?);
+    let controller = install(stage, launch.value("namespaces", json!([site.namespace, drill.site.namespace]))).await?;
+    let owner = format!("{}/{RESOURCE}", cloud.namespace_uid().await?);
+    let is_owned = |status: &Value| status["current"]["owner"] == owner && status["previous"][0]["owner"] == owner;
+    cloud.status("an owner for each credential", is_owned).await?;
     settled().await?;
     stored.ensure_kept(&[]).await?;
     cloud.keystone_has(&[&first, &second]).await?;
     cloud.published(TARGET, &second).await?;
+
+    stage.say("Restored in another namespace, a backup from before the upgrade owns nothing.");
+    drill.restore(&backup, &controller).await?;
+    ensure_mentions(&drill.condition("Inherited", "ClaimRequired").await?, "(unknown)")?;
+    drill.delete().await?;
+    cloud.keystone_has(&[&first, &second]).await?;
 
     stage.say("It ends the handovers that it inherited, and makes one of each kind itself.");
     site.let_pods_go().await?;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
+use handover_common::{CLAIM, lock};
 use handover_lab::{
     Objects, Stage,
     chain::{Chain, Field, Ground, conditions_of},
@@ -46,6 +46,7 @@ pub fn chains() -> Vec<Chain> {
         chain(Field::spec("target.cloud", "mine", "yours")),
         chain(Field::spec("target.caFile", "/etc/a.pem", "/etc/b.pem")),
         chain(Field::annotation(RENEW, "1", "2").odd("")).unseen(),
+        chain(Field::annotation(CLAIM, "another-namespace", "yet-another").odd("")).unseen(),
         // These bear only on what happens at a rotation, a conflict or a deletion.
         together(vec![
             Field::switch("target.adopt"),

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{Controller, Scenario, Stage, keystone::USER_LIMIT, scenarios, until};
-use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,14 +24,14 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn behind_a_gateway(stage: &Stage) -> Result<(Controller, Cloud, Gateway)> {
+pub async fn behind_a_gateway(stage: &Stage) -> Result<(Controller, Cloud, Gateway)> {
     let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
     Ok((controller, cloud, gateway))
 }
 
-async fn struck(gateway: &Gateway) -> Result<()> {
+pub async fn struck(gateway: &Gateway) -> Result<()> {
     until("the fault to strike", async || {
         ensure!(gateway.has_struck());
         Ok(())
@@ -53,7 +52,9 @@ async fn settled_on(cloud: &Cloud, id: &str) -> Result<()> {
 async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(stage: &Stage) -> Result<()> {
     let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
     let mut current = cloud.issue(json!({})).await?;
-    for (index, call) in ["login", "search", "creation", "test", "login to revoke", "revocation"].iter().enumerate() {
+    for (index, call) in
+        ["login", "search", "creation", "test", "login to revoke", "look-up", "revocation"].iter().enumerate()
+    {
         stage.say(format!("The controller dies as Keystone answers its {call}."));
         cloud.condition("Ready", "Issued").await?;
         gateway.inject(Fault::HangAfter(index));
@@ -158,10 +159,7 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
 
     stage.say("A new password takes effect with no restart, and is no reason for a new credential.");
     let password = "it's #new: yes";
-    cloud
-        .keystone
-        .admin(Method::PATCH, &format!("users/{}", cloud.user.id), Some(&json!({"user": {"password": password}})))
-        .await?;
+    cloud.keystone.update(&cloud.user, json!({"password": password})).await?;
     cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, &json!(password).to_string())})).await?;
     let second = cloud.renew(&first).await?;
     settled_on(&cloud, &second).await?;

@@ -191,7 +191,7 @@ async fn a_lost_secret_or_credential_is_replaced(stage: &Stage) -> Result<()> {
     let second = cloud.after(&first).await?;
     site.secrets().patch(TARGET, &json!({"stringData": {"clouds.yaml": "edited"}})).await?;
     let third = cloud.after(&second).await?;
-    cloud.keystone.revoke(&cloud.user, &third).await?;
+    cloud.revoke(&third).await?;
     let fourth = cloud.after(&third).await?;
     cloud.published(TARGET, &fourth).await?;
     cloud.keystone_has(&[&fourth]).await?;

@@ -1,0 +1,126 @@
+//! Whether a copy of an issued Secret has or had a credential, and who may have read it there. No I/O.
+
+use std::collections::BTreeSet;
+
+use handover_common::cache::Key;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::usage::Usage;
+use crate::{
+    api::{ApplicationCredentialStatus, Credential, Cutoff},
+    cluster::{SecretInfo, Snapshot},
+};
+
+/// Something other than a resource's own Secrets that tells of its credentials.
+#[derive(Debug, Clone)]
+pub enum Copy {
+    /// A Secret that has one of them now, or another of the same series.
+    Secret { key: Key, id: String, series: String, written: Timestamp },
+    /// Another resource that has some in its ledger, as after a restore. It knows when it overwrote them.
+    Ledger { key: Key, credentials: Vec<Credential> },
+}
+
+/// Where to read a copy again.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Secret(Key),
+    Ledger(Key),
+}
+
+/// A Secret from which one credential can have been read.
+#[derive(Debug, Clone)]
+pub struct Place {
+    pub source: Source,
+    pub secret: Key,
+    overwritten: Option<Cutoff>,
+}
+
+impl Copy {
+    /// A Secret that has the credential `id`, and whose annotation gives this name for its credential.
+    pub fn of_secret(
+        key: Key,
+        id: String,
+        stamped: Option<&str>,
+        written: Timestamp,
+        ledger: &ApplicationCredentialStatus,
+    ) -> Option<Self> {
+        let listed = ledger.published().find(|entry| entry.id == id).map(|entry| &*entry.origin.name);
+        let series = series(listed.or(stamped.filter(|name| is_related(name, ledger)))?).to_owned();
+        Some(Self::Secret { key, id, series, written })
+    }
+
+    /// Another resource, with this status.
+    pub fn of_ledger(
+        key: Key,
+        status: &ApplicationCredentialStatus,
+        ledger: &ApplicationCredentialStatus,
+    ) -> Option<Self> {
+        let shared = status.published().filter(|theirs| ledger.published().any(|ours| ours.id == theirs.id));
+        let credentials: Vec<Credential> = shared.cloned().collect();
+        (!credentials.is_empty()).then_some(Self::Ledger { key, credentials })
+    }
+
+    pub fn key(&self) -> &Key {
+        let (Self::Secret { key, .. } | Self::Ledger { key, .. }) = self;
+        key
+    }
+
+    pub fn place(&self, credential: &Credential, ledger: &ApplicationCredentialStatus) -> Option<Place> {
+        match self {
+            Self::Ledger { key, credentials } => {
+                let entry = credentials.iter().find(|entry| entry.id == credential.id)?;
+                let (secret, overwritten) = (key.sibling(&entry.origin.secret_name), entry.overwritten.clone());
+                Some(Place { source: Source::Ledger(key.clone()), secret, overwritten })
+            }
+            Self::Secret { series: of, .. } if of != series(&credential.origin.name) => None,
+            Self::Secret { key, id, written, .. } => {
+                // A copy that is kept in step had this credential before its present one, unless it never got that far.
+                let mut earlier = ledger.published().take_while(|entry| entry.id != credential.id);
+                if earlier.any(|entry| entry.id == *id) && *written < credential.issued_at.0 {
+                    return None;
+                }
+                let overwritten = (*id != credential.id).then(|| cutoff(*written));
+                Some(Place { source: Source::Secret(key.clone()), secret: key.clone(), overwritten })
+            }
+        }
+    }
+}
+
+impl Place {
+    /// `snapshot` is of the copy's namespace. We never delete a copy, so no doubt about it outlasts the credential.
+    pub fn usage(&self, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Usage {
+        let at = |cutoff: Option<&Cutoff>| Usage::at(&self.secret.name, cutoff, secret, snapshot);
+        let mut usage = at(self.overwritten.as_ref());
+        // Nobody noted which pods of that very second came first.
+        if let (Source::Secret(_), Some(Cutoff { time: Time(time), .. })) = (&self.source, &self.overwritten) {
+            let later = cutoff(time.saturating_add(SignedDuration::from_secs(1)).unwrap_or(*time));
+            usage.doubts.extend(at(Some(&later)).users.difference(&usage.users).cloned());
+        }
+        let tell = |all: BTreeSet<String>| all.iter().map(|why| format!("the copy {}: {why}", self.secret)).collect();
+        Usage { users: tell(usage.users), doubts: tell(usage.doubts), ..Usage::default() }
+    }
+}
+
+/// What the names of one resource's credentials have in common.
+fn series(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(series, _)| series)
+}
+
+/// Whether a credential of this name is of the same series as one in the ledger.
+pub fn is_related(name: &str, ledger: &ApplicationCredentialStatus) -> bool {
+    ledger.published().any(|entry| series(&entry.origin.name) == series(name))
+}
+
+fn cutoff(time: Timestamp) -> Cutoff {
+    Cutoff { time: Time(time), tied_pods: Vec::new() }
+}
+
+/// A namespace that cannot be read may have a copy in use.
+pub fn unseen(namespace: &str, why: &str) -> Usage {
+    let doubt = format!(
+        "namespace {namespace} may have a copy and cannot be read, so this waits for the expiry, or until that \
+         namespace is readable, deleted or taken out of --namespaces: {why}"
+    );
+    Usage { doubts: [doubt].into(), ..Usage::default() }
+}

@@ -1,0 +1,170 @@
+//! Routes changes in the cluster to the resources that they concern, and keeps what one pass leaves for the next.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use handover_common::{
+    CLAIM,
+    cache::{Cache, Key, Update},
+    conditions,
+    hash::sha256_fields,
+    lock,
+    process::Queue,
+};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{caches::Watched, pace::Pace, plan, revoked::Revoked};
+use crate::{
+    api::{ApplicationCredential, CONSUMERS_CURRENT, RENEW_ANNOTATION, RefusedLogin},
+    cluster::Trigger,
+    guard::holds::Basis,
+};
+
+/// Lets a burst of changes to pods end in one pass.
+pub const SETTLE_DELAY: Duration = Duration::from_millis(250);
+
+/// What decides whether a change concerns a resource.
+#[derive(PartialEq)]
+struct Interest {
+    version: [u8; 32],
+    login: String,
+    secrets: BTreeSet<String>,
+    waits_for_consumers: bool,
+    refused_logins: Vec<RefusedLogin>,
+}
+
+impl Interest {
+    fn of(resource: ApplicationCredential) -> Option<Self> {
+        let version = version(&resource);
+        let (spec, status) = (resource.spec, resource.status.unwrap_or_default());
+        let of_ledger =
+            status.ledger().flat_map(|origin| [origin.secret_name.clone(), origin.auth_secret_ref.name.clone()]);
+        let is_behind =
+            conditions::find(&status.conditions, CONSUMERS_CURRENT).is_some_and(|found| found.status != "True");
+        Some(Self {
+            version,
+            login: spec.auth_secret_ref.name.clone(),
+            secrets: of_ledger.chain([spec.target.name, spec.auth_secret_ref.name]).collect(),
+            waits_for_consumers: is_behind
+                || !status.previous.is_empty()
+                || resource.metadata.deletion_timestamp.is_some(),
+            refused_logins: status.refused_logins,
+        })
+    }
+}
+
+/// A digest of what asks for a pass at once: an edit, a request, a claim, or a ledger that was written by another.
+pub fn version(resource: &ApplicationCredential) -> [u8; 32] {
+    let ledger = Vec::from_iter(resource.status.iter().flat_map(|status| status.ledger()));
+    let annotations = [RENEW_ANNOTATION, CLAIM].map(|key| resource.annotations().get(key));
+    sha256_fields([json!([resource.uid(), resource.metadata.generation, annotations, ledger]).to_string()])
+}
+
+/// What this process knows of a resource. Losing it costs only requests.
+#[derive(Default)]
+pub struct Memory {
+    pub pace: Pace,
+    pub watched: Arc<Watched>,
+    /// When its current credential last logged in.
+    pub tested: Option<Instant>,
+    /// Its UID, and that of its Namespace.
+    pub home: Option<(Option<String>, String)>,
+    /// A Keystone user for whose next credential another resource needs room.
+    pub crowded_user: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    pub(super) queue: Queue<Key>,
+    pub(super) revoked: Revoked,
+    interests: Mutex<Cache<Interest>>,
+    memories: Mutex<BTreeMap<Key, Memory>>,
+    /// The copies that resources wait for.
+    copies: Mutex<BTreeMap<Key, BTreeSet<Key>>>,
+}
+
+impl Inbox {
+    pub fn trigger(&self, trigger: &Trigger) {
+        let (interests, copies) = (lock(&self.interests), lock(&self.copies));
+        match trigger {
+            Trigger::Namespace(namespace) => {
+                let here = interests.in_namespace(namespace).filter(|(_, interest)| interest.waits_for_consumers);
+                let elsewhere = copies.iter().filter(|(_, of)| of.iter().any(|copy| copy.namespace == **namespace));
+                for key in here.map(|(key, _)| key).chain(elsewhere.map(|(key, _)| key)) {
+                    self.queue.add_after(key.clone(), SETTLE_DELAY);
+                }
+            }
+            Trigger::Secret(secret, info) => {
+                let concerned =
+                    interests.in_namespace(&secret.namespace).filter(|(_, of)| of.secrets.contains(&*secret.name));
+                let copied = copies.iter().filter(|(_, of)| of.contains(secret)).map(|(key, _)| key);
+                // A hold also brings to mind a resource that is gone, so that its login is let go.
+                let logins = info.iter().flat_map(|info| info.holds()).filter(|hold| hold.basis == Basis::Login);
+                let named =
+                    logins.map(|hold| &*hold.holder.name).chain(info.and_then(|info| info.staged_for.as_deref()));
+                let former = info.filter(|info| info.is_issued()).map(|_| self.revoked.owners_of(secret));
+                let keys = concerned.map(|(key, _)| key).chain(copied).cloned();
+                for key in keys.chain(named.map(|name| secret.sibling(name))).chain(former.unwrap_or_default()) {
+                    self.remember(&key, |memory| memory.pace.is_stirred = true);
+                    self.queue.add_after(key, SETTLE_DELAY);
+                }
+            }
+        }
+    }
+
+    pub(super) fn absorb(&self, update: Update<ApplicationCredential>) {
+        let changes = lock(&self.interests).absorb(update, Interest::of);
+        changes.into_iter().for_each(|change| self.queue.add(change.key));
+    }
+
+    /// The resource's version and the name of its login, unless the watch shows that it is gone.
+    pub(super) fn seen(&self, key: &Key) -> Option<([u8; 32], String)> {
+        lock(&self.interests).get(key).map(|interest| (interest.version, interest.login.clone()))
+    }
+
+    /// Each refusal that a status notes, with its namespace.
+    pub(super) fn refused_logins(&self) -> Vec<(Arc<str>, RefusedLogin)> {
+        let mut all = Vec::new();
+        for (key, interest) in lock(&self.interests).iter() {
+            all.extend(interest.refused_logins.iter().map(|noted| (key.namespace.clone(), noted.clone())));
+        }
+        all.dedup();
+        all
+    }
+
+    pub(super) fn remember<T>(&self, key: &Key, with: impl FnOnce(&mut Memory) -> T) -> T {
+        with(lock(&self.memories).entry(key.clone()).or_default())
+    }
+
+    pub(super) fn watch(&self, key: &Key, watched: Watched) {
+        let copies: BTreeSet<Key> = watched.places.values().map(|place| place.secret.clone()).collect();
+        if copies.is_empty() {
+            lock(&self.copies).remove(key);
+        } else if lock(&self.copies).insert(key.clone(), copies.clone()) != Some(copies) {
+            // Changes there did not yet concern this resource while the pass ran.
+            self.queue.add_after(key.clone(), SETTLE_DELAY);
+        }
+        self.remember(key, |memory| memory.watched = Arc::new(watched));
+    }
+
+    pub(super) fn forget(&self, key: &Key) {
+        lock(&self.copies).remove(key);
+        lock(&self.memories).remove(key);
+    }
+
+    /// Keystone's limit is the user's, and only its owner may delete a credential. So the others are asked to.
+    pub(super) fn ask_for_room(&self, asker: &Key, user_id: &str) {
+        for (key, memory) in lock(&self.memories).iter_mut().filter(|(key, _)| *key != asker) {
+            if memory.watched.status.published().any(|old| plan::can_give_way(old, user_id, Timestamp::now())) {
+                (memory.crowded_user, memory.pace.is_stirred) = (Some(user_id.to_owned()), true);
+                self.queue.add(key.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Finds the copies of a resource's Secrets, by live reads of every namespace that the issuer works in.
+
+use std::{collections::BTreeSet, fmt::Debug};
+
+use handover_common::{cache::Key, output::causes};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use kube::{
+    Api, Resource,
+    api::{ObjectMeta, PartialObjectMeta},
+    core::NamespaceResourceScope,
+};
+use serde::de::DeserializeOwned;
+
+use super::{
+    copies::{self, Copy, Source},
+    error::Result,
+    pass::Pass,
+    render::ID_KEY,
+    target::{self, Stamp},
+    usage::Usage,
+};
+use crate::{
+    api::{ApplicationCredential, ISSUED},
+    cluster::live,
+};
+
+impl Pass<'_> {
+    /// The doubts about namespaces whose watches fail. That is known without reading any of the others.
+    pub(super) async fn unseen_namespaces(&self) -> Usage {
+        let (shell, mut usage) = (self.issuer.shell, Usage::default());
+        for namespace in shell.namespaces().iter().filter(|namespace| **namespace != *self.key.namespace) {
+            if let Some(why) = shell.unseen(namespace) {
+                usage.add(self.doubt_about(namespace, &why).await);
+            }
+        }
+        usage
+    }
+
+    /// A namespace that is gone takes our rights in it along, and has no pods.
+    async fn doubt_about(&self, namespace: &str, why: &str) -> Usage {
+        match Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await {
+            Ok(None) => Usage::default(),
+            Ok(Some(_)) | Err(_) => copies::unseen(namespace, why),
+        }
+    }
+
+    /// Every copy, by namespace, and the doubts about where none could be looked for.
+    pub(super) async fn survey(&self) -> Result<(Vec<Copy>, Usage)> {
+        let (mut found, mut doubts) = (Vec::new(), Usage::default());
+        if self.issuer.shell.namespaces().is_empty() {
+            found = self.copies_in(None).await?;
+        }
+        for namespace in self.issuer.shell.namespaces() {
+            match self.copies_in(Some(namespace)).await {
+                Ok(copies) => found.extend(copies),
+                Err(error) => doubts.add(self.doubt_about(namespace, &causes(&error)).await),
+            }
+        }
+        found.sort_by(|a, b| a.key().cmp(b.key()));
+        Ok((found, doubts))
+    }
+
+    async fn copies_in(&self, namespace: Option<&str>) -> kube::Result<Vec<Copy>> {
+        let candidate = |secret: PartialObjectMeta<Secret>| {
+            Some(Key::of(&secret.metadata)).filter(|key| self.may_be_copy(key, &secret.metadata))
+        };
+        let mut found = Vec::new();
+        for key in self.list(namespace, candidate).await? {
+            found.extend(self.read_copy(&Source::Secret(key)).await?);
+        }
+        found.extend(self.list(namespace, |resource| self.as_ledger(resource)).await?);
+        Ok(found)
+    }
+
+    async fn list<K, T>(&self, namespace: Option<&str>, extract: impl FnMut(K) -> Option<T>) -> kube::Result<Vec<T>>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
+    {
+        let client = self.client.clone();
+        live::list(
+            &namespace.map_or_else(|| Api::all(client.clone()), |it| Api::namespaced(client.clone(), it)),
+            extract,
+        )
+        .await
+    }
+
+    /// Some tools copy labels and no annotations, and some the reverse.
+    fn may_be_copy(&self, key: &Key, meta: &ObjectMeta) -> bool {
+        let is_own = key.namespace == self.key.namespace && self.status.ledger().any(|it| it.secret_name == *key.name);
+        let is_labelled = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(ISSUED));
+        !is_own && Stamp::in_metadata(meta).map_or(is_labelled, |stamp| copies::is_related(&stamp.name, &self.status))
+    }
+
+    async fn read_copy(&self, source: &Source) -> kube::Result<Option<Copy>> {
+        Ok(match source {
+            Source::Secret(key) => {
+                let secret = Api::namespaced(self.client.clone(), &key.namespace).get_opt(&key.name).await?;
+                secret.and_then(|secret| self.as_copy(&secret))
+            }
+            Source::Ledger(key) => {
+                let resource = Api::namespaced(self.client.clone(), &key.namespace).get_opt(&key.name).await?;
+                resource.and_then(|resource| self.as_ledger(resource))
+            }
+        })
+    }
+
+    fn as_copy(&self, secret: &Secret) -> Option<Copy> {
+        let (stamped_id, name) = Stamp::of(secret).map(|stamp| (stamp.id, stamp.name)).unzip();
+        let offered = target::value(secret, ID_KEY).map(|id| String::from_utf8_lossy(id).trim().to_owned());
+        // Without a date from the apiserver, every pod that runs now counts as earlier.
+        let written = target::written_at(secret).unwrap_or_else(Timestamp::now);
+        Copy::of_secret(Key::of(&secret.metadata), offered.or(stamped_id)?, name.as_deref(), written, &self.status)
+    }
+
+    fn as_ledger(&self, resource: ApplicationCredential) -> Option<Copy> {
+        let key = Some(Key::of(&resource.metadata)).filter(|key| key != self.key)?;
+        Copy::of_ledger(key, &resource.status?, &self.status)
+    }
+
+    /// Reads again the copies that credentials wait for. One that cannot be read is left to the next survey.
+    pub(super) async fn refresh_places(&mut self) {
+        let before = std::mem::take(&mut self.places);
+        for source in before.values().map(|place| &place.source).collect::<BTreeSet<_>>() {
+            let Ok(Some(copy)) = self.read_copy(source).await else { continue };
+            let waiting =
+                self.status.published().filter(|it| before.get(&it.id).is_some_and(|at| at.source == *source));
+            self.places.extend(waiting.filter_map(|it| Some((it.id.clone(), copy.place(it, &self.status)?))));
+        }
+    }
+}

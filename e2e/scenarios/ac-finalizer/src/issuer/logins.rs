@@ -1,0 +1,196 @@
+//! Keystone's lockout, limit and rules, and a Keystone that is down.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use handover_lab::{
+    Scenario, Stage,
+    keystone::{LOCKOUT_ATTEMPTS, USER_LIMIT},
+    scenarios, until,
+};
+use http::Method;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::failures::{behind_a_gateway, struck};
+use crate::{
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    gateway::{Fault, Gateway},
+    site::{Site, ensure_mentions, expect, expect_condition, expect_metric, items},
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked =>
+        a_changed_password_is_tried_once_and_locks_nobody_out,
+        an_expired_credential_gives_way_at_the_users_limit,
+        each_refusal_of_a_login_has_its_true_reason,
+        a_silent_keystone_delays_no_other,
+        a_leader_that_wakes_without_its_lease_calls_keystone_no_more,
+    ]
+}
+
+async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) -> Result<()> {
+    let (controller, cloud, other) = Cloud::start_with_neighbour(stage).await?;
+    let (keystone, user, gateway) = (cloud.keystone, &cloud.user, Gateway::start(cloud.address).await?);
+    let clouds = cloud.clouds_yaml(&format!("http://{}", gateway.address));
+    cloud.set_login(json!({"clouds.yaml": clouds})).await?;
+    other.set_login(json!({"clouds.yaml": clouds.replace("project_name: ", "project_name: not-")})).await?;
+    let first = cloud.issue(json!({})).await?;
+    let refused = async |cloud: &Cloud, name: &str| {
+        ensure_mentions(&expect_condition(&cloud.resources, name, "Ready", "LoginRefused").await?, "not tried again")
+    };
+
+    stage.say("The password changes, and then many resources need it at once.");
+    keystone.update(user, json!({"password": "the-next-password"})).await?;
+    let names = Vec::from_iter((0..=LOCKOUT_ATTEMPTS).map(|number| format!("more-{number}")));
+    futures::future::try_join_all(names.iter().map(|name| cloud.create_named(name, json!({})))).await?;
+    cloud.request(&first).await?;
+    for name in names.iter().map(String::as_str).chain([RESOURCE]) {
+        refused(&cloud, name).await?;
+    }
+
+    stage.say("After a restart, the first to need it is in another namespace, and has never heard of the refusal.");
+    for name in names.iter().map(String::as_str).chain([RESOURCE]) {
+        cloud.resources.patch(name, &json!({"spec": {"suspend": true}})).await?;
+    }
+    controller.restart(stage).await?;
+    other.create(json!({})).await?;
+    refused(&other, RESOURCE).await?;
+    cloud.change(json!({"suspend": false})).await?;
+    refused(&cloud, RESOURCE).await?;
+    ensure!(gateway.refused_passwords() == 1, "the password was tried {} times", gateway.refused_passwords());
+
+    cloud.set_login(json!({"clouds.yaml": clouds.replace(&user.password, "the-next-password")})).await?;
+    cloud.keystone_has(&[&cloud.after(&first).await?]).await?;
+    cloud.status("the refusal forgotten", |status| status["refusedLogins"].is_null()).await?;
+
+    stage.say("A control: this Keystone does lock out.");
+    for _ in 0..LOCKOUT_ATTEMPTS {
+        keystone.accepts_password(user, "wrong").await?;
+    }
+    ensure!(!keystone.accepts_password(user, "the-next-password").await?, "there is no lockout");
+    Ok(())
+}
+
+async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    stage.say("A pod that never restarts keeps two expired credentials, and valid ones take up the other places.");
+    let first = cloud.issue(json!({"lifetime": "6s", "revoke": "AtExpiry"})).await?;
+    cloud.site.run_pod("straggler", TARGET).await?;
+    cloud.status("two credentials", |status| status["previous"].is_array()).await?;
+    cloud.change(json!({"lifetime": "1h"})).await?;
+    let is_long = |status: &Value| status["current"]["reason"] != "Due" || status["observedGeneration"] == 2;
+    let status = cloud.status("a lasting credential", |status| is_long(status) && status["pending"].is_null()).await?;
+    let mut current = status["current"]["id"].as_str().unwrap_or_default().to_owned();
+    while cloud.keystone.credentials(&cloud.user).await?.len() < USER_LIMIT {
+        current = cloud.renew(&current).await?;
+    }
+    cloud.condition("CredentialExpiring", "Expired").await?;
+    let gave_way = |status: &Value| items(&status["previous"]).filter(|old| old["gaveWay"] == true).count();
+    let before = gave_way(&cloud.status("any", |_| true).await?);
+
+    current = cloud.renew(&current).await?;
+    cloud.published(TARGET, &current).await?;
+    cloud.status("one place made", |status| gave_way(status) == before + 1).await?;
+    ensure!(cloud.described(&first).await.is_err(), "the oldest did not give way");
+    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/straggler")?;
+
+    stage.say("It also gives way to another resource of the same user.");
+    cloud.create_named("other", json!({})).await?;
+    expect_condition(&cloud.resources, "other", "Ready", "Issued").await?;
+    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "GaveWay")], |count| count >= 2.0).await
+}
+
+async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+    let clouds = cloud.clouds_yaml(&format!("http://{}", gateway.address));
+    let reason = async |reason: &str, words: &str| {
+        let message = cloud.condition("Ready", reason).await?;
+        ensure!(!message.contains("auth_url") && !message.contains(char::is_control), "{message:?}");
+        ensure_mentions(&message, words)
+    };
+    gateway.inject(Fault::Unavailable);
+    cloud.create(json!({})).await?;
+    reason("KeystoneUnavailable", "503").await?;
+
+    let rules =
+        json!({"multi_factor_auth_enabled": true, "multi_factor_auth_rules": [["password", "application_credential"]]});
+    cloud.keystone.update(&cloud.user, json!({"options": rules})).await?;
+    gateway.inject(Fault::None);
+    reason("MultiFactorRequired", "second factor").await?;
+    cloud.keystone.update(&cloud.user, json!({"options": {"multi_factor_auth_enabled": false}})).await?;
+
+    stage.say("A cloud's name stays text, and a wrong project does not count against the password.");
+    let forging = "  \"x\\n\\e[2Jforged\": {}\n";
+    cloud.set_login(json!({"clouds.yaml": clouds.replace("project_name: ", "project_name: not-") + forging})).await?;
+    reason("InvalidCloudsYaml", r"x\n\u{1b}[2Jforged").await?;
+    cloud.change(json!({"authSecretRef": {"cloud": "openstack"}})).await?;
+    reason("NoProject", "the password is right").await?;
+    cloud.set_login(json!({"clouds.yaml": clouds})).await?;
+    cloud.after("").await?;
+    let log = controller.process().log();
+    ensure!(log.contains("forged") && !log.contains("\u{1b}[2J"), "the log has the name raw, or not at all");
+    Ok(())
+}
+
+async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
+    let (_, cloud, tenant) = Cloud::start_with_neighbour(stage).await?;
+    let silent = Gateway::start(cloud.address).await?;
+    silent.inject(Fault::Silence);
+    for number in 0..12 {
+        let (name, clouds) =
+            (format!("login-{number}"), cloud.clouds_yaml(&format!("http://{}/{number}", silent.address)));
+        tenant
+            .site
+            .secrets()
+            .create(&json!({"metadata": {"name": name}, "stringData": {"clouds.yaml": clouds}}))
+            .await?;
+        for copy in ["a", "b"] {
+            tenant.create_named(&format!("{copy}-{number}"), json!({"authSecretRef": {"name": name}})).await?;
+        }
+    }
+    stage.say("More resources wait for it than run at once, and another is served before any of them has given up.");
+    until("the calls", async || {
+        ensure!(silent.calls().len() >= 8);
+        Ok(())
+    })
+    .await?;
+    cloud.issue(json!({})).await?;
+    ensure!(tenant.resources.list().await?.iter().all(|it| it["status"].is_null()), "it had to wait for them");
+    Ok(())
+}
+
+async fn a_leader_that_wakes_without_its_lease_calls_keystone_no_more(stage: &Stage) -> Result<()> {
+    const LEASE: Duration = Duration::from_secs(10);
+    let site = Site::of(stage);
+    let launch =
+        site.launch().value("issuer", json!({"enabled": true})).value("leaderElection", json!({"enabled": true}));
+    let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
+    let cloud = Cloud::new(&site).await?;
+    let gateway = Gateway::start(cloud.address).await?;
+    cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
+    let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
+    let second = cloud.renew(&first).await?;
+    expect(&site.secrets(), LOGIN, "held", |secret| secret["metadata"]["finalizers"].is_array()).await?;
+
+    stage.say("It freezes while it logs in to revoke, and another takes the Lease.");
+    gateway.inject(Fault::Pause);
+    cloud.change(json!({"revoke": "WhenUnused"})).await?;
+    struck(&gateway).await?;
+    controller.process().signal(Signal::STOP)?;
+    let (frozen, calls, leases) = (Instant::now(), gateway.calls(), site.objects("coordination.k8s.io/v1/leases"));
+    gateway.resume();
+    until("its term to end", async || {
+        ensure!(frozen.elapsed() > LEASE);
+        Ok(())
+    })
+    .await?;
+    for lease in leases.list().await? {
+        let name = lease["metadata"]["name"].as_str().unwrap_or_default();
+        leases.patch(name, &json!({"spec": {"holderIdentity": "another"}})).await?;
+    }
+    controller.process().signal(Signal::CONT)?;
+    controller.process().ended().await?;
+    ensure!(gateway.calls() == calls && !calls.contains(&Method::DELETE), "it called Keystone again");
+    cloud.keystone_has(&[&first, &second]).await
+}
