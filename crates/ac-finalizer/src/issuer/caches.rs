@@ -68,7 +68,7 @@ impl<'a> Caches<'a> {
         for credential in plan::retiring(&watched.status, watched.is_deleting) {
             let usage = self.usage(credential, watched.places.get(&credential.id));
             let described = usage.describe();
-            outlook.unused.extend(usage.users.is_empty().then(|| (credential.id.clone(), described.is_some())));
+            outlook.unused.extend((!usage.has_users()).then(|| (credential.id.clone(), described.is_some())));
             details.push(described.unwrap_or_default());
         }
         details.extend(restart::due(&watched.status, &self.home()).keys().map(ToString::to_string));

@@ -36,7 +36,8 @@ const SETTINGS: [&str; 21] = [
     "application_credential_secret",
 ];
 
-const LONGEST_NAME: usize = 100;
+/// A cloud's name and address are noted with each credential in the status.
+const LONGEST_NAME: usize = 256;
 const LONGEST_URL: usize = 1024;
 const NAMES_SHOWN: usize = 10;
 
@@ -82,6 +83,9 @@ impl Cloud {
             (Some(wanted), _) if clouds.contains_key(wanted) => wanted.to_owned(),
             (Some(wanted), _) => return Err(format!("there is no cloud \"{}\", only: {choice}", shown(wanted))),
         };
+        if name.len() > LONGEST_NAME {
+            return Err(format!("the name of the cloud has over {LONGEST_NAME} bytes"));
+        }
         let mut settings = clouds.remove(&name).flatten().unwrap_or_default();
         if let Some(secure) = secure {
             settings.0.extend(read("secure.yaml", secure)?.remove(&name).flatten().unwrap_or_default().0);
@@ -336,7 +340,7 @@ mod tests {
         let clouds = Value::from_iter((0..1000).map(|n| (format!("\n\u{1b}[2J{n}{}", "x".repeat(200)), json!({}))));
         let file = json!({"clouds": clouds}).to_string();
         for why in [refusal(&file, None), refusal(&file, Some("a\nb"))] {
-            assert!(why.contains(r"\n\u{1b}[2J0") && !why.contains(char::is_control) && why.len() < 1500, "{why}");
+            assert!(why.contains(r"\n\u{1b}[2J0") && !why.contains(char::is_control) && why.len() < 3000, "{why}");
         }
     }
 

@@ -6,7 +6,7 @@ use handover_common::cache::Key;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::usage::Usage;
+use super::{owner::Owner, usage::Usage};
 use crate::{
     api::{ApplicationCredentialStatus, Credential, Cutoff},
     cluster::{SecretInfo, Snapshot},
@@ -37,7 +37,7 @@ pub struct Place {
 }
 
 impl Copy {
-    /// A Secret that has the credential `id`, and whose annotation gives this name for its credential.
+    /// A Secret that has the credential `id`. `stamped` is the [`series_of`] the credential that its annotation names.
     pub fn of_secret(
         key: Key,
         id: String,
@@ -45,9 +45,8 @@ impl Copy {
         written: Timestamp,
         ledger: &ApplicationCredentialStatus,
     ) -> Option<Self> {
-        let listed = ledger.published().find(|entry| entry.id == id).map(|entry| &*entry.origin.name);
-        let series = series(listed.or(stamped.filter(|name| is_related(name, ledger)))?).to_owned();
-        Some(Self::Secret { key, id, series, written })
+        let listed = ledger.published().find(|entry| entry.id == id).map(|entry| series(&entry.origin.name));
+        Some(Self::Secret { key, series: listed.or(stamped)?.to_owned(), id, written })
     }
 
     /// Another resource, with this status.
@@ -77,7 +76,8 @@ impl Copy {
             Self::Secret { key, id, written, .. } => {
                 // A copy that is kept in step had this credential before its present one, unless it never got that far.
                 let mut earlier = ledger.published().take_while(|entry| entry.id != credential.id);
-                if earlier.any(|entry| entry.id == *id) && *written < credential.issued_at.0 {
+                let is_older = earlier.any(|entry| entry.id == *id) || ledger.published().all(|entry| entry.id != *id);
+                if is_older && *written < credential.issued_at.0 {
                     return None;
                 }
                 let overwritten = (*id != credential.id).then(|| cutoff(*written));
@@ -88,7 +88,7 @@ impl Copy {
 }
 
 impl Place {
-    /// `snapshot` is of the copy's namespace. We never delete a copy, so no doubt about it outlasts the credential.
+    /// `snapshot` is of the copy's namespace. Nothing that is found there outlasts the credential.
     pub fn usage(&self, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Usage {
         let at = |cutoff: Option<&Cutoff>| Usage::at(&self.secret.name, cutoff, secret, snapshot);
         let mut usage = at(self.overwritten.as_ref());
@@ -98,7 +98,7 @@ impl Place {
             usage.doubts.extend(at(Some(&later)).users.difference(&usage.users).cloned());
         }
         let tell = |all: BTreeSet<String>| all.iter().map(|why| format!("the copy {}: {why}", self.secret)).collect();
-        Usage { users: tell(usage.users), doubts: tell(usage.doubts), ..Usage::default() }
+        Usage { users_of_copies: tell(usage.users), doubts: tell(usage.doubts), ..Usage::default() }
     }
 }
 
@@ -107,9 +107,13 @@ fn series(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(series, _)| series)
 }
 
-/// Whether a credential of this name is of the same series as one in the ledger.
-pub fn is_related(name: &str, ledger: &ApplicationCredentialStatus) -> bool {
-    ledger.published().any(|entry| series(&entry.origin.name) == series(name))
+/// The series in the ledger that a credential is of. A name can be guessed, so it counts only for an inherited series,
+/// whose later credentials the ledger cannot list.
+pub fn series_of<'a>(id: &str, name: &str, owner: &Owner, ledger: &'a ApplicationCredentialStatus) -> Option<&'a str> {
+    let is_kin = |entry: &&Credential| {
+        entry.id == id || (!owner.has_issued(&entry.origin) && series(&entry.origin.name) == series(name))
+    };
+    ledger.published().find(is_kin).map(|entry| series(&entry.origin.name))
 }
 
 fn cutoff(time: Timestamp) -> Cutoff {

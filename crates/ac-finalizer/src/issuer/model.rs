@@ -209,7 +209,8 @@ impl World {
             }
             let secrets = self.secrets.iter().filter(|(key, _)| key.0 == other && **key != (home, TARGET));
             let of_secrets = secrets.filter_map(|((_, secret), (id, name, written))| {
-                Copy::of_secret(Key::new(namespace, secret), id.clone(), Some(name), at(*written), ledger)
+                let series = copies::series_of(id, name, &owner(home, false), ledger);
+                Copy::of_secret(Key::new(namespace, secret), id.clone(), series, at(*written), ledger)
             });
             let resource = self.resources.get(&other).filter(|_| other != home);
             let of_ledger = resource.and_then(|it| Copy::of_ledger(Key::new(namespace, "cloud"), &it.status, ledger));

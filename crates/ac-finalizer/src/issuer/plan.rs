@@ -199,7 +199,7 @@ fn revocation(
 ) -> std::result::Result<Revocation, String> {
     let expired = credential.expires_at.0 <= now;
     match usage.describe() {
-        Some(_) if expired && usage.is_only_doubt() => Ok(Revocation::Expired),
+        Some(_) if expired && usage.ends_at_expiry() => Ok(Revocation::Expired),
         Some(users) => Err(users),
         None if deleting => Ok(Revocation::Deleted),
         None if policy == RevokePolicy::WhenUnused => Ok(Revocation::Unused),
@@ -321,7 +321,10 @@ mod tests {
         assert_eq!(judge(&Usage::default(), AtExpiry, 299), None);
         assert_eq!(judge(&Usage::default(), AtExpiry, 300), Some(Revocation::Expired));
         assert_eq!(judge(&used, WhenUnused, 999), None);
-        assert_eq!(judge(&doubted, WhenUnused, 299), None);
-        assert_eq!(judge(&doubted, WhenUnused, 300), Some(Revocation::Expired));
+        let copied = Usage { users_of_copies: used.users.clone(), ..Usage::default() };
+        for usage in [doubted, copied] {
+            assert_eq!(judge(&usage, WhenUnused, 299), None);
+            assert_eq!(judge(&usage, WhenUnused, 300), Some(Revocation::Expired));
+        }
     }
 }

@@ -29,7 +29,7 @@ impl Pass<'_> {
             let usage = self.caches.usage(&credential, self.places.get(&credential.id));
             let seems_free = self.judge(&credential, &usage).is_some() && !self.resource.spec.suspend;
             // Some doubts fall away in a namespace that is being deleted, and only a live read tells that it is.
-            let may_be_free = usage.users.is_empty() && !self.owner.has_inherited(&credential.origin);
+            let may_be_free = !usage.has_users() && !self.owner.has_inherited(&credential.origin);
             if seems_free || (self.is_deleting() && may_be_free) {
                 self.places.remove(&credential.id);
                 due.push((credential, Usage::default()));

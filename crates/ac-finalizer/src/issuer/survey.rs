@@ -89,7 +89,11 @@ impl Pass<'_> {
     fn may_be_copy(&self, key: &Key, meta: &ObjectMeta) -> bool {
         let is_own = key.namespace == self.key.namespace && self.status.ledger().any(|it| it.secret_name == *key.name);
         let is_labelled = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(ISSUED));
-        !is_own && Stamp::in_metadata(meta).map_or(is_labelled, |stamp| copies::is_related(&stamp.name, &self.status))
+        !is_own && Stamp::in_metadata(meta).map_or(is_labelled, |stamp| self.series_of(&stamp).is_some())
+    }
+
+    fn series_of(&self, stamp: &Stamp) -> Option<&str> {
+        copies::series_of(&stamp.id, &stamp.name, &self.owner, &self.status)
     }
 
     async fn read_copy(&self, source: &Source) -> kube::Result<Option<Copy>> {
@@ -106,11 +110,18 @@ impl Pass<'_> {
     }
 
     fn as_copy(&self, secret: &Secret) -> Option<Copy> {
-        let (stamped_id, name) = Stamp::of(secret).map(|stamp| (stamp.id, stamp.name)).unzip();
+        let stamp = Stamp::of(secret);
+        let series = stamp.as_ref().and_then(|stamp| self.series_of(stamp));
         let offered = target::value(secret, ID_KEY).map(|id| String::from_utf8_lossy(id).trim().to_owned());
         // Without a date from the apiserver, every pod that runs now counts as earlier.
         let written = target::written_at(secret).unwrap_or_else(Timestamp::now);
-        Copy::of_secret(Key::of(&secret.metadata), offered.or(stamped_id)?, name.as_deref(), written, &self.status)
+        Copy::of_secret(
+            Key::of(&secret.metadata),
+            offered.or(stamp.map(|stamp| stamp.id))?,
+            series,
+            written,
+            &self.status,
+        )
     }
 
     fn as_ledger(&self, resource: ApplicationCredential) -> Option<Copy> {

@@ -70,7 +70,7 @@ impl Stamp {
     }
 
     fn credential<'a>(&'a self, secret: &'a Secret) -> Pair<'a> {
-        Pair(&self.id, value(secret, SECRET_KEY).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default())
+        Pair(&self.id, text(secret, SECRET_KEY))
     }
 
     /// Whether it also has no key of anyone else's.
@@ -81,6 +81,10 @@ impl Stamp {
 
 pub fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     Some(&secret.data.as_ref()?.get(key)?.0)
+}
+
+fn text<'a>(secret: &'a Secret, key: &str) -> &'a str {
+    value(secret, key).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default().trim()
 }
 
 /// Whether a pod that starts now can read this credential in a key that we write.
@@ -121,11 +125,17 @@ pub fn compose(existing: Option<&Secret>, adopt: bool, rendered: Data, new: Pair
     let data = existing.iter().flat_map(|secret| secret.data.iter().flatten());
     let data: Data = data.map(|(key, bytes)| (key.clone(), bytes.0.clone())).collect();
     let stamp = existing.and_then(Stamp::of);
-    let earlier = existing.zip(stamp.as_ref()).map(|(secret, stamp)| Earlier {
-        credential: Some(stamp.credential(secret)),
-        keys: &stamp.keys,
-        shared: stamp.shared.clone(),
-        keeps_edits: adopt && stamp.digest != digest(secret, &stamp.keys),
+    let earlier = existing.map(|secret| match &stamp {
+        Some(stamp) => Earlier {
+            credential: Some(stamp.credential(secret)),
+            keys: &stamp.keys,
+            shared: stamp.shared.clone(),
+            keeps_edits: adopt && stamp.digest != digest(secret, &stamp.keys),
+        },
+        // It may have been ours once, and been orphaned.
+        None => {
+            Earlier { credential: Some(Pair(text(secret, ID_KEY), text(secret, SECRET_KEY))), ..Earlier::default() }
+        }
     });
     let composed = adopt::compose(&data, &earlier.unwrap_or_default(), rendered, new).map_err(|why| {
         Cause::TargetConflict

@@ -20,6 +20,8 @@ const LONGEST_DESCRIPTION: usize = 1024;
 pub struct Usage {
     /// What can have it.
     pub users: BTreeSet<String>,
+    /// What can have it through a copy. That may be another tenant's, and holds nothing past the expiry.
+    pub users_of_copies: BTreeSet<String>,
     /// What we cannot tell. This stops mattering once the credential has expired.
     pub doubts: BTreeSet<String>,
     /// What we cannot tell of a Secret that would be deleted with the credential. This never stops mattering.
@@ -49,6 +51,7 @@ impl Usage {
 
     pub fn add(&mut self, mut more: Self) {
         self.users.append(&mut more.users);
+        self.users_of_copies.append(&mut more.users_of_copies);
         self.doubts.append(&mut more.doubts);
         self.lasting_doubts.append(&mut more.lasting_doubts);
     }
@@ -105,11 +108,16 @@ impl Usage {
     }
 
     pub fn describe(&self) -> Option<String> {
-        let text = one_line(&summarize(self.users.iter().chain(&self.lasting_doubts).chain(&self.doubts)));
+        let all = [&self.users, &self.users_of_copies, &self.lasting_doubts, &self.doubts];
+        let text = one_line(&summarize(all.into_iter().flatten()));
         Some(truncate(&text, LONGEST_DESCRIPTION).to_owned()).filter(|text| !text.is_empty())
     }
 
-    pub fn is_only_doubt(&self) -> bool {
+    pub fn has_users(&self) -> bool {
+        !self.users.is_empty() || !self.users_of_copies.is_empty()
+    }
+
+    pub fn ends_at_expiry(&self) -> bool {
         self.users.is_empty() && self.lasting_doubts.is_empty()
     }
 }

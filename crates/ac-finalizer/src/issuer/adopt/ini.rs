@@ -165,11 +165,15 @@ fn parse(lines: &[String], format: Format) -> Vec<Entry> {
 }
 
 fn setting(line: &str, format: Format) -> Option<Setting> {
-    // In git's syntax a name alone means `true`.
-    let is_switch = format == Format::Ini && !line.contains('=');
-    let (name, rest) = if is_switch { split_comment(line, comment_starts(format)) } else { line.split_once('=')? };
-    let (value, comment) = if is_switch { ("", rest) } else { split_comment(rest, comment_starts(format)) };
-    let lead = format!("{name}={}", super::indent(value));
+    // oslo takes a colon too. In git's syntax, a name alone means `true`.
+    let separators: &[char] = if format == Format::Shell { &['='] } else { &['=', ':'] };
+    let (code, comment) = split_comment(line, comment_starts(format));
+    let (name, separator, value) = match code.find(separators) {
+        Some(at) => (&code[..at], &code[at..=at], &code[at + 1..]),
+        None if format == Format::Ini => (code, "=", ""),
+        None => return None,
+    };
+    let lead = format!("{name}{separator}{}", super::indent(value));
     let name = canonical(name);
     let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
     is_name.then(|| Setting { name, lead, value: value.trim_ascii().to_owned(), comment: comment.to_owned() })

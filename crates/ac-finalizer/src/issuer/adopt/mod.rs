@@ -130,7 +130,7 @@ pub fn compose(existing: &Data, earlier: &Earlier, mut rendered: Data, new: Pair
         if was_ours && !earlier.keeps_edits {
             continue;
         }
-        let old = earlier.credential.filter(|_| was_ours || share.is_some());
+        let old = earlier.credential.filter(|_| was_ours || share.is_some() || rendered.contains_key(key));
         let users = old.map_or_else(|| original.clone(), |old| old.replace_in(original, new));
         let mut keep = |bytes: Vec<u8>, marks: BTreeSet<String>| {
             let marks: BTreeSet<String> = marks.into_iter().take(marks_left).collect();
@@ -148,7 +148,8 @@ pub fn compose(existing: &Data, earlier: &Earlier, mut rendered: Data, new: Pair
             }
             continue;
         };
-        if users.trim_ascii().is_empty() || (was_ours && users == *ours) {
+        let is_file_of_ours = new.is_in(ours) && ![ID_KEY, SECRET_KEY].contains(&key.as_str());
+        if users.trim_ascii().is_empty() || (users == *ours && (was_ours || is_file_of_ours)) {
             continue;
         }
         let marks = match share {
@@ -178,8 +179,8 @@ fn merge(key: &str, users: &[u8], ours: &[u8], marks: &BTreeSet<String>, new: Pa
     let kept = |bytes: Vec<u8>| Ok(Some(Merged { bytes, marks: BTreeSet::new(), displaces: false }));
     let is_one_word = |bytes: &[u8]| !bytes.trim_ascii().iter().any(u8::is_ascii_whitespace);
     match (key, Format::of(key)) {
-        _ if users == ours => kept(users.to_vec()),
         (ID_KEY | SECRET_KEY, _) => Ok(None),
+        _ if users == ours => kept(users.to_vec()),
         (CLOUDS_KEY | SECURE_KEY, _) => yaml::merge(users, ours, marks).map(Some),
         (CA_KEY, _) => {
             let dense = |pem: &[u8]| widen(pem).split_ascii_whitespace().collect::<String>();
@@ -191,7 +192,8 @@ fn merge(key: &str, users: &[u8], ours: &[u8], marks: &BTreeSet<String>, new: Pa
             ini::merge(converted.as_deref().unwrap_or(users), ours, marks, new, format).map(Some)
         }
         (_, Format::Plain) if is_one_word(users) && (is_of_our_login(key) || new.is_in(ours)) => Ok(None),
-        _ if !new.is_in(ours) => kept(users.to_vec()),
+        // It needs no credential, or had the earlier one and has been given this.
+        _ if !new.is_in(ours) || new.parts_in(users) == new.parts_in(ours) => kept(users.to_vec()),
         _ => Err("is in no format that can be merged; move its settings into the template, and remove the key".into()),
     }
 }
@@ -259,7 +261,7 @@ fn split_comment<'a>(value: &'a str, starts: &[char]) -> (&'a str, &'a str) {
     for (at, c) in value.char_indices() {
         match quote {
             Some(open) if c == open && (last != '\\' || open == '\'') => quote = None,
-            None if "\"'".contains(c) && " \t[{,".contains(last) => quote = Some(c),
+            None if "\"'".contains(c) && " \t=[{,".contains(last) => quote = Some(c),
             None if starts.contains(&c) && last.is_ascii_whitespace() => {
                 return value.split_at(value[..at].trim_ascii_end().len());
             }

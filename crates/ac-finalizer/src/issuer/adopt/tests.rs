@@ -99,7 +99,8 @@ fn a_cloud_conf_loses_only_its_login_and_that_is_kept_apart() {
 
 #[test]
 fn the_way_a_cloud_conf_was_saved_stays() {
-    let saved: [fn(&str) -> String; 5] = [
+    let saved: [fn(&str) -> String; 6] = [
+        |text| text.replace(" = ", ": "),
         |text| text.replace('\n', "\r\n"),
         |text| text.replace('\n', "\r"),
         |text| format!("\u{feff}{text}"),
@@ -206,6 +207,20 @@ fn other_kinds_of_key_lose_nothing_either() {
     assert_eq!(with(CA_KEY, "theirs\n", "ours\n").unwrap().data[CA_KEY], b"theirs\n\nours\n");
     assert_eq!(with("OS_REGION_NAME", "Two", "One").unwrap().data["OS_REGION_NAME"], b"Two");
     assert!(with("a.json", "{\"mine\": 1}", "[\"SECRET\"]").unwrap_err().contains("no format that can be merged"));
+}
+
+#[test]
+fn an_orphaned_secret_is_taken_up_again_whatever_its_formats() {
+    let ([old_id, old_secret], [id, secret]) = (pair(1), pair(2));
+    let json = |key: &str, more: &str, secret: &str| (key.to_owned(), format!("[{more}{secret:?}]").into_bytes());
+    let (mut orphaned, mut next) = (rendered(1, ""), rendered(2, ""));
+    orphaned.extend([json("a.json", "", &old_secret), json("edited.json", "1, ", &old_secret)]);
+    next.extend([json("a.json", "", &secret), json("edited.json", "", &secret)]);
+    let earlier = Earlier { credential: Some(Pair(&old_id, &old_secret)), ..Earlier::default() };
+    let composed = compose(&orphaned, &earlier, next.clone(), Pair(&id, &secret)).unwrap();
+    next.extend([json("edited.json", "1, ", &secret)]);
+    assert_eq!((composed.data, composed.shared.len()), (next, 1));
+    assert_eq!(Vec::from_iter(composed.originals.keys()), [ID_KEY, SECRET_KEY]);
 }
 
 proptest! {
