@@ -81,7 +81,7 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
         health.live_since().ok_or_else(|| match health.error() {
             None => Failure::new(Reason::Loading, format!("{} are not yet listed", self.what)),
             Some(error) => {
-                let reason = if error.contains("forbidden") { Reason::Forbidden } else { Reason::ListFailed };
+                let reason = if health.is_forbidden() { Reason::Forbidden } else { Reason::ListFailed };
                 Failure::new(reason, format!("cannot read {}: {error}", self.what))
             }
         })

@@ -40,13 +40,21 @@ const SETTLED_AT_ONCE: usize = 8;
 const PLACED_AT_ONCE: usize = 16;
 pub(super) const WRITES_AT_ONCE: usize = 8;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Lanes {
     place: Queue<Arc<str>>,
     /// The Secrets whose holds are to be written, and those for which that has failed before.
     pub(super) write: Queue<Key>,
     pub(super) rewrite: Queue<Key>,
     pub(super) settle: Queue<Arc<str>>,
+}
+
+impl Default for Lanes {
+    fn default() -> Self {
+        let of_secrets = || Queue::shared_fairly(|secret: &Key| secret.namespace.clone());
+        let of_namespaces = || Queue::shared_fairly(Arc::clone);
+        Self { place: of_namespaces(), write: of_secrets(), rewrite: of_secrets(), settle: of_namespaces() }
+    }
 }
 
 impl Lanes {

@@ -161,7 +161,8 @@ pub async fn write(
     secret: &SecretInfo,
     holds: &[&Hold],
 ) -> Result<(), finalizer::Error> {
-    send(client, namespace, secret, holds, false).await.map(drop)
+    let is_kept = send(client, namespace, secret, holds, false).await?;
+    is_kept.then_some(()).ok_or_else(|| finalizer::Error::Undone(secret.name.to_string()))
 }
 
 /// [`write`], or a dry run of it. False if the apiserver accepted it but admission undid some of it.

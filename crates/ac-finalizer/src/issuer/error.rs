@@ -94,6 +94,7 @@ impl Error {
             finalizer::Error::Kube(error) if is_refusal(&error) => {
                 Cause::FinalizerRefused.because(why(&causes(&error)))
             }
+            undone @ finalizer::Error::Undone(_) => Cause::FinalizerRefused.because(why(&undone)),
             finalizer::Error::Kube(error) => Self::Kube(error),
             other => Cause::ApiserverError.because(why(&other)),
         }

@@ -77,7 +77,7 @@ impl Usage {
         for source in sources(snapshot).filter(|source| !source.profile.spec.rereads_secret) {
             let is_held = |consumer: &Consumer| {
                 holds(secret)
-                    .any(|hold| hold.profile() == Some(&source.profile.name) && *hold.holder.name == consumer.name)
+                    .any(|hold| hold.profile() == Some(&source.profile.name) && hold.stands_for(&consumer.name))
             };
             for consumer in source.items.iter().filter(|consumer| consumer.names(name) || is_held(consumer)) {
                 usage.add_consumer(source, consumer, cutoff, runtime);
@@ -85,7 +85,8 @@ impl Usage {
         }
         for hold in holds(secret) {
             let Some(profile) = hold.profile() else { continue };
-            if snapshot.consumers(profile).ok().and_then(|source| source.get(&hold.holder.name)).is_none() {
+            let shows_holder = |source: &Consumers| hold.summary().is_some() || source.get(&hold.holder.name).is_some();
+            if !snapshot.consumers(profile).is_ok_and(shows_holder) {
                 usage.doubts.insert(format!("{} holds the Secret and cannot be read", hold.holder));
             }
         }

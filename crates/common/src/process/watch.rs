@@ -70,6 +70,8 @@ struct Scope {
     connected: bool,
     live_since: Option<Instant>,
     error: Option<String>,
+    /// The HTTP status of the last failure.
+    code: Option<u16>,
     check: Option<Check>,
     /// There is nothing to watch: the kind is not installed, or the watch was stopped.
     moot: bool,
@@ -93,6 +95,11 @@ impl WatchHealth {
     pub fn live_since(&self) -> Option<Instant> {
         let all: Option<Vec<Instant>> = self.0.iter().map(|scope| lock(scope).live_since).collect();
         all?.into_iter().max()
+    }
+
+    /// Whether a watch is down for want of a right.
+    pub fn is_forbidden(&self) -> bool {
+        self.0.iter().map(|scope| lock(scope)).any(|scope| scope.error.is_some() && scope.code == Some(403))
     }
 
     /// Why a watch is down, if one is.
@@ -282,7 +289,7 @@ impl<K> Driver<K> {
                 Err(error) => error,
             };
             let is_refused = is_refusal(&error);
-            let moot = status_code(&error) == Some(404);
+            let code = status_code(&error);
             let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
             // A quiet kind shows no event that would end the count.
             if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
@@ -291,7 +298,7 @@ impl<K> Driver<K> {
             self.errors.inc();
             update(&self.scope, |scope| {
                 warn!(watch = scope.name, error, "a watch failed; trying again");
-                (scope.connected, scope.error, scope.moot) = (false, Some(error), moot);
+                (scope.connected, scope.error, scope.code, scope.moot) = (false, Some(error), code, code == Some(404));
             });
             let wait = if is_refused {
                 slow_backoff(self.refusals, self.longest_when_refused)

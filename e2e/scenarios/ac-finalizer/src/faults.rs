@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Each scenario, and the writes that it is sure to make.
-const MAIN: [(&str, usize); 7] = [
+const MAIN: [(&str, usize); 9] = [
     ("the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven", 7),
     ("a_deployment_holds_its_old_secret_until_the_new_pods_are_ready", 7),
     ("a_running_pod_keeps_its_secret_under_a_profile_without_pods", 6),
@@ -19,6 +19,8 @@ const MAIN: [(&str, usize); 7] = [
     ("a_secret_whose_annotations_are_full_is_held_all_the_same", 6),
     ("two_rotations_wait_for_a_stuck_consumer", 35),
     ("deletion_waits_for_pods_and_then_revokes", 25),
+    ("the_quick_start_over_a_real_cloud_conf_loses_nothing", 15),
+    ("deletion_waits_for_a_pod_that_uses_a_copy", 15),
 ];
 
 /// The main scenarios, for the fault runs.
@@ -40,8 +42,11 @@ async fn end_state(stage: &Stage) -> Result<Value> {
     let mut state = json!({});
     for secret in site.secrets().list().await? {
         let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
-        state["secrets"][name(&secret)] =
-            json!({"finalizers": finalizers, "holders": holders(&secret), "credential": credential});
+        // The suffix of saved files differs from run to run.
+        let name = name(&secret).split_inclusive("-original-").next().unwrap_or_default().to_owned();
+        let count = state["secrets"][&name]["count"].as_u64().unwrap_or(0) + 1;
+        state["secrets"][name] =
+            json!({"count": count, "finalizers": finalizers, "holders": holders(&secret), "credential": credential});
     }
     for guard in site.guards().list().await? {
         state["guards"][name(&guard)] = guard["status"].clone();
