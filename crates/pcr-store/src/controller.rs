@@ -1,7 +1,7 @@
 //! Wires watches to the two reconcilers.
 //!
 //! The watches carry only metadata and only say when to look. Both reconcilers read what they act on from the
-//! apiserver, so no decision rests on a cache that is stale or half filled.
+//! apiserver, so no decision rests on a cache that is stale or half filled. Each reconcile runs on a thread of its own.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use futures::{StreamExt, TryFutureExt, stream::BoxStream};
 use handover_common::{
     cache::{Cache, Key, Update},
     duration, finalizer,
-    process::{Queue, Shell},
+    process::{Queue, Shell, Watch, WatchHealth},
 };
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -29,11 +29,13 @@ use crate::{
     metrics::Metrics,
     trustee::publisher::Publisher,
     upstream,
+    work::on_own_thread,
 };
 
-/// Images mostly wait for the registry, or for a turn at reading a layer.
+/// These only talk to the apiserver: images are read in the background.
 const PARALLEL_IMAGES: usize = 8;
-const PARALLEL_NAMESPACES: usize = 8;
+/// Each has a thread meanwhile. There are so many that those whose Trustee hangs leave room for the rest.
+const PARALLEL_NAMESPACES: usize = 256;
 /// A burst of changes is published together.
 const GATHER: Duration = Duration::from_millis(100);
 
@@ -68,6 +70,11 @@ pub enum Error {
     /// A finalizer could not be changed.
     #[error("cannot change a finalizer")]
     Finalizer(#[source] finalizer::Error),
+    /// A write was accepted, and something else was stored.
+    #[error(
+        "the apiserver did not keep what was written: an admission webhook or policy changes it, or the CRD is old"
+    )]
+    NotKept,
 }
 
 impl From<finalizer::Error> for Error {
@@ -82,26 +89,31 @@ impl From<finalizer::Error> for Error {
 /// Runs the controller until the process is told to stop.
 pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let metrics = Arc::new(Metrics::new(shell.registry())?);
-    let approver = Approver::new(shell.clone(), metrics.clone(), settings.registries.clone());
-    let publisher = Publisher::new(shell.clone(), metrics, settings.clone());
     let (images, namespaces) = (Queue::<Key>::default(), Queue::<Arc<str>>::default());
+
+    // Without Trustees there is nothing to publish to. Any other kind that cannot be watched is reported in the status.
+    let (all, managed, mut watches) = (Config::default(), Config::default().labels(TRUSTEE_LABEL), Vec::new());
+    let image_watch = watch::<ApprovedImage>(&shell, &all).separable();
+    let mut image_updates = noted(image_watch, &mut watches);
+    let mut platform_changes = changes(noted(watch::<BootPlatform>(&shell, &all).separable(), &mut watches));
+    let mut other_changes = futures::stream::select_all([
+        changes(noted(watch::<AttestationKey>(&shell, &all).separable(), &mut watches)),
+        changes(noted(watch::<Trustee>(&shell, &all), &mut watches)),
+    ]);
+    if !settings.external_only {
+        other_changes.extend([
+            changes(watch::<Deployment>(&shell, &managed).separable().updates),
+            changes(watch::<Service>(&shell, &managed).separable().updates),
+            changes(watch::<ConfigMap>(&shell, &managed).separable().updates),
+        ]);
+    }
+
+    let approver = Arc::new(Approver::new(shell.clone(), metrics.clone(), &settings, images.clone()));
+    let publisher = Arc::new(Publisher::new(shell.clone(), metrics, settings.clone(), watches));
     let publish = |key: Key| {
         publisher.note_change(&key.namespace);
         namespaces.add_after(key.namespace, GATHER);
     };
-
-    let (all, managed) = (Config::default(), Config::default().labels(TRUSTEE_LABEL));
-    let mut image_updates = shell.watch::<PartialObjectMeta<ApprovedImage>>(&(), &all).updates;
-    let mut platform_changes = watch::<BootPlatform>(&shell, &all);
-    let mut other_changes =
-        futures::stream::select_all([watch::<AttestationKey>(&shell, &all), watch::<Trustee>(&shell, &all)]);
-    if !settings.external_only {
-        other_changes.extend([
-            watch::<Deployment>(&shell, &managed),
-            watch::<Service>(&shell, &managed),
-            watch::<ConfigMap>(&shell, &managed),
-        ]);
-    }
     let feed = async {
         let mut known = Cache::default();
         loop {
@@ -128,11 +140,17 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     };
     // One object that cannot be written must not make the back-off stretch the checks of Trustee to minutes.
     let check_again = &|namespace: Arc<str>| namespaces.add_after(namespace, settings.check_interval);
-    let deliver =
-        |namespace: Arc<str>| publisher.reconcile(namespace.clone()).inspect_err(move |_| check_again(namespace));
+    let deliver = |namespace: Arc<str>| {
+        let (publisher, own) = (publisher.clone(), namespace.clone());
+        on_own_thread(async move || publisher.reconcile(own).await).inspect_err(move |_| check_again(namespace))
+    };
+    let approve = |key: Key| {
+        let approver = approver.clone();
+        on_own_thread(async move || approver.reconcile(key).await)
+    };
     let work = async {
         tokio::join!(
-            images.run(&shell, "approvedimage", PARALLEL_IMAGES, |key| approver.reconcile(key)),
+            images.run(&shell, "approvedimage", PARALLEL_IMAGES, approve),
             namespaces.run(&shell, "trustee", PARALLEL_NAMESPACES, deliver),
         )
     };
@@ -142,11 +160,17 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     }
 }
 
-fn watch<K>(shell: &Shell, config: &Config) -> BoxStream<'static, Key>
+fn watch<K>(shell: &Shell, config: &Config) -> Watch<PartialObjectMeta<K>>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Send + 'static,
 {
-    changes(shell.watch::<PartialObjectMeta<K>>(&(), config).updates)
+    shell.watch(&(), config)
+}
+
+/// The events of a watch, whose health joins `all`.
+fn noted<K>(watch: Watch<K>, all: &mut Vec<WatchHealth>) -> BoxStream<'static, Update<K>> {
+    all.push(watch.health);
+    watch.updates
 }
 
 /// The keys of the objects that change, those that vanished while the watch was down included.

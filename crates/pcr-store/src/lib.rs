@@ -12,11 +12,14 @@ pub mod controller;
 pub mod image;
 pub mod import;
 mod metrics;
+mod pace;
 pub mod pem;
 pub mod prediction;
 pub mod status;
 pub mod trustee;
 pub mod upstream;
+mod work;
+mod writer;
 
 /// The name under which we write to the apiserver.
 pub const NAME: &str = "pcr-store";

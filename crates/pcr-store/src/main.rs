@@ -11,14 +11,17 @@ use pcr_store::cli::Cli;
 #[global_allocator]
 static ALLOCATOR: MiMalloc = MiMalloc;
 
+/// More than the namespaces, images and layers in hand can take, each with a lookup of a name, so that none waits.
+const MAX_THREADS: usize = 1024;
+
 fn main() -> ExitCode {
     process::install_tls_provider();
     let cli = Cli::parse();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build();
     output::exit(runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(cli.run());
-        // A layer that nobody waits for any more may still be stuck on the network.
-        runtime.shutdown_background();
+        // Other threads may still be at work, and a timer of theirs would panic once the runtime has shut down.
+        std::mem::forget(runtime);
         result
     }))
 }

@@ -54,24 +54,28 @@ impl Metrics {
         })
     }
 
-    /// Drops all the series of a namespace that has no Trustee.
+    /// Drops the counters of a namespace that has no Trustee.
     pub fn forget(&self, namespace: &str) {
-        self.clear(namespace);
         for counters in [&self.writes, &self.repairs] {
             // The only failure is that it was not there.
             let _ = counters.remove_label_values(&[namespace]);
         }
     }
 
-    /// Drops a namespace's gauges, before they are set anew or because it has nothing of ours left.
-    pub fn clear(&self, namespace: &str) {
+    /// Makes these the namespace's gauges. One that stays is never missing meanwhile, as a scrape may come at any time.
+    pub fn replace(&self, namespace: &str, wanted: &[(&IntGaugeVec, Vec<&str>, usize)]) {
+        for (gauges, labels, value) in wanted {
+            gauges.with_label_values(labels).set((*value).try_into().unwrap_or(i64::MAX));
+        }
         for gauges in [&self.objects, &self.combinations, &self.request_bytes, &self.request_limit, &self.in_step] {
+            let names = gauges.desc().first().map(|it| it.variable_labels.clone()).unwrap_or_default();
             for series in gauges.collect().iter().flat_map(|family| family.get_metric()) {
-                let labels: std::collections::HashMap<&str, &str> =
-                    series.get_label().iter().map(|label| (label.name(), label.value())).collect();
-                if labels.get("namespace") == Some(&namespace) {
+                let value = |name: &String| series.get_label().iter().find(|it| it.name() == name).map(|it| it.value());
+                let labels = Vec::from_iter(names.iter().filter_map(value));
+                let stays = wanted.iter().any(|(of, others, _)| std::ptr::eq(*of, gauges) && *others == labels);
+                if labels.first() == Some(&namespace) && !stays {
                     // The only failure is that it is gone already.
-                    let _ = gauges.remove(&labels);
+                    let _ = gauges.remove_label_values(&labels);
                 }
             }
         }

@@ -2,9 +2,14 @@
 
 use std::fmt::Debug;
 
-use handover_common::{calls::store_status, conditions::Conditions};
+use handover_common::{
+    calls::store_status,
+    conditions::{Condition, Conditions, Status},
+};
 use kube::{Api, Resource, core::object::HasStatus};
 use serde::{Serialize, de::DeserializeOwned};
+
+use crate::api::{ApprovedImage, AttestationKey, Trustee};
 
 /// Why a condition is as it is. The same word serves Events and metrics.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,6 +19,8 @@ pub enum Reason {
     Computing,
     ImageCommitted,
     ComputationFailed,
+    RegistryUnavailable,
+    LoginRejected,
     PlatformNotFound,
     InvalidPlatform,
     // Whether Trustee holds something.
@@ -30,7 +37,8 @@ pub enum Reason {
     NotOurs,
     ClaimRequired,
     Restoring,
-    ListFailed,
+    AwaitingSuccessor,
+    DamagedStatus,
     TooLarge,
     NearLimit,
     Fits,
@@ -54,12 +62,27 @@ pub enum Reason {
     UnusableImage,
     PlainHttpRefused,
     DeploymentFailed,
+    // A registry, or what stands before Trustee.
+    RateLimited,
+    // The apiserver.
+    ListFailed,
+    ReadFailed,
+    WatchFailed,
+    WriteFailed,
+    FinalizerRefused,
+    StatusRefused,
+    LeaseLost,
 }
 
 impl Reason {
     /// The reason as a word.
     pub fn word(self) -> String {
         format!("{self:?}")
+    }
+
+    /// Whether it says that we cannot look, and nothing about how things are.
+    pub fn is_unknown(self) -> bool {
+        matches!(self, Self::ListFailed | Self::ReadFailed | Self::WatchFailed)
     }
 
     /// This reason with its message.
@@ -83,8 +106,32 @@ pub type Outcome = Result<Verdict, Verdict>;
 /// Sets a condition from an outcome.
 pub fn set(conditions: &mut Conditions, type_: &str, outcome: &Outcome) {
     let (Ok(verdict) | Err(verdict)) = outcome;
-    conditions.set(type_, outcome.is_ok(), &verdict.reason.word(), &verdict.message);
+    let status = if verdict.reason.is_unknown() { Status::Unknown } else { outcome.is_ok().into() };
+    conditions.set(type_, status, &verdict.reason.word(), &verdict.message);
 }
+
+/// A kind of ours that has conditions.
+pub trait Reported: Resource + HasStatus<Status: Clone + Default + PartialEq> + Serialize {
+    /// Those of a status.
+    fn conditions(status: &Self::Status) -> &[Condition];
+    /// The same to edit, and the status's `observedGeneration`.
+    fn parts(status: &mut Self::Status) -> (&mut Vec<Condition>, &mut Option<i64>);
+}
+
+macro_rules! reported {
+    ($($kind:ty),+) => {$(
+        impl Reported for $kind {
+            fn conditions(status: &Self::Status) -> &[Condition] {
+                &status.conditions
+            }
+
+            fn parts(status: &mut Self::Status) -> (&mut Vec<Condition>, &mut Option<i64>) {
+                (&mut status.conditions, &mut status.observed_generation)
+            }
+        }
+    )+};
+}
+reported!(ApprovedImage, AttestationKey, Trustee);
 
 /// Stores `status` if it differs, provided that the object is still as it was `seen`. Returns whether it wrote.
 pub async fn write<K>(api: &Api<K>, seen: &K, status: K::Status) -> kube::Result<bool>

@@ -29,7 +29,8 @@ pub async fn list(client: Client, namespace: &str, kind: &str) -> Result<Option<
     }
 }
 
-async fn served_as(client: &Client, kind: &str) -> Result<Option<String>> {
+/// The version under which one of its kinds is served, if it is installed.
+pub async fn served_as(client: &Client, kind: &str) -> Result<Option<String>> {
     let request = http::Request::get(format!("/apis/{GROUP}")).body(Vec::new())?;
     let group: APIGroup = match client.request(request).await {
         Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),

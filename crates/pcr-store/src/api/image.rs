@@ -1,6 +1,7 @@
 //! ApprovedImage.
 
 use handover_common::conditions::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,23 @@ pub struct ApprovedImageStatus {
     /// Whether values of this image were ever proven to be in a Trustee.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
+    /// The logins that its registry has rejected. They are not tried again for up to an hour, unless their Secret changes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rejected_logins: Vec<RejectedLogin>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RejectedLogin {
+    /// The pull secret.
+    pub secret: String,
+    /// The version of it that was read.
+    pub resource_version: String,
+    /// Which of its logins for this image, from 0 for the most specific.
+    pub entry: u8,
+    /// When.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at: Option<MicroTime>,
 }
 
 impl ApprovedImageStatus {
@@ -97,6 +115,11 @@ impl ApprovedImage {
     /// All the predictions in its status.
     pub fn predictions(&self) -> impl Iterator<Item = &Prediction> {
         self.status.iter().flat_map(ApprovedImageStatus::predictions)
+    }
+
+    /// The digest of the image, which is the same in any registry.
+    pub fn digest(&self) -> &str {
+        self.spec.image.rsplit('@').next().unwrap_or_default()
     }
 
     /// Whether it asks for imported values to be kept.

@@ -1,28 +1,30 @@
 //! Decides whether an image needs a prediction, and what its status is afterwards.
 
+use std::time::Duration;
+
 use handover_common::conditions::{self, Conditions, READY, RECONCILING, STALLED};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
 use crate::{
-    api::{ApprovedImage, ApprovedImageStatus, BootPlatform, COMMITTED},
-    boot::{chain::Chain, event::Digest, machine::Machine},
-    image::{self, layout::File},
+    api::{ApprovedImage, ApprovedImageStatus, BootPlatform, COMMITTED, RejectedLogin},
+    boot::{Refusal, chain::Chain, event::Digest, machine::Machine, quirks::Overrides, refuse},
+    image::{
+        self,
+        layout::{File, Layout},
+    },
     prediction::Prediction,
     status::{self, Reason, Verdict},
 };
 
 /// After this many attempts, a passing failure is reported as a lasting one. The attempts go on.
 const PATIENCE: u32 = 5;
+/// etcd takes an object of 1.5 MiB, and a status that cannot be stored could not say so.
+const MAX_STORED: usize = 1 << 20;
 
-/// An image, and what was found for each of its `platformRefs`, or else the default platform if there is one.
-pub struct Snapshot {
-    /// The image.
-    pub image: ApprovedImage,
-    /// Each platform's name, and the platform if it exists.
-    pub platforms: Vec<(String, Option<BootPlatform>)>,
-}
+/// The name of each of an image's `platformRefs`, or else of the default platform if there is one, and what was found.
+pub type Platforms = Vec<(String, Option<BootPlatform>)>;
 
 /// What to do about an image.
 #[derive(Debug, PartialEq)]
@@ -44,7 +46,26 @@ pub struct Job {
     pub machines: Vec<(Option<String>, Machine)>,
 }
 
+impl Job {
+    /// Makes it.
+    pub fn compute(&self, layout: Layout, overrides: &Overrides) -> Result<Computed, Refusal> {
+        let mut predictions = Vec::new();
+        for (platform, machine) in &self.machines {
+            let on_platform = |why: Refusal| match platform {
+                Some(name) => Refusal(format!("on BootPlatform {name}: {why}")),
+                None => why,
+            };
+            predictions.extend(Prediction::all(&layout, platform.as_deref(), machine, overrides).map_err(on_platform)?);
+        }
+        if json!(predictions).to_string().len() > MAX_STORED {
+            refuse!("its values take over {MAX_STORED} bytes: divide its platformRefs among several ApprovedImages");
+        }
+        Ok(Computed { inputs: self.inputs, chain: layout.chain, files: layout.files, predictions })
+    }
+}
+
 /// A prediction that was made.
+#[derive(Clone, PartialEq)]
 pub struct Computed {
     /// The digest of all that it depends on.
     pub inputs: Digest,
@@ -56,22 +77,72 @@ pub struct Computed {
     pub predictions: Vec<Prediction>,
 }
 
+/// Why there is none.
+#[derive(Clone, PartialEq)]
+pub struct Failure {
+    /// The cause.
+    pub why: Verdict,
+    /// The least wait before another attempt, or `None` if the image will never do.
+    pub wait: Option<Duration>,
+}
+
+impl Failure {
+    /// The same, as it is reported at this attempt.
+    #[must_use]
+    pub fn at_attempt(mut self, attempts: u32) -> Self {
+        if self.why.reason == Reason::RegistryUnavailable && attempts < PATIENCE {
+            self.why.reason = Reason::Computing;
+        }
+        self
+    }
+}
+
+impl From<Verdict> for Failure {
+    fn from(why: Verdict) -> Self {
+        Self { why, wait: Some(Duration::ZERO) }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(Refusal(why): Refusal) -> Self {
+        Self { why: Reason::ComputationFailed.because(why), wait: None }
+    }
+}
+
+impl From<image::Error> for Failure {
+    fn from(error: image::Error) -> Self {
+        match error {
+            image::Error::Passing(why) => Reason::RegistryUnavailable.because(why).into(),
+            image::Error::RateLimited(why, wait) => Self { why: Reason::RateLimited.because(why), wait: Some(wait) },
+            image::Error::LoginRejected(why) => {
+                let wait = "A rejected login gets another try when its Secret changes, or else within an hour";
+                Reason::LoginRejected.because(format!("{why}. {wait}")).into()
+            }
+            image::Error::Unavailable(why) => Reason::ComputationFailed.because(why).into(),
+            image::Error::Refused(why) => why.into(),
+        }
+    }
+}
+
 /// What became of a plan.
+#[derive(Clone, PartialEq)]
 pub enum Progress {
     /// The stored values stand.
     Kept,
-    /// See [`Plan::Wait`].
+    /// Nothing can be computed now.
     Waiting(Verdict),
-    /// The image is about to be read.
+    /// The image waits for its turn.
+    Queued,
+    /// It is being read.
     Started,
-    /// It was not, for the last so many attempts.
-    Failed(image::Error, u32),
+    /// That failed, and these logins were rejected.
+    Failed(Failure, Vec<RejectedLogin>),
     /// There are new values.
     Done(Computed),
 }
 
 /// Decides what to do about an image.
-pub fn plan(Snapshot { image, platforms }: &Snapshot) -> Plan {
+pub fn plan(image: &ApprovedImage, platforms: &Platforms) -> Plan {
     let mut machines = Vec::new();
     for (name, platform) in platforms {
         match platform.as_ref().map(|platform| platform.spec.machine()) {
@@ -118,17 +189,21 @@ pub fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> Appr
             predictions.extend(before.iter().filter(wanted).cloned());
             status.set_predictions(predictions);
             (status.inputs, status.chain, status.files) = (Some(inputs), Some(chain), files);
+            status.rejected_logins.clear();
             (committed, None)
         }
         Progress::Waiting(verdict) => (Err(verdict), None),
         Progress::Started => (Err(Reason::Computing.because("reading the image")), Some(RECONCILING)),
-        Progress::Failed(image::Error::Refused(why), _) => {
-            (Err(Reason::ComputationFailed.because(why.0)), Some(STALLED))
+        Progress::Queued => {
+            (Err(Reason::Computing.because("waiting for its turn, while other images are read")), Some(RECONCILING))
         }
-        Progress::Failed(why, attempts) => {
-            let passing = matches!(why, image::Error::Passing(_)) && attempts < PATIENCE;
-            let reason = if passing { Reason::Computing } else { Reason::ComputationFailed };
-            (Err(reason.because(format!("{why}; trying again"))), Some(RECONCILING))
+        Progress::Failed(Failure { why, wait }, rejected) => {
+            status.rejected_logins = rejected;
+            match (wait, why.reason) {
+                (None, _) => (Err(why), Some(STALLED)),
+                (_, Reason::LoginRejected) => (Err(why), Some(RECONCILING)),
+                (_, reason) => (Err(reason.because(format!("{}; trying again", why.message))), Some(RECONCILING)),
+            }
         }
     };
     let committed = committed.map_err(|Verdict { reason, message }| {
@@ -144,7 +219,7 @@ pub fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> Appr
     status::set(conditions, COMMITTED, &committed);
     for type_ in [RECONCILING, STALLED] {
         match &committed {
-            Err(why) if activity == Some(type_) => status::set(conditions, type_, &Ok(why.clone())),
+            Err(why) if activity == Some(type_) => _ = conditions.set(type_, true, &why.reason.word(), &why.message),
             _ => _ = conditions.remove(type_),
         }
     }

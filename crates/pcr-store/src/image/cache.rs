@@ -1,4 +1,7 @@
-//! The summaries of layers that were verified, by digest, so that no layer is downloaded twice.
+//! The summaries of layers that were verified, so that no layer is downloaded twice.
+//!
+//! In memory they are kept by scope and digest. To know a layer's digest is no proof that one may read it, and a
+//! download that is shared is as slow as its registry.
 
 use std::{
     collections::HashMap,
@@ -28,7 +31,7 @@ type Slot = Arc<OnceCell<Arc<Layer>>>;
 /// Layer summaries in memory, and optionally on disk.
 #[derive(Debug, Default)]
 pub struct LayerCache {
-    slots: Mutex<HashMap<Digest, (Instant, Slot)>>,
+    slots: Mutex<HashMap<(String, Digest), (Instant, Slot)>>,
     directory: Option<PathBuf>,
 }
 
@@ -38,15 +41,17 @@ impl LayerCache {
         Self { directory, ..Self::default() }
     }
 
-    /// The summary of a layer. Of several callers that miss at once, only one runs `scan`.
+    /// The summary of a layer. Of several callers of one `scope` that miss at once, only one runs `scan`.
     pub(super) async fn get(
         &self,
+        scope: &str,
         digest: Digest,
         scan: impl Future<Output = Result<Layer, Error>>,
     ) -> Result<Arc<Layer>, Error> {
         let slot = {
             let mut slots = lock(&self.slots);
-            let (used, slot) = slots.entry(digest).or_insert_with(|| (Instant::now(), Slot::default()));
+            let (used, slot) =
+                slots.entry((scope.to_owned(), digest)).or_insert_with(|| (Instant::now(), Slot::default()));
             *used = Instant::now();
             slot.clone()
         };
@@ -71,13 +76,14 @@ impl LayerCache {
         let mut slots = lock(&self.slots);
         slots.retain(|_, (_, slot)| slot.initialized() || Arc::strong_count(slot) > 1);
         let mut filled: Vec<_> =
-            slots.iter().filter_map(|(digest, (used, slot))| Some((*used, *digest, slot.get()?.weight()))).collect();
+            slots.iter().filter_map(|(key, (used, slot))| Some((*used, key.clone(), slot.get()?.weight()))).collect();
         filled.sort();
         let mut total = 0;
-        for (_, digest, weight) in filled.into_iter().rev() {
-            total += weight + ENTRY_WEIGHT;
-            if total > CAPACITY {
-                slots.remove(&digest);
+        for (_, key, weight) in filled.into_iter().rev() {
+            // One that is too large does not take the older ones with it.
+            match total + weight + ENTRY_WEIGHT {
+                more @ ..=CAPACITY => total = more,
+                _ => drop(slots.remove(&key)),
             }
         }
     }

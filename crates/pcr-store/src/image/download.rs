@@ -6,6 +6,7 @@ use std::{
 };
 
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 /// Few layers are read at once, so a registry that trickles must not keep its turn.
 const LEAST_BYTES_PER_SECOND: u64 = 16 << 10;
@@ -14,6 +15,7 @@ const GRACE: Duration = Duration::from_secs(60);
 pub struct Download {
     response: reqwest::Response,
     runtime: Handle,
+    stop: CancellationToken,
     chunk: io::Cursor<bytes::Bytes>,
     received: u64,
     /// Only the time spent waiting counts: our own slowness is not the registry's.
@@ -21,10 +23,10 @@ pub struct Download {
 }
 
 impl Download {
-    /// To be called on the runtime that drives `response`.
-    pub fn new(response: reqwest::Response) -> Self {
+    /// To be called on the runtime that drives `response`. Once `stop` is cancelled, reads fail.
+    pub fn new(response: reqwest::Response, stop: CancellationToken) -> Self {
         let runtime = Handle::current();
-        Self { response, runtime, chunk: io::Cursor::default(), received: 0, waited: Duration::ZERO }
+        Self { response, runtime, stop, chunk: io::Cursor::default(), received: 0, waited: Duration::ZERO }
     }
 }
 
@@ -32,7 +34,8 @@ impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.position() == self.chunk.get_ref().len() as u64 {
             let began = Instant::now();
-            let next = self.runtime.block_on(self.response.chunk());
+            let next = self.runtime.block_on(self.stop.run_until_cancelled(self.response.chunk()));
+            let next = next.ok_or_else(|| io::Error::other("stopped"))?;
             let Some(chunk) = next.map_err(|error| io::Error::other(error.without_url()))? else { return Ok(0) };
             self.received += chunk.len() as u64;
             self.waited += began.elapsed();
@@ -51,7 +54,7 @@ mod tests {
 
     async fn read_after(waited: Duration, length: usize) -> io::Result<u64> {
         let response = http::Response::new(vec![0; length]).into();
-        let mut download = Download { waited, ..Download::new(response) };
+        let mut download = Download { waited, ..Download::new(response, CancellationToken::new()) };
         tokio::task::spawn_blocking(move || io::copy(&mut download, &mut io::sink())).await.unwrap()
     }
 

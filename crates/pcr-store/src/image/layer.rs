@@ -29,6 +29,8 @@ pub const MAX_WEIGHT: usize = 64 << 20;
 const BUFFER: usize = 128 << 10;
 const PLAIN_WEIGHT: usize = 24;
 const NAMED_WEIGHT: usize = 96;
+/// A path is hashed, as is each directory that it implies. Bytes beyond these count as weight, which bounds that work.
+const USUAL_PATH: usize = 128;
 
 /// What is at a path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -162,13 +164,13 @@ impl Layer {
             self.named.insert(path, node);
         }
         if self.weight > MAX_WEIGHT {
-            refuse!("it has too many files: listing them takes over {MAX_WEIGHT} bytes");
+            refuse!("it has too many files, or too deep ones: listing them takes over {MAX_WEIGHT} bytes");
         }
         Ok(())
     }
 
     fn put_plain(&mut self, path: &str, plain: Plain) {
-        self.weight += PLAIN_WEIGHT;
+        self.weight += PLAIN_WEIGHT + path.len().saturating_sub(USUAL_PATH);
         self.plain.insert(key(path), plain);
     }
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use handover_common::output::one_line;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
     layer::{Node, Plain},
-    tree::Tree,
+    tree::{Tree, Walk},
 };
 use crate::boot::{
     Refusal,
@@ -58,13 +59,13 @@ pub struct Layout {
 
 /// Finds the binaries of `chain`, or of the only chain that the image can make.
 pub fn discover(tree: &Tree, chain: Chain) -> Result<Layout, Refusal> {
-    let mut search = Search { tree, files: Vec::new() };
+    let mut search = Search { walk: Walk::new(tree), files: Vec::new() };
     let (shims, grubs) = (search.loaders("shimx64.efi")?, search.loaders("grubx64.efi")?);
     let (kernels, ukis) = (search.all(&KERNELS)?, search.all(&UKIS)?);
     // bootctl installs the signed one where there are both.
-    let mut managers = tree.find(&format!("{SYSTEMD_BOOT}.signed"))?;
+    let mut managers = search.walk.find(&format!("{SYSTEMD_BOOT}.signed"))?;
     if managers.is_empty() {
-        managers = tree.find(SYSTEMD_BOOT)?;
+        managers = search.walk.find(SYSTEMD_BOOT)?;
     }
 
     let chain = match (chain, [&ukis, &shims, &grubs, &managers].map(|paths| !paths.is_empty())) {
@@ -99,11 +100,12 @@ pub fn discover(tree: &Tree, chain: Chain) -> Result<Layout, Refusal> {
         let systemd_boot = managed.then(|| search.one("systemd-boot", &managers, SYSTEMD_BOOT)).transpose()?;
         Rest::Uki { systemd_boot, uki: search.one("uki", &ukis, &UKIS.join(" or "))? }
     };
-    Ok(Layout { chain, binaries: Binaries { shim, rest }, stages: stages(tree, chain)?, files: search.files })
+    let stages = stages(&mut search.walk, chain)?;
+    Ok(Layout { chain, binaries: Binaries { shim, rest }, stages, files: search.files })
 }
 
-fn stages(tree: &Tree, chain: Chain) -> Result<Vec<Vec<Phase>>, Refusal> {
-    let has_unit = |name| Ok::<_, Refusal>(tree.resolve(&format!("{UNITS}/{name}.service"))?.is_some());
+fn stages(walk: &mut Walk, chain: Chain) -> Result<Vec<Vec<Phase>>, Refusal> {
+    let mut has_unit = |name| Ok::<_, Refusal>(walk.resolve(&format!("{UNITS}/{name}.service"))?.is_some());
     // Whether either unit is in the initrd, and runs before the quote, depends on what built the initrd.
     let mut stages = vec![Vec::new()];
     if chain != Chain::ShimGrub && has_unit("systemd-pcrphase-initrd")? {
@@ -117,17 +119,17 @@ fn stages(tree: &Tree, chain: Chain) -> Result<Vec<Vec<Phase>>, Refusal> {
 }
 
 struct Search<'a> {
-    tree: &'a Tree,
+    walk: Walk<'a>,
     files: Vec<File>,
 }
 
 impl Search<'_> {
-    fn all(&self, patterns: &[impl AsRef<str>]) -> Result<Vec<String>, Refusal> {
-        Ok(patterns.iter().map(|pattern| self.tree.find(pattern.as_ref())).collect::<Result<Vec<_>, _>>()?.concat())
+    fn all(&mut self, patterns: &[impl AsRef<str>]) -> Result<Vec<String>, Refusal> {
+        Ok(patterns.iter().map(|pattern| self.walk.find(pattern.as_ref())).collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     /// The loaders of this name in any vendor's folder. `EFI/BOOT` is the fallback path, which is never approved.
-    fn loaders(&self, name: &str) -> Result<Vec<String>, Refusal> {
+    fn loaders(&mut self, name: &str) -> Result<Vec<String>, Refusal> {
         let mut paths = self.all(&LOADER_FOLDERS.map(|folder| format!("{folder}/{name}")))?;
         paths.retain(|path| !path.to_ascii_uppercase().contains("/EFI/BOOT/"));
         Ok(paths)
@@ -144,12 +146,12 @@ impl Search<'_> {
                 refuse!("the image has more than one {role}, and does not say which boots: {first} and {other}");
             }
         }
-        self.files.push(File { role: role.to_owned(), path: first.clone(), digest: binary.digest });
+        self.files.push(File { role: role.to_owned(), path: one_line(first), digest: binary.digest });
         Ok(binary)
     }
 
-    fn binary(&self, path: &str) -> Result<Arc<Binary>, Refusal> {
-        match self.tree.resolve(path)?.map(|(_, node)| node) {
+    fn binary(&mut self, path: &str) -> Result<Arc<Binary>, Refusal> {
+        match self.walk.resolve(path)?.map(|(_, node)| node) {
             Some(Node::Binary(binary)) => Ok(binary),
             Some(Node::Damaged(why)) => refuse!("{path} cannot be read as an EFI application: {why}"),
             Some(Node::Plain(Plain::Empty)) => refuse!("{path} is empty"),

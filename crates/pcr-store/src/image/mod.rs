@@ -8,10 +8,13 @@ pub mod credentials;
 mod download;
 pub mod layer;
 pub mod layout;
+pub mod lockout;
 mod manifest;
 pub mod registry;
 pub mod source;
 pub mod tree;
+
+use std::time::Duration;
 
 use crate::boot::Refusal;
 
@@ -21,6 +24,12 @@ pub enum Error {
     /// The network or the registry failed. Trying again may be enough.
     #[error("{0}")]
     Passing(String),
+    /// The registry takes no more requests for this long.
+    #[error("{0}")]
+    RateLimited(String, Duration),
+    /// No login opens it, and one at least is wrong.
+    #[error("{0}")]
+    LoginRejected(String),
     /// Something is missing or forbidden, until someone pushes the image or mends a credential.
     #[error("{0}")]
     Unavailable(String),

@@ -2,24 +2,28 @@
 //!
 //! oci-client is not used, since it reads a manifest or a token of any size into memory.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use handover_common::{bounded, output::causes};
+use jiff::Timestamp;
 use oci_spec::distribution::Reference;
 use reqwest::{
     Response, StatusCode,
-    header::{ACCEPT, WWW_AUTHENTICATE},
+    header::{ACCEPT, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
-use super::{Error, credentials::Login};
+use super::{Error, credentials::Login, lockout::Rejections};
 use crate::boot::event::Digest;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const SILENCE_DEADLINE: Duration = Duration::from_secs(30);
+/// The wait after a 429 that names none, and the longest that one may ask for.
+const USUAL_RATE_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_RATE_WAIT: Duration = Duration::from_secs(3600);
 /// A token must fit into a header.
 const MAX_GRANT: usize = 1 << 20;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
@@ -43,6 +47,7 @@ pub struct Repository {
     root: String,
     http: reqwest::Client,
     logins: Vec<Login>,
+    rejections: Arc<Rejections>,
     /// What was last accepted, or is to be tried first.
     access: Mutex<Access>,
 }
@@ -52,6 +57,15 @@ enum Access {
     Anonymous,
     Basic(Login),
     Bearer(SecretString),
+}
+
+/// How a login, or a request without one, was turned down.
+#[derive(PartialEq)]
+enum Denial {
+    /// It gives no access to this repository.
+    Forbidden,
+    /// The user or the password is wrong.
+    Rejected,
 }
 
 /// Where a registry sends us for a token.
@@ -78,6 +92,25 @@ fn token_service(refusal: &Response) -> Option<TokenService> {
     Some(TokenService { realm: parameter("realm")?, service: parameter("service") })
 }
 
+fn denial(response: &Response) -> Option<Denial> {
+    match response.status() {
+        StatusCode::UNAUTHORIZED => Some(Denial::Rejected),
+        StatusCode::FORBIDDEN => Some(Denial::Forbidden),
+        _ => None,
+    }
+}
+
+/// Fails on an answer that is about the server, and so says nothing about a login or an image.
+fn ensure_available(who: &str, response: &Response) -> Result<(), Error> {
+    let (status, why) = (response.status(), format!("{who} answered {}", response.status()));
+    if status == StatusCode::TOO_MANY_REQUESTS {
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.trim().parse().ok());
+        let wait = seconds.map_or(USUAL_RATE_WAIT, Duration::from_secs);
+        return Err(Error::RateLimited(why, wait.min(LONGEST_RATE_WAIT)));
+    }
+    if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT { Err(Error::Passing(why)) } else { Ok(()) }
+}
+
 impl Repository {
     /// Prepares to pull `reference`. Nothing is sent yet.
     pub fn new(reference: Reference, logins: Vec<Login>, args: &RegistryArgs) -> Result<Self, Error> {
@@ -102,7 +135,13 @@ impl Repository {
             .tls_certs_merge(trusted.collect::<Result<Vec<_>, _>>()?)
             .build()?;
         let root = format!("{}://{host}/v2/", if plain { "http" } else { "https" });
-        Ok(Self { reference, root, http, logins, access: Mutex::new(Access::Anonymous) })
+        Ok(Self { reference, root, http, logins, rejections: Arc::default(), access: Mutex::new(Access::Anonymous) })
+    }
+
+    /// Tries no login that `rejections` has, and notes there those that are rejected.
+    #[must_use]
+    pub fn remembering(self, rejections: Arc<Rejections>) -> Self {
+        Self { rejections, ..self }
     }
 
     /// The image that was asked for.
@@ -125,17 +164,10 @@ impl Repository {
         let access = self.access.lock().await.clone();
         let mut response = self.send(&url, &access).await?;
         // A token may also run out in the middle of an image.
-        let mut candidates = self.logins.iter().map(Some).chain([None]);
-        while matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
-            let Some(login) = candidates.next() else {
-                let advice = if self.logins.is_empty() { "there is no login for it" } else { "no login was accepted" };
-                return Err(Error::Unavailable(format!("access to {url} is denied, and {advice}")));
-            };
-            if let Some(access) = self.log_in(login).await? {
-                response = self.send(&url, &access).await?;
-                *self.access.lock().await = access;
-            }
+        if denial(&response).is_some() {
+            response = self.log_in(&url).await?;
         }
+        ensure_available(&url, &response)?;
         match response.status() {
             StatusCode::OK => Ok(response),
             StatusCode::NOT_FOUND => Err(Error::Unavailable(format!("{url} was not found"))),
@@ -143,24 +175,82 @@ impl Repository {
         }
     }
 
-    /// `None` if the token service turns the login down.
-    async fn log_in(&self, login: Option<&Login>) -> Result<Option<Access>, Error> {
+    /// The answer for `url` with the first login that opens it, or else with none.
+    async fn log_in(&self, url: &str) -> Result<Response, Error> {
         let challenge = self.send(&self.root, &Access::Anonymous).await?;
-        let Some(TokenService { realm, service }) = token_service(&challenge) else {
-            return Ok(login.cloned().map(Access::Basic));
+        ensure_available(&self.root, &challenge)?;
+        let (service, mut is_rejected) = (token_service(&challenge), false);
+        for login in &self.logins {
+            match self.try_login(url, service.as_ref(), login).await? {
+                Ok(response) => return Ok(response),
+                Err(denial) => is_rejected |= denial == Denial::Rejected,
+            }
+        }
+        if let Some(service) = &service
+            && let Ok(access) = self.token(service, None).await?
+            && let Ok(response) = self.try_access(url, access).await?
+        {
+            return Ok(response);
+        }
+        let advice = if self.logins.is_empty() { "there is no login for it" } else { "no login was accepted" };
+        let why = format!("access to {url} is denied, and {advice}");
+        Err(if is_rejected { Error::LoginRejected(why) } else { Error::Unavailable(why) })
+    }
+
+    async fn try_login(
+        &self,
+        url: &str,
+        service: Option<&TokenService>,
+        login: &Login,
+    ) -> Result<Result<Response, Denial>, Error> {
+        let repository = self.reference.repository();
+        let mut standing = self.rejections.standing(self.reference.resolve_registry(), login).await;
+        if standing.barred_since(repository, Timestamp::now()).is_some() {
+            return Ok(Err(Denial::Rejected));
+        }
+        let result = match service {
+            None => self.try_access(url, Access::Basic(login.clone())).await?,
+            Some(service) => match self.token(service, Some(login)).await? {
+                Err(denial) => Err(denial),
+                // The password has passed, whatever the token is good for.
+                Ok(access) => {
+                    drop(standing);
+                    return Ok(self.try_access(url, access).await?.map_err(|_| Denial::Forbidden));
+                }
+            },
         };
+        if matches!(result, Err(Denial::Rejected)) {
+            // As exact as a status keeps it.
+            let now = Timestamp::now();
+            standing.reject(repository, Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now));
+        }
+        Ok(result)
+    }
+
+    async fn try_access(&self, url: &str, access: Access) -> Result<Result<Response, Denial>, Error> {
+        let response = self.send(url, &access).await?;
+        if let Some(denial) = denial(&response) {
+            return Ok(Err(denial));
+        }
+        *self.access.lock().await = access;
+        Ok(Ok(response))
+    }
+
+    async fn token(&self, service: &TokenService, login: Option<&Login>) -> Result<Result<Access, Denial>, Error> {
+        let (TokenService { realm, service }, registry) = (service, self.reference.resolve_registry());
         let scope = format!("repository:{}:pull", self.reference.repository());
-        let mut request = self.http.get(realm).query(&[("scope", Some(scope)), ("service", service)]);
+        let mut request = self.http.get(realm).query(&[("scope", Some(scope)), ("service", service.clone())]);
         if let Some(Login { user, password }) = login {
             request = request.basic_auth(user, Some(password.expose_secret()));
         }
         let unreachable = |error: reqwest::Error| {
-            let (registry, why) = (self.reference.resolve_registry(), causes(&error.without_url()));
+            let why = causes(&error.without_url());
             Error::Passing(format!("cannot reach the token service of {registry}: {why}"))
         };
         let response = request.timeout(SILENCE_DEADLINE).send().await.map_err(unreachable)?;
+        ensure_available(&format!("the token service of {registry}"), &response)?;
         if response.status() != StatusCode::OK {
-            return Ok(None);
+            return Ok(Err(denial(&response).unwrap_or(Denial::Forbidden)));
         }
         let Some(body) = bounded::collect(response.bytes_stream(), MAX_GRANT).await.map_err(unreachable)? else {
             return Err(Error::Passing(format!("the answer of the token service has over {MAX_GRANT} bytes")));
@@ -168,7 +258,7 @@ impl Repository {
         // A parser's error may quote the answer.
         let token = serde_json::from_slice(&body).ok().and_then(|grant: Grant| grant.token.or(grant.access_token));
         let token = token.ok_or_else(|| Error::Passing("the registry's token service gave no token".to_owned()))?;
-        Ok(Some(Access::Bearer(token)))
+        Ok(Ok(Access::Bearer(token)))
     }
 
     async fn send(&self, url: &str, access: &Access) -> Result<Response, Error> {

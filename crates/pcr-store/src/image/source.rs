@@ -15,6 +15,7 @@ use handover_common::{bounded, output::causes, process::backoff};
 use indicatif::ProgressBar;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Error,
@@ -25,9 +26,12 @@ use super::{
     registry::Repository,
     tree::Tree,
 };
-use crate::boot::{Refusal, event::Digest, refuse};
+use crate::{
+    boot::{Refusal, event::Digest, refuse},
+    work::{Own, Places},
+};
 
-/// How many layers are read at once, by all images together.
+/// How many layers of an image are read at once. It is sure of one, and all images share the rest.
 const PARALLEL_LAYERS: usize = 4;
 /// How deep indexes may nest.
 const MAX_DEPTH: usize = 4;
@@ -46,7 +50,7 @@ pub enum Source {
 /// Reads images, and remembers their layers.
 pub struct Loader {
     cache: LayerCache,
-    turns: Semaphore,
+    places: Places,
     /// Counts the bytes of layers that are read.
     pub on_bytes: Arc<dyn Fn(u64) + Send + Sync>,
 }
@@ -54,11 +58,12 @@ pub struct Loader {
 impl Loader {
     /// A loader that keeps summaries in `cache`.
     pub fn new(cache: LayerCache) -> Self {
-        Self { cache, turns: Semaphore::new(PARALLEL_LAYERS), on_bytes: Arc::new(|_| {}) }
+        Self { cache, places: Places::new(PARALLEL_LAYERS - 1, Semaphore::MAX_PERMITS), on_bytes: Arc::new(|_| {}) }
     }
 
-    /// The file system of an image. The bar advances by the compressed size of its layers.
-    pub async fn load(&self, source: &Source, progress: &ProgressBar) -> Result<Tree, Error> {
+    /// The file system of an image, which shares layers only with those of the same `scope`. The bar advances by the
+    /// compressed size of its layers.
+    pub async fn load(&self, source: &Source, scope: &str, progress: &ProgressBar) -> Result<Tree, Error> {
         let (mut document, mut tag) = match source {
             Source::Directory(root) if root.is_dir() => return Ok(Tree::Directory(root.clone())),
             Source::Directory(root) => refuse!("{} is not a directory", root.display()),
@@ -71,25 +76,33 @@ impl Loader {
         for _ in 0..=MAX_DEPTH {
             match manifest::read(&document, tag.take())? {
                 Content::Manifest(digest) => document = source.document(digest).await?,
-                Content::Layers(layers) => return self.layers(source, layers, progress).await,
+                Content::Layers(layers) => return self.layers(source, scope, layers, progress).await,
             }
         }
         refuse!("indexes are nested over {MAX_DEPTH} deep")
     }
 
-    async fn layers(&self, source: &Source, layers: Vec<(Digest, u64)>, progress: &ProgressBar) -> Result<Tree, Error> {
+    async fn layers(
+        &self,
+        source: &Source,
+        scope: &str,
+        layers: Vec<(Digest, u64)>,
+        progress: &ProgressBar,
+    ) -> Result<Tree, Error> {
         progress.set_length(layers.iter().fold(0, |total, (_, size)| total.saturating_add(*size)));
         let mut order: Vec<_> = layers.into_iter().enumerate().collect();
         // The largest first, so that none is left running alone at the end.
         order.sort_by_key(|(_, (_, size))| std::cmp::Reverse(*size));
-        let weight = &AtomicUsize::new(0);
+        let (weight, own) = (&AtomicUsize::new(0), &Own::default());
         let one = |(index, (digest, size))| async move {
+            // First the place, or another image could be waiting for a download that has yet to get one.
+            let _place = self.places.take(own).await;
             let mut cached = true;
             let scan = async {
                 cached = false;
                 self.scan(source, digest, size, progress).await
             };
-            let layer = self.cache.get(digest, scan).await?;
+            let layer = self.cache.get(scope, digest, scan).await?;
             progress.inc(if cached { size } else { 0 });
             if weight.fetch_add(layer.weight(), Ordering::Relaxed) + layer.weight() > layer::MAX_WEIGHT {
                 refuse!("the image has too many files: listing them takes over {} bytes", layer::MAX_WEIGHT);
@@ -108,17 +121,16 @@ impl Loader {
         }
         let mut failures = 0;
         loop {
-            let turn = self.turns.acquire().await;
             // The scan cannot be cancelled from outside, so it stops by itself once nobody waits for it.
-            let (progress, on_bytes, waiting) = (progress.clone(), self.on_bytes.clone(), Arc::new(()));
-            let waiter = Arc::downgrade(&waiting);
+            let (progress, on_bytes, stop) = (progress.clone(), self.on_bytes.clone(), CancellationToken::new());
+            let (_stop_on_drop, stopped) = (stop.clone().drop_guard(), stop.clone());
             let report = move |count| {
                 progress.inc(count);
                 on_bytes(count);
-                waiter.strong_count() > 0
+                !stopped.is_cancelled()
             };
             let attempt = async {
-                let blob = source.blob(digest).await?;
+                let blob = source.blob(digest, stop).await?;
                 let scanned = tokio::task::spawn_blocking(move || scan_verified(blob, digest, size, report)).await;
                 scanned.map_err(|error| Error::Passing(error.to_string()))?
             };
@@ -126,7 +138,6 @@ impl Loader {
                 Err(Error::Passing(_)) if failures + 1 < LAYER_ATTEMPTS && matches!(source, Source::Registry(_)) => {}
                 result => return result,
             }
-            drop(turn);
             tokio::time::sleep(backoff(failures, std::time::Duration::from_secs(2))).await;
             failures += 1;
         }
@@ -145,9 +156,9 @@ impl Source {
         Ok(bytes)
     }
 
-    async fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, Error> {
+    async fn blob(&self, digest: Digest, stop: CancellationToken) -> Result<Box<dyn Read + Send>, Error> {
         Ok(match self {
-            Self::Registry(repository) => Box::new(Download::new(repository.blob(digest).await?)),
+            Self::Registry(repository) => Box::new(Download::new(repository.blob(digest).await?, stop)),
             Self::Oci(root, _) | Self::Directory(root) => Box::new(open(&blob_path(root, digest))?),
         })
     }

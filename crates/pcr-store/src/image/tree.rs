@@ -1,6 +1,11 @@
 //! An image's file system, from layers or from a directory. Links never lead out of it.
 
-use std::{collections::BTreeSet, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use fs_err as fs;
 
@@ -11,6 +16,10 @@ use crate::boot::{Refusal, refuse};
 const MAX_LINKS: usize = 40;
 /// The most paths that one pattern may match.
 const MAX_MATCHES: usize = 4096;
+/// The most work in one search, in steps of about a name compared or a block hashed. The limits on links and matches
+/// alone would multiply to hours.
+const MAX_STEPS: usize = 2_000_000;
+const BLOCK: usize = 64;
 
 /// A root file system.
 #[derive(Debug)]
@@ -21,9 +30,21 @@ pub enum Tree {
     Directory(PathBuf),
 }
 
-impl Tree {
+/// A search in a tree. All its lookups together have a bounded cost.
+pub struct Walk<'a> {
+    tree: &'a Tree,
+    steps: usize,
+    seen: HashMap<String, Option<Node>>,
+}
+
+impl<'a> Walk<'a> {
+    /// Starts one.
+    pub fn new(tree: &'a Tree) -> Self {
+        Self { tree, steps: 0, seen: HashMap::new() }
+    }
+
     /// What `path` leads to once all links are followed, and where that is.
-    pub fn resolve(&self, path: &str) -> Result<Option<(String, Node)>, Refusal> {
+    pub fn resolve(&mut self, path: &str) -> Result<Option<(String, Node)>, Refusal> {
         let mut pending: Vec<String> = path.rsplit('/').map(str::to_owned).collect();
         let (mut reached, mut links) = (Vec::<String>::new(), 0);
         let mut node = Node::Plain(Plain::Directory);
@@ -41,6 +62,7 @@ impl Tree {
                 Some(Node::Symlink(_)) if links == MAX_LINKS => refuse!("{path} leads through too many links"),
                 Some(Node::Symlink(target)) => {
                     links += 1;
+                    self.spend(target.len())?;
                     reached.truncate(if target.starts_with('/') { 0 } else { reached.len().saturating_sub(1) });
                     pending.extend(target.rsplit('/').map(str::to_owned));
                 }
@@ -52,7 +74,7 @@ impl Tree {
 
     /// The paths that match `pattern`, in which each part may have one `*` and letter case does not count. A link
     /// that leads nowhere is among them.
-    pub fn find(&self, pattern: &str) -> Result<Vec<String>, Refusal> {
+    pub fn find(&mut self, pattern: &str) -> Result<Vec<String>, Refusal> {
         let mut found = vec![String::new()];
         for part in pattern.split('/') {
             let mut next = Vec::new();
@@ -77,48 +99,74 @@ impl Tree {
         Ok(found)
     }
 
-    /// What is at a path that has no symbolic link among its directories.
-    fn entry(&self, path: &str) -> Result<Option<Node>, Refusal> {
-        match self {
-            _ if path.is_empty() => Ok(Some(Node::Plain(Plain::Directory))),
-            Self::Layers(layers) => stacked(layers, path),
-            Self::Directory(root) => match on_disk(root.join(path)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-                result => result.map(Some).map_err(|error| Refusal(error.to_string())),
-            },
+    fn spend(&mut self, steps: usize) -> Result<(), Refusal> {
+        self.steps = self.steps.saturating_add(steps);
+        if self.steps > MAX_STEPS {
+            refuse!("finding the boot files takes over {MAX_STEPS} steps: too many links or deep paths lead to them");
         }
+        Ok(())
     }
 
-    fn children(&self, directory: &str) -> Result<BTreeSet<String>, Refusal> {
-        match self {
-            Self::Layers(layers) => {
-                let names: BTreeSet<&str> = layers.iter().flat_map(|layer| layer.children(directory)).collect();
+    /// What is at a path that has no symbolic link among its directories.
+    fn entry(&mut self, path: &str) -> Result<Option<Node>, Refusal> {
+        self.spend(1 + path.len() / 8)?;
+        if let Some(node) = self.seen.get(path) {
+            return Ok(node.clone());
+        }
+        let node = match self.tree {
+            _ if path.is_empty() => Some(Node::Plain(Plain::Directory)),
+            Tree::Layers(layers) => self.stacked(layers, path)?,
+            Tree::Directory(root) => match on_disk(root.join(path)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                result => Some(result.map_err(|error| Refusal(error.to_string()))?),
+            },
+        };
+        // For the memory that it takes from now on.
+        self.spend(16 + if let Some(Node::Symlink(target)) = &node { target.len() / 8 } else { 0 })?;
+        self.seen.insert(path.to_owned(), node.clone());
+        Ok(node)
+    }
+
+    fn children(&mut self, directory: &str) -> Result<BTreeSet<String>, Refusal> {
+        match self.tree {
+            Tree::Layers(layers) => {
+                self.spend(layers.len())?;
+                let mut names = BTreeSet::new();
+                for name in layers.iter().flat_map(|layer| layer.children(directory)) {
+                    self.spend(1 + (directory.len() + name.len()) / BLOCK)?;
+                    names.insert(name);
+                }
                 Ok(names.into_iter().map(str::to_owned).collect())
             }
-            Self::Directory(root) => fs::read_dir(root.join(directory))
-                .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().display().to_string())).collect())
-                .map_err(|error| Refusal(error.to_string())),
+            Tree::Directory(root) => {
+                let names: BTreeSet<String> = fs::read_dir(root.join(directory))
+                    .and_then(|entries| entries.map(|entry| Ok(entry?.file_name().display().to_string())).collect())
+                    .map_err(|error| Refusal(error.to_string()))?;
+                self.spend(names.len()).map(|()| names)
+            }
         }
     }
-}
 
-fn stacked(mut layers: &[Arc<Layer>], path: &str) -> Result<Option<Node>, Refusal> {
-    let mut wanted = path.to_owned();
-    let mut linked = false;
-    while let Some((top, lower)) = layers.split_last() {
-        match top.get(&wanted) {
-            // A hard link holds its target as it was then, whatever later happens to that path.
-            Some(Node::HardLink(target)) => (wanted, linked) = (target, true),
-            Some(node) => return Ok(Some(node)),
-            None if top.hides(&wanted) => break,
-            None => {}
+    fn stacked(&mut self, mut layers: &[Arc<Layer>], path: &str) -> Result<Option<Node>, Refusal> {
+        let mut wanted = path.to_owned();
+        let mut linked = false;
+        while let Some((top, lower)) = layers.split_last() {
+            // A layer hashes the path, and each directory above it.
+            self.spend((2 + wanted.matches('/').count()) * (1 + wanted.len() / BLOCK))?;
+            match top.get(&wanted) {
+                // A hard link holds its target as it was then, whatever later happens to that path.
+                Some(Node::HardLink(target)) => (wanted, linked) = (target, true),
+                Some(node) => return Ok(Some(node)),
+                None if top.hides(&wanted) => break,
+                None => {}
+            }
+            layers = lower;
         }
-        layers = lower;
+        if linked {
+            refuse!("{path} is a hard link to {wanted}, which the image does not hold at that point");
+        }
+        Ok(None)
     }
-    if linked {
-        refuse!("{path} is a hard link to {wanted}, which the image does not hold at that point");
-    }
-    Ok(None)
 }
 
 fn on_disk(path: PathBuf) -> io::Result<Node> {

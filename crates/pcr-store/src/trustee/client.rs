@@ -183,7 +183,9 @@ impl Kbs {
     pub async fn takes_token(&self) -> Result<bool, Verdict> {
         let reply = self.send(self.as_admin(self.http.get(self.url("resource-policy"))), MAX_ANSWER).await?;
         match problem(&reply.body) {
-            None if reply.status.is_server_error() => Err(self.refusal(&reply)),
+            None if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS => {
+                Err(self.refusal(&reply))
+            }
             _ => Ok(reply.status == StatusCode::OK),
         }
     }
@@ -243,16 +245,18 @@ impl Kbs {
         self.post("resource-policy", json!({"policy": URL_SAFE_NO_PAD.encode(rego)}).to_string()).await
     }
 
-    fn url(&self, path: &str) -> String {
+    /// The URL of a path of its API.
+    pub(super) fn url(&self, path: &str) -> String {
         format!("{}/kbs/v0/{path}", self.endpoint.url.trim_end_matches('/').trim_end_matches("/kbs/v0"))
     }
 
     async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {
-        if self.replica.as_ref().is_some_and(|replica| !replica.is_leader()) {
-            return Err(Reason::TrusteeUnreachable.because("not writing: this replica does not hold the Lease"));
-        }
         let request = self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body);
-        let reply = self.send(self.as_admin(request), MAX_ANSWER).await?;
+        let request = self.as_admin(request);
+        if let Some(replica) = &self.replica {
+            replica.ensure_leading().map_err(|why| Reason::LeaseLost.because(why.to_string()))?;
+        }
+        let reply = self.send(request, MAX_ANSWER).await?;
         if reply.status == StatusCode::OK { Ok(()) } else { Err(self.refusal(&reply)) }
     }
 
@@ -327,7 +331,11 @@ impl Kbs {
             None if *status == StatusCode::PAYLOAD_TOO_LARGE => {
                 Reason::TooLarge.because(format!("{url} takes smaller requests than requestLimitBytes says"))
             }
-            None if status.is_server_error() => Reason::TrusteeUnreachable.because(format!("{url} answered {status}")),
+            None if *status == StatusCode::TOO_MANY_REQUESTS => {
+                Reason::RateLimited.because(format!("{url} answered {status}, as a proxy before Trustee would"))
+            }
+            None if status.is_server_error() => Reason::TrusteeUnreachable
+                .because(format!("{url} answered {status}, as a load balancer does that has no Trustee behind it")),
             None => Reason::Rejected.because(format!("{url} answered {status}")),
         }
     }

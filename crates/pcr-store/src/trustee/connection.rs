@@ -1,8 +1,8 @@
 //! From a Trustee resource to what reaches and opens that Trustee.
 
-use handover_common::output::causes;
+use handover_common::{calls::status_code, output::causes};
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
+use kube::{Api, Client, ResourceExt};
 
 use super::{
     client::Endpoint,
@@ -18,34 +18,63 @@ pub fn url(trustee: &Trustee) -> String {
     trustee.spec.external.as_ref().map_or_else(|| managed::url(trustee), |external| external.url.clone())
 }
 
-/// Reads the credentials, which may have changed since the last time.
-pub async fn endpoint(secrets: &Api<Secret>, trustee: &Trustee) -> Result<Endpoint, Verdict> {
-    let get = async |name: &str| {
-        let found = secrets.get(name).await;
-        found.map_err(|error| Reason::InvalidSecret.because(format!("cannot read Secret {name}: {}", causes(&error))))
-    };
-    let value = |secret: &Secret, key: &str| Some(secret.data.as_ref()?.get(key)?.0.clone());
-    let (url, external) = (url(trustee), trustee.spec.external.as_ref());
-    let name = external.map_or_else(|| managed::name(trustee), |it| it.admin_key_secret_ref.name.clone());
-    let secret = get(&name).await?;
-    let required = |key: &str| {
-        value(&secret, key).ok_or_else(|| Reason::InvalidSecret.because(format!("Secret {name} has no key {key}")))
-    };
-    let ca = match trustee.spec.managed.as_ref().map(Transport::of) {
-        None => external.and_then(|external| external.ca_bundle.clone()).map(String::into_bytes),
-        // The check in `converge` may have failed without a verdict, and this key would open a stranger's Trustee.
-        Some(_) if !managed::owns(&name, trustee, &secret) => {
-            return Err(Reason::NotOurs.because(format!("pcr-store did not make Secret {name} for this Trustee")));
-        }
-        Some(Transport::Plain) => None,
-        Some(_) if url.starts_with("http://") => {
-            return Err(Reason::PlainHttpRefused.because(
-                "managed.url is plain HTTP, and the Trustee serves HTTPS: change it, or set managed.plainHttp",
-            ));
-        }
-        Some(Transport::Given(tls)) => value(&get(tls).await?, CA),
-        Some(Transport::Own) => Some(required(CA)?),
-    };
-    let (issuer, audience) = external.map(|it| (it.issuer.clone(), it.audience.clone())).unwrap_or_default();
-    Ok(Endpoint { url, admin_key: required(ADMIN_PRIVATE)?, ca, issuer, audience })
+/// The Secrets that a Trustee depends on, as they were just read.
+pub struct Secrets {
+    name: String,
+    own: Result<Secret, Verdict>,
+    /// That of `tlsSecretRef`.
+    tls: Option<Result<Secret, Verdict>>,
+}
+
+/// What changes whenever [`Secrets`] do.
+pub type Versions = Vec<Result<Option<String>, Reason>>;
+
+impl Secrets {
+    pub async fn read(client: Client, trustee: &Trustee) -> Self {
+        let api = Api::<Secret>::namespaced(client, &trustee.namespace().unwrap_or_default());
+        let get = async |name: &str| {
+            api.get(name).await.map_err(|error| {
+                let reason = if status_code(&error) == Some(404) { Reason::InvalidSecret } else { Reason::ReadFailed };
+                reason.because(format!("cannot read Secret {name}: {}", causes(&error)))
+            })
+        };
+        let external = trustee.spec.external.as_ref();
+        let name = external.map_or_else(|| managed::name(trustee), |it| it.admin_key_secret_ref.name.clone());
+        let tls = match trustee.spec.managed.as_ref().map(Transport::of) {
+            Some(Transport::Given(name)) => Some(get(name).await),
+            _ => None,
+        };
+        Self { own: get(&name).await, name, tls }
+    }
+
+    pub fn versions(&self) -> Versions {
+        let all = [&self.own].into_iter().chain(&self.tls);
+        all.map(|secret| secret.as_ref().map(ResourceExt::resource_version).map_err(|why| why.reason)).collect()
+    }
+
+    pub fn endpoint(&self, trustee: &Trustee) -> Result<Endpoint, Verdict> {
+        let (name, secret) = (&self.name, self.own.as_ref().map_err(Verdict::clone)?);
+        let value = |secret: &Secret, key: &str| Some(secret.data.as_ref()?.get(key)?.0.clone());
+        let (url, external) = (url(trustee), trustee.spec.external.as_ref());
+        let required = |key: &str| {
+            value(secret, key).ok_or_else(|| Reason::InvalidSecret.because(format!("Secret {name} has no key {key}")))
+        };
+        let ca = match trustee.spec.managed.as_ref().map(Transport::of) {
+            None => external.and_then(|external| external.ca_bundle.clone()).map(String::into_bytes),
+            // The check in `converge` may have failed without a verdict, and this key would open a stranger's Trustee.
+            Some(_) if !managed::owns(name, trustee, secret) => {
+                return Err(Reason::NotOurs.because(format!("pcr-store did not make Secret {name} for this Trustee")));
+            }
+            Some(Transport::Plain) => None,
+            Some(_) if url.starts_with("http://") => {
+                return Err(Reason::PlainHttpRefused.because(
+                    "managed.url is plain HTTP, and the Trustee serves HTTPS: change it, or set managed.plainHttp",
+                ));
+            }
+            Some(Transport::Given(_)) => self.tls.clone().transpose()?.and_then(|tls| value(&tls, CA)),
+            Some(Transport::Own) => Some(required(CA)?),
+        };
+        let (issuer, audience) = external.map(|it| (it.issuer.clone(), it.audience.clone())).unwrap_or_default();
+        Ok(Endpoint { url, admin_key: required(ADMIN_PRIVATE)?, ca, issuer, audience })
+    }
 }

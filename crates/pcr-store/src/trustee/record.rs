@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use handover_common::output::one_line;
 use serde::{Deserialize, Serialize};
 
 use super::client::Stored;
@@ -113,7 +114,9 @@ impl Owner {
     /// For the status. `seen` is the owner that this pass found, if it got that far.
     pub fn ownership(&self, seen: Option<&str>) -> Option<Ownership> {
         let mut ownership = match seen {
-            Some(owner) => Ownership { url: self.url.clone(), owner: format!("{owner:.330}"), claimed: None },
+            Some(owner) => {
+                Ownership { url: self.url.clone(), owner: one_line(&format!("{owner:.330}")), claimed: None }
+            }
             None => self.last_seen.clone()?,
         };
         let spent = self.claims && (seen == Some(&self.id) || !self.is_claiming());

@@ -17,7 +17,7 @@ use crate::{
         FINALIZER, IMPORTED, POLICY_INSTALLED, Trustee, TrusteeStatus, WITHIN_LIMIT,
     },
     boot::event::UKI_ADDITIONS,
-    status::{self, Outcome, Reason, Verdict},
+    status::{self, Outcome, Reason, Reported, Verdict},
 };
 
 /// From this share of Trustee's limit, in percent, the condition warns.
@@ -91,14 +91,17 @@ pub fn image(
     evidence: Option<&Evidence>,
     now: Timestamp,
 ) -> Step<ApprovedImageStatus> {
-    let mut status = image.status.clone().unwrap_or_default();
-    let generation = image.metadata.generation;
-    let committed = conditions::is_true(&status.conditions, COMMITTED) && status.observed_generation == generation;
+    let successor = evidence.and_then(|evidence| evidence.delivered.wanted.successors.get(&image.name_any()));
     let proof = evidence.map(|evidence| (evidence, evidence.doubt_on_pcrs()));
     let held = match (image.metadata.deletion_timestamp.is_some(), proof) {
         (true, Some((evidence, Some(why)))) if evidence.may_hold(image) => Err(blocked(why)),
-        (true, _) => return Step::Release,
-        _ if !committed => return Step::Leave,
+        (true, _) => match successor {
+            None => return Step::Release,
+            Some(successor) => Err(Reason::AwaitingSuccessor.because(format!(
+                "its values stay until {successor}, which approves the same image, is computed, refused or deleted"
+            ))),
+        },
+        _ if !is_committed(image) => return Step::Leave,
         _ if !approved.has_platform(image) => Err(Reason::PlatformRequired.because(
             "the values are not published, as nothing says which machines may boot this image: create a BootPlatform \
              named default with `pcr-store platform`, or name one in platformRefs",
@@ -121,13 +124,42 @@ pub fn image(
         }
         _ => Ok(Reason::Published.because("Trustee holds the values")),
     };
-    status.published |= held.is_ok();
-    let ready = enforced(held, evidence);
-    // A deletion raises the generation, and changes nothing that the other conditions are about.
-    status.observed_generation = generation;
-    status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
-    status::set(&mut Conditions::new(&mut status.conditions, generation, now), READY, &ready);
+    let is_held = held.is_ok();
+    let mut status = with_ready(image, &enforced(held, evidence), now);
+    status.published |= is_held;
     Step::Report(status)
+}
+
+fn is_committed(image: &ApprovedImage) -> bool {
+    image.status.as_ref().is_some_and(|status| {
+        conditions::is_true(&status.conditions, COMMITTED) && status.observed_generation == image.metadata.generation
+    })
+}
+
+/// Decides about an image while something that it depends on cannot be listed. It is never released.
+pub fn unknown_image(image: &ApprovedImage, why: &Verdict, now: Timestamp) -> Step<ApprovedImageStatus> {
+    let is_ours_to_tell = is_committed(image) || image.metadata.deletion_timestamp.is_some();
+    if is_ours_to_tell { Step::Report(unready(image, why, now)) } else { Step::Leave }
+}
+
+/// Decides about an object whose finalizer was not added or removed. One that has changed meanwhile is looked at again.
+pub fn failed_write<K: Reported>(object: &K, why: &Verdict, now: Timestamp) -> Step<K::Status> {
+    if why.reason == Reason::Publishing { Step::Leave } else { Step::Report(unready(object, why, now)) }
+}
+
+/// The object's status, in which it is not Ready.
+pub fn unready<K: Reported>(object: &K, why: &Verdict, now: Timestamp) -> K::Status {
+    with_ready(object, &Err(why.clone()), now)
+}
+
+fn with_ready<K: Reported>(object: &K, ready: &Outcome, now: Timestamp) -> K::Status {
+    let (mut status, generation) = (object.status().cloned().unwrap_or_default(), object.meta().generation);
+    let (conditions, observed) = K::parts(&mut status);
+    // A deletion raises the generation, and changes nothing that the other conditions are about.
+    *observed = generation;
+    conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
+    status::set(&mut Conditions::new(conditions, generation, now), READY, ready);
+    status
 }
 
 /// Decides about a key.
@@ -137,7 +169,7 @@ pub fn key(
     evidence: Option<&Evidence>,
     now: Timestamp,
 ) -> Step<AttestationKeyStatus> {
-    let mut status = key.status.clone().unwrap_or_default();
+    let was_held = key.status.as_ref().is_some_and(|status| status.ak_public.is_some());
     let (claim, in_use) = (keys::ak_public(&key.spec.public_key), keys::in_use(key));
     // A key that was added is proven by its presence, even while nothing may be removed.
     let is_added = |evidence: &Evidence| {
@@ -146,7 +178,7 @@ pub fn key(
     };
     let proof = evidence.map(|evidence| (evidence, evidence.doubt_on_keys()));
     let held = match (key.metadata.deletion_timestamp.is_some(), proof, &claim) {
-        (true, Some((_, Some(why))), _) if claim.is_ok() || status.ak_public.is_some() => Err(blocked(why)),
+        (true, Some((_, Some(why))), _) if claim.is_ok() || was_held => Err(blocked(why)),
         (true, ..) => return Step::Release,
         (_, _, Err(why)) => {
             let earlier = if in_use.is_some() { "; the earlier key stays trusted" } else { "" };
@@ -170,17 +202,22 @@ pub fn key(
             )))
         }
     };
-    if held.is_ok() {
+    let is_held = held.is_ok();
+    let mut status = with_ready(key, &enforced(held, evidence), now);
+    if is_held {
         status.ak_public = claim.ok();
     }
-    let ready = enforced(held, evidence);
-    status.observed_generation = key.metadata.generation;
-    status::set(&mut Conditions::new(&mut status.conditions, key.metadata.generation, now), READY, &ready);
     Step::Report(status)
 }
 
-/// The status of the Trustee that counts. `rollout` is there if it is managed.
-pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Rollout>, now: Timestamp) -> TrusteeStatus {
+/// The status of the Trustee that counts. `rollout` is there if it is managed, and `unwatched` if a watch is down.
+pub fn trustee(
+    evidence: &Evidence,
+    owner: Option<&Owner>,
+    rollout: Option<&Rollout>,
+    unwatched: Option<&Verdict>,
+    now: Timestamp,
+) -> TrusteeStatus {
     let (Evidence { trustee, delivered }, wanted) = (evidence, &evidence.delivered.wanted);
     let mut status = trustee.status.clone().unwrap_or_default();
     let limit = trustee.request_limit();
@@ -216,6 +253,7 @@ pub fn trustee(evidence: &Evidence, owner: Option<&Owner>, rollout: Option<&Roll
         shortfall,
         restoring.as_ref(),
         room.as_ref().err().filter(|why| why.reason == Reason::TooLarge),
+        unwatched,
     ];
     let ready = match problems.into_iter().flatten().next() {
         Some(why) => Err(why.clone()),
@@ -267,6 +305,15 @@ fn transport(trustee: &Trustee) -> String {
         Some(Transport::Given(secret)) => format!("HTTPS with the certificate in Secret {secret}"),
         _ => "plain HTTP".to_owned(),
     }
+}
+
+/// The status of a Trustee while the Trustees cannot be listed, and nothing of it is checked.
+pub fn unlisted(trustee: &Trustee, why: &Verdict, now: Timestamp) -> TrusteeStatus {
+    let mut status = unready(trustee, why, now);
+    let types = Vec::from_iter(status.conditions.iter().map(|condition| condition.type_.clone()));
+    let conditions = &mut Conditions::new(&mut status.conditions, trustee.metadata.generation, now);
+    types.iter().for_each(|type_| status::set(conditions, type_, &Err(why.clone())));
+    status
 }
 
 /// The status of a Trustee that is not the one that counts.

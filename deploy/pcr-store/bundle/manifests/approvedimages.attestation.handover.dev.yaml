@@ -336,6 +336,35 @@ spec:
               published:
                 description: Whether values of this image were ever proven to be in a Trustee.
                 type: boolean
+              rejectedLogins:
+                description: >-
+                  The logins that its registry has rejected. They are not tried again for up to
+                  an hour, unless their Secret changes.
+                items:
+                  properties:
+                    at:
+                      description: When.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    entry:
+                      description: Which of its logins for this image, from 0 for the most specific.
+                      format: uint8
+                      maximum: 255
+                      minimum: 0
+                      type: integer
+                    resourceVersion:
+                      description: The version of it that was read.
+                      type: string
+                    secret:
+                      description: The pull secret.
+                      type: string
+                  required:
+                  - entry
+                  - resourceVersion
+                  - secret
+                  type: object
+                type: array
               variants:
                 description: The values for further platforms and boot stages.
                 items:

@@ -12,7 +12,7 @@ use crate::trustee::{
 };
 
 /// A retry may have to read values, so a lasting failure is not retried often. Any change is acted on at once.
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
 /// What a delivery depends on besides the values.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -55,8 +55,8 @@ pub struct Delivery<'a> {
 }
 
 impl Delivery<'_> {
-    /// Brings Trustee in step as far as it can be.
-    pub async fn run(&self, last: &mut Option<Last>) -> Delivered {
+    /// Brings Trustee in step as far as it can be. If it did not answer, this also tells how it failed to.
+    pub async fn run(&self, last: &mut Option<Last>) -> (Delivered, Option<Reason>) {
         let known_images = last.as_ref().and_then(|last| last.delivered.known_images.clone());
         // With nothing to remember, the best guess is that a predecessor has written what is approved now.
         let presumed =
@@ -64,11 +64,12 @@ impl Delivery<'_> {
         match self.try_run(last.as_ref(), &presumed).await {
             Ok(mut now) => {
                 now.delivered.known_images = now.delivered.known_images.or(known_images);
-                last.insert(now).delivered.clone()
+                (last.insert(now).delivered.clone(), None)
             }
             Err(why) => {
                 last.iter_mut().for_each(Last::lose_sight);
-                Delivered { known_images, ..Delivered::nothing(presumed, why) }
+                let silence = Some(why.reason);
+                (Delivered { known_images, ..Delivered::nothing(presumed, why) }, silence)
             }
         }
     }

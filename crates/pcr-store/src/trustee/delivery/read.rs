@@ -13,7 +13,7 @@ use crate::{
         plan::{Held, Plan},
         record::{RECORD, Record},
         values::{self, ACCESS, Access, IMAGES, Images, KEYS, NAMES, TUPLES, is_about_keys, is_private, to_json},
-        wanted::Wanted,
+        wanted::{Approved, Wanted},
     },
 };
 
@@ -44,7 +44,15 @@ impl Delivery<'_> {
         let (keys, pcrs) = (wanted.keep_keys.is_some(), wanted.keep_pcrs.is_some());
         if keys || pcrs {
             self.read(&mut held, |name| if is_about_keys(name) { keys } else { pcrs }).await?;
-            wanted = self.wanted(&held.inherited());
+            // Without a list, what Trustee has lost is put back as we last wrote it.
+            let (mut inherited, Approved { keys_unknown, images_unknown, .. }) = (held.inherited(), self.approved);
+            for (name, value) in &presumed.values {
+                let unknown = if is_about_keys(name) { keys_unknown } else { images_unknown };
+                if unknown.is_some() {
+                    inherited.values.entry(name).or_insert_with(|| value.clone());
+                }
+            }
+            wanted = self.wanted(&inherited);
         }
         Ok((held, wanted))
     }

@@ -66,10 +66,12 @@ pub fn trial_name(trustee: &Trustee) -> String {
 }
 
 /// Whether we made `object` under this name for a Trustee. The label tells even after a restore, or that Trustee's
-/// deletion. The owner tells if someone has removed the label.
+/// deletion. The controller tells if someone has removed the label; a plain owner is how users have their own
+/// objects collected.
 pub fn owns(name: &str, trustee: &Trustee, object: &impl Resource) -> bool {
+    let controller = object.owner_references().iter().find(|owner| owner.controller == Some(true));
     object.labels().get(TRUSTEE_LABEL).is_some_and(|label| label == name)
-        || object.owner_references().iter().any(|owner| Some(&owner.uid) == trustee.meta().uid.as_ref())
+        || controller.is_some_and(|owner| Some(&owner.uid) == trustee.meta().uid.as_ref())
 }
 
 /// Where we reach it.

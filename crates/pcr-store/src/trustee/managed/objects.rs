@@ -1,24 +1,18 @@
 //! Reads and writes the objects of a managed Trustee, and never anyone else's.
 
-use std::fmt::Debug;
-
-use handover_common::{calls::patched_by, output::causes};
+use handover_common::{calls::patched_by, output::causes, process::lost_lease};
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
-    core::NamespaceResourceScope,
 };
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::owns;
 use crate::{
     api::Trustee,
     status::{Reason, Verdict},
+    writer::Kind,
 };
-
-pub trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
-impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Kind for K {}
 
 pub struct Objects<'a> {
     pub client: Client,
@@ -26,7 +20,7 @@ pub struct Objects<'a> {
 }
 
 pub fn failed(error: kube::Error) -> Verdict {
-    Reason::DeploymentFailed.because(causes(&error))
+    if lost_lease(&error) { Reason::LeaseLost } else { Reason::DeploymentFailed }.because(causes(&error))
 }
 
 impl Objects<'_> {
@@ -56,6 +50,9 @@ impl Objects<'_> {
                 wanted["metadata"]["resourceVersion"] = json!(seen.resource_version());
             }
             params = params.force();
+        } else {
+            // No object has this version, so one that someone has made since we looked is a conflict, and is not merged.
+            wanted["metadata"]["resourceVersion"] = json!("1");
         }
         self.api().patch(&name, &params, &Patch::Apply(wanted)).await.map_err(failed)
     }

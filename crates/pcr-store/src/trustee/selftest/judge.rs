@@ -75,6 +75,11 @@ impl Observation {
 pub fn enforcing(seen: &Observation, trustee: &Trustee) -> Enforcing {
     let findings = match &seen.findings {
         Ok(findings) => findings,
+        Err(why) if matches!(why.reason, Reason::TrusteeUnreachable | Reason::RateLimited) => {
+            return Enforcing::Unknown(
+                why.reason.because(format!("the test attestation cannot be run: {}", why.message)),
+            );
+        }
         Err(why) => {
             return Enforcing::Unknown(Reason::TestInconclusive.because(format!(
                 "the test attestation cannot be run: {}. It needs Trustee's TPM verifier and resource plugin, and the \

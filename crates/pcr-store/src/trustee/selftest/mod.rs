@@ -32,6 +32,11 @@ pub struct Expectation {
 }
 
 impl Expectation {
+    /// Nothing in particular, to see whether Trustee answers.
+    pub fn blank() -> Self {
+        Self::new(&Values::new(), Digest::default(), Digest::default().to_string())
+    }
+
     /// That Trustee holds `values`, of `owner`'s.
     pub fn new(values: &Values, owner: Digest, resource_revision: String) -> Self {
         let tuple = values::parse::<Vec<Tuple>>(values, TUPLES).and_then(|tuples| tuples.first().copied());

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use handover_common::conditions::{self, STALLED};
 use kube::ResourceExt;
 
-use super::{Inputs, Wanted, too_large};
+use super::{Approved, Inputs, Wanted, too_large};
 use crate::{
     api::ApprovedImage,
     boot::event::{Digest, PCRS},
@@ -14,6 +14,9 @@ use crate::{
     status::Reason,
     trustee::values::{self, IMAGES, Image, Images, TUPLES, Values, is_about_keys, needed_bytes, to_json},
 };
+
+/// How many predictions are combined before their size is first looked at.
+const FIRST_STEP: usize = 256;
 
 /// An image that has values to publish.
 struct Candidate {
@@ -39,19 +42,32 @@ pub fn pcr_values<'a>(predictions: impl IntoIterator<Item = &'a Prediction>) -> 
 
 pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     let limit = inputs.trustee.request_limit();
-    let all = candidates(wanted, inputs);
-    let combined = |count: usize| pcr_values(all.iter().take(count).flat_map(|each| &each.image.predictions));
-    (wanted.values, wanted.combinations) = combined(all.len());
-    wanted.needed_bytes = largest_request(&wanted.values);
+    wanted.keep_pcrs.clone_from(&inputs.approved.images_unknown);
+    let all = if wanted.keep_pcrs.is_some() { Vec::new() } else { candidates(wanted, inputs) };
+    let predictions = |count: usize| all.iter().take(count).flat_map(|each| &each.image.predictions);
+    let combined = |count: usize| pcr_values(predictions(count));
+    // Combinations grow with the square of the predictions, so many of them are taken in steps until they do not fit.
+    let (mut tried, mut taken, mut step) = (0, 0, FIRST_STEP);
+    loop {
+        while let Some(next) = all.get(tried).filter(|_| taken < step) {
+            (tried, taken) = (tried + 1, taken + next.image.predictions.len());
+        }
+        (wanted.values, wanted.combinations) = combined(tried);
+        wanted.needed_bytes = largest_request(&wanted.values);
+        if tried == all.len() || wanted.needed_bytes > limit {
+            break;
+        }
+        step = taken * 2;
+    }
     if let Some(damaged) = all.iter().find(|each| !each.image.predictions.iter().all(Prediction::is_sound)) {
         let message = format!("the stored events of image {} do not replay, so the list is incomplete", damaged.name);
-        wanted.keep_pcrs = Some(Reason::ListFailed.because(message));
+        wanted.keep_pcrs = Some(Reason::DamagedStatus.because(message));
     }
 
     // A newcomer waits. It does not push out an image that nodes may be running.
     let mut fitting = all.len();
     if wanted.needed_bytes > limit {
-        fitting = Vec::from_iter(1..all.len()).partition_point(|count| largest_request(&combined(*count).0) <= limit);
+        fitting = Vec::from_iter(1..tried).partition_point(|count| largest_request(&combined(*count).0) <= limit);
         (wanted.values, wanted.combinations) = combined(fitting);
     }
     let (admitted, left_out) = all.split_at(fitting);
@@ -67,6 +83,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     if wanted.keep_pcrs.is_some() {
         let kept = inputs.inherited.iter().filter(|(name, _)| !is_about_keys(name));
         wanted.values.extend(kept.map(|(name, value)| (*name, value.clone())));
+        wanted.combinations = values::parse::<Vec<Tuple>>(&wanted.values, TUPLES).map_or(0, |tuples| tuples.len());
     }
 }
 
@@ -88,16 +105,21 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
         let name = image.name_any();
         let earlier = stored.remove(&name).filter(|earlier| earlier.image == image.spec.image);
         let has_platform = inputs.approved.has_platform(image);
-        if image.metadata.deletion_timestamp.is_some() || !(has_platform || inputs.is_restoring) {
+        if !(has_platform || inputs.is_restoring) {
             continue;
+        }
+        if image.metadata.deletion_timestamp.is_some() {
+            let is_held = earlier.is_some() || image.status.as_ref().is_some_and(|status| status.published);
+            let Some(successor) = successor(image, inputs.approved).filter(|_| is_held) else { continue };
+            wanted.successors.insert(name.clone(), successor.name_any());
         }
         let predictions: Vec<Prediction> = inputs.approved.publishable(image).cloned().collect();
         let status = image.status.as_ref();
         if !predictions.is_empty() {
             let is_published = earlier.is_some() || status.is_some_and(|status| status.published);
             all.push(Candidate { name, image: Image { image: image.spec.image.clone(), predictions }, is_published });
-        } else if status.is_some_and(|status| conditions::is_true(&status.conditions, STALLED)) {
-            // It has failed for good.
+        } else if has_failed_for_good(image) {
+            // Nothing of it stays.
         } else if let Some(image) = earlier {
             // It has lost its status, so what Trustee holds for it stands until it is computed again.
             wanted.awaits_restore |= !has_platform;
@@ -114,6 +136,21 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
     }
     all.sort_by_key(|each| !each.is_published);
     all
+}
+
+fn has_failed_for_good(image: &ApprovedImage) -> bool {
+    image.status.as_ref().is_some_and(|status| conditions::is_true(&status.conditions, STALLED))
+}
+
+/// Another approval of the same image that is yet to be computed, as after a rename or a move to another registry.
+fn successor<'a>(deleted: &ApprovedImage, approved: &'a Approved) -> Option<&'a ApprovedImage> {
+    approved.images.iter().find(|other| {
+        other.digest() == deleted.digest()
+            && other.metadata.deletion_timestamp.is_none()
+            && approved.has_platform(other)
+            && approved.publishable(other).next().is_none()
+            && !has_failed_for_good(other)
+    })
 }
 
 fn largest_request(values: &Values) -> usize {

@@ -90,12 +90,16 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     let Inputs { approved, trustee, .. } = inputs;
     let (limit, upstream) = (trustee.request_limit(), approved.upstream_keys.as_deref().unwrap_or_default());
     let earlier: Access = values::parse(inputs.inherited, ACCESS).unwrap_or_default();
-    wanted.keep_keys = approved.upstream_keys.as_ref().err().or(approved.keys_incomplete.as_ref()).cloned();
+    let missing = approved.keys_unknown.as_ref().or(approved.keys_incomplete.as_ref());
+    wanted.keep_keys = missing.or(approved.upstream_keys.as_ref().err()).cloned();
 
     let mut reserved = earlier.reserved;
     reserved.extend(trustee.status.iter().flat_map(|status| status.reserved_resources.iter().cloned()));
-    // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone.
-    trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
+    // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone. And not while a key
+    // that we do not see may still name them.
+    if missing.is_none() {
+        trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
+    }
     let mut list = List::new(Access {
         reserved,
         reserved_in_verdict: !trustee.takes_our_resource_policy(),
@@ -127,8 +131,13 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     for claim in listed.iter().flatten() {
         absent.entry(claim.clone()).or_default();
     }
+    // A key that we do not see may be upstream's too, and would lose its paths.
+    for (claim, patterns) in access.keys.iter_mut().filter(|_| approved.keys_unknown.is_some()) {
+        patterns.extend(absent.get(claim).into_iter().flatten().cloned());
+    }
     absent.retain(|claim, _| !access.keys.contains_key(claim) && listed.as_ref().is_none_or(|it| it.contains(claim)));
     if wanted.keep_keys.is_some() {
+        wanted.awaits_restore |= inputs.is_restoring && !absent.is_empty();
         access.keys.extend(absent);
     } else if inputs.is_restoring {
         // What the namespace has withdrawn is not waited for.

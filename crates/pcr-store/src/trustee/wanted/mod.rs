@@ -3,7 +3,10 @@
 pub mod images;
 pub mod keys;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -19,14 +22,18 @@ use crate::{
 /// A restore creates objects in any order, so a new Trustee resource waits this long for what its predecessor approved.
 pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
 
-/// All that a namespace approves, from complete and live lists.
+/// All that a namespace approves, from live lists.
 pub struct Approved {
     /// Its images.
     pub images: Vec<ApprovedImage>,
     /// The names of its BootPlatforms.
     pub platforms: BTreeSet<String>,
+    /// Why those two cannot be relied on, if one was not listed.
+    pub images_unknown: Option<Verdict>,
     /// Its keys.
     pub keys: Vec<AttestationKey>,
+    /// Why there are none, if they were not listed.
+    pub keys_unknown: Option<Verdict>,
     /// Why some keys are missing from that list, if so.
     pub keys_incomplete: Option<Verdict>,
     /// Upstream's keys, or why they could not be listed.
@@ -35,8 +42,15 @@ pub struct Approved {
 
 impl Default for Approved {
     fn default() -> Self {
-        let (images, keys, upstream_keys) = (Vec::new(), Vec::new(), Ok(Vec::new()));
-        Self { images, platforms: BTreeSet::new(), keys, keys_incomplete: None, upstream_keys }
+        Self {
+            images: Vec::new(),
+            platforms: BTreeSet::new(),
+            images_unknown: None,
+            keys: Vec::new(),
+            keys_unknown: None,
+            keys_incomplete: None,
+            upstream_keys: Ok(Vec::new()),
+        }
     }
 }
 
@@ -74,6 +88,8 @@ pub struct Wanted {
     pub values: Values,
     /// The images that they are for.
     pub images: BTreeSet<String>,
+    /// The deleted ones among them, each with the ApprovedImage of the same image that has no values yet.
+    pub successors: BTreeMap<String, String>,
     /// The paths that only the keys that name them get.
     pub reserved: BTreeSet<ResourcePattern>,
     /// The images and keys that are left out, as the values would be too large with them.
@@ -90,7 +106,7 @@ pub struct Wanted {
     pub combinations: usize,
     /// How many keys there are.
     pub keys: usize,
-    /// The largest request that all that is approved would need.
+    /// The largest request that all that is approved would need. Far beyond the limit, it is a lower bound.
     pub needed_bytes: usize,
 }
 
@@ -119,6 +135,12 @@ pub fn wanted(approved: &Approved, trustee: &Trustee, inherited: &Inherited, now
 /// Whether a restore that brought this resource may still be under way.
 pub fn is_new(trustee: &Trustee, now: Timestamp) -> bool {
     trustee.creation_timestamp().is_some_and(|created| now.duration_since(created.0).unsigned_abs() < RESTORE_WINDOW)
+}
+
+/// How much longer it is new, if it is.
+pub fn restore_time_left(trustee: &Trustee, now: Timestamp) -> Option<Duration> {
+    let end = trustee.creation_timestamp().filter(|_| is_new(trustee, now))?.0.checked_add(RESTORE_WINDOW).ok()?;
+    end.duration_since(now).try_into().ok()
 }
 
 /// Why something is not published.

@@ -1,0 +1,172 @@
+//! Carries out what [`report`] decides: statuses, finalizers, Events and metrics.
+
+use std::collections::BTreeMap;
+
+use handover_common::{
+    conditions::{self, READY},
+    process::EventType,
+};
+use jiff::Timestamp;
+use kube::{Api, Resource, ResourceExt};
+use prometheus::IntGaugeVec;
+
+use super::{Publisher, snapshot::Snapshot};
+use crate::{
+    api::{Trustee, TrusteeStatus},
+    metrics::Metrics,
+    status::{Reason, Reported, Verdict},
+    trustee::{
+        delivery::Repair,
+        report::{self, Evidence, Step},
+    },
+    writer::{Kind, Writer},
+};
+
+const IMAGE: &str = "ApprovedImage";
+const KEY: &str = "AttestationKey";
+
+/// The gauges of a namespace, which change together at the end of a pass.
+#[derive(Default)]
+pub struct Tally {
+    objects: BTreeMap<(&'static str, &'static str), usize>,
+    trustee: Vec<(Gauge, usize)>,
+}
+
+type Gauge = fn(&Metrics) -> &IntGaugeVec;
+
+impl Tally {
+    pub fn trustee(&mut self, Evidence { trustee, delivered }: &Evidence, status: &TrusteeStatus) {
+        self.trustee = vec![
+            (|all| &all.combinations, delivered.wanted.combinations),
+            (|all| &all.request_bytes, delivered.wanted.needed_bytes),
+            (|all| &all.request_limit, trustee.request_limit()),
+            (|all| &all.in_step, conditions::is_true(&status.conditions, READY).into()),
+        ];
+    }
+
+    pub fn unknown_trustee(&mut self) {
+        self.trustee = vec![(|all| &all.in_step, 0)];
+    }
+
+    /// `counts` has the last known number of each kind, which stands for a kind that was not listed.
+    pub fn publish(
+        mut self,
+        metrics: &Metrics,
+        namespace: &str,
+        snapshot: &Snapshot,
+        counts: &mut BTreeMap<&'static str, usize>,
+    ) {
+        for (kind, is_listed) in [(IMAGE, snapshot.has_images), (KEY, snapshot.approved.keys_unknown.is_none())] {
+            if is_listed {
+                counts.insert(kind, self.objects.iter().filter(|((of, _), _)| *of == kind).map(|(_, n)| n).sum());
+            } else {
+                self.objects.extend(counts.get(kind).filter(|count| **count > 0).map(|n| ((kind, "unknown"), *n)));
+            }
+        }
+        let objects =
+            self.objects.iter().map(|(&(kind, state), n)| (&metrics.objects, vec![namespace, kind, state], *n));
+        let trustee = self.trustee.iter().map(|(gauge, value)| (gauge(metrics), vec![namespace], *value));
+        metrics.replace(namespace, &Vec::from_iter(objects.chain(trustee)));
+    }
+}
+
+impl Publisher {
+    pub(super) async fn report_delivery(&self, Evidence { trustee, delivered }: &Evidence<'_>) {
+        let namespace = [trustee.namespace().unwrap_or_default()];
+        self.metrics.writes.with_label_values(&namespace).inc_by(delivered.writes as u64);
+        let (type_, reason, note) = match delivered.repair {
+            Some(Repair::Content) => {
+                (EventType::Normal, "Repaired", "Trustee had lost or could not use what we wrote, and holds it again")
+            }
+            Some(Repair::Policy) => {
+                (EventType::Warning, "PolicyRestored", "someone had replaced a policy of ours, and it is back in force")
+            }
+            None => return,
+        };
+        self.metrics.repairs.with_label_values(&namespace).inc();
+        self.shell.event(trustee.object_ref(&()), type_, reason, note).await;
+    }
+
+    pub(super) async fn report_trustees(
+        &self,
+        active: &Trustee,
+        status: TrusteeStatus,
+        all: &[Trustee],
+        writer: &mut Writer<'_>,
+    ) {
+        self.store(active, status, writer).await;
+        for other in all.iter().filter(|other| other.uid() != active.uid()) {
+            self.store(other, report::bystander(other, active, Timestamp::now()), writer).await;
+        }
+    }
+
+    /// Takes back what the Trustee that was last seen says, if it can still be read by its name.
+    pub(super) async fn report_unlisted(&self, last_seen: &Trustee, why: &Verdict, writer: &mut Writer<'_>) {
+        let api = Api::<Trustee>::namespaced(self.shell.client(), &last_seen.namespace().unwrap_or_default());
+        if let Ok(trustee) = api.get(&last_seen.name_any()).await {
+            self.store(&trustee, report::unlisted(&trustee, why, Timestamp::now()), writer).await;
+        }
+    }
+
+    /// Acts on every image and key. `evidence` is an error if it is not known whether there is a Trustee.
+    pub(super) async fn report_objects(
+        &self,
+        Snapshot { approved, unheld_keys, .. }: &Snapshot,
+        evidence: Result<Option<&Evidence<'_>>, &Verdict>,
+        tally: &mut Tally,
+        writer: &mut Writer<'_>,
+    ) {
+        let mut count =
+            |kind, state: Option<_>| state.map(|state| *tally.objects.entry((kind, state)).or_default() += 1);
+        for image in &approved.images {
+            let step = match approved.images_unknown.as_ref().map_or(evidence, Err) {
+                Ok(evidence) => report::image(image, approved, evidence, Timestamp::now()),
+                Err(why) => report::unknown_image(image, why, Timestamp::now()),
+            };
+            count(IMAGE, self.apply(image, step, writer).await);
+        }
+        for key in &approved.keys {
+            let step = match evidence {
+                Ok(evidence) => report::key(key, approved, evidence, Timestamp::now()),
+                Err(why) => Step::Report(report::unready(key, why, Timestamp::now())),
+            };
+            count(KEY, self.apply(key, step, writer).await);
+        }
+        for (key, why) in unheld_keys {
+            count(KEY, self.apply(key, report::failed_write(key, why, Timestamp::now()), writer).await);
+        }
+    }
+
+    /// Carries out a step, and returns the object's state for the metrics unless it was released.
+    async fn apply<K: Kind + Reported>(
+        &self,
+        object: &K,
+        mut step: Step<K::Status>,
+        writer: &mut Writer<'_>,
+    ) -> Option<&'static str> {
+        if matches!(step, Step::Release) {
+            step = report::failed_write(object, &writer.release(object).await.err()?, Timestamp::now());
+        }
+        let is_deleted = object.meta().deletion_timestamp.is_some();
+        let Step::Report(status) = step else { return Some(if is_deleted { "withdrawing" } else { "uncommitted" }) };
+        let ready = conditions::find(K::conditions(&status), READY).map(|ready| ready.status.clone());
+        self.store(object, status, writer).await;
+        Some(match ready.as_deref() {
+            Some("True") => "ready",
+            _ if is_deleted => "withdrawing",
+            Some("Unknown") => "unknown",
+            _ => "unpublished",
+        })
+    }
+
+    async fn store<K: Kind + Reported>(&self, object: &K, status: K::Status, writer: &mut Writer<'_>) {
+        let ready = |status: &K::Status| conditions::find(K::conditions(status), READY).cloned();
+        let (before, Some(now)) = (object.status().and_then(ready), ready(&status)) else { return };
+        if writer.store(object, status, &now).await && before.is_none_or(|before| before.reason != now.reason) {
+            let is_usual = now.status == "True"
+                || [Reason::RollingOut, Reason::Publishing].map(Reason::word).contains(&now.reason);
+            let type_ = if is_usual { EventType::Normal } else { EventType::Warning };
+            self.shell.event(object.object_ref(&()), type_, &now.reason, &now.message).await;
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The reconciler of a namespace: its Trustee, and whether that holds the namespace's images and keys.
+//!
+//! A pass lists the namespace, delivers and reports. Between passes, each check only tests Trustee, and asks the
+//! apiserver next to nothing.
+
+mod apply;
+mod link;
+mod snapshot;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
+    time::Instant,
+};
+
+use handover_common::{
+    lock,
+    process::{Next, Shell, WatchHealth},
+};
+use jiff::Timestamp;
+use tokio::sync::{Notify, Semaphore};
+
+use self::link::{Link, Turns};
+use super::report::{self, Evidence};
+use crate::{
+    controller::{Error, Settings},
+    metrics::Metrics,
+    pace::{Backoff, Pace},
+    status::{Reason, Verdict},
+    writer::{Refusals, Writer},
+};
+
+/// How many namespaces are listed at once. A pass that waits for its Trustee is not among them.
+const PARALLEL_LISTS: usize = 8;
+
+pub struct Publisher {
+    shell: Shell,
+    metrics: Arc<Metrics>,
+    settings: Settings,
+    pace: Pace,
+    /// The watches that tell of a change.
+    watches: Vec<WatchHealth>,
+    changed: Mutex<BTreeSet<Arc<str>>>,
+    memories: Mutex<BTreeMap<Arc<str>, Memory>>,
+    lists: Semaphore,
+    turns: Turns,
+    upstream_found: Notify,
+}
+
+/// How the last pass left a namespace. It saves work, and justifies no withdrawal.
+#[derive(Default)]
+struct Memory {
+    link: Option<Link>,
+    /// Whether the Trustees could not be listed, so that there is nothing to test for.
+    is_blind: bool,
+    /// Since when a watch is down, and whether the status says so.
+    unwatched_since: Option<Instant>,
+    reported_unwatched: bool,
+    /// How many images and keys there were when they were last listed.
+    counts: BTreeMap<&'static str, usize>,
+    refusals: Refusals,
+    retry: Backoff,
+}
+
+impl Publisher {
+    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: Settings, watches: Vec<WatchHealth>) -> Self {
+        Self {
+            shell,
+            metrics,
+            pace: Pace::of(settings.check_interval),
+            settings,
+            watches,
+            changed: Mutex::default(),
+            memories: Mutex::default(),
+            lists: Semaphore::new(PARALLEL_LISTS),
+            turns: Turns::default(),
+            upstream_found: Notify::new(),
+        }
+    }
+
+    /// Says that an object of the namespace has changed.
+    pub fn note_change(&self, namespace: &Arc<str>) {
+        lock(&self.changed).insert(namespace.clone());
+    }
+
+    /// Completes once upstream's AttestationKey kind was found to exist.
+    pub async fn upstream_found(&self) {
+        self.upstream_found.notified().await;
+    }
+
+    pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
+        let changed = lock(&self.changed).remove(&namespace);
+        let mut memory = lock(&self.memories).remove(&namespace).unwrap_or_default();
+        let unwatched = self.unwatched(&namespace, &mut memory);
+        let is_due = changed || memory.retry.is_due(Instant::now()) || unwatched.is_some() != memory.reported_unwatched;
+        let needs_pass = match &mut memory.link {
+            Some(link) if !is_due && !memory.is_blind => !self.is_as_left(link).await,
+            _ => is_due,
+        };
+        let error = if needs_pass { self.pass(&namespace, &mut memory, unwatched).await } else { None };
+
+        let mut next = Next::OnChange;
+        if memory.link.is_some() || memory.retry.due().is_some() {
+            lock(&self.memories).insert(namespace, memory);
+            next = Next::After(self.settings.check_interval);
+        }
+        error.map_or(Ok(next), Err)
+    }
+
+    /// Why a change in the namespace would go unnoticed, if that has lasted.
+    fn unwatched(&self, namespace: &str, memory: &mut Memory) -> Option<Verdict> {
+        let down = self.watches.iter().find_map(|watch| watch.in_namespace(namespace).error());
+        memory.unwatched_since = down.as_ref().map(|_| memory.unwatched_since.unwrap_or_else(Instant::now));
+        let why = down.filter(|_| memory.unwatched_since.is_some_and(|since| since.elapsed() >= self.pace.outage()))?;
+        Some(Reason::WatchFailed.because(format!("a change may go unnoticed for minutes, as a watch is down: {why}")))
+    }
+
+    /// Every step goes on with what the ones before have left it, so the report is never skipped.
+    async fn pass(&self, namespace: &str, memory: &mut Memory, unwatched: Option<Verdict>) -> Option<Error> {
+        let began = Instant::now();
+        let mut writer = Writer::new(&self.shell, &mut memory.refusals, memory.retry.is_due(began));
+        let mut snapshot = self.snapshot(namespace, &mut writer).await;
+        (memory.is_blind, memory.reported_unwatched) = (snapshot.trustees.is_err(), unwatched.is_some());
+        let mut tally = apply::Tally::default();
+        let mut may_pass = false;
+
+        match snapshot.trustees.as_deref().map(|all| (all, report::active(all))) {
+            Ok((all, Some(trustee))) => {
+                let (approved, earlier) = (&mut snapshot.approved, memory.link.take());
+                let (link, visit) = self.visit(trustee, approved, earlier).await;
+                let evidence = Evidence { trustee, delivered: &visit.delivered };
+                let status = report::trustee(
+                    &evidence,
+                    visit.owner.as_ref(),
+                    visit.rollout.as_ref(),
+                    unwatched.as_ref(),
+                    Timestamp::now(),
+                );
+                (memory.link, may_pass) = (Some(link), visit.may_pass());
+                tally.trustee(&evidence, &status);
+                self.report_delivery(&evidence).await;
+                // First, so that a kill cannot let a key go before its paths are in the status. Trustee has them in
+                // any case.
+                self.report_trustees(trustee, status, all, &mut writer).await;
+                self.report_objects(&snapshot, Ok(Some(&evidence)), &mut tally, &mut writer).await;
+            }
+            Ok((_, None)) => {
+                memory.link = None;
+                self.metrics.forget(namespace);
+                self.report_objects(&snapshot, Ok(None), &mut tally, &mut writer).await;
+            }
+            Err(why) => {
+                if let Some(link) = &memory.link {
+                    tally.unknown_trustee();
+                    self.report_unlisted(&link.trustee, why, &mut writer).await;
+                }
+                self.report_objects(&snapshot, Err(why), &mut tally, &mut writer).await;
+            }
+        }
+        tally.publish(&self.metrics, namespace, &snapshot, &mut memory.counts);
+
+        let ending = writer.finish();
+        memory.retry.note(ending.is_unfinished || may_pass, began, self.pace);
+        ending.error
+    }
+}

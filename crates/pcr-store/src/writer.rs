@@ -1,0 +1,153 @@
+//! The writes of one pass to our own kinds. A failure stops no other write, and a refusal is not asked for again until
+//! its retry is due.
+
+use std::{collections::BTreeMap, fmt::Debug};
+
+use handover_common::{
+    calls::{is_refusal, status_code, store_status},
+    conditions::Condition,
+    finalizer::{self, Edit},
+    output::causes,
+    process::{EventType, Shell, lost_lease},
+};
+use kube::{Api, Resource, ResourceExt, core::NamespaceResourceScope};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    api::FINALIZER,
+    controller::Error,
+    status::{Reason, Reported, Verdict},
+};
+
+pub trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
+impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Kind for K {}
+
+/// Why each write was refused, by its object's UID and generation, and by what it was to do.
+#[derive(Default)]
+pub struct Refusals(BTreeMap<Write, Verdict>);
+
+type Write = (Option<String>, Option<i64>, String);
+
+pub struct Writer<'a> {
+    shell: &'a Shell,
+    earlier: Refusals,
+    /// Those of this pass. What is no longer asked for is thereby forgotten.
+    refusals: &'a mut Refusals,
+    is_retry: bool,
+    error: Option<Error>,
+}
+
+/// How a pass has ended.
+pub struct Ending {
+    /// Whether something is left that no event will bring up again.
+    pub is_unfinished: bool,
+    /// Its first failure.
+    pub error: Option<Error>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(shell: &'a Shell, refusals: &'a mut Refusals, is_retry: bool) -> Self {
+        Self { shell, earlier: std::mem::take(refusals), refusals, is_retry, error: None }
+    }
+
+    /// Notes a failure, such as that of a read.
+    pub fn note(&mut self, error: impl Into<Error>) {
+        self.error.get_or_insert(error.into());
+    }
+
+    pub fn finish(self) -> Ending {
+        Ending { is_unfinished: self.error.is_some() || !self.refusals.0.is_empty(), error: self.error }
+    }
+
+    /// Gives `object` our finalizer.
+    pub async fn hold<K: Kind>(&mut self, object: &mut K) -> Result<(), Verdict> {
+        let changed = self.edit_finalizer(object, true, "it cannot be given its finalizer").await?;
+        changed.into_iter().for_each(|changed| *object = changed);
+        Ok(())
+    }
+
+    /// Removes our finalizer.
+    pub async fn release<K: Kind>(&mut self, object: &K) -> Result<(), Verdict> {
+        self.edit_finalizer(object, false, "its finalizer cannot be removed").await.map(drop)
+    }
+
+    async fn edit_finalizer<K: Kind>(&mut self, object: &K, wanted: bool, what: &str) -> Result<Option<K>, Verdict> {
+        if finalizer::has(object.meta(), FINALIZER) == wanted {
+            return Ok(None);
+        }
+        let (api, edit) = (self.api::<K>(object), Edit::default());
+        let edit = if wanted { edit.with(FINALIZER) } else { edit.without(FINALIZER) };
+        let write = async {
+            match edit.apply(&api, object.meta(), crate::NAME).await? {
+                Some(now) if finalizer::has(now.meta(), FINALIZER) != wanted => Err(Error::NotKept),
+                now => Ok(now),
+            }
+        };
+        let id = (object.uid(), object.meta().generation, what.to_owned());
+        self.attempt(id, Reason::FinalizerRefused, what, write).await
+    }
+
+    /// Stores `status`, whose gist is the condition `main`. Returns whether that changed the object.
+    pub async fn store<K: Kind + Reported>(&mut self, object: &K, status: K::Status, main: &Condition) -> bool {
+        if object.status() == Some(&status) {
+            return false;
+        }
+        let api = self.api::<K>(object);
+        let write = async {
+            match store_status(&api, object, status.clone(), crate::NAME).await {
+                Err(kube::Error::Api(refusal)) if refusal.is_not_found() => Ok(false),
+                Ok(Some(stored)) if stored.status() != Some(&status) => Err(Error::NotKept),
+                stored => Ok(stored?.is_some()),
+            }
+        };
+        // Another reason is another write: an earlier refusal must not leave a Ready standing that is no longer true.
+        let id = (object.uid(), object.meta().generation, main.reason.clone());
+        let was_refused = self.earlier.0.contains_key(&id);
+        let result = self.attempt(id, Reason::StatusRefused, "its status cannot be stored", write).await;
+        if let Some(why) = result.as_ref().err().filter(|why| why.reason == Reason::StatusRefused && !was_refused) {
+            let Condition { type_, status, reason, .. } = main;
+            let note = format!("{}. It would say {type_}={status}, with the reason {reason}", why.message);
+            self.shell.event(object.object_ref(&()), EventType::Warning, &why.reason.word(), &note).await;
+        }
+        result.unwrap_or(false)
+    }
+
+    async fn attempt<T>(
+        &mut self,
+        id: Write,
+        refused: Reason,
+        what: &str,
+        write: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Verdict> {
+        let earlier = self.earlier.0.remove(&id).filter(|_| !self.is_retry);
+        let has_failed_before = self.is_retry || earlier.is_some();
+        let why = match earlier {
+            Some(why) => why,
+            None => {
+                let error = match write.await {
+                    Ok(result) => return Ok(result),
+                    Err(error) => error,
+                };
+                let reason = match status_code(&error) {
+                    _ if lost_lease(&error) => Reason::LeaseLost,
+                    _ if is_refusal(&error) || matches!(error, Error::NotKept) => refused,
+                    // The object has changed, and its event brings the next pass.
+                    Some(404 | 409) => Reason::Publishing,
+                    _ => Reason::WriteFailed,
+                };
+                let why = reason.because(format!("{what}: {}", causes(&error)));
+                self.note(error);
+                why
+            }
+        };
+        // A webhook that is down gives a 500, and would be asked again at every event too.
+        if why.reason == refused || (why.reason == Reason::WriteFailed && has_failed_before) {
+            self.refusals.0.insert(id, why.clone());
+        }
+        Err(why)
+    }
+
+    fn api<K: Kind>(&self, object: &K) -> Api<K> {
+        Api::namespaced(self.shell.client(), &object.namespace().unwrap_or_default())
+    }
+}
