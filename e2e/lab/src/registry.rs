@@ -5,10 +5,12 @@
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     env,
     net::SocketAddr,
     path::PathBuf,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -42,6 +44,12 @@ pub enum Fault {
     CorruptManifests,
     /// Each layer ends half way.
     ShortLayers,
+    /// Each layer comes at 20 KiB/s.
+    SlowLayers,
+    /// Every request is answered 429, with a wait of a second.
+    RateLimit,
+    /// Every request for a token is answered 503.
+    TokenOutage,
 }
 
 /// A registry. Dropping it stops it.
@@ -69,6 +77,7 @@ struct Settings {
     /// How many more requests each token is good for.
     tokens: HashMap<String, u32>,
     pulled: Vec<String>,
+    rejected_logins: usize,
 }
 
 impl Registry {
@@ -140,6 +149,11 @@ impl Registry {
         lock(&self.front.state).fault = fault;
     }
 
+    /// How often a token was asked for with a wrong login.
+    pub fn rejected_logins(&self) -> usize {
+        lock(&self.front.state).rejected_logins
+    }
+
     /// The digests of the blobs that were pulled, in order and with repeats.
     pub fn pulled(&self) -> Vec<String> {
         lock(&self.front.state).pulled.clone()
@@ -176,17 +190,32 @@ async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
             content = content.iter().enumerate().map(|(index, byte)| byte ^ u8::from(index == 4)).collect();
         }
         (Some(Fault::ShortLayers), true) => content.truncate(content.len() / 2),
+        (Some(Fault::SlowLayers), true) => return ([(header::CONTENT_TYPE, type_)], slowly(content)).into_response(),
         (Some(Fault::CorruptManifests), false) => content = [&content[..], b" "].concat().into(),
         _ => {}
     }
     ([(header::CONTENT_TYPE, type_)], Body::from(content)).into_response()
 }
 
+fn slowly(content: Bytes) -> Body {
+    Body::from_stream(futures::stream::unfold(content, async |mut rest| {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        let chunk = rest.split_to(rest.len().min(5 << 10));
+        (!chunk.is_empty()).then_some((Ok::<_, Infallible>(chunk), rest))
+    }))
+}
+
 impl Settings {
     /// The answer to a request that gets no further.
     fn gate(&mut self, path: &str, headers: &HeaderMap) -> Option<Response> {
-        if self.fault == Some(Fault::Outage) {
-            return Some(StatusCode::SERVICE_UNAVAILABLE.into_response());
+        match (self.fault, path) {
+            (Some(Fault::Outage), _) | (Some(Fault::TokenOutage), "/token") => {
+                return Some(StatusCode::SERVICE_UNAVAILABLE.into_response());
+            }
+            (Some(Fault::RateLimit), _) => {
+                return Some((StatusCode::TOO_MANY_REQUESTS, [(header::RETRY_AFTER, "1")]).into_response());
+            }
+            _ => {}
         }
         let (login, realm) = self.login.as_ref()?;
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
@@ -195,6 +224,7 @@ impl Settings {
             self.tokens.insert(format!("Bearer {token}"), 3);
             return Some(json!({"token": token}).to_string().into_response());
         }
+        self.rejected_logins += usize::from(path == "/token" && !given.is_empty());
         if let Some(left @ 1..) = self.tokens.get_mut(given) {
             *left -= 1;
             return None;

@@ -8,7 +8,7 @@ use handover_lab::{
     registry::{Fault, Registry},
 };
 use pcr_store::boot::efi;
-use pcr_store_scenarios::fixtures::image::{Distribution, Image, MANIFEST, descriptor};
+use pcr_store_scenarios::fixtures::image::{Distribution, Image, MANIFEST, Tar, descriptor};
 use serde_json::{Value, json};
 
 use crate::assert_fails;
@@ -107,6 +107,16 @@ async fn a_login_is_exchanged_for_tokens_as_often_as_they_run_out() -> Result<()
     let logins = json!({"auths": {format!("{host}/os"): {"username": "stale", "password": "x"}, host: {"username": "robot", "password": "secret"}}});
     setting.sandbox.write("auth.json", format!("\u{feff}{logins}"))?;
     setting.predict(&setting.reference, &["--authfile", &setting.path("auth.json")]).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_path_in_an_image_cannot_forge_a_line() -> Result<()> {
+    let setting = Setting::new().await?;
+    let mut image = setting.image.clone();
+    image.0[2] = Tar::default().file("usr/lib/modules/6\nerror: forged\x1b[2J/vmlinuz", "junk").gzip()?;
+    let error = setting.predict(&image.push(&setting.registry).await?, &[]).await.unwrap_err().to_string();
+    assert!(error.contains(r"6\nerror: forged\u{1b}[2J/vmlinuz is not") && !error.contains('\x1b'), "{error}");
+    Ok(())
 }
 
 #[tokio::test]

@@ -29,11 +29,11 @@ fn file(code: &str) -> Vec<u8> {
     Pe::new(code).build()
 }
 
-fn loaders() -> Tar {
+pub fn loaders() -> Tar {
     tar().file(SHIM, file("shim")).file(GRUB, file("grub"))
 }
 
-fn layout(layers: &[Tar]) -> Result<Layout, Refusal> {
+pub fn layout(layers: &[Tar]) -> Result<Layout, Refusal> {
     let scan = |(index, tar): (usize, &Tar)| {
         let blob = [Tar::gzip, Tar::zstd, Tar::plain][index % 3](tar).unwrap();
         Layer::scan(blob.as_slice()).map(Arc::new)
@@ -108,6 +108,13 @@ fn an_unusable_input_is_an_error_that_names_it() {
     ] {
         assert_fails(kernel(&[layer]), complaint);
     }
+}
+
+#[test]
+fn the_most_layers_that_a_runtime_takes_are_within_the_bound_on_work() {
+    let mut layers = vec![loaders().file(KERNEL, file("k"))];
+    layers.extend((0..500).map(|number| tar().file(&format!("usr/share/{number}/file"), "x")));
+    assert!(layout(&layers).is_ok());
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod images;
 mod managed;
 mod parsers;
 mod policies;
+mod properties;
 mod publishing;
 mod recorded;
 

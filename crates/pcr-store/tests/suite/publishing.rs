@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use pcr_store::{
     api::{ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, IMPORTED, Ref, Trustee},
     boot::{
-        event::Digest,
+        event::{Digest, replay},
         machine::{Machine, Variables},
     },
     import::stored,
@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 
 use crate::{assert_fails, predict, uki};
 
-const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
 pub fn image(name: &str, loader: u16) -> ApprovedImage {
     let machine = Machine { secure_boot: false, variables: Some(Variables::default()), ..Machine::default() };
@@ -57,7 +57,7 @@ fn wanted_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Wante
     wanted(approved, &trustee(json!({"requestLimitBytes": limit})), inherited, NOW)
 }
 
-fn left_by(wanted: &Wanted) -> Inherited {
+pub fn left_by(wanted: &Wanted) -> Inherited {
     Inherited { values: wanted.values.clone(), is_recorded: true }
 }
 
@@ -70,7 +70,7 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
     let damaged = approving(images.clone(), Vec::new());
     let earlier = Inherited { values: NAMES.map(|name| (name, "[0]".to_owned())).into(), is_recorded: false };
 
-    for (approved, limit, reason) in [(overfull, 4096, Reason::TooLarge), (damaged, 1 << 20, Reason::ListFailed)] {
+    for (approved, limit, reason) in [(overfull, 4096, Reason::TooLarge), (damaged, 1 << 20, Reason::DamagedStatus)] {
         let wanted = wanted_for(&approved, limit, &earlier);
         let why = wanted.keep_pcrs.unwrap();
         assert_eq!(why.reason, reason);
@@ -140,6 +140,24 @@ fn a_key_that_does_not_fit_is_left_out_and_the_rest_fit_their_request() {
     let (name, copy) = (values::copy_name(ACCESS), values::copy(&wanted.values[ACCESS]));
     assert_eq!(write_request(&name, &copy).len(), needed_bytes(ACCESS, wanted.values[ACCESS].len()));
     assert!(write_request(&name, &copy).len() <= 4096 && wanted.needed_bytes > 4096);
+}
+
+#[test]
+fn far_more_images_than_fit_are_not_all_combined() {
+    let base = image("a", 257);
+    let variant = |number: usize| {
+        let mut image = base.clone();
+        image.metadata.name = Some(format!("{number:05}"));
+        let pcr = &mut image.status.as_mut().unwrap().first.pcrs[0];
+        pcr.events.iter_mut().for_each(|event| event.hash = Digest::of(number.to_string()));
+        pcr.value = replay(&pcr.events);
+        image
+    };
+    // Nine million combinations, which would take gigabytes.
+    let wanted = wanted_for(&approving((0..3000).map(variant).collect(), Vec::new()), 8192, &Inherited::default());
+    assert_eq!(wanted.combinations, wanted.images.len().pow(2));
+    assert_eq!(wanted.images.len() + wanted.left_out_images.len(), 3000);
+    assert!(wanted.images.len() > 1 && (8192..64 << 20).contains(&wanted.needed_bytes));
 }
 
 #[test]

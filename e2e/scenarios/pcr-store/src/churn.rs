@@ -7,7 +7,10 @@ use handover_lab::{Controller, Launch, Stage, churn::Churn};
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
-use crate::world::{World, attestation_key, object, ready, remove, rule};
+use crate::{
+    rule::rule,
+    world::{World, attestation_key, object, ready, remove},
+};
 
 const STANDING: u32 = 3;
 

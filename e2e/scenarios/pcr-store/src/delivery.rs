@@ -11,7 +11,7 @@ use trustee_double::{Kind, admin::Admin};
 
 use crate::verifier::REAL;
 use crate::world::{
-    World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, some_checks_pass,
+    World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, some_checks_pass, withhold,
 };
 
 /// The PCRs of a node that has booted `image`.
@@ -224,15 +224,9 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
     ensure!(controller.metric("handover_pcr_store_trustee_writes_total", &[]).await? == Some(0.0));
     ensure!((writes()?, world.registry.pulled().len()) == (before, downloads));
 
-    stage.expect_forbidden();
-    let roles = stage.objects("rbac.authorization.k8s.io/v1/roles");
-    let role = roles.list().await?.pop().context("the chart made no Role")?;
-    let name = role["metadata"]["name"].as_str().unwrap_or_default();
     let withhold = async |group: &str| {
-        let rules: Vec<&Value> = (role["rules"].as_array().into_iter().flatten())
-            .filter(|rule| rule["apiGroups"][0] != group || rule["resources"] != json!(["attestationkeys"]))
-            .collect();
-        roles.patch(name, &json!({"rules": rules})).await
+        let chosen = |rule: &Value| rule["apiGroups"][0] == group && rule["resources"] == json!(["attestationkeys"]);
+        withhold(stage, stage.namespace(), chosen, &["get"]).await
     };
 
     stage.say("Upstream's keys cannot be listed: keys can be added, but none leaves.");
@@ -253,19 +247,7 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
     ready(&world.keys, "other").await?;
     ensure!(world.verifier.list("trusted_aks").await?.len() == 2);
 
-    stage.say("Our own keys cannot be listed: nothing at all is published.");
-    withhold("attestation.handover.dev").await?;
-    let errors = [("controller", "trustee"), ("result", "error")];
-    until("a list to fail", async || controller.metric("handover_reconciles_total", &errors).await?.context("none"))
-        .await?;
-    let keys = world.verifier.list("trusted_aks").await?;
-    world.images.delete("old").await?;
-    some_checks_pass(&controller).await?;
-    ensure!(world.verifier.list("tpm_pcr4").await?.len() == 4 && world.verifier.list("trusted_aks").await? == keys);
-    ensure!(!keys.is_empty() && world.images.find("old").await?.is_some());
-
     withhold("none").await?;
-    gone(&world.images, "old").await?;
     gone(&world.keys, "node").await?;
     world.published("trusted_aks", 1).await.map(drop)
 }
@@ -273,17 +255,9 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
 pub async fn a_refused_write_does_not_hold_up_a_repair(stage: &Stage) -> Result<()> {
     let (world, controller) = World::standard(stage).await?;
     world.publish("os", 1, 1).await?;
-    stage.expect_forbidden();
-    let roles = stage.objects("rbac.authorization.k8s.io/v1/roles");
-    let role = roles.list().await?.pop().context("the chart made no Role")?;
     let forbid = async |resource: &str| {
-        let mut rules = role["rules"].as_array().cloned().unwrap_or_default();
-        for rule in &mut rules {
-            if rule["resources"].as_array().is_some_and(|all| all.contains(&json!(resource))) {
-                rule["verbs"] = json!(["list", "watch"]);
-            }
-        }
-        roles.patch(role["metadata"]["name"].as_str().unwrap_or_default(), &json!({"rules": rules})).await
+        let chosen = |rule: &Value| rule["resources"].as_array().is_some_and(|all| all.contains(&json!(resource)));
+        withhold(stage, stage.namespace(), chosen, &["list", "watch"]).await
     };
     // A Role takes a moment to bind, so keys are added until one is affected.
     let add_key = async || {
@@ -307,17 +281,14 @@ pub async fn a_refused_write_does_not_hold_up_a_repair(stage: &Stage) -> Result<
     forbid("nothing").await?;
     world.published("trusted_aks", world.keys.list().await?.len()).await?;
 
-    stage.say("No status can be written. Under a back-off, fifteen more passes would take over ten minutes.");
-    let labels = [("controller", "trustee"), ("result", "error")];
-    let errors = async || controller.metric("handover_reconciles_total", &labels).await.map(Option::unwrap_or_default);
-    let before = errors().await?;
+    stage.say("No status can be written. The retries of that back off, and the checks of Trustee do not.");
     forbid("trustees/status").await?;
-    let first = until("a status to be refused", async || {
+    until("a status to be refused", async || {
         add_key().await?;
-        Some(errors().await?).filter(|count| *count > before).context("not yet")
+        stage.events("main", "StatusRefused").await?.pop().context("not yet")
     })
     .await?;
-    until("fifteen more passes", async || (errors().await? >= first + 15.0).then_some(()).context("not yet")).await?;
+    controller.counts("handover_reconciles_total", &[("controller", "trustee")], 15).await?;
     world.verifier.restart().await?;
     world.published("tpm_pcr4", 1).await.map(drop)
 }

@@ -14,10 +14,14 @@ mod lockout;
 mod managed;
 pub mod record;
 mod restore;
+mod rule;
 mod store;
+mod tenants;
 mod tpm;
 mod upgrade;
 mod verifier;
+mod waiting;
+mod webhook;
 mod world;
 
 use handover_common::lock;
@@ -35,10 +39,12 @@ use crate::{
     lockout::*,
     managed::*,
     restore::*,
+    rule::rule,
     store::*,
+    tenants::*,
     upgrade::*,
     verifier::{REAL, Release},
-    world::rule,
+    waiting::*,
 };
 
 /// The demo's act.
@@ -77,6 +83,17 @@ pub fn all() -> Vec<Scenario> {
         tls_and_a_rotated_admin_key_need_no_restart,
         a_restore_without_status_or_registry_withdraws_only_what_is_deleted,
         a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed,
+        a_renamed_image_keeps_its_values_until_its_successor_has_them,
+        slow_images_delay_no_other,
+        naming_a_private_layer_reveals_nothing_of_it,
+        tangled_images_are_refused_away_from_the_main_thread,
+        trustees_that_hang_delay_no_other,
+        a_deleted_namespace_stops_no_other,
+        a_newline_or_an_escape_in_a_path_stays_text,
+        every_wait_is_reported_and_takes_under_ten_requests_a_minute,
+        a_refused_write_is_not_repeated_at_every_event,
+        what_cannot_be_listed_is_unknown_and_the_rest_goes_on,
+        a_wrong_login_is_tried_once_across_images_and_restarts,
         a_managed_trustee_converges_and_upgrades,
         a_managed_trustee_is_deployed_and_gets_a_new_image,
         a_managed_trustee_speaks_plain_http_only_when_told_to,

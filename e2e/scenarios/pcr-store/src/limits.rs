@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use axum::{
     Router,
     body::Body,
@@ -12,14 +12,14 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::hash::sha256_hex;
-use handover_lab::{Objects, Stage, excess, until};
+use handover_lab::{Stage, excess};
 use pcr_store::boot::efi;
 use serde_json::json;
 use trustee_double::Kind;
 
 use crate::{
     fixtures::image::{Image, MANIFEST, Tar, descriptor, layer_descriptor, manifest},
-    world::{World, message, object, remove},
+    world::{World, object, remove, says},
 };
 
 pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
@@ -58,7 +58,7 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
     excess::survives(&controller.process(), async {
         for (number, (reference, why)) in images.iter().enumerate() {
             world.approve(&format!("huge-{number}"), reference).await?;
-            complains(&world.images, &format!("huge-{number}"), why).await?;
+            says(&world.images, &format!("huge-{number}"), "Ready", why).await?;
         }
         platform(&world).await?;
         world.share_admin_key().await?;
@@ -68,20 +68,11 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
             let external =
                 json!({"url": format!("http://{address}/{path}"), "adminKeySecretRef": {"name": "trustee-auth"}});
             world.trustees.create(&object("Trustee", path, json!({"external": external}))).await?;
-            complains(&world.trustees, path, why).await?;
+            says(&world.trustees, path, "Ready", why).await?;
             remove(&world.trustees, path).await?;
         }
         world.connect(json!({"takeOver": true})).await?;
         world.publish("os", 1, 1).await.map(drop)
-    })
-    .await
-}
-
-async fn complains(objects: &Objects, name: &str, why: &str) -> Result<()> {
-    until(&format!("{name} to say {why:?}"), async || {
-        let object = objects.get(name).await?;
-        ensure!(message(&object, "Ready").contains(why), "it has {}", object["status"]);
-        Ok(())
     })
     .await
 }
@@ -127,5 +118,5 @@ async fn platform(world: &World) -> Result<()> {
     world.platforms.create(&object("BootPlatform", "huge", json!({"secureBoot": true, "mokList": list}))).await?;
     let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": "huge"}]});
     world.images.create(&object("ApprovedImage", "on-huge", spec)).await?;
-    complains(&world.images, "on-huge", "1048576").await
+    says(&world.images, "on-huge", "Ready", "1048576").await.map(drop)
 }

@@ -9,7 +9,7 @@ use handover_lab::{
     Stage, chart,
     pki::Authority,
     registry::{Fault, behind_tls},
-    until, workspace,
+    workspace,
 };
 use pcr_store::{
     api::BootPlatformSpec,
@@ -23,7 +23,7 @@ use crate::{
         image::{GRUB, Image, SHIM, Tar},
         pe::Pe,
     },
-    world::{World, condition, message, object, pcr, reaches, ready, remove, some_checks_pass},
+    world::{World, condition, message, object, pcr, reaches, ready, remove, says, some_checks_pass},
 };
 
 /// Upstream's Jobs fight over one ConfigMap, and two images of one reference over one Job.
@@ -61,7 +61,7 @@ pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(stage
     let reference = world.push(1, 1).await?;
     world.registry.inject(Some(Fault::Outage));
     world.approve("os", &reference).await?;
-    let failed = reaches(&world.images, "os", "Committed", "ComputationFailed").await?;
+    let failed = reaches(&world.images, "os", "Committed", "RegistryUnavailable").await?;
     ensure!(message(&failed, "Committed").contains("503") && pcr(&failed, 4).is_empty(), "{failed}");
     world.registry.inject(None);
     ready(&world.images, "os").await?;
@@ -122,14 +122,7 @@ pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Resul
             )
             .await
     };
-    let complains = async |text: &str| {
-        until(text, async || {
-            let image = world.images.get("os").await?;
-            ensure!(message(&image, "Committed").contains(text), "{image}");
-            Ok(())
-        })
-        .await
-    };
+    let complains = async |text: &str| says(&world.images, "os", "Committed", text).await;
     log_in("wrong battery").await?;
     world.describe_machines().await?;
     let spec = json!({"image": format!("{address}/{}", image.name()), "imagePullSecrets": [{"name": "pull"}]});

@@ -1,27 +1,23 @@
-//! What every scenario has around it, and the safety rule.
+//! What every scenario has around it.
 
 use std::{
-    collections::BTreeMap,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::{conditions, finalizer, lock};
+use handover_common::{conditions, duration, lock};
 use handover_lab::{Controller, Launch, Objects, Stage, registry::Registry, route::Upstream, until};
-use pcr_store::{
-    api::{ApprovedImage, AttestationKey, FINALIZER, IMPORTED},
-    prediction::Prediction,
-    trustee::values::{ACCESS, KEYS},
-};
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
-use crate::{fixtures::image::Distribution, tpm::Node, verifier::Verifier};
+use crate::{fixtures::image::Distribution, rule::Ledger, tpm::Node, verifier::Verifier};
 
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub const GROUP: &str = "attestation.handover.dev/v1alpha1";
 
 /// A registry, a verifier that does not run yet, and the stage's collections.
@@ -35,15 +31,6 @@ pub struct World {
     pub platforms: Objects,
     pub trustees: Objects,
     has_machines: AtomicBool,
-}
-
-/// What the safety rule knows of a run.
-#[derive(Default)]
-struct Ledger {
-    verifier: OnceLock<Arc<Verifier>>,
-    /// The last PCR 4 that was seen of each image, by UID.
-    seen: Mutex<BTreeMap<String, String>>,
-    excused: AtomicBool,
 }
 
 impl World {
@@ -75,7 +62,7 @@ impl World {
     }
 
     pub fn launch(&self) -> Launch {
-        let launch = self.stage.controller("pcr-store").value("checkInterval", json!("500ms"));
+        let launch = self.stage.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL)));
         if self.stage.has_faults() {
             // These runs share one rendering of the chart, and each has a registry of its own.
             return launch.env("HANDOVER_INSECURE_REGISTRY", self.registry.address.to_string());
@@ -192,6 +179,16 @@ pub async fn reaches(objects: &Objects, name: &str, type_: &str, reason: &str) -
     settled(objects, name, type_, "reason", reason).await
 }
 
+/// Waits until a condition's message has these words.
+pub async fn says(objects: &Objects, name: &str, type_: &str, words: &str) -> Result<Value> {
+    until(&format!("{type_} of {name} to say {words:?}"), async || {
+        let object = objects.get(name).await?;
+        ensure!(message(&object, type_).contains(words), "it has {}", object["status"]["conditions"]);
+        Ok(object)
+    })
+    .await
+}
+
 pub async fn ready(objects: &Objects, name: &str) -> Result<Value> {
     settled(objects, name, "Ready", "status", "True").await
 }
@@ -221,73 +218,27 @@ pub async fn some_checks_pass(controller: &Controller) -> Result<()> {
     controller.counts("handover_reconciles_total", &[("controller", "trustee")], 3).await
 }
 
+/// Leaves the controller only these verbs in the chosen rules of its Role in a namespace. The others are as in the chart.
+pub async fn withhold(stage: &Stage, namespace: &str, chosen: impl Fn(&Value) -> bool, verbs: &[&str]) -> Result<()> {
+    stage.expect_forbidden();
+    let roles = stage.cluster().objects_in(namespace, "rbac.authorization.k8s.io/v1/roles");
+    let mut role = roles.list().await?.pop().context("the chart made no Role")?;
+    let mut rules = lock(&stage.state::<ChartRules>().0).get_or_insert(role["rules"].take()).clone();
+    rules
+        .as_array_mut()
+        .into_iter()
+        .flatten()
+        .filter(|rule| chosen(rule))
+        .for_each(|rule| rule["verbs"] = json!(verbs));
+    roles.patch(role["metadata"]["name"].as_str().unwrap_or_default(), &json!({"rules": rules})).await.map(drop)
+}
+
+#[derive(Default)]
+struct ChartRules(Mutex<Option<Value>>);
+
 /// A new public key in PEM, and the same as Trustee's claim.
 pub fn attestation_key() -> Result<(String, String)> {
     let pem = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.public_key_pem();
     let claim = pem.lines().filter(|line| !line.starts_with("-----")).collect();
     Ok((pem, claim))
-}
-
-/// Stored values replay and are held by the finalizer. An image is Ready only while the verifier holds its value, and
-/// is gone only once the verifier does not. A key is Ready only while the verifier holds it, and reserves its paths.
-pub async fn rule(stage: &Stage) -> Result<()> {
-    let ledger = stage.state::<Ledger>();
-    let Some(verifier) = ledger.verifier.get() else { return Ok(()) };
-    if !ledger.excused.load(Ordering::SeqCst) {
-        keys_are_as_they_say(stage, verifier).await?;
-    }
-    let images = stage.objects(&format!("{GROUP}/approvedimages"));
-    let (before, held, after) = (images.list().await?, verifier.list("tpm_pcr4").await, images.list().await?);
-    let held = held.ok().filter(|_| lock(&verifier.running).is_some());
-    let mut seen = lock(&ledger.seen);
-    for value in &after {
-        let image: ApprovedImage = serde_json::from_value(value.clone())?;
-        ensure!(image.predictions().all(Prediction::is_sound), "stored events do not replay: {value}");
-        if image.predictions().next().is_some() {
-            ensure!(finalizer::has(&image.metadata, FINALIZER), "values are stored without the finalizer: {value}");
-            seen.insert(image.metadata.uid.unwrap_or_default(), pcr(value, 4));
-        }
-    }
-    // Only a reading between two equal lists can be judged, and only from a verifier that runs and holds something.
-    let (Some(held), true) = (held, before == after && !ledger.excused.load(Ordering::SeqCst)) else { return Ok(()) };
-    for image in after.iter().filter(|image| image["metadata"]["deletionTimestamp"].is_null()) {
-        let is_ready = condition(image, "Ready")["status"] == "True";
-        ensure!(
-            !is_ready || held.contains(&pcr(image, 4)),
-            "{} is Ready, but not in Trustee",
-            image["metadata"]["name"]
-        );
-    }
-    // A withdrawn image's value may rightly live on as a mixed state of two others, but not of fewer.
-    for value in seen.values().filter(|_| after.len() < 2) {
-        let approved = after.iter().any(|image| pcr(image, 4) == *value);
-        ensure!(approved || !held.contains(value), "an image is gone, but Trustee still holds {value}");
-    }
-    Ok(())
-}
-
-async fn keys_are_as_they_say(stage: &Stage, verifier: &Verifier) -> Result<()> {
-    let keys = stage.objects(&format!("{GROUP}/attestationkeys"));
-    let before = keys.list().await?;
-    // Only a verifier that holds all of it can be judged: one that has restarted is being filled again.
-    let (Ok(held), Ok(Some(access))) = (verifier.list(KEYS).await, verifier.storage.value(ACCESS)) else {
-        return Ok(());
-    };
-    for value in keys.list().await?.into_iter().filter(|key| before.contains(key)) {
-        // An imported key is withdrawn by a change to its original, which its own generation does not show.
-        if value["metadata"]["annotations"][IMPORTED].is_string() {
-            continue;
-        }
-        let (key, ready): (AttestationKey, _) = (serde_json::from_value(value.clone())?, condition(&value, "Ready"));
-        let is_current = ready["observedGeneration"] == value["metadata"]["generation"];
-        let Some(claim) = value["status"]["akPublic"].as_str().filter(|_| is_current && ready["status"] == "True")
-        else {
-            continue;
-        };
-        let has =
-            |list: &Value| key.resources().iter().all(|it| list.as_array().is_some_and(|all| all.contains(&json!(it))));
-        let is_held = held.iter().any(|it| it == claim) && has(&access["keys"][claim]) && has(&access["reserved"]);
-        ensure!(is_held, "{} is Ready, but not in Trustee", value["metadata"]["name"]);
-    }
-    Ok(())
 }

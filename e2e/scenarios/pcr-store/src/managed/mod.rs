@@ -16,7 +16,7 @@ use crate::{
     admission::{OWN, SHARED},
     lockout::hang,
     tpm::{self, Node},
-    world::{World, condition, gone, message, object, reaches, ready, remove},
+    world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
 };
 
 pub const NAME: &str = "main-kbs";
@@ -194,14 +194,41 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     world.trustees.create(&object("Trustee", "main", json!({"managed": {"url": world.verifier_url().await?}}))).await?;
     let trustee = reaches(&world.trustees, "main", "Ready", "NotOurs").await?;
     ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
-    let written = stage
-        .requests()?
-        .into_iter()
-        .find(|r| r.is_write() && !r.uri.contains("trustees") && !r.uri.contains("events"));
-    ensure!(written.is_none() && world.verifier.read("tpm_pcr4").await?.is_null(), "{written:?}");
+    let written = || {
+        let mut requests = stage.requests()?.into_iter();
+        anyhow::Ok(requests.find(|r| r.is_write() && !["trustees", "events"].contains(&&*r.resource)))
+    };
+    ensure!(written()?.is_none() && world.verifier.read("tpm_pcr4").await?.is_null(), "{:?}", written()?);
 
-    remove(&stage.objects("apps/v1/deployments"), NAME).await?;
-    world.trustees.patch("main", &json!({"metadata": {"annotations": {"nudge": "1"}}})).await?;
+    stage.say("Nor is any other kind, though its user has made the Trustee its owner to have it collected.");
+    let uid = &trustee["metadata"]["uid"];
+    let owners = json!([{"apiVersion": GROUP, "kind": "Trustee", "name": "main", "uid": uid}]);
+    let (trial, storage) = (format!("{NAME}-trial"), json!({"requests": {"storage": "1Gi"}}));
+    let mut last = (stage.objects("apps/v1/deployments"), NAME);
+    let workload = last.0.get(NAME).await?["spec"].take();
+    for (resource, kind, name, spec) in [
+        ("v1/secrets", "Secret", NAME, Value::Null),
+        ("v1/configmaps", "ConfigMap", NAME, Value::Null),
+        ("v1/services", "Service", NAME, json!({"ports": [{"port": 80}]})),
+        ("apps/v1/deployments", "Deployment", &trial, workload),
+        (
+            "v1/persistentvolumeclaims",
+            "PersistentVolumeClaim",
+            NAME,
+            json!({"accessModes": ["ReadWriteOnce"], "resources": storage}),
+        ),
+    ] {
+        let objects = stage.objects(resource);
+        objects.create(&json!({"metadata": {"name": name, "ownerReferences": owners}, "spec": spec})).await?;
+        remove(&last.0, last.1).await?;
+        world.trustees.patch("main", &json!({"metadata": {"annotations": {"look": kind}}})).await?;
+        says(&world.trustees, "main", "Deployed", &format!("{kind} {name} exists")).await?;
+        last = (objects, name);
+    }
+    ensure!(written()?.is_none(), "{:?}", written()?);
+
+    last.0.patch(NAME, &json!({"metadata": {"finalizers": null}})).await?;
+    remove(&last.0, NAME).await?;
     let trustee = reaches(&world.trustees, "main", "Ready", "UnusableImage").await?;
     ensure!(message(&trustee, "Ready").contains("RELATED_IMAGE_TRUSTEE"), "{trustee}");
     Ok(())

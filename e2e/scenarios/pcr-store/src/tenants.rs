@@ -1,0 +1,227 @@
+//! One namespace's trouble stops no other.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use axum::{Router, http::StatusCode, routing::get};
+use handover_common::lock;
+use handover_lab::{
+    Controller, Objects, Stage, excess,
+    registry::{Fault, Registry},
+    until,
+};
+use serde_json::{Value, json};
+use trustee_double::Kind;
+
+use crate::{
+    fixtures::image::{Image, KERNEL, Tar, deep_files, link_chains},
+    world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
+};
+
+/// A namespace beside the stage's.
+pub struct Tenant {
+    pub name: String,
+    stage: Stage,
+}
+
+impl Tenant {
+    pub async fn new(stage: &Stage, suffix: &str) -> Result<Self> {
+        let name = format!("{}-{suffix}", stage.namespace());
+        stage.cluster().create_namespace(&name).await?;
+        Ok(Self { name, stage: stage.clone() })
+    }
+
+    /// One of our kinds.
+    pub fn objects(&self, plural: &str) -> Objects {
+        self.any(&format!("{GROUP}/{plural}"))
+    }
+
+    pub fn any(&self, resource: &str) -> Objects {
+        self.stage.cluster().objects_in(&self.name, resource)
+    }
+
+    pub async fn approve(&self, name: &str, reference: &str) -> Result<Value> {
+        self.objects("approvedimages").create(&object("ApprovedImage", name, json!({"image": reference}))).await
+    }
+
+    /// Creates the external Trustee `main`, with the admin key of the world's verifier.
+    pub async fn connect(&self, world: &World, url: &str) -> Result<Value> {
+        let key = lock(&world.verifier.admin).private.clone();
+        self.any("v1/secrets")
+            .create(&json!({"metadata": {"name": "auth"}, "stringData": {"private.key": key}}))
+            .await?;
+        let external = json!({"url": url, "adminKeySecretRef": {"name": "auth"}, "takeOver": true});
+        self.objects("trustees").create(&object("Trustee", "main", json!({"external": external}))).await
+    }
+}
+
+/// The value of `namespaces` for the stage's and these.
+pub fn namespaces<'a>(stage: &'a Stage, tenants: impl IntoIterator<Item = &'a Tenant>) -> Vec<&'a str> {
+    [stage.namespace()].into_iter().chain(tenants.into_iter().map(|tenant| tenant.name.as_str())).collect()
+}
+
+pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "slow").await?);
+    let slow = Registry::start(&stage.cluster().sandbox).await?;
+    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    launch.value("insecureRegistries", json!([world.registry.address, slow.address])).start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+
+    stage.say("An image has four layers, and each takes minutes at 20 KiB/s.");
+    let layer = |number| Tar::default().file(&format!("file-{number}"), vec![0; 6 << 20]).plain();
+    let large = Image((0..4).map(layer).collect::<Result<_>>()?);
+    let (reference, images) = (large.push(&slow).await?, other.objects("approvedimages"));
+    slow.inject(Some(Fault::SlowLayers));
+    other.approve("slow-0", &reference).await?;
+    until("four downloads", async || (slow.pulled().len() == 4).then_some(()).context("there are fewer")).await?;
+    other.approve("small", &world.push(1, 1).await?).await?;
+    reaches(&images, "small", "Committed", "ImageCommitted").await?;
+
+    stage.say("Its namespace approves a dozen of them. Another's image has one of those layers, from a fast registry.");
+    for number in 1..12 {
+        other.approve(&format!("slow-{number}"), &reference).await?;
+    }
+    says(&images, "slow-11", "Committed", "waiting for its turn").await?;
+    let mut image = world.distribution.image(1, 1)?;
+    image.0.insert(0, large.0[0].clone());
+    world.approve("os", &image.push(&world.registry).await?).await?;
+    ready(&world.images, "os").await?;
+    ensure!(condition(&images.get("slow-0").await?, "Committed")["reason"] == "Computing");
+
+    stage.say("A deleted image gives its place up.");
+    other.approve("last", &world.push(1, 2).await?).await?;
+    for number in 0..12 {
+        remove(&images, &format!("slow-{number}")).await?;
+    }
+    reaches(&images, "last", "Committed", "ImageCommitted").await.map(drop)
+}
+
+pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "other").await?);
+    let image = world.distribution.image(1, 1)?;
+    let manifest = image.manifest().to_string();
+    let (address, _server) = excess::serve(|_| {
+        Router::new()
+            .route("/v2/os/manifests/{digest}", get(async || manifest))
+            .fallback(async || StatusCode::NOT_FOUND)
+    })
+    .await?;
+    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    launch.value("insecureRegistries", json!([world.registry.address, address])).start().await?;
+    let reference = image.push(&world.registry).await?;
+    world.approve("os", &reference).await?;
+    reaches(&world.images, "os", "Committed", "ImageCommitted").await?;
+
+    stage.say("Another namespace's registry has a manifest that names those layers, and none of the layers.");
+    let images = other.objects("approvedimages");
+    other.approve("copy", &format!("{address}/{}", image.name())).await?;
+    let copy = says(&images, "copy", "Committed", "was not found").await?;
+    ensure!(copy["status"]["files"].is_null() && copy["status"]["pcrs"].is_null(), "{copy}");
+
+    stage.say("In the same registry too, each namespace has to get them by itself.");
+    other.approve("same", &reference).await?;
+    reaches(&images, "same", "Committed", "ImageCommitted").await?;
+    ensure!(world.registry.pulled().len() == image.0.len() * 2, "{:?}", world.registry.pulled());
+    Ok(())
+}
+
+/// The processor time of the process, and of its main thread, in ticks.
+fn ticks(controller: &Controller) -> Result<[u64; 2]> {
+    let pid = controller.process().pid();
+    let read = |path: String| {
+        let stat = fs_err::read_to_string(path)?;
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        anyhow::Ok(fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?)
+    };
+    Ok([read(format!("/proc/{pid}/stat"))?, read(format!("/proc/{pid}/task/{pid}/stat"))?])
+}
+
+pub async fn tangled_images_are_refused_away_from_the_main_thread(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    let controller = world.launch().start().await?;
+    for (name, layer, why) in [("links", link_chains(4000, 38), "too many links"), ("deep", deep_files(), "too deep")] {
+        let reference = Image(vec![layer.zstd()?]).push(&world.registry).await?;
+        let before = ticks(&controller)?;
+        world.approve(name, &reference).await?;
+        says(&world.images, name, "Stalled", why).await?;
+        let after = ticks(&controller)?;
+        let [all, main] = [0, 1].map(|index| after[index] - before[index]);
+        // A share and no time, with an allowance for the requests, which do pass through that thread.
+        ensure!(main <= all / 4 + 10, "the thread of the probes and the Lease did {main} of {all} ticks of work");
+    }
+    world.connect(json!({"takeOver": true})).await?;
+    world.publish("os", 1, 1).await.map(drop)
+}
+
+pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
+    let (world, mut tenants) = (World::new(stage, Kind::Memory).await?, Vec::new());
+    for number in 0..12 {
+        tenants.push(Tenant::new(stage, &number.to_string()).await?);
+    }
+    // Each request that is still open holds a clone.
+    let open = Arc::new(());
+    let counter = Arc::downgrade(&open);
+    let hang = async move || {
+        let _open = counter.upgrade();
+        std::future::pending::<()>().await;
+    };
+    let (address, _server) = excess::serve(|_| Router::new().fallback(hang)).await?;
+    world.launch().value("namespaces", json!(namespaces(stage, &tenants))).start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    for tenant in &tenants {
+        tenant.connect(&world, &format!("http://{address}/{}", tenant.name)).await?;
+    }
+    until("all to hang at once, with none queued behind another", async || {
+        ensure!(Arc::strong_count(&open) > tenants.len(), "{} do", Arc::strong_count(&open) - 1);
+        Ok(())
+    })
+    .await?;
+    world.publish("os", 1, 1).await?;
+    world.verifier.restart().await?;
+    world.published("tpm_pcr4", 1).await?;
+    reaches(&tenants[0].objects("trustees"), "main", "Ready", "TrusteeHung").await.map(drop)
+}
+
+pub async fn a_deleted_namespace_stops_no_other(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "deleted").await?);
+    let controller = world.launch().value("namespaces", json!(namespaces(stage, [&other]))).start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    world.publish("first", 1, 1).await?;
+
+    stage.expect_forbidden();
+    let all = stage.cluster().objects("v1/namespaces");
+    all.delete(&other.name).await?;
+    gone(&all, &other.name).await?;
+    world.publish("second", 1, 2).await?;
+    controller.restart(stage).await?;
+    world.publish("third", 1, 3).await?;
+    remove(&world.images, "first").await?;
+    world.verifier.restart().await?;
+    world.published("tpm_pcr4", 2).await?;
+    let up = async |namespace| {
+        controller.metric("handover_watch_up", &[("watched_namespace", namespace), ("resource", "trustees")]).await
+    };
+    ensure!((up(stage.namespace()).await?, up(&other.name).await?) == (Some(1.0), Some(0.0)));
+    Ok(())
+}
+
+pub async fn a_newline_or_an_escape_in_a_path_stays_text(stage: &Stage) -> Result<()> {
+    let (world, controller) = World::standard(stage).await?;
+    let path = KERNEL.replace("6.12", "6\nERROR forged\x1b[2J");
+    let mut image = world.distribution.image(1, 1)?;
+    for (name, content) in [("good", crate::fixtures::pe::Pe::new("k").build()), ("junk", b"junk".to_vec())] {
+        image.0[2] = Tar::default().file(&path, content).gzip()?;
+        world.approve(name, &image.push(&world.registry).await?).await?;
+    }
+    let escaped = r"6\nERROR forged\u{1b}[2J";
+    let good = ready(&world.images, "good").await?;
+    ensure!(good["status"]["files"][2]["path"].as_str().is_some_and(|path| path.contains(escaped)), "{good}");
+    ensure!(message(&reaches(&world.images, "junk", "Ready", "ComputationFailed").await?, "Ready").contains(escaped));
+    let note =
+        until("the Event", async || stage.events("junk", "ComputationFailed").await?.pop().context("none")).await?;
+    let log = controller.process().log();
+    ensure!(
+        note.contains(escaped) && log.contains(escaped) && !log.contains("\nERROR forged") && !log.contains("\x1b[2J")
+    );
+    Ok(())
+}

@@ -1,0 +1,282 @@
+//! What cannot go on says why, and asks little of the apiserver and the registry meanwhile.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use axum::{Router, extract::Path, http::StatusCode, routing::any};
+use handover_lab::{Stage, excess, registry::Fault, until};
+use pcr_store::api::TRUSTEE_LABEL;
+use serde_json::{Value, json};
+use trustee_double::Kind;
+
+use crate::{
+    tenants::{Tenant, namespaces},
+    webhook::{Decision, REFUSAL, Webhook},
+    world::{
+        CHECK_INTERVAL, World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, says,
+        some_checks_pass, withhold,
+    },
+};
+
+fn is_about(request: &Value, suffix: &str) -> bool {
+    request["namespace"].as_str().is_some_and(|namespace| namespace.ends_with(suffix))
+}
+
+pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage: &Stage) -> Result<()> {
+    let (world, mut tenants) = (World::new(stage, Kind::Memory).await?, Vec::new());
+    for name in
+        ["down", "throttled", "unlisted", "undeployed", "restoring", "taken", "unheld", "unreleased", "stripped"]
+    {
+        tenants.push(Tenant::new(stage, name).await?);
+    }
+    let [down, throttled, unlisted, undeployed, restoring, taken, unheld, unreleased, stripped] = &tenants[..] else {
+        anyhow::bail!("a namespace is missing");
+    };
+    let answer = async |Path((code, ..)): Path<(u16, String)>| StatusCode::from_u16(code).unwrap_or_default();
+    let (balancer, _server) = excess::serve(|_| Router::new().route("/{code}/{*rest}", any(answer))).await?;
+    let all = namespaces(stage, &tenants);
+    let webhook = Webhook::install(stage, &all).await?;
+    webhook.enforce(|resource, request| match resource {
+        "services" if is_about(request, "undeployed") => Decision::Refuse,
+        "approvedimages" if is_about(request, "unheld") => Decision::Refuse,
+        "attestationkeys" if !request["object"]["metadata"]["deletionTimestamp"].is_null() => Decision::Refuse,
+        "approvedimages/status" if is_about(request, "stripped") => Decision::Strip("/status/pcrs"),
+        _ => Decision::Allow,
+    });
+    let launch = world.launch().value("namespaces", json!(all)).value("trusteeImage", json!("registry.example/kbs:1"));
+    let controller = launch.start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    let reference = world.publish("os", 1, 1).await?["spec"]["image"].as_str().unwrap_or_default().to_owned();
+
+    let url = |code: u16, tenant: &Tenant| format!("http://{balancer}/{code}/{}", tenant.name);
+    withhold(stage, &unlisted.name, |rule| rule["resources"] == json!(["attestationkeys"]), &["watch"]).await?;
+    for (tenant, code) in [(down, 503), (throttled, 429), (unlisted, 503)] {
+        tenant.connect(&world, &url(code, tenant)).await?;
+    }
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let metadata = json!({"name": "main-kbs", "labels": {TRUSTEE_LABEL: "main-kbs"}});
+    restoring.any("v1/persistentvolumeclaims").create(&json!({"metadata": metadata, "spec": claim})).await?;
+    taken.any("v1/configmaps").create(&json!({"metadata": {"name": "main-kbs"}})).await?;
+    for tenant in [undeployed, restoring, taken] {
+        let managed = json!({"managed": {"url": url(503, tenant), "plainHttp": true}});
+        tenant.objects("trustees").create(&object("Trustee", "main", managed)).await?;
+    }
+    for tenant in [unheld, stripped] {
+        tenant.approve("os", &reference).await?;
+    }
+    let keys = unreleased.objects("attestationkeys");
+    keys.create(&object("AttestationKey", "node", json!({"publicKey": attestation_key()?.0}))).await?;
+    reaches(&keys, "node", "Ready", "NoTrustee").await?;
+    keys.delete("node").await?;
+
+    for (tenant, plural, name, reason, words) in [
+        (restoring, "trustees", "main", "Restoring", "Secret main-kbs"),
+        (down, "trustees", "main", "TrusteeUnreachable", "503"),
+        (throttled, "trustees", "main", "RateLimited", "429"),
+        (unlisted, "trustees", "main", "ListFailed", "AttestationKeys cannot be listed"),
+        (undeployed, "trustees", "main", "DeploymentFailed", REFUSAL),
+        (taken, "trustees", "main", "NotOurs", "ConfigMap main-kbs"),
+        (unheld, "approvedimages", "os", "FinalizerRefused", REFUSAL),
+        (unreleased, "attestationkeys", "node", "FinalizerRefused", "cannot be removed"),
+    ] {
+        let found = reaches(&tenant.objects(plural), name, "Ready", reason).await?;
+        ensure!(message(&found, "Ready").contains(words), "{found}");
+    }
+    let warnings = async || {
+        let events = stripped.any("events.k8s.io/v1/events").list_where("fieldSelector=reason=StatusRefused").await?;
+        anyhow::Ok(events.len())
+    };
+    until("the Warning", async || (warnings().await? > 0).then_some(()).context("there is none")).await?;
+
+    // The controller's periods shrink with the check interval, so six of those stand for a minute. A slow machine only
+    // lowers the rate.
+    let checks = async |each: u32| {
+        let labels = [("controller", "trustee")];
+        controller.counts("handover_reconciles_total", &labels, each * 8).await
+    };
+    let count = || {
+        let requests = Vec::from_iter(stage.requests()?.into_iter().filter(|request| !request.is_upkeep()));
+        let within = |namespace: &str| {
+            requests.iter().filter(|it| it.uri.split(['/', '?']).any(|part| part == namespace)).count()
+        };
+        anyhow::Ok(Vec::from_iter(all.iter().map(|namespace| within(namespace))))
+    };
+    checks(20).await?;
+    let (began, before) = (Instant::now(), count()?);
+    checks(60).await?;
+    let (after, minutes) = (count()?, began.elapsed().div_duration_f64(CHECK_INTERVAL * 6));
+    let rates =
+        Vec::from_iter(all.iter().zip(before.iter().zip(after)).map(|(at, (a, b))| (at, (b - a) as f64 / minutes)));
+    stage.say(format!("Requests a minute: {rates:.1?}"));
+    // Its minute of waiting may have ended meanwhile, with the passes of a deployment.
+    let is_deployed = restoring.any("v1/secrets").find("main-kbs").await?.is_some();
+    ensure!(
+        rates.iter().all(|(at, rate)| *rate < 10.0 || (is_deployed && **at == restoring.name)),
+        "some are too many"
+    );
+    ensure!(warnings().await? == 1, "the Warning is repeated");
+
+    stage.say("Admission gives way, which no watch shows.");
+    webhook.enforce(|_, _| Decision::Allow);
+    gone(&keys, "node").await?;
+    for tenant in [unheld, stripped] {
+        let image = reaches(&tenant.objects("approvedimages"), "os", "Ready", "PlatformRequired").await?;
+        ensure!(!pcr(&image, 4).is_empty(), "{image}");
+    }
+    reaches(&undeployed.objects("trustees"), "main", "Deployed", "RolledOut").await.map(drop)
+}
+
+pub async fn a_refused_write_is_not_repeated_at_every_event(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    let controller = world.launch().default_value("checkInterval").start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    ready(&world.trustees, "main").await?;
+    webhook.enforce(|resource, _| {
+        if resource == "attestationkeys" { Decision::Strip("/metadata/finalizers") } else { Decision::Allow }
+    });
+    world.keys.create(&object("AttestationKey", "node", json!({"publicKey": attestation_key()?.0}))).await?;
+    says(&world.keys, "node", "Ready", "an admission webhook").await?;
+    reaches(&world.trustees, "main", "Ready", "FinalizerRefused").await?;
+    ensure!(world.verifier.list("trusted_aks").await?.is_empty(), "a key is trusted without its finalizer");
+
+    for number in 0..12 {
+        let pass = controller.counts("handover_reconciles_total", &[("controller", "trustee")], 1);
+        let change = json!({"metadata": {"labels": {"change": number.to_string()}}});
+        tokio::try_join!(pass, world.trustees.patch("main", &change))?;
+    }
+    let patches = stage.requests()?.iter().filter(|it| it.verb == "patch" && it.resource == "attestationkeys").count();
+    ensure!(patches <= 5, "the finalizer was asked for {patches} times");
+    Ok(())
+}
+
+pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage) -> Result<()> {
+    let (world, controller) = World::standard(stage).await?;
+    let add_key = async |name: &str| {
+        world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+        ready(&world.keys, name).await
+    };
+    let unlist = async |plural: &str| {
+        let has = |rule: &Value| {
+            rule["apiGroups"][0] == "attestation.handover.dev"
+                && rule["resources"].as_array().is_some_and(|all| all.contains(&json!(plural)))
+        };
+        withhold(stage, stage.namespace(), has, &["get", "watch", "patch"]).await
+    };
+    let is_unknown = async |objects, name, words: &str| {
+        let found = says(objects, name, "Ready", words).await?;
+        ensure!(condition(&found, "Ready")["status"] == "Unknown", "{found}");
+        anyhow::Ok(())
+    };
+    let gauge = async |name: &str, labels: &[(&str, &str)], wanted: Option<f64>| {
+        until(name, async || {
+            let found = controller.metric(&format!("handover_pcr_store_{name}"), labels).await?;
+            ensure!(found == wanted, "it is {found:?}");
+            Ok(())
+        })
+        .await
+    };
+    world.publish("old", 1, 1).await?;
+    add_key("first").await?;
+
+    stage.say("The keys cannot be listed. Images come and go, and a Trustee that restarts empty gets its keys back.");
+    unlist("attestationkeys").await?;
+    is_unknown(&world.trustees, "main", "AttestationKeys cannot be listed").await?;
+    gauge("trustee_ready", &[], Some(0.0)).await?;
+    gauge("objects", &[("kind", "AttestationKey"), ("state", "unknown")], Some(1.0)).await?;
+    gauge("objects", &[("kind", "AttestationKey"), ("state", "ready")], None).await?;
+    world.publish("new", 1, 2).await?;
+    remove(&world.images, "old").await?;
+    world.verifier.restart().await?;
+    world.published("trusted_aks", 1).await?;
+    world.published("tpm_pcr4", 1).await?;
+
+    stage.say("The images cannot be listed, also after a restart. Keys come and go, and no image does.");
+    unlist("approvedimages").await?;
+    is_unknown(&world.trustees, "main", "ApprovedImages cannot be listed").await?;
+    controller.restart(stage).await?;
+    world.images.delete("new").await?;
+    add_key("second").await?;
+    remove(&world.keys, "first").await?;
+    ensure!(world.verifier.list("tpm_pcr4").await?.len() == 1 && world.images.find("new").await?.is_some());
+
+    stage.say("The Trustees cannot be listed, which is not the same as there being none.");
+    unlist("trustees").await?;
+    is_unknown(&world.keys, "second", "Trustees cannot be listed").await?;
+    is_unknown(&world.trustees, "main", "Trustees cannot be listed").await?;
+    ensure!(condition(&world.trustees.get("main").await?, "Enforcing")["status"] == "Unknown");
+    says(&world.images, "new", "Ready", "cannot be listed").await?;
+
+    unlist("nothing").await?;
+    gone(&world.images, "new").await?;
+    ready(&world.trustees, "main").await?;
+
+    stage.say("The keys can be listed and not watched.");
+    withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["attestationkeys"]), &["list", "patch"])
+        .await?;
+    controller.restart(stage).await?;
+    is_unknown(&world.trustees, "main", "a watch is down").await
+}
+
+pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    let (registry, host) = (&world.registry, world.registry.address.to_string());
+    let (reference, names) = (world.push(1, 1).await?, ["a", "b", "c", "d", "e", "f"]);
+    let log_in = async |password: &str| {
+        stage.conceal(password);
+        let config = json!({"auths": {&host: {"username": "robot", "password": password}}});
+        world.put_secret("pull", ".dockerconfigjson", &config.to_string()).await
+    };
+    let controller = world.launch().start().await?;
+    let spec = json!({"image": reference, "imagePullSecrets": [{"name": "pull"}]});
+    let all_reach = async |reason| {
+        futures::future::try_join_all(names.map(|name| reaches(&world.images, name, "Committed", reason))).await
+    };
+    let has_been_tried = async |times: usize| {
+        until("the try", async || (registry.rejected_logins() >= times).then_some(()).context("not yet")).await?;
+        controller.counts("handover_pcr_store_predictions_total", &[], 6).await?;
+        all_reach("LoginRejected").await?;
+        ensure!(registry.rejected_logins() == times, "it was tried {} times", registry.rejected_logins());
+        Ok(())
+    };
+    registry.require_login("robot", "correct horse", &format!("http://{host}"));
+    log_in("wrong battery").await?;
+    for name in names {
+        world.images.create(&object("ApprovedImage", name, spec.clone())).await?;
+    }
+    has_been_tried(1).await?;
+    controller.restart(stage).await?;
+    has_been_tried(1).await?;
+
+    stage.say("Any change to the Secret buys one more try.");
+    stage.objects("v1/secrets").patch("pull", &json!({"metadata": {"annotations": {"try": "again"}}})).await?;
+    has_been_tried(2).await?;
+
+    stage.say("The password is mended. A registry that is busy, or whose token service is down, rejects no login.");
+    registry.inject(Some(Fault::RateLimit));
+    log_in("correct horse").await?;
+    controller.restart(stage).await?;
+    ensure!(message(&reaches(&world.images, "a", "Committed", "RateLimited").await?, "Committed").contains("429"));
+    registry.inject(Some(Fault::TokenOutage));
+    says(&world.images, "a", "Committed", "the token service of").await?;
+    registry.inject(None);
+    ensure!(all_reach("ImageCommitted").await?.iter().all(|image| image["status"]["rejectedLogins"].is_null()));
+    Ok(())
+}
+
+pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage: &Stage) -> Result<()> {
+    let (world, controller) = World::standard(stage).await?;
+    let old = world.publish("old", 1, 1).await?;
+    world.registry.inject(Some(Fault::Outage));
+    world.approve("new", old["spec"]["image"].as_str().unwrap_or_default()).await?;
+    says(&world.images, "new", "Committed", "503").await?;
+    some_checks_pass(&controller).await?;
+    world.images.delete("old").await?;
+    ensure!(message(&reaches(&world.images, "old", "Ready", "AwaitingSuccessor").await?, "Ready").contains("new"));
+    controller.restart(stage).await?;
+    some_checks_pass(&controller).await?;
+    ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
+    world.registry.inject(None);
+    gone(&world.images, "old").await?;
+    ready(&world.images, "new").await.map(drop)
+}

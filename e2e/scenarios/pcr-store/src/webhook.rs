@@ -1,0 +1,92 @@
+//! An admission webhook that refuses or changes the controller's writes, as a policy engine would.
+
+use std::{
+    any::Any,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Result, ensure};
+use axum::{Router, body::Bytes};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_common::lock;
+use handover_lab::{Stage, excess, pki::Authority, registry::behind_tls, until};
+use serde_json::{Value, json};
+
+pub const REFUSAL: &str = "the policy says no";
+
+pub enum Decision {
+    Allow,
+    Refuse,
+    /// Removes what is at this JSON pointer, if anything is.
+    Strip(&'static str),
+}
+
+/// Decides by the resource, such as `trustees/status`, and the admission request.
+type Policy = fn(&str, &Value) -> Decision;
+
+/// It allows everything until it is given a policy, and once it is dropped.
+pub struct Webhook {
+    policy: Arc<Mutex<Policy>>,
+    _servers: Box<dyn Any>,
+}
+
+impl Webhook {
+    /// Puts it in force in these namespaces, of which the first is the stage's.
+    pub async fn install(stage: &Stage, namespaces: &[&str]) -> Result<Self> {
+        let policy = Arc::new(Mutex::<Policy>::new(|_, _| Decision::Allow));
+        let (current, authority) = (policy.clone(), Authority::new()?);
+        let review = async move |body: Bytes| {
+            let review: Value = serde_json::from_slice(&body).unwrap_or_default();
+            let response = answer(&review["request"], *lock(&current));
+            let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+            ([("content-type", "application/json")], review.to_string())
+        };
+        let (plain, server) = excess::serve(|_| Router::new().fallback(review)).await?;
+        let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
+        let rule = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": resources});
+        let names = json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": namespaces});
+        let webhook = json!({
+            "name": "policy.example.com",
+            "clientConfig": {"url": format!("https://{secure}"), "caBundle": STANDARD.encode(authority.certificate())},
+            "rules": [rule("attestation.handover.dev", &["*/*"]), rule("", &["services", "limitranges"])],
+            "namespaceSelector": {"matchExpressions": [names]},
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "failurePolicy": "Ignore",
+            "timeoutSeconds": 30,
+        });
+        let configurations = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+        configurations.create(&json!({"metadata": {"name": stage.namespace()}, "webhooks": [webhook]})).await?;
+        until("the webhook to be in force", async || {
+            let probe = stage.objects("v1/limitranges").create(&json!({"metadata": {"generateName": "probe-"}})).await;
+            ensure!(probe.is_err_and(|error| format!("{error:#}").contains(REFUSAL)), "it is not asked");
+            Ok(())
+        })
+        .await?;
+        Ok(Self { policy, _servers: Box::new((server, tls)) })
+    }
+
+    pub fn enforce(&self, policy: Policy) {
+        *lock(&self.policy) = policy;
+    }
+}
+
+fn answer(request: &Value, policy: Policy) -> Value {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let resource = [text(&request["resource"]["resource"]), text(&request["subResource"])].join("/");
+    let decision = match resource.trim_end_matches('/') {
+        "limitranges" => Decision::Refuse,
+        resource if text(&request["userInfo"]["username"]).ends_with("pcr-store") => policy(resource, request),
+        _ => Decision::Allow,
+    };
+    match decision {
+        Decision::Refuse => {
+            json!({"uid": request["uid"], "allowed": false, "status": {"code": 403, "message": REFUSAL}})
+        }
+        Decision::Strip(path) if request["object"].pointer(path).is_some() => {
+            let patch = STANDARD.encode(json!([{"op": "remove", "path": path}]).to_string());
+            json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch})
+        }
+        _ => json!({"uid": request["uid"], "allowed": true}),
+    }
+}
