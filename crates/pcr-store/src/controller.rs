@@ -136,6 +136,7 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let follow_upstream = async {
         publisher.upstream_found().await;
         let watch = shell.watch::<DynamicObject>(&upstream::resource("AttestationKey"), &all).optional();
+        publisher.follow_upstream(watch.health);
         changes(watch.updates).for_each(async |key| publish(key)).await;
     };
     // One object that cannot be written must not make the back-off stretch the checks of Trustee to minutes.

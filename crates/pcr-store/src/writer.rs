@@ -22,9 +22,17 @@ use crate::{
 pub trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Kind for K {}
 
-/// Why each write was refused, by its object's UID and generation, and by what it was to do.
+/// The writes that have failed, by its object's UID and generation, and by what it was to do.
 #[derive(Default)]
-pub struct Refusals(BTreeMap<Write, Verdict>);
+pub struct Refusals(BTreeMap<Write, Failed>);
+
+struct Failed {
+    why: Verdict,
+    /// Whether the next try has to wait for the retry.
+    waits: bool,
+    /// Whether this or an earlier try was refused.
+    was_refused: bool,
+}
 
 type Write = (Option<String>, Option<i64>, String);
 
@@ -102,7 +110,7 @@ impl<'a> Writer<'a> {
         };
         // Another reason is another write: an earlier refusal must not leave a Ready standing that is no longer true.
         let id = (object.uid(), object.meta().generation, main.reason.clone());
-        let was_refused = self.earlier.0.contains_key(&id);
+        let was_refused = self.earlier.0.get(&id).is_some_and(|earlier| earlier.was_refused);
         let result = self.attempt(id, Reason::StatusRefused, "its status cannot be stored", write).await;
         if let Some(why) = result.as_ref().err().filter(|why| why.reason == Reason::StatusRefused && !was_refused) {
             let Condition { type_, status, reason, .. } = main;
@@ -119,32 +127,35 @@ impl<'a> Writer<'a> {
         what: &str,
         write: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Verdict> {
-        let earlier = self.earlier.0.remove(&id).filter(|_| !self.is_retry);
-        let has_failed_before = self.is_retry || earlier.is_some();
-        let why = match earlier {
-            Some(why) => why,
-            None => {
-                let error = match write.await {
-                    Ok(result) => return Ok(result),
-                    Err(error) => error,
-                };
-                let reason = match status_code(&error) {
-                    _ if lost_lease(&error) => Reason::LeaseLost,
-                    _ if is_refusal(&error) || matches!(error, Error::NotKept) => refused,
-                    // The object has changed, and its event brings the next pass.
-                    Some(404 | 409) => Reason::Publishing,
-                    _ => Reason::WriteFailed,
-                };
-                let why = reason.because(format!("{what}: {}", causes(&error)));
-                self.note(error);
-                why
-            }
+        let earlier = match self.earlier.0.remove(&id) {
+            Some(failed) if failed.waits && !self.is_retry => return Err(self.remember(id, failed)),
+            earlier => earlier,
         };
-        // A webhook that is down gives a 500, and would be asked again at every event too.
-        if why.reason == refused || (why.reason == Reason::WriteFailed && has_failed_before) {
-            self.refusals.0.insert(id, why.clone());
-        }
-        Err(why)
+        let error = match write.await {
+            Ok(result) => return Ok(result),
+            Err(error) => error,
+        };
+        let reason = match status_code(&error) {
+            _ if lost_lease(&error) => Reason::LeaseLost,
+            _ if is_refusal(&error) || matches!(error, Error::NotKept) => refused,
+            // The object has changed, and its event brings the next pass.
+            Some(404 | 409) => Reason::Publishing,
+            _ => Reason::WriteFailed,
+        };
+        let failed = Failed {
+            why: reason.because(format!("{what}: {}", causes(&error))),
+            // A webhook that is down gives a 500, and would be asked again at every event too.
+            waits: reason == refused || (reason == Reason::WriteFailed && earlier.is_some()),
+            was_refused: reason == refused || earlier.is_some_and(|earlier| earlier.was_refused),
+        };
+        self.note(error);
+        Err(self.remember(id, failed))
+    }
+
+    fn remember(&mut self, id: Write, failed: Failed) -> Verdict {
+        let why = failed.why.clone();
+        self.refusals.0.insert(id, failed);
+        why
     }
 
     fn api<K: Kind>(&self, object: &K) -> Api<K> {

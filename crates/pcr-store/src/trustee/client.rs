@@ -27,7 +27,8 @@ const CALL_DEADLINE: Duration = Duration::from_secs(15);
 const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 /// It allows for clocks that differ by a few minutes.
 const TOKEN_SECONDS: i64 = 300;
-const MAX_VALUE: usize = 64 << 20;
+/// For a reference value, unless Trustee takes requests of over half of this.
+const MAX_VALUE: usize = 8 << 20;
 /// For every other answer. The largest is a verdict that lists the reserved paths.
 const MAX_ANSWER: usize = 4 << 20;
 /// Parsed, an item takes up to a hundred times its bytes. The largest request that may be configured has fewer.
@@ -166,10 +167,12 @@ impl Kbs {
         &self.endpoint
     }
 
-    /// Reads a reference value. If that meets an attestation, v0.21.0 hangs.
-    pub async fn read(&self, name: &str) -> Result<Stored, Verdict> {
+    /// Reads a reference value, which came in a request of up to `request_limit` bytes. If the read meets an
+    /// attestation, v0.21.0 hangs.
+    pub async fn read(&self, name: &str, request_limit: usize) -> Result<Stored, Verdict> {
+        let limit = MAX_VALUE.max(request_limit * 2);
         let reply =
-            self.send(self.as_admin(self.http.get(self.url(&format!("reference-value/{name}")))), MAX_VALUE).await?;
+            self.send(self.as_admin(self.http.get(self.url(&format!("reference-value/{name}")))), limit).await?;
         match problem(&reply.body) {
             // Only these words tell a missing name from a damaged one.
             Some((kind, detail)) if kind == "RvpsError" && reply.status != StatusCode::OK => {

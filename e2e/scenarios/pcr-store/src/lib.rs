@@ -101,6 +101,7 @@ pub fn all() -> Vec<Scenario> {
         the_last_good_image_serves_while_a_new_one_does_not_start,
         a_secret_is_stored_as_the_guide_shows,
         a_trustee_that_we_did_not_deploy_is_left_alone,
+        an_object_that_appears_during_a_deployment_is_left_alone,
         upstream_keys_are_imported_and_followed,
         version_0_2_2_is_imported,
         the_later_format_is_imported_beside_what_we_have,

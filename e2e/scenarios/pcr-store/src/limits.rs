@@ -63,7 +63,7 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
         platform(&world).await?;
         world.share_admin_key().await?;
         for (path, why) in
-            [("endless", "over 4194304 bytes"), ("value", "over 67108864 bytes"), ("dense", "over 1000000 items")]
+            [("endless", "over 4194304 bytes"), ("value", "over 8388608 bytes"), ("dense", "over 1000000 items")]
         {
             let external =
                 json!({"url": format!("http://{address}/{path}"), "adminKeySecretRef": {"name": "trustee-auth"}});

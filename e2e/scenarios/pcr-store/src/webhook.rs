@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -17,6 +18,8 @@ pub const REFUSAL: &str = "the policy says no";
 pub enum Decision {
     Allow,
     Refuse,
+    /// Answers only once another policy decides otherwise.
+    Delay,
     /// Removes what is at this JSON pointer, if anything is.
     Strip(&'static str),
 }
@@ -37,18 +40,27 @@ impl Webhook {
         let (current, authority) = (policy.clone(), Authority::new()?);
         let review = async move |body: Bytes| {
             let review: Value = serde_json::from_slice(&body).unwrap_or_default();
-            let response = answer(&review["request"], *lock(&current));
+            let response = loop {
+                let policy = *lock(&current);
+                match answer(&review["request"], policy) {
+                    Some(response) => break response,
+                    None => tokio::time::sleep(Duration::from_millis(50)).await,
+                }
+            };
             let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
             ([("content-type", "application/json")], review.to_string())
         };
         let (plain, server) = excess::serve(|_| Router::new().fallback(review)).await?;
         let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
-        let rule = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": resources});
+        let rule = |group: &str, resources: &[&str]| {
+            let operations = ["CREATE", "UPDATE"];
+            json!({"apiGroups": [group], "apiVersions": ["*"], "operations": operations, "resources": resources})
+        };
         let names = json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": namespaces});
         let webhook = json!({
             "name": "policy.example.com",
             "clientConfig": {"url": format!("https://{secure}"), "caBundle": STANDARD.encode(authority.certificate())},
-            "rules": [rule("attestation.handover.dev", &["*/*"]), rule("", &["services", "limitranges"])],
+            "rules": [rule("attestation.handover.dev", &["*/*"]), rule("", &["configmaps", "services", "limitranges"])],
             "namespaceSelector": {"matchExpressions": [names]},
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
@@ -71,7 +83,7 @@ impl Webhook {
     }
 }
 
-fn answer(request: &Value, policy: Policy) -> Value {
+fn answer(request: &Value, policy: Policy) -> Option<Value> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let resource = [text(&request["resource"]["resource"]), text(&request["subResource"])].join("/");
     let decision = match resource.trim_end_matches('/') {
@@ -79,7 +91,8 @@ fn answer(request: &Value, policy: Policy) -> Value {
         resource if text(&request["userInfo"]["username"]).ends_with("pcr-store") => policy(resource, request),
         _ => Decision::Allow,
     };
-    match decision {
+    Some(match decision {
+        Decision::Delay => return None,
         Decision::Refuse => {
             json!({"uid": request["uid"], "allowed": false, "status": {"code": 403, "message": REFUSAL}})
         }
@@ -88,5 +101,5 @@ fn answer(request: &Value, policy: Policy) -> Value {
             json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch})
         }
         _ => json!({"uid": request["uid"], "allowed": true}),
-    }
+    })
 }

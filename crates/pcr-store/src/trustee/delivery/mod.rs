@@ -101,7 +101,7 @@ impl Delivery<'_> {
             let wanted = self.wanted(&held.inherited());
             (held, wanted)
         } else {
-            let record = self.kbs.read(RECORD).await?;
+            let record = self.stored(RECORD).await?;
             if let Some(rival) = self.owner.rival(&record) {
                 return Ok(self.yield_to(rival, presumed, before));
             }

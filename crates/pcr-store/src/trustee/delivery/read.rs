@@ -57,10 +57,14 @@ impl Delivery<'_> {
         Ok((held, wanted))
     }
 
+    pub(super) async fn stored(&self, name: &str) -> Result<Stored, Verdict> {
+        self.kbs.read(name, self.trustee.request_limit()).await
+    }
+
     async fn read(&self, held: &mut Held, is_needed: impl Fn(&str) -> bool) -> Result<(), Verdict> {
         for name in NAMES {
             if is_needed(name) && !held.values.contains_key(name) {
-                held.values.insert(name, self.kbs.read(name).await?);
+                held.values.insert(name, self.stored(name).await?);
             }
         }
         Ok(())
@@ -70,7 +74,7 @@ impl Delivery<'_> {
     async fn record_from_copies(&self, held: &Held) -> Result<Record, Verdict> {
         let mut digests = BTreeMap::new();
         for (name, stored) in held.values.iter().filter(|(name, _)| !is_private(name)) {
-            let digest = match self.kbs.read(&values::copy_name(name)).await? {
+            let digest = match self.stored(&values::copy_name(name)).await? {
                 Stored::Value(copy) => {
                     serde_json::from_str(&copy).ok().and_then(|it: Value| it["digest"].as_str()?.parse().ok())
                 }
@@ -87,7 +91,7 @@ impl Delivery<'_> {
         let record = to_json(&plan.record);
         let written = plan.values.iter().filter_map(|name| Some((*name, wanted.values.get(name)?)));
         for (name, value) in written.chain((!plan.values.is_empty()).then_some((RECORD, &record))) {
-            if !failures.contains_key(name) && self.kbs.read(name).await?.text() != Some(value) {
+            if !failures.contains_key(name) && self.stored(name).await?.text() != Some(value) {
                 failures.insert(name, dropped(name));
             }
         }

@@ -45,6 +45,12 @@ pub struct Link {
     good_until: Instant,
 }
 
+impl Link {
+    pub fn follows_upstream(&self) -> bool {
+        !self.trustee.spec.ignore_upstream_keys && self.look_for_upstream_at.is_none()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Standing {
     /// Something else is in the way, and Trustee was not asked.

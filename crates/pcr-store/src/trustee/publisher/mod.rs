@@ -9,7 +9,7 @@ mod snapshot;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Instant,
 };
 
@@ -40,6 +40,7 @@ pub struct Publisher {
     pace: Pace,
     /// The watches that tell of a change.
     watches: Vec<WatchHealth>,
+    upstream_watch: OnceLock<WatchHealth>,
     changed: Mutex<BTreeSet<Arc<str>>>,
     memories: Mutex<BTreeMap<Arc<str>, Memory>>,
     lists: Semaphore,
@@ -70,6 +71,7 @@ impl Publisher {
             pace: Pace::of(settings.check_interval),
             settings,
             watches,
+            upstream_watch: OnceLock::new(),
             changed: Mutex::default(),
             memories: Mutex::default(),
             lists: Semaphore::new(PARALLEL_LISTS),
@@ -86,6 +88,11 @@ impl Publisher {
     /// Completes once upstream's AttestationKey kind was found to exist.
     pub async fn upstream_found(&self) {
         self.upstream_found.notified().await;
+    }
+
+    /// Says which watch follows that kind from now on.
+    pub fn follow_upstream(&self, watch: WatchHealth) {
+        self.upstream_watch.get_or_init(|| watch);
     }
 
     pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
@@ -109,7 +116,8 @@ impl Publisher {
 
     /// Why a change in the namespace would go unnoticed, if that has lasted.
     fn unwatched(&self, namespace: &str, memory: &mut Memory) -> Option<Verdict> {
-        let down = self.watches.iter().find_map(|watch| watch.in_namespace(namespace).error());
+        let upstream = self.upstream_watch.get().filter(|_| memory.link.as_ref().is_some_and(Link::follows_upstream));
+        let down = self.watches.iter().chain(upstream).find_map(|watch| watch.in_namespace(namespace).error());
         memory.unwatched_since = down.as_ref().map(|_| memory.unwatched_since.unwrap_or_else(Instant::now));
         let why = down.filter(|_| memory.unwatched_since.is_some_and(|since| since.elapsed() >= self.pace.outage()))?;
         Some(Reason::WatchFailed.because(format!("a change may go unnoticed for minutes, as a watch is down: {why}")))

@@ -16,6 +16,7 @@ use crate::{
     admission::{OWN, SHARED},
     lockout::hang,
     tpm::{self, Node},
+    webhook::{Decision, Webhook},
     world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
 };
 
@@ -184,6 +185,25 @@ pub async fn a_hung_managed_trustee_is_restarted_by_its_liveness_probe(stage: &S
     world.publish("os", 1, 1).await?;
     hang(&world.verifier).await?;
     world.publish("next", 1, 2).await.map(drop)
+}
+
+pub async fn an_object_that_appears_during_a_deployment_is_left_alone(stage: &Stage) -> Result<()> {
+    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    webhook.enforce(|resource, _| if resource == "configmaps" { Decision::Delay } else { Decision::Allow });
+    let (world, _) = start(stage, json!({})).await?;
+    stage.say("pcr-store has found no Service and made its Secret. Just then, someone creates a Service of that name.");
+    until("the Secret", async || stage.objects("v1/secrets").get(NAME).await).await?;
+    let (services, spec) = (stage.objects("v1/services"), json!({"ports": [{"name": "mine", "port": 80}]}));
+    let theirs = services.create(&json!({"metadata": {"name": NAME}, "spec": spec})).await?;
+    webhook.enforce(|_, _| Decision::Allow);
+    until("the Service to be noticed", async || {
+        let (trustee, service) = (world.trustees.get("main").await?, services.get(NAME).await?);
+        ensure!(service != theirs || condition(&trustee, "Deployed")["reason"] == "NotOurs", "{trustee}");
+        Ok(())
+    })
+    .await?;
+    ensure!(services.get(NAME).await? == theirs, "the Service was changed");
+    Ok(())
 }
 
 pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Result<()> {
