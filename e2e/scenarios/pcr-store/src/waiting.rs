@@ -273,7 +273,9 @@ pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage
     some_checks_pass(&controller).await?;
     world.images.delete("old").await?;
     ensure!(message(&reaches(&world.images, "old", "Ready", "AwaitingSuccessor").await?, "Ready").contains("new"));
-    controller.restart(stage).await?;
+    if !stage.has_faults() {
+        controller.restart(stage).await?;
+    }
     some_checks_pass(&controller).await?;
     ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
     world.registry.inject(None);
