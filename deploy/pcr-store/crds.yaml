@@ -338,8 +338,8 @@ spec:
                 type: boolean
               rejectedLogins:
                 description: >-
-                  The logins that its registry has rejected. They are not tried again for up to
-                  an hour, unless their Secret changes.
+                  The logins that its registry has rejected. Each waits for up to an hour, or
+                  until its Secret changes.
                 items:
                   properties:
                     at:

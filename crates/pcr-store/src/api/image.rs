@@ -78,7 +78,7 @@ pub struct ApprovedImageStatus {
     /// Whether values of this image were ever proven to be in a Trustee.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
-    /// The logins that its registry has rejected. They are not tried again for up to an hour, unless their Secret changes.
+    /// The logins that its registry has rejected. Each waits for up to an hour, or until its Secret changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rejected_logins: Vec<RejectedLogin>,
 }

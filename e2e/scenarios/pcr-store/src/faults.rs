@@ -17,9 +17,11 @@ use crate::{
 
 /// The main scenarios, for the fault runs.
 pub fn subjects() -> Vec<Subject> {
-    let scenarios = [act()].into_iter().chain(
-        scenarios![rule => keys_are_trusted_changed_and_withdrawn, a_managed_trustee_is_deployed_and_gets_a_new_image, a_renamed_image_keeps_its_values_until_its_successor_has_them],
-    );
+    let scenarios = [act()].into_iter().chain(scenarios![rule =>
+        keys_are_trusted_changed_and_withdrawn,
+        a_managed_trustee_is_deployed_and_gets_a_new_image,
+        a_renamed_image_keeps_its_values_until_its_successor_has_them,
+    ]);
     scenarios.map(|scenario| Subject::new(scenario, 30, resources, end_state)).collect()
 }
 

@@ -218,7 +218,7 @@ pub async fn some_checks_pass(controller: &Controller) -> Result<()> {
     controller.counts("handover_reconciles_total", &[("controller", "trustee")], 3).await
 }
 
-/// Leaves the controller only these verbs in the chosen rules of its Role in a namespace. The others are as in the chart.
+/// Leaves only these verbs in the chosen rules of the controller's Role in a namespace. The rest are as in the chart.
 pub async fn withhold(stage: &Stage, namespace: &str, chosen: impl Fn(&Value) -> bool, verbs: &[&str]) -> Result<()> {
     stage.expect_forbidden();
     let roles = stage.cluster().objects_in(namespace, "rbac.authorization.k8s.io/v1/roles");

@@ -51,7 +51,7 @@ impl Objects<'_> {
             }
             params = params.force();
         } else {
-            // No object has this version, so one that someone has made since we looked is a conflict, and is not merged.
+            // No object has this version, so one that was made since we looked is a conflict, and is not merged.
             wanted["metadata"]["resourceVersion"] = json!("1");
         }
         self.api().patch(&name, &params, &Patch::Apply(wanted)).await.map_err(failed)
