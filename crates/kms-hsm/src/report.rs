@@ -29,6 +29,25 @@ pub struct PluginReport {
     /// Why it could not look that up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub newest_problem: Option<String>,
+    /// The keys, but for the write key, that its clients have asked it to decrypt with. Absent if it does not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uses: Option<Vec<KeyUse>>,
+}
+
+/// The decryptions that a plugin was asked for with one key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyUse {
+    /// The key's URL.
+    pub key: Key,
+    /// How many the process that had the last one has had.
+    pub count: i64,
+    /// When the last one was, by the node's clock.
+    #[schemars(with = "String")]
+    pub last_used_at: Timestamp,
+    /// Whether the last one failed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failed: bool,
 }
 
 impl PluginReport {

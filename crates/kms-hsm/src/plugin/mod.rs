@@ -10,6 +10,7 @@ mod merge;
 mod ports;
 mod service;
 mod socket;
+mod uses;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -80,6 +81,7 @@ fn assemble(args: &PluginArgs, registry: &Registry) -> anyhow::Result<Service> {
         encoding: args.ciphertext_encoding,
         decryptions: merge::Merger::default(),
         healthy: false.into(),
+        uses: uses::Uses::default(),
         vaults,
     })
 }

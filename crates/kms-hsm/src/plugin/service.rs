@@ -13,6 +13,7 @@ use super::{
     health::{Health, Version},
     keys::Keys,
     merge::Merger,
+    uses::Uses,
 };
 use crate::{
     VERSION,
@@ -35,6 +36,7 @@ pub(super) struct Service {
     pub decryptions: Merger<(String, Sealed), Result<Plaintext, VaultError>>,
     /// Whether the last status was healthy, so that a scrape needs no call to the vault.
     pub healthy: AtomicBool,
+    pub uses: Uses,
 }
 
 impl From<VaultError> for Status {
@@ -84,7 +86,10 @@ impl Service {
         let key = self.keys.resolve(key_id, annotations).map_err(Status::failed_precondition)?;
         let sealed = envelope::algorithm(annotations).and_then(|algorithm| Sealed::parse(algorithm, ciphertext));
         let sealed = sealed.map_err(|why| Status::invalid_argument(format!("key {key}: {why}")))?;
-        Ok(self.open(&key, &sealed, deadline).await?)
+        let opened = self.open(&key, &sealed, deadline).await;
+        // Only now, so that the controller cannot learn of it before the apiserver's own counter has moved.
+        self.uses.count(&key, opened.is_err());
+        Ok(opened?)
     }
 
     /// An apiserver checks a v1 provider's health by encrypting, so serving v1 reads takes this too.
@@ -105,7 +110,11 @@ impl Service {
         for key in keyring.keys() {
             match self.open(key, &sealed, deadline).await {
                 // With this padding a wrong key may yield noise in place of an error.
-                Ok(plain) if only_key || plain.len() == DATA_KEY_LENGTH || *plain == b"ping" => return Ok(plain),
+                Ok(plain) if *plain == b"ping" => return Ok(plain),
+                Ok(plain) if only_key || plain.len() == DATA_KEY_LENGTH => {
+                    self.uses.count(key, false);
+                    return Ok(plain);
+                }
                 Ok(_) => refusals.push(format!("key {key}: the result is no data key")),
                 Err(error) if error.cause.is_definite() => refusals.push(error.to_string()),
                 Err(error) => return Err(error.into()),
@@ -159,6 +168,7 @@ impl Service {
             keyring_problem: self.keys.obstacle(),
             fallback: self.keys.fallback().cloned(),
             trials,
+            uses: Some(self.uses.except(keyring.as_ref().map(|keyring| &keyring.write))),
             newest_problem: newest.as_ref().and_then(|newest| newest.as_ref().err()).map(ToString::to_string),
             newest: newest.and_then(Result::ok).map(|attributes| attributes.key),
         }
