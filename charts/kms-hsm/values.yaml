@@ -10,6 +10,8 @@ agent:
   pluginSocket: /run/kms-hsm/plugin.sock
   # The plugin's keyring file on the node, in a folder of its own.
   keyring: /var/lib/kms-hsm/keyring.json
+  # The apiserver's EncryptionConfiguration on the node. Its folder is mounted read-only. With none, no key is retired.
+  encryptionConfig: /etc/kubernetes/encryption/encryption-config.yaml
   # The labels of exactly those nodes that run an apiserver.
   nodeSelector:
     node-role.kubernetes.io/control-plane: ""

@@ -37,6 +37,8 @@ rules:
   - etcdencryptions
   verbs:
   - get
+  - list
+  - watch
 - apiGroups:
   - kms.handover.dev
   resources:
@@ -74,6 +76,8 @@ rules:
   - etcdencryptions
   verbs:
   - get
+  - list
+  - watch
 - apiGroups:
   - kms.handover.dev
   resources:
@@ -86,6 +90,7 @@ rules:
   - keyringreports
   verbs:
   - list
+  - watch
   - delete
 - nonResourceURLs:
   - /metrics
@@ -181,6 +186,7 @@ rules:
   - leases
   verbs:
   - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -272,6 +278,7 @@ spec:
         - agent
         - --keyring=/keyring/keyring.json
         - --plugin-addr=unix:///socket/plugin.sock
+        - --encryption-config=/etc/kubernetes/encryption/encryption-config.yaml
         - --log-format=text
         - --log-level=info
         env:
@@ -311,6 +318,9 @@ spec:
         - mountPath: /socket
           name: socket
           readOnly: true
+        - mountPath: /etc/kubernetes/encryption
+          name: encryption-config
+          readOnly: true
       enableServiceLinks: false
       nodeSelector:
         node-role.kubernetes.io/control-plane: ""
@@ -331,6 +341,10 @@ spec:
           path: /run/kms-hsm
           type: DirectoryOrCreate
         name: socket
+      - hostPath:
+          path: /etc/kubernetes/encryption
+          type: DirectoryOrCreate
+        name: encryption-config
 ---
 apiVersion: apps/v1
 kind: Deployment

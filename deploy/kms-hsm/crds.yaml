@@ -29,6 +29,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       type: string
+    - jsonPath: .status.keysCheckedAt
+      name: Keys checked
+      type: date
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -146,6 +149,13 @@ spec:
                 maxLength: 32
                 pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
                 type: string
+              outsideDataRewrittenAt:
+                description: |-
+                  When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
+                  as in `2030-01-31T12:00:00Z`. Their uses of a key before then no longer hold it.
+                maxLength: 64
+                nullable: true
+                type: string
               providerName:
                 description: >-
                   The name of the KMS v2 provider that comes first in the apiservers'
@@ -194,6 +204,12 @@ spec:
                     How often one apiserver process has used anything but the write key, by key id
                     hash or by resource and prefix.
                   properties:
+                    failedReads:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: What it failed to decrypt, by resource.
+                      type: object
                     lease:
                       description: The name of its identity Lease.
                       type: string
@@ -340,9 +356,30 @@ spec:
                       description: What keeps it from being retired, apart from time.
                       nullable: true
                       type: string
+                    lastUses:
+                      additionalProperties:
+                        type: string
+                      description: When each node's plugin was last asked to decrypt with it, by that node's clock.
+                      type: object
                     onceRetired:
                       description: Whether it was ever reported as Retired. Such a key never becomes the write key.
                       type: boolean
+                    outsideUse:
+                      description: >-
+                        The last use of it that no kube-apiserver counts. It holds the key until
+                        `spec.outsideDataRewrittenAt` is later.
+                      nullable: true
+                      properties:
+                        at:
+                          description: When it was, by that node's clock.
+                          type: string
+                        node:
+                          description: The plugin's node.
+                          type: string
+                      required:
+                      - at
+                      - node
+                      type: object
                     retiresAt:
                       description: When the last backup that needs it is gone.
                       nullable: true
@@ -371,6 +408,12 @@ spec:
                   - url
                   type: object
                 type: array
+              keysCheckedAt:
+                description: |-
+                  When the Unused and Retired keys were last confirmed to be so. A running controller renews it every 5 to 10
+                  minutes; one that is down takes no claim back.
+                nullable: true
+                type: string
               nodes:
                 description: Each node's report, in short.
                 items:
@@ -405,6 +448,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              observedUid:
+                description: >-
+                  The UID of the resource that this was written for. A status that is restored
+                  onto another proves nothing.
+                nullable: true
+                type: string
               phase:
                 default: ReadOnlyDeploy
                 description: How far the data is on its way to the wanted key.
@@ -539,6 +588,13 @@ spec:
                 - startedAt
                 - to
                 type: object
+              uncheckedResources:
+                description: |-
+                  Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
+                  `spec.resources` lacks. No key is retired while there is one.
+                items:
+                  type: string
+                type: array
               undeclaredResources:
                 description: >-
                   Resources that an apiserver was seen to keep under KMS, and that
@@ -599,9 +655,66 @@ spec:
           spec:
             description: What an agent saw on its node.
             properties:
+              encryptionConfig:
+                description: The file that the agent's `--encryption-config` names.
+                nullable: true
+                properties:
+                  changedAt:
+                    description: When the file last changed, by the node's clock.
+                    type: string
+                  entries:
+                    description: Its entries, in order.
+                    items:
+                      description: Resources that share a list of providers.
+                      properties:
+                        providers:
+                          description: Such as `identity`, `aescbc` or `kms:v2:NAME`. The first one writes.
+                          items:
+                            type: string
+                          type: array
+                        resources:
+                          description: Names and wildcards.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - providers
+                      - resources
+                      type: object
+                    type: array
+                  hash:
+                    description: The file's hash, as an apiserver's metrics give it.
+                    type: string
+                required:
+                - changedAt
+                - entries
+                - hash
+                type: object
+              encryptionConfigProblem:
+                description: Why that cannot be read.
+                nullable: true
+                type: string
               foreignPlugin:
                 description: Whether the socket is served by a plugin that knows nothing of keyrings.
                 type: boolean
+              outsideUses:
+                additionalProperties:
+                  description: A use of a key by another client of a plugin, such as an aggregated apiserver.
+                  properties:
+                    at:
+                      description: When it was, by that node's clock.
+                      type: string
+                    node:
+                      description: The plugin's node.
+                      type: string
+                  required:
+                  - at
+                  - node
+                  type: object
+                description: >-
+                  The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the
+                  status.
+                type: object
               plugin:
                 description: The plugin's answer. Absent if it gave none.
                 nullable: true
@@ -687,6 +800,33 @@ spec:
                       required:
                       - key
                       type: object
+                    type: array
+                  uses:
+                    description: >-
+                      The keys, but for the write key, that its clients have asked it to decrypt
+                      with. Absent if it does not count.
+                    items:
+                      description: The decryptions that a plugin was asked for with one key.
+                      properties:
+                        count:
+                          description: How many the process that had the last one has had.
+                          format: int64
+                          type: integer
+                        failed:
+                          description: Whether the last one failed.
+                          type: boolean
+                        key:
+                          description: The key's URL.
+                          type: string
+                        lastUsedAt:
+                          description: When the last one was, by the node's clock.
+                          type: string
+                      required:
+                      - count
+                      - key
+                      - lastUsedAt
+                      type: object
+                    nullable: true
                     type: array
                   version:
                     default: ""

@@ -23,6 +23,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
       type: string
+    - jsonPath: .status.keysCheckedAt
+      name: Keys checked
+      type: date
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -140,6 +143,13 @@ spec:
                 maxLength: 32
                 pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
                 type: string
+              outsideDataRewrittenAt:
+                description: |-
+                  When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
+                  as in `2030-01-31T12:00:00Z`. Their uses of a key before then no longer hold it.
+                maxLength: 64
+                nullable: true
+                type: string
               providerName:
                 description: >-
                   The name of the KMS v2 provider that comes first in the apiservers'
@@ -188,6 +198,12 @@ spec:
                     How often one apiserver process has used anything but the write key, by key id
                     hash or by resource and prefix.
                   properties:
+                    failedReads:
+                      additionalProperties:
+                        format: int64
+                        type: integer
+                      description: What it failed to decrypt, by resource.
+                      type: object
                     lease:
                       description: The name of its identity Lease.
                       type: string
@@ -334,9 +350,30 @@ spec:
                       description: What keeps it from being retired, apart from time.
                       nullable: true
                       type: string
+                    lastUses:
+                      additionalProperties:
+                        type: string
+                      description: When each node's plugin was last asked to decrypt with it, by that node's clock.
+                      type: object
                     onceRetired:
                       description: Whether it was ever reported as Retired. Such a key never becomes the write key.
                       type: boolean
+                    outsideUse:
+                      description: >-
+                        The last use of it that no kube-apiserver counts. It holds the key until
+                        `spec.outsideDataRewrittenAt` is later.
+                      nullable: true
+                      properties:
+                        at:
+                          description: When it was, by that node's clock.
+                          type: string
+                        node:
+                          description: The plugin's node.
+                          type: string
+                      required:
+                      - at
+                      - node
+                      type: object
                     retiresAt:
                       description: When the last backup that needs it is gone.
                       nullable: true
@@ -365,6 +402,12 @@ spec:
                   - url
                   type: object
                 type: array
+              keysCheckedAt:
+                description: |-
+                  When the Unused and Retired keys were last confirmed to be so. A running controller renews it every 5 to 10
+                  minutes; one that is down takes no claim back.
+                nullable: true
+                type: string
               nodes:
                 description: Each node's report, in short.
                 items:
@@ -399,6 +442,12 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              observedUid:
+                description: >-
+                  The UID of the resource that this was written for. A status that is restored
+                  onto another proves nothing.
+                nullable: true
+                type: string
               phase:
                 default: ReadOnlyDeploy
                 description: How far the data is on its way to the wanted key.
@@ -533,6 +582,13 @@ spec:
                 - startedAt
                 - to
                 type: object
+              uncheckedResources:
+                description: |-
+                  Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
+                  `spec.resources` lacks. No key is retired while there is one.
+                items:
+                  type: string
+                type: array
               undeclaredResources:
                 description: >-
                   Resources that an apiserver was seen to keep under KMS, and that

@@ -33,9 +33,66 @@ spec:
           spec:
             description: What an agent saw on its node.
             properties:
+              encryptionConfig:
+                description: The file that the agent's `--encryption-config` names.
+                nullable: true
+                properties:
+                  changedAt:
+                    description: When the file last changed, by the node's clock.
+                    type: string
+                  entries:
+                    description: Its entries, in order.
+                    items:
+                      description: Resources that share a list of providers.
+                      properties:
+                        providers:
+                          description: Such as `identity`, `aescbc` or `kms:v2:NAME`. The first one writes.
+                          items:
+                            type: string
+                          type: array
+                        resources:
+                          description: Names and wildcards.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - providers
+                      - resources
+                      type: object
+                    type: array
+                  hash:
+                    description: The file's hash, as an apiserver's metrics give it.
+                    type: string
+                required:
+                - changedAt
+                - entries
+                - hash
+                type: object
+              encryptionConfigProblem:
+                description: Why that cannot be read.
+                nullable: true
+                type: string
               foreignPlugin:
                 description: Whether the socket is served by a plugin that knows nothing of keyrings.
                 type: boolean
+              outsideUses:
+                additionalProperties:
+                  description: A use of a key by another client of a plugin, such as an aggregated apiserver.
+                  properties:
+                    at:
+                      description: When it was, by that node's clock.
+                      type: string
+                    node:
+                      description: The plugin's node.
+                      type: string
+                  required:
+                  - at
+                  - node
+                  type: object
+                description: >-
+                  The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the
+                  status.
+                type: object
               plugin:
                 description: The plugin's answer. Absent if it gave none.
                 nullable: true
@@ -121,6 +178,33 @@ spec:
                       required:
                       - key
                       type: object
+                    type: array
+                  uses:
+                    description: >-
+                      The keys, but for the write key, that its clients have asked it to decrypt
+                      with. Absent if it does not count.
+                    items:
+                      description: The decryptions that a plugin was asked for with one key.
+                      properties:
+                        count:
+                          description: How many the process that had the last one has had.
+                          format: int64
+                          type: integer
+                        failed:
+                          description: Whether the last one failed.
+                          type: boolean
+                        key:
+                          description: The key's URL.
+                          type: string
+                        lastUsedAt:
+                          description: When the last one was, by the node's clock.
+                          type: string
+                      required:
+                      - count
+                      - key
+                      - lastUsedAt
+                      type: object
+                    nullable: true
                     type: array
                   version:
                     default: ""

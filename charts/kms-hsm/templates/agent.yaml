@@ -1,5 +1,5 @@
 {{- define "kms-hsm.agentRules" -}}
-- {apiGroups: [kms.handover.dev], resources: [etcdencryptions], verbs: [get]}
+- {apiGroups: [kms.handover.dev], resources: [etcdencryptions], verbs: [get, list, watch]}
 - {apiGroups: [kms.handover.dev], resources: [keyringreports], verbs: [create, patch]}
 {{- end }}
 
@@ -58,6 +58,9 @@ spec:
             - agent
             - --keyring=/keyring/{{ base .Values.agent.keyring }}
             - --plugin-addr=unix:///socket/{{ base .Values.agent.pluginSocket }}
+            {{- with .Values.agent.encryptionConfig }}
+            - {{ print "--encryption-config=" . | quote }}
+            {{- end }}
             - --log-format={{ .Values.log.format }}
             - --log-level={{ .Values.log.level }}
             {{- range .Values.agent.extraArgs }}
@@ -81,9 +84,18 @@ spec:
           volumeMounts:
             - {name: keyring, mountPath: /keyring}
             - {name: socket, mountPath: /socket, readOnly: true}
+            {{- with .Values.agent.encryptionConfig }}
+            - {name: encryption-config, mountPath: {{ dir . | quote }}, readOnly: true}
+            {{- end }}
       volumes:
         - {name: keyring, hostPath: {path: {{ dir .Values.agent.keyring | quote }}, type: DirectoryOrCreate}}
         - {name: socket, hostPath: {path: {{ dir .Values.agent.pluginSocket | quote }}, type: DirectoryOrCreate}}
+        {{- with .Values.agent.encryptionConfig }}
+        {{- if or (not (isAbs .)) (eq (dir .) "/") }}
+        {{- fail "agent.encryptionConfig must be the absolute path of a file in a folder" }}
+        {{- end }}
+        - {name: encryption-config, hostPath: {path: {{ dir . | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
 {{- include "handover.networkPolicy" (dict "root" . "name" $name "selector" $selector) }}
 {{- if include "handover.monitor" . }}
 {{- $pods := dict "namespace" .Release.Namespace "selector" $selector "port" "admin" }}

@@ -13,9 +13,9 @@
 {{- end }}
 
 {{- define "kms-hsm.clusterRules" -}}
-- {apiGroups: [kms.handover.dev], resources: [etcdencryptions], verbs: [get]}
+- {apiGroups: [kms.handover.dev], resources: [etcdencryptions], verbs: [get, list, watch]}
 - {apiGroups: [kms.handover.dev], resources: [etcdencryptions/status], verbs: [update]}
-- {apiGroups: [kms.handover.dev], resources: [keyringreports], verbs: [list, delete]}
+- {apiGroups: [kms.handover.dev], resources: [keyringreports], verbs: [list, watch, delete]}
 - {nonResourceURLs: [/metrics, /readyz], verbs: [get]}
 {{- end }}
 
@@ -28,7 +28,7 @@
 {{- end }}
 
 {{- define "kms-hsm.identityRules" -}}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
 {{- end }}
 
 {{- if .Values.namespaces }}

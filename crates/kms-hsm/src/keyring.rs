@@ -3,18 +3,14 @@
 //! A keyring only grows. A retired key stays listed, so that enabling it in the vault is all that an old backup
 //! needs; what ends a key's use is its owner disabling it there.
 
-use std::{
-    io::{self, Write},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-};
+use std::{io, path::Path};
 
 use anyhow::Context;
 use handover_common::bounded;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::key::Key;
+use crate::{file, key::Key};
 
 const FORMAT_VERSION: i32 = 1;
 /// More than a status can hold, which is where keyrings come from.
@@ -143,17 +139,7 @@ impl Keyring {
 
     /// Replaces the file in one step that survives a power cut.
     pub fn store(&self, path: &Path) -> anyhow::Result<()> {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(self.to_json()?.as_bytes())?;
-            // It holds only URLs, and the plugin may run as another user.
-            file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
-            file.as_file().sync_all()?;
-            file.persist(path)?;
-            fs_err::File::open(folder)?.sync_all()
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        file::replace(path, self.to_json()?.as_bytes())
     }
 }
 

@@ -10,6 +10,8 @@ pub mod agent;
 pub mod api;
 mod backup;
 pub mod cli;
+pub mod encryption_config;
+mod file;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 pub mod key;

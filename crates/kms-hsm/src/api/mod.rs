@@ -4,6 +4,8 @@
 
 mod status;
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResource, CustomResourceExt, KubeSchema};
@@ -12,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::status::*;
 use crate::{
+    encryption_config::EncryptionConfig,
     key::{Cloud, InvalidName, Key, Vault, VaultType},
     keyring::Keyring,
     report::PluginReport,
@@ -57,6 +60,7 @@ pub fn check_resource(name: &str) -> Result<(), String> {
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].message"),
+    printcolumn(name = "Keys checked", type_ = "date", json_path = ".status.keysCheckedAt"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
@@ -76,6 +80,11 @@ pub struct EncryptionSpec {
     #[serde(default = "thirty_days")]
     #[schemars(length(max = 32), pattern(DURATION))]
     pub backup_retention: String,
+    /// When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
+    /// as in `2030-01-31T12:00:00Z`. Their uses of a key before then no longer hold it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64))]
+    pub outside_data_rewritten_at: Option<String>,
     /// How long before the write key expires to warn.
     #[serde(default = "thirty_days")]
     #[schemars(length(max = 32), pattern(DURATION))]
@@ -159,7 +168,7 @@ pub struct KeyRef {
 }
 
 /// What an agent saw on its node.
-#[derive(CustomResource, JsonSchema, Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(CustomResource, JsonSchema, Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "kms.handover.dev",
     version = "v1alpha1",
@@ -188,4 +197,13 @@ pub struct ReportSpec {
     /// Why the plugin did not answer, or why the agent did not write the wanted keyring.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// The file that the agent's `--encryption-config` names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption_config: Option<EncryptionConfig>,
+    /// Why that cannot be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encryption_config_problem: Option<String>,
+    /// The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the status.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub outside_uses: BTreeMap<String, OutsideUse>,
 }

@@ -22,6 +22,9 @@ pub struct EncryptionStatus {
     /// The generation of the spec that this describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
+    /// The UID of the resource that this was written for. A status that is restored onto another proves nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_uid: Option<String>,
     /// How far the data is on its way to the wanted key.
     #[serde(default)]
     pub phase: Phase,
@@ -35,6 +38,11 @@ pub struct EncryptionStatus {
     /// Each key, and whether data may need it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub keys: Vec<KeyStatus>,
+    /// When the Unused and Retired keys were last confirmed to be so. A running controller renews it every 5 to 10
+    /// minutes; one that is down takes no claim back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub keys_checked_at: Option<Timestamp>,
     /// Each node's report, in short.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<NodeStatus>,
@@ -57,6 +65,11 @@ pub struct EncryptionStatus {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
     pub undeclared_resources: BTreeSet<String>,
+    /// Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
+    /// `spec.resources` lacks. No key is retired while there is one.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub unchecked_resources: BTreeSet<String>,
     /// The last five finished rotations, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<Rotation>,
@@ -104,6 +117,23 @@ pub struct KeyStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub expires_at: Option<Timestamp>,
+    /// When each node's plugin was last asked to decrypt with it, by that node's clock.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, String>")]
+    pub last_uses: BTreeMap<String, Timestamp>,
+    /// The last use of it that no kube-apiserver counts. It holds the key until `spec.outsideDataRewrittenAt` is later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outside_use: Option<OutsideUse>,
+}
+
+/// A use of a key by another client of a plugin, such as an aggregated apiserver.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct OutsideUse {
+    /// The plugin's node.
+    pub node: String,
+    /// When it was, by that node's clock.
+    #[schemars(with = "String")]
+    pub at: Timestamp,
 }
 
 /// Where a key stands.
@@ -119,7 +149,7 @@ pub enum KeyState {
     ReadOnly,
     /// It was unused, but that is not proven at the moment.
     Unverified,
-    /// No live data needs it. Backups may.
+    /// No object of `spec.resources` needs it. Backups may, and so may what `heldBy` names.
     Unused,
     /// Neither live data nor a retained backup needs it.
     Retired,
@@ -238,4 +268,7 @@ pub struct Witness {
     /// What it wrote.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub old_writes: BTreeMap<String, i64>,
+    /// What it failed to decrypt, by resource.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub failed_reads: BTreeMap<String, i64>,
 }

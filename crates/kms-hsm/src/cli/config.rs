@@ -12,8 +12,14 @@ use crate::{
     keyring::Keyring,
 };
 
-const FILES: [&str; 5] =
-    ["encryption-config.yaml", "keyring.json", "static-pod.yaml", "kube-apiserver+json.yaml", "etcd-encryption.yaml"];
+const FILES: [&str; 6] = [
+    "encryption-config.yaml",
+    "keyring.json",
+    "static-pod.yaml",
+    "kube-apiserver+json.yaml",
+    "etcd-encryption.yaml",
+    "chart-values.yaml",
+];
 
 /// The arguments of `config`.
 #[derive(Debug, clap::Parser)]
@@ -126,6 +132,7 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         fill(include_str!("templates/static-pod.yaml")),
         fill(include_str!("templates/kube-apiserver+json.yaml")),
         fill(include_str!("templates/etcd-encryption.yaml")),
+        fill(include_str!("templates/chart-values.yaml")),
     ];
     Ok(FILES.into_iter().zip(texts).collect())
 }
@@ -161,6 +168,15 @@ mod tests {
         let pod: Value = serde_saphyr::from_str(&files[2]).unwrap();
         assert!(pod["spec"]["containers"][0]["args"].as_array().unwrap().contains(&"--allow-vault=former".into()));
         assert!(generate(&format!("{new} --old-key https://prod.managedhsm.azure.net/keys/k/1")).is_err());
+    }
+
+    #[test]
+    fn the_agent_is_given_the_file_that_the_apiserver_is() {
+        let files = generate("https://prod.vault.azure.net/keys/k/1 --resources secrets,a.example.com").unwrap();
+        let [patch, values] = [&files[3], &files[5]].map(|text| serde_saphyr::from_str::<Value>(text).unwrap());
+        let path = values["agent"]["encryptionConfig"].as_str().unwrap();
+        assert_eq!(patch[0]["value"], format!("--encryption-provider-config={path}"));
+        assert_eq!(values["encryptedResources"], json!(["secrets", "a.example.com"]));
     }
 
     #[test]

@@ -1,19 +1,28 @@
 //! `kms-hsm keyring`: exports the keyring.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
 use handover_common::{
+    duration,
     output::{Format, OutputArgs},
     process::{ClusterArgs, connect},
 };
-use kube::{Api, ResourceExt, api::ListParams};
+use jiff::{SignedDuration, Timestamp};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, ObjectMeta},
+};
 
 use crate::{
     agent::should_write,
-    api::{EncryptionStatus, EtcdEncryption, KeyState, KeyringReport, NAME, ReportSpec},
+    api::{EncryptionStatus, EtcdEncryption, KeyState, KeyStatus, KeyringReport, NAME, ReportSpec},
     keyring::Keyring,
+    rotation::new_uses,
 };
+
+/// A running controller renews `keysCheckedAt` within 10 minutes.
+const LONGEST_SILENCE: SignedDuration = SignedDuration::from_mins(15);
 
 /// The arguments of `keyring`.
 #[derive(Debug, clap::Args)]
@@ -50,27 +59,40 @@ pub(super) async fn run(args: &KeyringArgs) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let outdated = is_outdated(&status, resource.metadata.generation, reports.iter().map(|report| &report.spec));
-    let rows = status.keys.into_iter().map(|mut key| {
-        if outdated && matches!(key.state, KeyState::Unused | KeyState::Retired) {
-            key.state = KeyState::Unverified;
-        }
+    let reports = reports.into_iter().map(|report| (report.name_any(), report.spec)).collect();
+    let now = Timestamp::now();
+    let age = status.keys_checked_at.map(|at| now.duration_since(at).unsigned_abs().as_secs());
+    let checked = age.map(|seconds| format!("{} ago", duration::format(Duration::from_secs(seconds))));
+    let rows = status.keys.iter().map(|key| {
+        let state = present_state(key, &status, &resource.metadata, &reports, now);
         let retires = key.retires_at.map(|time| format!("{time:.0}")).unwrap_or_default();
-        [key.url.to_string(), format!("{:?}", key.state), retires, key.held_by.unwrap_or_default()]
+        let checked = checked.clone().filter(|_| key.unused_since.is_some()).unwrap_or_default();
+        [key.url.to_string(), format!("{state:?}"), retires, checked, key.held_by.clone().unwrap_or_default()]
     });
-    Ok(OutputArgs { output: args.output }.print(&keyring, ["KEY", "STATE", "RETIRES", "HELD BY"], rows)?)
+    Ok(OutputArgs { output: args.output }.print(&keyring, ["KEY", "STATE", "RETIRES", "CHECKED", "HELD BY"], rows)?)
 }
 
 /// A controller that is down takes no claim back, so look for what it would have seen since it verified the data.
-fn is_outdated<'a>(
+fn present_state(
+    key: &KeyStatus,
     status: &EncryptionStatus,
-    generation: Option<i64>,
-    reports: impl IntoIterator<Item = &'a ReportSpec>,
-) -> bool {
-    let Some(verified_at) = status.proof.as_ref().and_then(|proof| proof.verified_at) else { return true };
-    let mut since = reports.into_iter().filter(|report| report.reported_at > verified_at);
-    status.observed_generation != generation
-        || since.any(|report| report.plugin.as_ref().is_some_and(|plugin| plugin.keyring != status.keyring))
+    resource: &ObjectMeta,
+    reports: &BTreeMap<String, ReportSpec>,
+    now: Timestamp,
+) -> KeyState {
+    if !matches!(key.state, KeyState::Unverified | KeyState::Unused | KeyState::Retired) {
+        return key.state;
+    }
+    if !new_uses(key, reports).is_empty() {
+        return KeyState::ReadOnly;
+    }
+    let verified_at = status.proof.as_ref().and_then(|proof| proof.verified_at);
+    let Some((verified_at, checked_at)) = verified_at.zip(status.keys_checked_at) else { return KeyState::Unverified };
+    let strays = |report: &ReportSpec| report.plugin.as_ref().is_some_and(|plugin| plugin.keyring != status.keyring);
+    let is_outdated = (&status.observed_uid, status.observed_generation) != (&resource.uid, resource.generation)
+        || now.duration_since(checked_at) > LONGEST_SILENCE
+        || reports.values().any(|report| report.reported_at > verified_at && strays(report));
+    if is_outdated { KeyState::Unverified } else { key.state }
 }
 
 #[cfg(test)]
@@ -81,18 +103,33 @@ mod tests {
     use crate::key::example;
 
     #[test]
-    fn a_claim_is_not_repeated_past_an_edit_or_a_node_that_the_controller_has_not_seen() {
-        let (before, verified, after) = ("2030-01-01T00:00:00Z", "2030-01-02T00:00:00Z", "2030-01-03T00:00:00Z");
+    fn a_claim_is_not_repeated_past_what_the_controller_has_not_seen() {
+        let at = |minute: i64| Timestamp::from_second(minute * 60).unwrap();
         let (old, new) = (Keyring::new(0, example("1")), Keyring::new(3, example("2")));
         let proof = json!({
-            "since": before, "providerName": "p", "resources": [], "nodes": [], "passes": 2, "verifiedAt": verified,
+            "since": at(0), "providerName": "p", "resources": [], "nodes": [], "passes": 2, "verifiedAt": at(1),
         });
-        let status = from_value(json!({"observedGeneration": 1, "keyring": new, "proof": proof})).unwrap();
-        for (generation, at, served, expected) in
-            [(1, after, &new, false), (1, before, &old, false), (1, after, &old, true), (2, after, &new, true)]
-        {
-            let report = from_value(json!({"reportedAt": at, "plugin": {"keyring": served}})).unwrap();
-            assert_eq!(is_outdated(&status, Some(generation), [&report]), expected, "{generation} {report:?}");
+        let key = json!({"url": example("1"), "fingerprint": "", "state": "Retired", "lastUses": {"a": at(0)}});
+        let status: EncryptionStatus = from_value(json!({
+            "observedUid": "u", "observedGeneration": 1, "keyring": new, "proof": proof, "keys": [key],
+            "keysCheckedAt": at(1),
+        }))
+        .unwrap();
+        for (uid, generation, reported, served, used, now, expected) in [
+            ("u", 1, 2, &new, 0, 2, KeyState::Retired),
+            ("u", 1, 0, &old, 0, 2, KeyState::Retired),
+            ("u", 1, 2, &old, 0, 2, KeyState::Unverified),
+            ("u", 2, 2, &new, 0, 2, KeyState::Unverified),
+            ("restored", 1, 2, &new, 0, 2, KeyState::Unverified),
+            ("u", 1, 2, &new, 0, 17, KeyState::Unverified),
+            ("u", 1, 2, &new, 2, 2, KeyState::ReadOnly),
+        ] {
+            let uses = json!([{"key": example("1"), "count": 1, "lastUsedAt": at(used)}]);
+            let reports = json!({"a": {"reportedAt": at(reported), "plugin": {"keyring": served, "uses": uses}}});
+            let resource = from_value(json!({"uid": uid, "generation": generation})).unwrap();
+            let state =
+                present_state(&status.keys[0], &status, &resource, &from_value(reports.clone()).unwrap(), at(now));
+            assert_eq!(state, expected, "{uid} {generation} {now} {reports}");
         }
     }
 }

@@ -1,40 +1,37 @@
 //! The loop: read, plan, do one step, store the status.
 //!
-//! It polls and keeps no cache. There is one resource, and every decision about it needs a live read anyway.
+//! There is one resource, and every decision about it needs a live read, so watches only say when to look.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use handover_common::{
     calls::store_status,
     conditions::{self, READY},
     duration,
     output::causes,
-    process::{self, Component, EventType, RunArgs, Shell},
+    process::{self, Check, Component, EventType, RunArgs, Shell, connect},
 };
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::coordination::v1 as coordination;
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{DeleteParams, ListParams, Preconditions},
-    core::DeserializeGuard,
-};
-use tokio::time::{Instant, sleep};
+use jiff::Timestamp;
+use kube::{Api, Client, Resource, ResourceExt};
 use tracing::warn;
 
 use super::{
-    evidence::{Lease, Roll, Snapshot},
+    evidence::Snapshot,
     metrics::Metrics,
+    pace::Pace,
     plan::{Next, Plan, plan},
-    rewrite,
+    rewrite, roll,
     survey::survey,
+    triggers::Triggers,
 };
-use crate::api::{EncryptionStatus, EtcdEncryption, KEY_EXPIRING, KeyState, KeyringReport, MANAGER, NAME};
-
-const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// While nothing changes, the pause between surveys doubles from the first of these to the second.
-const SURVEY_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
-const FORGET_REPORTS_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
+use crate::api::{EncryptionStatus, EtcdEncryption, KEY_EXPIRING, KeyState, MANAGER, NAME};
 
 /// The flags of `run`.
 #[derive(Debug, Clone, clap::Args)]
@@ -57,29 +54,30 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
     );
     let component = Component { name: "kms-hsm", version: crate::VERSION };
     process::run(component, &args.process, async |shell| {
-        let resources: Api<EtcdEncryption> = Api::all(shell.client());
-        let readable = shell.check("the EtcdEncryption resource");
-        let mut controller = Controller { args, metrics: Metrics::new(shell.registry())?, shell: &shell, rest: None };
+        let mut controller = Controller {
+            args,
+            shell: &shell,
+            metrics: Metrics::new(shell.registry())?,
+            readable: shell.check("the EtcdEncryption resource"),
+            requests: Arc::default(),
+            version: None,
+        };
+        let (mut triggers, mut pace) = (Triggers::start(&shell), Pace::default());
         loop {
-            let found = resources.get_opt(NAME).await.context("cannot read the EtcdEncryption");
-            readable.set(found.is_ok());
-            let result = match found {
-                Ok(Some(resource)) if shell.is_leader() => controller.reconcile(resource).await,
-                Ok(_) => {
-                    controller.metrics.show(None);
-                    Ok(POLL_INTERVAL)
-                }
-                Err(error) => Err(error),
-            };
+            let leads = shell.is_leader();
+            let result = controller.turn(leads).await;
             controller.metrics.turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
-            let pause = result.unwrap_or_else(|error| {
-                warn!(error = causes(error.as_ref()), "will try again");
-                POLL_INTERVAL
-            });
+            let decided = result.inspect_err(|error| warn!(error = causes(error.as_ref()), "will try again"));
+            let (decided, requests) = (decided.ok().flatten(), controller.requests.swap(0, Ordering::Relaxed));
+            let pause = pace.after(decided.as_ref(), requests, args.write_drain, Timestamp::now());
+            let keys = decided.into_iter().flat_map(|decided| decided.status.keys);
+            let claimed: Vec<_> = keys.filter(|key| key.state != KeyState::ReadOnly).map(|key| key.url).collect();
             tokio::select! {
                 biased;
                 () = shell.stopping() => return Ok(()),
-                () = sleep(pause) => {}
+                changed = triggers.wait(pause, leads, controller.version.as_deref(), &claimed) => if changed {
+                    pace.reset();
+                },
             }
         }
     })
@@ -90,99 +88,74 @@ struct Controller<'a> {
     args: &'a ControllerArgs,
     shell: &'a Shell,
     metrics: Metrics,
-    rest: Option<Rest>,
-}
-
-/// The last survey changed nothing, so the next one can wait for as long as the question stays the same.
-struct Rest {
-    question: EncryptionStatus,
-    until: Instant,
-    pause: Duration,
+    readable: Check,
+    /// How many this turn has made.
+    requests: Arc<AtomicU32>,
+    /// The resource's version as this turn leaves it.
+    version: Option<String>,
 }
 
 impl Controller<'_> {
-    /// Returns how long to pause.
-    async fn reconcile(&mut self, resource: EtcdEncryption) -> anyhow::Result<Duration> {
+    /// Returns what was stored, if there is a resource and this replica leads.
+    async fn turn(&mut self, leads: bool) -> anyhow::Result<Option<Plan>> {
+        let client = self.counted(self.shell.client());
+        let found = Api::<EtcdEncryption>::all(client.clone()).get_opt(NAME).await;
+        self.readable.set(found.is_ok());
+        let found = found.context("cannot read the EtcdEncryption")?;
+        self.version = found.as_ref().and_then(ResourceExt::resource_version);
+        let Some(resource) = found.filter(|_| leads) else {
+            self.metrics.show(None);
+            return Ok(None);
+        };
+        let mut decided = self.decide(&client, &resource).await?;
+        // A step that fails says so in the progress, so the status is stored all the same.
+        match (decided.next, &mut decided.status.progress) {
+            (Next::Rewrite, Some(progress)) => {
+                rewrite::step(&client, progress, resource.spec.rewrites_per_second.unsigned_abs()).await;
+            }
+            (Next::Retry, Some(progress)) => rewrite::retry(&client, progress).await,
+            _ => {}
+        }
+        self.store(client, resource, &decided).await?;
+        Ok(Some(decided))
+    }
+
+    async fn decide(&self, client: &Client, resource: &EtcdEncryption) -> anyhow::Result<Plan> {
         let mut snapshot = Snapshot {
+            uid: resource.uid(),
+            created: resource.creation_timestamp().map(|time| time.0),
             generation: resource.metadata.generation,
             spec: resource.spec.clone(),
             status: resource.status.clone().unwrap_or_default(),
-            roll: self.call_roll().await.map_err(|error| causes(error.as_ref())),
+            roll: roll::call(client).await,
             survey: None,
             write_drain: self.args.write_drain,
         };
-        let mut decided = plan(&snapshot, Timestamp::now());
-        let mut rest = None;
-        if let Next::Survey { canary } = decided.next {
-            let question = EncryptionStatus { conditions: Vec::new(), api_servers: Vec::new(), ..decided.status };
-            let earlier = self.rest.as_ref().filter(|rest| rest.question == question);
-            if earlier.is_some_and(|rest| rest.until > Instant::now()) {
-                return Ok(POLL_INTERVAL);
-            }
-            let pause = earlier.map_or(SURVEY_PAUSE.0, |rest| SURVEY_PAUSE.1.min(rest.pause * 2));
-            let namespace = self.args.canary_namespace.clone();
-            let namespace = canary.then(|| namespace.unwrap_or_else(|| self.shell.client().default_namespace().into()));
-            snapshot.survey = Some(survey(&self.args.process.cluster, &snapshot.spec, namespace.as_deref()).await);
-            decided = plan(&snapshot, Timestamp::now());
-            // Waiting for an apiserver's next poll takes seconds, and is not worth backing off for.
-            let pause = if decided.reason.is_progress() { pause.min(SURVEY_PAUSE.0 * 2) } else { pause };
-            rest = (decided.next != Next::Rewrite).then(|| Rest { question, until: Instant::now() + pause, pause });
-        }
-        let pause = self.work(&mut decided, &snapshot).await?;
-        self.store(resource, &decided).await?;
-        self.rest = rest;
-        Ok(pause)
+        let decided = plan(&snapshot, Timestamp::now());
+        let Next::Survey { canary } = decided.next else { return Ok(decided) };
+        let namespace = self.args.canary_namespace.as_deref().unwrap_or(client.default_namespace());
+        let connect = async || Ok(self.counted(self.shell.gate(connect(&self.args.process.cluster).await?)));
+        snapshot.survey = Some(survey(connect, &snapshot.spec, canary.then_some(namespace)).await?);
+        Ok(plan(&snapshot, Timestamp::now()))
     }
 
-    async fn work(&self, decided: &mut Plan, snapshot: &Snapshot) -> anyhow::Result<Duration> {
-        let Some(progress) = &mut decided.status.progress else { return Ok(POLL_INTERVAL) };
-        match decided.next {
-            Next::Rewrite => {
-                let per_second = snapshot.spec.rewrites_per_second.unsigned_abs();
-                rewrite::step(&self.shell.client(), progress, per_second).await;
-                // Going straight on is for within a pass: between passes it could become a busy loop.
-                if progress.error.is_none() && !progress.pending.is_empty() {
-                    return Ok(Duration::ZERO);
-                }
-            }
-            Next::Retry => rewrite::retry(&self.shell.client(), progress).await?,
-            Next::Wait | Next::Survey { .. } => {}
-        }
-        Ok(POLL_INTERVAL)
-    }
-
-    async fn call_roll(&self) -> anyhow::Result<Roll> {
-        let reports: Api<DeserializeGuard<KeyringReport>> = Api::all(self.shell.client());
-        let leases: Api<coordination::Lease> = Api::namespaced(self.shell.client(), "kube-system");
-        let identities = ListParams::default().labels("apiserver.kubernetes.io/identity=kube-apiserver");
-        let mut roll = Roll::default();
-        for report in reports.list(&ListParams::default()).await.context("cannot list the KeyringReports")? {
-            // It cannot be skipped, since its node may write with an old key.
-            let report = report.0.map_err(|invalid| {
-                let name = invalid.metadata.name.unwrap_or_default();
-                anyhow!("KeyringReport {name} cannot be read, so delete it: {}", invalid.error)
-            })?;
-            if Timestamp::now().duration_since(report.spec.reported_at) > FORGET_REPORTS_AFTER {
-                let same = Preconditions { uid: report.uid(), resource_version: report.resource_version() };
-                // It is tried again on the next turn, and a report that stays does no harm.
-                reports.delete(&report.name_any(), &DeleteParams::default().preconditions(same)).await.ok();
-            }
-            roll.reports.insert(report.name_any(), report.spec);
-        }
-        for lease in leases.list(&identities).await.context("cannot list the apiservers' Leases")? {
-            let Some(renewed) = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref()) else { continue };
-            let host = lease.labels().get("kubernetes.io/hostname").cloned();
-            roll.leases.push(Lease { name: lease.name_any(), host, renewed: renewed.0 });
-        }
-        Ok(roll)
+    /// The same client, with its requests counted towards this turn's.
+    fn counted(&self, client: Client) -> Client {
+        let (requests, namespace) = (self.requests.clone(), client.default_namespace().to_owned());
+        let service = tower::service_fn(move |request| {
+            requests.fetch_add(1, Ordering::Relaxed);
+            let client = client.clone();
+            async move { client.send(request).await }
+        });
+        Client::new(service, namespace)
     }
 
     /// Stores the status, provided that the resource is still the one that it was planned from.
-    async fn store(&self, resource: EtcdEncryption, decided: &Plan) -> anyhow::Result<()> {
-        let resources = Api::all(self.shell.client());
-        store_status(&resources, &resource, decided.status.clone(), MANAGER)
-            .await
-            .context("cannot store the status")?;
+    async fn store(&mut self, client: Client, resource: EtcdEncryption, decided: &Plan) -> anyhow::Result<()> {
+        let stored = store_status(&Api::all(client), &resource, decided.status.clone(), MANAGER).await;
+        if let Some(stored) = stored.context("cannot store the status")? {
+            self.version = stored.resource_version();
+        }
         let before = resource.status.clone().unwrap_or_default();
         self.metrics.show(Some(&decided.status));
         for (type_, reason, note) in events(&before, decided) {
@@ -213,12 +186,23 @@ fn events(before: &EncryptionStatus, decided: &Plan) -> Vec<(EventType, String, 
     }
     for key in &after.keys {
         let Some(former) = before.keys.iter().find(|former| former.url == key.url) else { continue };
-        if key.state == KeyState::Retired && former.state != KeyState::Retired {
-            let note = format!("{} is safe to disable; do not delete the key, which takes all its versions", key.url);
-            events.push((EventType::Normal, "KeyRetired".to_owned(), note));
-        } else if key.state == KeyState::ReadOnly && former.unused_since.is_some() {
-            events.push((EventType::Warning, "KeyNeededAgain".to_owned(), format!("keep {} enabled", key.url)));
-        }
+        let (url, held_by) = (&key.url, key.held_by.as_deref());
+        let keep = || format!("keep {url} enabled{}", held_by.map(|why| format!(": {why}")).unwrap_or_default());
+        let (type_, reason, note) = match (former.state, key.state) {
+            (was, is) if was == is && (held_by.is_none() || former.held_by == key.held_by) => continue,
+            (_, KeyState::Retired) => {
+                let note = format!("{url} is safe to disable; do not delete the key, which takes all its versions");
+                (EventType::Normal, "KeyRetired", note)
+            }
+            (KeyState::Unverified | KeyState::Unused | KeyState::Retired, KeyState::ReadOnly) => {
+                (EventType::Warning, "KeyNeededAgain", keep())
+            }
+            (_, KeyState::Unused) if held_by.is_some() => {
+                (if key.once_retired { EventType::Warning } else { EventType::Normal }, "KeyHeld", keep())
+            }
+            _ => continue,
+        };
+        events.push((type_, reason.to_owned(), note));
     }
     events
 }

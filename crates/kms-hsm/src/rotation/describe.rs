@@ -3,19 +3,26 @@
 use handover_common::{
     conditions::{Conditions, READY, RECONCILING, STALLED, Status},
     duration,
+    output::one_line,
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
     evidence::Snapshot,
     hold::{Hold, Reason, list},
     members::{Members, is_fresh, problem, served},
+    retirement::{Case, Standing},
     target::Wanted,
+    uses::new_uses,
 };
 use crate::{
     api::{EncryptionStatus, KEY_EXPIRING, KeyState, KeyStatus, NodeStatus, Phase, UP_TO_DATE},
     key::Key,
+    report::PluginReport,
 };
+
+/// How old `keysCheckedAt` may get while nothing changes. Renewing it is the only write at rest.
+const RENEW_CLAIMS_AFTER: SignedDuration = SignedDuration::from_mins(5);
 
 /// What the planner found, beyond what it stored.
 #[derive(Debug, Default)]
@@ -28,6 +35,8 @@ pub(super) struct Findings {
     pub target: Option<Key>,
     /// Whether every apiserver was seen to have the provider, and every plugin to work.
     pub all_can_read: bool,
+    /// Why `spec.resources` is not proven to be all that the apiservers encrypt.
+    pub configuration_gap: Option<String>,
 }
 
 /// Fills in the phase, the keys, the nodes and the conditions, and returns the reason of `Ready`.
@@ -41,7 +50,12 @@ pub(super) fn describe(
 ) -> Reason {
     status.observed_generation = snapshot.generation;
     status.phase = phase(status, findings);
-    status.keys = keys(status, wanted, members, findings, now);
+    status.keys = keys(status, snapshot, wanted, members, findings, now);
+    let claims = status.keys.iter().any(|key| matches!(key.state, KeyState::Unused | KeyState::Retired));
+    let is_recent = status.keys_checked_at.is_some_and(|at| now.duration_since(at).abs() < RENEW_CLAIMS_AFTER);
+    if claims && (!is_recent || status.keys != snapshot.status.keys) {
+        status.keys_checked_at = Some(now);
+    }
     status.nodes = nodes(status, snapshot, now);
 
     let up_to_date = verdict(status, findings);
@@ -88,13 +102,16 @@ fn verdict(status: &EncryptionStatus, findings: &Findings) -> Hold {
 
 fn keys(
     status: &EncryptionStatus,
+    snapshot: &Snapshot,
     wanted: Option<&Wanted>,
     members: &Members,
     findings: &Findings,
     now: Timestamp,
 ) -> Vec<KeyStatus> {
     let Some(keyring) = &status.keyring else { return Vec::new() };
-    let proven = findings.hold.is_none();
+    let nodes = |concerned: &dyn Fn(&PluginReport) -> bool| {
+        members.plugins().filter(|(_, plugin)| concerned(plugin)).map(|(name, _)| name).collect()
+    };
     let pending = findings.target.iter().filter(|target| !keyring.contains(target));
     let describe = |key: &Key| {
         let before = status.keys.iter().find(|before| before.url == *key);
@@ -104,16 +121,22 @@ fn keys(
             Some(target) if target == key => Some(KeyState::Pending),
             _ => None,
         };
-        let unused_since = before.and_then(|before| before.unused_since).or(proven.then_some(now));
-        let unused_since = unused_since.filter(|_| role.is_none());
-        let retires_at = unused_since.zip(wanted).and_then(|(since, wanted)| since.checked_add(wanted.retention).ok());
-        let held_by = wanted.filter(|_| role.is_none()).and_then(|wanted| holder(key, wanted, members));
-        let state = role.unwrap_or(match unused_since {
-            None => KeyState::ReadOnly,
-            Some(_) if !proven => KeyState::Unverified,
-            Some(_) if held_by.is_none() && retires_at.is_some_and(|end| end <= now) => KeyState::Retired,
-            Some(_) => KeyState::Unused,
-        });
+        let stored = snapshot.status.keys.iter().find(|stored| stored.url == *key);
+        let case = Case {
+            verified: findings.hold.is_none(),
+            unused_since: before.and_then(|before| before.unused_since),
+            retention: wanted.map(|wanted| wanted.retention),
+            just_used: stored.is_some_and(|stored| !new_uses(stored, &snapshot.roll.reports).is_empty()),
+            outside_use: before.and_then(|before| before.outside_use.as_ref()),
+            configuration_gap: findings.configuration_gap.as_deref(),
+            not_counting: nodes(&|plugin| plugin.uses.is_none()),
+            falling_back: nodes(&|plugin| plugin.fallback.as_ref() == Some(key)),
+            named_by: wanted.and_then(|wanted| wanted.field_naming(key)),
+        };
+        let Standing { state, unused_since, retires_at, held_by } = match role {
+            Some(state) => Standing { state, unused_since: None, retires_at: None, held_by: None },
+            None => case.judge(now),
+        };
         KeyStatus {
             url: key.clone(),
             fingerprint: key.fingerprint(),
@@ -122,37 +145,27 @@ fn keys(
             state,
             unused_since,
             retires_at,
-            held_by,
+            held_by: held_by.as_deref().map(one_line),
+            last_uses: before.map(|before| before.last_uses.clone()).unwrap_or_default(),
+            outside_use: case.outside_use.cloned(),
         }
     };
     keyring.keys().chain(pending).map(describe).collect()
 }
 
-fn holder(key: &Key, wanted: &Wanted, members: &Members) -> Option<String> {
-    let falling_back: Vec<_> =
-        members.plugins().filter(|(_, plugin)| plugin.fallback.as_ref() == Some(key)).map(|(name, _)| name).collect();
-    if !falling_back.is_empty() {
-        let nodes = list(falling_back);
-        Some(format!("without its keyring file the plugin on {nodes} would write with it; pass --require-keyring"))
-    } else if wanted.backup.as_ref() == Some(key) {
-        Some("spec.azure.backupKey names it".to_owned())
-    } else if wanted.active == *key && !wanted.follow {
-        Some("spec.azure.activeKey names it".to_owned())
-    } else {
-        None
-    }
-}
-
 fn nodes(status: &EncryptionStatus, snapshot: &Snapshot, now: Timestamp) -> Vec<NodeStatus> {
-    let reports = snapshot.roll.iter().flat_map(|roll| &roll.reports);
-    let nodes = reports.map(|(name, report)| {
+    let nodes = snapshot.roll.reports.iter().map(|(name, report)| {
         let (fresh, keyring) = (is_fresh(report.reported_at, now), served(report));
         NodeStatus {
             name: name.clone(),
             current: fresh && keyring.is_some() && keyring == status.keyring.as_ref(),
             epoch: keyring.map(|keyring| keyring.epoch),
             write_key: keyring.map(|keyring| keyring.write.clone()),
-            problem: if fresh { problem(report).cloned() } else { Some("its report is stale".to_owned()) },
+            problem: if fresh {
+                problem(report).map(|text| one_line(text))
+            } else {
+                Some("its report is stale".to_owned())
+            },
         }
     });
     nodes.collect()

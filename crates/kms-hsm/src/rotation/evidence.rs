@@ -7,21 +7,25 @@ use std::{
 };
 
 use handover_common::hash::sha256_hex;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::api::{EncryptionSpec, EncryptionStatus, ReportSpec};
 
 /// Everything that one decision rests on.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Snapshot {
-    /// The resource's generation.
+    /// The resource's UID.
+    pub uid: Option<String>,
+    /// When it was created.
+    pub created: Option<Timestamp>,
+    /// Its generation.
     pub generation: Option<i64>,
     /// Its spec.
     pub spec: EncryptionSpec,
     /// Its status.
     pub status: EncryptionStatus,
-    /// Who is there, or why that could not be read.
-    pub roll: Result<Roll, String>,
+    /// Who is there.
+    pub roll: Roll,
     /// What the apiservers say. It is costly, so it is absent until a plan asks for it.
     pub survey: Option<Survey>,
     /// The longest that a write can be in flight in an apiserver.
@@ -35,6 +39,8 @@ pub struct Roll {
     pub reports: BTreeMap<String, ReportSpec>,
     /// The apiservers' identity Leases.
     pub leases: Vec<Lease>,
+    /// Why some may be missing. The others can then disprove, and prove nothing.
+    pub gap: Option<String>,
 }
 
 /// An apiserver's identity Lease.
@@ -72,12 +78,21 @@ pub struct Visit {
     pub started: String,
     /// Its version, such as `v1.34.3`.
     pub version: Option<String>,
+    /// The hash of the EncryptionConfiguration that it runs with. It gives one from Kubernetes 1.34 on.
+    pub config_hash: Option<String>,
     /// The KMS v2 providers that have answered it.
     pub providers: BTreeSet<String>,
     /// Its counters, after the canary if there was one.
     pub counters: Counters,
     /// Its counters before the canary, or why that could not be written. Absent if none was asked for.
     pub canary: Option<Result<Counters, String>>,
+}
+
+impl Visit {
+    /// When its process started, by its node's clock. It may be up to a second early.
+    pub fn start(&self) -> Option<Timestamp> {
+        Timestamp::from_duration(SignedDuration::try_from_secs_f64(self.started.parse().ok()?).ok()?).ok()
+    }
 }
 
 /// What an apiserver has read from etcd and written to it since it started.
@@ -87,6 +102,10 @@ pub struct Counters {
     pub reads: Tally,
     /// Encryptions.
     pub writes: Tally,
+    /// When it last decrypted, in seconds, by the hash of the KMS v2 key id.
+    pub last_reads: BTreeMap<String, i64>,
+    /// Values that it could not decrypt, by resource and by prefix: a KMS provider's, or `unknown`.
+    pub failed_reads: BTreeMap<(String, String), i64>,
     /// Whether its metrics count transformations without saying of which resource.
     pub lacks_resources: bool,
 }
@@ -112,7 +131,10 @@ pub fn metric_hash(name: &str) -> String {
     format!("sha256:{}", sha256_hex(name))
 }
 
+/// How a value in etcd begins when any KMS provider wrote it.
+pub const KMS_PREFIX: &str = "k8s:enc:kms:";
+
 /// How a value in etcd begins when this KMS v2 provider wrote it.
 pub fn prefix(provider: &str) -> String {
-    format!("k8s:enc:kms:v2:{provider}:")
+    format!("{KMS_PREFIX}v2:{provider}:")
 }

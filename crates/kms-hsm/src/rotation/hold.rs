@@ -41,6 +41,8 @@ pub enum Reason {
     KeyUnusable,
     /// A plugin cannot use a key that data may need.
     KeyUnreadable,
+    /// An apiserver has just failed to decrypt a stored value.
+    DecryptionFailed,
     /// The canary could not be written.
     CanaryFailed,
     /// A resource cannot be listed.

@@ -6,28 +6,36 @@
 //! 3. **Rewrite.** Every object is patched with `{}`.
 //! 4. **Verify.** Passes repeat until one, begun after earlier writes have landed, settles every object while no
 //!    apiserver restarts, joins, or counts a single read or write under another key.
-//! 5. **Retire.** Other keys are then unused, and retired once the backups that need them are gone. The counters
+//! 5. **Retire.** Other keys are then unused, and retired once the backups that need them are gone and each
+//!    apiserver's loaded configuration shows that nothing else is encrypted. The apiservers' and the plugins' counters
 //!    stay under watch, and any movement takes the claim back.
 //!
-//! [`plan`] decides all of this from a [`Snapshot`]. `controller`, `survey` and [`rewrite`] do the I/O.
+//! [`plan`] decides all of this from a [`Snapshot`]. `controller`, `roll`, `survey` and [`rewrite`] do the I/O.
 
 mod controller;
 mod describe;
 pub mod evidence;
 mod hold;
+mod loaded;
 mod members;
 mod merge;
 mod metrics;
+mod pace;
 mod plan;
 mod proof;
+mod retirement;
 pub mod rewrite;
+mod roll;
 mod scrape;
 mod survey;
 mod target;
+mod triggers;
+mod uses;
 
 pub use self::{
     controller::{ControllerArgs, run},
     evidence::Snapshot,
     hold::Reason,
     plan::{Next, Plan, plan},
+    uses::new_uses,
 };

@@ -6,10 +6,12 @@ use super::{
     describe::{Findings, describe},
     evidence::{Roll, Snapshot, Survey, metric_hash},
     hold::{Hold, Reason, list},
+    loaded,
     members::{Members, served},
     merge::merge,
     proof::{self, Goal},
     target::{Wanted, turn},
+    uses,
 };
 use crate::{
     api::{EncryptionStatus, Progress, Proof, Rotation},
@@ -49,18 +51,33 @@ pub enum Next {
 /// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
 pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
     let wanted = Wanted::parse(&snapshot.spec);
-    let nobody = Roll::default();
-    let members = Members::of(snapshot.roll.as_ref().unwrap_or(&nobody), now);
-    let mut status = snapshot.status.clone();
+    let members = Members::of(&snapshot.roll, now);
+    let mut status = own_status(snapshot);
     let mut findings = Findings::default();
     let mut next = Next::Wait;
     let outcome = wanted.as_ref().map_err(Hold::clone).and_then(|wanted| {
         let (status, findings, next) = (&mut status, &mut findings, &mut next);
-        Planner { snapshot, wanted, members: &members, now, status, findings, next }.advance()
+        Planner { snapshot, wanted, members: &members, now, status, findings, next, failure: None }.advance()
     });
     findings.hold = outcome.err();
     let reason = describe(&mut status, snapshot, wanted.as_ref().ok(), &members, &findings, now);
     Plan { status, reason, next }
+}
+
+/// A status that was restored onto a new resource has missed whatever happened since its backup, and may be of another
+/// cluster. What it holds against a key stands, and what it claims does not.
+fn own_status(snapshot: &Snapshot) -> EncryptionStatus {
+    let mut status = snapshot.status.clone();
+    let is_restored = match status.observed_uid {
+        Some(_) => status.observed_uid != snapshot.uid,
+        // An earlier release noted no UID.
+        None => status.keys.iter().filter_map(|key| key.unused_since).any(|since| Some(since) < snapshot.created),
+    };
+    if is_restored {
+        (status.proof, status.progress) = (None, None);
+        status.keys.iter_mut().for_each(|key| key.unused_since = None);
+    }
+    EncryptionStatus { observed_uid: snapshot.uid.clone(), ..status }
 }
 
 struct Planner<'a> {
@@ -71,15 +88,19 @@ struct Planner<'a> {
     status: &'a mut EncryptionStatus,
     findings: &'a mut Findings,
     next: &'a mut Next,
+    /// A failure to decrypt that this turn's survey has shown.
+    failure: Option<Hold>,
 }
 
 impl<'a> Planner<'a> {
     /// Walks the steps in order and stops at the first that does not hold. `Ok` means that all of them do.
     fn advance(&mut self) -> Result<(), Hold> {
         let spec = &self.snapshot.spec;
-        let roll = self.snapshot.roll.as_ref().map_err(|why| Reason::EvidenceUnavailable.because(why))?;
+        if let Some(why) = &self.snapshot.roll.gap {
+            return Err(Reason::EvidenceUnavailable.because(why));
+        }
         self.track_resources();
-        let keyring = self.learn_keyring(roll)?;
+        let keyring = self.learn_keyring(&self.snapshot.roll)?;
         self.doubt(&keyring);
         self.choose_target(&keyring);
         if spec.suspend {
@@ -103,9 +124,11 @@ impl<'a> Planner<'a> {
 
     /// A resource that leaves the spec is still encrypted, and a restarted apiserver's metrics may not show that.
     fn track_resources(&mut self) {
-        let EncryptionStatus { proof, undeclared_resources, .. } = &mut *self.status;
+        let EncryptionStatus { proof, undeclared_resources, unchecked_resources, .. } = &mut *self.status;
         undeclared_resources.extend(proof.iter().flat_map(|proof| &proof.resources).cloned());
-        undeclared_resources.retain(|resource| !self.wanted.resources.contains(resource));
+        for lacking in [undeclared_resources, unchecked_resources] {
+            lacking.retain(|resource| !self.wanted.resources.contains(resource));
+        }
     }
 
     /// Makes the published keyring a successor of every node's own, and one that reads with the backup key.
@@ -217,18 +240,23 @@ impl<'a> Planner<'a> {
             return Err(Reason::WaitingForApiServers.because("reading the apiservers' metrics"));
         };
         let leases = &self.members.leases;
-        let movement = self.goal(write).compare(&mut self.status.api_servers, &proof::identify(leases, survey));
+        let seen = proof::identify(leases, survey);
+        let movement = self.goal(write).compare(&mut self.status.api_servers, &seen);
         if movement.voids_promotion {
             self.void();
         }
-        for label in &movement.old_uses {
-            self.restart_retention(label);
+        movement.old_uses.iter().for_each(|label| self.restart_retention(label));
+        // A failure names no key, and is common while a node boots, so the plugins' counts say whose retention it ends.
+        self.failure = movement.failure;
+        if !movement.old_uses.is_empty() || self.failure.is_some() {
             // A pass with refusals verifies nothing anyway, and its list is needed.
             self.status.progress.take_if(|progress| progress.refusals.is_empty());
             self.status.proof.iter_mut().for_each(|proof| proof.verified_at = None);
         }
         let undeclared = proof::under_kms(survey).filter(|resource| !self.wanted.resources.contains(resource));
         self.status.undeclared_resources.extend(undeclared.cloned());
+        self.findings.configuration_gap =
+            loaded::gap(&seen, &self.members.reports, &self.wanted.resources, &mut self.status.unchecked_resources);
 
         proof::gate(leases, survey, &self.snapshot.spec.provider_name)?;
         let known = self.status.api_servers.len();
@@ -237,6 +265,7 @@ impl<'a> Planner<'a> {
             // An apiserver has left, and took the record of its last writes with it.
             self.void();
         }
+        uses::take_in(self.status, &self.snapshot.roll, self.members, survey, self.wanted.outside_data_rewritten_at);
         Ok(survey)
     }
 
@@ -281,7 +310,10 @@ impl<'a> Planner<'a> {
         let Some(proof) = &mut self.status.proof else { return Err(self.rewrite()) };
         if let Some(progress) = self.status.progress.as_ref().filter(|progress| !progress.refusals.is_empty()) {
             *self.next = Next::Retry;
-            return Err(refused(progress));
+            return Err(progress
+                .error
+                .as_ref()
+                .map_or_else(|| refused(progress), |why| Reason::ListFailed.because(why)));
         }
         // The declared resources get their one pass, but nothing can be verified.
         if proof.passes > 0 && !self.status.undeclared_resources.is_empty() {
@@ -292,6 +324,10 @@ impl<'a> Planner<'a> {
                 "the apiservers also keep {} under KMS; add that to spec.resources",
                 list(&self.status.undeclared_resources)
             )));
+        }
+        // No pass can verify while they go on. The first one still rewrites what can be read.
+        if let Some(failure) = self.failure.take().filter(|_| proof.passes > 0) {
+            return Err(failure);
         }
         if proof.verified_at.is_some() {
             return Ok(());

@@ -2,14 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::{SignedDuration, Timestamp};
+
 use super::{
-    evidence::{Lease, Survey, Tally, Visit, metric_hash, prefix},
+    evidence::{Counters, KMS_PREFIX, Lease, Survey, Tally, Visit, metric_hash, prefix},
     hold::{Hold, Reason, list},
 };
 use crate::{api::Witness, key::Key};
 
 /// KMS v2 is stable from this version on.
 const OLDEST_VERSION: (u32, u32) = (1, 29);
+
+/// Covers the rounding of an apiserver's times, and the way from its plugin's answer to its own count.
+const COUNTING_DELAY: SignedDuration = SignedDuration::from_secs(5);
 
 /// How the data should be stored.
 pub(super) struct Goal<'a> {
@@ -25,6 +30,8 @@ pub(super) struct Movement {
     pub voids_promotion: bool,
     /// The key id hashes, and the resources with a prefix, that were read or written.
     pub old_uses: BTreeSet<String>,
+    /// Which apiserver failed to decrypt what.
+    pub failure: Option<Hold>,
 }
 
 /// Pairs each Lease with its apiserver's visit, where there was one.
@@ -101,6 +108,7 @@ impl Goal<'_> {
                 started: visit.started.clone(),
                 old_reads: self.old(&visit.counters.reads),
                 old_writes: self.old(&visit.counters.writes),
+                failed_reads: failed_reads(visit),
             };
             let before = witnesses.extract_if(.., |witness| witness.lease == now.lease).last();
             let before = before.filter(|before| before.started == now.started);
@@ -109,6 +117,11 @@ impl Goal<'_> {
             let written: Vec<_> = moved(&before.old_writes, &now.old_writes).collect();
             movement.voids_promotion |= !written.is_empty();
             movement.old_uses.extend(written.into_iter().chain(moved(&before.old_reads, &now.old_reads)).cloned());
+            let failed: Vec<_> = moved(&before.failed_reads, &now.failed_reads).collect();
+            if !failed.is_empty() {
+                let message = format!("apiserver {lease} fails to decrypt {}; its log says why", list(failed));
+                movement.failure.get_or_insert(Reason::DecryptionFailed.because(message));
+            }
             witnesses.push(now);
         }
         witnesses.sort_by(|a, b| a.lease.cmp(&b.lease));
@@ -151,6 +164,15 @@ impl Goal<'_> {
     }
 }
 
+fn failed_reads(visit: &Visit) -> BTreeMap<String, i64> {
+    let mut by_resource = BTreeMap::<String, i64>::new();
+    for ((resource, _), count) in &visit.counters.failed_reads {
+        let total = by_resource.entry(resource.clone()).or_default();
+        *total = total.saturating_add(*count);
+    }
+    by_resource
+}
+
 /// What an apiserver had written before the canary, and after it.
 fn around_canary<'a>(lease: &Lease, visit: &'a Visit) -> Result<(&'a Tally, &'a Tally), Hold> {
     match &visit.canary {
@@ -162,9 +184,29 @@ fn around_canary<'a>(lease: &Lease, visit: &'a Visit) -> Result<(&'a Tally, &'a 
 
 /// Every resource that an apiserver has kept under any KMS provider. Another provider's name may hide our keys.
 pub(super) fn under_kms(survey: &Survey) -> impl Iterator<Item = &String> {
-    (survey.visits.iter())
-        .flat_map(|visit| visit.counters.reads.by_prefix.keys().chain(visit.counters.writes.by_prefix.keys()))
-        .filter_map(|(resource, prefix)| prefix.starts_with("k8s:enc:kms:").then_some(resource))
+    (survey.visits.iter().map(|visit| &visit.counters))
+        .flat_map(|counters| [&counters.reads.by_prefix, &counters.writes.by_prefix, &counters.failed_reads])
+        .flat_map(BTreeMap::keys)
+        .filter_map(|(resource, prefix)| prefix.starts_with(KMS_PREFIX).then_some(resource))
+}
+
+/// The last moment at which any of these apiservers can have had a plugin decrypt with `key`, if their metrics tell.
+pub(super) fn last_read(survey: &Survey, key: &Key) -> Option<Timestamp> {
+    let mut last = Timestamp::UNIX_EPOCH;
+    for visit in &survey.visits {
+        let Counters { reads, last_reads, failed_reads, .. } = &visit.counters;
+        // Neither a failure nor a read under KMS v1 is counted by key.
+        let v1 = format!("{KMS_PREFIX}v1:");
+        if !failed_reads.is_empty() || reads.by_prefix.keys().any(|(_, prefix)| prefix.starts_with(&v1)) {
+            return None;
+        }
+        // What its predecessor read is not known.
+        last = last.max(visit.start()?);
+        for hash in key.ids().iter().map(|id| metric_hash(id)).filter(|hash| reads.by_key.contains_key(hash)) {
+            last = last.max(Timestamp::from_second(*last_reads.get(&hash)?).ok()?);
+        }
+    }
+    last.checked_add(COUNTING_DELAY).ok()
 }
 
 fn moved<'a, K: Ord>(before: &'a BTreeMap<K, i64>, after: &'a BTreeMap<K, i64>) -> impl Iterator<Item = &'a K> {

@@ -7,7 +7,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use handover_common::{calls::patched_by, output::causes, truncate};
+use handover_common::{
+    calls::patched_by,
+    output::causes,
+    process::{NotLeading, lost_lease},
+    truncate,
+};
 use kube::{
     Api, Client, Resource,
     api::{ApiResource, DynamicObject, ListParams, Patch},
@@ -109,24 +114,25 @@ impl Collection {
     }
 
     /// `None` means that the object is settled: it was patched, or it is gone.
-    async fn settle(&self, object: Name) -> Option<Refusal> {
+    async fn settle(&self, object: Name) -> Result<Option<Refusal>, NotLeading> {
         let mut tries = 0;
         loop {
-            let error = self.patch(&object).await.err()?;
+            let Err(error) = self.patch(&object).await else { return Ok(None) };
             let passing = match &error {
-                kube::Error::Api(status) if self.says_gone(status, &object.name) => return None,
+                kube::Error::Api(status) if self.says_gone(status, &object.name) => return Ok(None),
                 kube::Error::Api(status) => matches!(status.code, 409 | 429 | 502..=504),
+                _ if lost_lease(&error) => return Err(NotLeading),
                 _ => true,
             };
             tries += 1;
             if !passing || tries > RETRIES {
                 let message = truncate(&causes(&error), 400).to_owned();
-                return Some(Refusal {
+                return Ok(Some(Refusal {
                     resource: self.name.clone(),
                     namespace: object.namespace,
                     name: object.name,
                     message,
-                });
+                }));
             }
             sleep(Duration::from_millis(100 << tries).mul_f64(0.5 + fastrand::f64())).await;
         }
@@ -143,7 +149,13 @@ impl Collection {
 pub async fn step(client: &Client, progress: &mut Progress, per_second: u32) {
     let Some(resource) = progress.pending.first().cloned() else { return };
     let result = walk(client, &resource, progress, per_second).await;
-    progress.error = result.err().map(|error| truncate(&causes(error.as_ref()), 1000).to_owned());
+    progress.error = obstacle(result);
+}
+
+/// What to report of a failed step. A lost Lease is no fault of the data's, and the next leader repeats the step.
+fn obstacle(result: anyhow::Result<()>) -> Option<String> {
+    let error = result.err().filter(|error| !lost_lease(error.as_ref()))?;
+    Some(truncate(&causes(error.as_ref()), 1000).to_owned())
 }
 
 async fn walk(client: &Client, resource: &str, progress: &mut Progress, per_second: u32) -> anyhow::Result<()> {
@@ -164,7 +176,7 @@ async fn walk(client: &Client, resource: &str, progress: &mut Progress, per_seco
             })
             .buffer_unordered(CONCURRENT_PATCHES);
         while let Some(outcome) = outcomes.next().await {
-            count(progress, outcome);
+            count(progress, outcome?);
         }
         progress.remaining = metadata.remaining_item_count;
         progress.cursor = metadata.r#continue.filter(|cursor| !cursor.is_empty());
@@ -184,19 +196,27 @@ fn count(progress: &mut Progress, outcome: Option<Refusal>) {
     }
 }
 
-/// Patches the named refusals again, and drops those that settle. The count stays, so a whole new pass follows.
-pub async fn retry(client: &Client, progress: &mut Progress) -> anyhow::Result<()> {
+/// Patches the named refusals again and drops them, up to the first that is still refused: one is enough to wait for.
+/// The count stays, so a whole new pass follows.
+pub async fn retry(client: &Client, progress: &mut Progress) {
+    progress.error = obstacle(settle_in_order(client, &mut progress.refusals).await);
+}
+
+async fn settle_in_order(client: &Client, refusals: &mut Vec<Refusal>) -> anyhow::Result<()> {
     let mut found: Option<Collection> = None;
-    let mut left = Vec::new();
-    for Refusal { resource, namespace, name, .. } in progress.refusals.clone() {
-        let collection = match found.take().filter(|collection| collection.name == resource) {
+    while let Some(first) = refusals.first_mut() {
+        let collection = match found.take().filter(|collection| collection.name == first.resource) {
             Some(collection) => collection,
-            None => Collection::find(client, &resource).await?,
+            None => Collection::find(client, &first.resource).await?,
         };
-        left.extend(collection.settle(Name { namespace, name }).await);
+        let object = Name { namespace: first.namespace.clone(), name: first.name.clone() };
+        if let Some(again) = collection.settle(object).await? {
+            *first = again;
+            break;
+        }
+        refusals.remove(0);
         found = Some(collection);
     }
-    progress.refusals = left;
     Ok(())
 }
 
@@ -234,8 +254,16 @@ mod tests {
         ] {
             let script = answers.iter().map(|(code, body)| ("shop/secrets/db", *code, body.clone())).collect();
             let object = Name { namespace: Some("shop".to_owned()), name: "db".to_owned() };
-            assert_eq!(secrets(script).settle(object).await.is_none(), settles, "{answers:?}");
+            assert_eq!(secrets(script).settle(object).await.unwrap().is_none(), settles, "{answers:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_lost_lease_is_neither_a_refusal_nor_a_failed_list() {
+        let gate = tower::service_fn(|_| std::future::ready(Err::<http::Response<kube::client::Body>, _>(NotLeading)));
+        let secrets = Collection { client: Client::new(gate, "default"), ..secrets(Vec::new()) };
+        let settled = secrets.settle(Name { namespace: None, name: "db".to_owned() }).await;
+        assert_eq!(obstacle(Err(settled.unwrap_err().into())), None);
     }
 
     #[tokio::test]

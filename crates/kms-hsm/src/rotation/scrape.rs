@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::evidence::{Tally, Visit};
+use super::evidence::{KMS_PREFIX, Tally, Visit};
 
 const START: &str = "process_start_time_seconds";
 const BUILD: &str = "kubernetes_build_info";
+const CONFIG: &str = "apiserver_encryption_config_controller_last_config_info";
 const KEY_USES: &str = "apiserver_envelope_encryption_key_id_hash_total";
+const KEY_LAST_USE: &str = "apiserver_envelope_encryption_key_id_hash_last_timestamp_seconds";
 const KEY_STATUS: &str = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds";
 const TRANSFORMATIONS: &str = "apiserver_storage_transformation_operations_total";
 
@@ -15,7 +17,7 @@ pub(super) fn parse(text: &str) -> Result<Visit, String> {
     let mut visit = Visit::default();
     for line in text.lines() {
         let name = line.split(['{', ' ']).next().unwrap_or_default();
-        if [START, BUILD, KEY_USES, KEY_STATUS, TRANSFORMATIONS].contains(&name) {
+        if [START, BUILD, CONFIG, KEY_USES, KEY_LAST_USE, KEY_STATUS, TRANSFORMATIONS].contains(&name) {
             take(&mut visit, name, &line[name.len()..]).ok_or_else(|| format!("cannot parse the metric {name}"))?;
         }
     }
@@ -36,21 +38,28 @@ fn take(visit: &mut Visit, name: &str, rest: &str) -> Option<()> {
     match name {
         START => visit.started = value.to_owned(),
         BUILD => visit.version = label("git_version"),
+        CONFIG => visit.config_hash = label("hash"),
         KEY_STATUS => {
             visit.id_hash = label("apiserver_id_hash");
             visit.providers.extend(label("provider_name"));
         }
+        KEY_LAST_USE if label("transformation_type")? == "from_storage" => {
+            let last = visit.counters.last_reads.entry(label("key_id_hash")?).or_default();
+            *last = count.max(*last);
+        }
+        KEY_LAST_USE => {}
         KEY_USES => add(tally(visit, &labels)?.by_key.entry(label("key_id_hash")?).or_default(), count),
-        _ if labels.get("status").is_some_and(|status| *status != "OK") => {}
-        _ => match label("resource") {
-            Some(resource) => {
-                add(
-                    tally(visit, &labels)?.by_prefix.entry((resource, label("transformer_prefix")?)).or_default(),
-                    count,
-                );
+        _ if !labels.contains_key("resource") => visit.counters.lacks_resources = true,
+        _ => {
+            let (resource, prefix) = (label("resource")?, label("transformer_prefix")?);
+            // A failed write stores nothing. Local keys may share a prefix, and then fail as a matter of course.
+            let may_need_a_key = prefix.starts_with(KMS_PREFIX) || prefix == "unknown";
+            if labels.get("status").is_none_or(|status| *status == "OK") {
+                add(tally(visit, &labels)?.by_prefix.entry((resource, prefix)).or_default(), count);
+            } else if may_need_a_key && label("transformation_type")? == "from_storage" {
+                add(visit.counters.failed_reads.entry((resource, prefix)).or_default(), count);
             }
-            None => visit.counters.lacks_resources = true,
-        },
+        }
     }
     Some(())
 }
@@ -79,6 +88,12 @@ mod tests {
 {KEY_STATUS}{{apiserver_id_hash="sha256:a",key_id_hash="sha256:k",provider_name="p"}} 1.7e+09
 {TRANSFORMATIONS}{{resource="secrets",status="OK",transformation_type="to_storage",transformer_prefix=""}} 2
 {TRANSFORMATIONS}{{resource="secrets",status="Unavailable",transformation_type="to_storage",transformer_prefix="k8s:enc:kms:v2:p:"}} 5
+{TRANSFORMATIONS}{{resource="a.b",status="FailedPrecondition",transformation_type="from_storage",transformer_prefix="k8s:enc:kms:v2:p:"}} 40
+{TRANSFORMATIONS}{{resource="a.b",status="Unavailable",transformation_type="from_storage",transformer_prefix="k8s:enc:kms:v2:p:"}} 1
+{TRANSFORMATIONS}{{resource="a.b",status="unknown-non-grpc",transformation_type="from_storage",transformer_prefix="k8s:enc:aescbc:v1:"}} 9
+{KEY_LAST_USE}{{key_id_hash="sha256:k",provider_name="p",transformation_type="from_storage"}} 1.7000000015e+09
+{KEY_LAST_USE}{{key_id_hash="sha256:k",provider_name="p",transformation_type="to_storage"}} 1.8e+09
+{CONFIG}{{apiserver_id_hash="sha256:a",hash="sha256:c"}} 1
 {BUILD}{{git_version="v1.34.3",platform="linux/amd64"}} 1
 {START} 1.79818e+09
 "#
@@ -87,7 +102,9 @@ mod tests {
         assert_eq!((visit.id_hash.as_deref(), visit.version.as_deref()), (Some("sha256:a"), Some("v1.34.3")));
         assert_eq!(visit.counters.writes.by_key["sha256:k"], 1_200_000);
         assert_eq!(visit.counters.writes.by_prefix, [(("secrets".to_owned(), String::new()), 2)].into());
-        assert!(visit.providers.contains("p"));
+        assert_eq!(visit.counters.last_reads["sha256:k"], 1_700_000_001);
+        assert_eq!(visit.counters.failed_reads, [(("a.b".to_owned(), "k8s:enc:kms:v2:p:".to_owned()), 41)].into());
+        assert!(visit.providers.contains("p") && visit.config_hash.as_deref() == Some("sha256:c"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use anyhow::{Context, anyhow, ensure};
 use handover_common::{
     calls::patched_by,
     output::causes,
-    process::{ClusterArgs, ReplyLimit, connect},
+    process::{NotLeading, ReplyLimit, lost_lease},
 };
 use jiff::Timestamp;
 use kube::{
@@ -29,13 +29,18 @@ const FAILURES_PER_APISERVER: usize = 3;
 const LARGEST_METRICS: ReplyLimit = ReplyLimit(64 << 20);
 
 /// Visits every apiserver, and writes a canary through each if `canary_namespace` is given.
-pub(super) async fn survey(cluster: &ClusterArgs, spec: &EncryptionSpec, canary_namespace: Option<&str>) -> Survey {
+pub(super) async fn survey(
+    connect: impl AsyncFn() -> anyhow::Result<Client>,
+    spec: &EncryptionSpec,
+    canary_namespace: Option<&str>,
+) -> Result<Survey, NotLeading> {
     let expected = usize::try_from(spec.api_servers).unwrap_or_default();
     let mut survey = Survey::default();
     let mut failures = 0;
     for _ in 0..expected * ATTEMPTS_PER_APISERVER {
-        match visit(cluster, spec, canary_namespace, &survey.visits).await {
+        match visit(&connect, spec, canary_namespace, &survey.visits).await {
             Ok(visit) => survey.visits.extend(visit),
+            Err(error) if lost_lease(error.as_ref()) => return Err(NotLeading),
             Err(error) => {
                 failures += 1;
                 survey.error = Some(causes(error.as_ref()));
@@ -45,18 +50,18 @@ pub(super) async fn survey(cluster: &ClusterArgs, spec: &EncryptionSpec, canary_
             break;
         }
     }
-    survey
+    Ok(survey)
 }
 
 /// `None` means that the connection led to an apiserver that was already seen.
 async fn visit(
-    cluster: &ClusterArgs,
+    connect: impl AsyncFn() -> anyhow::Result<Client>,
     spec: &EncryptionSpec,
     canary_namespace: Option<&str>,
     seen: &[Visit],
 ) -> anyhow::Result<Option<Visit>> {
     // A new client has a pool of its own, and requests in sequence stay on its one connection.
-    let client = connect(cluster).await?;
+    let client = connect().await?;
     let before = metrics(&client).await?;
     if seen.iter().any(|other| is_same_process(other, &before)) {
         return Ok(None);
@@ -64,7 +69,10 @@ async fn visit(
     let Some(namespace) = canary_namespace else { return Ok(Some(before)) };
     // This health check makes the apiserver poll its plugin, and not wait out the minute. Its answer does not matter.
     get(&client, "/readyz").await.ok();
-    let written = write_canaries(&client, spec, namespace, &before).await;
+    let written = match write_canaries(&client, spec, namespace, &before).await {
+        Err(error) if lost_lease(error.as_ref()) => return Err(error),
+        written => written,
+    };
     let after = metrics(&client).await?;
     ensure!(is_same_process(&before, &after), "one connection led to two apiservers; use a TCP load balancer");
     let canary = Some(written.map(|()| before.counters).map_err(|error| causes(error.as_ref())));
@@ -80,7 +88,9 @@ async fn get(client: &Client, path: &str) -> anyhow::Result<String> {
 }
 
 async fn metrics(client: &Client) -> anyhow::Result<Visit> {
-    scrape::parse(&get(client, "/metrics").await?).map_err(|why| anyhow!(why))
+    let page = get(client, "/metrics").await?;
+    // This thread also serves the probes and the Lease.
+    tokio::task::spawn_blocking(move || scrape::parse(&page)).await?.map_err(|why| anyhow!(why))
 }
 
 async fn write_canaries(client: &Client, spec: &EncryptionSpec, namespace: &str, before: &Visit) -> anyhow::Result<()> {

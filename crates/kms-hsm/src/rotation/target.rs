@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use handover_common::duration;
+use jiff::Timestamp;
 
 use super::{
     hold::{Hold, Reason},
@@ -23,6 +24,7 @@ pub(super) struct Wanted {
     pub resources: Vec<String>,
     pub retention: Duration,
     pub expiry_warning: Duration,
+    pub outside_data_rewritten_at: Option<Timestamp>,
 }
 
 impl Wanted {
@@ -41,6 +43,7 @@ impl Wanted {
             return Err(invalid("spec.resources", &"name at least one"));
         }
         resources.iter().try_for_each(|name| check_resource(name)).map_err(|why| invalid("spec.resources", &why))?;
+        let rewritten_at = spec.outside_data_rewritten_at.as_deref().map(|text| text.trim().parse()).transpose();
         Ok(Self {
             active,
             backup,
@@ -48,7 +51,15 @@ impl Wanted {
             resources,
             retention: time("spec.backupRetention", &spec.backup_retention)?,
             expiry_warning: time("spec.expiryWarning", &spec.expiry_warning)?,
+            outside_data_rewritten_at: rewritten_at
+                .map_err(|_| invalid("spec.outsideDataRewrittenAt", &"write a time such as 2030-01-31T12:00:00Z"))?,
         })
+    }
+
+    /// The field that keeps `key` from being retired.
+    pub(super) fn field_naming(&self, key: &Key) -> Option<&'static str> {
+        let backup = (self.backup.as_ref() == Some(key)).then_some("spec.azure.backupKey");
+        backup.or((self.active == *key && !self.follow).then_some("spec.azure.activeKey"))
     }
 
     /// The CRD cannot remember a type across a deletion, but the keyring does.

@@ -1,13 +1,11 @@
 //! One situation each.
 
-use std::time::Duration;
-
 use handover_common::conditions;
 use kms_hsm::{
     api::{EncryptionStatus, KEY_EXPIRING, KeyState, Phase, Refusal},
     key::VaultType,
     keyring::Keyring,
-    report::{Failure, PluginReport},
+    report::Failure,
     rotation::{
         Reason,
         evidence::{Roll, Visit, prefix},
@@ -19,12 +17,6 @@ use crate::{
     fixtures::*,
     sim::{Sim, Tamper},
 };
-
-const DAY: Duration = Duration::from_secs(86_400);
-
-fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
-    roll.reports.get_mut(node).unwrap().plugin.as_mut().unwrap()
-}
 
 fn refuse(version: u8, cause: Cause) -> Tamper {
     let failure = Failure { cause, message: format!("key {}: {cause}", key(version)) };

@@ -1,19 +1,22 @@
 //! Evidence as a healthy two-node cluster gives it.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use jiff::Timestamp;
 use kms_hsm::{
     api::{EncryptionSpec, ReportSpec},
+    encryption_config::EncryptionConfig,
     key::Key,
     keyring::Keyring,
-    report::{PluginReport, Trial},
-    rotation::evidence::{Counters, Lease, Tally, Visit, metric_hash, prefix},
+    report::{KeyUse, PluginReport, Trial},
+    rotation::evidence::{Counters, Lease, Roll, Tally, Visit, metric_hash, prefix},
 };
 use serde_json::json;
 
 pub const NODES: [&str; 2] = ["a", "b"];
 pub const PROVIDER: &str = "azure";
+pub const WIDGETS: &str = "widgets.example.com";
+pub const DAY: Duration = Duration::from_secs(86_400);
 pub const DRAIN: Duration = Duration::from_secs(65);
 pub const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
 pub const KEYS: std::ops::Range<u8> = 0..4;
@@ -32,8 +35,28 @@ pub fn spec(active: u8) -> EncryptionSpec {
 pub fn report(keyring: Option<Keyring>, now: Timestamp) -> ReportSpec {
     let trials =
         KEYS.map(|version| Trial { key: key(version), failure: None, expires_at: None, expiry_unknown: false });
-    let plugin = PluginReport { keyring, trials: trials.collect(), ..PluginReport::default() };
-    ReportSpec { reported_at: now, plugin: Some(plugin), unserved: None, foreign_plugin: false, problem: None }
+    let plugin = PluginReport { keyring, trials: trials.collect(), uses: Some(Vec::new()), ..PluginReport::default() };
+    let encryption_config = Some(SECRETS_ONLY.clone());
+    ReportSpec { reported_at: now, plugin: Some(plugin), encryption_config, ..ReportSpec::default() }
+}
+
+static SECRETS_ONLY: LazyLock<EncryptionConfig> = LazyLock::new(|| config(&["secrets"]));
+
+/// A file that has had `resources` under our provider since an hour before `START`.
+pub fn config(resources: &[&str]) -> EncryptionConfig {
+    let providers = json!([{"kms": {"apiVersion": "v2", "name": PROVIDER}}, {"identity": {}}]);
+    let file =
+        json!({"kind": "EncryptionConfiguration", "resources": [{"resources": resources, "providers": providers}]});
+    EncryptionConfig::parse(file.to_string().as_bytes(), START - Duration::from_secs(3600)).unwrap()
+}
+
+pub fn plugin<'a>(roll: &'a mut Roll, node: &str) -> &'a mut PluginReport {
+    roll.reports.get_mut(node).unwrap().plugin.as_mut().unwrap()
+}
+
+/// A plugin's count of one decryption.
+pub fn one_use(version: u8, at: Timestamp, failed: bool) -> Option<Vec<KeyUse>> {
+    Some(vec![KeyUse { key: key(version), count: 1, last_used_at: at, failed }])
 }
 
 pub fn lease(node: &str, now: Timestamp) -> Lease {
@@ -46,6 +69,7 @@ pub fn visit(node: &str) -> Visit {
         id_hash: Some(metric_hash(&format!("apiserver-{node}"))),
         started: "0".to_owned(),
         version: Some("v1.34.3".to_owned()),
+        config_hash: Some(SECRETS_ONLY.hash.clone()),
         providers: [PROVIDER.to_owned()].into(),
         counters: Counters::default(),
         canary: None,

@@ -1,8 +1,10 @@
-//! Tests of the real `plan`: named cases, and a search of every interleaving of a small cluster.
+//! Tests of the real `plan`: named cases, and searches of every interleaving of a small cluster.
 
 #![cfg(test)]
 
 mod cases;
+mod claims;
 mod fixtures;
 mod model;
+mod retirement;
 mod sim;

@@ -189,10 +189,12 @@ impl Cluster {
         let roll = Roll {
             reports: NODES.iter().zip(reports).map(|(node, held)| ((*node).to_owned(), report(held))).collect(),
             leases: NODES.map(|node| lease(node, START)).into(),
+            gap: None,
         };
         let status = (*self.statuses.get(status)).clone();
         let (spec, write_drain) = (spec(active_key), self.write_drain);
-        let mut snapshot = Snapshot { generation: None, spec, status, roll: Ok(roll), survey: None, write_drain };
+        let mut snapshot =
+            Snapshot { created: None, uid: None, generation: None, spec, status, roll, survey: None, write_drain };
         let mut decided = plan(&snapshot, START);
         if let Next::Survey { canary } = decided.next {
             let visits = NODES.iter().zip(apiservers).map(|(node, server)| {
@@ -256,7 +258,7 @@ impl Cluster {
 
 /// Drops what only people read, and what only grows, so that the states are finite.
 fn normalised(mut status: EncryptionStatus) -> EncryptionStatus {
-    (status.conditions, status.nodes, status.history) = Default::default();
+    (status.conditions, status.nodes, status.history, status.keys_checked_at) = Default::default();
     status.proof.iter_mut().for_each(|proof| proof.passes = proof.passes.min(1));
     for witness in &mut status.api_servers {
         (witness.started, witness.old_reads, witness.old_writes) = ("0".to_owned(), [].into(), [].into());

@@ -37,9 +37,18 @@ pub struct Sim {
 impl Sim {
     /// A cluster that is adopted and verified under key 0.
     pub fn new() -> Self {
-        let (status, roll) = (EncryptionStatus::default(), Ok(Roll::default()));
+        let (status, roll) = (EncryptionStatus::default(), Roll::default());
         let mut sim = Self {
-            snapshot: Snapshot { generation: Some(1), spec: spec(0), status, roll, survey: None, write_drain: DRAIN },
+            snapshot: Snapshot {
+                created: None,
+                uid: Some("first".to_owned()),
+                generation: Some(1),
+                spec: spec(0),
+                status,
+                roll,
+                survey: None,
+                write_drain: DRAIN,
+            },
             now: START,
             served: [0; 2].map(|epoch| Keyring::new(epoch, key(0))),
             visits: NODES.map(visit).into(),
@@ -73,6 +82,17 @@ impl Sim {
         self.status().keys.iter().find(|known| known.url == key(version)).unwrap().state
     }
 
+    pub fn held_by(&self, version: u8) -> &str {
+        self.status()
+            .keys
+            .iter()
+            .find(|known| known.url == key(version))
+            .unwrap()
+            .held_by
+            .as_deref()
+            .unwrap_or_default()
+    }
+
     pub fn turn(&mut self) {
         self.now += Duration::from_secs(20);
         for held in &mut self.served {
@@ -82,9 +102,10 @@ impl Sim {
         }
         let reports =
             NODES.iter().zip(&self.served).map(|(node, held)| ((*node).into(), report(Some(held.clone()), self.now)));
-        let mut roll = Roll { reports: reports.collect(), leases: NODES.map(|node| lease(node, self.now)).into() };
+        let mut roll =
+            Roll { reports: reports.collect(), leases: NODES.map(|node| lease(node, self.now)).into(), gap: None };
         (self.tamper)(&mut roll);
-        (self.snapshot.roll, self.snapshot.survey) = (Ok(roll), None);
+        (self.snapshot.roll, self.snapshot.survey) = (roll, None);
         let mut decided = plan(&self.snapshot, self.now);
         if let Next::Survey { canary } = decided.next {
             let keys = [&self.served[0].write, self.stuck_on.as_ref().unwrap_or(&self.served[1].write)];

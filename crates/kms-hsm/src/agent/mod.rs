@@ -2,37 +2,49 @@
 //!
 //! It is off the serving path. If it dies, the plugin goes on and a rotation waits.
 
+mod uses;
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::Context;
+use futures::StreamExt;
 use handover_common::{
+    calls::is_refusal,
     output::causes,
-    process::{self, Component, RunArgs, register},
+    process::{self, Component, NotLeading, RunArgs, Shell, Watch, backoff, register},
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::{
-    Api, Client,
+    Api,
     api::{Patch, PatchParams},
+    core::DeserializeGuard,
+    runtime::watcher,
 };
 use prometheus::{IntCounterVec, Opts};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use tracing::{info, warn};
 
+use self::uses::Uses;
 use crate::{
     api::{EtcdEncryption, KeyState, KeyringReport, MANAGER, NAME, ReportSpec},
+    encryption_config::EncryptionConfig,
     keyring::{Keyring, Regression},
     proto::{
         self,
         report::{ReportRequest, reporter_client::ReporterClient},
     },
-    report::PluginReport,
+    report::{KeyUse, PluginReport},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// A watch can go silent, as it does when etcd is restored under it.
+const READ_INTERVAL: Duration = Duration::from_secs(30);
+const LONGEST_RETRY: Duration = Duration::from_secs(8);
+const LONGEST_RETRY_IF_REFUSED: Duration = Duration::from_secs(30);
 const HEARTBEAT: SignedDuration = SignedDuration::from_secs(15);
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -45,6 +57,10 @@ pub struct AgentArgs {
     /// The plugin's socket.
     #[arg(long, value_name = "unix://PATH", value_parser = proto::socket_path)]
     plugin_addr: PathBuf,
+    /// The EncryptionConfiguration that this node's apiserver runs with. No key is retired without it. Only the names
+    /// of its resources and providers, its hash and the time of its last change are reported.
+    #[arg(long, value_name = "FILE")]
+    encryption_config: Option<PathBuf>,
     /// The name to report under, one for each apiserver. No Node of that name need exist.
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
     node_name: String,
@@ -70,21 +86,24 @@ pub async fn run(args: &AgentArgs) -> anyhow::Result<()> {
         let turns = Opts::new("handover_kms_agent_syncs_total", "Turns of the agent's loop.");
         let turns = register(shell.registry(), IntCounterVec::new(turns, &["result"]))?;
         let readable = shell.check("the EtcdEncryption resource");
-        let mut agent = Agent { args, client: shell.client(), sent: None };
+        let mut agent = Agent::new(args, &shell);
+        let mut failures = 0;
         loop {
-            let found = Api::all(shell.client()).get_opt(NAME).await.context("cannot read the EtcdEncryption");
-            readable.set(found.is_ok());
-            let result = match found {
-                Ok(resource) if shell.is_leader() => agent.sync(resource.as_ref()).await,
-                other => other.map(drop),
-            };
+            let read = agent.read().await;
+            readable.set(read.is_ok());
+            let result = if read.is_ok() && shell.is_leader() { agent.sync().await } else { read };
             turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
+            failures = if result.is_ok() { 0 } else { failures + 1 };
+            let mut pause = POLL_INTERVAL;
             if let Err(error) = result {
                 warn!(error = causes(error.as_ref()), "will try again");
+                let longest = if is_refusal(error.as_ref()) { LONGEST_RETRY_IF_REFUSED } else { LONGEST_RETRY };
+                pause = pause.max(backoff(failures + 2, longest));
             }
             tokio::select! {
                 () = shell.stopping() => return Ok(()),
-                () = sleep(POLL_INTERVAL) => {}
+                () = sleep(pause) => {}
+                () = agent.follow() => {}
             }
         }
     })
@@ -102,16 +121,47 @@ pub fn should_write(wanted: &Keyring, file: Option<&Keyring>, served: Option<&Ke
 
 struct Agent<'a> {
     args: &'a AgentArgs,
-    client: Client,
+    shell: &'a Shell,
+    watch: Watch<DeserializeGuard<EtcdEncryption>>,
+    resource: Option<EtcdEncryption>,
+    /// When that was read, unless it has changed since.
+    read_at: Option<Instant>,
+    uses_file: PathBuf,
+    uses: Uses,
     sent: Option<ReportSpec>,
 }
 
-impl Agent<'_> {
-    async fn sync(&mut self, resource: Option<&EtcdEncryption>) -> anyhow::Result<()> {
-        let question = question(resource);
+impl<'a> Agent<'a> {
+    fn new(args: &'a AgentArgs, shell: &'a Shell) -> Self {
+        let watch = shell.watch_cluster(&(), &watcher::Config::default()).optional();
+        let uses_file = args.keyring.with_added_extension("uses");
+        Self { args, shell, watch, resource: None, read_at: None, uses: Uses::load(&uses_file), uses_file, sent: None }
+    }
+
+    /// Notes each change of the resource, for as long as it is awaited.
+    async fn follow(&mut self) {
+        while self.watch.updates.next().await.is_some() {
+            self.read_at = None;
+        }
+    }
+
+    /// Reads the resource, unless the watch shows that it is as it was.
+    async fn read(&mut self) -> anyhow::Result<()> {
+        if !self.watch.health.is_live() || self.read_at.is_none_or(|at| at.elapsed() >= READ_INTERVAL) {
+            self.read_at = None;
+            self.resource =
+                Api::all(self.shell.client()).get_opt(NAME).await.context("cannot read the EtcdEncryption")?;
+            self.read_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn sync(&mut self) -> anyhow::Result<()> {
+        let question = question(self.resource.as_ref());
         let mut report = ask(&self.args.plugin_addr, question.clone()).await;
+        self.shell.ensure_leading()?;
         // With no resource there is nothing to want, and the file is left alone.
-        if let Some(wanted) = resource.and_then(|resource| resource.status.as_ref()?.keyring.as_ref()) {
+        if let Some(wanted) = self.resource.as_ref().and_then(|resource| resource.status.as_ref()?.keyring.as_ref()) {
             let served = report.plugin.as_ref().and_then(|plugin| plugin.keyring.as_ref());
             match install(&self.args.keyring, wanted, served) {
                 Ok(true) => report = ask(&self.args.plugin_addr, question).await,
@@ -122,15 +172,29 @@ impl Agent<'_> {
         // The file may know keys that the plugin does not, and no keyring that lacks them could replace it.
         let served = report.plugin.as_ref().and_then(|plugin| plugin.keyring.as_ref());
         report.unserved = Keyring::load(&self.args.keyring).ok().flatten().filter(|file| Some(file) != served);
+        self.add_uses(&mut report)?;
+        match self.args.encryption_config.as_deref().map(EncryptionConfig::load).transpose() {
+            Ok(config) => report.encryption_config = config,
+            Err(error) => report.encryption_config_problem = Some(causes(error.as_ref())),
+        }
         self.send(report).await
     }
 
+    /// Puts all known uses in the place of those that the plugin's present process has counted.
+    fn add_uses(&mut self, report: &mut ReportSpec) -> Result<(), NotLeading> {
+        self.shell.ensure_leading()?;
+        let counted = report.plugin.as_mut().and_then(|plugin| plugin.uses.as_mut());
+        let keys = self.resource.as_ref().and_then(|resource| resource.status.as_ref()).map(|status| &status.keys[..]);
+        self.uses.update(&self.uses_file, counted.as_deref().map_or(&[], Vec::as_slice), keys.unwrap_or_default());
+        if let Some(counted) = counted {
+            counted.clone_from(&self.uses.last);
+        }
+        report.outside_uses = self.uses.outside.clone();
+        Ok(())
+    }
+
     async fn send(&mut self, report: ReportSpec) -> anyhow::Result<()> {
-        let repeats = self.sent.as_ref().is_some_and(|sent| {
-            let unchanged = *sent == ReportSpec { reported_at: sent.reported_at, ..report.clone() };
-            unchanged && report.reported_at.duration_since(sent.reported_at).abs() < HEARTBEAT
-        });
-        if repeats {
+        if self.sent.as_ref().is_some_and(|sent| can_wait(&report, sent)) {
             return Ok(());
         }
         if report.problem.is_some() && self.sent.as_ref().is_none_or(|sent| sent.problem != report.problem) {
@@ -138,11 +202,24 @@ impl Agent<'_> {
         }
         let name = &self.args.node_name;
         let object = Patch::Apply(KeyringReport::new(name, report.clone()));
-        let reports: Api<KeyringReport> = Api::all(self.client.clone());
+        let reports: Api<KeyringReport> = Api::all(self.shell.client());
         reports.patch(name, &PatchParams::apply(MANAGER).force(), &object).await.context("cannot store the report")?;
         self.sent = Some(report);
         Ok(())
     }
+}
+
+/// Whether `report` can wait for the next heartbeat. A key's first use cannot, but those that soon follow it can.
+fn can_wait(report: &ReportSpec, sent: &ReportSpec) -> bool {
+    let mut rest = ReportSpec { reported_at: sent.reported_at, ..report.clone() };
+    let told = || sent.plugin.iter().flat_map(|plugin| plugin.uses.iter().flatten());
+    for latest in rest.plugin.iter_mut().flat_map(|plugin| plugin.uses.iter_mut().flatten()) {
+        let just_before = |told: &&KeyUse| latest.last_used_at.duration_since(told.last_used_at).abs() < HEARTBEAT * 2;
+        if let Some(told) = told().find(|told| told.key == latest.key).filter(just_before) {
+            *latest = told.clone();
+        }
+    }
+    rest == *sent && report.reported_at.duration_since(sent.reported_at).abs() < HEARTBEAT
 }
 
 /// Asks about the keys that data may need or is about to. Unused ones are left in peace.
@@ -159,13 +236,7 @@ fn question(resource: Option<&EtcdEncryption>) -> ReportRequest {
 }
 
 async fn ask(socket: &Path, question: ReportRequest) -> ReportSpec {
-    let mut report = ReportSpec {
-        reported_at: Timestamp::now(),
-        plugin: None,
-        unserved: None,
-        foreign_plugin: false,
-        problem: None,
-    };
+    let mut report = ReportSpec { reported_at: Timestamp::now(), ..ReportSpec::default() };
     let mut request = tonic::Request::new(question);
     request.set_timeout(PLUGIN_DEADLINE);
     let answer = match timeout(PLUGIN_DEADLINE, ReporterClient::new(proto::channel(socket)).report(request)).await {
@@ -214,6 +285,20 @@ mod tests {
         assert_eq!(should_write(&newer, Some(&newer), Some(&older)), Ok(false));
         assert!(should_write(&older, None, Some(&newer)).is_err());
         assert!(should_write(&Keyring::new(3, example("2")), Some(&newer), None).is_err());
+    }
+
+    #[test]
+    fn a_first_use_is_reported_at_once_and_steady_use_with_the_heartbeat() {
+        let report = |second, used: Option<i64>| {
+            let at = |second| Timestamp::from_second(second).unwrap();
+            let used = used.map(|count| KeyUse { key: example("1"), count, last_used_at: at(count), failed: false });
+            let plugin = PluginReport { uses: Some(used.into_iter().collect()), ..PluginReport::default() };
+            ReportSpec { reported_at: at(second), plugin: Some(plugin), ..ReportSpec::default() }
+        };
+        assert!(!can_wait(&report(102, Some(101)), &report(100, None)));
+        assert!(!can_wait(&report(102, Some(101)), &report(100, Some(1))));
+        assert!(can_wait(&report(102, Some(101)), &report(100, Some(99))));
+        assert!(!can_wait(&report(116, Some(101)), &report(100, Some(99))));
     }
 
     #[test]

@@ -1,0 +1,148 @@
+//! The watches that end a pause early. They only trigger: a turn reads everything live.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::{StreamExt, stream::BoxStream};
+use handover_common::{cache::Update, process::Shell};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{
+    Resource, ResourceExt,
+    core::DeserializeGuard,
+    runtime::watcher::{Config, Event},
+};
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    members::is_fresh,
+    roll::{IDENTITY_LABEL, IDENTITY_NAMESPACE},
+};
+use crate::{
+    api::{EtcdEncryption, KeyringReport, ReportSpec},
+    key::Key,
+};
+
+const TICK: Duration = Duration::from_secs(1);
+/// An apiserver renews its Lease every 10 s, so a longer gap is likely a restart.
+const RENEWAL_GAP: SignedDuration = SignedDuration::from_secs(15);
+
+type Updates<K> = BoxStream<'static, Update<K>>;
+
+pub(super) struct Triggers {
+    shell: Shell,
+    resources: Updates<DeserializeGuard<EtcdEncryption>>,
+    reports: Updates<DeserializeGuard<KeyringReport>>,
+    leases: Updates<Lease>,
+    seen: Seen,
+}
+
+#[derive(Default)]
+struct Seen {
+    version: Option<String>,
+    /// `None` is a report that cannot be read.
+    reports: BTreeMap<String, Option<ReportSpec>>,
+    renewals: BTreeMap<String, Timestamp>,
+    restarts: u64,
+}
+
+/// What matters of the members. A heartbeat changes none of it.
+#[derive(PartialEq)]
+struct Gist {
+    reports: Vec<(String, Option<(bool, ReportSpec)>)>,
+    live_leases: Vec<String>,
+    restarts: u64,
+}
+
+impl Triggers {
+    pub(super) fn start(shell: &Shell) -> Self {
+        let (all, identities) = (Config::default(), Config::default().labels(IDENTITY_LABEL));
+        Self {
+            shell: shell.clone(),
+            resources: shell.watch_cluster(&(), &all).optional().updates,
+            reports: shell.watch_cluster(&(), &all).optional().updates,
+            leases: shell.watch_namespace(&(), IDENTITY_NAMESPACE, &identities).optional().updates,
+            seen: Seen::default(),
+        }
+    }
+
+    /// Waits for `pause`, or for a change, and returns whether there was one. The turn before has `led` or not, and has
+    /// left the resource at `version`. Only a use of the `claimed` keys is news.
+    pub(super) async fn wait(&mut self, pause: Duration, led: bool, version: Option<&str>, claimed: &[Key]) -> bool {
+        let (end, former_version) = (Instant::now() + pause, self.seen.version.clone());
+        let before = self.seen.gist(claimed);
+        loop {
+            self.follow(end.min(Instant::now() + TICK)).await;
+            let edited = self.seen.version != former_version && self.seen.version.as_deref() != version;
+            let leads = self.shell.is_leader();
+            let changed = leads != led || (leads && (edited || self.seen.gist(claimed) != before));
+            if changed || Instant::now() >= end {
+                return changed;
+            }
+        }
+    }
+
+    async fn follow(&mut self, until: Instant) {
+        loop {
+            tokio::select! {
+                biased;
+                Some(update) = self.resources.next() => {
+                    if let Some((_, resource)) = change(update) {
+                        self.seen.version = resource.and_then(|resource| resource.resource_version());
+                    }
+                }
+                Some(update) = self.reports.next() => self.seen.take_report(update),
+                Some(update) = self.leases.next() => self.seen.take_lease(update),
+                () = sleep_until(until) => return,
+            }
+        }
+    }
+}
+
+/// An object's name, and the object unless it is gone. A deletion that a relist hides is found by the next turn.
+fn change<K: Resource>(update: Update<K>) -> Option<(String, Option<K>)> {
+    match update.event {
+        Event::Apply(object) | Event::InitApply(object) => Some((object.name_any(), Some(object))),
+        Event::Delete(object) => Some((object.name_any(), None)),
+        Event::Init | Event::InitDone => None,
+    }
+}
+
+impl Seen {
+    fn take_report(&mut self, update: Update<DeserializeGuard<KeyringReport>>) {
+        match change(update) {
+            Some((name, Some(report))) => _ = self.reports.insert(name, report.0.ok().map(|report| report.spec)),
+            Some((name, None)) => _ = self.reports.remove(&name),
+            None => {}
+        }
+    }
+
+    fn take_lease(&mut self, update: Update<Lease>) {
+        let Some((name, lease)) = change(update) else { return };
+        let before = self.renewals.remove(&name);
+        if let Some(renewed) = lease.and_then(|lease| lease.spec?.renew_time) {
+            self.restarts += u64::from(before.is_some_and(|before| renewed.0.duration_since(before) > RENEWAL_GAP));
+            self.renewals.insert(name, renewed.0);
+        }
+    }
+
+    fn gist(&self, claimed: &[Key]) -> Gist {
+        let now = Timestamp::now();
+        let of_report = |report: &ReportSpec| {
+            let mut gist = ReportSpec { reported_at: Timestamp::UNIX_EPOCH, ..report.clone() };
+            gist.outside_uses.clear();
+            if let Some(plugin) = &mut gist.plugin {
+                plugin.uses.iter_mut().for_each(|uses| uses.retain(|latest| claimed.contains(&latest.key)));
+                // The vault's wording may differ each time.
+                plugin.trials.iter_mut().flat_map(|trial| &mut trial.failure).for_each(|no| no.message.clear());
+                plugin.newest_problem.iter_mut().for_each(String::clear);
+            }
+            (is_fresh(report.reported_at, now), gist)
+        };
+        let live = self.renewals.iter().filter(|(_, renewed)| is_fresh(**renewed, now));
+        Gist {
+            reports: self.reports.iter().map(|(name, report)| (name.clone(), report.as_ref().map(of_report))).collect(),
+            live_leases: live.map(|(name, _)| name.clone()).collect(),
+            restarts: self.restarts,
+        }
+    }
+}
