@@ -26,8 +26,9 @@ async fn every_pod_is_restricted_but_for_what_the_agent_must_reach(stage: &Stage
     }
     let mut agent = chart::pod_spec(&chart::render(stage, "kms-hsm", &json!({})).await?, "DaemonSet")?.clone();
     refused(admit(stage, &agent).await, "hostPath")?;
-    stage.say("Without its two folders, and the user that owns them, the agent is restricted too.");
-    agent["volumes"] = json!([{"name": "keyring", "emptyDir": {}}, {"name": "socket", "emptyDir": {}}]);
+    stage.say("Without its folders, and the user that owns them, the agent is restricted too.");
+    agent["volumes"] =
+        ["keyring", "socket", "encryption-config"].map(|name| json!({"name": name, "emptyDir": {}})).into();
     agent["securityContext"]["runAsUser"] = json!(1);
     agent["securityContext"]["runAsNonRoot"] = json!(true);
     admit(stage, &agent).await
