@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use handover_common::{conditions, lock};
-use handover_lab::{Controller, Launch, Objects, Stage, until_within};
+use handover_lab::{Controller, Launch, Objects, Stage, until, until_within, workspace::Profile};
 use kms_hsm::{
-    api::{EncryptionStatus, EtcdEncryption, KeyState, Phase},
+    api::{EncryptionStatus, EtcdEncryption, KeyState, KeyStatus, Phase},
     key::Key,
     keyring::Keyring,
 };
@@ -26,7 +26,7 @@ pub(crate) struct Handover {
     pub controller: Controller,
     pub agents: Vec<Controller>,
     pub resources: Objects,
-    stage: Stage,
+    pub stage: Stage,
 }
 
 pub(crate) fn resources(stage: &Stage) -> Objects {
@@ -63,9 +63,11 @@ impl Handover {
         for node in &rig.nodes {
             let keyring = format!("--keyring={}", node.keyring.display());
             let socket = format!("--plugin-addr=unix://{}", node.socket.display());
-            agents.push(
-                launch().role("DaemonSet", &["agent", &keyring, &socket, "--node-name", &node.name]).start().await?,
-            );
+            let mut agent = launch().role("DaemonSet", &["agent", &keyring, &socket, "--node-name", &node.name]);
+            if !matches!(rig.profile(), Profile::LastRelease) {
+                agent = agent.args(&[&format!("--encryption-config={}", node.encryption.display())]);
+            }
+            agents.push(agent.start().await?);
         }
         Ok(Self { rig, controller, agents, resources: resources(stage), stage: stage.clone() })
     }
@@ -127,6 +129,21 @@ impl Handover {
         Ok(status)
     }
 
+    /// Waits until `key` is in `state`, and what holds it mentions `holder`.
+    pub(crate) async fn key_is(&self, key: &Key, state: KeyState, holder: &str) -> Result<EncryptionStatus> {
+        let is_it = |known: &KeyStatus| {
+            known.url == *key && known.state == state && known.held_by.as_deref().unwrap_or_default().contains(holder)
+        };
+        self.until(&format!("{key} to be {state:?} ({holder})"), |status| status.keys.iter().any(is_it)).await
+    }
+
+    /// Waits for an Event with this reason.
+    pub(crate) async fn told(&self, reason: &str) -> Result<()> {
+        let (events, query) =
+            (self.stage.cluster().objects("events.k8s.io/v1/events"), format!("fieldSelector=reason={reason}"));
+        until(reason, async || events.list_where(&query).await?.first().map(drop).context("there is no Event")).await
+    }
+
     /// Waits until a node's report is one that `accept` takes.
     pub(crate) async fn reported(&self, node: &str, accept: impl Fn(&Value) -> bool) -> Result<()> {
         let reports = self.stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
@@ -164,8 +181,8 @@ impl Handover {
 #[derive(Default)]
 struct LastLook(Mutex<Option<Instant>>);
 
-/// The safety rule: no read or write fails, every node's keyring reads every value in etcd, and no value is under a
-/// key that is reported as unused.
+/// The safety rule: no read or write fails, every node's keyring reads every value in etcd, and no value of any
+/// resource is under a key that is reported as retired, or as unused with only time to wait for.
 pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
     if let Some(failure) = lock(&stage.state::<Ledger>().failure).clone() {
         bail!("a reader or writer failed: {failure}");
@@ -182,16 +199,22 @@ pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
     };
     let before = claims().await?;
     // While etcd is stopped there is nothing to judge.
-    let Ok(values) = rig.raw("secrets").await else { return Ok(()) };
+    let Ok(mut values) = rig.raw_below("").await else { return Ok(()) };
+    values.retain(|_, value| value.starts_with("k8s:enc:kms:v2:"));
     for claim in claims().await?.iter().filter(|claim| before.contains(claim)) {
         let id = serde_json::from_value::<Key>(claim["url"].clone())?.id();
-        let unused = claim["state"] == "Unused" || claim["state"] == "Retired";
-        ensure!(!unused || !values.values().any(|value| value.contains(&id)), "etcd belies {claim}");
+        let covered = match claim["state"].as_str() {
+            Some("Unused") if !claim["heldBy"].is_null() => "/registry/secrets/",
+            Some("Unused" | "Retired") => "/",
+            _ => continue,
+        };
+        let stray = values.iter().find(|(path, value)| path.starts_with(covered) && value.contains(&id));
+        ensure!(stray.is_none(), "{:?} belies {claim}", stray.map(|(path, _)| path));
     }
     for node in &rig.nodes {
         let Some(keyring) = Keyring::load(&node.keyring)? else { continue };
         let ids: Vec<String> = keyring.keys().map(Key::id).collect();
-        for (path, value) in values.iter().filter(|(_, value)| value.starts_with("k8s:enc:kms:v2:")) {
+        for (path, value) in &values {
             ensure!(ids.iter().any(|id| value.contains(id)), "{} cannot read {path}", node.name);
         }
     }

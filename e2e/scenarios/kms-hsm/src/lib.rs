@@ -11,5 +11,6 @@ mod scenarios;
 pub mod site;
 mod traffic;
 mod upgrade;
+mod widgets;
 
 pub use self::scenarios::{all, demo, subjects};

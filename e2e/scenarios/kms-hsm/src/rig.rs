@@ -44,8 +44,8 @@ pub(crate) struct Node {
     pub name: String,
     pub keyring: PathBuf,
     pub socket: PathBuf,
+    pub encryption: PathBuf,
     address: SocketAddr,
-    encryption: PathBuf,
     plugin: Mutex<Option<Arc<Plugin>>>,
     apiserver: Mutex<Option<Arc<ApiServer>>>,
 }
@@ -222,7 +222,12 @@ impl Rig {
 
     /// The raw values under `/registry/FOLDER/`, by etcd's own JSON gateway and with none of the product's code.
     pub(crate) async fn raw(&self, folder: &str) -> Result<BTreeMap<String, String>> {
-        let [key, range_end] = ['/', '0'].map(|end| BASE64.encode(format!("/registry/{folder}{end}")));
+        self.raw_below(&format!("/registry/{folder}")).await
+    }
+
+    /// The same for any path. The empty one gives all of etcd.
+    pub(crate) async fn raw_below(&self, path: &str) -> Result<BTreeMap<String, String>> {
+        let [key, range_end] = ['/', '0'].map(|end| BASE64.encode(format!("{path}{end}")));
         let text = |field: &Value| {
             let bytes = BASE64.decode(field.as_str().unwrap_or_default())?;
             anyhow::Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -50,11 +50,15 @@ pub(crate) async fn seed(stage: &Stage, numbers: std::ops::Range<usize>) -> Resu
 
 /// Keeps a Secret from being rewritten, until the webhook `guard` is deleted from the collection that is returned.
 pub(crate) async fn guard(stage: &Stage, name: &str) -> Result<Objects> {
+    guard_among(stage, &stage.objects("v1/secrets"), name).await
+}
+
+/// The same for an object of any kind.
+pub(crate) async fn guard_among(stage: &Stage, objects: &Objects, name: &str) -> Result<Objects> {
     let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
-    let secrets = stage.objects("v1/secrets");
-    secrets.patch(name, &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
+    objects.patch(name, &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
     webhooks.create(&dead_webhook()?).await?;
-    until("the webhook", async || secrets.patch(name, &json!({})).await.err().context("it admits")).await?;
+    until("the webhook", async || objects.patch(name, &json!({})).await.err().context("it admits")).await?;
     Ok(webhooks)
 }
 
@@ -63,7 +67,7 @@ fn dead_webhook() -> Result<Value> {
         "name": "guard.example.com",
         "clientConfig": {"url": format!("https://127.0.0.1:{}/", free_port()?)},
         "objectSelector": {"matchLabels": {"guarded": "true"}},
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]}],
+        "rules": [{"apiGroups": ["*"], "apiVersions": ["v1"], "resources": ["*"], "operations": ["UPDATE"]}],
         "failurePolicy": "Fail", "sideEffects": "None", "admissionReviewVersions": ["v1"],
     }]}))
 }

@@ -62,3 +62,32 @@ pub(crate) async fn an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everyt
     }
     traffic::verify(stage).await.map(drop)
 }
+
+/// The last release retired keys on the word of `spec.resources` alone.
+pub(crate) async fn an_upgrade_holds_a_retired_key_until_it_is_proven_again(stage: &Stage) -> Result<()> {
+    stage.say("The last release retires a key, which is then disabled.");
+    traffic::seed(stage, 0..5).await?;
+    let (rig, released) = (Rig::of(stage)?, Handover::adopt(stage).await?);
+    let (node, old, new) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
+    released.want(new).await?;
+    let retired = released.key_is(old, KeyState::Retired, "").await?;
+    rig.site.update(old, json!({"enabled": false})).await?;
+    let stored = upgrade::stop(stage, [resources(stage)]).await?;
+
+    stage.say("Today's agent finds no file where it looks, and the plugin is still the old one.");
+    let aside = node.encryption.with_extension("aside");
+    fs_err::rename(&node.encryption, &aside)?;
+    *lock(&rig.profile) = Profile::Debug;
+    let today = Handover::install(stage, &["secrets"]).await?;
+    today.key_is(old, KeyState::Unused, "--encryption-config").await?;
+    today.key_is(old, KeyState::Unused, "does not count uses").await?;
+    today.told("KeyHeld").await?;
+    stored.ensure_kept(&["/keys/0/state"]).await?;
+
+    stage.say("With both in place it is retired again, with no new pass and no new retention.");
+    fs_err::rename(&aside, &node.encryption)?;
+    rig.restart_plugin(node).await?;
+    let again = today.key_is(old, KeyState::Retired, "").await?;
+    ensure!((again.keys, again.proof) == (retired.keys, retired.proof), "something began again");
+    traffic::verify(stage).await.map(drop)
+}

@@ -55,7 +55,7 @@ pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Resul
     traffic::verify(stage).await.map(drop)
 }
 
-fn settings() -> [Field; 10] {
+fn settings() -> [Field; 11] {
     [
         Field::spec("providerName", PROVIDER, PROVIDER).required().broken("other", "ProviderNotConfigured"),
         Field::spec("apiServers", 1, 1).required().broken(0, "apiServers").broken(3, "MembersDisagree"),
@@ -63,6 +63,8 @@ fn settings() -> [Field; 10] {
             .broken(json!(["leases.coordination.k8s.io"]), "must stay readable")
             .broken(json!(["secrets", "widgets.example.com"]), "widgets.example.com"),
         Field::spec("backupRetention", "48h", "0").broken("a month", "should match"),
+        Field::spec("outsideDataRewrittenAt", "2020-01-01T00:00:00Z", "2020-01-02T01:00:00+01:00")
+            .broken("yesterday", "spec.outsideDataRewrittenAt"),
         Field::spec("expiryWarning", "1h", "2d").broken("9".repeat(30) + "d", "spec.expiryWarning"),
         Field::spec("rewritesPerSecond", 50, 0).broken(-1, "rewritesPerSecond").broken(1_i64 << 40, "2147483647"),
         Field::spec("suspend", false, false).broken(true, "Suspended"),

@@ -5,13 +5,15 @@ mod chains;
 mod faults;
 mod obstacles;
 mod operation;
+mod retirement;
 mod rotation;
+mod waiting;
 
 use anyhow::Result;
 use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
 
 pub use self::faults::subjects;
-use self::{adoption::*, chains::*, obstacles::*, operation::*, rotation::*};
+use self::{adoption::*, chains::*, obstacles::*, operation::*, retirement::*, rotation::*, waiting::*};
 use crate::{handover::nothing_is_lost, rig::Rig, site::Site, upgrade::*};
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
@@ -39,6 +41,9 @@ pub fn demo() -> Scenario {
 pub fn all() -> Vec<Scenario> {
     let pair = scenarios![nothing_is_lost => a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore];
     let single = scenarios![nothing_is_lost =>
+        a_blocked_rotation_is_cheap_and_is_still_reported_on,
+        a_resource_that_was_never_read_keeps_its_key,
+        another_client_of_the_plugin_keeps_its_key,
         every_field_ends_as_on_a_fresh_start,
         obstacles_are_named_and_nothing_is_claimed_past_them,
         new_versions_are_followed_and_a_failing_key_is_announced,
@@ -49,7 +54,10 @@ pub fn all() -> Vec<Scenario> {
         a_backup_holds_plaintext_until_compaction_and_defrag,
         an_apiserver_starts_on_a_socket_that_was_made_again,
     ];
-    let upgrades = scenarios![nothing_is_lost => an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything];
+    let upgrades = scenarios![nothing_is_lost =>
+        an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything,
+        an_upgrade_holds_a_retired_key_until_it_is_proven_again,
+    ];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
         .chain(on(released, upgrades).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, single))

@@ -26,9 +26,8 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     let end = jiff::Timestamp::now().as_second() + 10 * 86_400;
     rig.site.update(old, json!({"exp": end})).await?;
     handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await?;
-    until("its Event and its metric", async || {
-        let events = stage.cluster().objects("events.k8s.io/v1/events");
-        ensure!(!events.list_where("fieldSelector=reason=KeyExpiring").await?.is_empty(), "there is no Event");
+    handover.told(KEY_EXPIRING).await?;
+    until("its metric", async || {
         let shown = handover.controller.metric("handover_kms_key_expiry_timestamp_seconds", &[]).await?;
         ensure!(shown == Some(end as f64), "the metric is {shown:?}");
         Ok(())
@@ -76,6 +75,17 @@ async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<(
         values["fullnameOverride"] = "second".into();
         chart::verify(stage, "kms-hsm", &values).await?;
     }
+    let values = serde_saphyr::from_str(&handover.rig.config("chart-values.yaml", &[]).await?)?;
+    let objects = chart::render(stage, "kms-hsm", &values).await?;
+    let (agent, folder) = (chart::pod_spec(&objects, "DaemonSet")?, "/etc/kubernetes/encryption");
+    let has = |list: &Value, wanted: Value| list.as_array().is_some_and(|list| list.contains(&wanted));
+    let (container, name) = (&agent["containers"][0], "encryption-config");
+    ensure!(
+        has(&container["args"], format!("--encryption-config={folder}/encryption-config.yaml").into())
+            && has(&container["volumeMounts"], json!({"name": name, "mountPath": folder, "readOnly": true}))
+            && has(&agent["volumes"], json!({"name": name, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}})),
+        "the agent cannot read the apiserver's file: {agent}"
+    );
     let pod = handover.rig.config("static-pod.yaml", &[]).await?;
     stage.kubectl(&["create", "--namespace=kube-system", "--dry-run=server", "--validate=strict", "-f-"], &pod).await?;
 

@@ -204,6 +204,12 @@ impl Job for Encryption<'_> {
         for ((was, _), (is, _)) in before.iter().zip(self.ours().await?) {
             ensure!(is == was + 1, "a Secret was written {} times", is - was);
         }
+        // The chart's mount must lead the agent to the very file that the apiserver has loaded.
+        let is_proven = |resource: &Value| {
+            let is_held = |key: &Value| text(&key["heldBy"]).contains("EncryptionConfiguration");
+            is_ready(resource) && !items(&resource["status"]["keys"]).iter().any(is_held)
+        };
+        expect(&self.resources(), "cluster", "sure of the configuration", is_proven).await?;
         self.venue.say("kms-hsm: the rotation is Completed, and etcd has each Secret once more, under the new key.");
         Ok(())
     }

@@ -1,0 +1,31 @@
+//! A custom resource, which an apiserver reads only when somebody asks for it.
+
+use anyhow::Result;
+use handover_lab::{Objects, Stage};
+use serde_json::json;
+
+use crate::rig::Rig;
+
+pub(crate) const WIDGETS: &str = "widgets.example.com";
+
+/// Restarts the apiservers with widgets among the encrypted resources, and creates the widget `w`.
+pub(crate) async fn encrypt_one(stage: &Stage) -> Result<Objects> {
+    let rig = Rig::of(stage)?;
+    for node in &rig.nodes {
+        rig.set_up(node, &["--resources", &format!("secrets,{WIDGETS}")]).await?;
+    }
+    rig.start_apiservers().await?;
+    let version =
+        json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let names = json!({"kind": "Widget", "plural": "widgets"});
+    let definition = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": WIDGETS},
+        "spec": {"group": "example.com", "scope": "Namespaced", "names": names, "versions": [version]},
+    });
+    stage.cluster().install_crd(&definition).await?;
+    let widgets = stage.objects("example.com/v1/widgets");
+    widgets.create(&json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}})).await?;
+    Ok(widgets)
+}
