@@ -29,6 +29,8 @@ pub fn subjects() -> Vec<Subject> {
 
 async fn one_more_rotation_retires_the_key(stage: &Stage) -> Result<()> {
     let (handover, old) = stage.spared(take_over(stage)).await?;
+    // The proxy plans no fault for a watch that was opened while the scene was set.
+    handover.controller.restart(stage).await?;
     let new = handover.rig.site.new_version().await?;
     handover.want(&new).await?;
     handover.verified(&new).await?;
