@@ -11,6 +11,8 @@ use crate::{
 };
 
 const VERSION: u32 = 1;
+/// However much it seems to progress, a rollout holds its place for no more than this many timeouts.
+const LONGEST_HOLD: u32 = 6;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -134,6 +136,16 @@ impl Record {
         let roll =
             self.roll.clone().map(|roll| Roll { landed: stored.roll.as_ref().is_some_and(|r| r.landed), ..roll });
         Self { roll, ..self.clone() } != *stored
+    }
+
+    /// When this roll gives up its place at the latest.
+    pub fn longest_hold(&self, roll: &Roll) -> Timestamp {
+        let began = self.resumed.map_or(roll.at, |resumed| resumed.max(roll.at));
+        began.checked_add(roll.timeout.unsigned_abs().saturating_mul(LONGEST_HOLD)).unwrap_or(Timestamp::MAX)
+    }
+
+    pub fn may_hold_a_place(&self, now: Timestamp) -> bool {
+        self.roll.as_ref().is_some_and(|roll| !roll.landed && now < self.longest_hold(roll))
     }
 
     pub fn history(&self, source: &SourceId) -> Option<&History> {

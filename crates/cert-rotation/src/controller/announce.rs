@@ -2,7 +2,7 @@
 
 use handover_common::process::EventType::{self, Normal, Warning};
 
-use super::memory::Memory;
+use super::memory::{Memory, Unrecorded};
 use crate::{
     annotation,
     material::Digest,
@@ -93,11 +93,13 @@ fn complaints(report: &Report, circumstances: &Circumstances<'_>, memory: &Memor
         let remedy = format!("sync it to a Secret and name that in {}secrets", annotation::PREFIX);
         events.push(warning("NotCovered", format!("what the CSI driver {driver} mounts is not followed: {remedy}")));
     }
-    if memory.is_fought() {
-        let erased = format!("something keeps erasing {}", annotation::RECORD);
-        let cause = memory.unrecorded.as_deref().unwrap_or(&erased);
-        let note = format!("{cause}; until that stops, a restart of ours can miss a change");
-        events.push(warning("RecordReverted", note));
-    }
+    let lost = |cause: &str| {
+        warning("RecordReverted", format!("{cause}; until that stops, a restart of ours can miss a change"))
+    };
+    events.extend(match &memory.unrecorded {
+        Some(Unrecorded::Failed(reason, cause)) => Some(warning("RollWaiting", format!("{reason:?}: {cause}"))),
+        Some(Unrecorded::Dropped(cause)) => Some(lost(cause)),
+        None => memory.is_fought().then(|| lost(&format!("something keeps erasing {}", annotation::RECORD))),
+    });
     events
 }

@@ -56,5 +56,5 @@ impl Coverage {
 }
 
 pub fn needs_config_maps(opt_in: &OptIn) -> bool {
-    opt_in.has_patterns() || opt_in.names().any(|source| source.kind == SourceKind::ConfigMap)
+    opt_in.searches(SourceKind::ConfigMap) || opt_in.names().any(|source| source.kind == SourceKind::ConfigMap)
 }

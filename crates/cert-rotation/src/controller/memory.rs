@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::process::slow_backoff;
+use handover_common::process::{backoff, slow_backoff};
 
 use crate::{
     material::Digest,
@@ -20,26 +20,33 @@ use crate::{
 const MOST_RESTORES: u8 = 3;
 const ERASURE_SPAN: Duration = Duration::from_secs(600);
 
-/// A refused roll is tried more often than a refused record, as a certificate may be running out.
+/// A roll is tried more often than a record, as a certificate may be running out.
 const LONGEST_WAIT_FOR_A_ROLL: Duration = Duration::from_secs(60);
 const LONGEST_WAIT_FOR_A_RECORD: Duration = Duration::from_secs(300);
 
-/// A step of a reconcile that the apiserver may refuse.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A step of a reconcile that may fail. Each backs off by itself, and only its own success ends that.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
     Read,
     Record,
-    /// The roll for this count of changes.
-    Roll(u64),
+    Roll,
 }
 
-/// The last refusal. Events about a workload's pods bypass the queue's back-off, and must not repeat the call.
+/// A step's last failure. Watch events and the gate's calls bypass the queue's back-off, and must not repeat the step.
 #[derive(Clone)]
-pub struct Refusal {
-    step: Step,
+struct Failure {
     count: u32,
     until: Instant,
     reason: Reason,
+}
+
+/// Why the workload lacks our latest record.
+#[derive(Clone)]
+pub enum Unrecorded {
+    /// The patch failed, so a roll may too.
+    Failed(Reason, Box<str>),
+    /// Patches go through, but not with the record.
+    Dropped(Box<str>),
 }
 
 #[derive(Default, Clone)]
@@ -53,9 +60,8 @@ pub struct Memory {
     pub record: Option<Arc<Record>>,
     /// When we began to restore erased records, and how many since.
     restores: Option<(Instant, u8)>,
-    /// Why our last write left the workload without its record, if it did.
-    pub unrecorded: Option<Box<str>>,
-    pub refusal: Option<Box<Refusal>>,
+    pub unrecorded: Option<Unrecorded>,
+    failures: BTreeMap<Step, Failure>,
     /// The occasions of the last Events about its state and about its annotations.
     pub announced: Option<Digest>,
     pub complained: Option<Digest>,
@@ -75,8 +81,7 @@ impl Memory {
     pub fn latest_record(&self, workload: &Workload) -> (Option<Arc<Record>>, bool) {
         match (&workload.record, &self.record) {
             (Some(stored), Some(kept)) if stored.serial <= kept.serial => {
-                let was_stored = self.unrecorded.is_none() && self.refusal.is_none();
-                (Some(kept.clone()), was_stored && stored.serial < kept.serial)
+                (Some(kept.clone()), self.unrecorded.is_none() && stored.serial < kept.serial)
             }
             (stored, kept) => (stored.clone().or_else(|| kept.clone()), false),
         }
@@ -92,28 +97,36 @@ impl Memory {
         self.restores.filter(|_| self.is_fought()).map(|(since, _)| ERASURE_SPAN.saturating_sub(since.elapsed()))
     }
 
-    /// One write shows that the record cannot be stored, and a second would show no more.
-    pub fn note_write(&mut self, unrecorded: Option<String>) {
-        if unrecorded.is_some() {
-            self.restores = Some((Instant::now(), MOST_RESTORES));
-        } else if self.unrecorded.is_some() {
-            self.restores = None;
-        }
-        self.unrecorded = unrecorded.map(Into::into);
-    }
-
     /// Returns how long to wait before the next try.
-    pub fn note_refusal(&mut self, step: Step, reason: Reason) -> Duration {
-        let count = self.refusal.as_ref().filter(|last| last.step == step).map_or(0, |last| last.count + 1);
+    pub fn note_failure(&mut self, step: Step, reason: Reason, is_lasting: bool) -> Duration {
+        let count = self.failures.get(&step).map_or(0, |last| last.count.saturating_add(1));
         let longest = if step == Step::Record { LONGEST_WAIT_FOR_A_RECORD } else { LONGEST_WAIT_FOR_A_ROLL };
-        let wait = slow_backoff(count, longest);
-        self.refusal = Some(Box::new(Refusal { step, count, until: Instant::now() + wait, reason }));
+        let wait = match step {
+            _ if !is_lasting => backoff(count, longest),
+            // A refused roll costs two patches, with the record and without.
+            Step::Roll => slow_backoff(count.saturating_add(2), longest),
+            Step::Read | Step::Record => slow_backoff(count, longest),
+        };
+        self.failures.insert(step, Failure { count, until: Instant::now() + wait, reason });
         wait
     }
 
-    /// How long this step must still wait after a refusal, and what to report meanwhile.
+    /// The step has succeeded, or is no longer needed.
+    pub fn forget_failure(&mut self, step: Step) {
+        self.failures.remove(&step);
+        if step == Step::Record {
+            self.unrecorded = None;
+        }
+    }
+
+    /// Why the last try of this step failed, if it did.
+    pub fn failure(&self, step: Step) -> Option<Reason> {
+        self.failures.get(&step).map(|last| last.reason)
+    }
+
+    /// How long this step must still wait after a failure, and what to report meanwhile.
     pub fn backs_off(&self, step: Step) -> Option<(Duration, Reason)> {
-        let last = self.refusal.as_ref().filter(|last| last.step == step)?;
+        let last = self.failures.get(&step)?;
         Some((last.until.checked_duration_since(Instant::now())?, last.reason))
     }
 

@@ -20,6 +20,7 @@ use handover_common::{
     lock,
     process::{Queue, RunArgs, Shell, lost_lease},
 };
+use jiff::Timestamp;
 
 use self::{contents::Contents, coverage::Coverage, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
 use crate::{
@@ -128,9 +129,17 @@ pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
 impl Controller {
     async fn work(&self) {
         if self.shell.take_charge().await {
-            lock(&self.gate).expect(lock(&self.index).ids());
+            self.expect_workloads();
             self.queue.run(&self.shell, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)).await;
         }
+    }
+
+    fn expect_workloads(&self) {
+        let (mut gate, index, now) = (lock(&self.gate), lock(&self.index), Timestamp::now());
+        gate.expect(index.ids().map(|id| {
+            let record = index.workload(&id).and_then(|workload| workload.record.as_ref());
+            (id, record.is_some_and(|record| record.may_hold_a_place(now)))
+        }));
     }
 
     /// Tells the gate something, and calls up those whose turn it then is.

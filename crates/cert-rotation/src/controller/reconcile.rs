@@ -10,18 +10,20 @@ use super::{
     announce::{self, Circumstances},
     contents::{self, Need},
     coverage::needs_config_maps,
-    memory::{Memory, Step},
+    memory::{Memory, Step, Unrecorded},
     probes, store,
 };
 use crate::{
     gate::{Admission, Seat},
     optin::{Follow, MOST_SOURCES, OptIn},
-    plan::{Plan, Reason, Snapshot, Source, plan},
+    plan::{Plan, Reason, Snapshot, Source, State, plan},
     source::Scope,
     workload::{Workload, WorkloadId},
 };
 
 const SOON: Duration = Duration::from_secs(1);
+/// A watch that comes back calls for no reconcile, so the workloads that need it look this often at the least.
+const UNWATCHED: Next = Next::Waiting(Duration::from_secs(15));
 
 impl Controller {
     pub(super) async fn reconcile(&self, id: WorkloadId) -> Result<Next, Error> {
@@ -35,7 +37,7 @@ impl Controller {
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
         let result = if !is_shown {
             self.set_aside(&id, workload, Reason::NotWatched, &memory);
-            Ok(Next::After(SOON))
+            Ok(UNWATCHED)
         } else if memory.superseded.as_ref() == Some(&workload.version) {
             // The cache has yet to show our own last write, and will call us when it does.
             Ok(Next::OnChange)
@@ -49,9 +51,7 @@ impl Controller {
             && let Some(reason) = error.reason()
         {
             self.set_aside(&id, workload, reason, &memory);
-            if let Some(event) = announce::failure(reason, &causes(error), &mut memory) {
-                self.shell.event(workload.reference(&id), event.type_, event.reason, &event.note).await;
-            }
+            self.announce_failure(&id, workload, error, &mut memory).await;
         }
         lock(&self.memories).insert(id, memory);
         result
@@ -75,13 +75,14 @@ impl Controller {
         self.at_gate(|gate| gate.report(id, Seat::default()));
         let Some(workload) = workload else { return Ok(Next::OnChange) };
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
-        let wait = if is_shown { memory.backs_off(Step::Record).map(|(wait, _)| wait) } else { Some(SOON) };
-        let result = match wait {
-            Some(wait) => Ok(Next::After(wait)),
+        let result = match memory.backs_off(Step::Record) {
+            _ if !is_shown => Ok(UNWATCHED),
+            Some((wait, _)) => Ok(Next::After(wait)),
             None => self.erase_record(id, workload).await.map(|()| Next::OnChange),
         };
         if let Err(error) = &result {
             self.back_off(id, Step::Record, error, &mut memory);
+            self.announce_failure(id, workload, error, &mut memory).await;
         }
         if !matches!(result, Ok(Next::OnChange)) {
             lock(&self.memories).insert(id.clone(), memory);
@@ -90,8 +91,14 @@ impl Controller {
     }
 
     fn back_off(&self, id: &WorkloadId, step: Step, error: &Error, memory: &mut Memory) {
-        if let Some(reason) = error.reason().filter(|_| error.is_lasting()) {
-            self.queue.add_after(id.clone(), memory.note_refusal(step, reason));
+        if let Some(reason) = error.reason() {
+            self.queue.add_after(id.clone(), memory.note_failure(step, reason, error.is_lasting()));
+        }
+    }
+
+    async fn announce_failure(&self, id: &WorkloadId, workload: &Workload, error: &Error, memory: &mut Memory) {
+        if let Some(event) = error.reason().and_then(|reason| announce::failure(reason, &causes(error), memory)) {
+            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
     }
 
@@ -110,6 +117,7 @@ impl Controller {
         let reread = std::mem::take(&mut memory.must_reread);
         let sources = self.read(id, follows, reread).await;
         let sources = sources.inspect_err(|error| self.back_off(id, Step::Read, error, memory))?;
+        memory.forget_failure(Step::Read);
         if let Some(wire) = &opt_in.policy.wire {
             let pods = lock(&self.index).pods(id);
             if probes::refresh(memory, wire, &sources, &pods).await {
@@ -138,7 +146,7 @@ impl Controller {
         };
         let hoped = plan(&snapshot, Timestamp::now());
         if hoped.roll.is_some() {
-            if let Some((wait, reason)) = memory.backs_off(step_of(&hoped)) {
+            if let Some((wait, reason)) = memory.backs_off(Step::Roll) {
                 self.metrics.report(id, hoped.report);
                 self.set_aside(id, workload, reason, memory);
                 return Ok(Next::After(wait));
@@ -162,29 +170,28 @@ impl Controller {
         circumstances: &Circumstances<'_>,
         memory: &mut Memory,
     ) -> Result<Next, Error> {
-        let step = step_of(&plan);
-        let mut is_stored = !store::prepare(workload, &mut plan, memory);
-        let mut events = Vec::new();
-        if !is_stored && memory.backs_off(step).is_none() {
-            let stored = self.store(id, workload, &mut plan, memory).await;
-            match stored.inspect_err(|error| self.back_off(id, step, error, memory)) {
-                Ok(()) => is_stored = true,
-                Err(error) if step == Step::Record && error.is_lasting() => {
-                    events.extend(announce::failure(Reason::WriteRefused, &causes(&error), memory));
-                }
-                Err(error) => {
-                    // What it says of pods and expiries is true all the same.
-                    error.reason().inspect(|_| self.metrics.report(id, plan.report));
-                    return Err(error);
-                }
-            }
+        if !store::prepare(workload, &mut plan, memory) {
+            memory.forget_failure(Step::Record);
+        } else if plan.roll.is_none() {
+            self.keep_record(id, workload, &mut plan, memory).await?;
+        } else if let Err(error) = self.store(id, workload, &mut plan, memory).await {
+            self.back_off(id, Step::Roll, &error, memory);
+            // What it says of pods and expiries is true all the same.
+            error.reason().inspect(|_| self.metrics.report(id, plan.report));
+            return Err(error);
         }
-        if is_stored {
-            memory.refusal = None;
-            events = announce::events(&plan, circumstances, memory);
-        } else {
-            // Settling and queueing go on from memory, or the roll would never come due.
-            (memory.record, plan.report.reason) = (Some(Arc::new(plan.record)), Reason::WriteRefused);
+        if plan.record.pending.is_none() {
+            memory.forget_failure(Step::Roll);
+        } else if let Some(reason) = memory.failure(Step::Roll).filter(|_| plan.report.reason == Reason::Queued) {
+            // It queues only to try again.
+            (plan.report.reason, plan.report.occasion) = (reason, None);
+        }
+        let events = announce::events(&plan, circumstances, memory);
+        if let Some(Unrecorded::Failed(reason, _)) = memory.unrecorded
+            && plan.report.reason.state() != State::Stale
+            && plan.report.reason != Reason::Rejected
+        {
+            plan.report.reason = reason;
         }
         self.metrics.report(id, plan.report);
         self.at_gate(|gate| gate.report(id, plan.seat));
@@ -192,8 +199,33 @@ impl Controller {
             self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
         let wake = plan.wake.map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
-        let retry = (!is_stored).then(|| memory.backs_off(step).map_or(Duration::ZERO, |(wait, _)| wait));
-        Ok([wake, retry, memory.next_restore()].into_iter().flatten().min().map_or(Next::OnChange, Next::After))
+        let retry = || memory.backs_off(Step::Record).map_or(Duration::ZERO, |(wait, _)| wait);
+        let waits = [wake, memory.unrecorded.is_some().then(retry), memory.next_restore()];
+        Ok(waits.into_iter().flatten().min().map_or(Next::OnChange, Next::After))
+    }
+
+    /// Writes a record that has no roll with it. If that fails we go on from memory, or a roll would never come due.
+    async fn keep_record(
+        &self,
+        id: &WorkloadId,
+        workload: &Workload,
+        plan: &mut Plan,
+        memory: &mut Memory,
+    ) -> Result<(), Error> {
+        if memory.backs_off(Step::Record).is_none()
+            && let Err(error) = self.store(id, workload, plan, memory).await
+        {
+            let Some(reason) = error.reason() else { return Err(error) };
+            self.back_off(id, Step::Record, &error, memory);
+            match memory.unrecorded {
+                Some(Unrecorded::Dropped(_)) if error.is_lasting() => {}
+                // An answer that differs each time is no news.
+                Some(Unrecorded::Failed(known, _)) if known == reason => {}
+                _ => memory.unrecorded = Some(Unrecorded::Failed(reason, causes(&error).into())),
+            }
+        }
+        memory.record = Some(Arc::new(plan.record.clone()));
+        Ok(())
     }
 
     async fn read(
@@ -228,8 +260,4 @@ impl Controller {
         self.at_gate(|gate| gate.report(id, refused.seat.clone()));
         refused
     }
-}
-
-fn step_of(plan: &Plan) -> Step {
-    if plan.roll.is_some() { Step::Roll(plan.record.changes) } else { Step::Record }
 }

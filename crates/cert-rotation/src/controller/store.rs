@@ -6,10 +6,13 @@ use handover_common::{calls::patched_by, output::causes};
 use kube::{Api, api::Patch};
 use serde_json::{Value, json};
 
-use super::{Controller, Error, memory::Memory};
+use super::{
+    Controller, Error,
+    memory::{Memory, Step, Unrecorded},
+};
 use crate::{
     NAME, annotation,
-    plan::{Method, Plan},
+    plan::{Method, Plan, Reason},
     workload::{Metadata, Workload, WorkloadId},
 };
 
@@ -60,10 +63,15 @@ impl Controller {
         if written.annotations.as_ref().and_then(|all| all.get(annotation::RECORD)) != Some(&record) {
             unrecorded.get_or_insert_with(|| format!("an admission webhook or policy removes {}", annotation::RECORD));
         }
-        if is_erased(workload, memory) && memory.refusal.is_none() {
+        if is_erased(workload, memory) && memory.unrecorded.is_none() {
             memory.count_restore();
         }
-        memory.note_write(unrecorded);
+        if let Some(cause) = unrecorded {
+            memory.note_failure(Step::Record, Reason::WriteRefused, true);
+            memory.unrecorded = Some(Unrecorded::Dropped(cause.into()));
+        } else {
+            memory.forget_failure(Step::Record);
+        }
         memory.record = Some(Arc::new(plan.record.clone()));
         if roll.is_some() && has_changed {
             self.metrics.rolls.with_label_values(&[id.kind.name()]).inc();

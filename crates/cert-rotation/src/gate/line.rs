@@ -13,7 +13,7 @@ use crate::workload::WorkloadId;
 #[derive(Default)]
 struct Share {
     holding: usize,
-    /// The number of the last place that it was given, or 0.
+    /// Its position in the round: just ahead of the last to get a place when it joins, and last after a place.
     last_turn: usize,
     waiting: BTreeSet<(Rank, WorkloadId)>,
 }
@@ -21,6 +21,7 @@ struct Share {
 #[derive(Default)]
 pub(super) struct Line {
     shares: BTreeMap<Arc<str>, Share>,
+    /// Counts in twos, which leaves the positions between for those who join.
     turns: usize,
     holding: usize,
 }
@@ -34,7 +35,8 @@ impl Line {
         if old == new {
             return;
         }
-        let share = self.shares.entry(id.key.namespace.clone()).or_default();
+        let joining = || Share { last_turn: self.turns.saturating_sub(1), ..Share::default() };
+        let share = self.shares.entry(id.key.namespace.clone()).or_insert_with(joining);
         match old {
             Place::Holding => (share.holding, self.holding) = (share.holding - 1, self.holding - 1),
             Place::Waiting(rank) => _ = share.waiting.remove(&(rank, id.clone())),
@@ -42,7 +44,7 @@ impl Line {
         }
         match new {
             Place::Holding => {
-                (self.turns, self.holding) = (self.turns + 1, self.holding + 1);
+                (self.turns, self.holding) = (self.turns + 2, self.holding + 1);
                 (share.last_turn, share.holding) = (self.turns, share.holding + 1);
             }
             Place::Waiting(rank) => _ = share.waiting.insert((rank, id.clone())),
@@ -53,14 +55,15 @@ impl Line {
         }
     }
 
-    /// Who gets the next `places`. Each goes to the namespace that holds the fewest, then to the one that has gone
-    /// longest without a turn, and there by rank.
-    pub fn next(&self, places: usize) -> Vec<WorkloadId> {
+    /// Who gets the next `places`. Each goes to the namespace that holds the fewest, then to the one whose turn it
+    /// is, and there by rank.
+    pub fn next(&self, places: usize, is_open: impl Fn(&str) -> bool) -> Vec<WorkloadId> {
         if places == 0 {
             return Vec::new();
         }
-        let mut queues: Vec<_> = self.shares.values().map(|share| share.waiting.iter()).collect();
-        let mut heads: BinaryHeap<_> = (self.shares.values().zip(&mut queues).enumerate())
+        let shares: Vec<_> = self.shares.iter().filter(|(name, _)| is_open(name)).map(|(_, share)| share).collect();
+        let mut queues: Vec<_> = shares.iter().map(|share| share.waiting.iter()).collect();
+        let mut heads: BinaryHeap<_> = (shares.iter().zip(&mut queues).enumerate())
             .filter_map(|(index, (share, queue))| Some(Reverse((share.holding, share.last_turn, queue.next()?, index))))
             .collect();
         let take = |turn| {

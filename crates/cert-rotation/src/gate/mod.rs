@@ -1,13 +1,17 @@
 //! Decides which workloads may roll now: the cap, its order, and holding back after failures.
 //!
 //! The gate stores nothing. Each plan says what seat its workload has, so after a restart the gate is whole again once
-//! every workload has been looked at, and admits none before that.
+//! every workload has been looked at. Until then a namespace waits for its own workloads alone, and those of other
+//! namespaces that may be rolling count against the cap.
 
 mod line;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
@@ -71,7 +75,7 @@ pub struct Outcome {
 }
 
 /// One content of one source, with its namespace.
-type Content = (std::sync::Arc<str>, SourceId, Digest);
+type Content = (Arc<str>, SourceId, Digest);
 
 #[derive(Default)]
 struct Tally {
@@ -81,8 +85,8 @@ struct Tally {
 
 pub struct Gate {
     limits: Limits,
-    /// The workloads that have yet to report since the start. `None` until they are known.
-    unseen: Option<BTreeSet<WorkloadId>>,
+    /// The workloads that have yet to report since the start, by namespace.
+    unseen: BTreeMap<Arc<str>, BTreeSet<WorkloadId>>,
     seats: BTreeMap<WorkloadId, Seat>,
     line: Line,
     held_back: BTreeSet<WorkloadId>,
@@ -91,13 +95,18 @@ pub struct Gate {
 
 impl Gate {
     pub fn new(limits: Limits) -> Self {
-        let (seats, line, held_back, tallies) = Default::default();
-        Self { limits, unseen: None, seats, line, held_back, tallies }
+        let (unseen, seats, line, held_back, tallies) = Default::default();
+        Self { limits, unseen, seats, line, held_back, tallies }
     }
 
-    /// Names the workloads that must report before any is admitted.
-    pub fn expect(&mut self, workloads: impl Iterator<Item = WorkloadId>) {
-        self.unseen = Some(workloads.collect());
+    /// Names the workloads that must report before any of their namespace is admitted, and whether each may be rolling.
+    pub fn expect(&mut self, workloads: impl Iterator<Item = (WorkloadId, bool)>) {
+        for (id, may_be_rolling) in workloads {
+            if may_be_rolling {
+                self.seat(&id, Seat { place: Place::Holding, outcome: None });
+            }
+            self.unseen.entry(id.key.namespace.clone()).or_default().insert(id);
+        }
     }
 
     /// How many rollouts are in progress.
@@ -111,8 +120,8 @@ impl Gate {
             return Admission::HeldBack(failures);
         }
         let seat = self.seats.get(id).cloned().unwrap_or_default();
-        let keeps_its_place = self.is_open() && seat.place == Place::Holding;
-        if !keeps_its_place && self.free() != usize::MAX {
+        let needs_no_turn = seat.place == Place::Holding || self.limits.max_rollouts == 0;
+        if !(needs_no_turn && self.is_open(&id.key.namespace)) {
             self.seat(id, Seat { place: Place::Waiting(ticket.rank), ..seat.clone() });
             if !self.due().contains(id) {
                 return Admission::Queued;
@@ -124,11 +133,15 @@ impl Gate {
 
     /// Takes note of a workload's seat, and returns the workloads whose turn may have come.
     pub fn report(&mut self, id: &WorkloadId, seat: Seat) -> Vec<WorkloadId> {
-        let opened = self.unseen.as_mut().is_some_and(|unseen| unseen.remove(id) && unseen.is_empty());
+        let opened =
+            self.unseen.get_mut(&id.key.namespace).is_some_and(|unseen| unseen.remove(id) && unseen.is_empty());
+        if opened {
+            self.unseen.remove(&id.key.namespace);
+        }
         let old = self.seat(id, seat.clone());
         let mut woken = Vec::new();
         if opened || (self.limits.max_rollouts > 0 && old.place != seat.place) {
-            woken.extend(self.line.next(self.free()));
+            woken.extend(self.next());
         }
         if opened || old.outcome != seat.outcome {
             woken.extend(self.held_back.iter().cloned());
@@ -144,19 +157,19 @@ impl Gate {
 
     /// The workloads whose turn it is. An admission can change that, as it counts against its namespace.
     pub fn due(&self) -> Vec<WorkloadId> {
-        if self.limits.max_rollouts == 0 { Vec::new() } else { self.line.next(self.free()) }
+        if self.limits.max_rollouts == 0 { Vec::new() } else { self.next() }
     }
 
-    fn is_open(&self) -> bool {
-        self.unseen.as_ref().is_some_and(BTreeSet::is_empty)
+    fn is_open(&self, namespace: &str) -> bool {
+        !self.unseen.contains_key(namespace)
     }
 
-    fn free(&self) -> usize {
-        match self.limits.max_rollouts {
-            _ if !self.is_open() => 0,
+    fn next(&self) -> Vec<WorkloadId> {
+        let free = match self.limits.max_rollouts {
             0 => usize::MAX,
             cap => cap.saturating_sub(self.line.holding()),
-        }
+        };
+        self.line.next(free, |namespace| self.is_open(namespace))
     }
 
     fn failures(&self, id: &WorkloadId, source: &SourceId, digest: Digest) -> Option<String> {

@@ -33,7 +33,7 @@ fn ended(failed: bool, content: &str) -> Seat {
 
 fn gate(max_rollouts: usize, expected: &[&str]) -> Gate {
     let mut gate = Gate::new(Limits { max_rollouts, max_failures: 2 });
-    gate.expect(expected.iter().map(|name| id(name)));
+    gate.expect(expected.iter().map(|name| (id(name), false)));
     gate
 }
 
@@ -90,6 +90,37 @@ fn a_free_place_goes_to_the_namespace_that_holds_the_fewest() {
         assert_eq!(gate.report(&id(ended), Seat::default()), [id(next)]);
         assert_eq!(gate.admit(&id(next), &ticket(expires)), Admission::Granted);
     }
+}
+
+#[test]
+fn after_a_start_a_namespace_waits_for_no_other_and_the_cap_holds() {
+    let mut gate = gate(2, &["slow/due", "slow/unseen"]);
+    gate.expect([(id("slow/rolling"), true)].into_iter());
+    assert_eq!(gate.admit(&id("slow/due"), &ticket(1)), Admission::Queued);
+    assert_eq!(gate.admit(&id("a/1"), &ticket(2)), Admission::Granted);
+    assert_eq!(gate.admit(&id("a/2"), &ticket(2)), Admission::Queued);
+    assert_eq!(gate.report(&id("slow/rolling"), Seat::default()), [id("a/2")]);
+}
+
+#[test]
+fn namespaces_that_come_again_and_again_do_not_starve_one_that_waits() {
+    let mut gate = gate(1, &[]);
+    assert_eq!(gate.admit(&id("a/1"), &ticket(1)), Admission::Granted);
+    for name in ["a/2", "b/1", "c/1"] {
+        gate.report(&id(name), waiting(1));
+    }
+    let mut holder = id("a/1");
+    let mut turns = Vec::new();
+    for _ in 0..4 {
+        let next = gate.report(&holder, Seat::default()).remove(0);
+        assert_eq!(gate.admit(&next, &ticket(1)), Admission::Granted);
+        if &*holder.key.namespace != "a" {
+            gate.report(&holder, waiting(1));
+        }
+        holder = next;
+        turns.push(holder.clone());
+    }
+    assert_eq!(turns, ["b/1", "c/1", "a/2", "b/1"].map(id));
 }
 
 proptest! {

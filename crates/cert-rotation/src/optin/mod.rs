@@ -193,6 +193,11 @@ impl OptIn {
         !self.patterns.is_empty()
     }
 
+    /// Whether it has patterns for this kind of source.
+    pub fn searches(&self, kind: SourceKind) -> bool {
+        self.patterns.iter().any(|patterns| patterns.kind == kind)
+    }
+
     /// Whether one of its patterns matches this source.
     pub fn matches(&self, id: &SourceId) -> bool {
         self.patterns.iter().any(|patterns| patterns.matches(id))

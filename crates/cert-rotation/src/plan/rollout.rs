@@ -10,8 +10,6 @@ use crate::{
     workload::{Obstacle, Pod},
 };
 
-/// However much it seems to progress, a rollout holds its place for no more than this many timeouts.
-const LONGEST_HOLD: u32 = 6;
 /// How long the workload's controller gets to report on a new spec, and its counts get to agree with the pods we see.
 const STATUS_PATIENCE: Duration = Duration::from_secs(30);
 const COUNT_PATIENCE: Duration = Duration::from_secs(5);
@@ -65,11 +63,6 @@ impl Case<'_> {
         after(steps.chain(began).max().unwrap_or(self.now), timeout)
     }
 
-    pub(super) fn longest_hold(&self, roll: &Roll) -> Timestamp {
-        let began = self.record.resumed.map_or(roll.at, |resumed| resumed.max(roll.at));
-        after(began, roll.timeout.unsigned_abs().saturating_mul(LONGEST_HOLD))
-    }
-
     /// Whether a rollout has yet to replace this pod.
     fn is_behind(&self, pod: &Pod, standing: Standing) -> bool {
         let was_rolled = self.roll().is_some_and(|roll| pod.created <= roll.at);
@@ -80,7 +73,7 @@ impl Case<'_> {
     fn awaits_new_pods(&self, roll: &Roll) -> bool {
         let (progress, pods) = (self.snapshot.progress, self.snapshot.pods.iter().filter(|pod| pod.deleted.is_none()));
         let up = pods.clone().filter(|pod| !pod.never_ready).count();
-        let is_starting = pods.clone().any(|pod| pod.never_ready && pod.created <= self.longest_hold(roll));
+        let is_starting = pods.clone().any(|pod| pod.never_ready && pod.created <= self.record.longest_hold(roll));
         let is_being_created = progress.observed.is_some()
             && progress.replicas.max(pods.count()) < progress.desired
             && self.now < after(roll.at, roll.timeout.unsigned_abs());

@@ -51,7 +51,7 @@ impl Case<'_> {
         // A further change does not stop the rollout that is under way.
         let goes_on =
             reason.state() == State::Waiting && progress.updated < progress.replicas && progress.obstacle.is_none();
-        let until = self.stalls_at(Some(roll)).min(self.longest_hold(roll));
+        let until = self.stalls_at(Some(roll)).min(self.record.longest_hold(roll));
         ((reason == Reason::Rollout || goes_on) && self.now < until).then_some(until)
     }
 

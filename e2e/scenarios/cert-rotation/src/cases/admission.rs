@@ -1,16 +1,19 @@
 //! Admission that removes or refuses what we write.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, RECORD, Scene, rule};
+use crate::scene::{App, HASH, Pair, RECORD, Scene, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
         a_record_that_admission_removes_costs_no_roll,
         a_stamp_that_admission_removes_is_reported,
         a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried,
+        refused_rolls_back_off_though_they_queue,
         outside_text_forges_no_line,
     ]
 }
@@ -35,9 +38,9 @@ async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<
     controller.restart(stage).await?;
     scene.state("web", "current").await?;
     drop(webhook);
+    scene.status("web", "StartedAfterChange").await?;
     scene.renew("web").await?;
-    scene.lands("web", 3).await?;
-    scene.status("web", "StartedAfterChange").await.map(drop)
+    scene.lands("web", 3).await
 }
 
 async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()> {
@@ -83,9 +86,56 @@ async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Sta
     let refused = stage.requests()?.iter().filter(|request| request.code == 422).count();
     ensure!((1..=7).contains(&refused), "it was refused {refused} times");
 
+    stage.say("A refused record hides no broken certificate.");
+    scene.spoil("web", &Pair::mismatched()?).await?;
+    scene.event("web", "CertRejected", "KeyMismatch").await?;
+    scene.state("web", "Rejected").await?;
+
     scene.renew("web").await?;
     scene.lands("web", 1).await?;
     scene.event("web", "RecordReverted", "is refused").await.map(drop)
+}
+
+async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let apps = ["web", "other"].map(|name| App::new(name, name));
+    scene.open(scene.launch().value("maxRollouts", json!(1)), apps).await?;
+    // No template may lack its labels, so validation refuses each stamp of web, and lets its record through.
+    let webhook = Webhook::install(stage, "deployments", |app| {
+        if app["metadata"]["name"] == "web" && app["spec"]["template"]["metadata"]["annotations"][HASH].is_string() {
+            app["spec"]["template"]["metadata"]["labels"] = json!({});
+        }
+    })
+    .await?;
+    let began = Instant::now();
+    scene.renew("web").await?;
+    scene.event("web", "RollWaiting", "WriteRefused").await?;
+
+    stage.say("Another workload takes the place. web queues to try again, and is still reported as refused.");
+    scene.jam(&["other"]);
+    scene.stamped("other", &scene.renew("other").await?).await?;
+    until("web to queue", async || {
+        let record = scene.get("web").await?["metadata"]["annotations"][RECORD].to_string();
+        record.contains("pending").then_some(()).context("it has not")
+    })
+    .await?;
+    scene.state("web", "WriteRefused").await?;
+
+    stage.say("Further changes do not end its back-off.");
+    stage.objects("apps/v1/deployments").delete("other").await?;
+    for _ in 0..10 {
+        let expires = scene.renew("web").await?.expires.as_second() as f64;
+        until("the renewal to be seen", async || {
+            let seen = scene.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
+            (seen == Some(expires)).then_some(()).context("it is not")
+        })
+        .await?;
+    }
+    let refused = stage.requests()?.iter().filter(|request| request.code == 422).count() as u64;
+    ensure!(refused < 10 * (began.elapsed().as_secs() / 60 + 1), "it was refused {refused} times");
+    ensure!(stage.events("web", "RollWaiting").await?.len() == 1, "it tells of the refusal again and again");
+    drop(webhook);
+    scene.lands("web", 1).await
 }
 
 /// Every scenario ends with a search for control characters in the log and in Events.

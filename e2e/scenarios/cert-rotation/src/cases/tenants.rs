@@ -21,12 +21,12 @@ async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage
     other.renew("theirs").await?;
     other.deploy([App::new("theirs", "theirs")]).await?;
     let launch = scene.launch().value("namespaces", json!([here, there])).default_value("leaderElection");
-    let launch = launch.env("HANDOVER_LEASE_DURATION", "5m");
+    let launch = launch.env("HANDOVER_LEASE_DURATION", "5m").value("reloader", json!({"enabled": true}));
     let settings = json!({"metadata": {"name": "settings"}, "data": {"a": "b"}});
     stage.objects("v1/configmaps").create(&settings).await?;
     next_second().await?;
     let apps = [
-        App::new("web", "web"),
+        App::new("web", "web").annotated("secret.reloader.stakater.com/reload", "web-.*"),
         App::of_kind("DaemonSet", "agent", "agent"),
         App::new("configured", "configured").with("configmaps", "settings"),
     ];
