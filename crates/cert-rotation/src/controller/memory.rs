@@ -23,6 +23,8 @@ const ERASURE_SPAN: Duration = Duration::from_secs(600);
 /// A roll is tried more often than a record, as a certificate may be running out.
 const LONGEST_WAIT_FOR_A_ROLL: Duration = Duration::from_secs(60);
 const LONGEST_WAIT_FOR_A_RECORD: Duration = Duration::from_secs(300);
+/// A server error that outlasts these is as good as a refusal: an admission webhook is down, say.
+const QUICK_RETRIES: u32 = 2;
 
 /// A step of a reconcile that may fail. Each backs off by itself, and only its own success ends that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +104,7 @@ impl Memory {
         let count = self.failures.get(&step).map_or(0, |last| last.count.saturating_add(1));
         let longest = if step == Step::Record { LONGEST_WAIT_FOR_A_RECORD } else { LONGEST_WAIT_FOR_A_ROLL };
         let wait = match step {
-            _ if !is_lasting => backoff(count, longest),
+            _ if !is_lasting && count < QUICK_RETRIES => backoff(count, longest),
             // A refused roll costs two patches, with the record and without.
             Step::Roll => slow_backoff(count.saturating_add(2), longest),
             Step::Read | Step::Record => slow_backoff(count, longest),
@@ -134,5 +136,23 @@ impl Memory {
         let (since, count) =
             self.restores.filter(|(since, _)| since.elapsed() < ERASURE_SPAN).unwrap_or((Instant::now(), 0));
         self.restores = Some((since, count.saturating_add(1)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_roll_that_keeps_failing_costs_under_ten_patches_in_its_first_minute() {
+        for (is_lasting, patches_a_try) in [(true, 2), (false, 1)] {
+            let (mut memory, mut elapsed, mut patches) = (Memory::default(), Duration::ZERO, 0);
+            while elapsed < Duration::from_secs(60) {
+                elapsed += memory.note_failure(Step::Roll, Reason::WriteFailed, is_lasting);
+                memory.forget_failure(Step::Record);
+                patches += patches_a_try;
+            }
+            assert!(patches <= 8, "{patches}");
+        }
     }
 }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use handover_common::{calls::patched_by, output::causes};
-use kube::{Api, api::Patch};
+use kube::{
+    Api,
+    api::{DynamicObject, Patch},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -13,7 +16,7 @@ use super::{
 use crate::{
     NAME, annotation,
     plan::{Method, Plan, Reason},
-    workload::{Metadata, Workload, WorkloadId},
+    workload::{Workload, WorkloadId},
 };
 
 /// Whether the plan needs a write. If it does not, `memory` has its record afterwards.
@@ -39,6 +42,11 @@ fn is_erased(workload: &Workload, memory: &Memory) -> bool {
     memory.record.as_ref().is_some_and(|kept| workload.record.as_ref().is_none_or(|stored| stored.serial < kept.serial))
 }
 
+/// A new resourceVersion does not show that admission let a change through: `managedFields` alone can raise it.
+fn includes(whole: &Value, part: &Value) -> bool {
+    part.as_object().map_or(whole == part, |fields| fields.iter().all(|(key, part)| includes(&whole[key], part)))
+}
+
 impl Controller {
     pub(super) async fn store(
         &self,
@@ -47,20 +55,21 @@ impl Controller {
         plan: &mut Plan,
         memory: &mut Memory,
     ) -> Result<(), Error> {
-        let (record, roll) = (json!(plan.record).to_string(), plan.roll.as_ref().map(|action| &action.method));
+        let (record, spec) = (json!(plan.record).to_string(), plan.roll.as_ref().map(|roll| self.spec(&roll.method)));
+        let roll = spec.as_ref();
         let mut unrecorded = None;
         let written = match self.patch(id, workload, json!({annotation::RECORD: record}), roll).await {
             // A policy may forbid the annotation, or the others may leave it no room. The roll matters more.
             Err(error) if error.is_lasting() && roll.is_some() => {
                 unrecorded = Some(format!("{} is refused ({})", annotation::RECORD, causes(&error)));
-                self.patch(id, workload, json!({}), roll).await?.metadata
+                self.patch(id, workload, json!({}), roll).await?
             }
-            written => written?.metadata,
+            written => written?,
         };
         // A write that admission has undone changes nothing, so the watch will never show it.
-        let has_changed = written.resource_version.as_deref() != Some(&workload.version);
+        let has_changed = written.metadata.resource_version.as_deref() != Some(&workload.version);
         memory.superseded = has_changed.then(|| workload.version.clone());
-        if written.annotations.as_ref().and_then(|all| all.get(annotation::RECORD)) != Some(&record) {
+        if written.metadata.annotations.as_ref().and_then(|all| all.get(annotation::RECORD)) != Some(&record) {
             unrecorded.get_or_insert_with(|| format!("an admission webhook or policy removes {}", annotation::RECORD));
         }
         if is_erased(workload, memory) && memory.unrecorded.is_none() {
@@ -73,7 +82,7 @@ impl Controller {
             memory.forget_failure(Step::Record);
         }
         memory.record = Some(Arc::new(plan.record.clone()));
-        if roll.is_some() && has_changed {
+        if roll.is_some_and(|spec| includes(&written.data["spec"], spec)) {
             self.metrics.rolls.with_label_values(&[id.kind.name()]).inc();
         } else if plan.roll.take().is_some() {
             // The next plan finds the stamp missing.
@@ -86,22 +95,28 @@ impl Controller {
         self.patch(id, workload, json!({annotation::RECORD: null}), None).await.map(drop)
     }
 
+    /// The part of the spec that makes this roll.
+    fn spec(&self, method: &Method) -> Value {
+        let on_template = |key: &str, value: Value| json!({"template": {"metadata": {"annotations": {key: value}}}});
+        match method {
+            Method::Stamp(hash) => on_template(&self.args.hash_annotation, json!(hash)),
+            Method::Touch(time) => on_template(annotation::RESTARTED_AT, json!(time)),
+            Method::Restart(time) => json!({"restartAt": time}),
+        }
+    }
+
     async fn patch(
         &self,
         id: &WorkloadId,
         seen: &Workload,
         annotations: Value,
-        roll: Option<&Method>,
-    ) -> Result<Metadata, Error> {
+        spec: Option<&Value>,
+    ) -> Result<DynamicObject, Error> {
         let mut patch = json!({"metadata": {"resourceVersion": seen.version, "annotations": annotations}});
-        let on_template = |key: &str, value: Value| json!({"template": {"metadata": {"annotations": {key: value}}}});
-        match roll {
-            Some(Method::Stamp(hash)) => patch["spec"] = on_template(&self.args.hash_annotation, json!(hash)),
-            Some(Method::Touch(time)) => patch["spec"] = on_template(annotation::RESTARTED_AT, json!(time)),
-            Some(Method::Restart(time)) => patch["spec"] = json!({"restartAt": time}),
-            None => {}
+        if let Some(spec) = spec {
+            patch["spec"] = spec.clone();
         }
-        let api = Api::<Metadata>::namespaced_with(self.shell.client(), &id.key.namespace, &id.kind.resource());
+        let api = Api::namespaced_with(self.shell.client(), &id.key.namespace, &id.kind.resource());
         api.patch(&id.key.name, &patched_by(NAME), &Patch::Merge(patch)).await.map_err(Error::Write)
     }
 }

@@ -75,8 +75,10 @@ impl Case<'_> {
         let Some(served) = self.snapshot.served else {
             let recorded =
                 self.record.finding.filter(|reason| [Reason::Served, Reason::WrongCertificate].contains(reason));
-            let message = format!("as the controller last found on port {port}");
-            return Some(Finding::new(recorded.unwrap_or(Reason::Unreachable), message));
+            return Some(match recorded {
+                Some(reason) => Finding::new(reason, format!("as the controller last found on port {port}")),
+                None => Finding::new(Reason::Unreachable, format!("the record has no certificate seen on port {port}")),
+            });
         };
         let wrong = self.census.staying().filter(|(pod, _)| self.serves_another(pod)).count();
         let silent = self.census.staying().find_map(|(pod, _)| match served.get(&pod.tag) {

@@ -60,7 +60,7 @@ async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()>
         .await?;
         scene.state("web", "StampReverted").await?;
     }
-    ensure!(stage.events("web", "CertRotated").await?.len() <= 1, "it tells of rolls that changed nothing");
+    ensure!(stage.events("web", "CertRotated").await?.is_empty(), "it tells of rolls that changed nothing");
     scene.event("web", "PodsStale", "StampReverted").await.map(drop)
 }
 
