@@ -56,13 +56,14 @@ pub(super) struct Schedule<K> {
     turns: VecDeque<Arc<str>>,
     /// The keys in hand, and when they were asked for again meanwhile.
     running: BTreeMap<K, Option<Instant>>,
-    failures: BTreeMap<K, u32>,
+    /// The steps of back-off so far, for waits and for failures. A long wait must not put off the retry of a failure.
+    steps: BTreeMap<K, (u32, u32)>,
 }
 
 impl<K> Schedule<K> {
     pub(super) fn new(namespace_of: fn(&K) -> Arc<str>) -> Self {
-        let (due, timers, ready, turns, running, failures) = Default::default();
-        Self { namespace_of, due, timers, ready, turns, running, failures }
+        let (due, timers, ready, turns, running, steps) = Default::default();
+        Self { namespace_of, due, timers, ready, turns, running, steps }
     }
 }
 
@@ -119,18 +120,19 @@ impl<K: Ord + Clone> Schedule<K> {
     }
 
     pub(super) fn finish(&mut self, key: K, outcome: Outcome, now: Instant) {
-        let failures = self.failures.remove(&key).unwrap_or(0);
+        let (waits, failures) = self.steps.remove(&key).unwrap_or_default();
         if let Some(again) = self.running.remove(&key).flatten() {
             self.add(key.clone(), again);
         }
         let (step, longest) = match outcome {
             Outcome::Done(Next::OnChange) => return,
             Outcome::Done(Next::After(delay)) => return self.add_after(key, now, delay),
-            Outcome::Done(Next::Waiting(longest)) => (failures.max(SKIPPED_STEPS), longest.min(LONGEST_WAIT)),
+            Outcome::Done(Next::Waiting(longest)) => (waits.max(SKIPPED_STEPS), longest.min(LONGEST_WAIT)),
             Outcome::Refused => (failures.max(SKIPPED_STEPS), LONGEST_RETRY),
             Outcome::Failed => (failures, LONGEST_RETRY),
         };
-        self.failures.insert(key.clone(), step.saturating_add(1));
+        let next = step.saturating_add(1);
+        self.steps.insert(key.clone(), if matches!(outcome, Outcome::Done(_)) { (next, 0) } else { (waits, next) });
         self.add(key, now + backoff(step, longest));
     }
 
@@ -201,6 +203,8 @@ mod tests {
         let waits: Vec<_> = (0..40).map(|_| wait_after("a", Outcome::Failed).unwrap()).collect();
         assert!(waits[0] <= FIRST_RETRY && waits[4] >= FIRST_RETRY * 8);
         assert!((LONGEST_RETRY / 2..=LONGEST_RETRY).contains(&waits[39]));
+        assert!(wait_after("b", Outcome::Failed).unwrap() <= FIRST_RETRY);
+        (0..10).for_each(|_| _ = wait_after("b", Outcome::Done(Next::Waiting(LONGEST_RETRY))));
         assert!(wait_after("b", Outcome::Failed).unwrap() <= FIRST_RETRY);
         assert_eq!(wait_after("a", Outcome::Done(Next::OnChange)), None);
         assert!(wait_after("a", Outcome::Failed).unwrap() <= FIRST_RETRY);
