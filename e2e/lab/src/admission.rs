@@ -51,7 +51,10 @@ impl Webhook {
         });
         let configurations = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
         let name = format!("{}-{plural}", stage.namespace());
-        configurations.create(&json!({"metadata": {"name": name}, "webhooks": [webhook]})).await?;
+        let (version, kind) = ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration");
+        configurations
+            .apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "webhooks": [webhook]}))
+            .await?;
         until("the webhook to be called", async || {
             stage.kubectl(&["create", "configmap", "probe", "--dry-run=server"], "").await?;
             called.load(Ordering::Relaxed).then_some(()).context("it has not been")

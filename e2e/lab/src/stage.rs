@@ -41,6 +41,7 @@ struct Parts {
 struct Notes {
     story: Vec<String>,
     controllers: Vec<Controller>,
+    neighbours: Vec<Stage>,
     secrets: Secrets,
     suggestions: Vec<String>,
     forbidden_expected: bool,
@@ -54,9 +55,12 @@ impl Stage {
         Ok(Self(Arc::new(Parts { namespace: namespace.to_owned(), route, narrated, notes: Mutex::default(), cluster })))
     }
 
-    /// A second tenant: another namespace of the same cluster.
+    /// A second tenant: another namespace of the same cluster. What it conceals is searched for too.
     pub async fn neighbour(&self, suffix: &str) -> Result<Self> {
-        Self::new(self.0.cluster.clone(), &format!("{}-{suffix}", self.namespace()), self.0.route.clone(), false).await
+        let namespace = format!("{}-{suffix}", self.namespace());
+        let neighbour = Self::new(self.0.cluster.clone(), &namespace, self.0.route.clone(), false).await?;
+        lock(&self.0.notes).neighbours.push(neighbour.clone());
+        Ok(neighbour)
     }
 
     /// The cluster, which other stages may share.
@@ -195,7 +199,8 @@ impl Stage {
         let logs = published.iter().filter(|(place, _)| *place == LOG).flat_map(|(_, log)| log.split('\n'));
         let raw = notes.flat_map(messages).chain(logs.map(str::to_owned)).find(|text| text.contains(char::is_control));
         ensure!(raw.is_none(), "a control character was published: {raw:?}");
-        lock(&self.0.notes).secrets.ensure_absent(&published)
+        let neighbours = lock(&self.0.notes).neighbours.clone();
+        neighbours.iter().chain([self]).try_for_each(|stage| lock(&stage.0.notes).secrets.ensure_absent(&published))
     }
 
     /// All that the controllers ever wrote or logged, killed ones included, and the metrics of those that still run.

@@ -12,10 +12,10 @@ use super::call::{Call, Nature};
 pub const SPAN: Duration = Duration::from_secs(30);
 /// What the proxy's refusals say.
 pub const MESSAGE: &str = "the fault proxy says so";
-/// A back-off that doubles from 200 ms makes 9 tries in that span.
-const MOST_TRIES: usize = 12;
-/// Several blocked resources may read the same Secret or list.
-const MOST_READS: usize = 2 * MOST_TRIES;
+/// The back-off for a failure makes 9 tries in that span, and the one for a refusal 5.
+const MOST_TRIES: usize = 8;
+/// Several blocked resources may read one Secret or list, or create objects under one path.
+const MOST_SHARED_TRIES: usize = 3 * MOST_TRIES;
 
 #[derive(Debug, Clone)]
 pub struct Refusal {
@@ -44,7 +44,7 @@ impl Refusal {
         if label == "post:events" {
             return Ok(());
         }
-        let most = if *nature == Nature::Read { MOST_READS } else { MOST_TRIES };
+        let most = if *nature == Nature::Write && !label.starts_with("post:") { MOST_TRIES } else { MOST_SHARED_TRIES };
         let busy = self.tries.iter().find(|(_, tries)| **tries > most);
         ensure!(busy.is_none(), "{label} does not back off; in {SPAN:?} there were these tries: {busy:?}");
         // A report cannot tell of its own refusal.
