@@ -28,8 +28,8 @@ const END_HEADERS: u8 = 0x4;
 const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 
-/// Returns the server's end of `client`'s connection.
-pub(super) fn mend(client: UnixStream) -> DuplexStream {
+/// Returns the server's end of `client`'s connection. `held` is dropped when that ends.
+pub(super) fn mend(client: UnixStream, held: impl Send + 'static) -> DuplexStream {
     let (server, relay) = tokio::io::duplex(FRAME_LIMIT);
     tokio::spawn(async move {
         let ((requests, mut to_client), (mut replies, to_server)) = (client.into_split(), tokio::io::split(relay));
@@ -37,6 +37,7 @@ pub(super) fn mend(client: UnixStream) -> DuplexStream {
             result = forward(BufReader::new(requests), to_server) => result,
             result = tokio::io::copy(&mut replies, &mut to_client) => result.map(drop),
         };
+        drop(held);
         if let Some(error) = ended.err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
             debug!(%error, "closed a connection");
         }

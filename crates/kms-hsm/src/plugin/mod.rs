@@ -49,7 +49,7 @@ pub async fn run(args: &PluginArgs) -> anyhow::Result<()> {
     service.keys.reload(&service.vaults);
     let routes = grpc::routes(service.clone(), &registry)?;
     let (socket, connections) = Socket::claim(&args.listen_addr).await?;
-    let listener = connections.map_ok(authority::mend);
+    let listener = connections.map_ok(|(connection, client)| authority::mend(connection, client));
     ports::serve(args, &service, &socket, registry).await?;
     tokio::spawn(follow_keyring(service, args.healthz_timeout));
     info!(version = crate::VERSION, socket = %args.listen_addr.display(), "serving");

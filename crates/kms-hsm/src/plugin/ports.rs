@@ -37,12 +37,13 @@ fn health(args: &PluginArgs, service: Arc<Service>, socket: Arc<Socket>) -> Rout
     let (liveness, timeout) = (args.healthz_path.clone(), args.healthz_timeout);
     // The path is compared by hand, because the router panics on some that a user could pass.
     Router::new().fallback(async move |uri: Uri| match uri.path() {
-        // Only a restart mounts a folder again that was removed on the host, so this fails liveness too.
-        path if (path == liveness || path == "/readyz") && !socket.is_reachable() => {
+        // Only a restart mounts a folder again that was removed on the host, but it would cut off whoever is connected.
+        path if path == liveness && !socket.is_reachable() && !socket.has_clients() => {
             (StatusCode::SERVICE_UNAVAILABLE, socket.problem())
         }
         // A restart does not mend a vault, and in a sidecar it may take the apiserver down too.
         path if path == liveness => (StatusCode::OK, "ok".to_owned()),
+        "/readyz" if !socket.is_reachable() => (StatusCode::SERVICE_UNAVAILABLE, socket.problem()),
         "/readyz" => match service.status(Instant::now() + timeout).await {
             Ok(status) if status.healthz == "ok" => (StatusCode::OK, status.healthz),
             Ok(status) => (StatusCode::SERVICE_UNAVAILABLE, status.healthz),

@@ -30,16 +30,21 @@ pub(super) struct Socket {
     /// Why it could not be made again.
     obstacle: Mutex<Option<String>>,
     listening: AbortHandle,
+    clients: Client,
 }
+
+/// Held for as long as a connection is open.
+pub(super) type Client = Arc<()>;
 
 impl Socket {
     /// Listens on `path`, and keeps the socket there for as long as its connections are asked for.
     pub(super) async fn claim(
         path: &Path,
-    ) -> anyhow::Result<(Arc<Self>, impl Stream<Item = io::Result<UnixStream>> + use<>)> {
+    ) -> anyhow::Result<(Arc<Self>, impl Stream<Item = io::Result<(UnixStream, Client)>> + use<>)> {
         let (listener, file) = listen(path).await?;
         let (listening, registration) = AbortHandle::new_pair();
-        let socket = Arc::new(Self { path: path.to_owned(), file: file.into(), obstacle: None.into(), listening });
+        let (path, clients) = (path.to_owned(), Client::default());
+        let socket = Arc::new(Self { path, file: file.into(), obstacle: None.into(), listening, clients });
         let mut checks = interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let next = |(socket, mut listener, mut checks): (Arc<Self>, UnixListener, tokio::time::Interval)| async move {
@@ -49,7 +54,7 @@ impl Socket {
                     _ = checks.tick() => socket.mend(&mut listener).await,
                 }
             };
-            Some((accepted.map(|(connection, _)| connection), (socket, listener, checks)))
+            Some((accepted.map(|(connection, _)| (connection, socket.clients.clone())), (socket, listener, checks)))
         };
         Ok((socket.clone(), Abortable::new(stream::unfold((socket, listener, checks), next), registration)))
     }
@@ -57,6 +62,11 @@ impl Socket {
     /// Whether a new connection to the path comes to this process.
     pub(super) fn is_reachable(&self) -> bool {
         file_id(&self.path).is_ok_and(|found| found == *lock(&self.file))
+    }
+
+    /// Whether any connection is open.
+    pub(super) fn has_clients(&self) -> bool {
+        Arc::strong_count(&self.clients) > 1
     }
 
     /// Why it is not reachable.

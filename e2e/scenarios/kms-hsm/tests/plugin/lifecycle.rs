@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use handover_lab::until;
 use kms_hsm::proto::v2::{StatusRequest, key_management_service_client::KeyManagementServiceClient};
 use kms_hsm_scenarios::plugin::DATA_KEY;
@@ -53,7 +53,6 @@ async fn until_lost(plugin: &Plugin, why: &str) -> Result<()> {
         Ok(())
     })
     .await?;
-    assert_fails(plugin.probe("/healthz").await, "503");
     assert_fails(plugin.probe("/readyz").await, "503");
     assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 0"));
     Ok(())
@@ -87,6 +86,10 @@ async fn a_lost_socket_is_made_again() -> Result<()> {
     until_lost(&plugin, "is not a socket").await?;
     assert_eq!(fs_err::read_to_string(&socket)?, "someone's file");
     assert_eq!(connected.status(StatusRequest {}).await?.into_inner().healthz, "ok", "an open connection goes on");
+    plugin.probe("/healthz").await.context("a restart would cut that connection")?;
+    drop(connected);
+    let dead = until("liveness to fail", async || plugin.probe("/healthz").await.err().context("it passes")).await?;
+    assert!(dead.to_string().contains("is not a socket"), "{dead}");
     fs_err::remove_file(&socket)?;
     until_back(&plugin, &socket, &key).await?;
     assert!(plugin.process.terminate().await?.success() && !socket.exists());
