@@ -67,6 +67,8 @@ struct Need<'a> {
 }
 
 pub(super) async fn run(args: &AuditArgs) -> anyhow::Result<()> {
+    // It would match nothing, and so let any plaintext pass.
+    ensure!(!args.resources.iter().any(|name| name.contains('*')), "--resources takes no wildcard; name each resource");
     let load = |path: &PathBuf| Keyring::load(path)?.with_context(|| format!("{} does not exist", path.display()));
     let census = Census::new(&args.prefix, args.keyring.as_ref().map(load).transpose()?.as_ref());
     match &args.snapshot {

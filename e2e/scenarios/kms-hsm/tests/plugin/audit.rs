@@ -178,6 +178,7 @@ async fn a_backup_is_counted_by_place_and_agrees_with_etcd() -> Result<()> {
     assert!(table.contains("\nNeeds: aescbc:v1:key1 (2 live, 1 in history)\n"), "{table}");
     assert!(table.contains("\nconfigmaps ") && table.contains("\nPlaintext: found (3 live, 3 in history"), "{table}");
     assert_fails(member.audit(&file, &["--deny-plaintext"]).await, "finish the encryption");
+    assert_fails(member.audit(&file, &["--resources", "secrets,*.apps"]).await, "no wildcard");
     assert_fails(member.audit(&file, &["--prefix=/elsewhere"]).await, "check --prefix");
     assert_fails(member.audit(&file, &["--endpoints", &member.etcd.url()]).await, "not both");
 
