@@ -11,6 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 const LARGEST_FILE: usize = 256 << 10;
+/// Apiservers still take the second, and many guides use it.
+const KINDS: [&str; 2] = ["EncryptionConfiguration", "EncryptionConfig"];
 const KMS: &str = "kms:";
 const OTHER_PROVIDERS: [&str; 4] = ["identity", "aescbc", "aesgcm", "secretbox"];
 
@@ -92,7 +94,7 @@ impl EncryptionConfig {
             None => anyhow!("it cannot be parsed"),
         })?;
         let document = documents.into_iter().next().context("it is empty")?;
-        ensure!(document.kind.eq_ignore_ascii_case("EncryptionConfiguration"), "it is of another kind");
+        ensure!(KINDS.iter().any(|kind| document.kind.eq_ignore_ascii_case(kind)), "it is of another kind");
         let entry = |entry: DocumentEntry| {
             let providers = entry.providers.iter().map(Provider::name).collect::<Option<_>>();
             Ok(Entry {
@@ -157,7 +159,8 @@ resources:
 
     #[test]
     fn only_names_and_the_hash_are_kept() {
-        for text in [FILE.to_owned(), format!("\u{feff}---\r\n{}", FILE.replace('\n', "\r\n"))] {
+        let former_kind = FILE.replace("apiserver.config.k8s.io/", "").replace("Configuration", "Config");
+        for text in [FILE.to_owned(), format!("\u{feff}---\r\n{}", FILE.replace('\n', "\r\n")), former_kind] {
             let config = parse(&text).unwrap();
             assert!(config.under_kms().eq(["secrets", "widgets.example.com", "*.apps", "*."]), "{config:?}");
             assert_eq!(config.entries[0].providers, ["identity"]);
