@@ -152,7 +152,7 @@ spec:
               outsideDataRewrittenAt:
                 description: |-
                   When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
-                  as in `2030-01-31T12:00:00Z`. Their uses of a key before then no longer hold it.
+                  as in `2026-01-31T12:00:00Z`. Their uses of a key before then no longer hold it. It cannot be in the future.
                 maxLength: 64
                 nullable: true
                 type: string

@@ -81,7 +81,7 @@ pub struct EncryptionSpec {
     #[schemars(length(max = 32), pattern(DURATION))]
     pub backup_retention: String,
     /// When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
-    /// as in `2030-01-31T12:00:00Z`. Their uses of a key before then no longer hold it.
+    /// as in `2026-01-31T12:00:00Z`. Their uses of a key before then no longer hold it. It cannot be in the future.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub outside_data_rewritten_at: Option<String>,

@@ -50,7 +50,7 @@ pub enum Next {
 
 /// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
 pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
-    let wanted = Wanted::parse(&snapshot.spec);
+    let wanted = Wanted::parse(&snapshot.spec, now);
     let members = Members::of(&snapshot.roll, now);
     let mut status = own_status(snapshot);
     let mut findings = Findings::default();
@@ -172,6 +172,12 @@ impl<'a> Planner<'a> {
         self.status.progress = None;
     }
 
+    fn verify_again(&mut self) {
+        // A pass with refusals verifies nothing anyway, and its list is needed.
+        self.status.progress.take_if(|progress| progress.refusals.is_empty());
+        self.status.proof.iter_mut().for_each(|proof| proof.verified_at = None);
+    }
+
     /// Voids the proof if the spec, the reports or the Leases show that it no longer covers the cluster.
     fn doubt(&mut self, keyring: &Keyring) {
         let Members { reports, leases, .. } = self.members;
@@ -249,9 +255,7 @@ impl<'a> Planner<'a> {
         // A failure names no key, and is common while a node boots, so the plugins' counts say whose retention it ends.
         self.failure = movement.failure;
         if !movement.old_uses.is_empty() || self.failure.is_some() {
-            // A pass with refusals verifies nothing anyway, and its list is needed.
-            self.status.progress.take_if(|progress| progress.refusals.is_empty());
-            self.status.proof.iter_mut().for_each(|proof| proof.verified_at = None);
+            self.verify_again();
         }
         let undeclared = proof::under_kms(survey).filter(|resource| !self.wanted.resources.contains(resource));
         self.status.undeclared_resources.extend(undeclared.cloned());
@@ -265,7 +269,10 @@ impl<'a> Planner<'a> {
             // An apiserver has left, and took the record of its last writes with it.
             self.void();
         }
-        uses::take_in(self.status, &self.snapshot.roll, self.members, survey, self.wanted.outside_data_rewritten_at);
+        let rewritten_at = self.wanted.outside_data_rewritten_at;
+        if uses::take_in(self.status, &self.snapshot.roll, self.members, survey, rewritten_at) {
+            self.verify_again();
+        }
         Ok(survey)
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use handover_common::duration;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
     hold::{Hold, Reason},
@@ -14,6 +14,15 @@ use crate::{
     key::Key,
     keyring::Keyring,
 };
+
+/// How far the user's clock may be ahead of ours.
+const CLOCK_ERROR: SignedDuration = SignedDuration::from_secs(60);
+
+/// A time in the future would excuse uses that nobody has seen yet.
+fn past_time(text: &str, now: Timestamp) -> Result<Timestamp, &'static str> {
+    let time: Timestamp = text.trim().parse().map_err(|_| "write a time such as 2026-01-31T12:00:00Z")?;
+    if time.duration_since(now) > CLOCK_ERROR { Err("it is in the future; check its time zone") } else { Ok(time) }
+}
 
 /// A spec that makes sense.
 pub(super) struct Wanted {
@@ -28,7 +37,7 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    pub(super) fn parse(spec: &EncryptionSpec) -> Result<Self, Hold> {
+    pub(super) fn parse(spec: &EncryptionSpec, now: Timestamp) -> Result<Self, Hold> {
         let invalid = |field: &str, why: &dyn std::fmt::Display| Reason::InvalidSpec.because(format!("{field}: {why}"));
         let key = |reference| spec.azure.key(reference).map_err(|error| invalid("spec.azure", &error));
         let time = |field, text| duration::parse(text).map_err(|error| invalid(field, &error));
@@ -43,7 +52,7 @@ impl Wanted {
             return Err(invalid("spec.resources", &"name at least one"));
         }
         resources.iter().try_for_each(|name| check_resource(name)).map_err(|why| invalid("spec.resources", &why))?;
-        let rewritten_at = spec.outside_data_rewritten_at.as_deref().map(|text| text.trim().parse()).transpose();
+        let rewritten_at = spec.outside_data_rewritten_at.as_deref().map(|text| past_time(text, now)).transpose();
         Ok(Self {
             active,
             backup,
@@ -51,8 +60,7 @@ impl Wanted {
             resources,
             retention: time("spec.backupRetention", &spec.backup_retention)?,
             expiry_warning: time("spec.expiryWarning", &spec.expiry_warning)?,
-            outside_data_rewritten_at: rewritten_at
-                .map_err(|_| invalid("spec.outsideDataRewrittenAt", &"write a time such as 2030-01-31T12:00:00Z"))?,
+            outside_data_rewritten_at: rewritten_at.map_err(|why| invalid("spec.outsideDataRewrittenAt", &why))?,
         })
     }
 

@@ -24,16 +24,20 @@ pub fn new_uses<'a>(key: &KeyStatus, reports: &'a BTreeMap<String, ReportSpec>) 
 
 /// Takes the new uses in, and tells the apiservers' own from those of other clients. The survey must be of every
 /// apiserver, later than the roll, and taken in already. Outside uses up to `rewritten_at` have been dealt with.
+///
+/// Returns whether a key has come to be held for another client. Its later uses are no news.
 pub(super) fn take_in(
     status: &mut EncryptionStatus,
     roll: &Roll,
     members: &Members,
     survey: &Survey,
     rewritten_at: Option<Timestamp>,
-) {
+) -> bool {
     let verified_at = status.proof.as_ref().and_then(|proof| proof.verified_at);
     let any_failed = survey.visits.iter().any(|visit| !visit.counters.failed_reads.is_empty());
+    let mut newly_held = false;
     for key in &mut status.keys {
+        let was_held = key.outside_use.is_some();
         // A use that an apiserver counts has just cleared both of these.
         let quiet_since = key.unused_since.or(verified_at);
         let (url, last_read) = (key.url.to_string(), proof::last_read(survey, &key.url));
@@ -43,8 +47,9 @@ pub(super) fn take_in(
             // A node that has left had an apiserver of its own.
             let last_read = last_read.filter(|_| members.names().any(|member| member == node));
             let is_later = [quiet_since, last_read].into_iter().flatten().any(|time| time < latest.last_used_at);
-            // An apiserver counts a failure without its key.
-            if is_later && !(latest.failed && any_failed) {
+            // An apiserver counts a failure without its key. None has counted one since the data was verified.
+            let is_counted = latest.failed && any_failed && verified_at.is_none_or(|time| latest.last_used_at <= time);
+            if is_later && !is_counted {
                 outside.push(OutsideUse { node: node.clone(), at: latest.last_used_at });
             }
             key.unused_since = None;
@@ -53,5 +58,7 @@ pub(super) fn take_in(
         key.last_uses.retain(|node, _| roll.reports.contains_key(node));
         key.outside_use = outside.into_iter().max_by_key(|found| found.at).filter(|last| Some(last.at) > rewritten_at);
         key.unused_since.take_if(|_| key.outside_use.is_some());
+        newly_held |= !was_held && key.outside_use.is_some();
     }
+    newly_held
 }

@@ -43,7 +43,7 @@ struct World {
     /// Another client has asked for key 0 after that was called unused, and the controller has had a turn since.
     outsider_asked: bool,
     outsider_shown: bool,
-    ready_despite_failure: bool,
+    ready_despite_evidence: bool,
     restored: bool,
     status_is_inherited: bool,
 }
@@ -87,6 +87,10 @@ impl World {
 
     fn old_key(&self) -> Option<KeyState> {
         self.status().keys.first().map(|known| known.state)
+    }
+
+    fn is_claimed(&self) -> bool {
+        matches!(self.old_key(), Some(KeyState::Unused | KeyState::Retired))
     }
 
     /// The apiserver reads a value under key 0. Returns whether it could.
@@ -166,7 +170,8 @@ impl Cluster {
         if let Next::Survey { canary } = decided.next {
             snapshot.survey = Some(self.survey(world, canary));
             decided = plan(&snapshot, START);
-            world.ready_despite_failure |= world.read_failed && decided.reason == Reason::Verified;
+            let is_belied = world.read_failed || (world.plugin_use.is_some() && world.is_claimed());
+            world.ready_despite_evidence |= is_belied && decided.reason == Reason::Verified;
             (world.restarted, world.read_old, world.read_failed, world.plugin_use) = Default::default();
             world.use_precedes_start = false;
         }
@@ -211,7 +216,6 @@ impl Model for Cluster {
 
     fn next_state(&self, before: &World, action: Action) -> Option<World> {
         let mut world = before.clone();
-        let is_claimed = || matches!(before.old_key(), Some(KeyState::Unused | KeyState::Retired));
         match action {
             Action::Turn => self.turn(&mut world),
             Action::ReadWidget => world.widget_has_series |= !world.widget_is_old || world.read(),
@@ -223,8 +227,8 @@ impl Model for Cluster {
             }
             Action::Declare => world.declared = true,
             Action::EditFile => world.file_edited = true,
-            Action::Disable if is_claimed() => world.disabled = true,
-            Action::OutsiderReads if is_claimed() => {
+            Action::Disable if before.is_claimed() => world.disabled = true,
+            Action::OutsiderReads if before.is_claimed() => {
                 (world.plugin_use, world.outsider_asked) = (Some(world.disabled), true);
             }
             Action::Restore { with_status } if !world.restored => {
@@ -249,7 +253,7 @@ impl Model for Cluster {
                 !(world.secret_is_old || world.widget_is_old) || !retired(world)
             }),
             Property::always(OUTSIDER, |_, world: &World| !world.outsider_shown || !retired(world)),
-            Property::always(FAILURES, |_, world: &World| !world.ready_despite_failure),
+            Property::always(FAILURES, |_, world: &World| !world.ready_despite_evidence),
             Property::sometimes("the key is retired, also after a restore", |_, world: &World| {
                 world.restored && !world.status_is_inherited && retired(world)
             }),
@@ -259,7 +263,7 @@ impl Model for Cluster {
 
 const ALL_OF_ETCD: &str = "no resource, declared or not, is under a retired key";
 const OUTSIDER: &str = "a key that another client has asked for is not retired";
-const FAILURES: &str = "a turn that is shown a failed decryption does not end Ready";
+const FAILURES: &str = "a turn that is shown a failed decryption, or a use of an unused key, does not end Ready";
 
 const KEPT: Action = Action::Restore { with_status: true };
 const DROPPED: Action = Action::Restore { with_status: false };

@@ -170,6 +170,40 @@ fn a_use_that_no_apiserver_counts_holds_the_key_until_the_user_has_dealt_with_it
 }
 
 #[test]
+fn a_use_while_the_controller_was_down_ends_both_claims_and_costs_one_pass() {
+    // An apiserver that once failed to decrypt, as while its node booted, explains no later failure.
+    for (failed, failed_long_ago) in [(false, false), (true, false), (false, true), (true, true)] {
+        let mut sim = Sim::rotated();
+        let failures = &mut sim.visits[0].counters.failed_reads;
+        failures.extend(failed_long_ago.then(|| (("secrets".to_owned(), prefix(PROVIDER)), 1)));
+        retires(&mut sim);
+        let passes = sim.status().proof.as_ref().unwrap().passes;
+        let use_it = |sim: &mut Sim| {
+            let at = sim.now;
+            sim.tamper = Box::new(move |roll| plugin(roll, "b").uses = one_use(0, at, failed));
+            sim.turn();
+            (sim.reason, sim.state(0))
+        };
+        assert_eq!(use_it(&mut sim), (Reason::Rewriting, KeyState::ReadOnly), "{failed} {failed_long_ago}");
+        sim.settles_on(Reason::Verified, "v1");
+        assert_eq!(sim.state(0), KeyState::ReadOnly, "{failed} {failed_long_ago}");
+        assert_eq!(use_it(&mut sim), (Reason::Verified, KeyState::ReadOnly));
+        assert_eq!(sim.status().proof.as_ref().unwrap().passes, passes + 1);
+    }
+}
+
+#[test]
+fn a_time_in_the_future_excuses_no_use() {
+    let mut sim = Sim::rotated();
+    let at = sim.now;
+    sim.tamper = Box::new(move |roll| plugin(roll, "b").uses = one_use(0, at, false));
+    // As from a local time with a `Z` after it.
+    sim.snapshot.spec.outside_data_rewritten_at = Some((at + DAY / 12).to_string());
+    sim.settles_on(Reason::InvalidSpec, "spec.outsideDataRewrittenAt: it is in the future");
+    assert_eq!(sim.state(0), KeyState::ReadOnly);
+}
+
+#[test]
 fn a_use_after_the_apiservers_last_read_is_anothers_even_with_no_status_to_compare_with() {
     for (seconds_later, state) in [(1, KeyState::Retired), (10, KeyState::ReadOnly)] {
         let mut sim = Sim::rotated();

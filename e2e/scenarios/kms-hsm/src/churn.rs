@@ -18,6 +18,8 @@ pub async fn cluster() -> Result<Cluster> {
 }
 
 /// In each round the key is rotated, and every Secret is read back.
+///
+/// The last round sets `keysCheckedAt`, so the soak's rest must end within the 5 minutes after which that is renewed.
 pub struct Rotations(Handover, Stage);
 
 impl Churn for Rotations {

@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use handover_common::hash::sha256_hex;
 use handover_lab::{Stage, until};
-use kms_hsm::{api::KeyState, key::Key};
+use kms_hsm::{
+    api::{EncryptionStatus, KeyState},
+    key::Key,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -23,10 +26,11 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
     let (rig, widgets) = (Rig::of(stage)?, widgets::encrypt_one(stage).await?);
     let (node, old) = (&rig.nodes[0], &rig.first_key);
 
-    stage.say("The apiserver restarts, with a local key in its file too, and nobody reads the widget.");
+    stage.say("The apiserver restarts, with a local key and the former kind in its file, and nobody reads the widget.");
     stage.conceal(LOCAL_KEY);
     let local = format!("      - aescbc: {{keys: [{{name: local, secret: {LOCAL_KEY}}}]}}\n");
     let file = fs_err::read_to_string(&node.encryption)? + &local;
+    let file = file.replace("apiserver.config.k8s.io/v1", "v1").replace("EncryptionConfiguration", "EncryptionConfig");
     fs_err::write(&node.encryption, &file)?;
     let handover = &Handover::install(stage, &["secrets", WIDGETS]).await?;
     rig.restart_apiserver(node).await?;
@@ -104,7 +108,7 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
 
     stage.say("Restored from a backup with its status, the resource proves everything again.");
     let restored = restore(handover, true).await?;
-    let is_new = |status: &kms_hsm::api::EncryptionStatus| status.observed_uid.as_deref() == restored.as_str();
+    let is_new = |status: &EncryptionStatus| status.observed_uid.as_deref() == restored.as_str();
     handover.until("the new resource", is_new).await?;
     let again = handover.key_is(old, KeyState::Retired, "").await?;
     ensure!(again.keys[0].unused_since > retired.keys[0].unused_since, "the inherited retention went on");
@@ -126,6 +130,8 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
         handover.key_is(old, KeyState::ReadOnly, "no kube-apiserver counts that").await?;
         let status = handover.verified(new).await?;
         ensure!(state_of(&status, old) == Some(KeyState::ReadOnly), "a clean pass freed the key");
+        let verified_at = |status: &EncryptionStatus| status.proof.as_ref()?.verified_at;
+        ensure!(verified_at(&status) > verified_at(&again), "Ready outlasted the use");
         Ok(())
     };
     is_kept().await?;
