@@ -68,7 +68,7 @@ fn describe(namespace: &str, planned: &SecretPlan) -> Vec<Row> {
         let (state, why) = match (verdict, &hold.basis) {
             (Verdict::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
             (Verdict::InUse, Basis::Workload | Basis::Summary(_)) => ("InUse", "its pods refer to it".to_owned()),
-            (Verdict::InUse, Basis::Login) => ("InUse", "the login is needed to revoke".to_owned()),
+            (Verdict::InUse, Basis::Login | Basis::Logins) => ("InUse", "the login is needed to revoke".to_owned()),
             (Verdict::Blocked(why), _) => ("Blocked", why.clone()),
             (Verdict::Release | Verdict::Waived, _) => ("Releasable", "a running controller releases it".to_owned()),
         };

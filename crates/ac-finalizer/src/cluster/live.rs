@@ -8,8 +8,9 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, CustomResourceExt, ResourceExt,
+    Api, Client, CustomResourceExt, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams, PartialObjectMeta},
+    core::NamespaceResourceScope,
 };
 use serde::de::DeserializeOwned;
 
@@ -51,14 +52,29 @@ pub async fn snapshot(client: &Client, namespace: &str, secrets: Vec<Arc<SecretI
     Ok(Snapshot { terminating, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
 }
 
-/// No guards means no holds, so a 404 counts as none only if their definition is gone too.
 pub async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
-    match list(&Api::namespaced(client.clone(), namespace), |guard| Some(Arc::new(guard))).await {
+    list_ours(client, namespace, |guard| Some(Arc::new(guard))).await
+}
+
+/// Lists a kind of our own. None of it means no holds, so a 404 counts as none only if its definition is gone too.
+pub(super) async fn list_ours<K, T>(
+    client: &Client,
+    namespace: &str,
+    extract: impl FnMut(K) -> Option<T>,
+) -> kube::Result<Vec<T>>
+where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + CustomResourceExt
+        + Clone
+        + DeserializeOwned
+        + Debug,
+{
+    match list(&Api::namespaced(client.clone(), namespace), extract).await {
         Err(kube::Error::Api(mut status)) if status.code == 404 => {
-            if !is_defined(client, CredentialGuard::crd_name()).await? {
+            if !is_defined(client, K::crd_name()).await? {
                 return Ok(Vec::new());
             }
-            status.message = not_served(CredentialGuard::crd_name());
+            status.message = not_served(K::crd_name());
             Err(kube::Error::Api(status))
         }
         listed => listed,

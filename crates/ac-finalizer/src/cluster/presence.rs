@@ -9,6 +9,7 @@ use kube::{
 };
 
 use super::{Failure, Inquiry, Known, Presence, Reason, Roster, discovery::Discovery, live};
+use crate::api::ApplicationCredential;
 
 /// One list answers for all holders of a kind.
 pub async fn look_up(
@@ -25,7 +26,7 @@ pub async fn look_up(
 }
 
 async fn roster(client: &Client, discovery: &Discovery, namespace: &str, inquiry: &Inquiry) -> Known<Roster> {
-    let Inquiry { group, resource, kind } = inquiry;
+    let Inquiry::Holders { group, resource, kind } = inquiry else { return logins(client, namespace).await };
     let full_name = format!("{resource}.{group}");
     let answer = match discovery.find(group, kind, None).await? {
         Some((served, _)) => {
@@ -47,6 +48,15 @@ async fn roster(client: &Client, discovery: &Discovery, namespace: &str, inquiry
         },
     };
     if answer.is_err() && is_emptied_of(client, namespace, &full_name).await { Ok(Roster::new()) } else { answer }
+}
+
+async fn logins(client: &Client, namespace: &str) -> Known<Roster> {
+    let listed = live::list_ours(client, namespace, |found: ApplicationCredential| {
+        let of_ledger = found.status.iter().flat_map(|status| status.ledger()).map(|origin| &origin.auth_secret_ref);
+        Some(Vec::from_iter(of_ledger.chain([&found.spec.auth_secret_ref]).map(|login| login.name.as_str().into())))
+    });
+    let names = listed.await.map_err(|error| Failure::reading("applicationcredentials", &error))?;
+    Ok(names.into_iter().flatten().map(|name| (name, Presence::Present)).collect())
 }
 
 /// A namespace that is being deleted lists the kinds that it still waits for, which tells of those we may not read.

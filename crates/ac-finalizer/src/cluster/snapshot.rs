@@ -99,12 +99,13 @@ pub struct Runtime {
     gaps: Vec<(Option<WorkloadKind>, Failure)>,
 }
 
-/// Asks after the holders of a kind that no profile shows.
+/// Asks after what no watch of the guard shows.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Inquiry {
-    pub group: String,
-    pub resource: String,
-    pub kind: Box<str>,
+pub enum Inquiry {
+    /// The objects of a kind that no profile reads.
+    Holders { group: String, resource: String, kind: Box<str> },
+    /// The Secrets that `ApplicationCredential`s log in with.
+    Logins,
 }
 
 /// The objects of one kind, by name.

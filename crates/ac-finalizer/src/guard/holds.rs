@@ -12,7 +12,10 @@ use kube::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{record, summary::Summary};
+use super::{
+    record,
+    summary::{self, Summary},
+};
 use crate::{
     NAME,
     api::{Cutoff, DEFAULT_FINALIZER, HOLDS_ANNOTATION},
@@ -44,6 +47,8 @@ pub enum Basis {
     Workload,
     /// An `ApplicationCredential` needs the login in it to revoke what it has issued.
     Login,
+    /// It stands for each `ApplicationCredential` whose own hold on its login has no room in the record.
+    Logins,
     /// A consumer names it, or did.
     Claim(Box<Claim>),
     /// It stands for more holds than the record has room for.
@@ -85,7 +90,7 @@ impl Hold {
         match &self.basis {
             Basis::Claim(claim) => Some(claim),
             Basis::Summary(summary) => summary.claim.as_ref(),
-            Basis::Workload | Basis::Login => None,
+            Basis::Workload | Basis::Login | Basis::Logins => None,
         }
     }
 
@@ -93,12 +98,16 @@ impl Hold {
         match &mut self.basis {
             Basis::Claim(claim) => Some(claim),
             Basis::Summary(summary) => summary.claim.as_mut(),
-            Basis::Workload | Basis::Login => None,
+            Basis::Workload | Basis::Login | Basis::Logins => None,
         }
     }
 
     pub fn summary(&self) -> Option<&Summary> {
         if let Basis::Summary(summary) = &self.basis { Some(summary) } else { None }
+    }
+
+    pub fn is_login(&self) -> bool {
+        matches!(self.basis, Basis::Login | Basis::Logins)
     }
 
     /// When its consumer ceased to name the Secret, if that was noted.
@@ -121,7 +130,7 @@ impl Hold {
 
     pub fn inquiry(&self) -> Option<Inquiry> {
         let Claim { group, resource, .. } = self.claim()?;
-        Some(Inquiry { group: group.clone(), resource: resource.clone(), kind: self.holder.kind.clone() })
+        Some(Inquiry::Holders { group: group.clone(), resource: resource.clone(), kind: self.holder.kind.clone() })
     }
 }
 
@@ -154,18 +163,22 @@ pub fn can_carry(secret: &SecretInfo, finalizer: &str) -> bool {
     secret.deleted.is_none() || secret.has_finalizer(finalizer)
 }
 
-/// Applies [`patch`], unless the Secret has changed since it was seen.
+/// Applies [`patch`] for the issuer, unless the Secret has changed since it was seen.
 pub async fn write(
     client: &Client,
     namespace: &str,
     secret: &SecretInfo,
     holds: &[&Hold],
 ) -> Result<(), finalizer::Error> {
-    let is_kept = send(client, namespace, secret, holds, false).await?;
+    let holds = summary::fit_logins(secret, holds);
+    if holds == secret.holds() && holds.iter().all(|hold| secret.has_finalizer(&hold.finalizer)) {
+        return Ok(());
+    }
+    let is_kept = send(client, namespace, secret, &Vec::from_iter(&holds), false).await?;
     is_kept.then_some(()).ok_or_else(|| finalizer::Error::Undone(secret.name.to_string()))
 }
 
-/// [`write`], or a dry run of it. False if the apiserver accepted it but admission undid some of it.
+/// Applies [`patch`], or makes a dry run of it. False if the apiserver accepted it but admission undid some of it.
 pub async fn send(
     client: &Client,
     namespace: &str,

@@ -1,10 +1,6 @@
 //! Hands a hold to another guard or profile when its own is renamed or replaced.
 
-use super::{
-    holds::{Basis, Hold},
-    policy::Policy,
-    summary::merged,
-};
+use super::{holds::Hold, policy::Policy, summary::merged};
 use crate::cluster::SecretInfo;
 
 pub struct Inheritance {
@@ -18,7 +14,7 @@ pub struct Inheritance {
 pub fn inherit(secret: &SecretInfo, policies: &[Policy]) -> Option<Inheritance> {
     let heir = |hold: &Hold| {
         let is_cared_for = policies.iter().any(|policy| policy.covers(secret, hold));
-        let is_orphan = hold.guard.is_some() && hold.basis != Basis::Login && !is_cared_for;
+        let is_orphan = hold.guard.is_some() && !hold.is_login() && !is_cared_for;
         policies.iter().filter(|_| is_orphan).find_map(|policy| policy.adopt(secret, hold))
     };
     let adopted: Vec<Option<Hold>> = secret.holds().iter().map(heir).collect();

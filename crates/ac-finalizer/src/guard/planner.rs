@@ -266,9 +266,10 @@ impl<'a> Planner<'a> {
         else {
             return;
         };
-        let answers = |entry: &&Entry| entry.verdict != Verdict::Release && entry.hold.basis != Basis::Login;
+        let answers = |entry: &&Entry| entry.verdict != Verdict::Release && !entry.hold.is_login();
         let answered: BTreeSet<_> = planned.entries().filter(answers).map(|entry| entry.hold.guard.clone()).collect();
-        for entry in planned.entries.values_mut().filter(|entry| entry.verdict == Verdict::Release) {
+        let released = planned.entries.values_mut().filter(|entry| entry.verdict == Verdict::Release);
+        for entry in released.filter(|entry| !entry.hold.is_login()) {
             if !answered.contains(&entry.hold.guard) && (pod.is_some() || entry.origin != Origin::New) {
                 entry.verdict = Verdict::Blocked(why.clone());
             }

@@ -5,7 +5,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-use super::holds::Hold;
+use super::holds::{Basis, Hold};
 use crate::{api::HOLDS_ANNOTATION, cluster::SecretInfo};
 
 /// A record with a summary has the later version, so that an earlier release leaves it alone.
@@ -67,7 +67,8 @@ pub fn allowance(secret: &SecretInfo) -> usize {
 }
 
 pub fn text(holds: &[&Hold]) -> String {
-    let version = if holds.iter().any(|hold| hold.summary().is_some()) { SUMMARIZED } else { PLAIN };
+    let is_summary = |hold: &&Hold| matches!(hold.basis, Basis::Summary(_) | Basis::Logins);
+    let version = if holds.iter().any(is_summary) { SUMMARIZED } else { PLAIN };
     // Nothing in a hold can fail to serialize.
     serde_json::to_string(&Stored { version, holds }).unwrap_or_default()
 }
@@ -101,7 +102,7 @@ fn decode(text: &[u8]) -> Result<Vec<Hold>, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::holds::Basis, *};
+    use super::*;
 
     #[test]
     fn version_one_stays_readable() {

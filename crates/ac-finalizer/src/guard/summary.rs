@@ -9,7 +9,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    holds::{Basis, Claim, Hold},
+    holds::{Basis, Claim, Hold, find},
     plan::{Entry, Origin, Verdict},
     record,
 };
@@ -148,7 +148,7 @@ pub fn fit<'a>(secret: &SecretInfo, entries: &[&'a Entry]) -> Vec<Cow<'a, Hold>>
     let mut room = allowance / 2;
     let (own, rest): (Vec<&Entry>, Vec<&Entry>) =
         entries.into_iter().partition(|Entry { hold, .. }| match &hold.basis {
-            Basis::Login => true,
+            Basis::Login | Basis::Logins => true,
             Basis::Claim(claim) if claim.until.is_some() && room > SMALLEST_HOLD => {
                 room.checked_sub(record::text(&[hold]).len()).inspect(|left| room = *left).is_some()
             }
@@ -166,6 +166,19 @@ pub fn fit<'a>(secret: &SecretInfo, entries: &[&'a Entry]) -> Vec<Cow<'a, Hold>>
         }
     }
     holds.into_iter().map(Cow::Owned).collect()
+}
+
+/// The holds to store for the issuer. Once logins have half of the record, each new one joins a hold that they share.
+pub fn fit_logins(secret: &SecretInfo, holds: &[&Hold]) -> Vec<Hold> {
+    let logins = Vec::from_iter(holds.iter().copied().filter(|hold| hold.is_login()));
+    let is_full = record::text(&logins).len() > record::allowance(secret) / 2;
+    let fitted = |hold: &&Hold| match hold.basis {
+        Basis::Login if is_full && find(secret.holds(), hold.identity()).is_none() => {
+            Hold { holder: Holder::new(&hold.holder.kind, "*"), basis: Basis::Logins, ..Hold::clone(hold) }
+        }
+        _ => Hold::clone(hold),
+    };
+    merged(holds.iter().map(fitted).collect())
 }
 
 /// A summary of this entry alone.

@@ -14,14 +14,15 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, from_value, json};
 
 use super::{
-    holds::{self, Hold},
+    holds::{self, Basis, Hold},
     plan::plan,
+    summary::fit_logins,
 };
 use crate::{
     api::DEFAULT_FINALIZER,
     cluster::{
-        Consumer, Consumers, Failure, Holder, Pod, Profile, Reason, Runtime, SecretInfo, Snapshot, Workload,
-        WorkloadKind,
+        Consumer, Consumers, Failure, Holder, Inquiry, Known, Pod, Presence, Profile, Reason, Runtime, SecretInfo,
+        Snapshot, Workload, WorkloadKind,
     },
 };
 
@@ -58,6 +59,8 @@ enum Sight {
     NoConsumers,
     NoPods,
     NoDeployments,
+    /// The guards list the profile under a name that it does not have yet.
+    NoProfile,
 }
 
 /// What stays the same throughout a history.
@@ -216,7 +219,8 @@ impl World {
         let consumers = Consumers { profile, resource: "heats".to_owned(), items };
         let workloads = self.deployment.iter().map(|(deployment, _)| deployment.clone()).collect();
         let pods = self.pods.iter().map(|(pod, _)| pod.clone()).collect();
-        let guard = |name| from_value(json!({"metadata": {"name": name}, "spec": {"profiles": ["heat"]}})).unwrap();
+        let listed = if sight == Sight::NoProfile { "renamed" } else { "heat" };
+        let guard = |name| from_value(json!({"metadata": {"name": name}, "spec": {"profiles": [listed]}})).unwrap();
         let unless = |blind| if sight == blind { Err(Failure::new(Reason::ListFailed, "down")) } else { Ok(()) };
         let deployments = (WorkloadKind::Deployment, unless(Sight::NoDeployments).map(|()| workloads));
         Snapshot {
@@ -325,6 +329,31 @@ fn without_a_guard_a_rotation_is_seen_through_and_then_everything_goes() {
     assert!(!world.is_held(0) && !world.is_held(1));
 }
 
+#[test]
+fn any_number_of_resources_hold_their_login_until_none_names_it() {
+    let mut world = World::new(Setting { room: 20_000, ..PLAIN });
+    world.guards.clear();
+    let holds_of = |meta: &ObjectMeta| SecretInfo::new(meta).holds().to_vec();
+    for number in 0..500 {
+        let (holder, since) = (Holder::new("ApplicationCredential", &format!("cloud-{number}")), world.now);
+        let own = Hold { holder, guard: None, finalizer: DEFAULT_FINALIZER.to_owned(), since, basis: Basis::Login };
+        let secret = SecretInfo::new(&world.secrets[1]);
+        let fitted = fit_logins(&secret, &Vec::from_iter(secret.holds().iter().chain([&own])));
+        store(&mut world.secrets[1], &Vec::from_iter(fitted.iter().map(Cow::Borrowed)));
+        assert_eq!(holds_of(&world.secrets[1]), fitted, "the write was refused");
+    }
+    let is_released = |world: &World, logins: Known<&[&str]>| {
+        let roster = logins.map(|names| names.iter().map(|name| ((*name).into(), Presence::Present)).collect());
+        let snapshot = Snapshot { presence: [(Inquiry::Logins, roster)].into(), ..world.snapshot(Sight::Full) };
+        plan(&snapshot, world.now, false).secrets["b"].releases
+    };
+    assert!(!is_released(&world, Ok(&[])), "some resources have holds of their own");
+    let shared = holds_of(&world.secrets[1]).into_iter().filter(|hold| hold.basis == Basis::Logins);
+    store(&mut world.secrets[1], &Vec::from_iter(shared.map(Cow::Owned)));
+    assert!(!is_released(&world, Ok(&["b"])) && !is_released(&world, Err(Failure::new(Reason::Forbidden, "no"))));
+    assert!(is_released(&world, Ok(&["a"])));
+}
+
 fn settings() -> impl Strategy<Value = Setting> {
     let selects = prop::sample::select(vec![Some("heat"), Some("heat"), Some("typo"), None]);
     let crowding = prop::sample::select(vec![(0, PLAIN.room), (0, PLAIN.room), (2, 0), (12, 0), (12, 3000)]);
@@ -346,6 +375,7 @@ fn moves() -> impl Strategy<Value = Vec<Step>> {
         Step::Reconcile(Sight::NoConsumers),
         Step::Reconcile(Sight::NoPods),
         Step::Reconcile(Sight::NoDeployments),
+        Step::Reconcile(Sight::NoProfile),
         Step::OthersReady,
     ]);
     let (seen, meanwhile) = (Step::Reconcile(Sight::Full), prop::collection::vec(alone.clone(), 0..3));

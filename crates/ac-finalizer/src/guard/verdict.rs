@@ -10,10 +10,14 @@ use super::{
     holds::{Basis, Claim, Hold},
     plan::{Plan, Verdict},
     planner::Planner,
+    policy::Policy,
 };
 use crate::{
     api::Cutoff,
-    cluster::{Consumer, Consumers, Failure, Known, Pod, Presence, Reason, Reference, Runtime, SecretInfo, Workload},
+    cluster::{
+        Consumer, Consumers, Failure, Inquiry, Known, Pod, Presence, Reason, Reference, Roster, Runtime, SecretInfo,
+        Workload,
+    },
 };
 
 /// Helm deletes a Secret, its guard and its consumer in that order. The consumer gets this long to follow.
@@ -25,8 +29,8 @@ fn blocked(why: impl ToString) -> Verdict {
 
 impl<'a> Planner<'a> {
     pub(super) fn judge(&self, plan: &mut Plan, secret: &SecretInfo, hold: &mut Hold) -> Verdict {
-        if hold.basis == Basis::Login {
-            return Verdict::InUse;
+        if hold.is_login() {
+            return self.judge_login(plan, secret, hold);
         }
         let Some(policy) = self.policies.iter().find(|policy| policy.covers(secret, hold)) else {
             return self.judge_unguarded(plan, secret, hold);
@@ -56,6 +60,18 @@ impl<'a> Planner<'a> {
         verdict
     }
 
+    /// The issuer lifts each resource's own hold. The one that the others share goes last, when none names the Secret.
+    fn judge_login(&self, plan: &mut Plan, secret: &SecretInfo, hold: &Hold) -> Verdict {
+        if hold.basis == Basis::Login || secret.holds().iter().any(|other| other.basis == Basis::Login) {
+            return Verdict::InUse;
+        }
+        match self.roster(plan, Some(Inquiry::Logins)) {
+            Ok(logins) if logins.contains_key(&secret.name) => Verdict::InUse,
+            Ok(_) => Verdict::Release,
+            Err(failure) => blocked(failure),
+        }
+    }
+
     /// The consumers among which the holder would be.
     pub(super) fn source(&self, hold: &Hold) -> Option<&'a Consumers> {
         let claim = hold.claim()?;
@@ -73,14 +89,18 @@ impl<'a> Planner<'a> {
         (!claim.is_read_by(profile)).then(|| unread(claim, &claim.path))
     }
 
-    fn inquire(&self, plan: &mut Plan, hold: &Hold) -> Known<Presence> {
-        let answer = hold.inquiry().and_then(|inquiry| {
+    fn roster(&self, plan: &mut Plan, inquiry: Option<Inquiry>) -> Known<&'a Roster> {
+        let answer = inquiry.and_then(|inquiry| {
             let answer = self.snapshot.presence.get(&inquiry);
             plan.inquiries.insert(inquiry);
             answer
         });
         let roster = answer.ok_or_else(|| Failure::new(Reason::Loading, "it has yet to be looked up"))?;
-        let roster = roster.as_ref().map_err(Clone::clone)?;
+        roster.as_ref().map_err(Clone::clone)
+    }
+
+    fn inquire(&self, plan: &mut Plan, hold: &Hold) -> Known<Presence> {
+        let roster = self.roster(plan, hold.inquiry())?;
         let found = match hold.summary() {
             Some(_) => roster.iter().filter(|(name, _)| hold.stands_for(name)).map(|(_, presence)| presence).max(),
             None => roster.get(&hold.holder.name),
@@ -224,6 +244,12 @@ impl<'a> Planner<'a> {
         }
         if self.snapshot.terminating {
             return blocked("its namespace is being deleted, and it keeps its Secrets until it is gone");
+        }
+        // A guard that cannot read one of its profiles may be asking for this hold under that name.
+        let mut guards = self.policies.iter().filter(|policy| policy.guard.is_some() && hold.claim().is_some());
+        if let Some(failure) = guards.find_map(Policy::blindness) {
+            plan.asks_after_namespace |= secret.deleted.is_some();
+            return blocked(failure);
         }
         // The Secret that it moves to is kept as well, with what the hold knows of the pods that have had it.
         if self.leaving.contains(&hold.identity()) {

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
     NAME,
+    cloud::{Cloud, LOGIN},
     service::{HEATS, Heat},
     site::{GUARD, HOLDS, Site, expect, expect_gone, expect_metric, items, nothing_in_use_is_exposed, text, workload},
 };
@@ -18,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
         a_thousand_consumers_hold_one_secret_until_the_last_has_left,
         a_secret_whose_annotations_are_full_is_held_all_the_same,
         many_workloads_hold_a_secret_until_the_last_has_rolled,
+        resources_share_a_hold_on_their_login_until_the_last_has_gone,
     ]
 }
 
@@ -141,4 +143,30 @@ async fn many_workloads_hold_a_secret_until_the_last_has_rolled(stage: &Stage) -
     let labels = site.secrets().get("a").await?["metadata"]["labels"].take();
     ensure!(labels == json!({"application-credentials": "true"}), "labels are left: {labels}");
     Ok(())
+}
+
+async fn resources_share_a_hold_on_their_login_until_the_last_has_gone(stage: &Stage) -> Result<()> {
+    const SHARED: &str = "ApplicationCredential/*";
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    fill(&site, LOGIN, 0).await?;
+    // Long names fill the record with few credentials.
+    let names = ["a", "b", "c", "d"].map(|letter| letter.repeat(200));
+    for (number, name) in names.iter().enumerate() {
+        cloud.create_named(name, json!({"target": {"name": format!("target-{number}")}})).await?;
+        expect(&cloud.resources, name, "a credential", |found| found["status"]["current"].is_object()).await?;
+    }
+    site.protected(LOGIN).await?;
+    site.listed(SHARED).await?;
+
+    stage.say("The last resource has only the shared hold, and still needs the login to revoke its credential.");
+    site.secrets().delete(LOGIN).await?;
+    let (last, others) = names.split_last().context("there are none")?;
+    for name in others {
+        cloud.resources.delete(name).await?;
+        expect_gone(&cloud.resources, name).await?;
+    }
+    site.released_by(&[LOGIN], cloud.resources.delete(last)).await?;
+    expect_gone(&site.secrets(), LOGIN).await?;
+    cloud.keystone_has(&[]).await
 }

@@ -121,9 +121,11 @@ async fn a_renamed_profile_inherits_a_rotation(stage: &Stage) -> Result<()> {
     let heat = bare_on_a(&site).await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     site.held("b", &["Heat/heat"]).await?;
-    bare_profile(stage, &renamed).await?;
+    stage.say("The worst order: the guard lists the new name while there is neither profile.");
     profiles(stage).delete(&site.namespace).await?;
     site.guard(json!({"profiles": [renamed]})).await?;
+    site.blocked("heat", &format!("a: there is no ConsumerProfile {renamed}")).await?;
+    bare_profile(stage, &renamed).await?;
     let is_inherited = |entry: &Value| entry["profile"] == renamed && entry["held"] == json!(["a", "b"]);
     site.consumer("heat", "holds both by the new profile", is_inherited).await?;
     let consumers = site.guards().get(GUARD).await?["status"]["consumers"].take();

@@ -70,7 +70,10 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
     definitions.apply(&heat_crd()).await?;
     site.guard_is("Guarding").await?;
 
-    site.released_by(&["a"], site.guard(json!({"profiles": ["other"]}))).await?;
+    stage.say("A slip in the guard's list is no change of mind.");
+    site.guard(json!({"profiles": ["haet"]})).await?;
+    site.blocked("heat", "there is no ConsumerProfile haet").await?;
+    site.released_by(&["a"], site.guard(json!({"pods": {"secretSelector": {}}}))).await?;
     heat.names("b").await?;
     site.guard(json!({"profiles": ["heat"]})).await?;
     site.held("b", &["Heat/heat"]).await?;
