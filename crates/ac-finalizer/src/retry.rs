@@ -30,6 +30,10 @@ impl Retry {
         *self = Self { tries: self.tries.saturating_add(1), due: Some(Instant::now() + wait) };
     }
 
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
     pub fn left(&self) -> Duration {
         self.due.map_or(Duration::ZERO, |due| due.saturating_duration_since(Instant::now()))
     }

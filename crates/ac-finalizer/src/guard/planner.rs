@@ -15,6 +15,7 @@ use super::{
     plan::{Entry, Origin, Plan, Report, SecretPlan, Standing, Verdict},
     policy::Policy,
     summary,
+    verdict::with_way_out,
 };
 use crate::{
     api::{Cutoff, DEFAULT_FINALIZER},
@@ -271,7 +272,9 @@ impl<'a> Planner<'a> {
         let released = planned.entries.values_mut().filter(|entry| entry.verdict == Verdict::Release);
         for entry in released.filter(|entry| !entry.hold.is_login()) {
             if !answered.contains(&entry.hold.guard) && (pod.is_some() || entry.origin != Origin::New) {
-                entry.verdict = Verdict::Blocked(why.clone());
+                let is_asked_for = self.policies.iter().any(|policy| policy.covers(&planned.secret, &entry.hold));
+                let verdict = Verdict::Blocked(why.clone());
+                entry.verdict = if is_asked_for { verdict } else { with_way_out(verdict) };
             }
         }
     }

@@ -3,7 +3,12 @@
 //! Those reads are a dozen requests. So a release that did not come off is put off, whatever events arrive, and is
 //! then preceded by one request that tells whether its obstacle is still there.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    future::ready,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, stream};
 
@@ -19,6 +24,9 @@ use crate::{
 const RACED: Pace = Pace::seconds(1, 30);
 const FAILED: Pace = Pace::seconds(1, 120);
 const REFUSED: Pace = Pace::seconds(10, 120);
+/// For how long one round begins new writes. The rest wait for the next, so that slow admission neither lets the live
+/// reads grow old nor keeps the status back.
+const ROUND: Duration = Duration::from_secs(5);
 
 /// The releases of one namespace that the caches call for, and that have been tried.
 #[derive(Default)]
@@ -117,10 +125,10 @@ impl Guard<'_> {
         let is_due = |planned: &&SecretPlan| {
             planned.releases && releases.0.get(&planned.secret.name).is_none_or(|attempt| attempt.retry.is_due())
         };
-        let due = Vec::from_iter(cached.secrets.values().filter(is_due));
-        let mut outcomes = self.obstacles(namespace, &due, releases).await;
-        let mut open = due;
-        open.retain(|planned| !outcomes.contains_key(&planned.secret.name));
+        let mut due = Vec::from_iter(cached.secrets.values().filter(is_due));
+        // A round may not reach them all, so the untried come first, and then those that have been due the longest.
+        due.sort_by_key(|planned| releases.0.get(&planned.secret.name).map(|attempt| attempt.retry.due()));
+        let (open, mut outcomes) = self.probe(namespace, due, releases).await;
         let mut seen = None;
         if !open.is_empty() {
             let mut note =
@@ -149,15 +157,15 @@ impl Guard<'_> {
         (seen, failures.fold(None, Option::or))
     }
 
-    /// The releases that would fail as they did last time.
-    async fn obstacles(
+    /// Returns the releases that are worth live reads, and those that would fail as they did last time.
+    async fn probe<'p>(
         &self,
         namespace: &str,
-        due: &[&SecretPlan],
+        due: Vec<&'p SecretPlan>,
         releases: &Releases,
-    ) -> BTreeMap<Box<str>, (Arc<SecretInfo>, Outcome)> {
-        let (mut found, mut unwritten, mut listable) = (Vec::new(), Vec::new(), BTreeMap::new());
-        for planned in due.iter().copied() {
+    ) -> (Vec<&'p SecretPlan>, BTreeMap<Box<str>, (Arc<SecretInfo>, Outcome)>) {
+        let (mut open, mut failed, mut unwritten, mut listable) = (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
+        for planned in due {
             match releases.0.get(&planned.secret.name).map(|attempt| &attempt.outcome) {
                 Some(Outcome::Failed(_) | Outcome::Refused(_)) => unwritten.push(planned),
                 Some(outcome @ Outcome::Unread(Failure { unlisted: Some(kind), .. })) => {
@@ -167,28 +175,32 @@ impl Guard<'_> {
                         None => live::can_list(&self.shell.client(), namespace, kind).await,
                     };
                     listable.insert(key, can_list);
-                    found.extend((!can_list).then(|| (planned, outcome.clone())));
+                    if can_list { open.push(planned) } else { failed.push((planned, outcome.clone())) }
                 }
-                _ => {}
+                _ => open.push(planned),
             }
         }
-        let rehearsed = self.write_each(namespace, unwritten, Write::Rehearse).await.into_iter();
-        let failed = rehearsed.filter(|(_, result)| matches!(result, Err(Setback::Failed(_) | Setback::Refused(_))));
-        found.extend(failed.map(|(planned, result)| (planned, result.into())));
-        found
-            .into_iter()
-            .map(|(planned, outcome)| (planned.secret.name.clone(), (planned.secret.clone(), outcome)))
-            .collect()
+        for (planned, result) in self.write_each(namespace, unwritten, Write::Rehearse).await {
+            match result {
+                Ok(()) | Err(Setback::Lost) => open.push(planned),
+                Err(_) => failed.push((planned, result.into())),
+            }
+        }
+        let noted =
+            |(planned, outcome): (&SecretPlan, _)| (planned.secret.name.clone(), (planned.secret.clone(), outcome));
+        (open, failed.into_iter().map(noted).collect())
     }
 
-    /// Tries every Secret, whatever happens to the others.
+    /// Tries each Secret that one round reaches, whatever happens to the others.
     async fn write_each<'p>(
         &self,
         namespace: &str,
         secrets: Vec<&'p SecretPlan>,
         write: Write,
     ) -> Vec<(&'p SecretPlan, Result<(), Setback>)> {
-        let writes = stream::iter(secrets).map(async |planned| (planned, self.write(namespace, planned, write).await));
+        let began = Instant::now();
+        let reached = stream::iter(secrets).take_while(|_| ready(began.elapsed() < ROUND));
+        let writes = reached.map(async |planned| (planned, self.write(namespace, planned, write).await));
         writes.buffer_unordered(WRITES_AT_ONCE).collect().await
     }
 }

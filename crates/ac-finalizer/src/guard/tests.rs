@@ -321,7 +321,7 @@ fn any_number_of_consumers_hold_a_secret_however_little_room_it_has() {
 }
 
 #[test]
-fn without_a_guard_a_rotation_is_seen_through_and_then_everything_goes() {
+fn without_a_guard_a_rotation_is_finished_and_then_everything_goes() {
     let mut world = World::new(Setting { mounts: true, ..PLAIN });
     world.watch(&[Step::StartPod, Step::Name(1), Step::DeleteGuard, Step::Linger, Step::StartPod, Step::ClaimReady]);
     assert!(world.is_held(0) && world.is_held(1));

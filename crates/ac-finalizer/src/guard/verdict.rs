@@ -209,6 +209,14 @@ impl<'a> Planner<'a> {
         if !secret.has_finalizer(&hold.finalizer) {
             return Verdict::Waived;
         }
+        // A guard that cannot read one of its profiles may be asking for this hold under that name.
+        let guards = || self.policies.iter().filter(|policy| policy.guard.is_some() && hold.guard.is_some());
+        let own = guards().find(|policy| policy.name() == hold.guard.as_deref());
+        let of_heirs = || guards().filter(|_| hold.claim().is_some()).find_map(Policy::blindness);
+        if let Some(failure) = own.map_or_else(of_heirs, Policy::blindness) {
+            plan.asks_after_namespace |= secret.deleted.is_some();
+            return with_way_out(blocked(failure));
+        }
         let presence = match (hold.claim(), self.source(hold)) {
             (Some(_), Some(source)) => match source.get(&hold.holder.name) {
                 None => return self.judge_deleted(hold, source),
@@ -221,15 +229,15 @@ impl<'a> Planner<'a> {
                     Ok(Presence::Present)
                 }
                 Some(_) if self.snapshot.terminating => Ok(Presence::Present),
-                Some(consumer) => return seen_through(self.judge_superseded(secret, hold, source, consumer)),
+                Some(consumer) => return with_way_out(self.judge_superseded(secret, hold, source, consumer)),
             },
             (Some(_), None) => self.inquire(plan, hold),
             (None, _) => match (self.uses.get(&(&*secret.name, hold.holder.clone())), self.whole_runtime()) {
                 (_, Err(failure)) => Err(failure.clone()),
-                (None, _) => return seen_through(self.judge_workload(hold)),
+                (None, _) => return with_way_out(self.judge_workload(hold)),
                 (Some(used), _) if used.leaving => Ok(Presence::Terminating),
                 (Some(used), _) => match used.remnant() {
-                    Some(why) => return seen_through(blocked(why)),
+                    Some(why) => return with_way_out(blocked(why)),
                     None => Ok(Presence::Present),
                 },
             },
@@ -245,24 +253,17 @@ impl<'a> Planner<'a> {
         if self.snapshot.terminating {
             return blocked("its namespace is being deleted, and it keeps its Secrets until it is gone");
         }
-        // A guard that cannot read one of its profiles may be asking for this hold under that name.
-        let mut guards = self.policies.iter().filter(|policy| policy.guard.is_some() && hold.claim().is_some());
-        if let Some(failure) = guards.find_map(Policy::blindness) {
-            plan.asks_after_namespace |= secret.deleted.is_some();
-            return blocked(failure);
-        }
         // The Secret that it moves to is kept as well, with what the hold knows of the pods that have had it.
         if self.leaving.contains(&hold.identity()) {
-            return seen_through(blocked("its rotation is not known to be over"));
+            return with_way_out(blocked("its rotation is not known to be over"));
         }
         if secret.deleted.is_some_and(|deleted| self.now.duration_since(deleted) < TEARDOWN_GRACE) {
             plan.counts_down = true;
             return blocked("the Secret was deleted a moment ago, and the holder may be next");
         }
-        let Some(guard) = hold.guard.as_deref() else { return Verdict::Waived };
-        if self.policies.iter().any(|policy| policy.name() == Some(guard)) {
+        if own.is_some() {
             Verdict::Release
-        } else if self.awaits_heir {
+        } else if self.awaits_heir && hold.guard.is_some() {
             plan.counts_down = true;
             blocked("its guard was deleted a moment ago, and another may take its place")
         } else {
@@ -272,7 +273,7 @@ impl<'a> Planner<'a> {
 }
 
 /// Tells the way out of a hold that outlasts the user's wish for it.
-fn seen_through(verdict: Verdict) -> Verdict {
+pub(super) fn with_way_out(verdict: Verdict) -> Verdict {
     match verdict {
         Verdict::Blocked(why) => {
             blocked(format!("{why}; no guard asks for it now, and `ac-finalizer release` frees it"))

@@ -64,7 +64,7 @@ async fn a_running_pod_keeps_its_secret_when_the_selector_drops_it(stage: &Stage
     site.run_pod("worker", "a").await?;
     site.held("a", &["Pod/worker"]).await?;
     site.secrets().patch("a", &json!({"metadata": {"labels": null}})).await?;
-    site.blocked("worker", "a: Pod/worker still refers to it").await?;
+    site.blocked("worker", "a: Pod/worker still refers to it; no guard asks for it now").await?;
 
     stage.say("Deleting the guard is the way out.");
     site.released_by(&["a"], site.guards().delete(GUARD)).await

@@ -12,7 +12,7 @@ use axum::Router;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use handover_lab::{Scenario, Stage, excess, pki::Authority, scenarios, until};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::{net::TcpListener, sync::Semaphore};
 
 use super::{
     crowds::{each, expect_holds},
@@ -34,6 +34,7 @@ const POLICIES: &str = "admissionregistration.k8s.io/v1/validatingadmissionpolic
 pub fn scenarios() -> Vec<Scenario> {
     let all = scenarios![nothing_in_use_is_exposed =>
         releases_that_admission_refuses_back_off_and_delay_no_hold,
+        releases_that_time_out_in_admission_are_reported_before_all_are_tried,
         a_guard_whose_profile_is_gone_waits_cheaply,
         a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other,
         a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply,
@@ -93,17 +94,22 @@ async fn admit_only(
     until("the policy to be in force", async || probe().await.err().map(drop).context("it is not")).await
 }
 
+/// A controller, a guard, and a Heat that names the Secrets s0 and up.
+async fn hold_many(site: &Site, count: usize) -> Result<()> {
+    site.launch().start().await?;
+    Heat::install(&site.stage).await?;
+    profiles(&site.stage).patch("heat", &json!({"spec": {"secretPaths": ["spec.names.*", "spec.auth.*"]}})).await?;
+    let names = Vec::from_iter((0..count).map(|number| format!("s{number}")));
+    each(0..count, async |number| site.secrets().create(&json!({"metadata": {"name": names[number]}})).await).await?;
+    Heat::create(site, "many", "").await?.patch(&json!({"spec": {"names": names}})).await?;
+    site.guard(json!({"profiles": ["heat"]})).await?;
+    expect_holds(site, count).await
+}
+
 async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stage) -> Result<()> {
     const COUNT: usize = 500;
     let site = Site::of(stage);
-    site.launch().start().await?;
-    Heat::install(stage).await?;
-    profiles(stage).patch("heat", &json!({"spec": {"secretPaths": ["spec.names.*", "spec.auth.*"]}})).await?;
-    let names = Vec::from_iter((0..COUNT).map(|number| format!("s{number}")));
-    each(0..COUNT, async |number| site.secrets().create(&json!({"metadata": {"name": names[number]}})).await).await?;
-    Heat::create(&site, "many", "").await?.patch(&json!({"spec": {"names": names}})).await?;
-    site.guard(json!({"profiles": ["heat"]})).await?;
-    expect_holds(&site, COUNT).await?;
+    hold_many(&site, COUNT).await?;
 
     let keeps = "!has(oldObject.metadata.finalizers) || has(object.metadata.finalizers) || object.metadata.name == 'b'";
     let probe = async || site.secrets().patch("s0?dryRun=All", &json!({"metadata": {"finalizers": null}})).await;
@@ -136,6 +142,28 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     expect(&site.secrets(), "s0", "released", |secret| !is_protected(secret)).await?;
     expect_holds(&site, 1).await?;
     site.guard_is("Guarding").await.map(drop)
+}
+
+async fn releases_that_time_out_in_admission_are_reported_before_all_are_tried(stage: &Stage) -> Result<()> {
+    const COUNT: usize = 200;
+    let site = Site::of(stage);
+    hold_many(&site, COUNT).await?;
+    let silent = TcpListener::bind("127.0.0.1:0").await?;
+    let webhook = json!({
+        "name": "silent.example.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 5,
+        "clientConfig": {"url": format!("https://{}", silent.local_addr()?)}, "rules": [updates_of(secrets())],
+    });
+    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
+    webhooks.create(&json!({"metadata": {"name": "silent"}, "webhooks": [webhook]})).await?;
+    let probe = async || site.secrets().patch("s0?dryRun=All", &json!({"metadata": {"finalizers": null}})).await;
+    until("the webhook to be in force", async || probe().await.err().map(drop).context("it is not")).await?;
+
+    site.objects(HEATS).delete("many").await?;
+    ensure_mentions(&site.guard_is("WriteFailed").await?, "silent.example.test")?;
+    let tried = stage.requests()?.iter().filter(|made| made.verb == "patch" && made.code == 500).count();
+    ensure!((1..COUNT).contains(&tried), "the status came after {tried} tries");
+    webhooks.delete("silent").await?;
+    expect_holds(&site, 0).await
 }
 
 async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other(stage: &Stage) -> Result<()> {
