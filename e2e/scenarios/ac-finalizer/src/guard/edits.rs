@@ -26,16 +26,16 @@ pub async fn bare_profile(stage: &Stage, name: &str) -> Result<()> {
     profiles(stage).apply(&profile).await.map(drop)
 }
 
-/// A controller, Secrets a and b, a guard with a bare profile of the namespace's name, and a Heat that is proven on a.
-pub async fn bare_on_a(site: &Site) -> Result<Heat> {
+/// A controller, Secrets a and b, a guard with a bare profile of this name, and a Heat that is proven on a.
+pub async fn bare_on_a(site: &Site, profile: &str) -> Result<Heat> {
     site.launch().start().await?;
     Heat::install(&site.stage).await?;
-    bare_profile(&site.stage, &site.namespace).await?;
+    bare_profile(&site.stage, profile).await?;
     site.issue(&["a", "b"]).await?;
     let heat = Heat::create(site, "heat", "").await?;
     heat.patch(&json!({"spec": {"credential": "a"}})).await?;
     heat.report(true).await?;
-    site.guard(json!({"profiles": [site.namespace]})).await?;
+    site.guard(json!({"profiles": [profile]})).await?;
     site.held("a", &["Heat/heat"]).await?;
     site.proven("heat", "a").await?;
     Ok(heat)
@@ -43,7 +43,8 @@ pub async fn bare_on_a(site: &Site) -> Result<Heat> {
 
 async fn a_running_pod_keeps_its_secret_under_a_profile_without_pods(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
-    let heat = bare_on_a(&site).await?;
+    // Each profile is a watch in every controller of the cluster, so the runs of a fault campaign share one.
+    let heat = bare_on_a(&site, "bare").await?;
     site.run_pod("worker", "a").await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     site.held("b", &["Heat/heat"]).await?;
@@ -118,7 +119,7 @@ async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation
 
 async fn a_renamed_profile_inherits_a_rotation(stage: &Stage) -> Result<()> {
     let (site, renamed) = (Site::of(stage), format!("{}-renamed", stage.namespace()));
-    let heat = bare_on_a(&site).await?;
+    let heat = bare_on_a(&site, &site.namespace).await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     site.held("b", &["Heat/heat"]).await?;
     stage.say("The worst order: the guard lists the new name while there is neither profile.");

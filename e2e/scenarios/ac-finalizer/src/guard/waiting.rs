@@ -222,7 +222,7 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
 
 async fn a_guard_whose_profile_is_gone_waits_cheaply(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
-    let heat = bare_on_a(&site).await?;
+    let heat = bare_on_a(&site, &site.namespace).await?;
     profiles(stage).delete(&site.namespace).await?;
     site.secrets().delete("a").await?;
     site.guard_is("ProfileNotFound").await?;
@@ -236,7 +236,7 @@ async fn a_guard_whose_profile_is_gone_waits_cheaply(stage: &Stage) -> Result<()
 async fn a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
     let site = Site::of(stage);
-    let heat = bare_on_a(&site).await?;
+    let heat = bare_on_a(&site, &site.namespace).await?;
     let rules = withhold(&site, "pods", "list").await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     heat.report(true).await?;
