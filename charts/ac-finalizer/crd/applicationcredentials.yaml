@@ -528,10 +528,13 @@ spec:
               refusedLogins:
                 description: The passwords that Keystone has refused, and that are not tried again for now.
                 items:
-                  description: A login whose password Keystone has refused.
+                  description: >-
+                    A login whose password Keystone has refused, or has been sent and not yet
+                    answered.
                   properties:
                     answer:
-                      description: What Keystone answered.
+                      description: What Keystone answered, if that is known.
+                      nullable: true
                       type: string
                     authSecretRef:
                       description: The login.
@@ -548,12 +551,12 @@ spec:
                       required:
                       - name
                       type: object
-                    digest:
-                      description: Tells whether its Secret has changed since. It is salted with the Secret's UID.
-                      type: string
                     retryAt:
                       description: When it may be tried again.
                       format: date-time
+                      type: string
+                    secretVersion:
+                      description: The `resourceVersion` of its Secret.
                       type: string
                     tries:
                       description: How often the password has been tried, for any resource.
@@ -561,10 +564,9 @@ spec:
                       minimum: 0.0
                       type: integer
                   required:
-                  - answer
                   - authSecretRef
-                  - digest
                   - retryAt
+                  - secretVersion
                   - tries
                   type: object
                 type: array

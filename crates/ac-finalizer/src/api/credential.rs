@@ -188,20 +188,21 @@ impl ApplicationCredentialStatus {
     }
 }
 
-/// A login whose password Keystone has refused.
+/// A login whose password Keystone has refused, or has been sent and not yet answered.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RefusedLogin {
     /// The login.
     pub auth_secret_ref: AuthSecretRef,
-    /// Tells whether its Secret has changed since. It is salted with the Secret's UID.
-    pub digest: String,
+    /// The `resourceVersion` of its Secret.
+    pub secret_version: String,
     /// How often the password has been tried, for any resource.
     pub tries: u32,
     /// When it may be tried again.
     pub retry_at: Time,
-    /// What Keystone answered.
-    pub answer: String,
+    /// What Keystone answered, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answer: Option<String>,
 }
 
 /// What is stored before Keystone is asked for a credential, so that a retry finds it rather than makes another.

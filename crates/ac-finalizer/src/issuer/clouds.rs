@@ -134,11 +134,10 @@ impl Cloud {
         }
     }
 
-    /// For a login by password: a digest of the Keystone, the user and the password; and the project.
-    pub fn account(&self) -> Option<(String, String)> {
-        let Method::Password { user, project } = &self.method else { return None };
-        let user = user.to_string().to_lowercase();
-        Some((hex::encode(sha256_fields([&self.auth_url, &user, self.secret.expose_secret()])), project.to_string()))
+    /// For a login by password: a digest of the Keystone, the user and the password.
+    pub fn account(&self) -> Option<[u8; 32]> {
+        let Method::Password { user, .. } = &self.method else { return None };
+        Some(sha256_fields([&self.auth_url, &user.to_string().to_lowercase(), self.secret.expose_secret()]))
     }
 
     /// Who logs in and where, without the secret, so that a new password is no new identity.

@@ -33,7 +33,7 @@ impl Pass<'_> {
     /// Brings the current credential in line with the spec and the time.
     pub(super) async fn issue(&mut self, schedule: Schedule) -> Result<()> {
         let login = Login::read(&self.secrets, &self.resource.spec.auth_secret_ref).await?;
-        self.drop_outdated_refusal(&login).await?;
+        self.refresh_refusal(&login).await?;
         let spec_hash = plan::spec_hash(&self.resource.spec, schedule, &login.cloud.identity(), login.ca.as_deref());
         if self.status.pending.as_ref().is_some_and(|pending| pending.spec_hash != spec_hash) {
             self.supersede_pending(&login).await?;

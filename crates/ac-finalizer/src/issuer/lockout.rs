@@ -1,10 +1,11 @@
 //! Tries a password once, since Keystone locks a user out after a few failures.
 //!
 //! Logins with one password take turns, whichever resource or namespace they are for, and share its refusal. Each
-//! resource that meets the refusal notes it in its status, where the next process finds it.
+//! resource that meets the refusal notes it in its status, where the next process finds it. A process notes its first
+//! try beforehand, so that a crash loop is counted too.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Mutex},
 };
 
@@ -12,10 +13,10 @@ use handover_common::{lock, whole_second};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, OwnedMutexGuard};
 
 use super::{
-    error::{Cause, Result},
+    error::{Cause, Error, Result},
     keystone::Session,
     login::Login,
     pass::Pass,
@@ -24,35 +25,48 @@ use crate::api::RefusedLogin;
 
 const FIRST_WAIT: SignedDuration = SignedDuration::from_mins(15);
 const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(24);
-/// An edit that keeps the password earns another try, as after an unlock, but only while failures are this few.
-const MOST_TRIES_FOR_EDITS: u32 = 3;
+/// A try whose answer was lost to a kill is repeated at once. So is one after an edit that keeps the password, as
+/// after an unlock. Both end at this many tries.
+const MOST_PROMPT_TRIES: u32 = 3;
 const REMEMBERED: usize = 4096;
+
+type Digest = [u8; 32];
 
 #[derive(Default)]
 pub struct Passwords {
-    by_account: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Password>>>>,
+    by_account: Mutex<BTreeMap<Digest, Arc<tokio::sync::Mutex<Password>>>>,
     recalled: OnceCell<()>,
 }
 
 /// What is known of one password of one user.
 #[derive(Default)]
 struct Password {
-    /// The projects that it has logged in to since it last failed.
-    projects: BTreeSet<String>,
+    first_try: FirstTry,
     refusal: Option<Refusal>,
     /// By UID, the digest that each Secret had when it last met the refusal.
-    secrets: BTreeMap<String, String>,
+    secrets: BTreeMap<String, Digest>,
+}
+
+/// How far this process has got with a password.
+#[derive(Default, PartialEq)]
+enum FirstTry {
+    #[default]
+    NotBegun,
+    /// A status may have the note of it.
+    Begun,
+    Noted,
 }
 
 #[derive(Clone)]
 struct Refusal {
     tries: u32,
     retry_at: Timestamp,
-    answer: String,
+    /// There is none if each process stopped before it could store one.
+    answer: Option<String>,
 }
 
 impl Passwords {
-    fn of(&self, account: String) -> Arc<tokio::sync::Mutex<Password>> {
+    fn of(&self, account: Digest) -> Arc<tokio::sync::Mutex<Password>> {
         let mut all = lock(&self.by_account);
         if all.len() >= REMEMBERED {
             let matters = |known: &Password| known.refusal.as_ref().is_some_and(|it| it.retry_at > Timestamp::now());
@@ -64,29 +78,50 @@ impl Passwords {
 
 impl Password {
     /// Takes in what a status says, unless this process knows better.
-    fn recall(&mut self, noted: &RefusedLogin, secret_uid: &str, now: Timestamp) {
-        if !self.projects.is_empty() {
+    fn recall(&mut self, noted: &RefusedLogin, login: &Login, now: Timestamp) {
+        if self.first_try != FirstTry::NotBegun || !login.is_as_in(noted) {
             return;
         }
-        self.secrets.entry(secret_uid.to_owned()).or_insert_with(|| noted.digest.clone());
+        self.secrets.entry(login.uid().to_owned()).or_insert(login.digest);
         if self.refusal.as_ref().is_none_or(|known| known.tries < noted.tries) {
             let retry_at = noted.retry_at.0.min(after(now, LONGEST_WAIT));
             self.refusal = Some(Refusal { tries: noted.tries, retry_at, answer: noted.answer.clone() });
         }
     }
 
-    fn may_be_tried(&mut self, secret_uid: &str, digest: &str, now: Timestamp) -> bool {
+    fn may_be_tried(&mut self, secret_uid: &str, digest: Digest, now: Timestamp) -> bool {
         let Some(refusal) = &self.refusal else { return true };
-        let is_edited = self.secrets.insert(secret_uid.to_owned(), digest.to_owned()).is_some_and(|was| was != digest);
-        refusal.retry_at <= now || (is_edited && refusal.tries < MOST_TRIES_FOR_EDITS)
+        let is_edited = *self.secrets.entry(secret_uid.to_owned()).or_insert(digest) != digest;
+        refusal.retry_at <= now || (is_edited && refusal.tries < MOST_PROMPT_TRIES)
     }
 
-    fn refuse(&mut self, secret_uid: &str, digest: &str, answer: String, now: Timestamp) {
+    /// Where it stands after one more try, with this answer or with none.
+    fn after_try(&self, answer: Option<String>, now: Timestamp) -> Refusal {
         let earlier = self.refusal.as_ref().map_or(0, |refusal| refusal.tries);
-        let wait = FIRST_WAIT.saturating_mul(4_i32.saturating_pow(earlier)).min(LONGEST_WAIT);
-        self.refusal = Some(Refusal { tries: earlier.saturating_add(1), retry_at: after(now, wait), answer });
-        self.secrets.insert(secret_uid.to_owned(), digest.to_owned());
-        self.projects.clear();
+        let answer = answer.or_else(|| self.refusal.as_ref()?.answer.clone());
+        let steps = if answer.is_some() { Some(earlier) } else { earlier.checked_sub(MOST_PROMPT_TRIES - 1) };
+        let wait = FIRST_WAIT.saturating_mul(steps.map_or(0, |steps| 4_i32.saturating_pow(steps))).min(LONGEST_WAIT);
+        Refusal { tries: earlier.saturating_add(1), retry_at: after(now, wait), answer }
+    }
+
+    fn refuse(&mut self, secret_uid: &str, digest: Digest, answer: String, now: Timestamp) {
+        self.refusal = Some(self.after_try(Some(answer), now));
+        self.secrets.insert(secret_uid.to_owned(), digest);
+    }
+}
+
+impl Refusal {
+    fn error(&self, secret: &str) -> Error {
+        let why = match &self.answer {
+            Some(answer) => {
+                format!("{answer} The password in Secret {secret} is wrong, or its user is disabled or locked out")
+            }
+            None => format!("the controller kept stopping before it had an answer to the password in Secret {secret}"),
+        };
+        Cause::LoginRefused.because(format!(
+            "{why}. So as not to lock the user out, it is not tried again before {}, unless that Secret changes",
+            self.retry_at
+        ))
     }
 }
 
@@ -98,76 +133,67 @@ impl Pass<'_> {
     /// Logs in, unless Keystone has refused this password of late.
     pub(super) async fn session(&mut self, login: &Login) -> Result<Session> {
         let keystone = login.keystone(&self.turn).await?;
-        let Some((account, project)) = login.cloud.account() else { return keystone.log_in(&login.cloud).await };
-        let passwords = &self.issuer.passwords;
-        passwords.recalled.get_or_init(|| self.recall_refusals()).await;
-        let mut password = self.turn.wait_for(passwords.of(account).lock_owned()).await;
-        for noted in self.status.refused_logins.iter().filter(|noted| login.is_as_in(noted)) {
-            password.recall(noted, login.uid(), Timestamp::now());
-        }
-
+        let Some(mut password) = self.password(login).await else { return keystone.log_in(&login.cloud).await };
         let mut session = None;
-        if password.may_be_tried(login.uid(), &login.digest, Timestamp::now()) {
+        if password.may_be_tried(login.uid(), login.digest, Timestamp::now()) {
+            if password.first_try != FirstTry::Noted {
+                password.first_try = FirstTry::Begun;
+                self.note_refusal(login, Some(&password.after_try(None, Timestamp::now()))).await?;
+                password.first_try = FirstTry::Noted;
+            }
             // A wrong project gets the same answer as a wrong password, and must not stop this user's other logins.
-            let is_new = !password.projects.contains(&project);
-            let checked = if is_new { keystone.check_password(&login.cloud).await } else { Ok(()) };
-            let is_right = is_new && checked.is_ok();
-            if is_right {
-                password.refusal = None;
-            }
-            match async {
-                checked?;
-                keystone.log_in(&login.cloud).await
-            }
-            .await
-            {
-                Ok(opened) => {
-                    password.projects.insert(project);
+            match keystone.check_password(&login.cloud).await {
+                Ok(()) => {
+                    password.refusal = None;
                     password.secrets.clear();
-                    session = Some(Ok(opened));
+                    session = Some(keystone.log_in(&login.cloud).await.map_err(blame_project));
                 }
-                Err(error) if error.cause() != Cause::LoginRefused => return Err(error),
-                Err(error) if is_right => {
-                    let why = format!("the password is right, but the project is unknown or not the user's: {error}");
-                    session = Some(Err(Cause::NoProject.because(why)));
+                Err(error) if error.cause() == Cause::LoginRefused => {
+                    password.refuse(login.uid(), login.digest, error.to_string(), Timestamp::now());
                 }
-                Err(error) => password.refuse(login.uid(), &login.digest, error.to_string(), Timestamp::now()),
+                Err(error) => session = Some(Err(error)),
             }
         }
         let refusal = password.refusal.clone();
         drop(password);
 
-        let noted = refusal.map(|Refusal { tries, retry_at, answer }| RefusedLogin {
+        self.note_refusal(login, refusal.as_ref()).await?;
+        let refused = refusal.map(|refusal| Err(refusal.error(&login.reference.name)));
+        session.or(refused).unwrap_or(Err(Error::Overtaken))
+    }
+
+    /// Brings the note of a refusal up to date, also if this resource needs no login now.
+    pub(super) async fn refresh_refusal(&mut self, login: &Login) -> Result<()> {
+        if self.status.refused_logins.iter().all(|noted| noted.auth_secret_ref != login.reference) {
+            return Ok(());
+        }
+        let refusal = self.password(login).await.and_then(|password| password.refusal.clone());
+        self.note_refusal(login, refusal.as_ref()).await
+    }
+
+    /// Waits until no other pass is using this login's password, if it has one.
+    async fn password(&self, login: &Login) -> Option<OwnedMutexGuard<Password>> {
+        let (account, passwords) = (login.cloud.account()?, &self.issuer.passwords);
+        passwords.recalled.get_or_init(|| self.recall_refusals()).await;
+        let mut password = self.turn.wait_for(passwords.of(account).lock_owned()).await;
+        self.status.refused_logins.iter().for_each(|noted| password.recall(noted, login, Timestamp::now()));
+        Some(password)
+    }
+
+    async fn note_refusal(&mut self, login: &Login, refusal: Option<&Refusal>) -> Result<()> {
+        let note = refusal.map(|refusal| RefusedLogin {
             auth_secret_ref: login.reference.clone(),
-            digest: login.digest.clone(),
-            tries,
-            retry_at: Time(retry_at),
-            answer,
+            secret_version: login.version.clone(),
+            tries: refusal.tries,
+            retry_at: Time(refusal.retry_at),
+            answer: refusal.answer.clone(),
         });
-        self.note_refusal(login, noted.clone()).await?;
-        session.unwrap_or_else(|| {
-            let (answer, time) = noted.map(|it| (it.answer, it.retry_at.0.to_string())).unwrap_or_default();
-            Err(Cause::LoginRefused.because(format!(
-                "{answer} The password in Secret {} is wrong, or its user is disabled or locked out. So as not to lock \
-                 the user out, it is not tried again before {time}, unless that Secret changes",
-                login.reference.name
-            )))
-        })
-    }
-
-    /// Drops the note of a refusal whose Secret has changed since.
-    pub(super) async fn drop_outdated_refusal(&mut self, login: &Login) -> Result<()> {
-        let is_outdated = |noted: &RefusedLogin| noted.auth_secret_ref == login.reference && !login.is_as_in(noted);
-        if self.status.refused_logins.iter().any(is_outdated) { self.note_refusal(login, None).await } else { Ok(()) }
-    }
-
-    async fn note_refusal(&mut self, login: &Login, refusal: Option<RefusedLogin>) -> Result<()> {
         let all = &mut self.status.refused_logins;
-        if all.iter().find(|noted| noted.auth_secret_ref == login.reference) == refusal.as_ref() {
+        if all.iter().find(|noted| noted.auth_secret_ref == login.reference) == note.as_ref() {
             return Ok(());
         }
         all.retain(|noted| noted.auth_secret_ref != login.reference);
-        all.extend(refusal);
+        all.extend(note);
         self.save().await
     }
 
@@ -176,12 +202,19 @@ impl Pass<'_> {
         for (namespace, noted) in self.issuer.inbox.refused_logins() {
             let secrets = Api::namespaced(self.client.clone(), &namespace);
             if let Ok(login) = Login::read(&secrets, &noted.auth_secret_ref).await
-                && let Some((account, _)) = login.cloud.account().filter(|_| login.is_as_in(&noted))
+                && let Some(account) = login.cloud.account()
             {
-                self.issuer.passwords.of(account).lock().await.recall(&noted, login.uid(), Timestamp::now());
+                self.issuer.passwords.of(account).lock().await.recall(&noted, &login, Timestamp::now());
             }
         }
     }
+}
+
+fn blame_project(error: Error) -> Error {
+    if error.cause() != Cause::LoginRefused {
+        return error;
+    }
+    Cause::NoProject.because(format!("the password is right, but the project is unknown or not the user's: {error}"))
 }
 
 #[cfg(test)]
@@ -192,25 +225,36 @@ mod tests {
         Timestamp::from_second(minute * 60).unwrap()
     }
 
-    #[test]
-    fn a_refused_password_is_tried_ever_less_often() {
+    /// The minutes at which a password is tried, if there is a chance in each.
+    fn tries(answer: Option<&str>) -> Vec<i64> {
         let mut password = Password::default();
         let mut try_at = |minute: &i64| {
-            let may = password.may_be_tried("uid", "same", at(*minute));
-            may.then(|| password.refuse("uid", "same", String::new(), at(*minute))).is_some()
+            let may = password.may_be_tried("uid", [0; 32], at(*minute));
+            may.then(|| password.refusal = Some(password.after_try(answer.map(Into::into), at(*minute)))).is_some()
         };
-        assert_eq!((0..4000).filter(&mut try_at).collect::<Vec<_>>(), [0, 15, 75, 315, 1275, 2715]);
+        (0..4000).filter(&mut try_at).collect()
+    }
+
+    #[test]
+    fn a_refused_password_is_tried_ever_less_often() {
+        assert_eq!(tries(Some("401")), [0, 15, 75, 315, 1275, 2715]);
+    }
+
+    #[test]
+    fn a_try_whose_answer_is_lost_is_repeated_at_once_only_twice() {
+        assert_eq!(tries(None), [0, 1, 2, 17, 77, 317, 1277, 2717]);
     }
 
     #[test]
     fn edits_that_keep_the_password_earn_two_more_tries_and_another_secret_none() {
         let mut password = Password::default();
-        password.refuse("a", "0", String::new(), at(0));
-        assert!(!password.may_be_tried("b", "0", at(1)));
-        for (digest, expected) in [("1", true), ("1", false), ("2", true), ("3", false)] {
-            assert_eq!(password.may_be_tried("a", digest, at(1)), expected, "{digest}");
+        password.refuse("a", [0; 32], String::new(), at(0));
+        assert!(!password.may_be_tried("b", [0; 32], at(1)));
+        for (edit, expected) in [(1, true), (1, false), (2, true), (3, false)] {
+            assert_eq!(password.may_be_tried("a", [edit; 32], at(1)), expected, "{edit}");
             if expected {
-                password.refuse("a", digest, String::new(), at(1));
+                assert!(password.may_be_tried("a", [edit; 32], at(1)), "an outage of Keystone has used the try up");
+                password.refuse("a", [edit; 32], String::new(), at(1));
             }
         }
     }

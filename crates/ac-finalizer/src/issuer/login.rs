@@ -25,8 +25,10 @@ pub struct Login {
     pub reference: AuthSecretRef,
     pub cloud: Cloud,
     pub ca: Option<Vec<u8>>,
-    /// Of the Secret's data. Its UID is the salt, so that a reader of the status cannot test guesses of the password.
-    pub digest: String,
+    /// Of the Secret's data. It is never stored, since guesses of the password could be tested against it.
+    pub digest: [u8; 32],
+    /// The Secret's `resourceVersion`.
+    pub version: String,
     secret: SecretInfo,
 }
 
@@ -47,10 +49,9 @@ impl Login {
         // Charts for Cluster API leave the key there, and blank, when the CA is a public one.
         let ca = key(CA_KEY).map(|pem| pem.strip_prefix(b"\xef\xbb\xbf").unwrap_or(pem));
         let ca = ca.filter(|pem| !pem.trim_ascii().is_empty()).map(<[u8]>::to_vec);
-        let info = SecretInfo::new(&secret.metadata);
-        let fields = secret.data.iter().flatten().flat_map(|(key, bytes)| [key.as_bytes(), &bytes.0]);
-        let digest = hex::encode(&sha256_fields([info.uid.as_bytes()].into_iter().chain(fields))[..8]);
-        Ok(Self { reference, cloud, ca, digest, secret: info })
+        let digest = sha256_fields(secret.data.iter().flatten().flat_map(|(key, bytes)| [key.as_bytes(), &bytes.0]));
+        let version = secret.metadata.resource_version.clone().unwrap_or_default();
+        Ok(Self { reference, cloud, ca, digest, version, secret: SecretInfo::new(&secret.metadata) })
     }
 
     pub fn uid(&self) -> &str {
@@ -59,7 +60,7 @@ impl Login {
 
     /// Whether this is the login that was refused, and unchanged.
     pub fn is_as_in(&self, refused: &RefusedLogin) -> bool {
-        refused.auth_secret_ref == self.reference && refused.digest == self.digest
+        refused.auth_secret_ref == self.reference && refused.secret_version == self.version
     }
 
     pub async fn keystone(&self, turn: &Arc<Turn>) -> Result<Keystone> {

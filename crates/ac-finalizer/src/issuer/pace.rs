@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use handover_common::process::backoff;
+use handover_common::process::{backoff, slow_backoff};
 use tokio::time::Instant;
 
 use super::error::Cause;
@@ -82,11 +82,11 @@ impl Pace {
         let earlier = if kind.is_some() && kind != self.last_refusal { 0 } else { self.setbacks };
         self.last_refusal = kind.or(self.last_refusal).filter(|_| setback.is_some());
         self.setbacks = setback.map_or(0, |_| earlier.saturating_add(1));
-        let steps = |first: u32| earlier.saturating_mul(2).saturating_add(first);
+        let steps = earlier.saturating_mul(2);
         setback.map(|setback| match setback {
             Setback::Failed(cause) if cause.is_transient() => backoff(earlier, LONGEST_RETRY),
-            Setback::Failed(_) => backoff(steps(4), LONGEST_RETRY),
-            Setback::Unconfirmed => backoff(steps(3), LONGEST_RECHECK),
+            Setback::Failed(_) => slow_backoff(steps, LONGEST_RETRY),
+            Setback::Unconfirmed => backoff(steps.saturating_add(3), LONGEST_RECHECK),
         })
     }
 

@@ -1,8 +1,8 @@
 //! Writes a credential into its Secret, unless that would take something from the user or from another resource.
 
-use handover_common::{calls::written_by, hash::sha256_fields, truncate};
+use handover_common::{calls::written_by, truncate};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use kube::{ResourceExt, api::ObjectMeta};
+use kube::ResourceExt;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
@@ -90,23 +90,24 @@ impl Pass<'_> {
         }
     }
 
-    /// Saves them in a Secret of the user's, which we never read or delete. Its name follows from its content.
+    /// Saves them in a Secret of the user's, unless one has them already. Its name, which an Event shows, is only
+    /// numbered: guesses of the password could be tested against a digest.
     async fn keep_originals(&self, of: &Secret, originals: Data) -> Result<()> {
-        let (source, salt) = (of.name_any(), of.uid().unwrap_or_default());
-        let fields = originals.iter().flat_map(|(key, bytes)| [key.as_bytes(), bytes]);
-        let unique = hex::encode(&sha256_fields([salt.as_bytes()].into_iter().chain(fields))[..5]);
-        let name = format!("{}-original-{unique}", truncate(&source, 200).trim_end_matches(['-', '.']));
-        let keys = crate::summarize(originals.keys());
-        let backup = Secret {
-            metadata: ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() },
-            data: Some(originals.into_iter().map(|(key, bytes)| (key, ByteString(bytes))).collect()),
-            immutable: Some(true),
-            ..Secret::default()
-        };
-        match self.secrets.create(&written_by(NAME), &backup).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => return Ok(()),
-            created => created?,
-        };
+        let (source, keys) = (of.name_any(), crate::summarize(originals.keys()));
+        let data = Some(originals.into_iter().map(|(key, bytes)| (key, ByteString(bytes))).collect());
+        let mut backup = Secret { data, immutable: Some(true), ..Secret::default() };
+        for number in 1_u64.. {
+            let name = format!("{}-original-{number}", truncate(&source, 200).trim_end_matches(['-', '.']));
+            backup.metadata.name = Some(name.clone());
+            match self.secrets.get_opt(&name).await? {
+                Some(other) if other.data != backup.data || other.metadata.deletion_timestamp.is_some() => continue,
+                Some(_) => {}
+                None => _ = self.secrets.create(&written_by(NAME), &backup).await?,
+            }
+            break;
+        }
+        // Also if it was there, since the attempt that made it may have ended before it could say so.
+        let name = backup.name_any();
         let note = format!("The credential replaces a login in Secret {source}. Secret {name} keeps as it was: {keys}");
         self.announce("Adopted", &note).await;
         Ok(())

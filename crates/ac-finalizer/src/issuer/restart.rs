@@ -9,7 +9,11 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{error::Result, pass::Pass, usage};
+use super::{
+    error::{Cause, Result},
+    pass::Pass,
+    usage,
+};
 use crate::{
     NAME,
     api::{ApplicationCredentialStatus, RESTART_PREFIX},
@@ -50,9 +54,13 @@ impl Pass<'_> {
         let annotation = format!("{RESTART_PREFIX}{}", &sha256_hex(&*self.key.name)[..8]);
         let patch = json!({
             "metadata": {"resourceVersion": seen.metadata.resource_version},
-            "spec": {"template": {"metadata": {"annotations": {annotation: id}}}},
+            "spec": {"template": {"metadata": {"annotations": {&annotation: id}}}},
         });
-        api.patch(&workload.name, &patched_by(NAME), &Patch::Merge(&patch)).await?;
+        let stored = api.patch(&workload.name, &patched_by(NAME), &Patch::Merge(&patch)).await?;
+        if stored.data["spec"]["template"]["metadata"]["annotations"][&annotation] != id {
+            let why = format!("cannot restart {workload}: admission removes the annotation {annotation} from its pods");
+            return Err(Cause::ApiserverRefused.because(why));
+        }
         self.issuer.metrics.restarts.inc();
         self.announce("Restarted", &format!("Restarted {workload} for credential {id}")).await;
         Ok(())

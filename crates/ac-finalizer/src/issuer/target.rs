@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ObjectMeta, Preconditions},
+    api::{DeleteParams, ObjectMeta, PostParams, Preconditions},
 };
 use serde::{Deserialize, Serialize};
 
@@ -171,11 +171,22 @@ pub async fn write(
     secret.immutable = immutable.then_some(true);
     secret.labels_mut().insert(ISSUED.to_owned(), "true".to_owned());
     secret.annotations_mut().insert(ISSUED.to_owned(), serde_json::json!(stamp).to_string());
-    Ok(if replaced {
-        api.replace(&intent.secret_name, &written_by(MANAGER), &secret).await?
-    } else {
-        api.create(&written_by(MANAGER), &secret).await?
-    })
+    let store = async |dry_run| {
+        let params = PostParams { dry_run, ..written_by(MANAGER) };
+        if replaced {
+            api.replace(&intent.secret_name, &params, &secret).await
+        } else {
+            api.create(&params, &secret).await
+        }
+    };
+    // What admission has changed would look like an edit, and each edit leads to another credential.
+    let admitted = store(true).await?;
+    if !Stamp::of(&admitted).is_some_and(|stored| stored.id == issued.id && stored.is_intact(&admitted)) {
+        let name = &intent.secret_name;
+        let why = format!("admission changes our keys in Secret {name}, or removes its label or annotation {ISSUED}");
+        return Err(Cause::ApiserverRefused.because(why));
+    }
+    Ok(store(false).await?)
 }
 
 /// Deletes the Secret as it was seen or, if it has keys of the user's too, takes only our part out.

@@ -42,11 +42,8 @@ async fn end_state(stage: &Stage) -> Result<Value> {
     let mut state = json!({});
     for secret in site.secrets().list().await? {
         let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
-        // The suffix of saved files differs from run to run.
-        let name = name(&secret).split_inclusive("-original-").next().unwrap_or_default().to_owned();
-        let count = state["secrets"][&name]["count"].as_u64().unwrap_or(0) + 1;
-        state["secrets"][name] =
-            json!({"count": count, "finalizers": finalizers, "holders": holders(&secret), "credential": credential});
+        state["secrets"][name(&secret)] =
+            json!({"finalizers": finalizers, "holders": holders(&secret), "credential": credential});
     }
     for guard in site.guards().list().await? {
         state["guards"][name(&guard)] = guard["status"].clone();
@@ -59,7 +56,7 @@ async fn end_state(stage: &Stage) -> Result<Value> {
         state["resources"][name(&resource)] = json!({
             "finalizers": resource["metadata"]["finalizers"],
             "conditions": status["conditions"],
-            "ledger": [status["previous"], status["current"]["id"], status["pending"]],
+            "ledger": [status["previous"], status["current"]["id"], status["pending"], status["refusedLogins"]],
         });
     }
     let user = lock(&stage.state::<std::sync::Mutex<Consumers>>()).watched.clone();

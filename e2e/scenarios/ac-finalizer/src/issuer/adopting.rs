@@ -1,11 +1,11 @@
 //! `target.adopt` over what users and other resources have.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, output, scenarios, workspace};
 use serde_json::{Value, json};
 
 use crate::{
-    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
     site::{Site, ensure_mentions, expect_condition, expect_event, key, text},
 };
 
@@ -29,6 +29,7 @@ async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> 
     let clouds = cloud.clouds_yaml("http://old.invalid") + "    verify: true # always\n" + OTHER_CLOUD;
     let files = json!({"cloud.conf": CONF, "clouds.yaml": clouds, "notes": "keep me"});
     secrets.create(&json!({"metadata": {"name": TARGET}, "stringData": files})).await?;
+    secrets.create(&json!({"metadata": {"name": format!("{TARGET}-original-1")}, "stringData": {"a": "b"}})).await?;
     let example = fs_err::read_to_string(workspace::root().join("deploy/ac-finalizer/examples/cloud-config.yaml"))?;
     let mut spec = serde_saphyr::from_str::<Value>(&example)?["spec"].take();
     spec["target"]["adopt"] = json!(true);
@@ -64,11 +65,14 @@ async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> 
     stage.say("Deletion takes out the credential alone. One Secret has the files as they were.");
     cloud.delete().await?;
     ensure!(!has_the_users(&secrets.get(TARGET).await?)?.contains(&second), "the dead credential is left");
-    let mut others = secrets.list().await?;
-    others.retain(|secret| ![LOGIN, TARGET].contains(&text(&secret["metadata"]["name"])));
-    let original = others.pop().filter(|_| others.is_empty()).context("there is not exactly one original")?;
+    let original = secrets.get(&format!("{TARGET}-original-2")).await?;
     ensure!(key(&original, "cloud.conf")? == CONF && key(&original, "clouds.yaml")? == clouds, "it differs");
-    ensure_mentions(&expect_event(stage, RESOURCE, "Adopted").await?, text(&original["metadata"]["name"]))
+    ensure!(secrets.list().await?.len() == 4, "there is more than one new original");
+    // Under faults, the Event itself may be the write that is lost.
+    if !stage.has_faults() {
+        ensure_mentions(&expect_event(stage, RESOURCE, "Adopted").await?, text(&original["metadata"]["name"]))?;
+    }
+    Ok(())
 }
 
 async fn what_another_resource_needs_is_never_adopted(stage: &Stage) -> Result<()> {

@@ -52,9 +52,9 @@ async fn settled_on(cloud: &Cloud, id: &str) -> Result<()> {
 async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(stage: &Stage) -> Result<()> {
     let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
     let mut current = cloud.issue(json!({})).await?;
-    for (index, call) in
-        ["login", "search", "creation", "test", "login to revoke", "look-up", "revocation"].iter().enumerate()
-    {
+    let to_issue = ["check of the password", "login", "search", "creation", "test"];
+    let to_revoke = ["second check of the password", "second login", "look-up", "revocation"];
+    for (index, call) in to_issue.iter().chain(&to_revoke).enumerate() {
         stage.say(format!("The controller dies as Keystone answers its {call}."));
         cloud.condition("Ready", "Issued").await?;
         gateway.inject(Fault::HangAfter(index));
@@ -88,7 +88,7 @@ async fn a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted(stage:
 
     stage.say("The resource is deleted while Keystone has a credential that the controller never heard of.");
     cloud.condition("Ready", "Issued").await?;
-    gateway.inject(Fault::HangAfter(2));
+    gateway.inject(Fault::HangAfter(3));
     cloud.request(&first).await?;
     struck(&gateway).await?;
     controller.process().kill();
@@ -193,7 +193,7 @@ async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &S
     let (slow, cloud, gateway) = behind_a_gateway(stage).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     cloud.condition("Ready", "Issued").await?;
-    gateway.inject(Fault::HangAfter(1));
+    gateway.inject(Fault::HangAfter(2));
     cloud.request(&first).await?;
     struck(&gateway).await?;
     slow.process().kill();

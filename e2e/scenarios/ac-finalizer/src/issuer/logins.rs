@@ -22,6 +22,7 @@ use crate::{
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_revoked =>
         a_changed_password_is_tried_once_and_locks_nobody_out,
+        a_crash_loop_that_never_stores_a_refusal_locks_nobody_out,
         an_expired_credential_gives_way_at_the_users_limit,
         each_refusal_of_a_login_has_its_true_reason,
         a_silent_keystone_delays_no_other,
@@ -49,6 +50,11 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
         refused(&cloud, name).await?;
     }
 
+    stage.say("A new label on the Secret is no new password, and the status has nothing that follows from the old.");
+    let labelled = cloud.site.secrets().patch(LOGIN, &json!({"metadata": {"labels": {"team": "cloud"}}})).await?;
+    let version = &labelled["metadata"]["resourceVersion"];
+    cloud.status("the new version noted", |status| status["refusedLogins"][0]["secretVersion"] == *version).await?;
+
     stage.say("After a restart, the first to need it is in another namespace, and has never heard of the refusal.");
     for name in names.iter().map(String::as_str).chain([RESOURCE]) {
         cloud.resources.patch(name, &json!({"spec": {"suspend": true}})).await?;
@@ -70,6 +76,33 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
     }
     ensure!(!keystone.accepts_password(user, "the-next-password").await?, "there is no lockout");
     Ok(())
+}
+
+async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(stage: &Stage) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+    cloud.keystone.update(&cloud.user, json!({"password": "the-next-password"})).await?;
+    gateway.inject(Fault::HangAfter(0));
+    cloud.create(json!({})).await?;
+    stage.say("Each process dies as Keystone refuses the password.");
+    for _ in 0..LOCKOUT_ATTEMPTS {
+        until("a try, or the end of them", async || {
+            let status = &cloud.resources.get(RESOURCE).await?["status"];
+            ensure!(gateway.has_struck() || items(&status["conditions"]).any(|it| it["reason"] == "LoginRefused"));
+            Ok(())
+        })
+        .await?;
+        controller.process().kill();
+        gateway.inject(Fault::HangAfter(0));
+        controller.restart(stage).await?;
+    }
+    ensure!(gateway.refused_passwords() == 3, "the password was tried {} times", gateway.refused_passwords());
+    ensure_mentions(&cloud.condition("Ready", "LoginRefused").await?, "kept stopping")?;
+
+    gateway.inject(Fault::None);
+    let clouds = cloud.clouds_yaml(&format!("http://{}", gateway.address));
+    cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, "the-next-password")})).await?;
+    cloud.after("").await?;
+    cloud.status("the tries forgotten", |status| status["refusedLogins"].is_null()).await.map(drop)
 }
 
 async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Result<()> {
@@ -127,7 +160,18 @@ async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()
     cloud.change(json!({"authSecretRef": {"cloud": "openstack"}})).await?;
     reason("NoProject", "the password is right").await?;
     cloud.set_login(json!({"clouds.yaml": clouds})).await?;
-    cloud.after("").await?;
+    let first = cloud.after("").await?;
+
+    stage.say("Nor does a project that is disabled after it has worked.");
+    let project = format!("projects/{}", cloud.user.project_id);
+    let enable = async |enabled: bool| {
+        cloud.keystone.admin(Method::PATCH, &project, Some(&json!({"project": {"enabled": enabled}}))).await
+    };
+    enable(false).await?;
+    cloud.request(&first).await?;
+    reason("NoProject", "the password is right").await?;
+    enable(true).await?;
+    cloud.after(&first).await?;
     let log = controller.process().log();
     ensure!(log.contains("forged") && !log.contains("\u{1b}[2J"), "the log has the name raw, or not at all");
     Ok(())
@@ -156,7 +200,10 @@ async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
     })
     .await?;
     cloud.issue(json!({})).await?;
-    ensure!(tenant.resources.list().await?.iter().all(|it| it["status"].is_null()), "it had to wait for them");
+    ensure!(
+        tenant.resources.list().await?.iter().all(|it| it["status"]["conditions"].is_null()),
+        "it had to wait for them"
+    );
     Ok(())
 }
 

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use handover_lab::{Scenario, Stage, scenarios, until};
-use serde_json::json;
+use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
+use serde_json::{Value, json};
 
 use super::failures::behind_a_gateway;
 use crate::{
     cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
     rights::{set_rules, withhold},
-    site::{Site, ensure_mentions, expect_condition, expect_gone, expect_metric, pod_spec},
+    site::{Site, ensure_mentions, expect_condition, expect_gone, expect_metric, pod_spec, workload},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -19,6 +19,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let shared = scenarios![nothing_in_use_is_revoked =>
         blocked_credentials_cost_few_requests_in_a_busy_namespace,
         a_step_that_the_apiserver_refuses_is_reported_as_that,
+        a_secret_or_a_restart_that_admission_undoes_is_reported,
     ];
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
 }
@@ -77,6 +78,31 @@ async fn a_step_that_the_apiserver_refuses_is_reported_as_that(stage: &Stage) ->
     cloud.change(json!({"renewBefore": "1d"})).await?;
     ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "secrets")?;
     ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/straggler")
+}
+
+async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let first = cloud.issue(json!({"restartConsumers": true})).await?;
+
+    stage.say("A Secret that would lose its label is not written, so credentials do not follow each other.");
+    let webhook = Webhook::install(stage, "secrets", |secret| secret["metadata"]["labels"] = json!({})).await?;
+    cloud.request(&first).await?;
+    ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "admission changes our keys")?;
+    cloud.published(TARGET, &first).await?;
+    drop(webhook);
+    let second = cloud.after(&first).await?;
+    cloud.keystone_has(&[&second]).await?;
+
+    site.deployments().apply(&workload("Deployment", "csi", Some(TARGET))).await?;
+    site.rolled("csi").await?;
+    let strip = |deployment: &mut Value| deployment["spec"]["template"]["metadata"]["annotations"] = json!({});
+    let webhook = Webhook::install(stage, "deployments", strip).await?;
+    let third = cloud.renew(&second).await?;
+    ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "cannot restart Deployment/csi")?;
+    ensure!(stage.events(RESOURCE, "Restarted").await?.is_empty(), "a restart was announced that did not happen");
+    drop(webhook);
+    cloud.keystone_has(&[&third]).await
 }
 
 async fn the_status_stays_small_with_a_thousand_users(stage: &Stage) -> Result<()> {
