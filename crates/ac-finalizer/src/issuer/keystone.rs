@@ -132,7 +132,14 @@ impl Keystone {
         let mut request = cloud.token_request();
         request["auth"]["scope"] = json!("unscoped");
         let reply = self.ask_for_token(&request).await?;
-        if reply.status == StatusCode::CREATED { Ok(()) } else { Err(reply.refusal("log in", &[&cloud.secret])) }
+        match reply.status {
+            StatusCode::CREATED => Ok(()),
+            // A proxy may put its own page in place of Keystone's answer, and the failure counts all the same.
+            StatusCode::UNAUTHORIZED if reply.message().is_none() && !reply.has_receipt => {
+                Err(Cause::LoginRefused.because("cannot log in: Keystone, or a proxy before it, answered 401."))
+            }
+            _ => Err(reply.refusal("log in", &[&cloud.secret])),
+        }
     }
 
     /// Logs in with a credential. That is the only test that works whatever its access rules are.

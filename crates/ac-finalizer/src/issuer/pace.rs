@@ -86,7 +86,7 @@ impl Pace {
         setback.map(|setback| match setback {
             Setback::Failed(cause) if cause.is_transient() => backoff(earlier, LONGEST_RETRY),
             Setback::Failed(_) => slow_backoff(steps, LONGEST_RETRY),
-            Setback::Unconfirmed => backoff(steps.saturating_add(3), LONGEST_RECHECK),
+            Setback::Unconfirmed => slow_backoff(steps, LONGEST_RECHECK),
         })
     }
 

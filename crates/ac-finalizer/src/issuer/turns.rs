@@ -25,7 +25,24 @@ const STACK_SIZE: usize = 8 << 20;
 
 pub struct Turns {
     all: Arc<Semaphore>,
-    by_login: Mutex<BTreeMap<Key, Weak<Semaphore>>>,
+    by_login: Places<Key>,
+    by_namespace: Places<Arc<str>>,
+}
+
+/// A semaphore for each key that is in use.
+struct Places<K>(Mutex<BTreeMap<K, Weak<Semaphore>>>);
+
+impl<K: Ord> Places<K> {
+    async fn take(&self, key: K, count: usize) -> Option<OwnedSemaphorePermit> {
+        let places = {
+            let mut all = lock(&self.0);
+            all.retain(|_, places| places.strong_count() > 0);
+            let places = all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(count)));
+            all.insert(key, Arc::downgrade(&places));
+            places
+        };
+        places.acquire_owned().await.ok()
+    }
 }
 
 /// The right to run one pass.
@@ -37,31 +54,28 @@ pub struct Turn {
 
 impl Default for Turns {
     fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(PASSES_AT_ONCE)), by_login: Mutex::default() }
+        let all = Arc::new(Semaphore::new(PASSES_AT_ONCE));
+        Self { all, by_login: Places(Mutex::default()), by_namespace: Places(Mutex::default()) }
     }
 }
 
 impl Turns {
     /// Waits for a turn for a resource with this login Secret. There is none once the process is told to stop.
     pub async fn take(&self, shell: &Shell, login: Key) -> Option<Arc<Turn>> {
-        let of_login = {
-            let mut by_login = lock(&self.by_login);
-            by_login.retain(|_, places| places.strong_count() > 0);
-            let places = by_login.get(&login).and_then(Weak::upgrade);
-            let places = places.unwrap_or_else(|| Arc::new(Semaphore::new(PASSES_FOR_ONE_LOGIN)));
-            by_login.insert(login, Arc::downgrade(&places));
-            places
-        };
-        let granted = async {
-            let _for_login = of_login.acquire_owned().await.ok()?;
-            let among_all = Mutex::new(self.all.clone().acquire_owned().await.ok());
-            Some(Arc::new(Turn { shell: shell.clone(), among_all, _for_login }))
-        };
-        tokio::select! {
+        let [_for_login, among_all] = tokio::select! {
             biased;
             () = shell.stopping() => None,
-            turn = granted => turn,
-        }
+            places = self.wait(login) => places,
+        }?;
+        Some(Arc::new(Turn { shell: shell.clone(), among_all: Mutex::new(Some(among_all)), _for_login }))
+    }
+
+    /// Only one resource of a namespace queues with the others', so namespaces take turns however many each has.
+    async fn wait(&self, login: Key) -> Option<[OwnedSemaphorePermit; 2]> {
+        let namespace = login.namespace.clone();
+        let for_login = self.by_login.take(login, PASSES_FOR_ONE_LOGIN).await?;
+        let _first_of_namespace = self.by_namespace.take(namespace, 1).await?;
+        Some([for_login, self.all.clone().acquire_owned().await.ok()?])
     }
 }
 
@@ -83,4 +97,24 @@ pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Se
     let started = thread::Builder::new().stack_size(STACK_SIZE).spawn(move || _ = sender.send(work()));
     started.map_err(|error| Cause::InternalError.because(format!("cannot start a thread: {error}")))?;
     result.await.map_err(|_| Cause::InternalError.because("a thread ended without a result"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_namespace_with_many_logins_is_only_one_turn_ahead_of_another() {
+        let turns = Turns::default();
+        let wait = |namespace: &str, login: usize| {
+            Box::pin(turns.wait(Key { namespace: namespace.into(), name: login.to_string().into() }))
+        };
+        let running = Vec::from_iter((0..PASSES_AT_ONCE).map(|login| wait("many", login).now_or_never().unwrap()));
+        let mut waiting = Vec::from_iter((100..200).map(|login| wait("many", login)).chain([wait("one", 0)]));
+        assert!(waiting.iter_mut().all(|turn| turn.now_or_never().is_none()));
+        drop(running);
+        assert!(waiting.pop().unwrap().now_or_never().is_some());
+    }
 }

@@ -42,6 +42,8 @@ pub enum Fault {
     NotFound,
     /// Every call gets a load balancer's page, as when Keystone is down behind it.
     Unavailable,
+    /// Each 401 of Keystone's is replaced by a web server's page.
+    ErrorPage,
     /// No call is ever answered.
     Silence,
 }
@@ -143,6 +145,7 @@ async fn relay(
             return std::future::pending().await;
         }
         Fault::HangAfter(left) => lock(&shared).fault = Fault::HangAfter(left - 1),
+        Fault::ErrorPage if reply.status() == 401 => return (reply.status(), "<h1>Sorry</h1>").into_response(),
         Fault::LoseCreation if creates => {
             lock(&shared).fault = Fault::None;
             return StatusCode::GATEWAY_TIMEOUT.into_response();

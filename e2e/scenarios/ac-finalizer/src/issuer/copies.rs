@@ -50,7 +50,8 @@ async fn deletion_waits_for_a_pod_that_uses_a_copy(stage: &Stage) -> Result<()> 
 
     cloud.resources.delete(RESOURCE).await?;
     let waits = format!("the copy {}/{COPY}: Pod/user", other.site.namespace);
-    ensure_mentions(&cloud.condition("Ready", "InUse").await?, &waits)?;
+    // While a read is refused, the message names that instead.
+    until("the copy to be named", async || ensure_mentions(&cloud.condition("Ready", "InUse").await?, &waits)).await?;
     cloud.published(TARGET, &id).await?;
     other.site.released_by(&[COPY], other.site.pods().delete("user")).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;

@@ -41,7 +41,8 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
         ensure_mentions(&expect_condition(&cloud.resources, name, "Ready", "LoginRefused").await?, "not tried again")
     };
 
-    stage.say("The password changes, and then many resources need it at once.");
+    stage.say("The password changes, and then many resources need it at once. A proxy hides Keystone's words.");
+    gateway.inject(Fault::ErrorPage);
     keystone.update(user, json!({"password": "the-next-password"})).await?;
     let names = Vec::from_iter((0..=LOCKOUT_ATTEMPTS).map(|number| format!("more-{number}")));
     futures::future::try_join_all(names.iter().map(|name| cloud.create_named(name, json!({})))).await?;
