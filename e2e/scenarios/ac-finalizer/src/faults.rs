@@ -19,7 +19,7 @@ const MAIN: [(&str, usize); 9] = [
     ("a_secret_whose_annotations_are_full_is_held_all_the_same", 6),
     ("two_rotations_wait_for_a_stuck_consumer", 35),
     ("deletion_waits_for_pods_and_then_revokes", 25),
-    ("the_quick_start_over_a_real_cloud_conf_loses_nothing", 15),
+    ("the_quick_start_over_a_real_cloud_conf_loses_nothing", 35),
     ("deletion_waits_for_a_pod_that_uses_a_copy", 25),
 ];
 
