@@ -7,11 +7,15 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use handover_common::{bounded, output::causes, process::Shell};
+use handover_common::{
+    bounded,
+    output::causes,
+    process::{NotLeading, Shell, lost_lease},
+};
 use jiff::Timestamp;
 use reqwest::{
     RequestBuilder, StatusCode,
-    header::{CONTENT_TYPE, COOKIE, SET_COOKIE},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, COOKIE, SET_COOKIE},
 };
 use serde_json::{Value, json};
 
@@ -254,12 +258,11 @@ impl Kbs {
     }
 
     async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {
-        let request = self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json").body(body);
-        let request = self.as_admin(request);
-        if let Some(replica) = &self.replica {
-            replica.ensure_leading().map_err(|why| Reason::LeaseLost.because(why.to_string()))?;
-        }
-        let reply = self.send(request, MAX_ANSWER).await?;
+        let replica = self.replica.clone();
+        let may_write = move || replica.as_ref().map_or(Ok(()), Shell::ensure_leading);
+        may_write().map_err(lease_lost)?;
+        let request = self.as_admin(self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json"));
+        let reply = self.send(with_body_if(request, body, may_write), MAX_ANSWER).await?;
         if reply.status == StatusCode::OK { Ok(()) } else { Err(self.refusal(&reply)) }
     }
 
@@ -308,6 +311,7 @@ impl Kbs {
                             restart it, and move to a later version";
         let url = &self.endpoint.url;
         match (error.is_timeout(), error.is_connect()) {
+            _ if lost_lease(&error) => lease_lost(NotLeading),
             (true, false) => {
                 Reason::TrusteeHung.because(format!("{url} takes connections and does not answer. {HANG}"))
             }
@@ -344,6 +348,20 @@ impl Kbs {
     }
 }
 
+/// Asks `may_write` just as the body goes out. A term can end while a request waits for its connection.
+fn with_body_if(
+    request: RequestBuilder,
+    body: String,
+    may_write: impl FnOnce() -> Result<(), NotLeading> + Send + 'static,
+) -> RequestBuilder {
+    let request = request.header(CONTENT_LENGTH, body.len());
+    request.body(reqwest::Body::wrap_stream(futures::stream::once(async { may_write().map(|()| body) })))
+}
+
+fn lease_lost(why: NotLeading) -> Verdict {
+    Reason::LeaseLost.because(why.to_string())
+}
+
 fn is_dense(json: &[u8]) -> bool {
     json.iter().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).nth(MAX_ITEMS).is_some()
 }
@@ -353,4 +371,31 @@ fn problem(body: &[u8]) -> Option<(String, String)> {
     let body: Value = serde_json::from_slice(body).ok()?;
     let (_, kind) = body["type"].as_str()?.rsplit_once("/kbs/errors/")?;
     Some((kind.to_owned(), body["detail"].as_str()?.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    };
+
+    use tokio::{io::AsyncReadExt, net::TcpListener};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_write_that_was_prepared_within_the_term_is_not_sent_after_it() {
+        handover_common::process::install_tls_provider();
+        let (listener, leads) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicBool::new(true)));
+        let client = reqwest::Client::builder().no_proxy().build().unwrap();
+        let (request, term) = (client.post(format!("http://{}", listener.local_addr().unwrap())), leads.clone());
+        let may_write = move || term.load(Ordering::SeqCst).then_some(()).ok_or(NotLeading);
+        let sent = with_body_if(request, "stale".to_owned(), may_write).send();
+        leads.store(false, Ordering::SeqCst);
+        assert!(lost_lease(&sent.await.unwrap_err()));
+        let mut received = String::new();
+        listener.accept().await.unwrap().0.read_to_string(&mut received).await.unwrap();
+        assert_eq!(received, "");
+    }
 }
