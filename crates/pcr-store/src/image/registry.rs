@@ -180,8 +180,14 @@ impl Repository {
         let challenge = self.send(&self.root, &Access::Anonymous).await?;
         ensure_available(&self.root, &challenge)?;
         let (service, mut is_rejected) = (token_service(&challenge), false);
+        // A repository may answer 401 to a good login that cannot read it. The root judges only the password.
+        let check_at = if challenge.status() == StatusCode::UNAUTHORIZED { &self.root } else { url };
         for login in &self.logins {
-            match self.try_login(url, service.as_ref(), login).await? {
+            let access = match self.check_login(login, service.as_ref(), check_at).await? {
+                Ok(access) => self.try_access(url, access).await?.map_err(|_| Denial::Forbidden),
+                Err(denial) => Err(denial),
+            };
+            match access {
                 Ok(response) => return Ok(response),
                 Err(denial) => is_rejected |= denial == Denial::Rejected,
             }
@@ -197,27 +203,26 @@ impl Repository {
         Err(if is_rejected { Error::LoginRejected(why) } else { Error::Unavailable(why) })
     }
 
-    async fn try_login(
+    /// Has the password checked by the token service, or else at `url`, unless it was rejected too recently.
+    async fn check_login(
         &self,
-        url: &str,
-        service: Option<&TokenService>,
         login: &Login,
-    ) -> Result<Result<Response, Denial>, Error> {
+        service: Option<&TokenService>,
+        url: &str,
+    ) -> Result<Result<Access, Denial>, Error> {
         let repository = self.reference.repository();
         let mut standing = self.rejections.standing(self.reference.resolve_registry(), login).await;
         if standing.barred_since(repository, Timestamp::now()).is_some() {
             return Ok(Err(Denial::Rejected));
         }
         let result = match service {
-            None => self.try_access(url, Access::Basic(login.clone())).await?,
-            Some(service) => match self.token(service, Some(login)).await? {
-                Err(denial) => Err(denial),
-                // The password has passed, whatever the token is good for.
-                Ok(access) => {
-                    drop(standing);
-                    return Ok(self.try_access(url, access).await?.map_err(|_| Denial::Forbidden));
-                }
-            },
+            Some(service) => self.token(service, Some(login)).await?,
+            None => {
+                let access = Access::Basic(login.clone());
+                let response = self.send(url, &access).await?;
+                ensure_available(url, &response)?;
+                if response.status() == StatusCode::UNAUTHORIZED { Err(Denial::Rejected) } else { Ok(access) }
+            }
         };
         if matches!(result, Err(Denial::Rejected)) {
             // As exact as a status keeps it.
