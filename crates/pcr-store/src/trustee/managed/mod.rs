@@ -131,7 +131,7 @@ async fn try_converge(
     let main = objects.ours::<Deployment>(&name).await?;
     let trial = objects.ours::<Deployment>(&trial_name(trustee)).await?;
     let claim = match &spec.claim_ref {
-        Some(given) => objects.api::<PersistentVolumeClaim>().get_opt(&given.name).await.map_err(failed)?,
+        Some(given) => objects.find::<PersistentVolumeClaim>(&given.name).await?,
         None => objects.ours(&name).await?,
     };
     let has_served = secret.is_some() || (claim.is_some() && spec.claim_ref.is_none());
@@ -201,7 +201,8 @@ async fn credentials(
             keys.get(tls::CERTIFICATE).cloned()
         }
         Transport::Given(name) => {
-            let mut given = objects.api::<Secret>().get(name).await.map_err(failed)?.data.unwrap_or_default();
+            let missing = || Reason::InvalidSecret.because(format!("Secret {name} of tlsSecretRef was not found"));
+            let mut given = objects.find::<Secret>(name).await?.ok_or_else(missing)?.data.unwrap_or_default();
             if tls::is_mismatched(&given) {
                 let message =
                     format!("tls.key in Secret {name} is not the key of its tls.crt, so the pod is left as it is");

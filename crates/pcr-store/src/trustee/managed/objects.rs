@@ -28,9 +28,15 @@ impl Objects<'_> {
         Api::namespaced(self.client.clone(), &self.trustee.namespace().unwrap_or_default())
     }
 
-    /// The object of this kind and name, if there is one. It is an error if we did not make it.
+    /// The object of this kind and name, if there is one.
+    pub async fn find<K: Kind>(&self, name: &str) -> Result<Option<K>, Verdict> {
+        let unread = |error| format!("cannot read {} {name}: {}", K::kind(&()), causes(&error));
+        self.api().get_opt(name).await.map_err(|error| Reason::ReadFailed.because(unread(error)))
+    }
+
+    /// The same, and an error if we did not make it.
     pub async fn ours<K: Kind>(&self, name: &str) -> Result<Option<K>, Verdict> {
-        match self.api::<K>().get_opt(name).await.map_err(failed)? {
+        match self.find::<K>(name).await? {
             Some(object) if !owns(name, self.trustee, &object) => Err(Reason::NotOurs.because(format!(
                 "{} {name} exists, and pcr-store did not make it for this Trustee: choose another name, or use external",
                 K::kind(&()),

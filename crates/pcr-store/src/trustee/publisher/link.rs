@@ -73,9 +73,10 @@ impl Visit {
     pub fn may_pass(&self) -> bool {
         let Delivered { wanted, pcrs, .. } = &self.delivered;
         let shortfall = self.rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref());
+        let doubts = [shortfall, pcrs.as_ref().err(), wanted.keep_keys.as_ref()];
         shortfall
             .is_some_and(|why| matches!(why.reason, Reason::DeploymentFailed | Reason::NotOurs | Reason::LeaseLost))
-            || [pcrs.as_ref().err(), wanted.keep_keys.as_ref()].into_iter().flatten().any(|why| why.reason.is_unknown())
+            || doubts.into_iter().flatten().any(|why| why.reason.is_unknown())
     }
 }
 
