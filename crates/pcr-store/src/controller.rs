@@ -70,7 +70,7 @@ pub enum Error {
     /// A finalizer could not be changed.
     #[error("cannot change a finalizer")]
     Finalizer(#[source] finalizer::Error),
-    /// A write was accepted, and something else was stored.
+    /// A status was accepted, and something else was stored.
     #[error(
         "the apiserver did not keep what was written: an admission webhook or policy changes it, or the CRD is old"
     )]
@@ -89,7 +89,7 @@ impl From<finalizer::Error> for Error {
 /// Runs the controller until the process is told to stop.
 pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let metrics = Arc::new(Metrics::new(shell.registry())?);
-    let (images, namespaces) = (Queue::<Key>::default(), Queue::<Arc<str>>::default());
+    let (images, namespaces) = (Queue::shared_fairly(|key: &Key| key.namespace.clone()), Queue::<Arc<str>>::default());
 
     // Without Trustees there is nothing to publish to. Any other kind that cannot be watched is reported in the status.
     let (all, managed, mut watches) = (Config::default(), Config::default().labels(TRUSTEE_LABEL), Vec::new());

@@ -22,7 +22,7 @@ use crate::{
 pub trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
 impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned> Kind for K {}
 
-/// The writes that have failed, by its object's UID and generation, and by what it was to do.
+/// The writes that have failed, each by its object's UID and generation, and by what it was to do.
 #[derive(Default)]
 pub struct Refusals(BTreeMap<Write, Failed>);
 
@@ -85,12 +85,7 @@ impl<'a> Writer<'a> {
         }
         let (api, edit) = (self.api::<K>(object), Edit::default());
         let edit = if wanted { edit.with(FINALIZER) } else { edit.without(FINALIZER) };
-        let write = async {
-            match edit.apply(&api, object.meta(), crate::NAME).await? {
-                Some(now) if finalizer::has(now.meta(), FINALIZER) != wanted => Err(Error::NotKept),
-                now => Ok(now),
-            }
-        };
+        let write = async { Ok(edit.apply(&api, object.meta(), crate::NAME).await?) };
         let id = (object.uid(), object.meta().generation, what.to_owned());
         self.attempt(id, Reason::FinalizerRefused, what, write).await
     }
