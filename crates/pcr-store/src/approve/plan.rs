@@ -119,6 +119,7 @@ impl From<image::Error> for Failure {
                 Reason::LoginRejected.because(format!("{why}. {wait}")).into()
             }
             image::Error::Unavailable(why) => Reason::ComputationFailed.because(why).into(),
+            image::Error::Large => Reason::Computing.because(error.to_string()).into(),
             image::Error::Refused(why) => why.into(),
         }
     }

@@ -27,7 +27,7 @@ use crate::{
     api::{ApprovedImage, RejectedLogin},
     boot::{Refusal, event::Digest},
     image::{
-        self,
+        self, Limits,
         cache::LayerCache,
         layout::{self, Layout},
         lockout::Rejections,
@@ -42,6 +42,8 @@ use crate::{
 /// How many images are read at once beyond the first of each namespace, and in how many namespaces.
 const SHARED_PLACES: usize = 3;
 const NAMESPACES_AT_ONCE: usize = 32;
+/// An image beyond the usual limits may take 256 MiB. A namespace has one read at a time, in so many namespaces.
+const LARGE_AT_ONCE: usize = 2;
 /// A wait for a place is reported once it lasts this long.
 const NOTABLE_WAIT: Duration = Duration::from_secs(5);
 /// A mended pull secret, or an image that was pushed late, is noticed within this time.
@@ -61,7 +63,15 @@ pub struct Reader {
     loader: Loader,
     rejections: Arc<Rejections>,
     places: Places,
-    own_places: Mutex<BTreeMap<Arc<str>, Weak<Own>>>,
+    large_places: Places,
+    own_places: Mutex<BTreeMap<Arc<str>, Weak<OwnPlaces>>>,
+}
+
+/// Those of one namespace.
+#[derive(Default)]
+struct OwnPlaces {
+    usual: Own,
+    large: Own,
 }
 
 /// The work on one image, with its retries. Dropping it stops it.
@@ -87,6 +97,8 @@ struct Request {
     /// The UID of its Namespace, once that is known.
     namespace_uid: Option<String>,
     rejected: Vec<RejectedLogin>,
+    /// Whether it has turned out to be beyond the usual limits.
+    is_large: bool,
 }
 
 impl Reader {
@@ -94,35 +106,42 @@ impl Reader {
         let (mut loader, bytes) = (Loader::new(LayerCache::default()), metrics.layer_bytes.clone());
         loader.on_bytes = Arc::new(move |count| bytes.inc_by(count));
         let (places, own_places) = (Places::new(SHARED_PLACES, NAMESPACES_AT_ONCE), Mutex::default());
-        Self { shell, metrics, registries, queue, loader, rejections: Arc::default(), places, own_places }
+        let (large_places, rejections) = (Places::new(0, LARGE_AT_ONCE), Arc::default());
+        Self { shell, metrics, registries, queue, loader, rejections, places, large_places, own_places }
     }
 
     pub fn start(self: &Arc<Self>, image: &ApprovedImage, inputs: Digest) -> Reading {
         let mut image = image.clone();
         let rejected = image.status.take().unwrap_or_default().rejected_logins;
         let (subject, progress) = ((image.metadata.generation, inputs), Arc::new(Mutex::new(Progress::Started)));
-        let run = self.clone().run(Request { image, inputs, namespace_uid: None, rejected }, progress.clone());
+        let request = Request { image, inputs, namespace_uid: None, rejected, is_large: false };
+        let run = self.clone().run(request, progress.clone());
         Reading { subject, progress, _task: AbortOnDropHandle::new(tokio::spawn(run.in_current_span())) }
     }
 
     async fn run(self: Arc<Self>, mut request: Request, progress: Arc<Mutex<Progress>>) {
         let key = Key::of(&request.image.metadata);
-        let own = self.own_place(&key.namespace);
+        let own = self.own_places(&key.namespace);
         let report = |now: Progress| {
             *lock(&progress) = now;
             self.queue.add(key.clone());
         };
         let secrets = request.image.spec.image_pull_secrets.len().try_into().unwrap_or(u32::MAX);
         let longest = LONGEST_RETRY.max(RETRY_PER_SECRET.saturating_mul(secrets));
-        let (mut reports, mut reported_at) = (0, Instant::now());
-        for attempts in 1.. {
-            let (place, reader) = (self.place(&own, Some(&report).filter(|_| attempts == 1)).await, self.clone());
+        let (mut attempts, mut reports, mut reported_at) = (0, 0, Instant::now());
+        loop {
+            let (was_large, reader) = (request.is_large, self.clone());
+            let place = self.place(&own, was_large, Some(&report).filter(|_| attempts == 0)).await;
             let result;
             (result, request) = on_own_thread(async move || {
                 let _place = place;
                 (reader.attempt(&mut request).await, request)
             })
             .await;
+            if request.is_large != was_large {
+                continue;
+            }
+            attempts += 1;
             let failure = match result {
                 Ok(computed) => return report(Progress::Done(computed)),
                 Err(failure) => failure.at_attempt(attempts),
@@ -138,7 +157,7 @@ impl Reader {
         }
     }
 
-    fn own_place(&self, namespace: &Arc<str>) -> Arc<Own> {
+    fn own_places(&self, namespace: &Arc<str>) -> Arc<OwnPlaces> {
         let mut all = lock(&self.own_places);
         all.retain(|_, own| own.strong_count() > 0);
         let own = all.get(namespace).and_then(Weak::upgrade).unwrap_or_default();
@@ -146,8 +165,9 @@ impl Reader {
         own
     }
 
-    async fn place(&self, own: &Own, report: Option<&impl Fn(Progress)>) -> Place {
-        let mut take = std::pin::pin!(self.places.take(own));
+    async fn place(&self, own: &OwnPlaces, is_large: bool, report: Option<&impl Fn(Progress)>) -> Place {
+        let (places, own) = if is_large { (&self.large_places, &own.large) } else { (&self.places, &own.usual) };
+        let mut take = std::pin::pin!(places.take(own));
         let Some(report) = report else { return take.await };
         if let Ok(place) = tokio::time::timeout(NOTABLE_WAIT, &mut take).await {
             return place;
@@ -159,9 +179,13 @@ impl Reader {
     }
 
     async fn attempt(&self, request: &mut Request) -> Result<Computed, Failure> {
-        let _timer = self.metrics.prediction_seconds.start_timer();
+        let (timer, was_large) = (self.metrics.prediction_seconds.start_timer(), request.is_large);
         let result = match self.layout(request).await {
             Ok(layout) => self.predict(request, layout).await,
+            Err(failure) if request.is_large != was_large => {
+                timer.stop_and_discard();
+                return Err(failure);
+            }
             Err(failure) => Err(failure),
         };
         let label = match result.as_ref().map_err(|failure| (failure.wait, failure.why.reason)) {
@@ -190,7 +214,9 @@ impl Reader {
         logins.recall(&request.rejected, &self.rejections).await;
         let repository = Repository::new(reference.clone(), logins.to_vec(), &self.registries)?;
         let source = Source::Registry(Box::new(repository.remembering(self.rejections.clone())));
-        let tree: Result<_, image::Error> = self.loader.load(&source, &scope, &ProgressBar::hidden()).await;
+        let limits = if request.is_large { Limits { layers_at_once: 1, ..Limits::LARGEST } } else { Limits::USUAL };
+        let tree = self.loader.load(&source, &scope, limits, &ProgressBar::hidden()).await;
+        request.is_large |= matches!(tree, Err(image::Error::Large));
         request.rejected = logins.rejected(&self.rejections).await;
         Ok(layout::discover(&tree?, spec.chain.unwrap_or_default())?)
     }

@@ -22,6 +22,7 @@ use crate::{
         quirks::Overrides,
     },
     image::{
+        Limits,
         cache::LayerCache,
         credentials::{self, Login},
         layout::{self, Layout},
@@ -113,7 +114,8 @@ impl PredictArgs {
         let source = self.source()?;
         let style = ProgressStyle::with_template("reading layers {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}")?;
         let progress = ProgressBar::new(0).with_style(style);
-        let tree = Loader::new(LayerCache::new(self.cache_dir.clone())).load(&source, "", &progress).await;
+        let tree =
+            Loader::new(LayerCache::new(self.cache_dir.clone())).load(&source, "", Limits::LARGEST, &progress).await;
         progress.finish_and_clear();
         let layout = layout::discover(&tree?, self.chain)?;
         let first = Prediction::all(&layout, None, &machine, &self.overrides)?.into_iter().next();

@@ -9,7 +9,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
+use tokio_util::sync::CancellationToken;
 
+use super::Limits;
 use crate::boot::{
     Refusal,
     event::Digest,
@@ -23,8 +25,6 @@ pub const MAX_EXPANDED: u64 = 64 << 30;
 pub const MAX_METADATA: u64 = 1 << 20;
 /// The longest path or link target.
 pub const MAX_PATH: usize = 4096;
-/// The most memory that the summaries of one image's layers may take. It is enough for two million files.
-pub const MAX_WEIGHT: usize = 64 << 20;
 
 const BUFFER: usize = 128 << 10;
 const PLAIN_WEIGHT: usize = 24;
@@ -71,8 +71,14 @@ pub struct Layer {
 impl Layer {
     /// Reads a tar archive that is plain, or compressed with gzip or zstd.
     pub fn scan(reader: impl Read) -> Result<Self, Refusal> {
+        Self::scan_within(reader, Limits::LARGEST, &CancellationToken::new())
+    }
+
+    /// The same, within `limits`. It fails once `stop` is cancelled, however far its last input expands.
+    pub(super) fn scan_within(reader: impl Read, limits: Limits, stop: &CancellationToken) -> Result<Self, Refusal> {
         let mut layer = Self::default();
-        decompress(reader).and_then(|tar| layer.read(tar)).map_err(|error| Refusal(format!("{error:.300}")))?;
+        let read = decompress(reader, limits.window_log).and_then(|tar| layer.read(tar, limits.layer_weight, stop));
+        read.map_err(|error| Refusal(format!("{error:.300}")))?;
         layer.plain.shrink_to_fit();
         Ok(layer)
     }
@@ -103,10 +109,10 @@ impl Layer {
         self.weight
     }
 
-    fn read(&mut self, tar: impl Read) -> io::Result<()> {
+    fn read(&mut self, tar: impl Read, max_weight: usize, stop: &CancellationToken) -> io::Result<()> {
         // The tar crate reads long names into memory whatever their size, so it gets a ration for each entry.
         let ration = Cell::new(MAX_METADATA);
-        let mut archive = tar::Archive::new(Rationed { inner: tar, position: 0, until: &ration });
+        let mut archive = tar::Archive::new(Rationed { inner: tar, position: 0, until: &ration, stop });
         let mut buffer = vec![0; BUFFER];
         for entry in archive.entries()? {
             let mut entry = entry?;
@@ -133,6 +139,11 @@ impl Layer {
                 _ => Node::Plain(Plain::Other),
             };
             self.add(clean(&path), node).map_err(io::Error::other)?;
+            if self.weight > max_weight {
+                let why =
+                    format!("it has too many files, or too deep ones: listing them takes over {max_weight} bytes");
+                return Err(io::Error::other(why));
+            }
         }
         Ok(())
     }
@@ -162,9 +173,6 @@ impl Layer {
         } else {
             self.weight += path.len() + NAMED_WEIGHT + node.weight();
             self.named.insert(path, node);
-        }
-        if self.weight > MAX_WEIGHT {
-            refuse!("it has too many files, or too deep ones: listing them takes over {MAX_WEIGHT} bytes");
         }
         Ok(())
     }
@@ -215,14 +223,16 @@ fn looks_like_a_boot_file(name: &str) -> bool {
 }
 
 /// The media type is not consulted: registries hold layers whose type is wrong, and runtimes accept them.
-fn decompress<'a>(mut reader: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
+fn decompress<'a>(mut reader: impl Read + 'a, window_log: u32) -> io::Result<Box<dyn BufRead + 'a>> {
     let mut magic = Vec::new();
     reader.by_ref().take(4).read_to_end(&mut magic)?;
     let input = BufReader::with_capacity(BUFFER, io::Cursor::new(magic.clone()).chain(reader));
     Ok(match magic.as_slice() {
         [0x1f, 0x8b, ..] => Box::new(BufReader::with_capacity(BUFFER, flate2::bufread::MultiGzDecoder::new(input))),
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-            Box::new(BufReader::with_capacity(BUFFER, zstd::Decoder::with_buffer(input)?))
+            let mut decoder = zstd::Decoder::with_buffer(input)?;
+            decoder.window_log_max(window_log)?;
+            Box::new(BufReader::with_capacity(BUFFER, decoder))
         }
         _ => Box::new(input),
     })
@@ -232,10 +242,14 @@ struct Rationed<'a, R> {
     inner: R,
     position: u64,
     until: &'a Cell<u64>,
+    stop: &'a CancellationToken,
 }
 
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.stop.is_cancelled() {
+            return Err(io::Error::other("stopped"));
+        }
         if self.position > self.until.get() {
             return Err(io::Error::other(format!("an entry has over {MAX_METADATA} bytes of headers")));
         }
