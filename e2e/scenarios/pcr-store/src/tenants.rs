@@ -1,9 +1,22 @@
 //! One namespace's trouble stops no other.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeSet,
+    io::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use anyhow::{Context, Result, ensure};
-use axum::{Router, http::StatusCode, routing::get};
+use axum::{
+    Router,
+    http::{HeaderMap, StatusCode, Uri, header},
+    response::{IntoResponse, Redirect},
+    routing::get,
+};
+use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::lock;
 use handover_lab::{
     Controller, Objects, Stage, excess,
@@ -15,6 +28,7 @@ use trustee_double::Kind;
 
 use crate::{
     fixtures::image::{Image, KERNEL, Tar, deep_files, link_chains},
+    webhook::{Decision, Webhook, is_about},
     world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
 };
 
@@ -26,9 +40,8 @@ pub struct Tenant {
 
 impl Tenant {
     pub async fn new(stage: &Stage, suffix: &str) -> Result<Self> {
-        let name = format!("{}-{suffix}", stage.namespace());
-        stage.cluster().create_namespace(&name).await?;
-        Ok(Self { name, stage: stage.clone() })
+        let stage = stage.neighbour(suffix).await?;
+        Ok(Self { name: stage.namespace().to_owned(), stage })
     }
 
     /// One of our kinds.
@@ -37,7 +50,7 @@ impl Tenant {
     }
 
     pub fn any(&self, resource: &str) -> Objects {
-        self.stage.cluster().objects_in(&self.name, resource)
+        self.stage.objects(resource)
     }
 
     pub async fn approve(&self, name: &str, reference: &str) -> Result<Value> {
@@ -94,6 +107,121 @@ pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
         remove(&images, &format!("slow-{number}")).await?;
     }
     reaches(&images, "last", "Committed", "ImageCommitted").await.map(drop)
+}
+
+/// The same archive, for which a reader needs a zstd window of 128 MiB.
+fn with_largest_window(tar: &Tar) -> Result<Vec<u8>> {
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1)?;
+    encoder.window_log(27)?;
+    encoder.write_all(&tar.plain()?)?;
+    Ok(encoder.finish()?)
+}
+
+pub async fn large_images_take_turns_and_delay_no_other(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "large").await?);
+    let slow = Registry::start(&stage.cluster().sandbox).await?;
+    // The cap counts what is mapped, and mimalloc would map 1 GiB in advance.
+    let launch = world.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
+    let launch = launch.value("namespaces", json!(namespaces(stage, [&other])));
+    let controller = launch.value("insecureRegistries", json!([world.registry.address, slow.address])).start().await?;
+    let (images, mut random) = (other.objects("approvedimages"), fastrand::Rng::with_seed(0));
+    let mut layer = || {
+        let mut content = vec![0; 4 << 20];
+        random.fill(&mut content);
+        with_largest_window(&Tar::default().file("file", content))
+    };
+    let mut references = Vec::new();
+    for _ in 0..2 {
+        references.push(Image(vec![layer()?, layer()?]).push(&slow).await?);
+    }
+
+    stage.say("A namespace has two images whose layers take 128 MiB each, for minutes. Two of those exceed the cap.");
+    slow.inject(Some(Fault::SlowLayers));
+    let downloads = async |count| {
+        until("the downloads", async || (slow.pulled().len() >= count).then_some(()).context("there are fewer")).await
+    };
+    excess::survives(&controller.process(), async {
+        other.approve("first", &references[0]).await?;
+        let is_read_again = |pulled: Vec<String>| pulled.len() > BTreeSet::from_iter(&pulled).len();
+        until("its turn", async || is_read_again(slow.pulled()).then_some(()).context("it has not come")).await?;
+        other.approve("second", &references[1]).await?;
+        says(&images, "second", "Committed", "waiting for its turn").await?;
+        ensure!(message(&images.get("first").await?, "Committed") == "reading the image");
+        other.approve("small", &world.push(1, 1).await?).await?;
+        reaches(&images, "small", "Committed", "ImageCommitted").await?;
+        Ok(())
+    })
+    .await?;
+
+    stage.say("Another namespace's large image does not wait for them.");
+    controller.restart(stage).await?;
+    downloads(slow.pulled().len() + 3).await?;
+    let mut image = world.distribution.image(1, 1)?;
+    image.0.push(with_largest_window(&Tar::default().file("file", "content"))?);
+    world.approve("os", &image.push(&world.registry).await?).await?;
+    reaches(&world.images, "os", "Committed", "ImageCommitted").await?;
+    for name in ["first", "second"] {
+        ensure!(condition(&images.get(name).await?, "Committed")["reason"] == "Computing");
+    }
+    Ok(())
+}
+
+pub async fn slow_admission_delays_no_other(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "delayed").await?);
+    let all = namespaces(stage, [&other]);
+    let webhook = Webhook::install(stage, &all).await?;
+    webhook.enforce(|_, request| if is_about(request, "delayed") { Decision::Delay } else { Decision::Allow });
+    let controller = world.launch().value("namespaces", json!(all)).start().await?;
+    let reference = world.push(1, 1).await?;
+
+    stage.say("Each write in one namespace takes 30 s, and it has enough images to fill the queue for minutes.");
+    for number in 0..80 {
+        other.approve(&format!("os-{number}"), &reference).await?;
+    }
+    until("the queue to fill", async || {
+        let depth = controller.metric("handover_queue_depth", &[("controller", "approvedimage")]).await?;
+        ensure!(depth >= Some(60.0), "its depth is {depth:?}");
+        Ok(())
+    })
+    .await?;
+    world.approve("os", &reference).await?;
+    reaches(&world.images, "os", "Committed", "ImageCommitted").await.map(drop)
+}
+
+pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(stage: &Stage) -> Result<()> {
+    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "typo").await?);
+    let (behind, wrong) = (world.registry.address, Arc::new(AtomicUsize::new(0)));
+    let counter = wrong.clone();
+    // It has no token service, and answers 401 for any repository but one.
+    let front = async move |uri: Uri, headers: HeaderMap| {
+        let right = format!("Basic {}", STANDARD.encode("robot:correct horse"));
+        let is_right = headers.get(header::AUTHORIZATION).map(|given| *given == right);
+        counter.fetch_add((is_right == Some(false)).into(), Ordering::SeqCst);
+        if is_right == Some(true) && (uri.path() == "/v2/" || uri.path().starts_with("/v2/os/")) {
+            return Redirect::temporary(&format!("http://{behind}{uri}")).into_response();
+        }
+        (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"lab\"")]).into_response()
+    };
+    let (address, _server) = excess::serve(|_| Router::new().fallback(front)).await?;
+    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    let controller = launch.value("insecureRegistries", json!([address])).start().await?;
+    let reference = world.push(1, 1).await?.replace(&behind.to_string(), &address.to_string());
+    let approve = async |within: &Stage, name: &str, reference: &str, password: &str, reason: &str| {
+        let config = json!({"auths": {address.to_string(): {"username": "robot", "password": password}}});
+        let secret = json!({"metadata": {"name": name}, "stringData": {".dockerconfigjson": config.to_string()}});
+        within.objects("v1/secrets").create(&secret).await?;
+        let images = within.objects(&format!("{GROUP}/approvedimages"));
+        let spec = json!({"image": reference, "imagePullSecrets": [{"name": name}]});
+        images.create(&object("ApprovedImage", name, spec)).await?;
+        reaches(&images, name, "Committed", reason).await
+    };
+    approve(&other.stage, "typo", &reference.replace("/os@", "/oss@"), "correct horse", "ComputationFailed").await?;
+    approve(stage, "os", &reference, "correct horse", "ImageCommitted").await?;
+
+    approve(stage, "wrong", &reference, "wrong battery", "LoginRejected").await?;
+    controller.counts("handover_pcr_store_predictions_total", &[], 4).await?;
+    ensure!(wrong.load(Ordering::SeqCst) == 1, "the wrong login was tried {wrong:?} times");
+    Ok(())
 }
 
 pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Result<()> {

@@ -1,26 +1,24 @@
 //! What cannot go on says why, and asks little of the apiserver and the registry meanwhile.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use axum::{Router, extract::Path, http::StatusCode, routing::any};
 use handover_lab::{Stage, excess, registry::Fault, until};
-use pcr_store::api::TRUSTEE_LABEL;
+use pcr_store::{api::TRUSTEE_LABEL, trustee::record::RECORD};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    managed,
     tenants::{Tenant, namespaces},
-    webhook::{Decision, REFUSAL, Webhook},
+    webhook::{Decision, REFUSAL, Webhook, is_about},
     world::{
         CHECK_INTERVAL, World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, says,
         some_checks_pass, withhold,
     },
 };
-
-fn is_about(request: &Value, suffix: &str) -> bool {
-    request["namespace"].as_str().is_some_and(|namespace| namespace.ends_with(suffix))
-}
 
 pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage: &Stage) -> Result<()> {
     let (world, mut tenants) = (World::new(stage, Kind::Memory).await?, Vec::new());
@@ -262,6 +260,45 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
     registry.inject(None);
     ensure!(all_reach("ImageCommitted").await?.iter().all(|image| image["status"]["rejectedLogins"].is_null()));
     Ok(())
+}
+
+pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(stage: &Stage) -> Result<()> {
+    const LEASE: Duration = Duration::from_secs(24);
+    let world = World::new(stage, Kind::Memory).await?;
+    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    let launch = world.launch().value("leaderElection", json!({"enabled": true}));
+    let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    world.publish("os", 1, 1).await?;
+    ready(&world.trustees, "main").await?;
+    some_checks_pass(&controller).await?;
+
+    stage.say("It freezes for its whole term, and Trustee restarts empty meanwhile.");
+    controller.process().signal(Signal::STOP)?;
+    let frozen = Instant::now();
+    world.verifier.restart().await?;
+    // So it lives on for a while after it wakes, as it waits for an answer about the Lease.
+    webhook.enforce(|resource, _| if resource == "leases" { Decision::Delay } else { Decision::Allow });
+    until("its term to end", async || (frozen.elapsed() > LEASE * 2 / 3).then_some(()).context("it lasts")).await?;
+    controller.process().signal(Signal::CONT)?;
+    controller.process().ended().await?;
+    ensure!(world.verifier.storage.value(RECORD)?.is_none(), "it wrote to Trustee");
+    ensure!(!controller.process().log().contains("TrusteeUnreachable"), "it blamed Trustee");
+
+    webhook.enforce(|_, _| Decision::Allow);
+    controller.crash(stage)?;
+    world.published("tpm_pcr4", 1).await.map(drop)
+}
+
+pub async fn a_managed_trustee_that_cannot_be_read_is_unknown(stage: &Stage) -> Result<()> {
+    let (world, _) = managed::start(stage, json!({})).await?;
+    ready(&world.trustees, "main").await?;
+    withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["deployments"]), &["list", "watch"]).await?;
+    let trustee = reaches(&world.trustees, "main", "Deployed", "ReadFailed").await?;
+    ensure!(["Deployed", "Ready"].iter().all(|type_| condition(&trustee, type_)["status"] == "Unknown"), "{trustee}");
+    world.publish("os", 1, 1).await?;
+    withhold(stage, stage.namespace(), |_| false, &[]).await?;
+    ready(&world.trustees, "main").await.map(drop)
 }
 
 pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage: &Stage) -> Result<()> {

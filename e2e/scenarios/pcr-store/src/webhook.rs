@@ -27,6 +27,11 @@ pub enum Decision {
 /// Decides by the resource, such as `trustees/status`, and the admission request.
 type Policy = fn(&str, &Value) -> Decision;
 
+/// Whether the name of the request's namespace ends so.
+pub fn is_about(request: &Value, suffix: &str) -> bool {
+    request["namespace"].as_str().is_some_and(|namespace| namespace.ends_with(suffix))
+}
+
 /// It allows everything until it is given a policy, and once it is dropped.
 pub struct Webhook {
     policy: Arc<Mutex<Policy>>,
@@ -60,7 +65,11 @@ impl Webhook {
         let webhook = json!({
             "name": "policy.example.com",
             "clientConfig": {"url": format!("https://{secure}"), "caBundle": STANDARD.encode(authority.certificate())},
-            "rules": [rule("attestation.handover.dev", &["*/*"]), rule("", &["configmaps", "services", "limitranges"])],
+            "rules": [
+                rule("attestation.handover.dev", &["*/*"]),
+                rule("coordination.k8s.io", &["leases"]),
+                rule("", &["configmaps", "services", "limitranges"]),
+            ],
             "namespaceSelector": {"matchExpressions": [names]},
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
