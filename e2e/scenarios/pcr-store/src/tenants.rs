@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +22,7 @@ use handover_common::lock;
 use handover_lab::{
     Controller, Objects, Stage, excess,
     registry::{Fault, Registry},
-    until,
+    until, until_within,
 };
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -271,7 +272,9 @@ pub async fn tangled_images_are_refused_away_from_the_main_thread(stage: &Stage)
         let reference = Image(vec![layer.zstd()?]).push(&world.registry).await?;
         let before = ticks(&controller)?;
         world.approve(name, &reference).await?;
-        says(&world.images, name, "Stalled", why).await?;
+        // A debug build on a busy machine can outlast the usual wait, and speed is not what is tested.
+        let refusal = async || says(&world.images, name, "Stalled", why).await;
+        until_within(Duration::from_secs(300), "the refusal", refusal).await?;
         let after = ticks(&controller)?;
         let [all, main] = [0, 1].map(|index| after[index] - before[index]);
         // A share and no time, with an allowance for the requests, which do pass through that thread.
