@@ -9,6 +9,7 @@ use pcr_store::{
     trustee::managed::{
         self,
         keys::{self, ADMIN_PRIVATE, ADMIN_PUBLIC, Keys, TOKEN_KEY},
+        rollout::Plan,
         tls::{self, CA, CA_KEY, CERTIFICATE, KEY},
     },
 };
@@ -66,4 +67,27 @@ fn a_tag_counts_only_where_it_says_that_the_image_is_too_old() {
     }
     assert_eq!(managed::usable(Some("kbs:v0.17.0"), &spec).unwrap_err().reason, Reason::UnusableImage);
     assert!(managed::usable(Some("kbs:v0.17.0"), &Managed { admin_schema: Some(AdminSchema::Roles), ..spec }).is_ok());
+}
+
+#[test]
+fn the_last_good_image_comes_back_though_kubernetes_applies_no_deadline() {
+    let down: Timestamp = "2030-01-01T00:00:00Z".parse().unwrap();
+    for (reason, seconds, serving) in [
+        ("NewReplicaSetAvailable", 300, "new"),
+        ("NewReplicaSetAvailable", 301, "old"),
+        ("ReplicaSetUpdated", 301, "new"),
+    ] {
+        let conditions = serde_json::json!([
+            {"type": "Progressing", "status": "True", "reason": reason},
+            {"type": "Available", "status": "False", "lastTransitionTime": down},
+        ]);
+        let template = serde_json::json!({"spec": {"containers": [{"name": "kbs", "image": "new"}]}});
+        let main = serde_json::from_value(serde_json::json!({
+            "spec": {"selector": {}, "template": template},
+            "status": {"replicas": 1, "updatedReplicas": 1, "conditions": conditions},
+        }))
+        .unwrap();
+        let plan = Plan::new("new", Some("old"), None, [Some(&main), None], down + SignedDuration::from_secs(seconds));
+        assert_eq!(plan.serving, serving, "{reason} after {seconds} s");
+    }
 }

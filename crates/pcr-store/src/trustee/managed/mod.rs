@@ -148,7 +148,7 @@ async fn try_converge(
     // Without a new image, the last good one still gets its certificate and its configuration.
     let wanted = usable(image, spec);
     let image = wanted.clone().or_else(|why| last_good.as_deref().ok_or(why))?;
-    let plan = Plan::new(image, last_good.as_deref(), failed_image.as_deref(), [main.as_ref(), trial.as_ref()]);
+    let plan = Plan::new(image, last_good.as_deref(), failed_image.as_deref(), [main.as_ref(), trial.as_ref()], now);
 
     let stored = secret.as_ref().and_then(|secret| secret.data.clone()).unwrap_or_default();
     let had_authority = stored.contains_key(tls::CA);

@@ -29,7 +29,7 @@ const STORAGE_DIR: &str = "/var/lib/kbs";
 const DEFAULT_USER: u32 = 65532;
 const ARCHITECTURE: &str = "kubernetes.io/arch";
 /// A pod that is not ready by then has failed, and the last good image comes back.
-const PROGRESS_DEADLINE_SECONDS: u32 = 300;
+pub(super) const PROGRESS_DEADLINE_SECONDS: u32 = 300;
 
 /// All that its objects depend on.
 pub struct Blueprint<'a> {

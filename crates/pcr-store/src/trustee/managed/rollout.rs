@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition};
 use kube::ResourceExt;
 
+use super::render::PROGRESS_DEADLINE_SECONDS;
 use crate::{
     api::TRUSTEE_LABEL,
     status::{Reason, Verdict},
@@ -49,6 +51,7 @@ impl<'a> Plan<'a> {
         last_good: Option<&'a str>,
         failed: Option<&str>,
         [main, trial]: [Option<&Deployment>; 2],
+        now: Timestamp,
     ) -> Self {
         let [main, trial] = [main, trial].map(|found| found.filter(|found| image(found) == Some(wanted)));
         let last_good = if main.is_some_and(is_complete) { Some(wanted) } else { last_good };
@@ -57,7 +60,8 @@ impl<'a> Plan<'a> {
         };
         // Until the new pod exists, the condition may be about the one before.
         let has_pod = |main: &&Deployment| main.status.as_ref().is_some_and(|it| it.updated_replicas == Some(1));
-        let has_failed = failed == Some(wanted) || main.filter(has_pod).and_then(obstacle).is_some();
+        let is_stuck = |main: &Deployment| obstacle(main).is_some() || is_overdue(main, now);
+        let has_failed = failed == Some(wanted) || main.filter(has_pod).is_some_and(is_stuck);
         let has_passed = main.is_some() || trial.is_some_and(is_complete);
         Self { wanted, last_good, serving: if has_passed && !has_failed { wanted } else { fallback }, has_failed }
     }
@@ -112,6 +116,17 @@ fn is_complete(deployment: &Deployment) -> bool {
         status.observed_generation >= deployment.metadata.generation
             && [status.replicas, status.updated_replicas, status.available_replicas] == [Some(1); 3]
     })
+}
+
+/// If Kubernetes' controller loses a race for the status as a `Recreate` rollout begins, the condition `Progressing`
+/// stays at the end of the last rollout, and the deadline is never applied.
+fn is_overdue(deployment: &Deployment, now: Timestamp) -> bool {
+    let find = |type_| deployment.status.as_ref()?.conditions.iter().flatten().find(|it| it.type_ == type_);
+    let is_untimed = find("Progressing").is_some_and(|it| it.reason.as_deref() == Some("NewReplicaSetAvailable"));
+    let down_since =
+        find("Available").filter(|it| it.status == "False").and_then(|it| it.last_transition_time.as_ref());
+    is_untimed
+        && down_since.is_some_and(|since| now.duration_since(since.0).as_secs() > PROGRESS_DEADLINE_SECONDS.into())
 }
 
 fn obstacle(deployment: &Deployment) -> Option<&DeploymentCondition> {

@@ -29,9 +29,15 @@ async fn let_the_deadline_pass(stage: &Stage, name: &str) -> Result<()> {
         let status = &deployment["status"];
         ensure!(status["updatedReplicas"] == 1 && status["observedGeneration"] == deployment["metadata"]["generation"]);
         let all = deployment["status"]["conditions"].as_array_mut().context("it has no conditions")?;
-        let progressing = all.iter_mut().find(|it| it["type"] == "Progressing").context("it has not begun")?;
-        ensure!(progressing["status"] == "True" && progressing["reason"] != "NewReplicaSetAvailable");
-        progressing["lastUpdateTime"] = "2020-01-01T00:00:00Z".into();
+        let progressing = all.iter().find(|it| it["type"] == "Progressing").context("it has not begun")?;
+        ensure!(progressing["status"] == "True");
+        // Now and then that controller never times the rollout. pcr-store then goes by how long no pod was available.
+        let (type_, status, time) = match progressing["reason"].as_str() {
+            Some("NewReplicaSetAvailable") => ("Available", "False", "lastTransitionTime"),
+            _ => ("Progressing", "True", "lastUpdateTime"),
+        };
+        let timed = all.iter_mut().find(|it| it["type"] == type_ && it["status"] == status);
+        timed.context("the old pod is still available")?[time] = "2020-01-01T00:00:00Z".into();
         let seen = json!({"resourceVersion": deployment["metadata"]["resourceVersion"]});
         deployments.patch(&format!("{name}/status"), &json!({"metadata": seen, "status": deployment["status"]})).await
     })
