@@ -34,11 +34,13 @@ pub struct Plan {
     pub counts_down: bool,
 }
 
+type Identity = (Holder, Option<String>, Option<String>);
+
 #[derive(Debug)]
 pub struct SecretPlan {
     pub secret: Arc<SecretInfo>,
-    /// By identity.
-    pub(super) entries: BTreeMap<(Holder, Option<String>, Option<String>), Entry>,
+    /// Boxed, as most Secrets have one entry and a node of the map has room for eleven.
+    pub(super) entries: BTreeMap<Box<Identity>, Box<Entry>>,
     /// The default finalizer or a garbled record is left over, with no guard that could still want it.
     pub abandoned: bool,
     /// The Secret lacks a hold, a detail of one, or a finalizer.
@@ -107,7 +109,7 @@ impl Verdict {
 impl SecretPlan {
     /// In the order of the record.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> + Clone {
-        self.entries.values()
+        self.entries.values().map(Box::as_ref)
     }
 
     /// The record, with nothing released.
@@ -126,7 +128,7 @@ impl SecretPlan {
 
     /// The first entry for an identity stands.
     pub(super) fn add(&mut self, hold: Hold, verdict: Verdict, origin: Origin) -> &mut Entry {
-        self.entries.entry(key(&hold)).or_insert(Entry { hold, verdict, origin })
+        self.entries.entry(key(&hold).into()).or_insert_with(|| Entry { hold, verdict, origin }.into())
     }
 
     fn compare(&mut self) {
@@ -140,7 +142,7 @@ impl SecretPlan {
     }
 }
 
-fn key(hold: &Hold) -> (Holder, Option<String>, Option<String>) {
+fn key(hold: &Hold) -> Identity {
     (hold.holder.clone(), hold.guard.clone(), hold.profile().map(str::to_owned))
 }
 
@@ -159,7 +161,8 @@ impl Plan {
     pub fn unplace(&mut self, name: &str, failure: &Failure) {
         self.blame(name, failure);
         let Some(SecretPlan { secret, entries, .. }) = self.secrets.get_mut(name) else { return };
-        entries.retain(|(holder, guard, profile), entry| {
+        entries.retain(|identity, entry| {
+            let (holder, guard, profile) = &**identity;
             let is_placed = entry.origin != Origin::New && secret.has_finalizer(&entry.hold.finalizer);
             let report = guard.as_ref().and_then(|guard| self.reports.get_mut(guard)).filter(|_| !is_placed);
             let standing = report.and_then(|report| report.consumers.get_mut(&(holder.clone(), profile.clone())));
