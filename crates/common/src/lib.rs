@@ -3,8 +3,11 @@
 pub mod bounded;
 pub mod cache;
 pub mod calls;
+pub mod clock;
 pub mod conditions;
 pub mod duration;
+#[cfg(feature = "egress")]
+pub mod egress;
 pub mod finalizer;
 pub mod hash;
 pub mod metadata;
