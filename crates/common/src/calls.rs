@@ -1,6 +1,6 @@
 //! The calls to the apiserver that every controller makes in the same way.
 
-use std::{error::Error, fmt::Debug};
+use std::{error::Error, fmt::Debug, time::Duration};
 
 use kube::{
     Api, Resource, ResourceExt,
@@ -15,6 +15,16 @@ use crate::{finalizer, output::chain};
 pub fn status_code(error: &(dyn Error + 'static)) -> Option<u16> {
     chain(error).find_map(|cause| match cause.downcast_ref() {
         Some(kube::Error::Api(status)) => Some(status.code),
+        _ => None,
+    })
+}
+
+/// How long the apiserver asks us to wait, if it is throttling the call behind `error`.
+pub fn throttled_for(error: &(dyn Error + 'static)) -> Option<Duration> {
+    chain(error).find_map(|cause| match cause.downcast_ref() {
+        Some(kube::Error::Api(status)) if status.code == 429 => {
+            Some(Duration::from_secs(status.details.as_ref().map_or(1, |details| details.retry_after_seconds).into()))
+        }
         _ => None,
     })
 }

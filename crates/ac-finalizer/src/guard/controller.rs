@@ -12,11 +12,10 @@ use std::{
 use handover_common::{
     cache::Key,
     calls::{is_refusal, status_code},
-    lock,
+    clock, lock,
     output::causes,
     process::{Queue, Shell, lost_lease},
 };
-use jiff::Timestamp;
 use kube::Client;
 use tracing::info;
 
@@ -172,11 +171,11 @@ pub async fn plan_live(
 ) -> kube::Result<(Snapshot, Plan)> {
     let mut snapshot = live::snapshot(client, namespace, secrets).await?;
     let awaits_heir = awaits_heir(&snapshot);
-    let first = plan(&snapshot, Timestamp::now(), awaits_heir);
+    let first = plan(&snapshot, clock::now(), awaits_heir);
     if first.inquiries.is_empty() {
         return Ok((snapshot, first));
     }
     snapshot.presence = presence::look_up(client, namespace, &first.inquiries).await;
-    let second = plan(&snapshot, Timestamp::now(), awaits_heir);
+    let second = plan(&snapshot, clock::now(), awaits_heir);
     Ok((snapshot, second))
 }

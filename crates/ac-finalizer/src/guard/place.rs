@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use handover_common::{cache::Key, lock, process::Next};
-use jiff::Timestamp;
+use handover_common::{cache::Key, clock, lock, process::Next};
 
 use super::{
     controller::{Guard, SETTLE_DELAY, Setback, Write},
@@ -44,7 +43,7 @@ impl Guard<'_> {
     pub(super) fn place(&self, namespace: &Arc<str>) -> Result<Next, Infallible> {
         let is_wanted = self.index.is_in_use(namespace) && self.index.gap_in_secrets(namespace).is_none();
         // Nothing is released here, so it is safe to expect an heir.
-        let plan = if is_wanted { plan(&self.cached(namespace), Timestamp::now(), true) } else { Default::default() };
+        let plan = if is_wanted { plan(&self.cached(namespace), clock::now(), true) } else { Default::default() };
         let mut placements = lock(&self.placements);
         let mut before = placements.remove(namespace).unwrap_or_default();
         for (name, planned) in plan.secrets.into_iter().filter(|(_, planned)| planned.adds) {

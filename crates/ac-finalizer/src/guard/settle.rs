@@ -11,10 +11,9 @@ use std::{
 
 use handover_common::{
     calls::store_status,
-    lock,
+    clock, lock,
     process::{EventType, Next},
 };
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ObjectReference, Secret};
 use kube::{Api, Resource, ResourceExt};
 
@@ -85,7 +84,7 @@ impl Memory {
 
     fn plan(&self, snapshot: &mut Snapshot) -> Plan {
         (snapshot.terminating, snapshot.presence) = (self.terminating, self.presence.clone());
-        plan(snapshot, Timestamp::now(), self.awaits_heir(snapshot))
+        plan(snapshot, clock::now(), self.awaits_heir(snapshot))
     }
 
     fn is_patient(&mut self) -> bool {
@@ -249,7 +248,7 @@ impl Pass<'_> {
         self.announce(snapshot, &plan).await;
         self.memory.statuses.retain(|name, _| plan.reports.contains_key(name));
         for guard in &snapshot.guards {
-            if let Some(status) = status::status(guard, &plan, &self.memory.expiries.known, Timestamp::now()) {
+            if let Some(status) = status::status(guard, &plan, &self.memory.expiries.known, clock::now()) {
                 self.store(guard, status).await;
             }
         }
@@ -278,7 +277,7 @@ impl Pass<'_> {
         }
         if !is_patient {
             for guard in &self.guard.cached(&self.namespace).guards {
-                self.store(guard, status::unseen(guard, gap, Timestamp::now())).await;
+                self.store(guard, status::unseen(guard, gap, clock::now())).await;
             }
         }
     }

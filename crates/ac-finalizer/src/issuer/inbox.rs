@@ -9,12 +9,11 @@ use std::{
 use handover_common::{
     CLAIM,
     cache::{Cache, Key, Update},
-    conditions,
+    clock, conditions,
     hash::sha256_fields,
     lock,
     process::Queue,
 };
-use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 use tokio::time::Instant;
@@ -161,7 +160,7 @@ impl Inbox {
     /// Keystone's limit is the user's, and only its owner may delete a credential. So the others are asked to.
     pub(super) fn ask_for_room(&self, asker: &Key, user_id: &str) {
         for (key, memory) in lock(&self.memories).iter_mut().filter(|(key, _)| *key != asker) {
-            if memory.watched.status.published().any(|old| plan::can_give_way(old, user_id, Timestamp::now())) {
+            if memory.watched.status.published().any(|old| plan::can_give_way(old, user_id, clock::now())) {
                 (memory.crowded_user, memory.pace.is_stirred) = (Some(user_id.to_owned()), true);
                 self.queue.add(key.clone());
             }

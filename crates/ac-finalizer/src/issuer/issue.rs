@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use handover_common::whole_second;
+use handover_common::{clock, whole_second};
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::ResourceExt;
@@ -72,7 +72,7 @@ impl Pass<'_> {
         let request = self.resource.annotations().get(RENEW_ANNOTATION);
         let (intact, inherited) = (secret.is_some(), self.owner.knows_rival(&current.origin));
         let facts = Facts { status: &self.status, schedule, spec_hash, request, intact, inherited };
-        let renewal = plan::renewal(&facts, Timestamp::now());
+        let renewal = plan::renewal(&facts, clock::now());
         let tested = self.issuer.inbox.remember(self.key, |memory| memory.tested);
         match secret.as_ref().and_then(secret_in) {
             Some(secret) if renewal.is_none() && tested.is_none_or(|at| at.elapsed() >= self.issuer.test_interval) => {
@@ -147,7 +147,7 @@ impl Pass<'_> {
         schedule: Schedule,
     ) -> Result<Issued> {
         loop {
-            let expires_at = Timestamp::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
+            let expires_at = clock::now().saturating_add(schedule.lifetime).unwrap_or(Timestamp::MAX);
             let description = self.owner.description();
             match session.create(&intent.name, &description, secret, &self.resource.spec, expires_at).await {
                 // Only its words tell the limit from any other 403, and what has expired is no loss either way.
@@ -210,7 +210,7 @@ impl Pass<'_> {
         status.current = Some(Credential {
             id: stamp.id,
             origin: intent,
-            issued_at: Time(whole_second(Timestamp::now())),
+            issued_at: Time(whole_second(clock::now())),
             expires_at: Time(stamp.expires_at),
             replaced_content: cutoff,
             overwritten: None,
@@ -225,7 +225,7 @@ impl Pass<'_> {
 
     /// Divides the pods that can have read the Secret before it was `written` from those that cannot.
     async fn cutoff(&self, written: Option<Timestamp>) -> Cutoff {
-        let now = Timestamp::now();
+        let now = clock::now();
         let listed = live::pods(&self.client, &self.key.namespace).await;
         match listed.as_ref().map(|pods| Cutoff::new(written, now, pods)) {
             Ok(exact) if exact.tied_pods.len() <= MOST_TIED_PODS => exact,

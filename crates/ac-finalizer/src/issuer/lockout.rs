@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{lock, whole_second};
+use handover_common::{clock, lock, whole_second};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
@@ -69,7 +69,7 @@ impl Passwords {
     fn of(&self, account: Digest) -> Arc<tokio::sync::Mutex<Password>> {
         let mut all = lock(&self.by_account);
         if all.len() >= REMEMBERED {
-            let matters = |known: &Password| known.refusal.as_ref().is_some_and(|it| it.retry_at > Timestamp::now());
+            let matters = |known: &Password| known.refusal.as_ref().is_some_and(|it| it.retry_at > clock::now());
             all.retain(|_, known| Arc::strong_count(known) > 1 || known.try_lock().is_ok_and(|known| matters(&known)));
         }
         all.entry(account).or_default().clone()
@@ -135,10 +135,10 @@ impl Pass<'_> {
         let keystone = login.keystone(&self.turn).await?;
         let Some(mut password) = self.password(login).await else { return keystone.log_in(&login.cloud).await };
         let mut session = None;
-        if password.may_be_tried(login.uid(), login.digest, Timestamp::now()) {
+        if password.may_be_tried(login.uid(), login.digest, clock::now()) {
             if password.first_try != FirstTry::Noted {
                 password.first_try = FirstTry::Begun;
-                self.note_refusal(login, Some(&password.after_try(None, Timestamp::now()))).await?;
+                self.note_refusal(login, Some(&password.after_try(None, clock::now()))).await?;
                 password.first_try = FirstTry::Noted;
             }
             // A wrong project gets the same answer as a wrong password, and must not stop this user's other logins.
@@ -149,7 +149,7 @@ impl Pass<'_> {
                     session = Some(keystone.log_in(&login.cloud).await.map_err(blame_project));
                 }
                 Err(error) if error.cause() == Cause::LoginRefused => {
-                    password.refuse(login.uid(), login.digest, error.to_string(), Timestamp::now());
+                    password.refuse(login.uid(), login.digest, error.to_string(), clock::now());
                 }
                 Err(error) => session = Some(Err(error)),
             }
@@ -176,7 +176,7 @@ impl Pass<'_> {
         let (account, passwords) = (login.cloud.account()?, &self.issuer.passwords);
         passwords.recalled.get_or_init(|| self.recall_refusals()).await;
         let mut password = self.turn.wait_for(passwords.of(account).lock_owned()).await;
-        self.status.refused_logins.iter().for_each(|noted| password.recall(noted, login, Timestamp::now()));
+        self.status.refused_logins.iter().for_each(|noted| password.recall(noted, login, clock::now()));
         Some(password)
     }
 
@@ -204,7 +204,7 @@ impl Pass<'_> {
             if let Ok(login) = Login::read(&secrets, &noted.auth_secret_ref).await
                 && let Some(account) = login.cloud.account()
             {
-                self.issuer.passwords.of(account).lock().await.recall(&noted, &login, Timestamp::now());
+                self.issuer.passwords.of(account).lock().await.recall(&noted, &login, clock::now());
             }
         }
     }

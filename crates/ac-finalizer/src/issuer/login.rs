@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use handover_common::{cache::Key, hash::sha256_fields, whole_second};
-use jiff::Timestamp;
+use handover_common::{cache::Key, clock, hash::sha256_fields, whole_second};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
@@ -86,7 +85,7 @@ impl Login {
             holder: Holder::new("ApplicationCredential", &resource.name),
             guard: None,
             finalizer: DEFAULT_FINALIZER.to_owned(),
-            since: whole_second(Timestamp::now()),
+            since: whole_second(clock::now()),
             basis: Basis::Login,
         };
         let all: Vec<&Hold> = secret.holds().iter().chain((!is_recorded).then_some(&hold)).collect();

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use handover_common::{
     cache::Key,
     calls::store_status,
+    clock,
     conditions::{self, Condition},
     finalizer::Edit,
     process::{EventType, Next},
@@ -64,7 +65,7 @@ impl<'a> Pass<'a> {
         turn: Arc<Turn>,
         resource: ApplicationCredential,
     ) -> Result<Next> {
-        let (started, client) = (Timestamp::now(), issuer.shell.client());
+        let (started, client) = (clock::now(), issuer.shell.client());
         let home = namespace_uid(issuer, key, &resource).await;
         let mut pass = Self {
             issuer,
@@ -154,7 +155,7 @@ impl<'a> Pass<'a> {
         }
         let (behind, owner) = (self.caches.behind(&self.status), knows_owner.then_some(&self.owner));
         let outcome = Outcome { error: result.as_ref().err(), users: &self.users, behind, owner };
-        status::conclude(&self.resource, &mut self.status, &outcome, Timestamp::now());
+        status::conclude(&self.resource, &mut self.status, &outcome, clock::now());
         self.issuer.metrics.observe_credential(self.key, Some(&self.status));
         self.save().await?;
         announce::changes(self.issuer.shell, self.resource.object_ref(&()), before, &self.status.conditions).await;
@@ -169,7 +170,7 @@ impl<'a> Pass<'a> {
     fn rest(mut self, started: Timestamp, failure: Option<Cause>) -> Duration {
         let deadline =
             Schedule::parse(&self.resource.spec).ok().and_then(|s| status::next_deadline(&self.status, s, started));
-        let until_deadline = deadline.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+        let until_deadline = deadline.map(|time| time.duration_since(clock::now()).try_into().unwrap_or_default());
         let setback = failure.map(Setback::Failed).or(self.unconfirmed.then_some(Setback::Unconfirmed));
         let next_test = failure.is_none().then_some(self.issuer.test_interval);
 

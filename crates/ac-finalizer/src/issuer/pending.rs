@@ -1,7 +1,6 @@
 //! The credential that is being made: where its secret waits, and how it is given up.
 
-use handover_common::{calls::written_by, hash::sha256_hex, output::causes, whole_second};
-use jiff::Timestamp;
+use handover_common::{calls::written_by, clock, hash::sha256_hex, output::causes, whole_second};
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     Resource,
@@ -71,7 +70,7 @@ impl Pass<'_> {
         let credential = Credential {
             id: issued.id.clone(),
             origin: intent.clone(),
-            issued_at: Time(whole_second(Timestamp::now())),
+            issued_at: Time(whole_second(clock::now())),
             expires_at: Time(issued.expires_at),
             replaced_content: None,
             overwritten: None,

@@ -1,7 +1,6 @@
 //! Finds out which old credentials nothing can have any more, and winds a deleted resource up.
 
-use handover_common::{finalizer::Edit, output::causes};
-use jiff::Timestamp;
+use handover_common::{clock, finalizer::Edit, output::causes};
 
 use super::{
     copies::Copy,
@@ -122,7 +121,7 @@ impl Pass<'_> {
     fn judge(&mut self, credential: &Credential, usage: &Usage) -> Option<Revocation> {
         let (policy, deleting) = (self.resource.spec.revoke, self.is_deleting());
         let terms = plan::Terms { owner: &self.owner, status: &self.status, policy, deleting };
-        let verdict = terms.judge(credential, usage, Timestamp::now());
+        let verdict = terms.judge(credential, usage, clock::now());
         self.users.insert(credential.id.clone(), usage.describe());
         self.entry(&credential.id)?.blocked_by = verdict.clone().err();
         verdict.ok()

@@ -1,6 +1,6 @@
 //! Deletes credentials in Keystone, and only those that Keystone shows to be this resource's.
 
-use handover_common::output::causes;
+use handover_common::{clock, output::causes};
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use tracing::warn;
@@ -112,7 +112,7 @@ impl Pass<'_> {
     /// Does so for another resource of the same user, if one has asked.
     pub(super) async fn make_room_for_others(&mut self) -> Result<()> {
         let user_id = self.issuer.inbox.remember(self.key, |memory| memory.crowded_user.take());
-        let spent = user_id.filter(|_| !self.resource.spec.suspend).map(|user| self.spent(&user, Timestamp::now()));
+        let spent = user_id.filter(|_| !self.resource.spec.suspend).map(|user| self.spent(&user, clock::now()));
         let Some(oldest) = spent.iter().flatten().next() else { return Ok(()) };
         let session = self.session_for(&oldest.origin).await?;
         self.make_room(&session).await.map(drop)
@@ -129,7 +129,7 @@ impl Pass<'_> {
         let will_be_mended = credential.origin.auth_secret_ref == self.resource.spec.auth_secret_ref
             && matches!(cause, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml);
         let is_hopeless = self.is_deleting() || (cause.condemns_login() && !will_be_mended);
-        credential.expires_at.0 <= Timestamp::now() && !cause.is_local() && is_hopeless
+        credential.expires_at.0 <= clock::now() && !cause.is_local() && is_hopeless
     }
 
     async fn withdraw(&self, credential: &Credential, secret: Option<Secret>) -> Result<()> {

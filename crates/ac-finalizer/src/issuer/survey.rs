@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Debug};
 
-use handover_common::{cache::Key, output::causes};
-use jiff::Timestamp;
+use handover_common::{cache::Key, clock, output::causes};
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
     Api, Resource,
@@ -114,7 +113,7 @@ impl Pass<'_> {
         let series = stamp.as_ref().and_then(|stamp| self.series_of(stamp));
         let offered = target::value(secret, ID_KEY).map(|id| String::from_utf8_lossy(id).trim().to_owned());
         // Without a date from the apiserver, every pod that runs now counts as earlier.
-        let written = target::written_at(secret).unwrap_or_else(Timestamp::now);
+        let written = target::written_at(secret).unwrap_or_else(clock::now);
         Copy::of_secret(
             Key::of(&secret.metadata),
             offered.or(stamp.map(|stamp| stamp.id))?,

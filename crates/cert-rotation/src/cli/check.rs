@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use handover_common::{
+    clock,
     output::OutputArgs,
     process::{self, ClusterArgs},
 };
@@ -57,7 +58,7 @@ struct Judgement {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let now = Timestamp::now();
+    let now = clock::now();
     let judgements: Vec<Judgement> = gather(&args).await?.into_iter().map(|secret| judge(secret, now)).collect();
     let rows = judgements.iter().map(|judgement| {
         let expires = judgement.expires.map(|time| time.to_string()).unwrap_or_default();

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use handover_common::{
-    calls,
+    calls, clock,
     output::{OutputArgs, causes},
     process::{self, ClusterArgs},
 };
@@ -148,7 +148,7 @@ impl Cluster {
         for follow in record.map_or_else(|| opt_in.resolve(&()), |record| opt_in.recorded(record).collect()) {
             let object = Object::get(self.client.clone(), &id.key.namespace, &follow.id).await;
             let object = object.with_context(|| format!("cannot read {}", follow.id))?;
-            let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, Timestamp::now())));
+            let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, clock::now())));
             sources.push(Source { follow, content });
         }
         Ok(sources)
@@ -184,7 +184,7 @@ fn report(workload: &Workload, opt_in: &OptIn, sources: &[Source], pods: &[Pod])
         },
         key_secret: "",
     };
-    let Plan { record: planned, roll, report, .. } = plan(&snapshot, Timestamp::now());
+    let Plan { record: planned, roll, report, .. } = plan(&snapshot, clock::now());
     let (reason, message) = match record {
         None if !planned.sources.is_empty() => (
             Reason::NotAdopted,

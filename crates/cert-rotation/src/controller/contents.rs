@@ -5,8 +5,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{cache::Key, lock};
-use jiff::{SignedDuration, Timestamp};
+use handover_common::{cache::Key, clock, lock};
+use jiff::SignedDuration;
 use kube::Client;
 
 use super::Error;
@@ -16,7 +16,7 @@ use crate::source::{Content, DigestKey, Object, SourceId, SourceKind};
 const TRUSTED_FOR: SignedDuration = SignedDuration::from_secs(30);
 
 pub fn is_recent(content: &Content) -> bool {
-    Timestamp::now().duration_since(content.read_at) < TRUSTED_FOR
+    clock::now().duration_since(content.read_at) < TRUSTED_FOR
 }
 
 struct Reading {
@@ -58,7 +58,7 @@ impl Contents {
         let object = Object::get(client, &near.namespace, id).await.map_err(|cause| Error::Read(id.clone(), cause))?;
         let Some(object) = object else { return Ok(None) };
         let before = slot.as_ref().map(|reading| &*reading.content);
-        let mut content = Content::read(&object, need.key, before, Timestamp::now());
+        let mut content = Content::read(&object, need.key, before, clock::now());
         let version = object.meta.resource_version.unwrap_or_default();
         if slot.as_ref().is_some_and(|reading| *reading.versions[1] == version) {
             // A reader without the key must not cost the others their digests.

@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::cache::{Cache, Key, Update};
+use handover_common::{
+    cache::{Cache, Key, Update},
+    clock,
+};
 use jiff::Timestamp;
 use kube::runtime::watcher::Event;
 
@@ -70,7 +73,7 @@ impl Index {
             {
                 self.users.extend(opt_in.names().map(|source| (source.clone(), id.clone())));
                 self.searchers.extend(opt_in.has_patterns().then(|| id.clone()));
-                self.active_at.insert(id.clone(), Timestamp::now());
+                self.active_at.insert(id.clone(), clock::now());
             }
             concerned.push(id);
         }
@@ -104,7 +107,7 @@ impl Index {
             }
         }
         concerned.dedup();
-        concerned.retain(|id| self.active_at.get_mut(id).map(|at| *at = Timestamp::now()).is_some());
+        concerned.retain(|id| self.active_at.get_mut(id).map(|at| *at = clock::now()).is_some());
         concerned
     }
 

@@ -17,10 +17,9 @@ use std::{collections::BTreeMap, sync::Mutex};
 use handover_common::{
     cache::Key,
     calls::is_refusal,
-    lock,
+    clock, lock,
     process::{Queue, RunArgs, Shell, lost_lease},
 };
-use jiff::Timestamp;
 
 use self::{contents::Contents, coverage::Coverage, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
 use crate::{
@@ -135,7 +134,7 @@ impl Controller {
     }
 
     fn expect_workloads(&self) {
-        let (mut gate, index, now) = (lock(&self.gate), lock(&self.index), Timestamp::now());
+        let (mut gate, index, now) = (lock(&self.gate), lock(&self.index), clock::now());
         gate.expect(index.ids().map(|id| {
             let record = index.workload(&id).and_then(|workload| workload.record.as_ref());
             (id, record.is_some_and(|record| record.may_hold_a_place(now)))

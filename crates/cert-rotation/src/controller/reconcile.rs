@@ -2,8 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{lock, output::causes, process::Next};
-use jiff::Timestamp;
+use handover_common::{clock, lock, output::causes, process::Next};
 
 use super::{
     Controller, Error,
@@ -62,8 +61,7 @@ impl Controller {
         self.metrics.overrule(id, reason);
         let (record, _) = memory.latest_record(workload);
         let roll = record.as_ref().and_then(|record| record.roll.as_ref());
-        let is_rolling =
-            roll.is_some_and(|roll| !roll.landed && Timestamp::now().duration_since(roll.at) < roll.timeout);
+        let is_rolling = roll.is_some_and(|roll| !roll.landed && clock::now().duration_since(roll.at) < roll.timeout);
         self.at_gate(|gate| gate.stand_aside(id, is_rolling));
     }
 
@@ -144,7 +142,7 @@ impl Controller {
             admission: Admission::Granted,
             key_secret: &key_secret,
         };
-        let hoped = plan(&snapshot, Timestamp::now());
+        let hoped = plan(&snapshot, clock::now());
         if hoped.roll.is_some() {
             if let Some((wait, reason)) = memory.backs_off(Step::Roll) {
                 self.metrics.report(id, hoped.report);
@@ -198,7 +196,7 @@ impl Controller {
         for event in events {
             self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
-        let wake = plan.wake.map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
+        let wake = plan.wake.map(|wake| Duration::try_from(wake.duration_since(clock::now())).unwrap_or_default());
         let retry = || memory.backs_off(Step::Record).map_or(Duration::ZERO, |(wait, _)| wait);
         let waits = [wake, memory.unrecorded.is_some().then(retry), memory.next_restore()];
         Ok(waits.into_iter().flatten().min().map_or(Next::OnChange, Next::After))
@@ -255,7 +253,7 @@ impl Controller {
         if admission == Admission::Granted {
             return hoped;
         }
-        let refused = plan(&Snapshot { admission, ..snapshot }, Timestamp::now());
+        let refused = plan(&Snapshot { admission, ..snapshot }, clock::now());
         // Seated before anything is awaited, so that it cannot miss the call when a place comes free.
         self.at_gate(|gate| gate.report(id, refused.seat.clone()));
         refused

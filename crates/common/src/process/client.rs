@@ -1,10 +1,11 @@
 //! The Kubernetes client: a deadline on every call, no hidden retries, and no write without the Lease.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode, header::DATE};
 use http_body_util::BodyExt;
+use jiff::fmt::rfc2822::DateTimeParser;
 use kube::{
     Client, Config,
     client::Body,
@@ -13,8 +14,8 @@ use kube::{
 use prometheus::IntCounterVec;
 use tower::BoxError;
 
-use super::{ClusterArgs, NotLeading, lease::Leadership};
-use crate::bounded;
+use super::{ClusterArgs, NotLeading, lease::Leadership, throttle};
+use crate::{bounded, clock};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -22,7 +23,8 @@ const CALL_DEADLINE: Duration = Duration::from_secs(30);
 #[derive(Debug, Clone, Copy)]
 pub struct ReplyLimit(pub usize);
 
-/// A client for the cluster that `args` name, whose calls have a deadline and are tried once.
+/// A client for the cluster that `args` name, whose calls have a deadline and are tried once. Its replies set
+/// the [`clock`].
 pub async fn connect(args: &ClusterArgs) -> anyhow::Result<Client> {
     let options = KubeConfigOptions { context: args.context.clone(), ..KubeConfigOptions::default() };
     let mut config = match (&args.kubeconfig, &args.context) {
@@ -44,7 +46,14 @@ async fn within(deadline: Duration, client: Client, request: Request<Body>) -> R
     let streams = is_watch(&request);
     let limit = request.extensions().get().map_or(usize::MAX, |ReplyLimit(bytes)| *bytes);
     let call = async {
+        let sent = Instant::now();
         let response = client.send(request).await?;
+        if let Some(Ok(date)) = response.headers().get(DATE).map(|date| DateTimeParser::new().parse_timestamp(date)) {
+            clock::observe(date, sent);
+        }
+        if response.status() == StatusCode::TOO_MANY_REQUESTS {
+            return throttle::too_many_requests(throttle::retry_after(&response));
+        }
         if streams {
             return Ok(response);
         }

@@ -8,7 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::MicroTime,
@@ -24,7 +23,11 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Component, RunArgs};
-use crate::output::{causes, chain};
+use crate::{
+    calls::throttled_for,
+    clock,
+    output::{causes, chain},
+};
 
 #[derive(Debug, Clone, Copy)]
 enum Term {
@@ -109,6 +112,7 @@ impl Elector {
                 self.leadership.0.send_replace(Term::None);
                 return Lost(self.name.clone());
             }
+            let pause = outcome.as_ref().ok().and_then(|answer| throttled_for(answer.as_ref().err()?));
             match outcome {
                 Ok(Ok(Claim::Ours)) => {
                     self.leadership.0.send_replace(Term::Until(began + self.duration * 2 / 3));
@@ -120,7 +124,9 @@ impl Elector {
                 Ok(Err(error)) => warn!(lease = self.name, error = causes(&error), "cannot claim the Lease"),
                 Err(_) => warn!(lease = self.name, "no answer about the Lease"),
             }
-            sleep((self.duration / 8).mul_f64(0.8 + 0.4 * fastrand::f64())).await;
+            // A leader that sat out a long pause would have to stop, and list everything again at its next start.
+            let pause = pause.filter(|_| !leading).unwrap_or_default();
+            sleep((self.duration / 8).mul_f64(0.8 + 0.4 * fastrand::f64()).max(pause)).await;
         }
     }
 
@@ -158,7 +164,7 @@ impl Elector {
     }
 
     fn renewed(&self, mut spec: LeaseSpec) -> LeaseSpec {
-        let now = Some(MicroTime(Timestamp::now()));
+        let now = Some(MicroTime(clock::now()));
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             spec.holder_identity = Some(self.identity.clone());
             spec.acquire_time.clone_from(&now);

@@ -14,6 +14,7 @@ pub mod logs;
 mod metrics;
 mod queue;
 mod schedule;
+mod throttle;
 mod watch;
 
 use std::{pin::pin, sync::Arc, time::Duration};
@@ -36,10 +37,12 @@ pub use self::{
     schedule::{Next, backoff, slow_backoff},
     watch::{Namespaced, Watch, WatchHealth},
 };
-use self::{health::Health, lease::Leadership, metrics::Metrics, watch::Watches};
+use self::{events::Outbox, health::Health, lease::Leadership, metrics::Metrics, throttle::Throttle, watch::Watches};
 
 /// Less than the 30 s that a kubelet allows by default, which leaves time to vacate the Lease.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
+/// Throttling can cost a leader its Lease. Its Events then outwait the apiserver's longest `Retry-After`, of 32 s.
+const EVENTS_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Which program is running.
 #[derive(Debug, Clone, Copy)]
@@ -62,12 +65,15 @@ struct Parts {
     metrics: Metrics,
     health: Health,
     watches: Watches,
+    throttle: Throttle,
+    outbox: Outbox,
     leadership: Leadership,
     stop: CancellationToken,
 }
 
 impl Shell {
     /// The client. Each call has a deadline and is tried once. Writes are refused unless this replica surely leads.
+    /// After a 429, like calls fail at once until its `Retry-After` has passed: see [`crate::calls::throttled_for`].
     pub fn client(&self) -> Client {
         self.0.client.clone()
     }
@@ -97,9 +103,9 @@ impl Shell {
         self.0.health.unseen(namespace)
     }
 
-    /// Puts another client under the rules of [`Self::client`]: it is counted, and does not write without the Lease.
+    /// Puts another client under the rules of [`Self::client`]: it is counted and throttled, and does not write without the Lease.
     pub fn gate(&self, client: Client) -> Client {
-        client::gated(client, self.0.leadership.clone(), self.0.metrics.requests.clone())
+        self.0.throttle.apply(client::gated(client, self.0.leadership.clone(), self.0.metrics.requests.clone()))
     }
 
     /// Call this right before each write to a system other than Kubernetes.
@@ -142,10 +148,14 @@ pub async fn run(
     let identity = format!("{}_{:08x}", crate::truncate(&host, 100), fastrand::u32(..));
     let leadership = Leadership::new(args.leader_elect);
     let elector = args.leader_elect.then(|| lease::Elector::new(&direct, component, args, &identity, &leadership));
+    let throttle = Throttle::default();
+    let gate = |leadership| throttle.apply(client::gated(direct.clone(), leadership, metrics.requests.clone()));
     let shell = Shell(Arc::new(Parts {
         component,
         identity,
-        client: client::gated(direct, leadership.clone(), metrics.requests.clone()),
+        client: gate(leadership.clone()),
+        outbox: Outbox::new(gate(leadership.clone()), gate(Leadership::new(false))),
+        throttle,
         namespaces: args.namespaces(),
         metrics,
         health: Health::default(),
@@ -163,19 +173,27 @@ pub async fn run(
             () = terminated => info!("told to stop: finishing the work in hand"),
         }
         shell.0.stop.cancel();
-        tokio::time::timeout(DRAIN_DEADLINE, controller).await.unwrap_or_else(|_| {
+        let drain = async {
+            controller.await?;
+            shell.0.outbox.throttled_ones_sent().await;
+            Ok(())
+        };
+        tokio::time::timeout(DRAIN_DEADLINE, drain).await.unwrap_or_else(|_| {
             warn!("some work did not finish in time; the next start takes it up");
             Ok(())
         })
     };
     let Some(elector) = elector else { return work.await };
     let result = tokio::select! {
-        result = work => result,
+        result = work => Ok(result),
         // A replica that cannot work must not keep the others from it.
-        lost = elector.hold(shell.0.health.ready()) => return Err(lost.into()),
+        lost = elector.hold(shell.0.health.ready()) => Err(lost),
     };
-    elector.vacate().await;
-    result
+    match result {
+        Ok(_) => elector.vacate().await,
+        Err(_) => _ = tokio::time::timeout(EVENTS_DEADLINE, shell.0.outbox.throttled_ones_sent()).await,
+    }
+    result?
 }
 
 /// Listens for SIGTERM and SIGINT from now on. The future completes at the first.

@@ -16,7 +16,7 @@ use super::{
     schedule::{Next, Outcome, Schedule},
 };
 use crate::{
-    calls::is_refusal,
+    calls::{is_refusal, throttled_for},
     lock,
     output::{causes, chain},
 };
@@ -119,7 +119,7 @@ impl<K: Ord + Clone + Display> Queue<K> {
         let outcome = match result {
             Ok(next) => Outcome::Done(next),
             Err(error) if is_refusal(&error) => Outcome::Refused,
-            Err(_) => Outcome::Failed,
+            Err(error) => throttled_for(&error).map_or(Outcome::Failed, Outcome::Throttled),
         };
         lock(&self.0.0).finish(key, outcome, Instant::now());
     }

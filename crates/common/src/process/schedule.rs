@@ -10,6 +10,8 @@ use tokio::time::Instant;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
+/// Added to the pause that the apiserver asks for, so that the keys do not all come back at its end.
+const LONGEST_RETRY_IF_THROTTLED: Duration = Duration::from_secs(15);
 /// A wait or a refusal seldom ends within a second, so it skips this many steps of the back-off and starts at 3.2 s.
 const SKIPPED_STEPS: u32 = 4;
 /// Timers run on the monotonic clock but often stand for a time of day, so none is trusted for longer.
@@ -42,6 +44,8 @@ pub(super) enum Outcome {
     Done(Next),
     Failed,
     Refused,
+    /// The apiserver asks for this pause.
+    Throttled(Duration),
 }
 
 pub(super) struct Schedule<K> {
@@ -130,10 +134,12 @@ impl<K: Ord + Clone> Schedule<K> {
             Outcome::Done(Next::Waiting(longest)) => (waits.max(SKIPPED_STEPS), longest.min(LONGEST_WAIT)),
             Outcome::Refused => (failures.max(SKIPPED_STEPS), LONGEST_RETRY),
             Outcome::Failed => (failures, LONGEST_RETRY),
+            Outcome::Throttled(_) => (failures, LONGEST_RETRY_IF_THROTTLED),
         };
         let next = step.saturating_add(1);
         self.steps.insert(key.clone(), if matches!(outcome, Outcome::Done(_)) { (next, 0) } else { (waits, next) });
-        self.add(key, now + backoff(step, longest));
+        let pause = if let Outcome::Throttled(pause) = outcome { pause } else { Duration::ZERO };
+        self.add(key, now + pause + backoff(step, longest));
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
@@ -208,6 +214,19 @@ mod tests {
         assert!(wait_after("b", Outcome::Failed).unwrap() <= FIRST_RETRY);
         assert_eq!(wait_after("a", Outcome::Done(Next::OnChange)), None);
         assert!(wait_after("a", Outcome::Failed).unwrap() <= FIRST_RETRY);
+    }
+
+    #[test]
+    fn a_throttled_key_comes_back_soon_after_the_pause_and_not_before() {
+        let (mut schedule, mut now) = (schedule(), Instant::now());
+        schedule.add("a", now);
+        for _ in 0..20 {
+            schedule.start(now, 1).unwrap();
+            schedule.finish("a", Outcome::Throttled(MINUTE), now);
+            let wait = schedule.next_timer().unwrap() - now;
+            assert!((MINUTE..=MINUTE + LONGEST_RETRY_IF_THROTTLED).contains(&wait), "{wait:?}");
+            now += wait;
+        }
     }
 
     #[test]

@@ -20,7 +20,7 @@ use tracing::warn;
 use super::{Check, Shell, backoff, client, health::State, slow_backoff};
 use crate::{
     cache::Update,
-    calls::{is_refusal, status_code},
+    calls::{is_refusal, status_code, throttled_for},
     lock,
     output::causes,
 };
@@ -100,6 +100,11 @@ impl WatchHealth {
     /// Whether a watch is down for want of a right.
     pub fn is_forbidden(&self) -> bool {
         self.0.iter().map(|scope| lock(scope)).any(|scope| scope.error.is_some() && scope.code == Some(403))
+    }
+
+    /// Whether a watch is down because the apiserver is throttling it.
+    pub fn is_throttled(&self) -> bool {
+        self.0.iter().map(|scope| lock(scope)).any(|scope| scope.error.is_some() && scope.code == Some(429))
     }
 
     /// Why a watch is down, if one is.
@@ -289,7 +294,7 @@ impl<K> Driver<K> {
                 Err(error) => error,
             };
             let is_refused = is_refusal(&error);
-            let code = status_code(&error);
+            let (code, pause) = (status_code(&error), throttled_for(&error));
             let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
             // A quiet kind shows no event that would end the count.
             if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
@@ -307,7 +312,7 @@ impl<K> Driver<K> {
             };
             self.failures = self.failures.saturating_add(1);
             self.refusals = if is_refused { self.refusals.saturating_add(1) } else { 0 };
-            tokio::time::sleep(wait).await;
+            tokio::time::sleep(wait.max(pause.unwrap_or_default())).await;
         }
     }
 }

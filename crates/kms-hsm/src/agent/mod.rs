@@ -13,10 +13,11 @@ use anyhow::Context;
 use futures::StreamExt;
 use handover_common::{
     calls::is_refusal,
+    clock,
     output::causes,
     process::{self, Component, NotLeading, RunArgs, Shell, Watch, backoff, register},
 };
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -236,7 +237,7 @@ fn question(resource: Option<&EtcdEncryption>) -> ReportRequest {
 }
 
 async fn ask(socket: &Path, question: ReportRequest) -> ReportSpec {
-    let mut report = ReportSpec { reported_at: Timestamp::now(), ..ReportSpec::default() };
+    let mut report = ReportSpec { reported_at: clock::now(), ..ReportSpec::default() };
     let mut request = tonic::Request::new(question);
     request.set_timeout(PLUGIN_DEADLINE);
     let answer = match timeout(PLUGIN_DEADLINE, ReporterClient::new(proto::channel(socket)).report(request)).await {
@@ -290,7 +291,7 @@ mod tests {
     #[test]
     fn a_first_use_is_reported_at_once_and_steady_use_with_the_heartbeat() {
         let report = |second, used: Option<i64>| {
-            let at = |second| Timestamp::from_second(second).unwrap();
+            let at = |second| jiff::Timestamp::from_second(second).unwrap();
             let used = used.map(|count| KeyUse { key: example("1"), count, last_used_at: at(count), failed: false });
             let plugin = PluginReport { uses: Some(used.into_iter().collect()), ..PluginReport::default() };
             ReportSpec { reported_at: at(second), plugin: Some(plugin), ..ReportSpec::default() }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
 use handover_common::{
-    duration,
+    clock, duration,
     output::{Format, OutputArgs},
     process::{ClusterArgs, connect},
 };
@@ -60,7 +60,7 @@ pub(super) async fn run(args: &KeyringArgs) -> anyhow::Result<()> {
         return Ok(());
     }
     let reports = reports.into_iter().map(|report| (report.name_any(), report.spec)).collect();
-    let now = Timestamp::now();
+    let now = clock::now();
     let age = status.keys_checked_at.map(|at| now.duration_since(at).unsigned_abs().as_secs());
     let checked = age.map(|seconds| format!("{} ago", duration::format(Duration::from_secs(seconds))));
     let rows = status.keys.iter().map(|key| {

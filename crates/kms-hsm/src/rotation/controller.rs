@@ -13,12 +13,12 @@ use std::{
 use anyhow::Context;
 use handover_common::{
     calls::store_status,
+    clock,
     conditions::{self, READY},
     duration,
     output::causes,
     process::{self, Check, Component, EventType, RunArgs, Shell, connect},
 };
-use jiff::Timestamp;
 use kube::{Api, Client, Resource, ResourceExt};
 use tracing::warn;
 
@@ -69,7 +69,7 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
             controller.metrics.turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
             let decided = result.inspect_err(|error| warn!(error = causes(error.as_ref()), "will try again"));
             let (decided, requests) = (decided.ok().flatten(), controller.requests.swap(0, Ordering::Relaxed));
-            let pause = pace.after(decided.as_ref(), requests, args.write_drain, Timestamp::now());
+            let pause = pace.after(decided.as_ref(), requests, args.write_drain, clock::now());
             let keys = decided.into_iter().flat_map(|decided| decided.status.keys);
             let claimed: Vec<_> = keys.filter(|key| key.state != KeyState::ReadOnly).map(|key| key.url).collect();
             tokio::select! {
@@ -131,12 +131,12 @@ impl Controller<'_> {
             survey: None,
             write_drain: self.args.write_drain,
         };
-        let decided = plan(&snapshot, Timestamp::now());
+        let decided = plan(&snapshot, clock::now());
         let Next::Survey { canary } = decided.next else { return Ok(decided) };
         let namespace = self.args.canary_namespace.as_deref().unwrap_or(client.default_namespace());
         let connect = async || Ok(self.counted(self.shell.gate(connect(&self.args.process.cluster).await?)));
         snapshot.survey = Some(survey(connect, &snapshot.spec, canary.then_some(namespace)).await?);
-        Ok(plan(&snapshot, Timestamp::now()))
+        Ok(plan(&snapshot, clock::now()))
     }
 
     /// The same client, with its requests counted towards this turn's.

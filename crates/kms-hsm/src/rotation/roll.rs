@@ -1,8 +1,8 @@
 //! Reads the agents' reports and the apiservers' Leases.
 
 use anyhow::Context;
-use handover_common::output::causes;
-use jiff::{SignedDuration, Timestamp};
+use handover_common::{clock, output::causes};
+use jiff::SignedDuration;
 use k8s_openapi::api::coordination::v1 as coordination;
 use kube::{
     Api, Client, ResourceExt,
@@ -40,7 +40,7 @@ async fn read_reports(client: &Client, roll: &mut Roll) -> anyhow::Result<()> {
                 continue;
             }
         };
-        if Timestamp::now().duration_since(report.spec.reported_at) > FORGET_REPORTS_AFTER {
+        if clock::now().duration_since(report.spec.reported_at) > FORGET_REPORTS_AFTER {
             let same = Preconditions { uid: report.uid(), resource_version: report.resource_version() };
             // It is tried again on the next turn, and a report that stays does no harm.
             reports.delete(&name, &DeleteParams::default().preconditions(same)).await.ok();

@@ -3,10 +3,10 @@
 use anyhow::{Context, anyhow, ensure};
 use handover_common::{
     calls::patched_by,
+    clock,
     output::causes,
     process::{NotLeading, ReplyLimit, lost_lease},
 };
-use jiff::Timestamp;
 use kube::{
     Client,
     api::{ListParams, Patch, PatchParams},
@@ -111,7 +111,7 @@ async fn write_canaries(client: &Client, spec: &EncryptionSpec, namespace: &str,
 }
 
 fn stamp() -> Value {
-    json!({CANARY_ANNOTATION: Timestamp::now().to_string()})
+    json!({CANARY_ANNOTATION: clock::now().to_string()})
 }
 
 async fn write_own(collection: &Collection, namespace: &str) -> anyhow::Result<()> {

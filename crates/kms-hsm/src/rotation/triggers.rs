@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use handover_common::{cache::Update, process::Shell};
+use handover_common::{cache::Update, clock, process::Shell};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
@@ -126,7 +126,7 @@ impl Seen {
     }
 
     fn gist(&self, claimed: &[Key]) -> Gist {
-        let now = Timestamp::now();
+        let now = clock::now();
         let of_report = |report: &ReportSpec| {
             let mut gist = ReportSpec { reported_at: Timestamp::UNIX_EPOCH, ..report.clone() };
             gist.outside_uses.clear();

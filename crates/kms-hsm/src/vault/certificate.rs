@@ -5,7 +5,7 @@ use aws_lc_rs::{digest, rand, rsa::KeyPair, signature::RSA_PKCS1_SHA256};
 use azure_core::{error::ErrorKind, http::ClientMethodOptions};
 use azure_identity::ClientAssertion;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-use jiff::Timestamp;
+use handover_common::clock;
 use p12_keystore::{KeyStore, Pkcs12ImportPolicy};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
@@ -43,7 +43,7 @@ impl Certificate {
     }
 
     fn sign(&self) -> Result<String, aws_lc_rs::error::Unspecified> {
-        let now = Timestamp::now().as_second();
+        let now = clock::now().as_second();
         let mut id = [0; 16];
         rand::fill(&mut id)?;
         let header = json!({"alg": "RS256", "typ": "JWT", "x5t": self.thumbprint});

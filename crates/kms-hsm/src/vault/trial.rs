@@ -1,5 +1,6 @@
 //! Trying a key out, and naming the real cause when that fails.
 
+use handover_common::clock;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
@@ -21,7 +22,7 @@ impl Vaults {
             return Err(refusal);
         }
         match self.attributes(key, by).await {
-            Ok(attributes) => match judge(&attributes, Timestamp::now())? {
+            Ok(attributes) => match judge(&attributes, clock::now())? {
                 suited if suited == first => Err(refusal),
                 suited => self.round_trip(key, suited, by).await.map(|()| suited),
             },

@@ -1,7 +1,6 @@
 //! An image's logins, from its pull secrets.
 
-use handover_common::output::causes;
-use jiff::Timestamp;
+use handover_common::{clock, output::causes};
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Client, ResourceExt};
 use oci_spec::distribution::Reference;
@@ -62,7 +61,7 @@ impl<'a> Logins<'a> {
         for (login, origin) in &self.found {
             let mut standing = self.standing(login, origin, rejections).await;
             let note = noted.iter().find(|note| RejectedLogin { at: None, ..(*note).clone() } == *origin);
-            if let Some(MicroTime(at)) = note.and_then(|note| note.at.as_ref()).filter(|at| at.0 <= Timestamp::now()) {
+            if let Some(MicroTime(at)) = note.and_then(|note| note.at.as_ref()).filter(|at| at.0 <= clock::now()) {
                 standing.reject(self.reference.repository(), *at);
             }
         }
@@ -79,7 +78,7 @@ impl<'a> Logins<'a> {
         let mut rejected = Vec::new();
         for (login, origin) in &self.found {
             let standing = self.standing(login, origin, rejections).await;
-            let since = standing.barred_since(self.reference.repository(), Timestamp::now());
+            let since = standing.barred_since(self.reference.repository(), clock::now());
             rejected.extend(since.map(|at| RejectedLogin { at: Some(MicroTime(at)), ..origin.clone() }));
         }
         rejected

@@ -13,10 +13,9 @@ use std::{
 
 use handover_common::{
     cache::Key,
-    conditions, lock,
+    clock, conditions, lock,
     process::{EventType, Next, Queue, Shell},
 };
-use jiff::Timestamp;
 use kube::{Api, Resource};
 
 use self::{
@@ -107,7 +106,7 @@ impl Approver {
     }
 
     async fn report(&self, image: &ApprovedImage, progress: Progress, writer: &mut Writer<'_>) {
-        let status = plan::status(image, progress, Timestamp::now());
+        let status = plan::status(image, progress, clock::now());
         let before = image.status.as_ref().and_then(|status| conditions::find(&status.conditions, COMMITTED));
         let Some(now) = conditions::find(&status.conditions, COMMITTED).cloned() else { return };
         let is_news = now.reason != Reason::Computing.word() && before.is_none_or(|old| old.reason != now.reason);

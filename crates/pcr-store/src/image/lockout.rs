@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::lock;
+use handover_common::{clock, lock};
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use tokio::sync::OwnedMutexGuard;
@@ -40,7 +40,7 @@ impl Rejections {
     pub async fn standing(&self, registry: &str, login: &Login) -> OwnedMutexGuard<Standing> {
         let id = Digest::of([&registry.to_ascii_lowercase(), &login.user, login.password.expose_secret()].join("\n"));
         let standing = {
-            let (mut all, now) = (lock(&self.0), Timestamp::now());
+            let (mut all, now) = (lock(&self.0), clock::now());
             let matters = |it: &Standing| it.rejected.as_ref().is_some_and(|(at, _)| now.duration_since(*at) < WAIT);
             all.retain(|_, it| Arc::strong_count(it) > 1 || it.try_lock().is_ok_and(|it| matters(&it)));
             all.entry(id).or_default().clone()

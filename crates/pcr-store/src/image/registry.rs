@@ -5,7 +5,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use handover_common::{bounded, output::causes};
+use handover_common::{bounded, clock, output::causes};
 use jiff::Timestamp;
 use oci_spec::distribution::Reference;
 use reqwest::{
@@ -212,7 +212,7 @@ impl Repository {
     ) -> Result<Result<Access, Denial>, Error> {
         let repository = self.reference.repository();
         let mut standing = self.rejections.standing(self.reference.resolve_registry(), login).await;
-        if standing.barred_since(repository, Timestamp::now()).is_some() {
+        if standing.barred_since(repository, clock::now()).is_some() {
             return Ok(Err(Denial::Rejected));
         }
         let result = match service {
@@ -226,7 +226,7 @@ impl Repository {
         };
         if matches!(result, Err(Denial::Rejected)) {
             // As exact as a status keeps it.
-            let now = Timestamp::now();
+            let now = clock::now();
             standing.reject(repository, Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now));
         }
         Ok(result)

@@ -8,7 +8,7 @@ use base64::{
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
 use handover_common::{
-    bounded,
+    bounded, clock,
     output::causes,
     process::{NotLeading, Shell, lost_lease},
 };
@@ -267,7 +267,7 @@ impl Kbs {
     }
 
     fn as_admin(&self, request: RequestBuilder) -> RequestBuilder {
-        request.bearer_auth(self.token(Timestamp::now()))
+        request.bearer_auth(self.token(clock::now()))
     }
 
     async fn send(&self, request: RequestBuilder, limit: usize) -> Result<Reply, Verdict> {

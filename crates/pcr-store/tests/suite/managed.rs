@@ -1,5 +1,6 @@
 //! The keys and certificates of a managed Trustee, and the images that it takes.
 
+use handover_common::clock;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
 use pcr_store::{
@@ -42,7 +43,7 @@ fn an_admin_key_is_stored_as_version_1_of_pkcs8_and_stays_the_same_key() {
 
 #[test]
 fn only_the_servers_certificate_is_ever_renewed() {
-    let (start, names) = (Timestamp::now(), ["kbs.example".to_owned(), "10.0.0.1".to_owned()]);
+    let (start, names) = (clock::now(), ["kbs.example".to_owned(), "10.0.0.1".to_owned()]);
     let first = tls::complete(Keys::new(), &names, start).unwrap();
     let after = |keys: &Keys, names: &[String], days: i64| {
         tls::complete(keys.clone(), names, start + SignedDuration::from_hours(24 * days)).map(|now| changed(keys, &now))

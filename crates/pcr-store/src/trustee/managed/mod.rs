@@ -6,7 +6,10 @@ pub mod render;
 pub mod rollout;
 pub mod tls;
 
-use handover_common::process::{EventType, Shell};
+use handover_common::{
+    clock,
+    process::{EventType, Shell},
+};
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -123,7 +126,7 @@ async fn try_converge(
     spec: &Managed,
     image: Option<&str>,
 ) -> Result<Rollout, Verdict> {
-    let (objects, name, now) = (Objects { client: shell.client(), trustee }, name(trustee), Timestamp::now());
+    let (objects, name, now) = (Objects { client: shell.client(), trustee }, name(trustee), clock::now());
     // All are checked before any is written, so that nothing is left half taken over.
     let secret = objects.ours::<Secret>(&name).await?;
     let config = objects.ours::<ConfigMap>(&name).await?;

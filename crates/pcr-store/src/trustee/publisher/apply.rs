@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use handover_common::{
+    clock,
     conditions::{self, READY},
     process::EventType,
 };
-use jiff::Timestamp;
 use kube::{Api, Resource, ResourceExt};
 use prometheus::IntGaugeVec;
 
@@ -96,7 +96,7 @@ impl Publisher {
     ) {
         self.store(active, status, writer).await;
         for other in all.iter().filter(|other| other.uid() != active.uid()) {
-            self.store(other, report::bystander(other, active, Timestamp::now()), writer).await;
+            self.store(other, report::bystander(other, active, clock::now()), writer).await;
         }
     }
 
@@ -104,7 +104,7 @@ impl Publisher {
     pub(super) async fn report_unlisted(&self, last_seen: &Trustee, why: &Verdict, writer: &mut Writer<'_>) {
         let api = Api::<Trustee>::namespaced(self.shell.client(), &last_seen.namespace().unwrap_or_default());
         if let Ok(trustee) = api.get(&last_seen.name_any()).await {
-            self.store(&trustee, report::unlisted(&trustee, why, Timestamp::now()), writer).await;
+            self.store(&trustee, report::unlisted(&trustee, why, clock::now()), writer).await;
         }
     }
 
@@ -120,20 +120,20 @@ impl Publisher {
             |kind, state: Option<_>| state.map(|state| *tally.objects.entry((kind, state)).or_default() += 1);
         for image in &approved.images {
             let step = match approved.images_unknown.as_ref().map_or(evidence, Err) {
-                Ok(evidence) => report::image(image, approved, evidence, Timestamp::now()),
-                Err(why) => report::unknown_image(image, why, Timestamp::now()),
+                Ok(evidence) => report::image(image, approved, evidence, clock::now()),
+                Err(why) => report::unknown_image(image, why, clock::now()),
             };
             count(IMAGE, self.apply(image, step, writer).await);
         }
         for key in &approved.keys {
             let step = match evidence {
-                Ok(evidence) => report::key(key, approved, evidence, Timestamp::now()),
-                Err(why) => Step::Report(report::unready(key, why, Timestamp::now())),
+                Ok(evidence) => report::key(key, approved, evidence, clock::now()),
+                Err(why) => Step::Report(report::unready(key, why, clock::now())),
             };
             count(KEY, self.apply(key, step, writer).await);
         }
         for (key, why) in unheld_keys {
-            count(KEY, self.apply(key, report::failed_write(key, why, Timestamp::now()), writer).await);
+            count(KEY, self.apply(key, report::failed_write(key, why, clock::now()), writer).await);
         }
     }
 
@@ -145,7 +145,7 @@ impl Publisher {
         writer: &mut Writer<'_>,
     ) -> Option<&'static str> {
         if matches!(step, Step::Release) {
-            step = report::failed_write(object, &writer.release(object).await.err()?, Timestamp::now());
+            step = report::failed_write(object, &writer.release(object).await.err()?, clock::now());
         }
         let is_deleted = object.meta().deletion_timestamp.is_some();
         let Step::Report(status) = step else { return Some(if is_deleted { "withdrawing" } else { "uncommitted" }) };

@@ -6,8 +6,7 @@ use std::{
     time::Instant,
 };
 
-use handover_common::{lock, output::causes};
-use jiff::Timestamp;
+use handover_common::{clock, lock, output::causes};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
 
@@ -143,7 +142,7 @@ impl Publisher {
     ) -> (Link, Visit) {
         let (began, namespace) = (Instant::now(), trustee.namespace().unwrap_or_default());
         // The end of the wait for a restore comes with no event.
-        let good_for = wanted::restore_time_left(trustee, Timestamp::now()).unwrap_or(self.pace.resync());
+        let good_for = wanted::restore_time_left(trustee, clock::now()).unwrap_or(self.pace.resync());
         let lacks_upstream = !trustee.spec.ignore_upstream_keys && !self.add_upstream_keys(&namespace, approved).await;
         let rollout = match &trustee.spec.managed {
             Some(_) if self.settings.external_only => {
@@ -169,7 +168,7 @@ impl Publisher {
         let owner = self.namespace_uid(&namespace).await.map(|uid| Owner::new(trustee, &uid, &url));
         // What someone else has left in Trustee is not replaced on the strength of half a namespace.
         let unknown = approved.images_unknown.as_ref().or(approved.keys_unknown.as_ref());
-        let now = Timestamp::now();
+        let now = clock::now();
         let (delivered, now_standing) = match (unknown.filter(|_| !trustee.has_published()), &kbs, &owner) {
             (None, Ok(kbs), Ok(owner)) => {
                 let _turn = self.turns.take(kbs).await;

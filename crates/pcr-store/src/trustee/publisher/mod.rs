@@ -14,10 +14,9 @@ use std::{
 };
 
 use handover_common::{
-    lock,
+    clock, lock,
     process::{Next, Shell, WatchHealth},
 };
-use jiff::Timestamp;
 use tokio::sync::{Notify, Semaphore};
 
 use self::link::{Link, Turns};
@@ -142,7 +141,7 @@ impl Publisher {
                     visit.owner.as_ref(),
                     visit.rollout.as_ref(),
                     unwatched.as_ref(),
-                    Timestamp::now(),
+                    clock::now(),
                 );
                 (memory.link, may_pass) = (Some(link), visit.may_pass());
                 tally.trustee(&evidence, &status);
