@@ -14,7 +14,7 @@ use handover_common::{duration, lock};
 use serde_json::{Value, json};
 
 use crate::{
-    Process, Stage, chart, free_port,
+    Process, Stage, chart, free_port, programs,
     route::Upstream,
     until,
     workspace::{self, Profile},
@@ -32,6 +32,7 @@ pub struct Launch {
     args: Vec<String>,
     env: Vec<(String, String)>,
     profile: Profile,
+    clock_offset: Option<i64>,
 }
 
 impl Launch {
@@ -47,6 +48,7 @@ impl Launch {
             args: Vec::new(),
             env: Vec::from_iter(lease),
             profile: Profile::Debug,
+            clock_offset: None,
         }
     }
 
@@ -82,6 +84,12 @@ impl Launch {
     /// Sets an environment variable.
     pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
         self.env.push((name.to_owned(), value.into()));
+        self
+    }
+
+    /// Sets its clock ahead of the apiserver's by `seconds`, or behind if they are negative.
+    pub fn wrong_clock(mut self, seconds: i64) -> Self {
+        self.clock_offset = Some(seconds);
         self
     }
 
@@ -132,6 +140,9 @@ impl Launch {
             let only = stage.write("authorities/lab.pem", stage.cluster().credentials.authority.certificate())?;
             let paths = [("SSL_CERT_FILE", only.as_path()), ("SSL_CERT_DIR", only.parent().unwrap_or(&only))];
             env.extend(paths.map(|(name, path)| (name.to_owned(), path.display().to_string())));
+        }
+        if let Some(seconds) = self.clock_offset {
+            env.extend(programs::wrong_clock(seconds).await?);
         }
         env.extend(self.env);
 

@@ -27,6 +27,7 @@ mod sandbox;
 mod scenario;
 mod stage;
 mod subject;
+pub mod throttle;
 pub mod upgrade;
 mod wait;
 pub mod workspace;

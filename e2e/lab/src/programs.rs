@@ -57,6 +57,23 @@ pub const HELM_3: Package = Package {
     programs: &["helm"],
 };
 
+/// A library that gives a process another time of day.
+const FAKETIME: Package = Package {
+    file: "libfaketime-0.9.8-h516909a_0.tar.bz2",
+    sha256: "9b076cb09e518f170612d4bbb7603aa3f64b0946a826198cf54d967df707e65f",
+    programs: &["faketime"],
+};
+
+/// The variables with which a dynamically linked program's clock is ahead by `seconds`, or behind if they are negative.
+pub async fn wrong_clock(seconds: i64) -> Result<[(String, String); 3]> {
+    let library = FAKETIME.install().await?.with_file_name("lib/faketime/libfaketimeMT.so.1");
+    // The loader would only warn, and leave the clock right.
+    ensure!(library.is_file(), "{} is missing", library.display());
+    let (library, offset) = (library.display().to_string(), format!("{seconds:+}"));
+    let variables = [("LD_PRELOAD", library), ("FAKETIME", offset), ("DONT_FAKE_MONOTONIC", "1".to_owned())];
+    Ok(variables.map(|(name, value)| (name.to_owned(), value)))
+}
+
 /// The lab's folder in the user's cache.
 pub fn cache_dir() -> Result<PathBuf> {
     let base = etcetera::base_strategy::choose_native_strategy().context("cannot find the user's cache folder")?;

@@ -19,6 +19,7 @@ pub fn all() -> Vec<Scenario> {
         process::all,
         upgrade::all,
         chains::all,
+        throttling::all,
         tenants::all,
         admission::all,
         storms::all,

@@ -11,4 +11,5 @@ pub mod process;
 pub mod storms;
 pub mod switching;
 pub mod tenants;
+pub mod throttling;
 pub mod wire;
