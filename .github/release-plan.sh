@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the name, version and registry host of the release that a tag asks for, or says why there can be none.
+# Prints the name, version, registry host and login of the release that a tag asks for, or says why there can be none.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -22,4 +22,12 @@ agrees "the crate" "$(cargo pkgid --package "$name" | sed 's/.*[#@]//')"
 agrees "the chart's version" "$(sed -n 's/^version: //p' "charts/$name/Chart.yaml")"
 agrees "the chart's appVersion" "$(sed -n 's/^appVersion: //p' "charts/$name/Chart.yaml")"
 agrees "the Containerfile" "$(sed -n 's/.*image\.version="\([^"]*\)".*/\1/p' "deploy/$name/Containerfile")"
-printf 'name=%s\nversion=%s\nhost=%s\n' "$name" "$version" "${REGISTRY%%/*}"
+
+host=${REGISTRY%%/*}
+own_token=false
+if [[ ${HAS_LOGIN-} != true ]]; then
+  # The workflow's own token can write to the repository, so no other registry may see it.
+  [[ $host == ghcr.io ]] || refuse "$host needs the secrets REGISTRY_USERNAME and REGISTRY_PASSWORD"
+  own_token=true
+fi
+printf 'name=%s\nversion=%s\nhost=%s\nown-token=%s\n' "$name" "$version" "$host" "$own_token"

@@ -22,12 +22,15 @@ jobs:
       name: ${{ steps.tag.outputs.name }}
       version: ${{ steps.tag.outputs.version }}
       host: ${{ steps.tag.outputs.host }}
+      own-token: ${{ steps.tag.outputs.own-token }}
     steps:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - name: Check that the tag, the crate, the chart and the image agree
+      - name: Check that the tag, the crate, the chart and the image agree, and that there is a login
         id: tag
+        env:
+          HAS_LOGIN: ${{ secrets.REGISTRY_USERNAME != '' && secrets.REGISTRY_PASSWORD != '' }}
         run: .github/release-plan.sh "$GITHUB_REF_NAME" >> "$GITHUB_OUTPUT"
 
   check:
@@ -77,8 +80,8 @@ jobs:
         uses: docker/login-action@v4
         with:
           registry: ${{ needs.plan.outputs.host }}
-          username: ${{ secrets.REGISTRY_USERNAME || github.actor }}
-          password: ${{ secrets.REGISTRY_PASSWORD || github.token }}
+          username: ${{ needs.plan.outputs.own-token == 'true' && github.actor || secrets.REGISTRY_USERNAME }}
+          password: ${{ needs.plan.outputs.own-token == 'true' && github.token || secrets.REGISTRY_PASSWORD }}
       - uses: docker/build-push-action@v7
         id: build
         with:
