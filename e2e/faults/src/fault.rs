@@ -24,6 +24,8 @@ pub enum Kind {
     Write500,
     /// The apiserver refuses this kind of write with 403, for half a minute.
     RefusedWrites,
+    /// From the write on, the apiserver answers all but the Lease's requests with 429 and a long Retry-After.
+    Throttled,
     /// Admission undoes the patch: it is answered with 200, and the object is as it was.
     UndoneWrite,
     /// The write is neither made nor answered.

@@ -117,7 +117,7 @@ mod tests {
     fn the_shards_make_the_whole() {
         let faults = |shard| Selection { shard, ..Selection::default() }.faults("s", &journal(10));
         let (whole, parts) = (faults(None), (1..=3).flat_map(|index| faults(Some((index, 3)))).collect::<Vec<_>>());
-        assert_eq!((whole.len(), parts.len()), (15 * 10 + 9, 15 * 10 + 9));
+        assert_eq!((whole.len(), parts.len()), (16 * 10 + 9, 16 * 10 + 9));
         assert!(whole.iter().all(|fault| parts.contains(fault)));
     }
 

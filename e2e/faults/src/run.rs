@@ -110,6 +110,7 @@ impl Judge<'_> {
             controller.get("/readyz").await?;
         }
         self.stage.inspect().await?;
+        self.proxy.journal().throttling.map_or(Ok(()), |throttling| throttling.judge())?;
         let now = self.proxy.activity().context("the controller has not given up on a call that hangs")?;
         ensure!(activity == Some(now), "the writes have not stopped");
         Ok(state)

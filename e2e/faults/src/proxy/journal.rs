@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{
     call::{Call, Nature},
     refusal::Refusal,
+    throttling::Throttling,
 };
 use crate::{
     fault::{Fault, Kind, Place},
@@ -30,6 +31,7 @@ pub struct Journal {
     /// The labels of the controller's writes that had no precondition, so that only the Lease guards them.
     pub unconditional: Vec<String>,
     pub refusal: Option<Refusal>,
+    pub throttling: Option<Throttling>,
     pub watch_events: usize,
     pub spared: bool,
     /// How many writes there were at the last strike.
@@ -71,7 +73,7 @@ impl Journal {
                     Kind::DelayedWatch | Kind::Watch410 => self.has_watches(),
                     // The later callers are agents, which elect nobody.
                     Kind::FrozenLeader => caller == 0,
-                    Kind::RefusedWrites => call.concerns_objects(),
+                    Kind::RefusedWrites | Kind::Throttled => call.concerns_objects(),
                     Kind::UndoneWrite => call.is_patch(),
                     _ => true,
                 };

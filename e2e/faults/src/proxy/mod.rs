@@ -6,6 +6,7 @@ mod call;
 mod journal;
 mod refusal;
 mod relay;
+mod throttling;
 mod watches;
 mod wire;
 

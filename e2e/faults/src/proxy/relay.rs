@@ -18,6 +18,7 @@ use super::{
     Cue, Proxy,
     call::{Call, Nature},
     refusal::{self, Refusal},
+    throttling::{self, Throttling},
     wire::{BODY_LIMIT, Line},
 };
 use crate::fault::Kind;
@@ -41,9 +42,22 @@ impl Proxy {
                 }
                 line.send(request).await.map(Outcome::Reply)
             }
+            _ if self.throttles(line, &call, &request) => too_many_requests(),
             Nature::Read | Nature::Watch => self.read(line, &call, request).await,
             Nature::Write => self.write(line, &call, request).await,
         }
+    }
+
+    fn throttles(&self, line: &Line, call: &Call, request: &Request<Bytes>) -> bool {
+        let mut journal = lock(&self.0.journal);
+        let Some(throttling) = journal.throttling.as_mut().filter(|_| line.gate.tls.is_some()) else { return false };
+        let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+        let event = body["metadata"]["name"].as_str().filter(|_| call.label == "post:events");
+        throttling.strikes(
+            format!("{} {} {}", line.gate.caller, call.label, request.uri().path()),
+            event,
+            Instant::now(),
+        )
     }
 
     fn strike(&self, line: &Line, call: &Call, path: &str) -> Option<Kind> {
@@ -116,6 +130,12 @@ impl Proxy {
                 self.cue(Cue::Kill(caller)).await?;
                 bail!("the caller was killed");
             }
+            Some(Kind::Throttled) => {
+                lock(&self.0.journal).throttling = Some(Throttling::new(Instant::now()));
+                self.spawn(self.0.unfinished.track_future(tokio::time::sleep(throttling::SPAN * 2)));
+                self.throttles(line, call, &request);
+                return too_many_requests();
+            }
             Some(Kind::UndoneWrite) => {
                 let sent: Value = serde_json::from_slice(&content)?;
                 let nothing = json!({"metadata": {"resourceVersion": sent["metadata"]["resourceVersion"]}});
@@ -167,6 +187,13 @@ pub fn failure(code: StatusCode, reason: &str) -> Value {
         "apiVersion": "v1", "kind": "Status", "status": "Failure", "metadata": {},
         "code": code.as_u16(), "reason": reason, "message": refusal::MESSAGE,
     })
+}
+
+/// As the apiserver's own: plain text.
+fn too_many_requests() -> Result<Outcome> {
+    let head = Response::builder().status(StatusCode::TOO_MANY_REQUESTS);
+    let head = head.header(header::RETRY_AFTER, throttling::SPAN.as_secs());
+    Ok(Outcome::Reply(head.body("Too many requests, please try again later.\n".into())?))
 }
 
 fn half_of(content: &Bytes) -> Body {
