@@ -204,15 +204,16 @@ mod tests {
 
     #[test]
     fn the_list_allows_what_it_names_and_no_more() {
-        let rule = allowing(" Quay.IO. ,*.cdn.example:443,10.0.0.1:5000,FD00:0::1,[fd00::2]:80,");
+        let rule = allowing(" Registry.TEST. ,*.cdn.example:443,10.0.0.1:5000,FD00:0::1,[fd00::2]:80,");
         let is_allowed = |url: &str| rule.check(&url.parse().unwrap()).is_ok();
-        let allowed =
-            "https://QUAY.io.:8443 https://a.b.cdn.example http://10.0.0.1:5000 https://[fd00::1] http://[fd00::2]";
+        let allowed = "https://REGISTRY.test.:8443 https://a.b.cdn.example http://10.0.0.1:5000 https://[fd00::1] http://[fd00::2]";
         assert_eq!(allowed.split(' ').find(|url| !is_allowed(url)), None);
-        let refused = "https://a.quay.io https://quay.io.example https://quay.io@other.example https://cdn.example \
+        let refused = "https://a.registry.test https://registry.test.example https://registry.test@other.example https://cdn.example \
             https://xcdn.example http://a.cdn.example http://10.0.0.1 https://[fd00::2]";
         assert_eq!(refused.split_whitespace().find(|url| is_allowed(url)), None);
-        for bad in ["https://quay.io", "quay.io/org", "*", "a.*.example", ".example", "a b", "a:b", "10.0.0.0/8"] {
+        for bad in
+            ["https://registry.test", "registry.test/org", "*", "a.*.example", ".example", "a b", "a:b", "10.0.0.0/8"]
+        {
             assert!(bad.parse::<Pattern>().is_err(), "{bad}");
         }
     }
