@@ -150,7 +150,7 @@ prometheusRule:
 networkPolicy:
   # Create a NetworkPolicy.
   enabled: false
-  # The peers that may reach the admin port. Empty means all.
+  # The peers that may reach the admin port, such as Prometheus. Empty means none.
   metricsFrom: []
   # Egress rules. The default allows all; the controller needs the apiserver, and any TLS port that a workload names.
   egress: [{}]

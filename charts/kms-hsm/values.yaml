@@ -173,7 +173,7 @@ prometheusRule:
 networkPolicy:
   # Create a NetworkPolicy.
   enabled: false
-  # The peers that may reach the admin port. Empty means all.
+  # The peers that may reach the admin port, such as Prometheus. Empty means none.
   metricsFrom: []
   # Egress rules. The default allows all; the controller and the agents need only the apiserver.
   egress: [{}]

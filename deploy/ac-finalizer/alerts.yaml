@@ -25,6 +25,16 @@ groups:
     for: 30m
     labels:
       severity: warning
+  - alert: HandoverThrottled
+    annotations:
+      runbook: docs/alerts.md#handoverthrottled
+      summary: The apiserver keeps throttling ac-finalizer
+    expr: >-
+      sum by (job, handover_release)
+      (rate(handover_api_requests_total{job="ac-finalizer", code="429"}[10m])) > 0
+    for: 30m
+    labels:
+      severity: warning
   - alert: HandoverWatchDown
     annotations:
       runbook: docs/alerts.md#handoverwatchdown

@@ -151,6 +151,32 @@ subjects:
 {{- end }}
 {{- end }}
 
+{{/*
+The listed namespaces that are gone or being deleted, as a JSON list. No Role can be made there, which would fail
+every upgrade. `helm template` finds no namespace at all, not even the release's.
+*/}}
+{{- define "handover.deletedNamespaces" -}}
+{{- $deleted := list }}
+{{- if and .Release.IsUpgrade .Values.namespaces .Values.rbac.create }}
+{{- if lookup "v1" "Namespace" "" .Release.Namespace }}
+{{- range uniq .Values.namespaces }}
+{{- if ne (dig "status" "phase" "" (lookup "v1" "Namespace" "" .)) "Active" }}
+{{- $deleted = append $deleted . }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toJson $deleted }}
+{{- end }}
+
+{{- define "handover.namespaceNotes" -}}
+{{- with include "handover.deletedNamespaces" . | fromJsonArray }}
+
+These namespaces do not exist or are being deleted, so the controller has no rights there: {{ join ", " . }}.
+Take them out of the value namespaces, or upgrade again once they exist. An empty list means all namespaces.
+{{- end }}
+{{- end }}
+
 {{- define "handover.rbac" -}}
 {{- $account := include "handover.serviceAccountName" . }}
 {{- if .Values.serviceAccount.create }}
@@ -170,8 +196,11 @@ metadata:
 {{- $to := dict "root" . "account" $account "name" (include "handover.globalName" .) }}
 {{- $rules := include (print .Chart.Name ".rules") . }}
 {{- $clusterRules := include (print .Chart.Name ".clusterRules") . }}
+{{- $deleted := include "handover.deletedNamespaces" . | fromJsonArray }}
 {{- range uniq (default list .Values.namespaces) }}
+{{- if not (has . $deleted) }}
 {{- include "handover.grant" (merge (dict "namespace" . "rules" $rules) $to) }}
+{{- end }}
 {{- else }}
 {{- $clusterRules = print $rules "\n" $clusterRules }}
 {{- end }}
@@ -322,6 +351,12 @@ spec:
   labels: {severity: warning}
   annotations:
     summary: Most reconciles of {{ .Chart.Name }} fail
+- alert: HandoverThrottled
+  expr: sum by (job, handover_release) (rate(handover_api_requests_total{job="{{ .Chart.Name }}", code="429"}[10m])) > 0
+  for: 30m
+  labels: {severity: warning}
+  annotations:
+    summary: The apiserver keeps throttling {{ .Chart.Name }}
 {{- if ne .Chart.Name "kms-hsm" }}
 - alert: HandoverWatchDown
   expr: max by (job, handover_release, resource, watched_namespace) (handover_watch_up{job="{{ .Chart.Name }}"}) == 0
@@ -404,9 +439,17 @@ metadata:
 spec:
   podSelector: {matchLabels: {{ toJson .selector }}}
   policyTypes: [Ingress, Egress]
+  {{- /* A rule without peers would admit all. Without a rule only the node gets in, as the kubelet's probes must. */}}
+  {{- with .root.Values.networkPolicy.metricsFrom }}
   ingress:
     - ports: [{port: admin}]
-      from: {{ toJson .root.Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+  {{- else }}
+  {{- if include "handover.monitor" .root }}
+  {{- fail "networkPolicy would keep the monitor's Prometheus out: name its pods in networkPolicy.metricsFrom" }}
+  {{- end }}
+  ingress: []
+  {{- end }}
   egress: {{ toJson .root.Values.networkPolicy.egress }}
 {{- end }}
 {{- end }}

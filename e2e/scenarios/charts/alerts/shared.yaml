@@ -113,3 +113,22 @@ tests:
             exp_annotations:
               runbook: docs/alerts.md#handoverwatchdown
               summary: "cert-rotation cannot watch daemonsets in the cluster"
+
+  - name: throttling that lasts counts, and a burst does not
+    interval: 1m
+    input_series:
+      - series: handover_api_requests_total{job="cert-rotation", handover_release="a/lasting", method="GET", code="429"}
+        values: 0+2x60
+      - series: handover_api_requests_total{job="cert-rotation", handover_release="a/burst", method="GET", code="429"}
+        values: 0+100x5 500x55
+      - series: handover_api_requests_total{job="cert-rotation", handover_release="a/burst", method="GET", code="200"}
+        values: 0+100x60
+    alert_rule_test:
+      - {alertname: HandoverThrottled, eval_time: 25m, exp_alerts: []}
+      - alertname: HandoverThrottled
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cert-rotation, handover_release: a/lasting}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverthrottled
+              summary: "The apiserver keeps throttling cert-rotation"

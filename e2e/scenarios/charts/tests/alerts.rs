@@ -115,7 +115,7 @@ async fn a_release_alerts_on_its_own_series_alone() -> Result<()> {
 async fn alerts_can_be_left_out_changed_and_labelled() -> Result<()> {
     let settings = json!({
         "enabled": true,
-        "disabled": ["HandoverControllerDown", "HandoverReconcilesFailing", "HandoverWatchDown"],
+        "disabled": ["HandoverControllerDown", "HandoverReconcilesFailing", "HandoverThrottled", "HandoverWatchDown"],
         "overrides": {"HandoverTrusteeOutOfStep": {"for": "1m", "labels": {"team": "b"}}},
         "alertLabels": {"team": "a"},
         "runbookUrl": "https://docs.example/alerts",

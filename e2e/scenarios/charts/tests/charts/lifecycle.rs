@@ -25,6 +25,7 @@ pub fn all() -> Vec<Scenario> {
         releases_come_and_go_with_helm_4,
         an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3,
         an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4,
+        a_release_is_upgraded_though_listed_namespaces_are_deleted,
     ];
     all.into_iter().map(Scenario::alone).collect()
 }
@@ -43,6 +44,41 @@ async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3(stage: &
 
 async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4(stage: &Stage) -> Result<()> {
     outrun_and_finish(&Helm::v4(stage).await?).await
+}
+
+async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stage) -> Result<()> {
+    let cluster = stage.cluster();
+    let releases = [
+        (Helm::v3(stage).await?, "cert-rotation"),
+        (Helm::v4(stage).await?, "ac-finalizer"),
+        (Helm::v4(stage).await?, "pcr-store"),
+    ];
+    for namespace in ["kept", "gone", "stuck"] {
+        cluster.create_namespace(namespace).await?;
+    }
+    let held = json!({"metadata": {"name": "held", "finalizers": ["example.com/other"]}});
+    cluster.objects_in("stuck", "v1/configmaps").create(&held).await?;
+    for (helm, name) in &releases {
+        helm.put(&format!("one/{name}"), &chart::dir(name), &["--wait", "--set=namespaces={kept,gone,stuck}"]).await?;
+    }
+    stage.kubectl(&["delete", "namespace", "stuck", "--wait=false"], "").await?;
+    stage.kubectl(&["delete", "namespace", "gone"], "").await?;
+    let roles = cluster.objects_in("stuck", "rbac.authorization.k8s.io/v1/roles");
+    until("the Roles to go", async || roles.list().await?.is_empty().then_some(()).context("some are left")).await?;
+    for (helm, name) in &releases {
+        let (release, chart) = (format!("one/{name}"), chart::dir(name));
+        let may_watch = async |scope| {
+            let account = format!("--as=system:serviceaccount:one:{name}");
+            let kind = if *name == "pcr-store" { "approvedimages.attestation.handover.dev" } else { "pods" };
+            stage.kubectl(&["auth", "can-i", "watch", kind, scope, &account], "").await.is_ok()
+        };
+        let notes = helm.put(&release, &chart, &["--reuse-values"]).await?;
+        ensure!(notes.contains("no rights there: gone, stuck."), "{notes}");
+        ensure!(may_watch("--namespace=kept").await, "{name} has lost its rights");
+        helm.put(&release, &chart, &["--set=namespaces={gone}"]).await?;
+        ensure!(!may_watch("--all-namespaces").await, "{name} has gained rights");
+    }
+    Ok(())
 }
 
 struct Helm<'a> {

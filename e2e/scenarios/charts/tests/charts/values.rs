@@ -12,6 +12,7 @@ pub fn all() -> Vec<Scenario> {
         ordinary_values_reach_objects_that_the_apiserver_takes,
         wrong_values_are_refused_by_name,
         the_extras_are_off_until_asked_for,
+        a_network_policy_admits_only_the_scrapers_that_are_named,
         each_monitor_finds_its_own_pods_and_their_port,
     ]
 }
@@ -116,6 +117,29 @@ async fn the_extras_are_off_until_asked_for(stage: &Stage) -> Result<()> {
         for object in objects {
             ensure!(object["metadata"]["labels"]["app.kubernetes.io/name"] == name, "{object}");
         }
+    }
+    Ok(())
+}
+
+/// No network plugin runs here, so this reads the policies as the apiserver stores them.
+async fn a_network_policy_admits_only_the_scrapers_that_are_named(stage: &Stage) -> Result<()> {
+    let scrapers = json!([{"podSelector": {"matchLabels": {"app": "prometheus"}}}]);
+    let admitted = json!([{"from": scrapers, "ports": [{"port": "admin", "protocol": "TCP"}]}]);
+    for name in NAMES {
+        for (from, ingress) in [(&scrapers, &admitted), (&json!([]), &Value::Null), (&Value::Null, &Value::Null)] {
+            let values = json!({"networkPolicy": {"enabled": true, "metricsFrom": from}});
+            let objects = chart::render(stage, name, &values).await?;
+            find(&objects, "NetworkPolicy")?;
+            for policy in of_kind(&objects, "NetworkPolicy") {
+                let stored = stage.objects("networking.k8s.io/v1/networkpolicies").apply(policy).await?;
+                ensure!(
+                    stored["spec"]["policyTypes"][0] == "Ingress" && stored["spec"]["ingress"] == *ingress,
+                    "{stored}"
+                );
+            }
+        }
+        let unscraped = json!({"networkPolicy": {"enabled": true}, "serviceMonitor": {"enabled": true}});
+        refused(chart::render(stage, name, &unscraped).await, "networkPolicy.metricsFrom")?;
     }
     Ok(())
 }
