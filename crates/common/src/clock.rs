@@ -25,6 +25,11 @@ pub fn latest() -> Timestamp {
     known().map_or_else(local, |range| range.latest)
 }
 
+/// A time that no stamp which the apiserver makes from now on is before, but for its rounding to seconds.
+pub fn earliest() -> Timestamp {
+    known().map_or_else(local, |range| range.earliest)
+}
+
 /// This machine's own clock, to compare with this machine's own stamps, such as a file's.
 #[expect(clippy::disallowed_methods, reason = "this is the one place that reads it")]
 pub fn local() -> Timestamp {

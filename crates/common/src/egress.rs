@@ -94,7 +94,8 @@ impl Egress {
     }
 }
 
-fn is_link_local(address: IpAddr) -> bool {
+/// Whether this is a link-local or metadata address, for a caller that connects by itself.
+pub fn is_link_local(address: IpAddr) -> bool {
     METADATA.contains(&address)
         || match address {
             IpAddr::V4(address) => address.is_link_local(),
