@@ -38,3 +38,13 @@
   labels: {severity: warning}
   annotations:
     summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that no rollout brings up to date"
+- alert: HandoverPodsUnknown
+  # With NothingFollowed there is no content to be in doubt about.
+  expr: |
+    max by (job, namespace, kind, workload) (
+      handover_cert_rotation_workload_state{job="cert-rotation", state="unknown", reason!="NothingFollowed"}
+    ) == 1
+  for: 30m
+  labels: {severity: warning}
+  annotations:
+    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may lack the present certificates"

@@ -95,3 +95,14 @@ groups:
     for: 30m
     labels:
       severity: warning
+  - alert: HandoverPodsUnknown
+    annotations:
+      runbook: docs/alerts.md#handoverpodsunknown
+      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may lack the present certificates"
+    expr: |
+      max by (job, namespace, kind, workload) (
+        handover_cert_rotation_workload_state{job="cert-rotation", state="unknown", reason!="NothingFollowed"}
+      ) == 1
+    for: 30m
+    labels:
+      severity: warning

@@ -80,3 +80,24 @@ tests:
             exp_annotations:
               runbook: docs/alerts.md#handoverpodsstale
               summary: "Deployment shop/api has pods that no rollout brings up to date"
+
+  - name: a state that stays unknown alerts whatever its reasons, and a takeover or a workload without certificates does not
+    interval: 1m
+    input_series:
+      - series: handover_cert_rotation_workload_state{job="cert-rotation", namespace="shop", kind="Deployment", workload="web", state="unknown", reason="Throttled"}
+        values: 1x20 stale
+      - series: handover_cert_rotation_workload_state{job="cert-rotation", namespace="shop", kind="Deployment", workload="web", state="unknown", reason="StartedBeforeLastWrite"}
+        values: _x21 1x20
+      - series: handover_cert_rotation_workload_state{job="cert-rotation", namespace="shop", kind="Deployment", workload="moved", state="unknown", reason="OtherRelease"}
+        values: 1x5 stale
+      - series: handover_cert_rotation_workload_state{job="cert-rotation", namespace="shop", kind="Deployment", workload="plain", state="unknown", reason="NothingFollowed"}
+        values: 1x40
+    alert_rule_test:
+      - {alertname: HandoverPodsUnknown, eval_time: 25m, exp_alerts: []}
+      - alertname: HandoverPodsUnknown
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverpodsunknown
+              summary: "Deployment shop/web has pods that may lack the present certificates"
