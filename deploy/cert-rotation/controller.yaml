@@ -68,6 +68,18 @@ rules:
   verbs:
   - create
 - apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - cert-rotation.handover.dev
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
   - apiextensions.k8s.io
   resourceNames:
   - rollouts.argoproj.io

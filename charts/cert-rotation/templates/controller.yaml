@@ -39,6 +39,10 @@
 - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [list, watch, patch]}
 - {apiGroups: [argoproj.io], resources: [rollouts], verbs: [list, watch, patch]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [cert-rotation.handover.dev]
+  verbs: [get, list, watch, create, patch]
 {{- end }}
 
 {{- define "cert-rotation.clusterRules" -}}

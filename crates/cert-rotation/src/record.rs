@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     material::{Digest, Leaf},
-    plan::Reason,
+    plan::{Reason, SourceReport},
     source::{Scope, SourceId},
     workload::Pod,
 };
@@ -13,6 +13,8 @@ use crate::{
 const VERSION: u32 = 1;
 /// However much it seems to progress, a rollout holds its place for no more than this many timeouts.
 const LONGEST_HOLD: u32 = 6;
+/// Two readings of the apiserver's clock differ by less than this.
+const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -27,6 +29,9 @@ pub struct Record {
     /// Where the key of the keyed digests is kept, as `NAMESPACE/NAME`.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "keySecret")]
     pub key_secret: Option<Box<str>>,
+    /// The release that serves the workload, by its `key_secret`. The first release neither writes nor keeps this.
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "servedBy")]
+    pub served_by: Option<Box<str>>,
     /// A roll that is owed and not yet made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<Pending>,
@@ -115,6 +120,7 @@ impl Default for Record {
             changes: 0,
             sources,
             key_secret: None,
+            served_by: None,
             pending: None,
             roll: None,
             resumed: None,
@@ -146,6 +152,38 @@ impl Record {
 
     pub fn may_hold_a_place(&self, now: Timestamp) -> bool {
         self.roll.as_ref().is_some_and(|roll| !roll.landed && now < self.longest_hold(roll))
+    }
+
+    /// The release that wrote it, if it tells.
+    pub fn claimant(&self) -> Option<&str> {
+        self.served_by.as_deref().or(self.key_secret.as_deref())
+    }
+
+    /// Brings back the times that a clock which was ahead has written. Until then, even new pods would count as old.
+    pub fn correct_future_times(&mut self, now: Timestamp) {
+        let eras = self.sources.iter_mut().flat_map(|history| &mut history.eras).map(|era| &mut era.since);
+        let others = [
+            self.pending.as_mut().map(|pending| &mut pending.since),
+            self.roll.as_mut().map(|roll| &mut roll.at),
+            self.resumed.as_mut(),
+        ];
+        for time in eras.chain(others.into_iter().flatten()).filter(|time| time.duration_since(now) > CLOCK_SLACK) {
+            *time = handover_common::whole_second(now);
+        }
+    }
+
+    /// The expiries as they were last recorded, for when the sources are not read.
+    pub fn expiries(&self, pods: &[Pod]) -> Vec<SourceReport> {
+        let expiry = |era: &Era| Some(era.leaf?.expires);
+        let report = |history: &History| SourceReport {
+            source: history.source.clone(),
+            stored_expiry: history.eras.last().and_then(expiry),
+            in_use_expiry: (pods.iter().filter(|pod| !pod.lacks(&history.source)))
+                .filter_map(|pod| expiry(history.eras.get(history.era_of(pod)?)?))
+                .min(),
+            rejected: None,
+        };
+        self.sources.iter().filter(|history| history.eras.iter().any(|era| era.digest.is_some())).map(report).collect()
     }
 
     pub fn history(&self, source: &SourceId) -> Option<&History> {

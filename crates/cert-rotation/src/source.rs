@@ -183,6 +183,7 @@ pub struct Content {
     pub material: Option<Material>,
     pub keyed: Option<Keyed>,
     pub immutable: bool,
+    /// By the apiserver's clock, and not before the last write.
     pub read_at: Timestamp,
     /// The last write that may have changed the material.
     pub material_write: Write,

@@ -58,8 +58,10 @@ struct Judgement {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    let secrets = gather(&args).await?;
+    // Only now has the apiserver, if one was asked, told its time.
     let now = clock::now();
-    let judgements: Vec<Judgement> = gather(&args).await?.into_iter().map(|secret| judge(secret, now)).collect();
+    let judgements: Vec<Judgement> = secrets.into_iter().map(|secret| judge(secret, now)).collect();
     let rows = judgements.iter().map(|judgement| {
         let expires = judgement.expires.map(|time| time.to_string()).unwrap_or_default();
         let hash = judgement.hash.as_deref().unwrap_or_default().chars().take(8).collect();

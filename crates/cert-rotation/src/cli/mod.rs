@@ -4,7 +4,12 @@ mod check;
 mod manifest;
 mod status;
 
-use handover_common::process::{self, Component};
+use std::time::Duration;
+
+use handover_common::{
+    duration,
+    process::{self, Component},
+};
 
 use crate::{NAME, controller};
 
@@ -44,6 +49,12 @@ impl Command {
 pub(crate) fn selector(text: &str) -> Result<String, std::convert::Infallible> {
     let terms: Vec<String> = text.split(',').map(|term| term.trim().trim_end_matches(":*").replace(':', "=")).collect();
     Ok(terms.join(","))
+}
+
+/// A time that something gets to make progress in.
+pub(crate) fn seconds_or_more(text: &str) -> Result<Duration, String> {
+    let time = duration::parse(text).map_err(|error| error.to_string())?;
+    (time.as_secs() > 0).then_some(time).ok_or_else(|| "it must be 1s or more, or nothing is ever in time".to_owned())
 }
 
 /// A name that the apiserver takes for a Secret.
@@ -98,6 +109,7 @@ mod tests {
             "--hash-annotation=a/b/c",
             "--settle=2",
             "--rollout-timeout=0",
+            "--takeover-after=0",
             "--key-secret=a_b",
             "--auto-reload-all",
         ] {

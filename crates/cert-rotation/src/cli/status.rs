@@ -51,6 +51,8 @@ struct Row {
     pods: usize,
     old_pods: usize,
     sources: Vec<SourceReport>,
+    /// The release that its record names.
+    served_by: Option<String>,
     /// What is wrong with its annotations.
     warnings: Vec<String>,
 }
@@ -71,8 +73,18 @@ pub async fn run(args: Args) -> Result<()> {
         let place = cluster.namespace.map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
         eprintln!("No workload is followed in {place}. Opt one in with {}auto=true.", annotation::PREFIX);
     }
-    let header =
-        ["NAMESPACE", "WORKLOAD", "STATE", "REASON", "CURRENT", "SOURCES", "IN USE UNTIL", "STORED UNTIL", "MESSAGE"];
+    let header = [
+        "NAMESPACE",
+        "WORKLOAD",
+        "STATE",
+        "REASON",
+        "CURRENT",
+        "SOURCES",
+        "IN USE UNTIL",
+        "STORED UNTIL",
+        "SERVED BY",
+        "MESSAGE",
+    ];
     args.output.print(&rows, header, rows.iter().map(Row::cells))?;
     unlisted.map_or(Ok(()), Err)
 }
@@ -129,11 +141,14 @@ impl Cluster {
         let report = match self.sources(id, &opt_in, workload.record.as_deref()).await {
             Ok(sources) => report(workload, &opt_in, &sources, pods),
             Err(error) => {
-                let (reason, message) = (Reason::SourceUnreadable, causes(error.as_ref()));
-                Report { reason, message, occasion: None, pods: pods.len(), old_pods: pods.len(), sources: Vec::new() }
+                let is_throttled = calls::throttled_for(error.as_ref()).is_some();
+                let reason = if is_throttled { Reason::Throttled } else { Reason::SourceUnreadable };
+                let message = causes(error.as_ref());
+                let sources = workload.record.as_ref().map(|record| record.expiries(pods)).unwrap_or_default();
+                Report { reason, message, occasion: None, pods: pods.len(), old_pods: pods.len(), sources }
             }
         };
-        Row::new(id, report, opt_in.complaints)
+        Row::new(id, report, workload.record.as_deref().and_then(Record::claimant), opt_in.complaints)
     }
 
     async fn sources(&self, id: &WorkloadId, opt_in: &OptIn, record: Option<&Record>) -> Result<Vec<Source>> {
@@ -148,7 +163,7 @@ impl Cluster {
         for follow in record.map_or_else(|| opt_in.resolve(&()), |record| opt_in.recorded(record).collect()) {
             let object = Object::get(self.client.clone(), &id.key.namespace, &follow.id).await;
             let object = object.with_context(|| format!("cannot read {}", follow.id))?;
-            let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, clock::now())));
+            let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, clock::latest())));
             sources.push(Source { follow, content });
         }
         Ok(sources)
@@ -203,7 +218,7 @@ fn is_forbidden(error: &anyhow::Error) -> bool {
 }
 
 impl Row {
-    fn new(id: &WorkloadId, report: Report, warnings: Vec<String>) -> Self {
+    fn new(id: &WorkloadId, report: Report, served_by: Option<&str>, warnings: Vec<String>) -> Self {
         let Report { reason, message, pods, old_pods, sources, .. } = report;
         let (namespace, name) = (id.key.namespace.clone(), id.key.name.clone());
         Self {
@@ -216,11 +231,12 @@ impl Row {
             pods,
             old_pods,
             sources,
+            served_by: served_by.map(str::to_owned),
             warnings,
         }
     }
 
-    fn cells(&self) -> [String; 9] {
+    fn cells(&self) -> [String; 10] {
         let earliest = |expiry: fn(&SourceReport) -> Option<Timestamp>| {
             self.sources
                 .iter()
@@ -240,6 +256,7 @@ impl Row {
             names.join(","),
             earliest(|source| source.in_use_expiry),
             earliest(|source| source.stored_expiry),
+            self.served_by.clone().unwrap_or_default(),
             self.warnings.iter().chain(message).map(String::as_str).collect::<Vec<_>>().join("; "),
         ]
     }

@@ -21,12 +21,18 @@ pub struct Circumstances<'a> {
     pub opt_in: &'a OptIn,
     /// It had no record before this reconcile.
     pub is_new: bool,
+    /// Its record named another release before this reconcile.
+    pub is_taken_over: bool,
     pub too_many_sources: bool,
 }
 
 /// The Events for a plan that was carried out. `memory` learns of them, so that each is told once.
 pub fn events(plan: &Plan, circumstances: &Circumstances<'_>, memory: &mut Memory) -> Vec<Event> {
     let mut events = Vec::new();
+    if circumstances.is_taken_over {
+        let note = "the release that served it does not answer, so this one serves it from now on".to_owned();
+        events.push(Event { type_: Normal, reason: "TakenOver", note });
+    }
     if let Some(action) = &plan.roll {
         events.push(Event { type_: Normal, reason: "CertRotated", note: action.note.clone() });
         events.extend(action.warnings.iter().map(|(reason, note)| Event {
@@ -51,7 +57,7 @@ pub fn events(plan: &Plan, circumstances: &Circumstances<'_>, memory: &mut Memor
     events
 }
 
-/// The Event for a reconcile that failed, unless it was the last thing told.
+/// The Event for a reconcile that failed or stood by, unless it was the last thing told.
 pub fn failure(reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event> {
     let occasion = Some(Digest::of([format!("{reason:?}")]));
     let name = if reason.state() == State::Waiting { "RollWaiting" } else { "PodsUnknown" };
@@ -70,6 +76,7 @@ fn state_event(report: &Report) -> Option<Event> {
             return Some(Event { type_: Warning, reason: "CertRejected", note: report.message.clone() });
         }
         (Reason::SourceMissing | Reason::HeldBack, _) => (Warning, "RollWaiting"),
+        (Reason::StartedBeforeLastWrite | Reason::AddressRefused, _) => (Warning, "PodsUnknown"),
         (_, State::Waiting) => (Normal, "RollWaiting"),
         (_, State::Rolling) => (Normal, "PodsRolling"),
         (_, State::Current) => (Normal, "PodsCurrent"),

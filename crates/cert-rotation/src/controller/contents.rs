@@ -58,7 +58,7 @@ impl Contents {
         let object = Object::get(client, &near.namespace, id).await.map_err(|cause| Error::Read(id.clone(), cause))?;
         let Some(object) = object else { return Ok(None) };
         let before = slot.as_ref().map(|reading| &*reading.content);
-        let mut content = Content::read(&object, need.key, before, clock::now());
+        let mut content = Content::read(&object, need.key, before, clock::latest());
         let version = object.meta.resource_version.unwrap_or_default();
         if slot.as_ref().is_some_and(|reading| *reading.versions[1] == version) {
             // A reader without the key must not cost the others their digests.

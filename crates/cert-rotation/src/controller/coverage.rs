@@ -12,13 +12,15 @@ use handover_common::{
 
 use crate::{
     optin::OptIn,
+    plan::Reason,
     source::SourceKind,
     workload::{Kind, WorkloadId},
 };
 
-/// A kind that only some workloads need. Every workload needs pods and Secrets.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Watched {
+    /// Every workload needs these, and only some need the others.
+    PodsAndSecrets,
     Workloads(Kind),
     ConfigMaps,
 }
@@ -38,7 +40,7 @@ impl Coverage {
     /// From now on, a failure of this watch stops only the workloads that need its kind.
     pub fn track<K>(&self, kind: Watched, watch: Watch<K>) -> Watch<K> {
         lock(&self.kinds).entry(kind).or_default().push(watch.health.clone());
-        watch.separable()
+        if kind == Watched::PodsAndSecrets { watch } else { watch.separable() }
     }
 
     /// For a kind that is no longer installed.
@@ -46,12 +48,22 @@ impl Coverage {
         lock(&self.kinds).remove(&kind);
     }
 
-    /// With a watch down we could take an old pod for gone, or a broken Secret for a good one.
-    pub fn shows(&self, id: &WorkloadId, needs_config_maps: bool) -> bool {
+    /// With a watch down we could take an old pod for gone, or a broken Secret for a good one. This is the
+    /// reason to report then.
+    pub fn gap(&self, id: &WorkloadId, needs_config_maps: bool) -> Option<Reason> {
         let (namespace, kinds) = (&id.key.namespace, lock(&self.kinds));
-        let needed = [Some(Watched::Workloads(id.kind)), needs_config_maps.then_some(Watched::ConfigMaps)];
-        let mut watches = needed.iter().flatten().filter_map(|kind| kinds.get(kind)).flatten();
-        watches.all(|health| health.in_namespace(namespace).is_live()) && self.shell.unseen(namespace).is_none()
+        let needed = [
+            Some(Watched::PodsAndSecrets),
+            Some(Watched::Workloads(id.kind)),
+            needs_config_maps.then_some(Watched::ConfigMaps),
+        ];
+        let watches = needed.iter().flatten().filter_map(|kind| kinds.get(kind)).flatten();
+        let down: Vec<_> =
+            watches.map(|health| health.in_namespace(namespace)).filter(|health| !health.is_live()).collect();
+        if down.iter().any(WatchHealth::is_throttled) {
+            return Some(Reason::Throttled);
+        }
+        (!down.is_empty() || self.shell.unseen(namespace).is_some()).then_some(Reason::NotWatched)
     }
 }
 

@@ -167,6 +167,14 @@ impl Index {
         self.workloads[id.kind as usize].get(&id.key).filter(|_| self.selected_namespaces.as_ref().is_none_or(is_ours))
     }
 
+    /// A workload of this namespace that we work on, if there is one.
+    pub fn any_in(&self, namespace: &str) -> Option<WorkloadId> {
+        let first = |(kind, cache): (Kind, &Cache<Arc<Workload>>)| {
+            cache.in_namespace(namespace).next().map(|(key, _)| WorkloadId { key: key.clone(), kind })
+        };
+        Kind::ALL.into_iter().zip(&self.workloads).find_map(first).filter(|id| self.workload(id).is_some())
+    }
+
     pub fn pods(&self, id: &WorkloadId) -> Vec<Pod> {
         (self.owned.range((id.clone(), Arc::from(""))..))
             .take_while(|(owner, _)| owner == id)

@@ -8,6 +8,7 @@ use std::{
 
 use handover_common::process::{backoff, slow_backoff};
 
+use super::claim::OlderRelease;
 use crate::{
     material::Digest,
     optin::Wire,
@@ -23,6 +24,8 @@ const ERASURE_SPAN: Duration = Duration::from_secs(600);
 /// A roll is tried more often than a record, as a certificate may be running out.
 const LONGEST_WAIT_FOR_A_ROLL: Duration = Duration::from_secs(60);
 const LONGEST_WAIT_FOR_A_RECORD: Duration = Duration::from_secs(300);
+/// Throttled workloads come back over this time, and not all as the pause ends.
+const LONGEST_SPREAD: Duration = Duration::from_secs(15);
 /// A server error that outlasts these is as good as a refusal: an admission webhook is down, say.
 const QUICK_RETRIES: u32 = 2;
 
@@ -63,6 +66,8 @@ pub struct Memory {
     /// When we began to restore erased records, and how many since.
     restores: Option<(Instant, u8)>,
     pub unrecorded: Option<Unrecorded>,
+    /// A release that does not name itself has written over our record.
+    pub older_release: Option<Box<OlderRelease>>,
     failures: BTreeMap<Step, Failure>,
     /// The occasions of the last Events about its state and about its annotations.
     pub announced: Option<Digest>,
@@ -110,6 +115,14 @@ impl Memory {
             Step::Read | Step::Record => slow_backoff(count, longest),
         };
         self.failures.insert(step, Failure { count, until: Instant::now() + wait, reason });
+        wait
+    }
+
+    /// Returns how long to wait before the next try, which is no less than the apiserver asks for.
+    pub fn note_throttling(&mut self, step: Step, pause: Duration) -> Duration {
+        let count = self.failures.get(&step).map_or(0, |last| last.count.saturating_add(1));
+        let wait = pause + backoff(count, LONGEST_SPREAD);
+        self.failures.insert(step, Failure { count, until: Instant::now() + wait, reason: Reason::Throttled });
         wait
     }
 

@@ -40,11 +40,13 @@ impl Metrics {
         lock(&self.workloads.standings).insert(id.clone(), standing);
     }
 
-    /// Replaces a workload's reason, and keeps what was last known of its pods and sources.
-    pub fn overrule(&self, id: &WorkloadId, reason: Reason) {
+    /// Replaces a workload's reason, and keeps what was last known of its pods and sources. After a start, that
+    /// is what was `recorded`.
+    pub fn overrule(&self, id: &WorkloadId, reason: Reason, recorded: Vec<SourceReport>) {
         let mut standings = lock(&self.workloads.standings);
-        standings.entry(id.clone()).or_insert(Standing { reason, old_pods: 0, sources: Box::default() }).reason =
-            reason;
+        let standing =
+            standings.entry(id.clone()).or_insert(Standing { reason, old_pods: 0, sources: recorded.into() });
+        standing.reason = standing.reason.overruled_by(reason);
     }
 
     pub fn forget(&self, id: &WorkloadId) {
@@ -137,7 +139,8 @@ impl Collector for Workloads {
         for (id, standing) in standings.iter() {
             // A watch that fails calls for no reconcile, so the last report would stand.
             let has_config_maps = standing.sources.iter().any(|report| report.source.kind == SourceKind::ConfigMap);
-            let reason = if self.coverage.shows(id, has_config_maps) { standing.reason } else { Reason::NotWatched };
+            let reason =
+                self.coverage.gap(id, has_config_maps).map_or(standing.reason, |gap| standing.reason.overruled_by(gap));
             self.gauges.fill(id, reason, standing);
         }
         let drain = |gauge: &GaugeVec| {

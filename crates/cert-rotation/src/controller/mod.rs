@@ -1,27 +1,34 @@
 //! The I/O around the plan: watches, reads, probes, one write, Events and metrics.
 
 mod announce;
+mod claim;
 mod contents;
 mod coverage;
 mod index;
 mod key;
 mod memory;
 mod metrics;
+mod presence;
 mod probes;
 mod reconcile;
+mod rekey;
 mod store;
 mod watches;
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use handover_common::{
     cache::Key,
-    calls::is_refusal,
+    calls::{is_refusal, throttled_for},
     clock, lock,
+    output::causes,
     process::{Queue, RunArgs, Shell, lost_lease},
 };
 
-use self::{contents::Contents, coverage::Coverage, index::Index, key::KeyStore, memory::Memory, metrics::Metrics};
+use self::{
+    contents::Contents, coverage::Coverage, index::Index, key::KeyStore, memory::Memory, metrics::Metrics,
+    presence::Presence,
+};
 use crate::{
     NAME, annotation,
     gate::{Gate, Limits},
@@ -48,6 +55,10 @@ pub struct Args {
     #[arg(long, env = "HANDOVER_KEY_SECRET", default_value = "cert-rotation-key", value_name = "NAME")]
     #[arg(value_parser = crate::cli::object_name)]
     key_secret: String,
+    /// Take a workload over from another release once that has not answered for this long.
+    #[arg(long, env = "HANDOVER_TAKEOVER_AFTER", default_value = "30s", value_name = "DURATION")]
+    #[arg(value_parser = crate::cli::seconds_or_more)]
+    takeover_after: Duration,
     /// Work only in namespaces with these labels.
     #[arg(long, env = "HANDOVER_NAMESPACE_SELECTOR", value_name = "SELECTOR", value_parser = crate::cli::selector)]
     namespace_selector: Option<String>,
@@ -68,6 +79,8 @@ pub enum Error {
     Key(Key, #[source] kube::Error),
     #[error("the Secret {0} has no value `key` of {length} bytes or more; delete it, and a new one is made", length = DigestKey::LENGTH)]
     BadKey(Key),
+    #[error("its record names another release, and we cannot ask whether that runs, by the Lease {}", presence::LEASE)]
+    Presence(#[source] kube::Error),
     #[error("the system gave no random bytes for a new key")]
     NoRandomness,
 }
@@ -78,9 +91,19 @@ impl Error {
         match self {
             Self::Write(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => None,
             _ if lost_lease(self) => None,
+            _ if throttled_for(self).is_some() => Some(Reason::Throttled),
+            Self::Presence(_) => Some(Reason::OtherRelease),
             Self::Write(_) if self.is_lasting() => Some(Reason::WriteRefused),
             Self::Write(_) => Some(Reason::WriteFailed),
             _ => Some(Reason::SourceUnreadable),
+        }
+    }
+
+    /// What an Event may say of it. Those who read a workload's Events have no business in our namespace.
+    fn note(&self) -> String {
+        match self {
+            Self::Key(..) | Self::BadKey(_) => "the controller cannot get its key; its log says why".to_owned(),
+            _ => causes(self),
         }
     }
 
@@ -98,6 +121,7 @@ struct Controller {
     coverage: Coverage,
     contents: Contents,
     keys: KeyStore,
+    presence: Presence,
     gate: Mutex<Gate>,
     memories: Mutex<BTreeMap<WorkloadId, Memory>>,
     metrics: Metrics,
@@ -107,11 +131,13 @@ struct Controller {
 pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
     let index = Index::new(args.rules.reloader.resource_label_selector.is_some(), args.namespace_selector.is_some());
     let coverage = Coverage::new(shell.clone());
+    let keys = KeyStore::new(shell.client(), &args.key_secret);
     let controller = Controller {
         queue: Queue::shared_fairly(|id| id.key.namespace.clone()),
         index: Mutex::new(index),
         contents: Contents::default(),
-        keys: KeyStore::new(shell.client(), &args.key_secret),
+        presence: Presence::new(shell.client(), keys.secret.to_string(), args.takeover_after),
+        keys,
         gate: Mutex::new(Gate::new(args.limits)),
         memories: Mutex::default(),
         metrics: Metrics::new(shell.registry(), coverage.clone())?,
@@ -129,7 +155,10 @@ impl Controller {
     async fn work(&self) {
         if self.shell.take_charge().await {
             self.expect_workloads();
-            self.queue.run(&self.shell, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)).await;
+            tokio::join!(
+                self.queue.run(&self.shell, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)),
+                self.presence.queue.run(&self.shell, "presence", RECONCILES_AT_ONCE, |lease| self.answer(lease)),
+            );
         }
     }
 

@@ -25,10 +25,10 @@ pub async fn refresh(memory: &mut Memory, wire: &Wire, sources: &[Source], pods:
     let mut due = Vec::new();
     for pod in pods.iter().filter(|pod| pod.deleted.is_none() && sources.iter().any(|source| source.leaf().is_some())) {
         let is_settled = served.get(&pod.tag).is_some_and(|answer| answer.as_ref().is_ok_and(|id| is_present(*id)));
-        match pod.address.filter(|_| pod.ready) {
+        match pod.address_to_probe() {
             _ if is_settled => {}
-            None => _ = served.insert(pod.tag, Err("it is not ready".to_owned())),
-            Some(address) => due.push((probed_at.get(&pod.tag).copied(), pod.tag, address)),
+            Err(why) => _ = served.insert(pod.tag, Err(why.to_owned())),
+            Ok(address) => due.push((probed_at.get(&pod.tag).copied(), pod.tag, address)),
         }
     }
     due.retain(|(asked, ..)| asked.is_none_or(|asked| asked.elapsed() >= REST));

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{clock, lock, output::causes, process::Next};
+use handover_common::{calls::throttled_for, clock, lock, output::causes, process::Next};
 
 use super::{
     Controller, Error,
@@ -15,7 +15,8 @@ use super::{
 use crate::{
     gate::{Admission, Seat},
     optin::{Follow, MOST_SOURCES, OptIn},
-    plan::{Plan, Reason, Snapshot, Source, State, plan},
+    plan::{Plan, Reason, Snapshot, Source, SourceReport, State, plan},
+    record::Record,
     source::Scope,
     workload::{Workload, WorkloadId},
 };
@@ -28,14 +29,14 @@ impl Controller {
     pub(super) async fn reconcile(&self, id: WorkloadId) -> Result<Next, Error> {
         let workload = lock(&self.index).workload(&id).cloned();
         let opt_in = workload.as_ref().and_then(|workload| workload.opt_in.as_ref());
-        let is_shown = self.coverage.shows(&id, opt_in.is_some_and(needs_config_maps));
+        let gap = self.coverage.gap(&id, opt_in.is_some_and(needs_config_maps));
         let Some((workload, opt_in)) = workload.as_ref().zip(opt_in) else {
-            return self.release(&id, workload.as_deref(), is_shown).await;
+            return self.release(&id, workload.as_deref(), gap.is_none()).await;
         };
         let remembered = lock(&self.memories).remove(&id).filter(|memory| memory.uid == workload.uid);
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
-        let result = if !is_shown {
-            self.set_aside(&id, workload, Reason::NotWatched, &memory);
+        let result = if let Some(gap) = gap {
+            self.set_aside(&id, workload, gap, &memory);
             Ok(UNWATCHED)
         } else if memory.superseded.as_ref() == Some(&workload.version) {
             // The cache has yet to show our own last write, and will call us when it does.
@@ -44,7 +45,14 @@ impl Controller {
             self.set_aside(&id, workload, reason, &memory);
             Ok(Next::After(wait))
         } else {
-            self.follow(&id, workload, opt_in, &mut memory).await
+            match self.defer(&id, workload, opt_in, &mut memory).await {
+                Ok(None) => self.follow(&id, workload, opt_in, &mut memory).await,
+                Ok(Some(wait)) => Ok(self.stand_by(&id, workload, wait, &mut memory).await),
+                Err(error) => {
+                    self.back_off(&id, Step::Read, &error, &mut memory);
+                    Err(error)
+                }
+            }
         };
         if let Err(error) = &result
             && let Some(reason) = error.reason()
@@ -58,11 +66,15 @@ impl Controller {
 
     /// A workload that we cannot see, read for or write to must not go on passing for current, or block the gate.
     fn set_aside(&self, id: &WorkloadId, workload: &Workload, reason: Reason, memory: &Memory) {
-        self.metrics.overrule(id, reason);
         let (record, _) = memory.latest_record(workload);
+        self.metrics.overrule(id, reason, self.recorded_expiries(id, record.as_deref()));
         let roll = record.as_ref().and_then(|record| record.roll.as_ref());
         let is_rolling = roll.is_some_and(|roll| !roll.landed && clock::now().duration_since(roll.at) < roll.timeout);
         self.at_gate(|gate| gate.stand_aside(id, is_rolling));
+    }
+
+    pub(super) fn recorded_expiries(&self, id: &WorkloadId, record: Option<&Record>) -> Vec<SourceReport> {
+        record.map(|record| record.expiries(&lock(&self.index).pods(id))).unwrap_or_default()
     }
 
     /// Forgets a workload. One that opted out loses its record, or opting in again would roll it for old changes. Its
@@ -71,6 +83,8 @@ impl Controller {
         let remembered = lock(&self.memories).remove(id).filter(|memory| memory.record.is_none());
         self.metrics.forget(id);
         self.at_gate(|gate| gate.report(id, Seat::default()));
+        // Another release may follow it under other flags.
+        let workload = workload.filter(|workload| !self.is_anothers(workload.record.as_deref()));
         let Some(workload) = workload else { return Ok(Next::OnChange) };
         let mut memory = remembered.unwrap_or_else(|| Memory::of(workload));
         let result = match memory.backs_off(Step::Record) {
@@ -90,12 +104,16 @@ impl Controller {
 
     fn back_off(&self, id: &WorkloadId, step: Step, error: &Error, memory: &mut Memory) {
         if let Some(reason) = error.reason() {
-            self.queue.add_after(id.clone(), memory.note_failure(step, reason, error.is_lasting()));
+            let wait = match throttled_for(error) {
+                Some(pause) => memory.note_throttling(step, pause),
+                None => memory.note_failure(step, reason, error.is_lasting()),
+            };
+            self.queue.add_after(id.clone(), wait);
         }
     }
 
     async fn announce_failure(&self, id: &WorkloadId, workload: &Workload, error: &Error, memory: &mut Memory) {
-        if let Some(event) = error.reason().and_then(|reason| announce::failure(reason, &causes(error), memory)) {
+        if let Some(event) = error.reason().and_then(|reason| announce::failure(reason, &error.note(), memory)) {
             self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
     }
@@ -107,13 +125,21 @@ impl Controller {
         opt_in: &OptIn,
         memory: &mut Memory,
     ) -> Result<Next, Error> {
-        let (record, undone) = memory.latest_record(workload);
+        let (mut record, undone) = memory.latest_record(workload);
         let mut follows = lock(&self.index).follows(id, opt_in, record.as_deref());
-        let circumstances =
-            Circumstances { opt_in, is_new: record.is_none(), too_many_sources: follows.len() > MOST_SOURCES };
+        let circumstances = Circumstances {
+            opt_in,
+            is_new: record.is_none(),
+            is_taken_over: self.is_anothers(record.as_deref()),
+            too_many_sources: follows.len() > MOST_SOURCES,
+        };
         follows.truncate(MOST_SOURCES);
         let reread = std::mem::take(&mut memory.must_reread);
-        let sources = self.read(id, follows, reread).await;
+        let sources = async {
+            let sources = self.read(id, follows, reread).await?;
+            self.rekey(id, &mut record, &sources).await.map(|()| sources)
+        };
+        let sources = sources.await;
         let sources = sources.inspect_err(|error| self.back_off(id, Step::Read, error, memory))?;
         memory.forget_failure(Step::Read);
         if let Some(wire) = &opt_in.policy.wire {
@@ -127,7 +153,6 @@ impl Controller {
             let index = lock(&self.index);
             (index.pods(id), index.active_at(id))
         };
-        let key_secret = self.keys.secret.to_string();
         let snapshot = Snapshot {
             pace: &self.args.pace,
             policy: &opt_in.policy,
@@ -140,7 +165,7 @@ impl Controller {
             active_at,
             served: Some(&memory.served),
             admission: Admission::Granted,
-            key_secret: &key_secret,
+            key_secret: &self.presence.release,
         };
         let hoped = plan(&snapshot, clock::now());
         if hoped.roll.is_some() {
@@ -153,6 +178,11 @@ impl Controller {
             if !reread && !sources.iter().all(is_recent) {
                 memory.must_reread = true;
                 return Ok(Next::After(Duration::ZERO));
+            }
+            // We date some changes ourselves, up to a second late. The new pods must not be older than that.
+            let changed_at = hoped.record.sources.iter().filter_map(|history| Some(history.eras.last()?.since)).max();
+            if let Some(wait) = changed_at.and_then(|at| at.duration_since(clock::earliest()).try_into().ok()) {
+                return Ok(Next::After(wait));
             }
         }
         let plan = self.admit(id, hoped, snapshot);
@@ -189,7 +219,7 @@ impl Controller {
             && plan.report.reason.state() != State::Stale
             && plan.report.reason != Reason::Rejected
         {
-            plan.report.reason = reason;
+            plan.report.reason = plan.report.reason.overruled_by(reason);
         }
         self.metrics.report(id, plan.report);
         self.at_gate(|gate| gate.report(id, plan.seat));

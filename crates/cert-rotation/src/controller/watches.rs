@@ -12,14 +12,17 @@ use handover_common::{
     lock,
     process::{Shell, Watch},
 };
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{ConfigMap, Namespace, Pod, Secret},
+};
 use kube::{
     api::{ApiResource, GroupVersionKind},
     runtime::watcher::{Config, Event},
 };
 use tracing::info;
 
-use super::{Controller, coverage::Watched, index::Index};
+use super::{Controller, coverage::Watched, index::Index, presence};
 use crate::{
     source::SourceKind,
     workload::{Kind, Lean, Metadata, Workload, WorkloadId},
@@ -36,7 +39,8 @@ impl Controller {
     pub(super) fn watch(&self) -> impl Future<Output = ()> {
         let (shell, args) = (&self.shell, &self.args);
         let full = Config::default().page_size(FULL_OBJECTS_A_PAGE);
-        let mut feeds = vec![self.feed(shell.watch(&ApiResource::erase::<Pod>(&()), &full), GATHER, Index::absorb_pod)];
+        let pods = self.coverage.track(Watched::PodsAndSecrets, shell.watch(&ApiResource::erase::<Pod>(&()), &full));
+        let mut feeds = vec![self.feed(pods, GATHER, Index::absorb_pod)];
         for kind in [Kind::Deployment, Kind::StatefulSet, Kind::DaemonSet] {
             feeds.push(self.feed_workloads(kind, shell.watch(&kind.resource(), &full)));
         }
@@ -46,7 +50,7 @@ impl Controller {
                 SourceKind::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             };
             let watch = |config| match (kind, shell.watch(&resource, &config)) {
-                (SourceKind::Secret, watch) => watch,
+                (SourceKind::Secret, watch) => self.coverage.track(Watched::PodsAndSecrets, watch),
                 (SourceKind::ConfigMap, watch) => self.coverage.track(Watched::ConfigMaps, watch),
             };
             feeds.push(self.feed(watch(Config::default()), Duration::ZERO, move |index, update| {
@@ -68,7 +72,7 @@ impl Controller {
                 shell.watch_cluster(&ApiResource::erase::<Namespace>(&()), &Config::default().labels(selector));
             feeds.push(self.feed(selected, Duration::ZERO, Index::absorb_selected_namespace));
         }
-        feeds.extend([self.feed_key(), self.feed_rollouts(full).boxed_local()]);
+        feeds.extend([self.feed_key(), self.feed_questions(), self.feed_rollouts(full).boxed_local()]);
         // Unlike a join, this polls only the watch that has news.
         feeds.into_iter().collect::<FuturesUnordered<_>>().collect::<()>()
     }
@@ -106,6 +110,12 @@ impl Controller {
                 |workload: &Workload| workload.record.as_ref().is_some_and(|record| record.key_secret.is_some());
             index.ids().filter(|id| index.workload(id).is_some_and(|workload| is_keyed(workload))).collect()
         })
+    }
+
+    fn feed_questions(&self) -> LocalBoxFuture<'_, ()> {
+        let config = Config::default().fields(&format!("metadata.name={}", presence::LEASE));
+        let watch = self.shell.watch::<Metadata>(&ApiResource::erase::<Lease>(&()), &config).optional();
+        watch.updates.map(|update| self.presence.absorb(update)).collect().boxed_local()
     }
 
     /// Watches Argo's Rollouts for as long as their CRD is there.

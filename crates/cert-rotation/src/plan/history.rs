@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::{Snapshot, Source};
 use crate::{
-    record::{Era, History},
+    record::{Era, History, Record},
     source::Write,
     workload::Pod,
 };
@@ -16,8 +16,14 @@ const MOST_ERAS: usize = 8;
 const NOTHING_YET: Era = Era { digest: None, since: Timestamp::UNIX_EPOCH, before: Vec::new(), values: 0, leaf: None };
 
 /// The new history, and whether the content changed since the old one.
-pub(super) fn update(snapshot: &Snapshot<'_>, source: &Source, pods: &[Pod], now: Timestamp) -> (History, bool) {
-    let recorded = snapshot.record.and_then(|record| record.history(&source.follow.id));
+pub(super) fn update(
+    snapshot: &Snapshot<'_>,
+    record: &Record,
+    source: &Source,
+    pods: &[Pod],
+    now: Timestamp,
+) -> (History, bool) {
+    let recorded = record.history(&source.follow.id);
     let Some(mut history) = recorded.cloned().and_then(|history| rebase(history, source, pods)) else {
         return (adopt(source, pods, now), false);
     };
@@ -25,6 +31,8 @@ pub(super) fn update(snapshot: &Snapshot<'_>, source: &Source, pods: &[Pod], now
     let changed = history.digest() != source.digest() && (source.content.is_some() || !source.is_required());
     if changed {
         let is_first_content = history.eras == [NOTHING_YET];
+        // After the removal of a value, the last write that has a date may still be the creation that we know.
+        let is_new_object = source.write().and_then(|write| write.at) > history.eras.last().map(|era| era.since);
         let era = match history.eras.last().filter(|previous| **previous != NOTHING_YET) {
             Some(previous) => next_era(source, previous, pods, now),
             None => first_era(source, pods, now),
@@ -34,7 +42,7 @@ pub(super) fn update(snapshot: &Snapshot<'_>, source: &Source, pods: &[Pod], now
         // Within the second of a re-creation, a pod may have started with what was there before.
         let is_clear =
             |pod: &Pod| is_first_content || pod.started.is_none() || pod.started > source.write().and_then(|w| w.at);
-        if was_awaited(source, pods) && pods.iter().all(is_clear) {
+        if is_new_object && was_awaited(source, pods) && pods.iter().all(is_clear) {
             forget_the_past(&mut history, pods);
         }
     }
@@ -67,8 +75,8 @@ fn adopt(source: &Source, pods: &[Pod], now: Timestamp) -> History {
     History { source: source.follow.id.clone(), scope: source.follow.scope, key: source.key(), eras: vec![era] }
 }
 
-/// Carries a history over to a new key or scope, under which its digests cannot be compared. The latest era is taken
-/// to be of the present content if the source has not been written since, or if a roll is owed anyway.
+/// Carries a history over to a new key or scope, under which its digests cannot be compared. The latest era is of the
+/// present content if the source has not been written since. `None` if we cannot tell: the pods are then in doubt.
 fn rebase(mut history: History, source: &Source, pods: &[Pod]) -> Option<History> {
     let basis = (source.follow.scope, source.key());
     if source.content.is_none() || basis == (history.scope, history.key) {
@@ -76,21 +84,30 @@ fn rebase(mut history: History, source: &Source, pods: &[Pod]) -> Option<History
     }
     let latest = history.eras.last()?.clone();
     if latest != NOTHING_YET && source.digest().is_some() {
-        let is_unwritten = source.write()?.at.is_some_and(|written| written <= latest.since);
-        if !is_unwritten && !pods.iter().any(|pod| history.is_outdated(pod)) {
+        let write = source.write()?;
+        let has_changed = latest.leaf.zip(source.leaf()).is_some_and(|(old, new)| old != new)
+            || (history.scope == source.follow.scope && (latest.digest.is_none() || latest.values != write.values));
+        if !has_changed && write.at.is_some_and(|written| written <= latest.since) {
+            let is_latest = |era: &&mut Era| **era == latest || (era.digest.is_some() && era.digest == latest.digest);
+            for era in history.eras.iter_mut().filter(is_latest) {
+                (era.digest, era.values) = (source.digest(), write.values);
+            }
+        } else if !has_changed && !pods.iter().any(|pod| history.is_outdated(pod)) {
             return None;
         }
-        let is_latest = |era: &&mut Era| **era == latest || (era.digest.is_some() && era.digest == latest.digest);
-        for era in history.eras.iter_mut().filter(is_latest) {
-            (era.digest, era.values) = (source.digest(), source.write()?.values);
-        }
+        // Otherwise the old digests stay, which makes it a change. If that is wrong, a roll was owed anyway.
     }
     (history.scope, history.key) = basis;
     Some(history)
 }
 
+/// A second by which the source had its present content, by the apiserver's clock.
+fn seen_at(source: &Source, now: Timestamp) -> Timestamp {
+    whole_second(source.content.as_ref().map_or(now, |content| content.read_at))
+}
+
 fn first_era(source: &Source, pods: &[Pod], now: Timestamp) -> Era {
-    era(source, source.write().and_then(|write| write.at).unwrap_or(whole_second(now)), pods)
+    era(source, source.write().and_then(|write| write.at).unwrap_or(seen_at(source, now)), pods)
 }
 
 fn next_era(source: &Source, previous: &Era, pods: &[Pod], now: Timestamp) -> Era {
@@ -98,7 +115,7 @@ fn next_era(source: &Source, previous: &Era, pods: &[Pod], now: Timestamp) -> Er
     // change, as after the removal of a key, all we know is that it has happened by now.
     let dated = source.write().filter(|write| write.first || write.values >= previous.values);
     let told = dated.and_then(|write| write.at).filter(|written| *written > previous.since);
-    era(source, told.unwrap_or(whole_second(now).max(previous.since)), pods)
+    era(source, told.unwrap_or(seen_at(source, now).max(previous.since)), pods)
 }
 
 /// Whether all pods were waiting for the source to be created, as they do with cert-manager.

@@ -135,9 +135,11 @@ fn pods_to_reckon_with(snapshot: &Snapshot<'_>) -> Vec<Pod> {
 /// The record with its histories up to date, and whether a content has changed.
 fn updated_record(snapshot: &Snapshot<'_>, pods: &[Pod], now: Timestamp) -> (Record, bool) {
     let mut record = snapshot.record.cloned().unwrap_or_default();
+    record.correct_future_times(now);
     let (histories, changes): (Vec<_>, Vec<bool>) =
-        snapshot.sources.iter().map(|source| history::update(snapshot, source, pods, now)).unzip();
+        snapshot.sources.iter().map(|source| history::update(snapshot, &record, source, pods, now)).unzip();
     record.key_secret = histories.iter().any(|history| history.key.is_some()).then(|| snapshot.key_secret.into());
+    record.served_by = Some(snapshot.key_secret.into());
     record.sources = histories;
     if let Some(roll) = record.roll.as_mut().filter(|_| snapshot.undone) {
         roll.tries = MOST_TRIES;

@@ -45,9 +45,12 @@ pub enum Reason {
 
     StartedBeforeLastWrite,
     Unreachable,
+    AddressRefused,
     NothingFollowed,
     PodsNotFound,
     SourceUnreadable,
+    Throttled,
+    OtherRelease,
     NotWatched,
     NotAdopted,
 
@@ -88,6 +91,9 @@ impl Reason {
             | NothingFollowed
             | PodsNotFound
             | SourceUnreadable
+            | AddressRefused
+            | Throttled
+            | OtherRelease
             | NotWatched
             | NotAdopted => State::Unknown,
             Rejected | SourceMissing | NotYetValid | SelfReload | Paused | Window | Delay | Settling
@@ -97,6 +103,14 @@ impl Reason {
                 State::Stale
             }
         }
+    }
+
+    /// What to report when a step then fails for `failure`. Not being able to look ends no alert.
+    pub fn overruled_by(self, failure: Self) -> Self {
+        use Reason::*;
+        let alerts = self.state() == State::Stale
+            || matches!(self, Rejected | SourceMissing | HeldBack | WriteRefused | WriteFailed);
+        if alerts && failure.state() == State::Unknown { self } else { failure }
     }
 
     pub(super) fn is_obstacle(self) -> bool {

@@ -26,17 +26,8 @@ pub struct Pace {
     pub settle_max: Duration,
     /// A rollout that makes no progress for this long has failed, and gives up its place.
     #[arg(long, env = "HANDOVER_ROLLOUT_TIMEOUT", default_value = "10m", value_name = "DURATION")]
-    #[arg(value_parser = timeout)]
+    #[arg(value_parser = crate::cli::seconds_or_more)]
     pub rollout_timeout: Duration,
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    let timeout = duration::parse(text).map_err(|error| error.to_string())?;
-    if timeout.as_secs() == 0 {
-        Err("it must be 1s or more, or every rollout would fail".to_owned())
-    } else {
-        Ok(timeout)
-    }
 }
 
 impl Default for Pace {
@@ -67,7 +58,7 @@ pub struct Snapshot<'a> {
     pub served: Option<&'a Served>,
     /// The gate's answer, should a roll be due.
     pub admission: Admission,
-    /// Where the key of the keyed digests is kept.
+    /// Where the key of the keyed digests is kept. It also tells this release from others.
     pub key_secret: &'a str,
 }
 

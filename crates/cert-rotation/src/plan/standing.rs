@@ -72,6 +72,10 @@ impl Case<'_> {
     fn on_the_wire(&self) -> Option<Finding> {
         let port = self.snapshot.policy.wire.as_ref()?.port;
         self.leaves().next().and(self.snapshot.pods.first())?;
+        if self.census.staying().any(|(pod, _)| pod.has_refused_address()) {
+            let message = "a pod has a link-local or metadata address, which is never called";
+            return Some(Finding::new(Reason::AddressRefused, message));
+        }
         let Some(served) = self.snapshot.served else {
             let recorded =
                 self.record.finding.filter(|reason| [Reason::Served, Reason::WrongCertificate].contains(reason));

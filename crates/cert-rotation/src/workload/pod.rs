@@ -6,13 +6,16 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::cache::Key;
+use handover_common::{cache::Key, egress};
 use jiff::{SignedDuration, Timestamp};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
 use super::{Kind, Lean, WorkloadId, lean, template::PodSpec};
 use crate::source::SourceId;
+
+/// A kubelet takes a pod on within this time of its binding, unless its clock is wrong.
+const PICKUP: SignedDuration = SignedDuration::from_secs(10);
 
 /// A pod of a kind of workload that we roll, unless it has ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -23,7 +26,7 @@ pub struct Pod {
     pub created: Timestamp,
     /// The resourceVersion of its creation, if we saw that happen.
     pub born: Option<u64>,
-    /// When it was known to have its volumes or to run. `None` while it may still wait for a source.
+    /// When it was known to have its volumes or to run, by the same clock. `None` while it may still wait for a source.
     pub started: Option<Timestamp>,
     pub address: Option<IpAddr>,
     pub ready: bool,
@@ -87,6 +90,19 @@ impl Pod {
         self.uses.as_ref().is_some_and(|uses| !uses.contains(&hash(source)))
     }
 
+    /// Whether its status names an address that is never called. Whoever may write a status chooses it.
+    pub fn has_refused_address(&self) -> bool {
+        self.address.is_some_and(egress::is_link_local)
+    }
+
+    /// Where to ask which certificate it serves, or why not to.
+    pub fn address_to_probe(&self) -> Result<IpAddr, &'static str> {
+        if self.has_refused_address() {
+            return Err("its address is link-local");
+        }
+        self.address.filter(|_| self.ready).ok_or("it is not ready")
+    }
+
     /// The pod and its owner.
     pub fn parse(object: &Lean) -> Option<(WorkloadId, Self)> {
         let meta = &object.metadata;
@@ -99,9 +115,15 @@ impl Pod {
         let created = meta.creation_timestamp.as_ref()?.0;
         let condition = |name: &str| status.conditions.iter().find(|condition| condition.r#type == name);
         let mounted = condition("PodReadyToStartContainers").filter(|condition| condition.status == "True");
+        // The apiserver dates the binding, and the kubelet everything after it.
+        let bound = condition("PodScheduled").and_then(|condition| condition.last_transition_time).unwrap_or(created);
+        let skew = status.start_time.map(|taken_on| taken_on.duration_since(bound)).filter(|skew| skew.abs() > PICKUP);
+        let corrected = |time: Option<Timestamp>| Some(time?.checked_sub(skew.unwrap_or_default()).unwrap_or(created));
         let started = (status.container_statuses.iter().chain(&status.init_container_statuses))
-            .filter_map(|c| if c.restart_count > 0 { Some(created) } else { c.state.running.as_ref()?.started_at })
-            .chain(mounted.and_then(|condition| condition.last_transition_time))
+            .filter_map(|c| {
+                if c.restart_count > 0 { Some(created) } else { corrected(c.state.running.as_ref()?.started_at) }
+            })
+            .chain(mounted.and_then(|condition| corrected(condition.last_transition_time)))
             .min();
         let condition = condition("Ready");
         let ready = condition.is_some_and(|condition| condition.status == "True");
@@ -144,4 +166,45 @@ fn owner(meta: &ObjectMeta) -> Option<WorkloadId> {
         _ => return None,
     };
     Some(WorkloadId { key: Key::new(meta.namespace.as_deref()?, name), kind })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn pod(status: &Value) -> Pod {
+        let owner = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "a", "uid": "1", "controller": true});
+        let metadata = json!({"name": "a", "namespace": "a", "creationTimestamp": at(900), "ownerReferences": [owner]});
+        let object = json!({"metadata": metadata, "status": status}).to_string();
+        Pod::parse(&serde_json::from_str(&object).unwrap()).unwrap().1
+    }
+
+    #[test]
+    fn a_start_is_dated_by_the_apiservers_clock_whatever_the_kubelets_says() {
+        for skew in [-300, 0, 300] {
+            let status = json!({
+                "conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": at(1000)}],
+                "startTime": at(1000 + skew),
+                "containerStatuses": [{"state": {"running": {"startedAt": at(1020 + skew)}}}],
+            });
+            assert_eq!(pod(&status).started, Some(at(1020)), "{skew}");
+        }
+    }
+
+    /// Nothing is sent to any of these: the rule is a pure function.
+    #[test]
+    fn a_link_local_address_is_not_one_to_probe() {
+        let is_probed = |address| {
+            let status = json!({"podIP": address, "conditions": [{"type": "Ready", "status": "True"}]});
+            pod(&status).address_to_probe().is_ok()
+        };
+        assert_eq!(["169.254.0.1", "fe80::1", "::ffff:169.254.0.1"].map(is_probed), [false; 3]);
+        assert_eq!(["10.0.0.1", "fd00::1"].map(is_probed), [true; 2]);
+    }
 }

@@ -9,7 +9,7 @@ use crate::{
         every_kind_rolls_once_however_it_uses_the_secret, named_secrets_and_configmaps_are_followed_whatever_they_hold,
     },
     demo,
-    scene::{RECORD, Scene, rule},
+    scene::{Scene, rule},
 };
 
 /// The main scenarios, for the fault runs.
@@ -35,8 +35,7 @@ async fn end_state(stage: &Stage) -> Result<Value> {
     let mut workloads = Vec::new();
     for name in scene.names() {
         let workload = scene.get(&name).await?;
-        let record = workload["metadata"]["annotations"][RECORD].as_str().map(serde_json::from_str::<Value>);
-        let record = record.transpose()?.unwrap_or_default();
+        let record = scene.record(&name).await?;
         let pods = scene.pods(&name).await?;
         workloads.push(json!({
             "name": name,

@@ -1,6 +1,6 @@
 //! From the last release to today's program.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{Scenario, Stage, scenarios, upgrade, workspace::Profile};
 use serde_json::json;
@@ -50,11 +50,25 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     let kinds = ["apps/v1/deployments", "apps/v1/statefulsets", "apps/v1/daemonsets", "v1/pods", "v1/secrets"];
     let stored = upgrade::stop(stage, kinds.map(|kind| stage.objects(kind))).await?;
 
-    stage.say("Today's program finds each in the same state, and changes no record, stamp, key or pod.");
+    let mut records = Vec::new();
+    for name in ["web", "db", "adopted", "paused", "broken"] {
+        records.push((name, scene.record(name).await?));
+    }
+
+    stage.say("Today's program finds each in the same state, signs each record, and changes no stamp, key or pod.");
     launch.start().await?;
     settled().await?;
     // A status is Kubernetes' own here, and catching up rolls the sentinel.
-    stored.ensure_kept(&["/status", "/sentinel"]).await?;
+    stored.ensure_kept(&["/status", "/sentinel", "~1record", "/metadata/generation"]).await?;
+    for (name, mut wanted) in records {
+        let found = scene.record(name).await?;
+        wanted["servedBy"] = format!("{0}/{0}-cert-rotation-key", stage.namespace()).into();
+        wanted["serial"] = wanted["serial"].as_u64().map(|serial| serial + 1).into();
+        if found["roll"]["landed"] == true {
+            wanted["roll"]["landed"] = true.into();
+        }
+        ensure!(found == wanted, "the record of {name} is {found}, not {wanted}");
+    }
 
     stage.say("The roll that was owed is made, and each further change rolls once.");
     scene.annotate("paused", "paused", None).await?;

@@ -351,3 +351,59 @@ fn another_tools_rollout_behind_a_partition_gets_no_stamp_on_top() {
     world.obstacle = Some(Obstacle::Partition);
     world.write(B).edit_template().advance_rollout(1).expect(Partition, 0);
 }
+
+/// Adopted with a password beside its pair, and then given a key that cannot be compared with the former.
+fn with_a_lost_key(meanwhile: impl FnOnce(&mut World) -> &mut World) -> World {
+    let mut world = World::new();
+    world.scope = Scope::Everything;
+    world.extra.insert("password", "one");
+    world.write(A).wait(5).edit_template().finish_rollout().expect(StartedAfterChange, 0).wait(5);
+    meanwhile(&mut world).wait(5).key = DigestKey::new(b"another");
+    world.restart();
+    world
+}
+
+#[test]
+fn a_lost_key_hides_no_change_and_makes_none_up() {
+    with_a_lost_key(|world| world).expect(StartedAfterChange, 0);
+    with_a_lost_key(|world| world.write(A)).expect(StartedBeforeLastWrite, 0);
+    with_a_lost_key(|world| world.write(B)).expect(Rollout, 1);
+    let mut world = with_a_lost_key(|world| {
+        world.extra.clear();
+        world.write(A)
+    });
+    world.expect(Rollout, 1).wait(1).finish_rollout().expect(StartedAfterChange, 1);
+}
+
+#[test]
+fn a_write_under_a_lost_key_is_not_taken_for_the_content_of_a_rollout_under_way() {
+    let mut world = with_a_lost_key(|world| {
+        world.write(B).expect(Rollout, 1).advance_rollout(1).wait(5).extra.insert("password", "two");
+        world.write(B)
+    });
+    world.expect(Rollout, 2);
+}
+
+#[test]
+fn a_record_from_a_clock_that_was_ahead_delays_and_repeats_no_roll() {
+    let mut world = World::adopted();
+    world.policy.delay = Some(Duration::from_secs(10));
+    world.wait(3600).write(B).expect(Delay, 0).wait(-3590).write(B).restart().expect(Delay, 0);
+    world.wait(10).expect(Rollout, 1).finish_rollout().expect(StartedAfterChange, 1);
+}
+
+#[test]
+fn a_removal_is_dated_by_the_reading_and_not_by_a_clock_that_lags() {
+    let mut world = World::adopted();
+    world.extra.insert("ca.crt", C.0);
+    world.write(A).expect(Rollout, 1).wait(5).finish_rollout().extra.clear();
+    world.write(A).restart().wait(-1).expect(Rollout, 2);
+}
+
+/// The plan does no I/O, so nothing is sent.
+#[test]
+fn a_pod_with_a_link_local_address_is_never_proven_on_the_wire() {
+    let mut world = on_the_wire(None);
+    world.replicas[0].pod.address = "169.254.0.1".parse().ok();
+    world.expect(AddressRefused, 0);
+}

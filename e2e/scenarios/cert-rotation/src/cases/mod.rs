@@ -3,11 +3,13 @@
 pub mod admission;
 pub mod basics;
 pub mod chains;
+pub mod clocks;
 pub mod following;
 pub mod limits;
 pub mod material;
 pub mod neighbours;
 pub mod process;
+pub mod releases;
 pub mod storms;
 pub mod switching;
 pub mod tenants;

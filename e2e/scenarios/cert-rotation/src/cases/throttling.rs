@@ -1,13 +1,17 @@
 //! An apiserver that answers 429.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, scenarios, throttle::Throttling, until};
 use serde_json::json;
 
-use crate::scene::{App, Pair, Scene, rule};
+use crate::scene::{App, Pair, Scene, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
+        a_throttled_read_is_called_that_and_clears_nothing,
+        a_throttled_watch_or_roll_is_called_that,
         throttled_warnings_arrive_late_and_once,
         a_leader_that_throttling_stops_publishes_its_warnings_first,
     ]
@@ -60,4 +64,59 @@ async fn a_leader_that_throttling_stops_publishes_its_warnings_first(stage: &Sta
     })
     .await?;
     controller.restart(stage).await
+}
+
+async fn a_throttled_read_is_called_that_and_clears_nothing(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let kept = App::of_kind("StatefulSet", "kept", "kept").spec("updateStrategy", json!({"type": "OnDelete"}));
+    let controller = scene.open(scene.launch(), [App::new("web", "web"), kept, App::new("broken", "broken")]).await?;
+    scene.renew("kept").await?;
+    scene.spoil("broken", &Pair::mismatched()?).await?;
+    scene.state("kept", "OnDelete").await?;
+    scene.state("broken", "Rejected").await?;
+    let expiry = async || scene.metric("in_use_expiry_timestamp_seconds", "web", &[]).await;
+    let before = expiry().await?;
+
+    let throttling = Throttling::start(stage, &["get"], &["secrets"]).await?;
+    let began = Instant::now();
+    scene.renew("web").await?;
+    for name in scene.names() {
+        scene.secrets().patch(&name, &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+        scene.event(&name, "PodsUnknown", "Throttled: ").await?;
+    }
+    for (name, reason) in [("web", "Throttled"), ("kept", "OnDelete"), ("broken", "Rejected")] {
+        scene.state(name, reason).await?;
+    }
+    ensure!(before.is_some() && expiry().await? == before, "the expiry is gone");
+    ensure!(scene.metric("rejected", "broken", &[]).await? == Some(1.0));
+    // `Retry-After` is a second at the least.
+    let throttled = stage.requests()?.iter().filter(|request| request.code == 429).count() as u64;
+    ensure!(throttled <= 3 * (began.elapsed().as_secs() + 1), "{throttled} requests were throttled");
+
+    stage.say("After a restart, the expiry comes from the record.");
+    controller.restart(stage).await?;
+    scene.state("web", "Throttled").await?;
+    ensure!(expiry().await? == before, "the expiry is gone");
+    throttling.end().await?;
+    scene.lands("web", 1).await
+}
+
+async fn a_throttled_watch_or_roll_is_called_that(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    stage.objects("v1/configmaps").create(&json!({"metadata": {"name": "settings"}, "data": {"a": "b"}})).await?;
+    next_second().await?;
+    let apps = [App::new("web", "web"), App::new("configured", "configured").with("configmaps", "settings")];
+    let controller = scene.open(scene.launch(), apps).await?;
+    let throttling = Throttling::start(stage, &["list"], &["configmaps"]).await?;
+    controller.restart(stage).await?;
+    scene.state("configured", "Throttled").await?;
+    scene.state("web", "current").await?;
+    throttling.end().await?;
+    scene.state("configured", "current").await?;
+
+    let throttling = Throttling::start(stage, &["patch"], &["deployments"]).await?;
+    scene.renew("web").await?;
+    scene.state("web", "Throttled").await?;
+    throttling.end().await?;
+    scene.lands("web", 1).await
 }

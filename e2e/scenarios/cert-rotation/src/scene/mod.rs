@@ -155,6 +155,12 @@ impl Scene {
         self.collection(name)?.get(name).await
     }
 
+    /// The workload's record, or null.
+    pub async fn record(&self, name: &str) -> Result<Value> {
+        let text = self.get(name).await?["metadata"]["annotations"][RECORD].take();
+        Ok(text.as_str().map(serde_json::from_str).transpose()?.unwrap_or_default())
+    }
+
     pub async fn patch(&self, name: &str, patch: Value) -> Result<()> {
         self.collection(name)?.patch(name, &patch).await.map(drop)
     }

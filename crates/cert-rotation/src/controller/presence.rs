@@ -1,0 +1,128 @@
+//! Finds out whether another release still serves a namespace.
+//!
+//! Two releases may share no rights but those in the workload's namespace, so they ask on a Lease there. A question is
+//! an annotation that is named after a release and holds the time of asking. That release answers by removing it. A
+//! release that is alone asks nothing, and so writes nothing.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use handover_common::{
+    cache::{Cache, Key, Update},
+    calls::patched_by,
+    clock, lock,
+    process::{Next, Queue},
+};
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Api, Client, ResourceExt, api::Patch};
+use serde_json::json;
+
+use super::Controller;
+use crate::{NAME, annotation::PREFIX, material::Digest, workload::Metadata};
+
+pub const LEASE: &str = "cert-rotation.handover.dev";
+
+/// What is known of a release in a namespace, and until when that is good.
+#[derive(Clone, Copy)]
+struct Known {
+    is_silent: bool,
+    until: Instant,
+}
+
+/// Locked while we ask, so that a namespace's workloads share one question.
+type Slot = Arc<tokio::sync::Mutex<Option<Known>>>;
+
+pub struct Presence {
+    /// This release, as records name it.
+    pub release: String,
+    /// The Leases on which we are to answer.
+    pub queue: Queue<Key>,
+    client: Client,
+    patience: Duration,
+    /// When we were asked, by Lease.
+    questions: Mutex<Cache<String>>,
+    others: Mutex<BTreeMap<(Arc<str>, Digest), Slot>>,
+}
+
+fn question_to(release: &str) -> String {
+    format!("{PREFIX}{}", hex::encode(Digest::of([release])))
+}
+
+impl Presence {
+    pub fn new(client: Client, release: String, patience: Duration) -> Self {
+        let (queue, questions, others) = Default::default();
+        Self { release, queue, client, patience, questions, others }
+    }
+
+    pub fn absorb(&self, update: Update<Metadata>) {
+        let ours = |lease: Metadata| lease.metadata.annotations?.remove(&question_to(&self.release));
+        lock(&self.questions).absorb(update, ours).into_iter().for_each(|change| self.queue.add(change.key));
+    }
+
+    /// How long to leave its workloads to `release` before the next look. `None` if it has stopped answering.
+    pub async fn wait_for(&self, namespace: &Arc<str>, release: &str) -> kube::Result<Option<Duration>> {
+        let slot = self.slot(namespace, release);
+        let mut slot = slot.lock().await;
+        let known = match slot.filter(|known| Instant::now() < known.until) {
+            Some(known) => known,
+            None => *slot.insert(self.ask(namespace, release).await?),
+        };
+        Ok((!known.is_silent).then(|| known.until.saturating_duration_since(Instant::now())))
+    }
+
+    /// A release that has just written is there, whatever it has left unanswered.
+    pub async fn note_write(&self, namespace: &Arc<str>, release: &str) {
+        let slot = self.slot(namespace, release);
+        *slot.lock().await = Some(Known { is_silent: false, until: Instant::now() + self.patience });
+    }
+
+    fn slot(&self, namespace: &Arc<str>, release: &str) -> Slot {
+        let (mut others, key, now) = (lock(&self.others), (namespace.clone(), Digest::of([release])), Instant::now());
+        if !others.contains_key(&key) {
+            let is_good = |slot: &Slot| slot.try_lock().is_ok_and(|known| known.is_some_and(|known| now < known.until));
+            others.retain(|_, slot| Arc::strong_count(slot) > 1 || is_good(slot));
+        }
+        others.entry(key).or_default().clone()
+    }
+
+    async fn ask(&self, namespace: &str, release: &str) -> kube::Result<Known> {
+        let (api, question) = (self.leases(namespace), question_to(release));
+        let lease = api.get_opt(LEASE).await?;
+        let asked = lease.as_ref().and_then(|lease| lease.annotations().get(&question)?.parse::<Timestamp>().ok());
+        let open_for = asked.and_then(|asked| Duration::try_from(clock::latest().duration_since(asked)).ok());
+        if open_for.is_none() {
+            let metadata = json!({"name": LEASE, "annotations": {&question: clock::latest()}});
+            let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata});
+            // An apply can create under a right to one name. It drops what its manager applied before, so each
+            // question is its own.
+            api.patch(LEASE, &patched_by(&question).force(), &Patch::Apply(lease)).await?;
+        }
+        let left = self.patience.checked_sub(open_for.unwrap_or_default());
+        Ok(Known { is_silent: left.is_none(), until: Instant::now() + left.unwrap_or(self.patience) })
+    }
+
+    fn leases(&self, namespace: &str) -> Api<Lease> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+}
+
+impl Controller {
+    /// Says that we are here, unless we cannot or do not serve that namespace.
+    pub(super) async fn answer(&self, lease: Key) -> kube::Result<Next> {
+        let presence = &self.presence;
+        if lock(&presence.questions).get(&lease).is_none() {
+            return Ok(Next::OnChange);
+        }
+        let served = lock(&self.index).any_in(&lease.namespace);
+        if served.is_none_or(|id| self.coverage.gap(&id, false).is_some()) {
+            return Ok(Next::Waiting(presence.patience / 2));
+        }
+        let answer = json!({"metadata": {"annotations": {question_to(&presence.release): null}}});
+        presence.leases(&lease.namespace).patch(LEASE, &patched_by(NAME), &Patch::Merge(answer)).await?;
+        Ok(Next::OnChange)
+    }
+}

@@ -1,0 +1,54 @@
+//! Carries a record over from a former key, so that a move neither hides a change nor makes one up.
+
+use std::sync::Arc;
+
+use handover_common::{cache::Key, clock};
+
+use super::{Controller, Error};
+use crate::{
+    optin::is_name,
+    plan::Source,
+    record::Record,
+    source::{Content, Object},
+    workload::WorkloadId,
+};
+
+impl Controller {
+    /// Gives the eras of each source's present content their digest under our key. Where the former key is not to be
+    /// had, the plan goes by the time of the source's last write.
+    pub(super) async fn rekey(
+        &self,
+        id: &WorkloadId,
+        record: &mut Option<Arc<Record>>,
+        sources: &[Source],
+    ) -> Result<(), Error> {
+        let Some(record) = record else { return Ok(()) };
+        for source in sources {
+            let follow = &source.follow;
+            let history = record.history(&follow.id).filter(|history| history.scope == follow.scope);
+            let keys = history.and_then(|history| history.key).zip(source.key());
+            let Some((former, _)) = keys.filter(|(former, ours)| former != ours) else { continue };
+            let Some(former) = self.keys.former(former, self.key_secret_of(record).as_ref()).await? else { continue };
+            let ours = self.keys.get().await?;
+            let object = Object::get(self.shell.client(), &id.key.namespace, &follow.id).await;
+            let Some(object) = object.map_err(|cause| Error::Read(follow.id.clone(), cause))? else { continue };
+            let [old, new] = [&former, &ours].map(|key| {
+                let content = Some(Arc::new(Content::read(&object, Some(key), None, clock::latest())));
+                Source { follow: follow.clone(), content }.digest()
+            });
+            for history in Arc::make_mut(record).sources.iter_mut().filter(|history| history.source == follow.id) {
+                history.eras.iter_mut().filter(|era| era.digest == old).for_each(|era| era.digest = new);
+                history.key = Some(ours.id);
+            }
+        }
+        Ok(())
+    }
+
+    /// The Secret that the record names for its key, if that is where we have rights.
+    fn key_secret_of(&self, record: &Record) -> Option<Key> {
+        let (namespace, name) = record.key_secret.as_deref()?.split_once('/')?;
+        let listed = self.shell.namespaces();
+        let is_in_reach = listed.is_empty() || listed.iter().any(|listed| listed == namespace);
+        (is_in_reach && is_name(namespace) && is_name(name)).then(|| Key::new(namespace, name))
+    }
+}

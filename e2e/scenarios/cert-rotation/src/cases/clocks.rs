@@ -1,0 +1,63 @@
+//! A clock that is five minutes behind the apiserver's, or ahead of it.
+
+use anyhow::{Result, ensure};
+use handover_lab::{
+    Scenario, Stage, output, programs, scenarios,
+    workspace::{self, Profile},
+};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::scene::{App, NAME, Pair, Scene, next_second, rule};
+
+pub fn all() -> Vec<Scenario> {
+    scenarios![rule =>
+        a_removed_root_rolls_once_with_a_clock_that_is_behind,
+        a_removed_root_rolls_once_with_a_clock_that_is_ahead,
+    ]
+}
+
+async fn a_removed_root_rolls_once_with_a_clock_that_is_behind(stage: &Stage) -> Result<()> {
+    remove_roots(stage, -300).await
+}
+
+async fn a_removed_root_rolls_once_with_a_clock_that_is_ahead(stage: &Stage) -> Result<()> {
+    remove_roots(stage, 300).await
+}
+
+/// A removal leaves no date in the Secret, so the controller has to date it.
+async fn remove_roots(stage: &Stage, offset: i64) -> Result<()> {
+    let scene = Scene::on(stage);
+    let root = || Ok::<_, anyhow::Error>(String::from_utf8(Pair::new()?.certificate)?);
+    let roots = json!({"a.crt": root()?, "b.crt": root()?, "c.crt": root()?});
+    scene.secrets().create(&json!({"metadata": {"name": "roots"}, "stringData": roots})).await?;
+    next_second().await?;
+    let controller = scene.open(scene.launch().wrong_clock(offset), [App::new("web", "roots")]).await?;
+    let remove = async |key: &str| {
+        scene.give_cause("roots");
+        scene.secrets().patch("roots", &json!({"data": {key: null}})).await
+    };
+    remove("a.crt").await?;
+    scene.lands("web", 1).await?;
+
+    stage.say("The next is removed while the controller is down, and `status` has the same wrong clock.");
+    controller.process().terminate().await?;
+    remove("b.crt").await?;
+    ensure!(command(stage, offset, &["status"]).await?["reason"] == "NotRecorded");
+    controller.restart(stage).await?;
+    scene.lands("web", 2).await?;
+    ensure!(command(stage, offset, &["status"]).await?["state"] == "current");
+
+    stage.say("A certificate that is valid by the apiserver's clock alone is good.");
+    let now = Timestamp::now();
+    scene.write("brief", &Pair::valid(now - SignedDuration::from_mins(1), now + SignedDuration::from_mins(4))?).await?;
+    ensure!(command(stage, offset, &["check", "brief"]).await?["verdict"] == "good");
+    Ok(())
+}
+
+/// The first row of a command's output.
+async fn command(stage: &Stage, offset: i64, args: &[&str]) -> Result<Value> {
+    let mut command = stage.cluster().command(workspace::binary(NAME, Profile::Debug).await?, stage.namespace())?;
+    command.args(args).arg("--output=json").envs(programs::wrong_clock(offset).await?);
+    Ok(serde_json::from_str::<Value>(&output(command, "").await?)?[0].take())
+}

@@ -1,0 +1,193 @@
+//! Two releases at once, and one that takes the place of another.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Controller, Launch, Scenario, Stage, scenarios, until, workspace::Profile};
+use serde_json::json;
+
+use crate::scene::{App, NAME, RECORD, Scene, next_second, rule};
+
+pub fn all() -> Vec<Scenario> {
+    let upgrading = scenarios![rule => a_release_that_knows_of_no_others_is_not_fought];
+    let shared = scenarios![rule =>
+        one_release_serves_and_the_other_takes_over_when_it_is_gone,
+        a_move_rolls_just_what_changed_meanwhile,
+        a_move_without_the_former_key_rolls_or_warns,
+        a_restored_record_is_taken_over_from_a_release_that_does_not_exist,
+    ];
+    upgrading.into_iter().map(Scenario::upgrading).chain(shared).collect()
+}
+
+/// The release that lives in the namespace of `home`, as records name it.
+fn release(home: &Stage) -> String {
+    format!("{0}/{0}-{NAME}-key", home.namespace())
+}
+
+/// A release that lives in `home` and serves the scene's namespace, with Roles alone.
+fn launch(scene: &Scene, home: &Stage) -> Launch {
+    home.controller(NAME).value("namespaces", json!([scene.stage.namespace()])).value("settle", json!("0s"))
+}
+
+fn taking_over_after(scene: &Scene, patience: &str) -> Launch {
+    scene.launch().env("HANDOVER_TAKEOVER_AFTER", patience)
+}
+
+/// Deploys workloads that each name a Secret of their own name with a keystore, and has `old` adopt them.
+async fn open(scene: &Scene, old: Launch, names: &[&str]) -> Result<Controller> {
+    for name in names {
+        let values = json!({"keystore.jks": "first", "truststore.jks": "first"});
+        scene.secrets().create(&json!({"metadata": {"name": name}, "stringData": values})).await?;
+    }
+    next_second().await?;
+    scene.deploy(names.iter().map(|name| App::bare("Deployment", name).mounting(name).with("secrets", name))).await?;
+    let controller = old.start().await?;
+    until("the adoption", async || scene.all_are_adopted().then_some(()).context("not yet")).await?;
+    next_second().await?;
+    Ok(controller)
+}
+
+async fn change(scene: &Scene, name: &str, keystore: &str) -> Result<()> {
+    scene.give_cause(name);
+    scene.secrets().patch(name, &json!({"stringData": {"keystore.jks": keystore}})).await.map(drop)
+}
+
+async fn rolls(scene: &Scene, name: &str, times: usize) -> Result<()> {
+    until(&format!("roll {times} of {name}"), async || scene.has_rolled(name, times).await).await?;
+    scene.rolled_out(name).await
+}
+
+fn patches(home: &Stage, resource: &str) -> Result<usize> {
+    Ok(home.requests()?.iter().filter(|request| request.is_write() && request.resource == resource).count())
+}
+
+async fn one_release_serves_and_the_other_takes_over_when_it_is_gone(stage: &Stage) -> Result<()> {
+    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+    let reloaded = App::bare("Deployment", "reloaded").annotated("secret.reloader.stakater.com/reload", "web");
+    scene.deploy([reloaded]).await?;
+    let old = open(&scene, launch(&scene, &home).value("reloader", json!({"enabled": true})), &["web", "api"]).await?;
+    ensure!(patches(&home, "leases")? == 0, "a release that is alone writes a Lease");
+
+    stage.say("A second release, which does not follow Reloader's annotations, stands by and writes no workload.");
+    taking_over_after(&scene, "8s").start().await?;
+    scene.state("web", "OtherRelease").await?;
+    let note = scene.event("web", "PodsUnknown", "OtherRelease").await?;
+    ensure!(!note.contains(home.namespace()), "an Event names another namespace: {note}");
+    ensure!(scene.status("web", "StartedAfterChange").await?["servedBy"] == release(&home));
+    change(&scene, "api", "second").await?;
+    rolls(&scene, "api", 1).await?;
+    until("two answers", async || (patches(&home, "leases")? >= 2).then_some(()).context("not yet")).await?;
+    ensure!(patches(stage, "deployments")? == 0, "the second release wrote");
+    ensure!(scene.record("web").await?["serial"] == 1, "a workload at rest was written");
+
+    stage.say("The first is killed, and a keystore changes before the second has noticed.");
+    old.process().kill();
+    scene.give_cause("api");
+    scene.secrets().patch("api", &json!({"data": {"truststore.jks": null}})).await?;
+    scene.lands("api", 2).await?;
+    scene.state("web", "current").await?;
+    scene.event("web", "TakenOver", "does not answer").await?;
+    ensure!(scene.status("web", "StartedAfterChange").await?["servedBy"] == release(stage));
+
+    stage.say("The first comes back, and it is the one that stands by now.");
+    old.restart(&home).await?;
+    until("it to say so", async || {
+        let labels = [("workload", "web"), ("reason", "OtherRelease")];
+        old.metric("handover_cert_rotation_workload_state", &labels).await?.context("not yet")
+    })
+    .await?;
+    change(&scene, "web", "second").await?;
+    scene.lands("web", 1).await?;
+    rolls(&scene, "reloaded", 1).await?;
+    ensure!(scene.record("web").await?["servedBy"] == release(stage));
+    ensure!(scene.record("reloaded").await?["servedBy"] == release(&home));
+    home.inspect().await
+}
+
+/// Has a release adopt four workloads and stop. Then two sources change, one gains a label, and one stays.
+async fn move_out(scene: &Scene) -> Result<Stage> {
+    let home = scene.stage.neighbour("old").await?;
+    let old = open(scene, launch(scene, &home), &["changed", "reduced", "labelled", "same"]).await?;
+    old.process().terminate().await?;
+    change(scene, "changed", "second").await?;
+    scene.give_cause("reduced");
+    scene.secrets().patch("reduced", &json!({"data": {"truststore.jks": null}})).await?;
+    scene.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    Ok(home)
+}
+
+async fn a_move_rolls_just_what_changed_meanwhile(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let home = move_out(&scene).await?;
+    // As with a ClusterRole, it may read the key that the old release has left behind.
+    taking_over_after(&scene, "1s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    for (name, rolls) in [("changed", 1), ("reduced", 1), ("labelled", 0), ("same", 0)] {
+        scene.lands(name, rolls).await?;
+    }
+
+    stage.say("Its own key is deleted while it runs, which leaves no doubt either.");
+    let key = scene.record("labelled").await?["sources"][0]["key"].take();
+    scene.secrets().delete(&format!("{}-{NAME}-key", stage.namespace())).await?;
+    until("the new key", async || {
+        (scene.record("labelled").await?["sources"][0]["key"] != key).then_some(()).context("not yet")
+    })
+    .await?;
+    scene.stays_at(&["labelled", "same"], 0).await?;
+    scene.state("labelled", "current").await
+}
+
+async fn a_move_without_the_former_key_rolls_or_warns(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    move_out(&scene).await?;
+    taking_over_after(&scene, "1s").start().await?;
+    scene.lands("reduced", 1).await?;
+    scene.lands("same", 0).await?;
+    scene.state("changed", "StartedBeforeLastWrite").await?;
+    until("a Warning", async || {
+        let query = "fieldSelector=regarding.name=changed,type=Warning";
+        let events = stage.objects("events.k8s.io/v1/events").list_where(query).await?;
+        events.iter().any(|event| event["note"].to_string().contains("secret/changed")).then_some(()).context("none")
+    })
+    .await?;
+    scene.stays_at(&["labelled", "same"], 0).await?;
+    scene.annotate("changed", "roll", Some("1")).await?;
+    scene.lands("changed", 1).await
+}
+
+async fn a_restored_record_is_taken_over_from_a_release_that_does_not_exist(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    scene.open(taking_over_after(&scene, "1s"), [App::new("web", "web")]).await?;
+    let mut record = scene.record("web").await?;
+    record["servedBy"] = "another-cluster/cert-rotation-key".into();
+    scene.deploy([App::new("copy", "web").annotated(RECORD, &record.to_string())]).await?;
+    scene.lands("copy", 0).await?;
+    ensure!(scene.record("copy").await?["servedBy"] == release(stage));
+    scene.renew("web").await?;
+    scene.lands("copy", 1).await
+}
+
+async fn a_release_that_knows_of_no_others_is_not_fought(stage: &Stage) -> Result<()> {
+    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+    let old = open(&scene, launch(&scene, &home).profile(Profile::LastRelease), &["web"]).await?;
+
+    stage.say("The last release does not answer, and writes over the one try to take its workload.");
+    taking_over_after(&scene, "8s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    scene.event("web", "TakenOver", "").await?;
+    scene.state("web", "OtherRelease").await?;
+    change(&scene, "web", "second").await?;
+    rolls(&scene, "web", 1).await?;
+    let written = stage.requests()?.into_iter().filter(|request| request.resource == "deployments");
+    ensure!(written.filter(|request| request.is_write() && request.code == 200).count() == 1, "it fights");
+
+    stage.say("A certificate needs no key, so the last release has no cause to write first. One of the two rolls.");
+    scene.renew("tls").await?;
+    scene.deploy([App::new("plain", "tls")]).await?;
+    until("the adoption", async || scene.all_are_adopted().then_some(()).context("not yet")).await?;
+    scene.renew("tls").await?;
+    rolls(&scene, "plain", 1).await?;
+
+    stage.say("It is uninstalled, and the next change is left undone until the new release takes over.");
+    old.process().terminate().await?;
+    change(&scene, "web", "third").await?;
+    scene.renew("tls").await?;
+    scene.lands("web", 2).await?;
+    scene.lands("plain", 2).await
+}
