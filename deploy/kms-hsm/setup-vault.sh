@@ -8,7 +8,7 @@ usage() {
   cat >&2 <<'TEXT'
 Usage: setup-vault.sh --name VAULT --resource-group GROUP --location REGION --principal OBJECT_ID [OPTIONS]
 
-  --principal OBJECT_ID    the identity that the plugin signs in as
+  --principal OBJECT_ID    the identity that the plugin signs in as; it may use the key, and not change it
   --admin OBJECT_ID        who may manage keys (default: the signed-in user)
   --key-name NAME          default: etcd
   --managed-hsm            make a Managed HSM, which is billed by the hour, in place of a Key Vault
@@ -46,6 +46,7 @@ while (($#)); do
   shift 2
 done
 [[ $name && $group && $location && $principal ]] || usage
+principal=$(tr A-Z a-z <<<"$principal")
 if $aes && ! $hsm; then fail "--aes needs --managed-hsm"; fi
 
 query() {
@@ -96,16 +97,86 @@ make_hsm() {
       --security-domain-file "$domain_file"
     echo "Keep $domain_file and the certificates' keys offline: nothing else can recover this HSM." >&2
   fi
-  grant_in_hsm "$admin" /keys
+  grant_in_hsm "$admin" "Managed HSM Crypto User" /keys
+}
+
+# Takes a principal, a role and a scope.
+held_in_hsm() {
+  query keyvault role assignment list --hsm-name "$name" --assignee-object-id "$1" --role "$2" --scope "$3" \
+    --query "[?scope=='$3'].id"
 }
 
 grant_in_hsm() {
-  local held role=(--hsm-name "$name" --assignee-object-id "$1" --role "Managed HSM Crypto User" --scope "$2")
-  held=$(query keyvault role assignment list "${role[@]}" --query '[].id')
-  [[ $held ]] || run keyvault role assignment create "${role[@]}"
+  local held
+  held=$(held_in_hsm "$@")
+  [[ $held ]] || patiently run keyvault role assignment create --hsm-name "$name" --assignee-object-id "$1" \
+    --role "$2" --scope "$3"
+}
+
+# Takes a role's name, the actions that it was found to have, and those that it should have.
+check_role() {
+  local role=$1 found=$2
+  shift 2
+  [[ $(tr -d '\r' <<<"$found" | sort) == "$(printf '%s\n' "$@" | sort)" ]] ||
+    fail "the role $role exists, and allows other actions than $*"
+}
+
+json_list() {
+  local list
+  printf -v list '"%s", ' "$@"
+  echo "[${list%, }]"
+}
+
+# Removing it here could stop the apiservers' writes, as the new role is not yet in force.
+advise_removal() {
+  cat >&2 <<TEXT
+warning: the plugin's identity still has the role $1, with which it can disable the key.
+Give the new role 15 minutes to take effect, remove the old one, and then run kms-hsm check on a node:
+  $2
+TEXT
+}
+
+grant_plugin_in_hsm() {
+  local role="kms-hsm plugin" wide="Managed HSM Crypto User" found
+  # A later version of the key may be of the other type: RSA encrypts, and AES wraps.
+  local actions=(Microsoft.KeyVault/managedHsm/keys/{read,encrypt,decrypt,wrap,unwrap}/action)
+  found=$(query keyvault role definition list --hsm-name "$name" \
+    --query "[?roleName=='$role'].permissions[].[actions, dataActions][][]")
+  if [[ $found ]]; then
+    check_role "$role" "$found" "${actions[@]}"
+  else
+    run keyvault role definition create --hsm-name "$name" --role-definition "{\"roleName\": \"$role\",
+      \"description\": \"Uses a key, and cannot change it.\", \"actions\": [], \"notActions\": [],
+      \"dataActions\": $(json_list "${actions[@]}"), \"notDataActions\": []}"
+  fi
+  grant_in_hsm "$principal" "$role" "/keys/$key"
+  found=$(held_in_hsm "$principal" "$wide" "/keys/$key")
+  [[ ! $found ]] || advise_removal "$wide" "az keyvault role assignment delete --hsm-name $name \
+--assignee-object-id $principal --role '$wide' --scope /keys/$key"
+}
+
+grant_plugin_in_vault() {
+  # A role's name must be unique in the tenant, as a vault's is.
+  local role="kms-hsm plugin for $name" wide="Key Vault Crypto User" group_id=${vault_id%/providers/*} found
+  local actions=(Microsoft.KeyVault/vaults/keys/{read,encrypt/action,decrypt/action})
+  found=$(query role definition list --name "$role" --scope "$group_id" \
+    --query "[].permissions[].[actions, dataActions][][]")
+  if [[ $found ]]; then
+    check_role "$role" "$found" "${actions[@]}"
+  else
+    run role definition create --role-definition "{\"Name\": \"$role\",
+      \"Description\": \"Uses a key, and cannot change it.\", \"Actions\": [],
+      \"DataActions\": $(json_list "${actions[@]}"), \"AssignableScopes\": [\"$group_id\"]}"
+  fi
+  patiently run role assignment create --assignee-object-id "$principal" --assignee-principal-type ServicePrincipal \
+    --role "$role" --scope "$vault_id/keys/$key"
+  found=$(query role assignment list --role "$wide" --scope "$vault_id/keys/$key" \
+    --query "[?principalId=='$principal'].id")
+  [[ ! $found ]] || advise_removal "$wide" "az role assignment delete --ids $found"
 }
 
 [[ $admin ]] || admin=$(query ad signed-in-user show --query id)
+[[ $(tr A-Z a-z <<<"$admin") != "$principal" ]] || fail "--admin manages the keys, so it cannot be the --principal"
 if $hsm; then
   place=(--hsm-name "$name")
   make_hsm
@@ -121,11 +192,7 @@ if [[ ! $found ]]; then
   run keyvault key create "${place[@]}" --name "$key" "${kind[@]}"
 fi
 
-# The role covers this key alone: on a Managed HSM it can also delete.
-if $hsm; then
-  grant_in_hsm "$principal" "/keys/$key"
-else
-  run role assignment create --assignee-object-id "$principal" --assignee-principal-type ServicePrincipal \
-    --role "Key Vault Crypto User" --scope "$vault_id/keys/$key"
-fi
+# Azure's own roles allow too much or too little: Crypto User can disable a key, and on a Managed HSM delete it, while
+# Crypto Service Encryption User cannot decrypt.
+if $hsm; then grant_plugin_in_hsm; else grant_plugin_in_vault; fi
 query keyvault key show "${place[@]}" --name "$key" --query key.kid

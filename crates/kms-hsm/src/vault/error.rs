@@ -61,7 +61,7 @@ impl Cause {
         match self {
             Self::VaultNotAllowed => "name the vault in the plugin's --keyvault-name or --allow-vault",
             Self::SignInFailed => "check the tenant and the credential in azure.json",
-            Self::AccessDenied => "grant the identity the role Key Vault Crypto User or Managed HSM Crypto User",
+            Self::AccessDenied => "grant the identity the role that setup-vault.sh makes, on this key",
             Self::BlockedByFirewall => "let this node through the vault's firewall, or use a private endpoint",
             Self::KeyNotFound => "check the name and the version, or recover the deleted key",
             Self::KeyDisabled => "enable this version of the key",
