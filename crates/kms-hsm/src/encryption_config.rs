@@ -8,12 +8,16 @@ use anyhow::{Context, anyhow, ensure};
 use handover_common::{bounded, hash::sha256_hex};
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 const LARGEST_FILE: usize = 256 << 10;
 /// Apiservers still take the second, and many guides use it.
 const KINDS: [&str; 2] = ["EncryptionConfiguration", "EncryptionConfig"];
-const KMS: &str = "kms:";
+/// How the name of a KMS provider begins.
+pub(crate) const KMS: &str = "kms:";
 const OTHER_PROVIDERS: [&str; 4] = ["identity", "aescbc", "aesgcm", "secretbox"];
 
 /// What the file says.
@@ -77,9 +81,7 @@ impl Provider {
 impl EncryptionConfig {
     /// Reads the file.
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        ensure!(fs_err::metadata(path)?.is_file(), "{} is not a file", path.display());
-        let bytes = bounded::read(fs_err::File::open(path)?, LARGEST_FILE)?;
-        let bytes = bytes.with_context(|| format!("{} has over {} KiB", path.display(), LARGEST_FILE >> 10))?;
+        let bytes = read(path)?;
         // The time is taken last, so that it is never older than the content.
         Self::parse(&bytes, last_change(path)?)
             .with_context(|| format!("{} is no EncryptionConfiguration", path.display()))
@@ -87,13 +89,7 @@ impl EncryptionConfig {
 
     /// Parses the file's content.
     pub fn parse(bytes: &[u8], changed_at: Timestamp) -> anyhow::Result<Self> {
-        let text = str::from_utf8(bytes).context("it is not UTF-8")?.trim_start_matches('\u{feff}');
-        // The parser's own message quotes the file.
-        let documents = serde_saphyr::from_multiple::<Document>(text).map_err(|error| match error.location() {
-            Some(place) => anyhow!("it cannot be parsed at line {}", place.line()),
-            None => anyhow!("it cannot be parsed"),
-        })?;
-        let document = documents.into_iter().next().context("it is empty")?;
+        let document = documents::<Document>(bytes)?.into_iter().next().context("it is empty")?;
         ensure!(KINDS.iter().any(|kind| document.kind.eq_ignore_ascii_case(kind)), "it is of another kind");
         let entry = |entry: DocumentEntry| {
             let providers = entry.providers.iter().map(Provider::name).collect::<Option<_>>();
@@ -119,8 +115,25 @@ impl EncryptionConfig {
     }
 }
 
+/// The file's bytes.
+pub(crate) fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    ensure!(fs_err::metadata(path)?.is_file(), "{} is not a file", path.display());
+    let bytes = bounded::read(fs_err::File::open(path)?, LARGEST_FILE)?;
+    bytes.with_context(|| format!("{} has over {} KiB", path.display(), LARGEST_FILE >> 10))
+}
+
+/// Its documents, from YAML or JSON.
+pub(crate) fn documents<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<Vec<T>> {
+    let text = str::from_utf8(bytes).context("it is not UTF-8")?.trim_start_matches('\u{feff}');
+    // The parser's own message quotes the file.
+    serde_saphyr::from_multiple(text).map_err(|error| match error.location() {
+        Some(place) => anyhow!("it cannot be parsed at line {}", place.line()),
+        None => anyhow!("it cannot be parsed"),
+    })
+}
+
 /// `secrets.` is `secrets`, while `*.` is how the core group's wildcard is spelled.
-fn resource_name(name: &str) -> String {
+pub(crate) fn resource_name(name: &str) -> String {
     name.strip_suffix('.').filter(|name| *name != "*").unwrap_or(name).to_ascii_lowercase()
 }
 

@@ -23,7 +23,7 @@ pub async fn files() -> Result<Files> {
         }
     }
     for file in ["static-pod.yaml", "encryption-config.yaml", "kube-apiserver+json.yaml", "etcd-encryption.yaml"] {
-        let example = print("kms-hsm", &["config", EXAMPLE_KEY, "--only", file]).await?;
+        let example = print("kms-hsm", &["config", EXAMPLE_KEY, "--stage=read", "--only", file]).await?;
         files.insert(format!("deploy/kms-hsm/{file}").into(), example);
     }
     Ok(files)

@@ -65,7 +65,7 @@ pub(super) async fn run(args: &CheckArgs) -> anyhow::Result<()> {
         hypershift_provider_name: key.provider_name(),
         usable: trial.is_ok(),
         cause: trial.as_ref().err().map(|error| error.cause),
-        checks: findings(key, &trial, &attributes, clock::now()),
+        checks: findings(key, &trial, &attributes, clock::local()),
     };
     let rows = verdict.checks.iter().map(|found| [found.check.into(), found.result.into(), found.detail.clone()]);
     args.output.print(&verdict, ["CHECK", "RESULT", "DETAIL"], rows)?;

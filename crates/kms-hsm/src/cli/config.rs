@@ -1,19 +1,23 @@
 //! `kms-hsm config`: the files that set a cluster up, all derived from the key's URL.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{collections::BTreeSet, io::Write, path::PathBuf};
 
 use anyhow::{Context, ensure};
+use fs_err::os::unix::fs::OpenOptionsExt;
 use handover_common::output::print;
 use serde_json::json;
 
+use super::providers::{Present, Provider, Stage};
 use crate::{
     VERSION,
+    encryption_config::resource_name,
     key::{Key, VaultType},
     keyring::Keyring,
 };
 
+const ENCRYPTION_CONFIG: &str = "encryption-config.yaml";
 const FILES: [&str; 6] = [
-    "encryption-config.yaml",
+    ENCRYPTION_CONFIG,
     "keyring.json",
     "static-pod.yaml",
     "kube-apiserver+json.yaml",
@@ -27,17 +31,21 @@ pub struct ConfigArgs {
     /// The key, as https://VAULT.SUFFIX/keys/NAME/VERSION. It gives the cloud and the type of vault.
     #[arg(value_name = "KEY_URL")]
     key: Key,
-    /// To encrypt a running cluster, roll out `read` to every apiserver, and only then `write`.
-    #[arg(long, value_enum, ignore_case = true, default_value = "write")]
-    stage: Stage,
+    /// Needed for encryption-config.yaml. In a running cluster, roll out `read` to every apiserver, and only then `write`.
+    #[arg(long, value_enum, ignore_case = true)]
+    stage: Option<Stage>,
+    /// The EncryptionConfiguration that the apiservers run with, if they have one. All its providers and keys are kept.
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
     /// The provider's name. It is part of the stored data: a cluster that is already encrypted must keep its own.
     #[arg(long, default_value = "azurekmsprovider", value_name = "NAME")]
     provider_name: String,
     /// How many apiservers there are.
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100))]
     api_servers: u8,
-    /// The resources to encrypt.
-    #[arg(long, default_value = "secrets", value_delimiter = ',', value_name = "A,B")]
+    /// The resources to encrypt, beside those that have the provider in --from [default: those, or else secrets and all
+    /// that --from encrypts by name].
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
     resources: Vec<String>,
     /// Former keys that the keyring must read with, when it is rebuilt for a backup.
     #[arg(long, value_name = "KEY_URL")]
@@ -56,23 +64,20 @@ pub struct ConfigArgs {
     output: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Stage {
-    /// Read encrypted data, and go on writing plaintext.
-    Read,
-    /// Write encrypted data, and still read plaintext.
-    Write,
-}
-
 pub(super) fn run(args: &ConfigArgs) -> anyhow::Result<()> {
-    let mut files = files(args)?;
-    files.retain(|(name, _)| args.only.as_ref().is_none_or(|only| only == name));
+    let files = files(args)?;
     if let Some(folder) = &args.out_dir {
         if let Some((name, _)) = files.iter().find(|(name, _)| folder.join(name).exists()) {
             anyhow::bail!("{} exists; choose another --out-dir", folder.join(name).display());
         }
         fs_err::create_dir_all(folder)?;
-        return files.iter().try_for_each(|(name, text)| Ok(fs_err::write(folder.join(name), text)?));
+        for (name, text) in &files {
+            let may_hold_keys = *name == ENCRYPTION_CONFIG && args.from.is_some();
+            let mut options = fs_err::OpenOptions::new();
+            options.write(true).create_new(true).mode(if may_hold_keys { 0o600 } else { 0o666 });
+            options.open(folder.join(name))?.write_all(text.as_bytes())?;
+        }
+        return Ok(());
     }
     let text = match &files[..] {
         _ if args.output.as_ref().is_some_and(|format| format.eq_ignore_ascii_case("json")) => {
@@ -84,13 +89,28 @@ pub(super) fn run(args: &ConfigArgs) -> anyhow::Result<()> {
     Ok(print(&text)?)
 }
 
+fn resources(args: &ConfigArgs, present: Option<&Present>) -> anyhow::Result<Vec<String>> {
+    let wanted: Vec<String> = args.resources.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
+    for name in &wanted {
+        crate::api::check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
+    }
+    let wanted: Vec<String> = wanted.iter().map(|name| resource_name(name)).collect();
+    let mut resources = match present {
+        Some(present) => present.resources(wanted)?,
+        None if wanted.is_empty() => vec!["secrets".to_owned()],
+        None => wanted,
+    };
+    let mut seen = BTreeSet::new();
+    resources.retain(|name| seen.insert(name.clone()));
+    Ok(resources)
+}
+
+/// The files that were asked for.
 fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
     let ConfigArgs { key, provider_name, .. } = args;
     ensure!(!provider_name.is_empty() && !provider_name.contains(':'), "--provider-name must be a name with no colon");
-    let resources: Vec<String> = args.resources.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
-    for name in &resources {
-        crate::api::check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
-    }
+    let present = args.from.as_deref().map(|path| Present::load(path, provider_name)).transpose()?;
+    let resources = resources(args, present.as_ref())?;
     let mut keyring = Keyring::new(1, key.clone());
     let mut other_vaults = BTreeSet::new();
     for old in &args.old_key {
@@ -100,12 +120,8 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         keyring.supersede(old);
     }
     let allowed = other_vaults.iter().map(|name| format!("\n        - --allow-vault={name}"));
-    let kms = format!(
-        "kms: {{apiVersion: v2, name: {}, endpoint: \"unix:///run/kms-hsm/plugin.sock\", timeout: 10s}}",
-        json!(provider_name)
-    );
-    let identity = "identity: {}".to_owned();
-    let (first, second) = if args.stage == Stage::Write { (kms, identity) } else { (identity, kms) };
+    let (kms, identity) = (Provider::ours(provider_name).text, Provider::identity().text);
+    let (first, second) = if args.stage == Some(Stage::Write) { (kms, identity) } else { (identity, kms) };
     // What the user typed goes in as JSON, which YAML reads as the same text whatever it holds.
     let values = [
         ("FIRST_PROVIDER", first),
@@ -126,15 +142,25 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         let value = |part| values.iter().find(|(name, _)| *name == part).map_or(part, |(_, value)| value.as_str());
         template.split('@').map(value).collect::<Vec<&str>>().concat()
     };
+    let is_wanted = |name: &str| args.only.as_ref().is_none_or(|only| only == name);
+    let encryption_config = match (args.stage, present) {
+        _ if !is_wanted(ENCRYPTION_CONFIG) => String::new(),
+        (None, _) => anyhow::bail!(
+            "{ENCRYPTION_CONFIG} needs --stage: read and then write for a running cluster, or write for a new one. \
+             If the cluster has an EncryptionConfiguration, pass it as --from FILE, or its keys would be lost"
+        ),
+        (Some(stage), Some(present)) => present.merged(stage, &resources)?,
+        (Some(_), None) => fill(include_str!("templates/encryption-config.yaml")),
+    };
     let texts = [
-        fill(include_str!("templates/encryption-config.yaml")),
+        encryption_config,
         keyring.to_json()?,
         fill(include_str!("templates/static-pod.yaml")),
         fill(include_str!("templates/kube-apiserver+json.yaml")),
         fill(include_str!("templates/etcd-encryption.yaml")),
         fill(include_str!("templates/chart-values.yaml")),
     ];
-    Ok(FILES.into_iter().zip(texts).collect())
+    Ok(FILES.into_iter().zip(texts).filter(|(name, _)| is_wanted(name)).collect())
 }
 
 #[cfg(test)]
@@ -147,6 +173,7 @@ mod tests {
 
     fn generate(line: &str) -> anyhow::Result<Vec<String>> {
         let args = ConfigArgs::try_parse_from(["config"].into_iter().chain(line.split(' ')))?;
+        let args = ConfigArgs { stage: args.stage.or(Some(Stage::Write)), ..args };
         Ok(files(&args)?.into_iter().map(|(_, text)| text).collect())
     }
 

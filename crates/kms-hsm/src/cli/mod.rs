@@ -6,6 +6,7 @@ mod check;
 mod config;
 mod etcd;
 mod export;
+mod providers;
 
 use clap::Parser;
 use handover_common::output::print;

@@ -118,7 +118,14 @@ impl Rig {
 
     /// Gives a node its files from `kms-hsm config`, and a plugin if it has none.
     pub(crate) async fn set_up(&self, node: &Node, flags: &[&str]) -> Result<()> {
-        let config = self.config("encryption-config.yaml", flags).await?.replace("timeout: 10s", "timeout: 35s");
+        let stage = flags.iter().all(|flag| !flag.starts_with("--stage")).then_some("--stage=write");
+        let config = self.config("encryption-config.yaml", &[flags, stage.as_slice()].concat()).await?;
+        self.put(node, &config).await
+    }
+
+    /// The same, with this EncryptionConfiguration.
+    pub(crate) async fn put(&self, node: &Node, config: &str) -> Result<()> {
+        let config = config.replace("timeout: 10s", "timeout: 35s");
         fs_err::write(&node.encryption, config.replace("/run/kms-hsm/plugin.sock", &node.socket.to_string_lossy()))?;
         if node.plugin().is_err() {
             fs_err::write(&node.keyring, self.config("keyring.json", &[]).await?)?;

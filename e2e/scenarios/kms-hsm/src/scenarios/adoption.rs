@@ -1,5 +1,7 @@
 //! Clusters that were there before us.
 
+use std::os::unix::fs::MetadataExt;
+
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use handover_lab::{Stage, until};
@@ -66,6 +68,83 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     ensure!(after["metadata"]["generation"] == widget["metadata"]["generation"], "the widget changed: {after}");
     ensure!(after["metadata"]["annotations"].is_null(), "the canary left a trace: {after}");
     traffic.stop().await?;
+    traffic::verify(stage).await.map(drop)
+}
+
+/// The steps of docs/kms-hsm-adoption.md, on a file with two entries and a wildcard, as Windows saves it.
+pub(super) async fn a_local_key_is_kept_through_both_stages(stage: &Stage) -> Result<()> {
+    const MOVED: [&str; 2] = ["secrets", "configmaps"];
+    let rig = Rig::of(stage)?;
+    let (node, url, keys) = (&rig.nodes[0], rig.first_key.to_string(), [1, 2, 3].map(|byte| BASE64.encode([byte; 32])));
+    keys.iter().for_each(|key| stage.conceal(key));
+    let [cbc, gcm, boxed] = &keys;
+    let present = format!(
+        "\u{feff}apiVersion: apiserver.config.k8s.io/v1
+kind: EncryptionConfiguration
+resources:
+  - resources: [secrets]
+    providers:
+      - aescbc:
+          keys:
+            - name: key1
+              secret: {cbc}
+      - identity: {{}}
+  - resources: [configmaps]
+    providers: [{{aesgcm: {{keys: [{{name: key2, secret: {gcm}}}]}}}}, {{identity: {{}}}}]
+  - resources: ['*.']
+    providers: [{{secretbox: {{keys: [{{name: key3, secret: {boxed}}}]}}}}, {{identity: {{}}}}]
+"
+    );
+    fs_err::write(&node.encryption, present.replace('\n', "\r\n"))?;
+    rig.restart_apiserver(node).await?;
+    traffic::seed(stage, 0..10).await?;
+    let others = ["v1/configmaps", "v1/serviceaccounts"].map(|resource| stage.objects(resource));
+    for objects in &others {
+        objects.create(&json!({"metadata": {"name": "before"}})).await?;
+    }
+    let is_under = async |path: &str, prefix: &str| {
+        let values = rig.raw(&format!("{path}/{}", stage.namespace())).await?;
+        ensure!(!values.is_empty() && values.values().all(|value| value.starts_with(prefix)), "{path} is not {prefix}");
+        Ok(())
+    };
+    let from = node.encryption.to_string_lossy();
+    let config = async |flags: &[&str]| rig.site.cli(&[&["config", &url], flags].concat()).await;
+    for (flags, cause) in [(&[][..], "needs --stage"), (&["--from", &from, "--stage", "write"], "--stage read first")] {
+        let refusal = config(flags).await.err().with_context(|| format!("{flags:?} printed a file"))?.to_string();
+        ensure!(refusal.contains(cause) && !refusal.contains(cbc), "{refusal}");
+    }
+    let roll_out = async |name: &str| {
+        let folder = rig.site.sandbox.dir().join(name);
+        config(&["--from", &from, "--stage", name, "--api-servers", "1", "--out-dir", &folder.to_string_lossy()])
+            .await?;
+        let file = folder.join("encryption-config.yaml");
+        ensure!(fs_err::metadata(&file)?.mode() & 0o077 == 0, "others can read the local keys");
+        rig.put(node, &fs_err::read_to_string(file)?).await?;
+        let again = config(&["--from", &from, "--stage", name, "--only", "encryption-config.yaml"]).await?;
+        ensure!(again == fs_err::read_to_string(&node.encryption)?, "a second run changed the file");
+        rig.restart_apiserver(node).await?;
+        traffic::verify(stage).await?;
+        for objects in &others {
+            objects.get("before").await?;
+            objects.create(&json!({"metadata": {"name": name}})).await?;
+        }
+        is_under("serviceaccounts", "k8s:enc:secretbox:v1:key3:").await?;
+        anyhow::Ok(fs_err::read_to_string(folder.join("etcd-encryption.yaml"))?)
+    };
+
+    stage.say("Stage one: the apiserver learns to read with the key, and writes with its local keys as before.");
+    let resource = roll_out("read").await?;
+    let handover = Handover::install(stage, &MOVED).await?;
+    stage.kubectl(&["apply", "-f-"], &resource).await?;
+    handover.held("ResourceNotEncrypted", "every apiserver has the provider").await?;
+    is_under("secrets", "k8s:enc:aescbc:v1:key1:").await?;
+    is_under("configmaps", "k8s:enc:aesgcm:v1:key2:").await?;
+
+    stage.say("Stage two: it writes with the key, and the controller moves the data.");
+    roll_out("write").await?;
+    handover.edit(json!({"rewritesPerSecond": 99})).await?;
+    handover.verified(&rig.first_key).await?;
+    rig.all_under("configmaps", &rig.first_key).await?;
     traffic::verify(stage).await.map(drop)
 }
 

@@ -57,7 +57,7 @@ impl Encryption<'_> {
     }
 
     async fn config(&self, file: &str) -> Result<String> {
-        let args = ["config", &self.key.to_string(), "--api-servers=1", "--only", file];
+        let args = ["config", &self.key.to_string(), "--api-servers=1", "--stage=write", "--only", file];
         self.venue.run(&self.site.binary, &args, "").await
     }
 
