@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status, service::Routes};
 use tracing::{debug, warn};
 use zeroize::Zeroizing;
 
-use super::service::Service;
+use super::{refusal::Refusal, service::Service};
 use crate::{
     VERSION,
     proto::{
@@ -45,16 +45,16 @@ pub(super) fn routes(service: Arc<Service>, registry: &Registry) -> anyhow::Resu
 }
 
 impl Front {
-    async fn observe<T>(&self, operation: &str, uid: &str, call: impl Future<Output = Result<T, Status>>) -> Reply<T> {
+    async fn observe<T>(&self, operation: &str, uid: &str, call: impl Future<Output = Result<T, Refusal>>) -> Reply<T> {
         let began = Instant::now();
         let result = call.await;
-        let code = result.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok);
+        let code = result.as_ref().map_or_else(|refusal| refusal.code, |_| tonic::Code::Ok);
         self.seconds.with_label_values(&[operation, &format!("{code:?}")]).observe(began.elapsed().as_secs_f64());
         match &result {
             Ok(_) => debug!(operation, uid, "served"),
-            Err(status) => warn!(operation, uid, error = status.message(), "failed"),
+            Err(refusal) => warn!(operation, uid, reason = refusal.reason, error = refusal.detail, "failed"),
         }
-        result.map(Response::new)
+        Ok(Response::new(result?))
     }
 }
 

@@ -8,7 +8,10 @@ use std::{
 use handover_common::{lock, output::causes};
 use tracing::{info, warn};
 
-use super::envelope::{Annotations, named_key};
+use super::{
+    envelope::{Annotations, named_key},
+    refusal::Refusal,
+};
 use crate::{key::Key, keyring::Keyring, vault::Vaults};
 
 pub(super) struct Keys {
@@ -87,16 +90,16 @@ impl Keys {
     }
 
     /// The key in the keyring that `key_id` stands for.
-    pub(super) fn resolve(&self, key_id: &str, annotations: &Annotations) -> Result<Key, String> {
-        let keyring = self.current()?;
+    pub(super) fn resolve(&self, key_id: &str, annotations: &Annotations) -> Result<Key, Refusal> {
+        let keyring = self.current().map_err(Refusal::no_keyring)?;
         // The flags and the annotation may spell a key otherwise than the keyring does.
         let known = named_key(key_id, annotations).or_else(|| {
             keyring.keys().chain(&self.flagged).find(|key| key.ids().iter().any(|id| id == key_id)).cloned()
         });
-        match known {
-            Some(key) if keyring.contains(&key) => Ok(key),
-            Some(key) => Err(format!("key {key} is not in the keyring; add it as spec.azure.backupKey")),
-            None => Err(format!("no key in the keyring has the id {:?}", handover_common::truncate(key_id, 64))),
-        }
+        Err(Refusal::unknown_key(match known {
+            Some(key) if keyring.contains(&key) => return Ok(key),
+            Some(key) => format!("key {key} is not in the keyring; add it as spec.azure.backupKey"),
+            None => format!("no key in the keyring has the id {:?}", handover_common::truncate(key_id, 64)),
+        }))
     }
 }

@@ -8,6 +8,7 @@ mod health;
 mod keys;
 mod merge;
 mod ports;
+mod refusal;
 mod service;
 mod socket;
 mod uses;

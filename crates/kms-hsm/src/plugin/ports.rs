@@ -1,4 +1,4 @@
-//! The health port and the metrics port.
+//! The health port and the metrics port. Anyone may read them, so they give a failure's reason and no details.
 
 use std::{
     net::SocketAddr,
@@ -14,6 +14,8 @@ use tokio::{net::TcpListener, time::Instant};
 
 use super::{PluginArgs, service::Service, socket::Socket};
 use crate::VERSION;
+
+const SOCKET_LOST: &str = "SocketLost";
 
 /// Binds both ports, and serves them for as long as the process lives.
 pub(super) async fn serve(
@@ -39,15 +41,15 @@ fn health(args: &PluginArgs, service: Arc<Service>, socket: Arc<Socket>) -> Rout
     Router::new().fallback(async move |uri: Uri| match uri.path() {
         // Only a restart mounts a folder again that was removed on the host, but it would cut off whoever is connected.
         path if path == liveness && !socket.is_reachable() && !socket.has_clients() => {
-            (StatusCode::SERVICE_UNAVAILABLE, socket.problem())
+            (StatusCode::SERVICE_UNAVAILABLE, SOCKET_LOST.to_owned())
         }
         // A restart does not mend a vault, and in a sidecar it may take the apiserver down too.
         path if path == liveness => (StatusCode::OK, "ok".to_owned()),
-        "/readyz" if !socket.is_reachable() => (StatusCode::SERVICE_UNAVAILABLE, socket.problem()),
+        "/readyz" if !socket.is_reachable() => (StatusCode::SERVICE_UNAVAILABLE, SOCKET_LOST.to_owned()),
         "/readyz" => match service.status(Instant::now() + timeout).await {
             Ok(status) if status.healthz == "ok" => (StatusCode::OK, status.healthz),
             Ok(status) => (StatusCode::SERVICE_UNAVAILABLE, status.healthz),
-            Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status.message().to_owned()),
+            Err(refusal) => (StatusCode::SERVICE_UNAVAILABLE, refusal.reason),
         },
         _ => (StatusCode::NOT_FOUND, String::new()),
     })

@@ -6,13 +6,14 @@ use std::sync::{
 };
 
 use tokio::time::{Instant, timeout_at};
-use tonic::Status;
+use tonic::Code;
 
 use super::{
     envelope::{self, Annotations, Encoding, Sealed},
     health::{Health, Version},
     keys::Keys,
     merge::Merger,
+    refusal::Refusal,
     uses::Uses,
 };
 use crate::{
@@ -39,36 +40,26 @@ pub(super) struct Service {
     pub uses: Uses,
 }
 
-impl From<VaultError> for Status {
-    fn from(error: VaultError) -> Self {
-        match error.cause {
-            Cause::BadRequest => Self::invalid_argument(error.to_string()),
-            cause if cause.is_definite() => Self::failed_precondition(error.to_string()),
-            _ => Self::unavailable(error.to_string()),
-        }
-    }
-}
-
 impl Service {
-    fn write_key(&self) -> Result<Key, Status> {
-        Ok(self.keys.current().map_err(Status::unavailable)?.write.clone())
+    fn write_key(&self) -> Result<Key, Refusal> {
+        Ok(self.keys.current().map_err(Refusal::no_keyring)?.write.clone())
     }
 
     /// An error stops the apiserver's writes within three minutes; an unhealthy answer lets them go on. So a refusal
     /// is an error, and an outage is only unhealthy.
-    pub(super) async fn status(&self, deadline: Instant) -> Result<StatusResponse, Status> {
+    pub(super) async fn status(&self, deadline: Instant) -> Result<StatusResponse, Refusal> {
         let key = self.write_key()?;
         let trial = self.health.check(&key, deadline).await;
         self.healthy.store(trial.is_ok(), Ordering::Relaxed);
         let healthz = match trial {
             Ok(_) => "ok".to_owned(),
             Err(error) if error.cause.is_definite() => return Err(error.into()),
-            Err(error) => error.to_string(),
+            Err(error) => error.cause.to_string(),
         };
         Ok(StatusResponse { version: STATUS_VERSION.to_owned(), healthz, key_id: key.id() })
     }
 
-    pub(super) async fn encrypt(&self, plaintext: &[u8], deadline: Instant) -> Result<EncryptResponse, Status> {
+    pub(super) async fn encrypt(&self, plaintext: &[u8], deadline: Instant) -> Result<EncryptResponse, Refusal> {
         let key = self.write_key()?;
         // Nothing is wrapped with a key that has not just been seen to unwrap.
         let algorithm = self.health.check(&key, deadline).await?;
@@ -82,10 +73,10 @@ impl Service {
         key_id: &str,
         annotations: &Annotations,
         deadline: Instant,
-    ) -> Result<Plaintext, Status> {
-        let key = self.keys.resolve(key_id, annotations).map_err(Status::failed_precondition)?;
+    ) -> Result<Plaintext, Refusal> {
+        let key = self.keys.resolve(key_id, annotations)?;
         let sealed = envelope::algorithm(annotations).and_then(|algorithm| Sealed::parse(algorithm, ciphertext));
-        let sealed = sealed.map_err(|why| Status::invalid_argument(format!("key {key}: {why}")))?;
+        let sealed = sealed.map_err(|why| Refusal::of(Cause::BadRequest, format!("key {key}: {why}")))?;
         let opened = self.open(&key, &sealed, deadline).await;
         // Only now, so that the controller cannot learn of it before the apiserver's own counter has moved.
         self.uses.count(&key, opened.is_err());
@@ -93,18 +84,22 @@ impl Service {
     }
 
     /// An apiserver checks a v1 provider's health by encrypting, so serving v1 reads takes this too.
-    pub(super) async fn encrypt_v1(&self, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Status> {
+    pub(super) async fn encrypt_v1(&self, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Refusal> {
         let key = self.write_key()?;
         if self.health.check(&key, deadline).await? == Algorithm::AesKeyWrap {
-            return Err(Status::failed_precondition(format!("key {key} is an AES key, and KMS v1 needs RSA")));
+            return Err(Refusal::of(
+                Cause::UnsupportedKeyType,
+                format!("key {key} is an AES key, and KMS v1 needs RSA"),
+            ));
         }
         self.seal(&key, Algorithm::RsaPkcs1, plaintext, deadline).await
     }
 
     /// KMS v1 stores no key id, so each key is tried, oldest first.
-    pub(super) async fn decrypt_v1(&self, ciphertext: &[u8], deadline: Instant) -> Result<Plaintext, Status> {
-        let keyring = self.keys.current().map_err(Status::unavailable)?;
-        let sealed = Sealed::parse(Algorithm::RsaPkcs1, ciphertext).map_err(Status::invalid_argument)?;
+    pub(super) async fn decrypt_v1(&self, ciphertext: &[u8], deadline: Instant) -> Result<Plaintext, Refusal> {
+        let keyring = self.keys.current().map_err(Refusal::no_keyring)?;
+        let sealed =
+            Sealed::parse(Algorithm::RsaPkcs1, ciphertext).map_err(|why| Refusal::of(Cause::BadRequest, why))?;
         let only_key = keyring.keys().count() == 1;
         let mut refusals = Vec::new();
         for key in keyring.keys() {
@@ -120,17 +115,19 @@ impl Service {
                 Err(error) => return Err(error.into()),
             }
         }
-        Err(Status::failed_precondition(format!("no key decrypts this KMS v1 value: {}", refusals.join("; "))))
+        let detail = format!("no key decrypts this KMS v1 value: {}", refusals.join("; "));
+        Err(Refusal { code: Code::FailedPrecondition, reason: "NoKeyDecrypts".to_owned(), detail })
     }
 
-    async fn seal(&self, key: &Key, how: Algorithm, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Status> {
+    async fn seal(&self, key: &Key, how: Algorithm, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Refusal> {
         if plaintext.is_empty() {
-            return Err(Status::invalid_argument("there is nothing to encrypt"));
+            return Err(Refusal::of(Cause::BadRequest, "there is nothing to encrypt"));
         }
         let ciphertext = self.vaults.encrypt(key, how, &self.encoding.input(how, plaintext), deadline).await?;
         let stored = self.encoding.stored(how, ciphertext);
         // A key of a size that we could not read back must not be written with.
-        Sealed::parse(how, &stored).map_err(|why| Status::failed_precondition(format!("key {key}: {why}")))?;
+        Sealed::parse(how, &stored)
+            .map_err(|why| Refusal::of(Cause::UnsupportedKeyType, format!("key {key}: {why}")))?;
         Ok(stored)
     }
 

@@ -69,12 +69,6 @@ impl Socket {
         Arc::strong_count(&self.clients) > 1
     }
 
-    /// Why it is not reachable.
-    pub(super) fn problem(&self) -> String {
-        let obstacle = lock(&self.obstacle).clone();
-        obstacle.unwrap_or_else(|| format!("{} is no longer this plugin's socket", self.path.display()))
-    }
-
     /// Stops listening, and frees the path unless another process has it by now.
     pub(super) fn release(&self) {
         self.listening.abort();

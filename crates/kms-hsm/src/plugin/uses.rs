@@ -14,7 +14,7 @@ impl Uses {
     pub(super) fn count(&self, key: &Key, failed: bool) {
         let mut uses = lock(&self.0);
         let before = uses.extract_if(.., |known| known.key == *key).last().map_or(0, |known| known.count);
-        uses.push(KeyUse { key: key.clone(), count: before.saturating_add(1), last_used_at: clock::now(), failed });
+        uses.push(KeyUse { key: key.clone(), count: before.saturating_add(1), last_used_at: clock::local(), failed });
     }
 
     /// Uses of the write key hold nothing, and would only make the report change.

@@ -43,7 +43,7 @@ impl Certificate {
     }
 
     fn sign(&self) -> Result<String, aws_lc_rs::error::Unspecified> {
-        let now = clock::now().as_second();
+        let now = clock::local().as_second();
         let mut id = [0; 16];
         rand::fill(&mut id)?;
         let header = json!({"alg": "RS256", "typ": "JWT", "x5t": self.thumbprint});

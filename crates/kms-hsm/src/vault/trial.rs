@@ -22,7 +22,7 @@ impl Vaults {
             return Err(refusal);
         }
         match self.attributes(key, by).await {
-            Ok(attributes) => match judge(&attributes, clock::now())? {
+            Ok(attributes) => match judge(&attributes, clock::local())? {
                 suited if suited == first => Err(refusal),
                 suited => self.round_trip(key, suited, by).await.map(|()| suited),
             },

@@ -88,14 +88,18 @@ async fn an_outage_lets_writes_go_on_and_a_refusal_stops_them() -> Result<()> {
     let stored = plugin.encrypt().await?;
     site.vault(|vault| vault.down = true)?;
     let status = plugin.status().await?;
-    assert!(status.healthz.contains("Unreachable") && status.key_id == key.id(), "{status:?}");
+    assert!(status.healthz == "Unreachable" && status.key_id == key.id(), "{status:?}");
     assert!(plugin.metrics().await?.contains("handover_kms_plugin_healthy 0"));
 
     site.vault(|vault| vault.down = false)?;
     site.update(&key, json!({"enabled": false})).await?;
     until("the refusal", async || plugin.status().await.err().context("there is none")).await?;
-    assert_fails(plugin.decrypt(&stored).await, &format!("{key}: KeyDisabled"));
-    assert_fails(plugin.probe("/readyz").await, "KeyDisabled");
+    assert_refused(&plugin, plugin.decrypt(&stored).await, "KeyDisabled", &format!("{key}: KeyDisabled"));
+    assert_eq!(
+        plugin.probe("/readyz").await.unwrap_err().to_string(),
+        "/readyz answered 503 Service Unavailable: KeyDisabled"
+    );
+    assert!(!plugin.metrics().await?.contains(&site.host));
     assert_eq!(plugin.probe("/healthz").await?, "ok");
     site.vault(|vault| vault.down = true)?;
     assert_fails(plugin.status().await, "KeyDisabled");
@@ -117,7 +121,7 @@ async fn nothing_is_encrypted_that_could_not_be_decrypted() -> Result<()> {
 
     let (site, _, plugin) = healthy(&["--health-cache=1h"]).await?;
     site.vault(|vault| vault.misattributes = true)?;
-    assert_fails(plugin.encrypt().await, "answered for another key");
+    assert_refused(&plugin, plugin.encrypt().await, "BadAnswer", "answered for another key");
     Ok(())
 }
 

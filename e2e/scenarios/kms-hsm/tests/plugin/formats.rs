@@ -84,7 +84,7 @@ async fn kms_v1_is_read_in_both_encodings_under_any_key_of_the_keyring() -> Resu
             assert_eq!(decrypt(cipher).await?.into_inner().plain, DATA_KEY);
         }
     }
-    assert_fails(decrypt(unreadable[0].clone()).await, &format!("{}: KeyDisabled", keys[0]));
+    assert_refused(&plugin, decrypt(unreadable[0].clone()).await, "KeyDisabled", &format!("{}: KeyDisabled", keys[0]));
     Ok(())
 }
 
@@ -109,10 +109,15 @@ async fn damaged_input_is_refused_and_the_plugin_goes_on() -> Result<()> {
     let plugin = start(&site, &key, &[]).await?;
     let stored = plugin.encrypt().await?;
     for (ciphertext, mention) in [(vec![], "neither known encoding"), (vec![7; 256], "BadRequest")] {
-        assert_fails(plugin.decrypt(&DecryptRequest { ciphertext, ..stored.clone() }).await, mention);
+        assert_refused(
+            &plugin,
+            plugin.decrypt(&DecryptRequest { ciphertext, ..stored.clone() }).await,
+            "BadRequest",
+            mention,
+        );
     }
     let stranger = DecryptRequest { key_id: "é".repeat(500), ..stored.clone() };
-    assert_fails(plugin.decrypt(&stranger).await, "no key in the keyring");
+    assert_refused(&plugin, plugin.decrypt(&stranger).await, "KeyNotInKeyring", "no key in the keyring");
     assert_eq!(plugin.decrypt(&stored).await?, DATA_KEY);
     Ok(())
 }

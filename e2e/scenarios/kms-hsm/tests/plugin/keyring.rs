@@ -67,13 +67,13 @@ async fn it_does_not_fall_back_to_its_flags_when_told_not_to_or_when_the_file_is
     let site = Site::any(KEY_VAULT).await?;
     let (key, path) = (site.new_version().await?, site.sandbox.dir().join("keyring"));
     let plugin = start(&site, &key, &[&flag(&path), "--require-keyring"]).await?;
-    assert_fails(plugin.encrypt().await, "waiting for a keyring");
+    assert_refused(&plugin, plugin.encrypt().await, "NoKeyring", "waiting for a keyring");
     assert_eq!(report(&plugin, &[]).await?.fallback, None);
     drop(plugin);
 
     fs_err::write(&path, "")?;
     let plugin = start(&site, &key, &[&flag(&path)]).await?;
-    assert_fails(plugin.status().await, "waiting for a keyring");
+    assert_refused(&plugin, plugin.status().await, "NoKeyring", "waiting for a keyring");
     Keyring::new(1, key).store(&path)?;
     until("the file to be read", async || plugin.probe("/readyz").await).await.map(drop)
 }
@@ -92,7 +92,7 @@ async fn neither_a_keyring_nor_an_annotation_leads_it_to_another_vault_or_key() 
         DecryptRequest { key_id: key.id(), annotations, ..stored.clone() }
     };
     for other in [&sibling, &foreign] {
-        assert_fails(plugin.decrypt(&naming(other)).await, "is not in the keyring");
+        assert_refused(&plugin, plugin.decrypt(&naming(other)).await, "KeyNotInKeyring", "is not in the keyring");
     }
 
     Keyring { read: vec![foreign.clone()], ..Keyring::new(1, key.clone()) }.store(&path)?;
@@ -105,6 +105,6 @@ async fn neither_a_keyring_nor_an_annotation_leads_it_to_another_vault_or_key() 
 
     drop(plugin);
     let plugin = start(&site, &key, &[&flag(&path), "--allow-vault=OTHER"]).await?;
-    assert_fails(plugin.status().await, &format!("{foreign}: KeyNotFound"));
+    assert_refused(&plugin, plugin.status().await, "KeyNotFound", &format!("{foreign}: KeyNotFound"));
     Ok(())
 }

@@ -47,9 +47,10 @@ async fn until_back(plugin: &Plugin, socket: &Path, key: &Key) -> Result<()> {
 
 /// Waits until the plugin has tried to make its socket again, and says why it cannot.
 async fn until_lost(plugin: &Plugin, why: &str) -> Result<()> {
-    until("the probe to name the cause", async || {
+    until("the probe to fail, and the log to name the cause", async || {
         let answer = plugin.probe("/readyz").await;
-        ensure!(answer.as_ref().is_err_and(|error| error.to_string().contains(why)), "it says {answer:?}");
+        ensure!(answer.as_ref().is_err_and(|error| error.to_string().ends_with(": SocketLost")), "it says {answer:?}");
+        ensure!(plugin.process.log().contains(why), "the log lacks it");
         Ok(())
     })
     .await?;
@@ -89,7 +90,7 @@ async fn a_lost_socket_is_made_again() -> Result<()> {
     plugin.probe("/healthz").await.context("a restart would cut that connection")?;
     drop(connected);
     let dead = until("liveness to fail", async || plugin.probe("/healthz").await.err().context("it passes")).await?;
-    assert!(dead.to_string().contains("is not a socket"), "{dead}");
+    assert!(dead.to_string().ends_with(": SocketLost"), "{dead}");
     fs_err::remove_file(&socket)?;
     until_back(&plugin, &socket, &key).await?;
     assert!(plugin.process.terminate().await?.success() && !socket.exists());

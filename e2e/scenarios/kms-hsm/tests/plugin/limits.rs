@@ -20,7 +20,7 @@ async fn huge_input_is_refused_by_name_and_stops_nothing() -> Result<()> {
         assert_fails(plugin.decrypt(&request).await, "131072");
 
         site.azure()?.flood(Some(KEY_VAULT));
-        assert_fails(plugin.decrypt(&stored).await, "over 1 MiB");
+        assert_refused(&plugin, plugin.decrypt(&stored).await, "BadAnswer", "over 1 MiB");
         site.azure()?.flood(None);
 
         fs_err::OpenOptions::new().write(true).open(&path)?.set_len(1 << 30)?;

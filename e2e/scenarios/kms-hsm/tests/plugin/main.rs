@@ -49,3 +49,10 @@ fn assert_fails<T, E: std::fmt::Display>(result: Result<T, E>, mention: &str) {
     let error = format!("{:#}", result.err().unwrap_or_else(|| panic!("no failure that mentions {mention}")));
     assert!(error.contains(mention), "{error}");
 }
+
+/// The caller gets `reason` and nothing else, and the log mentions `detail`.
+#[track_caller]
+fn assert_refused<T>(plugin: &Plugin, result: Result<T, tonic::Status>, reason: &str, detail: &str) {
+    assert_eq!(result.err().as_ref().map(tonic::Status::message), Some(reason));
+    assert!(plugin.process.log().contains(detail), "{}", plugin.process.log());
+}

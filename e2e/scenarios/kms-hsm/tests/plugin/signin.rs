@@ -30,7 +30,8 @@ async fn sign_ins(site: &Site, key: &Key, cloud: &str, mut fields: Value) -> Res
     site.azure()?.directory(|directory| directory.tokens.clear());
     let plugin = start(site, key, &[]).await?;
     for _ in 0..3 {
-        assert_eq!(plugin.decrypt(&plugin.encrypt().await?).await?, DATA_KEY);
+        let stored = plugin.encrypt().await.map_err(|status| anyhow::anyhow!("{status}: {}", plugin.process.log()))?;
+        assert_eq!(plugin.decrypt(&stored).await?, DATA_KEY);
     }
     Ok(site.azure()?.directory(|directory| directory.tokens.values().cloned().collect()))
 }
@@ -110,7 +111,7 @@ async fn a_new_secret_is_taken_up_with_no_restart_and_nothing_secret_is_logged()
     });
     until("the old secret to be refused", async || {
         let refusal = plugin.status().await.err().map(|status| status.message().to_owned()).unwrap_or_default();
-        anyhow::ensure!(refusal.contains("SignInFailed") && refusal.contains("AADSTS7000215"), "{refusal}");
+        anyhow::ensure!(refusal == "SignInFailed" && plugin.process.log().contains("AADSTS7000215"), "{refusal}");
         Ok(())
     })
     .await?;
