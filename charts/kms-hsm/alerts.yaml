@@ -25,6 +25,19 @@
   labels: {severity: warning}
   annotations:
     summary: The key that encrypts etcd is near its expiry
+- alert: HandoverKeyExpiryUnknown
+  expr: |
+    max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown"}) == 1
+  for: 2h
+  labels: {severity: warning}
+  annotations:
+    summary: For two hours, nothing could tell when the key that encrypts etcd expires
+- alert: HandoverKmsIdle
+  expr: max by (job, handover_release, reason) (handover_kms_idle{job="kms-hsm"}) == 1
+  for: 1h
+  labels: {severity: warning}
+  annotations:
+    summary: "For an hour, this release of kms-hsm has served no EtcdEncryption ({{ $labels.reason }})"
 - alert: HandoverKmsPluginUnhealthy
   expr: |
     min by (job, handover_release, instance, pod) (

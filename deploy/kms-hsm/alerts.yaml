@@ -67,6 +67,25 @@ groups:
     for: 15m
     labels:
       severity: warning
+  - alert: HandoverKeyExpiryUnknown
+    annotations:
+      runbook: docs/alerts.md#handoverkeyexpiryunknown
+      summary: For two hours, nothing could tell when the key that encrypts etcd expires
+    expr: |
+      max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown"}) == 1
+    for: 2h
+    labels:
+      severity: warning
+  - alert: HandoverKmsIdle
+    annotations:
+      runbook: docs/alerts.md#handoverkmsidle
+      summary: >-
+        For an hour, this release of kms-hsm has served no EtcdEncryption ({{
+        $labels.reason }})
+    expr: max by (job, handover_release, reason) (handover_kms_idle{job="kms-hsm"}) == 1
+    for: 1h
+    labels:
+      severity: warning
   - alert: HandoverKmsPluginUnhealthy
     annotations:
       runbook: docs/alerts.md#handoverkmspluginunhealthy

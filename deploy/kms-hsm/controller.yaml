@@ -65,12 +65,6 @@ rules:
   - list
   - patch
 - apiGroups:
-  - events.k8s.io
-  resources:
-  - events
-  verbs:
-  - create
-- apiGroups:
   - kms.handover.dev
   resources:
   - etcdencryptions
@@ -92,6 +86,12 @@ rules:
   - list
   - watch
   - delete
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - get
 - nonResourceURLs:
   - /metrics
   - /readyz
@@ -189,6 +189,24 @@ rules:
   - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/instance: kms-hsm
+    app.kubernetes.io/name: kms-hsm
+    app.kubernetes.io/part-of: handover
+    app.kubernetes.io/version: "0.1.0"
+  name: kms-hsm:kube-system:events
+  namespace: default
+rules:
+- apiGroups:
+  - events.k8s.io
+  resources:
+  - events
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   labels:
@@ -221,6 +239,25 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: kms-hsm:kube-system:identities
+subjects:
+- kind: ServiceAccount
+  name: kms-hsm
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/instance: kms-hsm
+    app.kubernetes.io/name: kms-hsm
+    app.kubernetes.io/part-of: handover
+    app.kubernetes.io/version: "0.1.0"
+  name: kms-hsm:kube-system:events
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: kms-hsm:kube-system:events
 subjects:
 - kind: ServiceAccount
   name: kms-hsm

@@ -371,7 +371,7 @@ spec:
                       nullable: true
                       properties:
                         at:
-                          description: When it was, by that node's clock.
+                          description: When it was, by the apiservers' clock.
                           type: string
                         node:
                           description: The plugin's node.
@@ -588,6 +588,12 @@ spec:
                 - startedAt
                 - to
                 type: object
+              servedBy:
+                description: |-
+                  The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. That of another release stands by
+                  while it is renewed.
+                nullable: true
+                type: string
               uncheckedResources:
                 description: |-
                   Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
@@ -697,12 +703,18 @@ spec:
               foreignPlugin:
                 description: Whether the socket is served by a plugin that knows nothing of keyrings.
                 type: boolean
+              nodeTime:
+                description: >-
+                  The same moment by the node's clock, which made the plugin's and the files'
+                  times.
+                nullable: true
+                type: string
               outsideUses:
                 additionalProperties:
                   description: A use of a key by another client of a plugin, such as an aggregated apiserver.
                   properties:
                     at:
-                      description: When it was, by that node's clock.
+                      description: When it was, by the apiservers' clock.
                       type: string
                     node:
                       description: The plugin's node.
@@ -840,7 +852,7 @@ spec:
                 nullable: true
                 type: string
               reportedAt:
-                description: When the agent asked the plugin, by the node's clock.
+                description: When the agent asked the plugin, by the apiserver's clock.
                 type: string
               unserved:
                 description: The keyring in the node's file, if the plugin does not serve it.

@@ -365,7 +365,7 @@ spec:
                       nullable: true
                       properties:
                         at:
-                          description: When it was, by that node's clock.
+                          description: When it was, by the apiservers' clock.
                           type: string
                         node:
                           description: The plugin's node.
@@ -582,6 +582,12 @@ spec:
                 - startedAt
                 - to
                 type: object
+              servedBy:
+                description: |-
+                  The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. That of another release stands by
+                  while it is renewed.
+                nullable: true
+                type: string
               uncheckedResources:
                 description: |-
                   Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that

@@ -75,12 +75,18 @@ spec:
               foreignPlugin:
                 description: Whether the socket is served by a plugin that knows nothing of keyrings.
                 type: boolean
+              nodeTime:
+                description: >-
+                  The same moment by the node's clock, which made the plugin's and the files'
+                  times.
+                nullable: true
+                type: string
               outsideUses:
                 additionalProperties:
                   description: A use of a key by another client of a plugin, such as an aggregated apiserver.
                   properties:
                     at:
-                      description: When it was, by that node's clock.
+                      description: When it was, by the apiservers' clock.
                       type: string
                     node:
                       description: The plugin's node.
@@ -218,7 +224,7 @@ spec:
                 nullable: true
                 type: string
               reportedAt:
-                description: When the agent asked the plugin, by the node's clock.
+                description: When the agent asked the plugin, by the apiserver's clock.
                 type: string
               unserved:
                 description: The keyring in the node's file, if the plugin does not serve it.

@@ -4,6 +4,7 @@
       stat: {named: true}
       queries:
         "{{phase}}": max by (phase) (handover_kms_phase{job="NAME", $scope})
+        "Idle: {{reason}}": max by (reason) (handover_kms_idle{job="NAME", $scope})
     - title: Ready
       stat: {named: true}
       queries:

@@ -2,6 +2,7 @@
 //!
 //! It is off the serving path. If it dies, the plugin goes on and a rotation waits.
 
+mod sole;
 mod uses;
 
 use std::{
@@ -12,7 +13,7 @@ use std::{
 use anyhow::Context;
 use futures::StreamExt;
 use handover_common::{
-    calls::is_refusal,
+    calls::{is_refusal, throttled_for},
     clock,
     output::causes,
     process::{self, Component, NotLeading, RunArgs, Shell, Watch, backoff, register},
@@ -29,7 +30,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 use tracing::{info, warn};
 
-use self::uses::Uses;
+use self::{sole::Sole, uses::Uses};
 use crate::{
     api::{EtcdEncryption, KeyState, KeyringReport, MANAGER, NAME, ReportSpec},
     encryption_config::EncryptionConfig,
@@ -91,15 +92,18 @@ pub async fn run(args: &AgentArgs) -> anyhow::Result<()> {
         let mut failures = 0;
         loop {
             let read = agent.read().await;
-            readable.set(read.is_ok());
-            let result = if read.is_ok() && shell.is_leader() { agent.sync().await } else { read };
+            if read.as_ref().err().is_none_or(|error| throttled_for(error.as_ref()).is_none()) {
+                readable.set(read.is_ok());
+            }
+            let result = if read.is_ok() && agent.is_in_charge() { agent.sync().await } else { read };
             turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
             failures = if result.is_ok() { 0 } else { failures + 1 };
             let mut pause = POLL_INTERVAL;
             if let Err(error) = result {
                 warn!(error = causes(error.as_ref()), "will try again");
                 let longest = if is_refusal(error.as_ref()) { LONGEST_RETRY_IF_REFUSED } else { LONGEST_RETRY };
-                pause = pause.max(backoff(failures + 2, longest));
+                pause =
+                    pause.max(backoff(failures + 2, longest)).max(throttled_for(error.as_ref()).unwrap_or_default());
             }
             tokio::select! {
                 () = shell.stopping() => return Ok(()),
@@ -130,13 +134,31 @@ struct Agent<'a> {
     uses_file: PathBuf,
     uses: Uses,
     sent: Option<ReportSpec>,
+    sole: Sole,
+    in_charge: bool,
 }
 
 impl<'a> Agent<'a> {
     fn new(args: &'a AgentArgs, shell: &'a Shell) -> Self {
         let watch = shell.watch_cluster(&(), &watcher::Config::default()).optional();
         let uses_file = args.keyring.with_added_extension("uses");
-        Self { args, shell, watch, resource: None, read_at: None, uses: Uses::load(&uses_file), uses_file, sent: None }
+        let (uses, sole) = Default::default();
+        Self { args, shell, watch, resource: None, read_at: None, uses, uses_file, sent: None, sole, in_charge: false }
+    }
+
+    /// Whether this agent serves the node. With a Lease, that decides.
+    fn is_in_charge(&mut self) -> bool {
+        let serves = if self.args.process.leader_elect {
+            self.shell.is_leader()
+        } else {
+            !self.sole.is_taken(&self.args.keyring)
+        };
+        if serves && !self.in_charge {
+            // Its predecessor may have added to the file until just now.
+            self.uses = Uses::load(&self.uses_file);
+        }
+        self.in_charge = serves;
+        serves
     }
 
     /// Notes each change of the resource, for as long as it is awaited.
@@ -212,7 +234,7 @@ impl<'a> Agent<'a> {
 
 /// Whether `report` can wait for the next heartbeat. A key's first use cannot, but those that soon follow it can.
 fn can_wait(report: &ReportSpec, sent: &ReportSpec) -> bool {
-    let mut rest = ReportSpec { reported_at: sent.reported_at, ..report.clone() };
+    let mut rest = ReportSpec { reported_at: sent.reported_at, node_time: sent.node_time, ..report.clone() };
     let told = || sent.plugin.iter().flat_map(|plugin| plugin.uses.iter().flatten());
     for latest in rest.plugin.iter_mut().flat_map(|plugin| plugin.uses.iter_mut().flatten()) {
         let just_before = |told: &&KeyUse| latest.last_used_at.duration_since(told.last_used_at).abs() < HEARTBEAT * 2;
@@ -237,7 +259,7 @@ fn question(resource: Option<&EtcdEncryption>) -> ReportRequest {
 }
 
 async fn ask(socket: &Path, question: ReportRequest) -> ReportSpec {
-    let mut report = ReportSpec { reported_at: clock::now(), ..ReportSpec::default() };
+    let mut report = ReportSpec { reported_at: clock::now(), node_time: Some(clock::local()), ..ReportSpec::default() };
     let mut request = tonic::Request::new(question);
     request.set_timeout(PLUGIN_DEADLINE);
     let answer = match timeout(PLUGIN_DEADLINE, ReporterClient::new(proto::channel(socket)).report(request)).await {

@@ -182,9 +182,13 @@ pub struct KeyRef {
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ReportSpec {
-    /// When the agent asked the plugin, by the node's clock.
+    /// When the agent asked the plugin, by the apiserver's clock.
     #[schemars(with = "String")]
     pub reported_at: Timestamp,
+    /// The same moment by the node's clock, which made the plugin's and the files' times.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub node_time: Option<Timestamp>,
     /// The plugin's answer. Absent if it gave none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<PluginReport>,
@@ -206,4 +210,11 @@ pub struct ReportSpec {
     /// The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the status.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub outside_uses: BTreeMap<String, OutsideUse>,
+}
+
+impl ReportSpec {
+    /// When it was made, by the node's clock. That is all that a report without `nodeTime` knows of.
+    pub fn by_node_clock(&self) -> Timestamp {
+        self.node_time.unwrap_or(self.reported_at)
+    }
 }

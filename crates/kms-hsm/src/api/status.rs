@@ -25,6 +25,10 @@ pub struct EncryptionStatus {
     /// The UID of the resource that this was written for. A status that is restored onto another proves nothing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_uid: Option<String>,
+    /// The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. That of another release stands by
+    /// while it is renewed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub served_by: Option<String>,
     /// How far the data is on its way to the wanted key.
     #[serde(default)]
     pub phase: Phase,
@@ -131,7 +135,7 @@ pub struct KeyStatus {
 pub struct OutsideUse {
     /// The plugin's node.
     pub node: String,
-    /// When it was, by that node's clock.
+    /// When it was, by the apiservers' clock.
     #[schemars(with = "String")]
     pub at: Timestamp,
 }

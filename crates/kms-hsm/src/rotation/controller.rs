@@ -2,36 +2,40 @@
 //!
 //! There is one resource, and every decision about it needs a live read, so watches only say when to look.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Context;
 use handover_common::{
-    calls::store_status,
+    calls::{store_status, throttled_for},
     clock,
     conditions::{self, READY},
     duration,
-    output::causes,
+    output::{causes, one_line},
     process::{self, Check, Component, EventType, RunArgs, Shell, connect},
 };
+use jiff::{SignedDuration, Timestamp};
 use kube::{Api, Client, Resource, ResourceExt};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
-    evidence::Snapshot,
+    clocks,
+    evidence::{Member, Roll, Snapshot},
+    meter::{Meter, Reading},
     metrics::Metrics,
     pace::Pace,
     plan::{Next, Plan, plan},
-    rewrite, roll,
+    rewrite::{self, Throttled},
+    rival::Rival,
+    roll,
     survey::survey,
     triggers::Triggers,
 };
 use crate::api::{EncryptionStatus, EtcdEncryption, KEY_EXPIRING, KeyState, MANAGER, NAME};
+
+/// The Events of a cluster-scoped resource go to `default`, where tenants may read them, so they name no key or object.
+const EVENT_NOTE: &str = "the details are in the resource's status and the controller's log";
+const SERVED_ELSEWHERE: &str = "ServedElsewhere";
+const LONGEST_PAUSE_IF_THROTTLED: Duration = Duration::from_secs(30);
 
 /// The flags of `run`.
 #[derive(Debug, Clone, clap::Args)]
@@ -59,17 +63,27 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
             shell: &shell,
             metrics: Metrics::new(shell.registry())?,
             readable: shell.check("the EtcdEncryption resource"),
-            requests: Arc::default(),
+            meter: Meter::default(),
             version: None,
+            rival: Rival::new(own_lease(&args.process, component, &shell)),
+            idle: None,
+            cluster_ahead: None,
         };
         let (mut triggers, mut pace) = (Triggers::start(&shell), Pace::default());
         loop {
             let leads = shell.is_leader();
-            let result = controller.turn(leads).await;
+            let result = controller.turn(leads, triggers.heard()).await;
             controller.metrics.turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
             let decided = result.inspect_err(|error| warn!(error = causes(error.as_ref()), "will try again"));
-            let (decided, requests) = (decided.ok().flatten(), controller.requests.swap(0, Ordering::Relaxed));
-            let pause = pace.after(decided.as_ref(), requests, args.write_drain, clock::now());
+            let (decided, Reading { requests, quiet_until }) = (decided.ok().flatten(), controller.meter.take());
+            let mut pause = pace.after(decided.as_ref(), requests, args.write_drain, controller.now());
+            // No change cuts a `Retry-After` short. One that arrives meanwhile must not wait out a long pause as well.
+            if let Some(end) = quiet_until {
+                tokio::select! {
+                    () = shell.stopping() => return Ok(()),
+                    () = triggers.follow(end) => pause = pause.min(LONGEST_PAUSE_IF_THROTTLED),
+                }
+            }
             let keys = decided.into_iter().flat_map(|decided| decided.status.keys);
             let claimed: Vec<_> = keys.filter(|key| key.state != KeyState::ReadOnly).map(|key| key.url).collect();
             tokio::select! {
@@ -84,82 +98,123 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
     .await
 }
 
+fn own_lease(args: &RunArgs, component: Component, shell: &Shell) -> Option<String> {
+    let client = shell.client();
+    let namespace = args.lease_namespace.as_deref().unwrap_or(client.default_namespace());
+    args.leader_elect.then(|| format!("{namespace}/{}", args.lease_name.as_deref().unwrap_or(component.name)))
+}
+
 struct Controller<'a> {
     args: &'a ControllerArgs,
     shell: &'a Shell,
     metrics: Metrics,
     readable: Check,
-    /// How many this turn has made.
-    requests: Arc<AtomicU32>,
+    meter: Meter,
     /// The resource's version as this turn leaves it.
     version: Option<String>,
+    rival: Rival,
+    /// Why the last turn served nothing.
+    idle: Option<&'static str>,
+    /// How far the cluster's clock is ahead of this machine's, while the apiservers' clocks differ.
+    cluster_ahead: Option<SignedDuration>,
 }
 
 impl Controller<'_> {
-    /// Returns what was stored, if there is a resource and this replica leads.
-    async fn turn(&mut self, leads: bool) -> anyhow::Result<Option<Plan>> {
-        let client = self.counted(self.shell.client());
-        let found = Api::<EtcdEncryption>::all(client.clone()).get_opt(NAME).await;
-        self.readable.set(found.is_ok());
-        let found = found.context("cannot read the EtcdEncryption")?;
-        self.version = found.as_ref().and_then(ResourceExt::resource_version);
-        let Some(resource) = found.filter(|_| leads) else {
-            self.metrics.show(None);
-            return Ok(None);
-        };
-        let mut decided = self.decide(&client, &resource).await?;
-        // A step that fails says so in the progress, so the status is stored all the same.
-        match (decided.next, &mut decided.status.progress) {
-            (Next::Rewrite, Some(progress)) => {
-                rewrite::step(&client, progress, resource.spec.rewrites_per_second.unsigned_abs()).await;
-            }
-            (Next::Retry, Some(progress)) => rewrite::retry(&client, progress).await,
-            _ => {}
-        }
-        self.store(client, resource, &decided).await?;
-        Ok(Some(decided))
+    fn now(&self) -> Timestamp {
+        self.cluster_ahead.and_then(|ahead| clock::local().checked_add(ahead).ok()).unwrap_or_else(clock::now)
     }
 
-    async fn decide(&self, client: &Client, resource: &EtcdEncryption) -> anyhow::Result<Plan> {
+    /// Returns what was stored, if there is a resource and this replica serves it.
+    async fn turn(&mut self, leads: bool, heard: BTreeSet<Member>) -> anyhow::Result<Option<Plan>> {
+        let client = self.meter.attach(self.shell.client());
+        let found = Api::<EtcdEncryption>::all(client.clone()).get_opt(NAME).await;
+        if found.as_ref().err().is_none_or(|error| throttled_for(error).is_none()) {
+            self.readable.set(found.is_ok());
+        }
+        let found = found.context("cannot read the EtcdEncryption")?;
+        self.version = found.as_ref().and_then(ResourceExt::resource_version);
+        if !leads {
+            self.metrics.show(None);
+            return Ok(None);
+        }
+        let Some(resource) = found else {
+            if self.becomes_idle("NoResource") {
+                warn!(
+                    "there is no EtcdEncryption, or no CRD for it: the nodes keep their keys, and nothing watches them"
+                );
+            }
+            return Ok(None);
+        };
+        let served_by = resource.status.as_ref().and_then(|status| status.served_by.as_deref());
+        if self.rival.serves(&client, served_by).await? {
+            if self.becomes_idle(SERVED_ELSEWHERE) {
+                let note = "a second release stands by until the one in status.servedBy stops";
+                self.shell.event(resource.object_ref(&()), EventType::Warning, SERVED_ELSEWHERE, note).await;
+            }
+            return Ok(None);
+        }
+        self.idle = None;
         let mut snapshot = Snapshot {
             uid: resource.uid(),
             created: resource.creation_timestamp().map(|time| time.0),
             generation: resource.metadata.generation,
             spec: resource.spec.clone(),
-            status: resource.status.clone().unwrap_or_default(),
-            roll: roll::call(client).await,
+            status: EncryptionStatus {
+                served_by: self.rival.own.clone(),
+                ..resource.status.clone().unwrap_or_default()
+            },
+            roll: Roll { heard, ..roll::call(&client).await },
             survey: None,
             write_drain: self.args.write_drain,
         };
-        let decided = plan(&snapshot, clock::now());
-        let Next::Survey { canary } = decided.next else { return Ok(decided) };
-        let namespace = self.args.canary_namespace.as_deref().unwrap_or(client.default_namespace());
-        let connect = async || Ok(self.counted(self.shell.gate(connect(&self.args.process.cluster).await?)));
-        snapshot.survey = Some(survey(connect, &snapshot.spec, canary.then_some(namespace)).await?);
-        Ok(plan(&snapshot, clock::now()))
+        let mut decided = self.decide(&client, &mut snapshot).await?;
+        // A step that fails says so in the progress, so the status is stored all the same.
+        let stepped = match (decided.next, &mut decided.status.progress) {
+            (Next::Rewrite, Some(progress)) => {
+                rewrite::step(&client, progress, resource.spec.rewrites_per_second.unsigned_abs()).await
+            }
+            (Next::Retry, Some(progress)) => rewrite::retry(&client, progress).await,
+            _ => Ok(()),
+        };
+        if let Err(Throttled(why)) = stepped {
+            let roll = Roll { gap: Some(why), throttled: true, ..snapshot.roll };
+            decided = plan(&Snapshot { status: decided.status, roll, survey: None, ..snapshot }, self.now());
+        }
+        self.store(client, resource, &decided).await?;
+        Ok(Some(decided))
     }
 
-    /// The same client, with its requests counted towards this turn's.
-    fn counted(&self, client: Client) -> Client {
-        let (requests, namespace) = (self.requests.clone(), client.default_namespace().to_owned());
-        let service = tower::service_fn(move |request| {
-            requests.fetch_add(1, Ordering::Relaxed);
-            let client = client.clone();
-            async move { client.send(request).await }
-        });
-        Client::new(service, namespace)
+    /// Shows that nothing is served, and returns whether that is news.
+    fn becomes_idle(&mut self, reason: &'static str) -> bool {
+        self.metrics.show_idle(reason);
+        self.idle.replace(reason) != Some(reason)
+    }
+
+    async fn decide(&mut self, client: &Client, snapshot: &mut Snapshot) -> anyhow::Result<Plan> {
+        let decided = plan(snapshot, self.now());
+        let Next::Survey { canary } = decided.next else { return Ok(decided) };
+        let namespace = self.args.canary_namespace.as_deref().unwrap_or(client.default_namespace());
+        let connect = async || Ok(self.meter.attach(self.shell.gate(connect(&self.args.process.cluster).await?)));
+        let mut survey = survey(connect, &snapshot.spec, canary.then_some(namespace)).await?;
+        self.cluster_ahead = clocks::agree(&mut survey.visits);
+        snapshot.survey = Some(survey);
+        Ok(plan(snapshot, self.now()))
     }
 
     /// Stores the status, provided that the resource is still the one that it was planned from.
     async fn store(&mut self, client: Client, resource: EtcdEncryption, decided: &Plan) -> anyhow::Result<()> {
         let stored = store_status(&Api::all(client), &resource, decided.status.clone(), MANAGER).await;
+        // An alert need not wait for the apiserver.
+        if stored.as_ref().err().is_none_or(|error| throttled_for(error).is_some()) {
+            self.metrics.show(Some(&decided.status));
+        }
         if let Some(stored) = stored.context("cannot store the status")? {
             self.version = stored.resource_version();
         }
         let before = resource.status.clone().unwrap_or_default();
-        self.metrics.show(Some(&decided.status));
-        for (type_, reason, note) in events(&before, decided) {
-            self.shell.event(resource.object_ref(&()), type_, &reason, &note).await;
+        for (type_, reason, details) in events(&before, decided) {
+            info!(reason, "{}", one_line(&details));
+            self.shell.event(resource.object_ref(&()), type_, &reason, EVENT_NOTE).await;
         }
         Ok(())
     }

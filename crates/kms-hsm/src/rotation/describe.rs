@@ -1,7 +1,7 @@
 //! Turns what the planner found into the parts of the status that people read.
 
 use handover_common::{
-    conditions::{Conditions, READY, RECONCILING, STALLED, Status},
+    conditions::{self, Conditions, READY, RECONCILING, STALLED, Status},
     duration,
     output::one_line,
 };
@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     evidence::Snapshot,
     hold::{Hold, Reason, list},
-    members::{Members, is_fresh, problem, served},
+    members::{Members, problem, served},
     retirement::{Case, Standing},
     target::Wanted,
     uses::new_uses,
@@ -56,10 +56,11 @@ pub(super) fn describe(
     if claims && (!is_recent || status.keys != snapshot.status.keys) {
         status.keys_checked_at = Some(now);
     }
-    status.nodes = nodes(status, snapshot, now);
+    status.nodes = nodes(status, snapshot, members);
 
     let up_to_date = verdict(status, findings);
-    let ready = broken_key(status, members).unwrap_or_else(|| up_to_date.clone());
+    let ready = broken_key(status, members).or_else(|| standing_warning(snapshot, members, &up_to_date));
+    let ready = ready.unwrap_or_else(|| up_to_date.clone());
     let (expiring, expiry_reason, expiry_message) = expiry(status, wanted, members, now);
     let mut conditions = Conditions::new(&mut status.conditions, snapshot.generation, now);
     conditions.set(KEY_EXPIRING, expiring, expiry_reason, &expiry_message);
@@ -141,7 +142,7 @@ fn keys(
             url: key.clone(),
             fingerprint: key.fingerprint(),
             once_retired: state == KeyState::Retired || before.is_some_and(|before| before.once_retired),
-            expires_at: members.plugins().filter_map(|(_, plugin)| plugin.trial(key)?.expires_at).min(),
+            expires_at: expiry_date(key, members).unwrap_or_else(|| before?.expires_at),
             state,
             unused_since,
             retires_at,
@@ -153,9 +154,9 @@ fn keys(
     keyring.keys().chain(pending).map(describe).collect()
 }
 
-fn nodes(status: &EncryptionStatus, snapshot: &Snapshot, now: Timestamp) -> Vec<NodeStatus> {
+fn nodes(status: &EncryptionStatus, snapshot: &Snapshot, members: &Members) -> Vec<NodeStatus> {
     let nodes = snapshot.roll.reports.iter().map(|(name, report)| {
-        let (fresh, keyring) = (is_fresh(report.reported_at, now), served(report));
+        let (fresh, keyring) = (members.names().any(|member| member == name), served(report));
         NodeStatus {
             name: name.clone(),
             current: fresh && keyring.is_some() && keyring == status.keyring.as_ref(),
@@ -168,7 +169,35 @@ fn nodes(status: &EncryptionStatus, snapshot: &Snapshot, now: Timestamp) -> Vec<
             },
         }
     });
-    nodes.collect()
+    // A list that failed says nothing of who has left.
+    let is_unread = |node: &&NodeStatus| snapshot.roll.gap.is_some() && !snapshot.roll.reports.contains_key(&node.name);
+    let unread = status.nodes.iter().filter(is_unread).map(|node| NodeStatus {
+        current: false,
+        problem: node.problem.clone().or_else(|| Some("its report cannot be read".to_owned())),
+        ..node.clone()
+    });
+    nodes.chain(unread).collect()
+}
+
+/// What `Ready` warned of, if this turn could not see whether that is over.
+fn standing_warning(snapshot: &Snapshot, members: &Members, found: &Hold) -> Option<Hold> {
+    let ready = conditions::find(&snapshot.status.conditions, READY)?;
+    let former =
+        Hold::of(ready).filter(|former| former.reason.status() == Status::False && !former.reason.is_progress())?;
+    let read_failed = snapshot.roll.gap.is_some() || found.reason == Reason::Throttled;
+    let stands = match former.reason {
+        Reason::KeyUnusable | Reason::KeyUnreadable => {
+            snapshot.roll.gap.is_some() || members.all_present(snapshot.spec.api_servers).is_err()
+        }
+        _ => read_failed && ready.observed_generation == snapshot.generation,
+    };
+    stands.then_some(former)
+}
+
+/// When `key` expires, or that it never does, if any plugin can tell.
+fn expiry_date(key: &Key, members: &Members) -> Option<Option<Timestamp>> {
+    let trials = || members.plugins().filter_map(|(_, plugin)| plugin.trial(key));
+    trials().any(|trial| !trial.expiry_unknown).then(|| trials().filter_map(|trial| trial.expires_at).min())
 }
 
 /// A key that the apiservers may need, and that the vault refuses. Their caches hide that until they restart.
@@ -197,15 +226,15 @@ fn expiry(
     let Some((KeyStatus { url, expires_at, .. }, wanted)) = active.zip(wanted) else {
         return unknown("there is no write key to judge");
     };
-    if !members.plugins().filter_map(|(_, plugin)| plugin.trial(url)).any(|trial| !trial.expiry_unknown) {
+    let is_near = |end: &Timestamp| !now.checked_add(wanted.expiry_warning).is_ok_and(|horizon| horizon < *end);
+    // The last known date is enough for a warning, though not for an all-clear.
+    if expiry_date(url, members).is_none() && !expires_at.as_ref().is_some_and(is_near) {
         return unknown("no plugin has read the write key's attributes, which takes the permission to get the key");
     }
     match expires_at {
         None => (Status::False, "NoExpiry", format!("{url} has no expiry date")),
         Some(end) if *end <= now => (Status::True, "Expired", format!("{url} expired at {end}; rotate now")),
-        Some(end) if now.checked_add(wanted.expiry_warning).is_ok_and(|horizon| horizon < *end) => {
-            (Status::False, "NotSoon", format!("{url} expires at {end}"))
-        }
+        Some(end) if !is_near(end) => (Status::False, "NotSoon", format!("{url} expires at {end}")),
         Some(end) => {
             let within = duration::format(wanted.expiry_warning);
             (Status::True, "ExpiresSoon", format!("{url} expires at {end}, within {within}; rotate before then"))

@@ -41,6 +41,19 @@ pub struct Roll {
     pub leases: Vec<Lease>,
     /// Why some may be missing. The others can then disprove, and prove nothing.
     pub gap: Option<String>,
+    /// Whether that is because the apiserver answers 429.
+    pub throttled: bool,
+    /// Whose heartbeat was just seen to arrive, whatever clock stamped it.
+    pub heard: BTreeSet<Member>,
+}
+
+/// One that sends heartbeats.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Member {
+    /// By the name of its report.
+    Agent(String),
+    /// By the name of its Lease.
+    ApiServer(String),
 }
 
 /// An apiserver's identity Lease.
@@ -52,6 +65,13 @@ pub struct Lease {
     pub host: Option<String>,
     /// When it was last renewed.
     pub renewed: Timestamp,
+}
+
+impl Lease {
+    /// Whether its apiserver has the host name `node`.
+    pub fn is_on(&self, node: &str) -> bool {
+        self.host.as_ref().is_some_and(|host| host.eq_ignore_ascii_case(node))
+    }
 }
 
 impl fmt::Display for Lease {
@@ -67,6 +87,8 @@ pub struct Survey {
     pub visits: Vec<Visit>,
     /// The last failure to reach one.
     pub error: Option<String>,
+    /// Whether that was a 429.
+    pub throttled: bool,
 }
 
 /// One apiserver's metrics.
@@ -76,6 +98,8 @@ pub struct Visit {
     pub id_hash: Option<String>,
     /// When its process started.
     pub started: String,
+    /// How far its clock is ahead of the cluster's.
+    pub ahead: SignedDuration,
     /// Its version, such as `v1.34.3`.
     pub version: Option<String>,
     /// The hash of the EncryptionConfiguration that it runs with. It gives one from Kubernetes 1.34 on.

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use handover_common::conditions::Status;
+use handover_common::conditions::{Condition, Status};
+use serde::Deserialize;
 
 /// The reason of a condition and of an Event.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 pub enum Reason {
     /// All live data is under the wanted key.
     Verified,
@@ -27,6 +28,8 @@ pub enum Reason {
     VersionUnknown,
     /// Something else that a proof rests on could not be read.
     EvidenceUnavailable,
+    /// The apiserver answers 429.
+    Throttled,
     /// The newest version of the key could not be looked up.
     NewestVersionUnknown,
     /// An apiserver is known to be too old for KMS v2.
@@ -71,6 +74,7 @@ impl Reason {
             | Self::ApiServerUnreachable
             | Self::VersionUnknown
             | Self::EvidenceUnavailable
+            | Self::Throttled
             | Self::NewestVersionUnknown
             | Self::Suspended => Status::Unknown,
             _ => Status::False,
@@ -103,6 +107,13 @@ impl fmt::Display for Reason {
 pub(super) struct Hold {
     pub reason: Reason,
     pub message: String,
+}
+
+impl Hold {
+    /// What a stored condition says.
+    pub(super) fn of(condition: &Condition) -> Option<Self> {
+        Some(Reason::deserialize(serde_json::Value::from(condition.reason.as_str())).ok()?.because(&condition.message))
+    }
 }
 
 /// Names in a sentence.

@@ -53,7 +53,7 @@ fn configuration<'a>(
         return Ok(loaded);
     }
     // Where no node has the apiserver's host name, any could be its own, and so all must pass.
-    let own: Vec<_> = reports.iter().filter(|(node, _)| is_host(node, lease)).copied().collect();
+    let own: Vec<_> = reports.iter().filter(|(node, _)| lease.is_on(node)).copied().collect();
     let nodes = if own.is_empty() { reports } else { &own };
     let files = nodes.iter().map(|(node, report)| loaded_at_start(lease, visit, node, report));
     match &files.collect::<Result<Vec<_>, _>>()?[..] {
@@ -64,10 +64,6 @@ fn configuration<'a>(
             list(nodes.iter().map(|(node, _)| node))
         )),
     }
-}
-
-fn is_host(node: &str, lease: &Lease) -> bool {
-    lease.host.as_ref().is_some_and(|host| host.eq_ignore_ascii_case(node))
 }
 
 /// The node's file, if it was as it is now from before the apiserver's start until after it.
@@ -95,7 +91,7 @@ fn loaded_at_start<'a>(
             "apiserver {lease} has not started since the EncryptionConfiguration on node {node} last changed, and its \
              metrics do not say which one it runs with; restart it"
         )),
-        Some(start) if report.reported_at.duration_since(start) <= START_ERROR => {
+        Some(start) if report.by_node_clock().duration_since(start) <= START_ERROR => {
             Err(format!("node {node} has not reported since apiserver {lease} started"))
         }
         Some(_) => Ok(file),

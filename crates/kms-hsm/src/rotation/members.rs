@@ -1,19 +1,22 @@
 //! Who takes part, and whether every one of them is accounted for.
 
+use std::collections::BTreeSet;
+
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    evidence::{Lease, Roll},
+    evidence::{Lease, Member, Roll},
     hold::{Hold, Reason, list},
 };
 use crate::{api::ReportSpec, key::Key, keyring::Keyring, report::PluginReport};
 
 /// Agents report every 15 s and apiservers renew every 10 s.
-const FRESH_FOR: SignedDuration = SignedDuration::from_secs(60);
+pub(super) const FRESH_FOR: SignedDuration = SignedDuration::from_secs(60);
 
-/// Whether a heartbeat is recent. One from the future counts for no longer than one from the past.
-pub(super) fn is_fresh(at: Timestamp, now: Timestamp) -> bool {
-    now.duration_since(at).abs() < FRESH_FOR
+/// Whether a heartbeat is recent. One from the future counts for no longer than one from the past. The clock that
+/// stamped it may be wrong, so one that was `heard` to arrive counts too.
+pub(super) fn is_fresh(member: &Member, at: Timestamp, heard: &BTreeSet<Member>, now: Timestamp) -> bool {
+    now.duration_since(at).abs() < FRESH_FOR || heard.contains(member)
 }
 
 /// The living part of a roll.
@@ -25,11 +28,17 @@ pub(super) struct Members<'a> {
 
 impl<'a> Members<'a> {
     pub(super) fn of(roll: &'a Roll, now: Timestamp) -> Self {
+        let lives = |member, at| is_fresh(&member, at, &roll.heard, now);
         let named = roll.reports.iter().map(|(name, report)| (name.as_str(), report));
-        let (reports, silent): (Vec<_>, Vec<_>) = named.partition(|(_, report)| is_fresh(report.reported_at, now));
+        let (reports, silent): (Vec<_>, Vec<_>) =
+            named.partition(|(name, report)| lives(Member::Agent((*name).to_owned()), report.reported_at));
         Self {
             reports,
-            leases: roll.leases.iter().filter(|lease| is_fresh(lease.renewed, now)).collect(),
+            leases: roll
+                .leases
+                .iter()
+                .filter(|lease| lives(Member::ApiServer(lease.name.clone()), lease.renewed))
+                .collect(),
             silent: silent.into_iter().map(|(name, _)| name).collect(),
         }
     }

@@ -13,6 +13,7 @@ pub(super) struct Metrics {
     nodes: IntGaugeVec,
     objects: IntGaugeVec,
     expiry: IntGaugeVec,
+    idle: IntGaugeVec,
 }
 
 impl Metrics {
@@ -27,11 +28,17 @@ impl Metrics {
             nodes: gauges("handover_kms_nodes", "Nodes, by whether they serve the wanted keyring.", &["current"])?,
             objects: gauges("handover_kms_pass_objects", "Objects in the latest pass over the data.", &["outcome"])?,
             expiry: gauges("handover_kms_key_expiry_timestamp_seconds", "When the write key expires.", &[])?,
+            idle: gauges("handover_kms_idle", "1 while the leader serves no EtcdEncryption.", &["reason"])?,
         })
     }
 
+    pub(super) fn show_idle(&self, reason: &str) {
+        self.show(None);
+        self.idle.with_label_values(&[reason]).set(1);
+    }
+
     pub(super) fn show(&self, status: Option<&EncryptionStatus>) {
-        for gauges in [&self.phase, &self.condition, &self.keys, &self.nodes, &self.objects, &self.expiry] {
+        for gauges in [&self.phase, &self.condition, &self.keys, &self.nodes, &self.objects, &self.expiry, &self.idle] {
             gauges.reset();
         }
         let Some(status) = status else { return };

@@ -12,6 +12,7 @@
 //!
 //! [`plan`] decides all of this from a [`Snapshot`]. `controller`, `roll`, `survey` and [`rewrite`] do the I/O.
 
+mod clocks;
 mod controller;
 mod describe;
 pub mod evidence;
@@ -19,12 +20,14 @@ mod hold;
 mod loaded;
 mod members;
 mod merge;
+mod meter;
 mod metrics;
 mod pace;
 mod plan;
 mod proof;
 mod retirement;
 pub mod rewrite;
+mod rival;
 mod roll;
 mod scrape;
 mod survey;

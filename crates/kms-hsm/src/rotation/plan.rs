@@ -14,7 +14,7 @@ use super::{
     uses,
 };
 use crate::{
-    api::{EncryptionStatus, Progress, Proof, Rotation},
+    api::{EncryptionStatus, KeyState, KeyStatus, Progress, Proof, Rotation},
     key::Key,
     keyring::Keyring,
 };
@@ -97,7 +97,10 @@ impl<'a> Planner<'a> {
     fn advance(&mut self) -> Result<(), Hold> {
         let spec = &self.snapshot.spec;
         if let Some(why) = &self.snapshot.roll.gap {
-            return Err(Reason::EvidenceUnavailable.because(why));
+            let coming = |key: &&KeyStatus| matches!(key.state, KeyState::Pending | KeyState::Staged);
+            self.findings.target = self.status.keys.iter().find(coming).map(|key| key.url.clone());
+            let reason = if self.snapshot.roll.throttled { Reason::Throttled } else { Reason::EvidenceUnavailable };
+            return Err(reason.because(why));
         }
         self.track_resources();
         let keyring = self.learn_keyring(&self.snapshot.roll)?;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
+    clocks::{READING_ERROR, corrected},
     evidence::{Counters, KMS_PREFIX, Lease, Survey, Tally, Visit, metric_hash, prefix},
     hold::{Hold, Reason, list},
 };
@@ -70,6 +71,9 @@ pub(super) fn gate(leases: &[&Lease], survey: &Survey, provider: &str) -> Result
     }
     if seen.len() < leases.len() {
         let why = survey.error.as_deref().unwrap_or("new connections led only to the others");
+        if survey.throttled {
+            return Err(Reason::Throttled.because(why));
+        }
         return Err(Reason::ApiServerUnreachable.because(format!("cannot read the metrics of {unseen}: {why}")));
     }
     if survey.visits.len() > leases.len() {
@@ -191,6 +195,7 @@ pub(super) fn under_kms(survey: &Survey) -> impl Iterator<Item = &String> {
 }
 
 /// The last moment at which any of these apiservers can have had a plugin decrypt with `key`, if their metrics tell.
+/// It is by the cluster's clock.
 pub(super) fn last_read(survey: &Survey, key: &Key) -> Option<Timestamp> {
     let mut last = Timestamp::UNIX_EPOCH;
     for visit in &survey.visits {
@@ -201,10 +206,12 @@ pub(super) fn last_read(survey: &Survey, key: &Key) -> Option<Timestamp> {
             return None;
         }
         // What its predecessor read is not known.
-        last = last.max(visit.start()?);
+        let mut own = visit.start()?;
         for hash in key.ids().iter().map(|id| metric_hash(id)).filter(|hash| reads.by_key.contains_key(hash)) {
-            last = last.max(Timestamp::from_second(*last_reads.get(&hash)?).ok()?);
+            own = own.max(Timestamp::from_second(*last_reads.get(&hash)?).ok()?);
         }
+        let error = if visit.ahead.is_zero() { SignedDuration::ZERO } else { READING_ERROR };
+        last = last.max(corrected(own, visit.ahead - error));
     }
     last.checked_add(COUNTING_DELAY).ok()
 }

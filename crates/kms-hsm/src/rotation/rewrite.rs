@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::{StreamExt, stream};
 use handover_common::{
-    calls::patched_by,
+    calls::{patched_by, throttled_for},
     output::causes,
-    process::{NotLeading, lost_lease},
+    process::lost_lease,
     truncate,
 };
 use kube::{
@@ -30,6 +30,8 @@ const CONCURRENT_PATCHES: usize = 16;
 const STEP: Duration = Duration::from_secs(2);
 const NAMED_REFUSALS: usize = 20;
 const RETRIES: u32 = 3;
+/// After this many rounds in which no patch got through, the step ends, so that the status can say so.
+const FRUITLESS_ROUNDS: u32 = 2;
 
 /// All objects of one resource.
 pub(super) struct Collection {
@@ -57,7 +59,7 @@ struct Item {
     metadata: Name,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Name {
     namespace: Option<String>,
     name: String,
@@ -113,28 +115,59 @@ impl Collection {
         self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)
     }
 
-    /// `None` means that the object is settled: it was patched, or it is gone.
-    async fn settle(&self, object: Name) -> Result<Option<Refusal>, NotLeading> {
+    /// `None` means that the object is settled: it was patched, or it is gone. An error is no fault of the object's:
+    /// the apiserver is throttling, or the Lease is lost.
+    async fn settle(&self, object: &Name) -> kube::Result<Option<Refusal>> {
         let mut tries = 0;
         loop {
-            let Err(error) = self.patch(&object).await else { return Ok(None) };
+            let Err(error) = self.patch(object).await else { return Ok(None) };
             let passing = match &error {
+                _ if lost_lease(&error) || throttled_for(&error).is_some() => return Err(error),
                 kube::Error::Api(status) if self.says_gone(status, &object.name) => return Ok(None),
-                kube::Error::Api(status) => matches!(status.code, 409 | 429 | 502..=504),
-                _ if lost_lease(&error) => return Err(NotLeading),
+                kube::Error::Api(status) => matches!(status.code, 409 | 502..=504),
                 _ => true,
             };
             tries += 1;
             if !passing || tries > RETRIES {
                 let message = truncate(&causes(&error), 400).to_owned();
-                return Ok(Some(Refusal {
-                    resource: self.name.clone(),
-                    namespace: object.namespace,
-                    name: object.name,
-                    message,
-                }));
+                let Name { namespace, name } = object.clone();
+                return Ok(Some(Refusal { resource: self.name.clone(), namespace, name, message }));
             }
             sleep(Duration::from_millis(100 << tries).mul_f64(0.5 + fastrand::f64())).await;
+        }
+    }
+
+    /// Settles the objects of a page, `spacing` apart. Those that meet a 429 are tried again after its `Retry-After`,
+    /// one at a time, for as long as that gets some through: a busy apiserver slows a pass, and does not stop it.
+    async fn settle_all(&self, mut left: Vec<Name>, spacing: Duration) -> kube::Result<Vec<Option<Refusal>>> {
+        let (mut outcomes, mut at_once, mut fruitless) = (Vec::new(), CONCURRENT_PATCHES, 0);
+        loop {
+            let (began, done, mut throttled) = (Instant::now(), outcomes.len(), None);
+            let mut answers = stream::iter(std::mem::take(&mut left).into_iter().zip(1..))
+                .map(|(object, turn)| async move {
+                    if !spacing.is_zero() {
+                        sleep_until(began + spacing * turn).await;
+                    }
+                    (self.settle(&object).await, object)
+                })
+                .buffer_unordered(at_once);
+            while let Some((answer, object)) = answers.next().await {
+                match answer {
+                    Ok(outcome) => outcomes.push(outcome),
+                    Err(error) if lost_lease(&error) => return Err(error),
+                    Err(error) => {
+                        left.push(object);
+                        throttled = Some(error);
+                    }
+                }
+            }
+            let Some(error) = throttled else { return Ok(outcomes) };
+            fruitless = if outcomes.len() == done { fruitless + 1 } else { 0 };
+            if fruitless == FRUITLESS_ROUNDS {
+                return Err(error);
+            }
+            sleep(throttled_for(&error).unwrap_or_default()).await;
+            at_once = 1;
         }
     }
 
@@ -145,17 +178,24 @@ impl Collection {
     }
 }
 
+/// A step that the apiserver answered with 429. It says nothing of the data, and is repeated.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Throttled(pub String);
+
 /// Goes on with the pass for a moment. `per_second` limits the patches, unless it is 0.
-pub async fn step(client: &Client, progress: &mut Progress, per_second: u32) {
-    let Some(resource) = progress.pending.first().cloned() else { return };
+pub async fn step(client: &Client, progress: &mut Progress, per_second: u32) -> Result<(), Throttled> {
+    let Some(resource) = progress.pending.first().cloned() else { return Ok(()) };
     let result = walk(client, &resource, progress, per_second).await;
-    progress.error = obstacle(result);
+    progress.error = obstacle(result)?;
+    Ok(())
 }
 
 /// What to report of a failed step. A lost Lease is no fault of the data's, and the next leader repeats the step.
-fn obstacle(result: anyhow::Result<()>) -> Option<String> {
-    let error = result.err().filter(|error| !lost_lease(error.as_ref()))?;
-    Some(truncate(&causes(error.as_ref()), 1000).to_owned())
+fn obstacle(result: anyhow::Result<()>) -> Result<Option<String>, Throttled> {
+    let Some(error) = result.err().filter(|error| !lost_lease(error.as_ref())) else { return Ok(None) };
+    let message = truncate(&causes(error.as_ref()), 1000).to_owned();
+    if throttled_for(error.as_ref()).is_some() { Err(Throttled(message)) } else { Ok(Some(message)) }
 }
 
 async fn walk(client: &Client, resource: &str, progress: &mut Progress, per_second: u32) -> anyhow::Result<()> {
@@ -166,17 +206,11 @@ async fn walk(client: &Client, resource: &str, progress: &mut Progress, per_seco
     while began.elapsed() < STEP {
         let page = collection.page(progress.cursor.clone(), limit).await;
         let Page { metadata, items } = page.with_context(|| format!("cannot list {resource}"))?;
-        let listed = Instant::now();
-        let mut outcomes = stream::iter(items.into_iter().flatten().zip(1..))
-            .map(|(item, turn)| async move {
-                if !spacing.is_zero() {
-                    sleep_until(listed + spacing * turn).await;
-                }
-                collection.settle(item.metadata).await
-            })
-            .buffer_unordered(CONCURRENT_PATCHES);
-        while let Some(outcome) = outcomes.next().await {
-            count(progress, outcome?);
+        let objects = items.into_iter().flatten().map(|item| item.metadata).collect();
+        for outcome in
+            collection.settle_all(objects, spacing).await.with_context(|| format!("cannot rewrite {resource}"))?
+        {
+            count(progress, outcome);
         }
         progress.remaining = metadata.remaining_item_count;
         progress.cursor = metadata.r#continue.filter(|cursor| !cursor.is_empty());
@@ -198,8 +232,9 @@ fn count(progress: &mut Progress, outcome: Option<Refusal>) {
 
 /// Patches the named refusals again and drops them, up to the first that is still refused: one is enough to wait for.
 /// The count stays, so a whole new pass follows.
-pub async fn retry(client: &Client, progress: &mut Progress) {
-    progress.error = obstacle(settle_in_order(client, &mut progress.refusals).await);
+pub async fn retry(client: &Client, progress: &mut Progress) -> Result<(), Throttled> {
+    progress.error = obstacle(settle_in_order(client, &mut progress.refusals).await)?;
+    Ok(())
 }
 
 async fn settle_in_order(client: &Client, refusals: &mut Vec<Refusal>) -> anyhow::Result<()> {
@@ -210,7 +245,7 @@ async fn settle_in_order(client: &Client, refusals: &mut Vec<Refusal>) -> anyhow
             None => Collection::find(client, &first.resource).await?,
         };
         let object = Name { namespace: first.namespace.clone(), name: first.name.clone() };
-        if let Some(again) = collection.settle(object).await? {
+        if let Some(again) = collection.settle(&object).await? {
             *first = again;
             break;
         }
@@ -224,6 +259,7 @@ async fn settle_in_order(client: &Client, refusals: &mut Vec<Refusal>) -> anyhow
 mod tests {
     use std::sync::Mutex;
 
+    use handover_common::process::NotLeading;
     use serde_json::{Value, json};
 
     use super::*;
@@ -246,7 +282,7 @@ mod tests {
     async fn only_a_success_or_the_objects_own_absence_settles_it() {
         let missing = |kind, name| json!({"message": "not found", "details": {"kind": kind, "name": name}});
         for (answers, settles) in [
-            (vec![(409, json!({})), (429, json!({})), (200, json!({}))], true),
+            (vec![(409, json!({})), (503, json!({})), (200, json!({}))], true),
             (vec![(404, missing("secrets", "db"))], true),
             (vec![(404, missing("namespaces", "shop"))], false),
             (vec![(404, json!({"message": "a webhook's own code"}))], false),
@@ -254,16 +290,26 @@ mod tests {
         ] {
             let script = answers.iter().map(|(code, body)| ("shop/secrets/db", *code, body.clone())).collect();
             let object = Name { namespace: Some("shop".to_owned()), name: "db".to_owned() };
-            assert_eq!(secrets(script).settle(object).await.unwrap().is_none(), settles, "{answers:?}");
+            assert_eq!(secrets(script).settle(&object).await.unwrap().is_none(), settles, "{answers:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_429_is_no_refusal_and_a_page_goes_on_while_some_patches_get_through() {
+        let page = || ["a", "b"].map(|name| Name { namespace: None, name: name.to_owned() }).into();
+        let script = |codes: &[u16]| codes.iter().map(|code| ("secrets/", *code, json!({"details": {}}))).collect();
+        let busy = secrets(script(&[429, 429, 200, 429, 429, 200]));
+        assert_eq!(busy.settle_all(page(), Duration::ZERO).await.unwrap(), [None, None]);
+        let error = secrets(script(&[429; 4])).settle_all(page(), Duration::ZERO).await.unwrap_err();
+        assert!(obstacle(Err(error.into())).is_err());
     }
 
     #[tokio::test]
     async fn a_lost_lease_is_neither_a_refusal_nor_a_failed_list() {
         let gate = tower::service_fn(|_| std::future::ready(Err::<http::Response<kube::client::Body>, _>(NotLeading)));
         let secrets = Collection { client: Client::new(gate, "default"), ..secrets(Vec::new()) };
-        let settled = secrets.settle(Name { namespace: None, name: "db".to_owned() }).await;
-        assert_eq!(obstacle(Err(settled.unwrap_err().into())), None);
+        let settled = secrets.settle(&Name { namespace: None, name: "db".to_owned() }).await;
+        assert_eq!(obstacle(Err(settled.unwrap_err().into())), Ok(None));
     }
 
     #[tokio::test]

@@ -1,7 +1,7 @@
 //! Reads the agents' reports and the apiservers' Leases.
 
-use anyhow::Context;
-use handover_common::{clock, output::causes};
+use anyhow::{Context, bail};
+use handover_common::{calls::throttled_for, clock, output::causes};
 use jiff::SignedDuration;
 use k8s_openapi::api::coordination::v1 as coordination;
 use kube::{
@@ -21,8 +21,8 @@ const FORGET_REPORTS_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
 pub(super) async fn call(client: &Client) -> Roll {
     let mut roll = Roll::default();
     for result in [read_reports(client, &mut roll).await, read_leases(client, &mut roll).await] {
-        if let Err(error) = result {
-            roll.gap.get_or_insert(causes(error.as_ref()));
+        if let Some(error) = result.err().filter(|_| roll.gap.is_none()) {
+            (roll.gap, roll.throttled) = (Some(causes(error.as_ref())), throttled_for(error.as_ref()).is_some());
         }
     }
     roll
@@ -30,7 +30,13 @@ pub(super) async fn call(client: &Client) -> Roll {
 
 async fn read_reports(client: &Client, roll: &mut Roll) -> anyhow::Result<()> {
     let reports: Api<DeserializeGuard<KeyringReport>> = Api::all(client.clone());
-    for report in reports.list(&ListParams::default()).await.context("cannot list the KeyringReports")? {
+    let listed = match reports.list(&ListParams::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => {
+            bail!("cannot list the KeyringReports: their CRD is missing")
+        }
+        listed => listed.context("cannot list the KeyringReports")?,
+    };
+    for report in listed {
         let name = report.name_any();
         let report = match report.0 {
             Ok(report) => report,

@@ -1,12 +1,16 @@
 //! Reaches each apiserver behind the cluster's one address, by opening new connections until all were seen.
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Context, anyhow, ensure};
 use handover_common::{
-    calls::patched_by,
-    clock,
+    calls::{patched_by, throttled_for},
+    clock, lock,
     output::causes,
     process::{NotLeading, ReplyLimit, lost_lease},
 };
+use http::header::DATE;
+use jiff::{SignedDuration, fmt::rfc2822::DateTimeParser};
 use kube::{
     Client,
     api::{ListParams, Patch, PatchParams},
@@ -28,7 +32,7 @@ const FAILURES_PER_APISERVER: usize = 3;
 /// The page grows with the number of kinds, and has a few MiB with the built-in ones.
 const LARGEST_METRICS: ReplyLimit = ReplyLimit(64 << 20);
 
-/// Visits every apiserver, and writes a canary through each if `canary_namespace` is given.
+/// Visits every apiserver, measures its clock against this machine's, and writes a canary through each if `canary_namespace` is given.
 pub(super) async fn survey(
     connect: impl AsyncFn() -> anyhow::Result<Client>,
     spec: &EncryptionSpec,
@@ -43,10 +47,11 @@ pub(super) async fn survey(
             Err(error) if lost_lease(error.as_ref()) => return Err(NotLeading),
             Err(error) => {
                 failures += 1;
-                survey.error = Some(causes(error.as_ref()));
+                (survey.error, survey.throttled) =
+                    (Some(causes(error.as_ref())), throttled_for(error.as_ref()).is_some());
             }
         }
-        if survey.visits.len() >= expected || failures >= expected * FAILURES_PER_APISERVER {
+        if survey.throttled || survey.visits.len() >= expected || failures >= expected * FAILURES_PER_APISERVER {
             break;
         }
     }
@@ -68,9 +73,9 @@ async fn visit(
     }
     let Some(namespace) = canary_namespace else { return Ok(Some(before)) };
     // This health check makes the apiserver poll its plugin, and not wait out the minute. Its answer does not matter.
-    get(&client, "/readyz").await.ok();
+    client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.ok();
     let written = match write_canaries(&client, spec, namespace, &before).await {
-        Err(error) if lost_lease(error.as_ref()) => return Err(error),
+        Err(error) if lost_lease(error.as_ref()) || throttled_for(error.as_ref()).is_some() => return Err(error),
         written => written,
     };
     let after = metrics(&client).await?;
@@ -83,14 +88,30 @@ fn is_same_process(a: &Visit, b: &Visit) -> bool {
     (&a.id_hash, &a.started) == (&b.id_hash, &b.started)
 }
 
-async fn get(client: &Client, path: &str) -> anyhow::Result<String> {
-    Ok(client.request_text(http::Request::get(path).extension(LARGEST_METRICS).body(Vec::new())?).await?)
+async fn metrics(client: &Client) -> anyhow::Result<Visit> {
+    let (client, clocks) = with_clocks(client);
+    let page = client.request_text(http::Request::get("/metrics").extension(LARGEST_METRICS).body(Vec::new())?).await?;
+    // This thread also serves the probes and the Lease.
+    let visit = tokio::task::spawn_blocking(move || scrape::parse(&page)).await?.map_err(|why| anyhow!(why))?;
+    let ahead = lock(&clocks).context("its reply has no Date, so its clock cannot be read")?;
+    Ok(Visit { ahead, ..visit })
 }
 
-async fn metrics(client: &Client) -> anyhow::Result<Visit> {
-    let page = get(client, "/metrics").await?;
-    // This thread also serves the probes and the Lease.
-    tokio::task::spawn_blocking(move || scrape::parse(&page)).await?.map_err(|why| anyhow!(why))
+/// The same client, and how far the `Date` of its last reply was ahead of this machine's clock.
+fn with_clocks(client: &Client) -> (Client, Arc<Mutex<Option<SignedDuration>>>) {
+    let (inner, ahead) = (client.clone(), Arc::new(Mutex::new(None)));
+    let noted = ahead.clone();
+    let service = tower::service_fn(move |request| {
+        let (inner, noted) = (inner.clone(), noted.clone());
+        async move {
+            let response = inner.send(request).await?;
+            let date = response.headers().get(DATE).and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+            // The header is cut to the second.
+            *lock(&noted) = date.map(|date| date.duration_since(clock::local()) + SignedDuration::from_millis(500));
+            Ok::<_, kube::Error>(response)
+        }
+    });
+    (Client::new(service, client.default_namespace()), ahead)
 }
 
 async fn write_canaries(client: &Client, spec: &EncryptionSpec, namespace: &str, before: &Visit) -> anyhow::Result<()> {

@@ -1,6 +1,9 @@
 //! The watches that end a pause early. They only trigger: a turn reads everything live.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::BoxStream};
 use handover_common::{cache::Update, clock, process::Shell};
@@ -14,7 +17,8 @@ use kube::{
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    members::is_fresh,
+    evidence::Member,
+    members::{FRESH_FOR, is_fresh},
     roll::{IDENTITY_LABEL, IDENTITY_NAMESPACE},
 };
 use crate::{
@@ -43,6 +47,8 @@ struct Seen {
     reports: BTreeMap<String, Option<ReportSpec>>,
     renewals: BTreeMap<String, Timestamp>,
     restarts: u64,
+    /// When each one's last heartbeat arrived.
+    heartbeats: BTreeMap<Member, Instant>,
 }
 
 /// What matters of the members. A heartbeat changes none of it.
@@ -81,7 +87,13 @@ impl Triggers {
         }
     }
 
-    async fn follow(&mut self, until: Instant) {
+    /// Whose heartbeats are arriving.
+    pub(super) fn heard(&self) -> BTreeSet<Member> {
+        self.seen.heard()
+    }
+
+    /// Takes in what the watches show `until` then.
+    pub(super) async fn follow(&mut self, until: Instant) {
         loop {
             tokio::select! {
                 biased;
@@ -109,26 +121,48 @@ fn change<K: Resource>(update: Update<K>) -> Option<(String, Option<K>)> {
 
 impl Seen {
     fn take_report(&mut self, update: Update<DeserializeGuard<KeyringReport>>) {
+        let is_live = matches!(update.event, Event::Apply(_));
         match change(update) {
-            Some((name, Some(report))) => _ = self.reports.insert(name, report.0.ok().map(|report| report.spec)),
+            Some((name, Some(report))) => {
+                let report = report.0.ok().map(|report| report.spec);
+                let stamp = report.as_ref().map(|report| report.reported_at);
+                let before = self.reports.insert(name.clone(), report).flatten();
+                if is_live && before.is_some_and(|before| Some(before.reported_at) != stamp) {
+                    self.hear(Member::Agent(name));
+                }
+            }
             Some((name, None)) => _ = self.reports.remove(&name),
             None => {}
         }
     }
 
     fn take_lease(&mut self, update: Update<Lease>) {
+        let is_live = matches!(update.event, Event::Apply(_));
         let Some((name, lease)) = change(update) else { return };
         let before = self.renewals.remove(&name);
         if let Some(renewed) = lease.and_then(|lease| lease.spec?.renew_time) {
             self.restarts += u64::from(before.is_some_and(|before| renewed.0.duration_since(before) > RENEWAL_GAP));
+            if is_live && before.is_some_and(|before| before != renewed.0) {
+                self.hear(Member::ApiServer(name.clone()));
+            }
             self.renewals.insert(name, renewed.0);
         }
     }
 
+    fn hear(&mut self, member: Member) {
+        self.heartbeats.retain(|_, at| at.elapsed() < FRESH_FOR.unsigned_abs());
+        self.heartbeats.insert(member, Instant::now());
+    }
+
+    fn heard(&self) -> BTreeSet<Member> {
+        let recent = self.heartbeats.iter().filter(|(_, at)| at.elapsed() < FRESH_FOR.unsigned_abs());
+        recent.map(|(member, _)| member.clone()).collect()
+    }
+
     fn gist(&self, claimed: &[Key]) -> Gist {
-        let now = clock::now();
-        let of_report = |report: &ReportSpec| {
-            let mut gist = ReportSpec { reported_at: Timestamp::UNIX_EPOCH, ..report.clone() };
+        let (now, heard) = (clock::now(), self.heard());
+        let of_report = |name: &str, report: &ReportSpec| {
+            let mut gist = ReportSpec { reported_at: Timestamp::UNIX_EPOCH, node_time: None, ..report.clone() };
             gist.outside_uses.clear();
             if let Some(plugin) = &mut gist.plugin {
                 plugin.uses.iter_mut().for_each(|uses| uses.retain(|latest| claimed.contains(&latest.key)));
@@ -136,11 +170,16 @@ impl Seen {
                 plugin.trials.iter_mut().flat_map(|trial| &mut trial.failure).for_each(|no| no.message.clear());
                 plugin.newest_problem.iter_mut().for_each(String::clear);
             }
-            (is_fresh(report.reported_at, now), gist)
+            (is_fresh(&Member::Agent(name.to_owned()), report.reported_at, &heard, now), gist)
         };
-        let live = self.renewals.iter().filter(|(_, renewed)| is_fresh(**renewed, now));
+        let live =
+            self.renewals.iter().filter(|(name, at)| is_fresh(&Member::ApiServer((*name).clone()), **at, &heard, now));
         Gist {
-            reports: self.reports.iter().map(|(name, report)| (name.clone(), report.as_ref().map(of_report))).collect(),
+            reports: self
+                .reports
+                .iter()
+                .map(|(name, report)| (name.clone(), report.as_ref().map(|it| of_report(name, it))))
+                .collect(),
             live_leases: live.map(|(name, _)| name.clone()).collect(),
             restarts: self.restarts,
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::{
+    clocks::{READING_ERROR, corrected, node_ahead},
     evidence::{Roll, Survey},
     members::Members,
     proof,
@@ -35,6 +36,7 @@ pub(super) fn take_in(
 ) -> bool {
     let verified_at = status.proof.as_ref().and_then(|proof| proof.verified_at);
     let any_failed = survey.visits.iter().any(|visit| !visit.counters.failed_reads.is_empty());
+    let seen = proof::identify(&members.leases, survey);
     let mut newly_held = false;
     for key in &mut status.keys {
         let was_held = key.outside_use.is_some();
@@ -46,11 +48,15 @@ pub(super) fn take_in(
         for (node, latest) in new_uses(key, &roll.reports) {
             // A node that has left had an apiserver of its own.
             let last_read = last_read.filter(|_| members.names().any(|member| member == node));
-            let is_later = [quiet_since, last_read].into_iter().flatten().any(|time| time < latest.last_used_at);
+            let ahead = roll.reports.get(node).map(|report| node_ahead(node, report, &seen)).unwrap_or_default();
+            let at = corrected(latest.last_used_at, ahead);
+            // The error of that correction must not make an apiserver's own use another's.
+            let earliest = if ahead.is_zero() { at } else { corrected(at, READING_ERROR) };
+            let is_later = [quiet_since, last_read].into_iter().flatten().any(|time| time < earliest);
             // An apiserver counts a failure without its key. None has counted one since the data was verified.
-            let is_counted = latest.failed && any_failed && verified_at.is_none_or(|time| latest.last_used_at <= time);
+            let is_counted = latest.failed && any_failed && verified_at.is_none_or(|time| earliest <= time);
             if is_later && !is_counted {
-                outside.push(OutsideUse { node: node.clone(), at: latest.last_used_at });
+                outside.push(OutsideUse { node: node.clone(), at });
             }
             key.unused_since = None;
             key.last_uses.insert(node.clone(), latest.last_used_at);

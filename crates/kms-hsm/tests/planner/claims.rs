@@ -119,7 +119,8 @@ impl Cluster {
         if world.node_knows_outsider && self.sees(Evidence::NodesCopy) {
             report.outside_uses.insert(key(0).to_string(), OutsideUse { node: "a".to_owned(), at: START + MOMENT });
         }
-        let roll = Roll { reports: [("a".to_owned(), report)].into(), leases: vec![lease("a", START)], gap: None };
+        let roll =
+            Roll { reports: [("a".to_owned(), report)].into(), leases: vec![lease("a", START)], ..Roll::default() };
         let (mut spec, uid) = (spec(1), Some(world.restored.to_string()));
         spec.api_servers = 1;
         spec.resources.extend(world.declared.then(|| WIDGETS.to_owned()));
@@ -161,7 +162,7 @@ impl Cluster {
             count(&mut counters.writes, &serde_json::from_str::<Keyring>(&world.keyring).unwrap().write);
             counters.writes.by_prefix.extend(world.declared.then_some((widgets, 1)));
         }
-        Survey { visits: vec![visit], error: None }
+        Survey { visits: vec![visit], ..Survey::default() }
     }
 
     fn turn(&self, world: &mut World) {

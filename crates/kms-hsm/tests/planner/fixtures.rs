@@ -72,7 +72,7 @@ pub fn visit(node: &str) -> Visit {
         config_hash: Some(SECRETS_ONLY.hash.clone()),
         providers: [PROVIDER.to_owned()].into(),
         counters: Counters::default(),
-        canary: None,
+        ..Visit::default()
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod cases;
 mod claims;
+mod disturbances;
 mod fixtures;
 mod model;
 mod retirement;

@@ -189,7 +189,7 @@ impl Cluster {
         let roll = Roll {
             reports: NODES.iter().zip(reports).map(|(node, held)| ((*node).to_owned(), report(held))).collect(),
             leases: NODES.map(|node| lease(node, START)).into(),
-            gap: None,
+            ..Roll::default()
         };
         let status = (*self.statuses.get(status)).clone();
         let (spec, write_drain) = (spec(active_key), self.write_drain);
@@ -211,7 +211,7 @@ impl Cluster {
                 }
                 visit
             });
-            snapshot.survey = Some(Survey { visits: visits.collect(), error: None });
+            snapshot.survey = Some(Survey { visits: visits.collect(), ..Survey::default() });
             decided = plan(&snapshot, START);
         }
         (self.statuses.id(normalised(decided.status)), snapshot.survey.is_some())

@@ -102,8 +102,11 @@ impl Sim {
         }
         let reports =
             NODES.iter().zip(&self.served).map(|(node, held)| ((*node).into(), report(Some(held.clone()), self.now)));
-        let mut roll =
-            Roll { reports: reports.collect(), leases: NODES.map(|node| lease(node, self.now)).into(), gap: None };
+        let mut roll = Roll {
+            reports: reports.collect(),
+            leases: NODES.map(|node| lease(node, self.now)).into(),
+            ..Roll::default()
+        };
         (self.tamper)(&mut roll);
         (self.snapshot.roll, self.snapshot.survey) = (roll, None);
         let mut decided = plan(&self.snapshot, self.now);
@@ -118,7 +121,7 @@ impl Sim {
                     }
                 }
             }
-            self.snapshot.survey = Some(Survey { visits: self.visits.clone(), error: None });
+            self.snapshot.survey = Some(Survey { visits: self.visits.clone(), ..Survey::default() });
             decided = plan(&self.snapshot, self.now);
         }
         if decided.next == Next::Rewrite {

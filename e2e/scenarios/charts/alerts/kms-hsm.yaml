@@ -58,6 +58,33 @@ tests:
               runbook: docs/alerts.md#handoverkeyexpiring
               summary: "The key that encrypts etcd is near its expiry"
 
+  - name: an expiry stays unknown, and a release stays idle
+    interval: 1m
+    input_series:
+      - series: handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown", reason="ExpiryUnknown"}
+        values: 1x130 stale
+      - series: handover_kms_idle{job="kms-hsm", reason="NoResource"}
+        values: 1x70 stale
+    alert_rule_test:
+      - {alertname: HandoverKeyExpiryUnknown, eval_time: 115m, exp_alerts: []}
+      - alertname: HandoverKeyExpiryUnknown
+        eval_time: 125m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkeyexpiryunknown
+              summary: "For two hours, nothing could tell when the key that encrypts etcd expires"
+      - {alertname: HandoverKeyExpiryUnknown, eval_time: 135m, exp_alerts: []}
+      - {alertname: HandoverKmsIdle, eval_time: 55m, exp_alerts: []}
+      - alertname: HandoverKmsIdle
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm, reason: NoResource}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverkmsidle
+              summary: "For an hour, this release of kms-hsm has served no EtcdEncryption (NoResource)"
+      - {alertname: HandoverKmsIdle, eval_time: 75m, exp_alerts: []}
+
   - name: a plugin is unhealthy or down, and a short outage passes
     interval: 1m
     input_series:

@@ -144,6 +144,16 @@ impl Handover {
         until(reason, async || events.list_where(&query).await?.first().map(drop).context("there is no Event")).await
     }
 
+    /// Checks that no Event of ours names a key, a node or an object, and returns their reasons.
+    pub(crate) async fn events_name_nothing(&self) -> Result<Vec<String>> {
+        let mut events = self.stage.cluster().objects_in("default", "events.k8s.io/v1/events").list().await?;
+        events.retain(|event| event["regarding"]["kind"] == "EtcdEncryption");
+        let private = [self.rig.site.host.as_str(), &self.rig.nodes[0].name, self.stage.namespace(), "seed-"];
+        let telling = events.iter().find(|event| private.iter().any(|name| event["note"].to_string().contains(name)));
+        ensure!(telling.is_none() && !events.is_empty(), "{telling:?} among {} Events", events.len());
+        Ok(events.iter().filter_map(|event| Some(event["reason"].as_str()?.to_owned())).collect())
+    }
+
     /// Waits until a node's report is one that `accept` takes.
     pub(crate) async fn reported(&self, node: &str, accept: impl Fn(&Value) -> bool) -> Result<()> {
         let reports = self.stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");

@@ -2,13 +2,21 @@
 //!
 //! Keys are made and changed over REST in both cases, so the same test runs on either.
 
-use std::{env, ffi::OsString, path::PathBuf, process::Command, sync::Arc};
+use std::{
+    env,
+    ffi::OsString,
+    path::PathBuf,
+    process::Command,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+use handover_common::lock;
 use handover_lab::{
     Sandbox,
     leaks::Secrets,
+    programs,
     workspace::{self, Profile},
 };
 use kms_hsm::key::Key;
@@ -31,6 +39,8 @@ pub struct Site {
     pub config: PathBuf,
     double: Option<Azure>,
     env: Vec<(&'static str, OsString)>,
+    /// The variables that give a program a wrong clock.
+    clock: Mutex<Vec<(String, String)>>,
     http: Client,
     token: String,
     key_name: String,
@@ -87,7 +97,18 @@ impl Site {
         // In a real vault each test needs a key of its own.
         let unique = format!("handover-test-{}", jiff::Timestamp::now().as_nanosecond());
         let key_name = if double.is_some() { "etcd".to_owned() } else { unique };
-        Ok(Self { sandbox: Arc::new(sandbox), host: host.to_owned(), config, double, env, http, token, key_name })
+        let clock = Mutex::default();
+        Ok(Self {
+            sandbox: Arc::new(sandbox),
+            host: host.to_owned(),
+            config,
+            double,
+            env,
+            clock,
+            http,
+            token,
+            key_name,
+        })
     }
 
     /// The double.
@@ -146,10 +167,16 @@ impl Site {
         secrets.ensure_absent(&texts)
     }
 
+    /// Sets the clock of each plugin that is started from now on ahead by `seconds`.
+    pub async fn set_clock(&self, seconds: i64) -> Result<()> {
+        *lock(&self.clock) = programs::wrong_clock(seconds).await?.into();
+        Ok(())
+    }
+
     /// `kms-hsm`, set up to reach this vault.
     pub async fn command(&self, profile: Profile) -> Result<Command> {
         let mut command = self.sandbox.command(workspace::binary("kms-hsm", profile).await?);
-        command.envs(self.env.iter().cloned());
+        command.envs(self.env.iter().cloned()).envs(lock(&self.clock).clone());
         Ok(command)
     }
 

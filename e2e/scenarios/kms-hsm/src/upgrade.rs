@@ -91,3 +91,29 @@ pub(crate) async fn an_upgrade_holds_a_retired_key_until_it_is_proven_again(stag
     ensure!((again.keys, again.proof) == (retired.keys, retired.proof), "something began again");
     traffic::verify(stage).await.map(drop)
 }
+
+/// The last release's chart takes the CRDs' schemas back, and the plugin, which is no part of it, stays.
+pub(crate) async fn a_rollback_and_a_second_upgrade_lose_no_key(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..5).await?;
+    let (rig, today) = (Rig::of(stage)?, Handover::adopt(stage).await?);
+    let (first, second, third) = (&rig.first_key, &rig.site.new_version().await?, &rig.site.new_version().await?);
+    today.want(second).await?;
+    today.key_is(first, KeyState::Retired, "").await?;
+
+    stage.say("The last release takes over what today's has stored, and rotates the key.");
+    today.stop();
+    *lock(&rig.profile) = Profile::LastRelease;
+    let released = Handover::install(stage, &["secrets"]).await?;
+    released.want(third).await?;
+    let status = released.verified(third).await?;
+    ensure!(status.observed_uid.is_none() && status.keys.len() == 3, "{status:?}");
+
+    released.stop();
+    *lock(&rig.profile) = Profile::Debug;
+    let today = Handover::install(stage, &["secrets"]).await?;
+    today.until("today's status", |status| status.observed_uid.is_some()).await?;
+    for key in [first, second] {
+        today.key_is(key, KeyState::Retired, "").await?;
+    }
+    traffic::verify(stage).await.map(drop)
+}

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod chains;
+mod disturbances;
 mod faults;
 mod obstacles;
 mod operation;
@@ -13,7 +14,9 @@ use anyhow::Result;
 use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
 
 pub use self::faults::subjects;
-use self::{adoption::*, chains::*, obstacles::*, operation::*, retirement::*, rotation::*, waiting::*};
+use self::{
+    adoption::*, chains::*, disturbances::*, obstacles::*, operation::*, retirement::*, rotation::*, waiting::*,
+};
 use crate::{handover::nothing_is_lost, rig::Rig, site::Site, upgrade::*};
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
@@ -47,19 +50,26 @@ pub fn all() -> Vec<Scenario> {
         every_field_ends_as_on_a_fresh_start,
         obstacles_are_named_and_nothing_is_claimed_past_them,
         new_versions_are_followed_and_a_failing_key_is_announced,
+        throttling_is_named_and_clears_no_warning,
+        wrong_clocks_neither_hold_a_key_nor_free_one,
+        a_second_release_stands_by_and_takes_over,
+        no_node_drops_a_key_while_a_crd_is_missing,
     ];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
     let inherited = scenarios![nothing_is_lost =>
         a_cluster_is_taken_over_from_the_existing_plugins,
         a_backup_holds_plaintext_until_compaction_and_defrag,
+        a_local_key_is_kept_through_both_stages,
         an_apiserver_starts_on_a_socket_that_was_made_again,
     ];
     let upgrades = scenarios![nothing_is_lost =>
         an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything,
         an_upgrade_holds_a_retired_key_until_it_is_proven_again,
     ];
+    let rollbacks = scenarios![nothing_is_lost => a_rollback_and_a_second_upgrade_lose_no_key];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
         .chain(on(released, upgrades).map(Scenario::upgrading))
+        .chain(on(async || encrypted(KEY_VAULT, 1).await, rollbacks).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, single))
         .chain(on(async || plaintext(2).await, plain))
         .chain(on(async || plaintext(1).await, inherited))

@@ -55,6 +55,8 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     handover.want(&second).await?;
     let status = handover.held("KeyReused", second.version()).await?;
     ensure!(state_of(&status, &third) == Some(KeyState::Active), "the cluster went back");
+    ensure!(handover.events_name_nothing().await?.contains(&"ObjectsRefused".to_owned()), "the refusal had no Event");
+    ensure!(handover.controller.process().log().contains("seed-000003"), "the log lacks the details");
     traffic.stop().await?;
     traffic::verify(stage).await.map(drop)
 }

@@ -107,7 +107,7 @@ async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Ha
     secrets.create(&json!({"metadata": {"name": "vanishing"}})).await?;
     let listed = i64::try_from(handover.rig.raw("secrets").await?.len())?;
     let mut progress = Progress { pending: vec!["secrets".to_owned()], ..Progress::default() };
-    rewrite::step(&client, &mut progress, 1).await;
+    rewrite::step(&client, &mut progress, 1).await?;
     ensure!(progress.cursor.is_some() && progress.settled == 2, "the rate was not kept: {progress:?}");
     secrets.delete("vanishing").await?;
 
@@ -115,7 +115,7 @@ async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Ha
     let mut lost = Progress { cursor: Some("damaged".to_owned()), settled: 0, ..progress };
     for (pass, expected) in [(&mut resumed, listed), (&mut lost, listed - 1)] {
         while !pass.pending.is_empty() && pass.error.is_none() {
-            rewrite::step(&client, pass, 0).await;
+            rewrite::step(&client, pass, 0).await?;
         }
         ensure!(pass.settled == expected && pass.refused == 0 && pass.error.is_none(), "{pass:?}, not {expected}");
     }

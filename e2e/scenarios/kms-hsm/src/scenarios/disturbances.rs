@@ -1,0 +1,194 @@
+//! A busy apiserver, wrong clocks, a second release and missing CRDs.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use handover_common::conditions;
+use handover_lab::{Controller, Launch, Stage, throttle::Throttling, until};
+use jiff::{SignedDuration, Timestamp};
+use kms_hsm::api::{EncryptionStatus, KEY_EXPIRING, KeyState};
+use serde_json::json;
+
+use crate::{handover::Handover, rig::Rig, traffic};
+
+const SYNCS: &str = "handover_kms_agent_syncs_total";
+const EXPIRY: &str = "handover_kms_key_expiry_timestamp_seconds";
+
+/// Lets the write key expire in ten days, and waits for the warning.
+async fn warn_of_expiry(handover: &Handover) -> Result<()> {
+    let end = Timestamp::now().as_second() + 10 * 86_400;
+    handover.rig.site.update(&handover.rig.first_key, json!({"exp": end})).await?;
+    handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await.map(drop)
+}
+
+async fn still_warns(handover: &Handover, status: &EncryptionStatus) -> Result<()> {
+    ensure!(conditions::is_true(&status.conditions, KEY_EXPIRING) && status.nodes.len() == 1, "{}", json!(status));
+    let unknown = [("type", "Ready"), ("status", "Unknown")];
+    shows(&handover.controller, "handover_kms_condition", &unknown).await?;
+    ensure!(handover.controller.metric(EXPIRY, &[]).await?.is_some(), "the expiry's metric is gone");
+    Ok(())
+}
+
+async fn shows(role: &Controller, metric: &str, labels: &[(&str, &str)]) -> Result<()> {
+    until(metric, async || role.metric(metric, labels).await?.map(drop).context("there is no such series")).await
+}
+
+pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..40).await?;
+    let handover = &Handover::adopt(stage).await?;
+    warn_of_expiry(handover).await?;
+
+    stage.say("The list of the nodes' reports gets 429.");
+    let throttling = Throttling::start(stage, &["list"], &["keyringreports"]).await?;
+    handover.edit(json!({"rewritesPerSecond": 1})).await?;
+    still_warns(handover, &handover.held("Throttled", "KeyringReports").await?).await?;
+    handover.told("Throttled").await?;
+    throttling.end().await?;
+
+    stage.say("So does the canary, and then every patch in the middle of a pass.");
+    let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
+    let new = &handover.rig.site.new_version().await?;
+    handover.want(new).await?;
+    handover.held("Throttled", "canary").await?;
+    throttling.end().await?;
+    handover.held("Rewriting", "").await?;
+    let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
+    let progress = handover.held("Throttled", "cannot rewrite secrets").await?.progress.context("no pass")?;
+    ensure!(progress.refused == 0 && progress.error.is_none(), "the data is blamed: {progress:?}");
+    throttling.end().await?;
+    handover.edit(json!({"rewritesPerSecond": 100})).await?;
+    handover.verified(new).await?;
+
+    let reasons = handover.events_name_nothing().await?;
+    let blamed = ["CanaryFailed", "ObjectsRefused", "ListFailed", "EvidenceUnavailable", "ApiServerUnreachable"];
+    ensure!(!reasons.iter().any(|reason| blamed.contains(&reason.as_str())), "{reasons:?}");
+    traffic::verify(stage).await.map(drop)
+}
+
+/// Starts the plugin and the agent with a clock that is `seconds` ahead, and the controller with one as far behind.
+async fn with_wrong_clocks(stage: &Stage, seconds: i64) -> Result<Handover> {
+    let (rig, is_controller) = (Rig::of(stage)?, AtomicBool::new(true));
+    rig.site.set_clock(seconds).await?;
+    rig.restart_plugin(&rig.nodes[0]).await?;
+    let offset = || if is_controller.swap(false, Ordering::Relaxed) { -seconds } else { seconds };
+    Handover::install_as(stage, &["secrets"], |launch| launch.wrong_clock(offset())).await
+}
+
+pub(super) async fn wrong_clocks_neither_hold_a_key_nor_free_one(stage: &Stage) -> Result<()> {
+    stage.say("The node's clock is ten minutes ahead, and an apiserver with empty caches reads with the first key.");
+    traffic::seed(stage, 0..5).await?;
+    let handover = with_wrong_clocks(stage, 600).await?;
+    let rig = handover.rig.clone();
+    let (node, old, new) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
+    rig.restart_apiserver(node).await?;
+    traffic::verify(stage).await?;
+    let (theirs, began) = (node.plugin()?.encrypt().await?, Timestamp::now());
+    let mut resource = handover.manifest().await?;
+    resource["spec"]["backupRetention"] = "9m".into();
+    handover.resources.create(&resource).await?;
+    handover.verified(old).await?;
+    handover.want(new).await?;
+    let key = handover.verified(new).await?.keys.into_iter().find(|key| key.url == *old).context("no such key")?;
+    ensure!(key.state == KeyState::Unused && key.held_by.is_none() && !key.last_uses.is_empty(), "{key:?}");
+    let now = Timestamp::now() + SignedDuration::from_secs(2);
+    ensure!(key.unused_since.is_some_and(|since| began < since && since < now), "{key:?} at {now}");
+
+    stage.say("Now the node's clock is behind, and the controller's is past the end of the retention.");
+    handover.stop();
+    let handover = with_wrong_clocks(stage, -600).await?;
+    handover.edit(json!({"rewritesPerSecond": 99})).await?;
+    let status = handover.verified(new).await?;
+    ensure!(status.keys.contains(&key), "{:?}", status.keys);
+    handover.edit(json!({"backupRetention": "0s"})).await?;
+    handover.key_is(old, KeyState::Retired, "").await?;
+
+    stage.say("Another client's use holds the key, although its stamp is from before the data was verified.");
+    until("the use to be another's", async || {
+        node.plugin()?.decrypt(&theirs).await?;
+        let keys = handover.resources.get("cluster").await?["status"]["keys"].take();
+        keys[0].get("outsideUse").map(drop).with_context(|| keys.to_string())
+    })
+    .await?;
+    // The plugin's stamp is earlier than this, and the use was later.
+    handover.edit(json!({"outsideDataRewrittenAt": began})).await?;
+    handover.verified(new).await?;
+    handover.key_is(old, KeyState::ReadOnly, "no kube-apiserver counts that").await?;
+    handover.edit(json!({"outsideDataRewrittenAt": Timestamp::now() + SignedDuration::from_secs(5)})).await?;
+    handover.key_is(old, KeyState::Retired, "").await.map(drop)
+}
+
+pub(super) async fn a_second_release_stands_by_and_takes_over(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..5).await?;
+    let elected = |launch: Launch| launch.default_value("leaderElection");
+    let first = Handover::install_as(stage, &["secrets"], elected).await?;
+    let site = &first.rig.site;
+    first.resources.create(&first.manifest().await?).await?;
+    first.verified(&first.rig.first_key).await?;
+
+    stage.say("A second release, in another namespace, leaves a whole rotation to the first.");
+    let moved = stage.neighbour("moved").await?;
+    let second = Handover::install_as(&moved, &["secrets"], elected).await?;
+    shows(&second.controller, "handover_kms_idle", &[("reason", "ServedElsewhere")]).await?;
+    second.told("ServedElsewhere").await?;
+    let key = &site.new_version().await?;
+    first.want(key).await?;
+    first.verified(key).await?;
+    let mut writes = moved.requests()?;
+    writes.retain(|request| request.is_write() && !["leases", "events"].contains(&request.resource.as_str()));
+    ensure!(writes.is_empty(), "the second release wrote: {writes:?}");
+    ensure!(second.agents[0].process().log().contains("another agent serves this node"), "its agent does not say so");
+
+    stage.say("The first is killed, and leaves its Lease behind. The second rotates the key.");
+    first.stop();
+    let key = &site.new_version().await?;
+    second.want(key).await?;
+    let served_by = second.verified(key).await?.served_by.unwrap_or_default();
+    ensure!(served_by.starts_with(&format!("{}/", moved.namespace())), "it is served by {served_by}");
+    traffic::verify(stage).await.map(drop)
+}
+
+pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) -> Result<()> {
+    const REPORTS: &str = "keyringreports.kms.handover.dev";
+    const RESOURCES: &str = "etcdencryptions.kms.handover.dev";
+    traffic::seed(stage, 0..5).await?;
+    let handover = &Handover::adopt(stage).await?;
+    let (node, agent) = (&handover.rig.nodes[0], &handover.agents[0]);
+    warn_of_expiry(handover).await?;
+    let keyring = fs_err::read(&node.keyring)?;
+    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let delete = async |name| {
+        definitions.delete(name).await?;
+        until("the CRD to go", async || definitions.find(name).await?.is_none().then_some(()).context("it is there"))
+            .await
+    };
+    let untouched = async |result| {
+        agent.counts(SYNCS, &[("result", result)], 2).await?;
+        ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was changed");
+        traffic::verify(stage).await
+    };
+    let crds = stage.cli("kms-hsm", &["crds"], "").await?;
+    let restore = async || stage.kubectl(&["apply", "--server-side", "--force-conflicts", "-f-"], &crds).await;
+
+    stage.say("The reports' CRD is deleted, and then the resource's as well.");
+    delete(REPORTS).await?;
+    handover.edit(json!({"rewritesPerSecond": 99})).await?;
+    let status = handover.held("EvidenceUnavailable", "their CRD is missing").await?;
+    ensure!(conditions::is_true(&status.conditions, KEY_EXPIRING), "the warning went with the reports");
+    ensure!(handover.controller.metric(EXPIRY, &[]).await?.is_some(), "so did its metric");
+    delete(RESOURCES).await?;
+    shows(&handover.controller, "handover_kms_idle", &[("reason", "NoResource")]).await?;
+    untouched("error").await?;
+
+    stage.say("With the resource's CRD alone missing, both roles start, and the node reports.");
+    restore().await?;
+    delete(RESOURCES).await?;
+    handover.resume().await?;
+    shows(&handover.controller, "handover_kms_idle", &[("reason", "NoResource")]).await?;
+    handover.reported(&node.name, |plugin| plugin["keyring"].is_object()).await?;
+    untouched("ok").await?;
+
+    restore().await?;
+    let resource = handover.manifest().await?;
+    until("the kind to be served", async || handover.resources.create(&resource).await).await?;
+    handover.verified(&handover.rig.first_key).await.map(drop)
+}
