@@ -84,7 +84,12 @@ async fn kms_v1_is_read_in_both_encodings_under_any_key_of_the_keyring() -> Resu
             assert_eq!(decrypt(cipher).await?.into_inner().plain, DATA_KEY);
         }
     }
-    assert_refused(&plugin, decrypt(unreadable[0].clone()).await, "KeyDisabled", &format!("{}: KeyDisabled", keys[0]));
+    assert_refused(
+        &plugin,
+        decrypt(unreadable[0].clone()).await,
+        "NoKeyDecrypts",
+        &format!("{}: KeyDisabled", keys[0]),
+    );
     Ok(())
 }
 
