@@ -70,7 +70,7 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
     fs_err::remove_file(&rig.nodes[0].keyring)?;
     rig.restart_plugin(&rig.nodes[0]).await?;
     let refusal = rig.nodes[0].plugin()?.status().await.err().context("a plugin with no keyring named a key")?;
-    ensure!(refusal.message().contains("waiting for a keyring"), "{refusal}");
+    ensure!(refusal.message() == "NoKeyring", "{refusal}");
     handover.agents[0].restart(stage).await?;
     until("the keyring's return", async || rig.nodes[0].plugin()?.probe("/readyz").await).await?;
 
