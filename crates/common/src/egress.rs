@@ -82,7 +82,7 @@ impl Egress {
     }
 
     /// Judges the host as it is written. An address is not resolved, so the client's resolver never sees it.
-    fn check(&self, url: &Url) -> Result<(), Refused> {
+    pub fn check(&self, url: &Url) -> Result<(), Refused> {
         let (name, port) = (url.host_str().unwrap_or_default().trim_end_matches('.'), url.port_or_known_default());
         let mut listed = self.allowed_hosts.iter().filter(|pattern| !pattern.host.is_empty()).peekable();
         match url.host() {
