@@ -8,7 +8,9 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 use futures::{StreamExt, TryFutureExt, stream::BoxStream};
 use handover_common::{
     cache::{Cache, Key, Update},
-    duration, finalizer,
+    duration,
+    egress::Egress,
+    finalizer,
     process::{Queue, Shell, Watch, WatchHealth},
 };
 use k8s_openapi::api::{
@@ -45,7 +47,10 @@ pub struct Settings {
     /// How to reach registries.
     #[command(flatten)]
     pub registries: RegistryArgs,
-    /// The image of a managed Trustee.
+    /// Which Trustees and registries may be called.
+    #[command(flatten)]
+    pub egress: Egress,
+    /// The image of a managed Trustee. Without it none is deployed, and no rights on workloads are needed.
     #[arg(long, env = "RELATED_IMAGE_TRUSTEE", value_name = "IMAGE")]
     pub trustee_image: Option<String>,
     /// Deploy no Trustee, so that no rights on workloads are needed.
@@ -54,6 +59,13 @@ pub struct Settings {
     /// How often to test that Trustee still enforces the policies and values.
     #[arg(long, env = "HANDOVER_CHECK_INTERVAL", default_value = "10s", value_name = "DURATION", value_parser = interval)]
     pub check_interval: Duration,
+}
+
+impl Settings {
+    /// The image to deploy, if Trustees are deployed at all.
+    pub(crate) fn managed_image(&self) -> Option<&str> {
+        self.trustee_image.as_deref().map(str::trim).filter(|image| !image.is_empty() && !self.external_only)
+    }
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -100,7 +112,7 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
         changes(noted(watch::<AttestationKey>(&shell, &all).separable(), &mut watches)),
         changes(noted(watch::<Trustee>(&shell, &all), &mut watches)),
     ]);
-    if !settings.external_only {
+    if settings.managed_image().is_some() {
         other_changes.extend([
             changes(watch::<Deployment>(&shell, &managed).separable().updates),
             changes(watch::<Service>(&shell, &managed).separable().updates),

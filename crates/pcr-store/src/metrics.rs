@@ -18,6 +18,7 @@ pub struct Metrics {
     pub request_bytes: IntGaugeVec,
     pub request_limit: IntGaugeVec,
     pub in_step: IntGaugeVec,
+    pub unknown: IntGaugeVec,
 }
 
 impl Metrics {
@@ -51,6 +52,7 @@ impl Metrics {
             )?,
             request_limit: gauges("request_limit_bytes", "The largest request that Trustee takes", &["namespace"])?,
             in_step: gauges("trustee_ready", "1 if the namespace's Trustee is Ready", &["namespace"])?,
+            unknown: gauges("unknown", "1 if something in the namespace cannot be read or tested", &["namespace"])?,
         })
     }
 
@@ -67,7 +69,9 @@ impl Metrics {
         for (gauges, labels, value) in wanted {
             gauges.with_label_values(labels).set((*value).try_into().unwrap_or(i64::MAX));
         }
-        for gauges in [&self.objects, &self.combinations, &self.request_bytes, &self.request_limit, &self.in_step] {
+        for gauges in
+            [&self.objects, &self.combinations, &self.request_bytes, &self.request_limit, &self.in_step, &self.unknown]
+        {
             let names = gauges.desc().first().map(|it| it.variable_labels.clone()).unwrap_or_default();
             for series in gauges.collect().iter().flat_map(|family| family.get_metric()) {
                 let value = |name: &String| series.get_label().iter().find(|it| it.name() == name).map(|it| it.value());

@@ -1,9 +1,9 @@
 //! Reasons, and how a status is written.
 
-use std::fmt::Debug;
+use std::{error::Error, fmt::Debug};
 
 use handover_common::{
-    calls::store_status,
+    calls::{store_status, throttled_for},
     conditions::{Condition, Conditions, Status},
 };
 use kube::{Api, Resource, core::object::HasStatus};
@@ -64,7 +64,9 @@ pub enum Reason {
     DeploymentFailed,
     // A registry, or what stands before Trustee.
     RateLimited,
+    AddressRefused,
     // The apiserver.
+    Throttled,
     ListFailed,
     ReadFailed,
     WatchFailed,
@@ -82,7 +84,13 @@ impl Reason {
 
     /// Whether it says that we cannot look, and nothing about how things are.
     pub fn is_unknown(self) -> bool {
-        matches!(self, Self::ListFailed | Self::ReadFailed | Self::WatchFailed)
+        matches!(self, Self::ListFailed | Self::ReadFailed | Self::WatchFailed | Self::Throttled)
+    }
+
+    /// This reason for a failed call to the apiserver, unless that answered 429.
+    #[must_use]
+    pub fn unless_throttled(self, error: &(dyn Error + 'static)) -> Self {
+        if throttled_for(error).is_some() { Self::Throttled } else { self }
     }
 
     /// This reason with its message.

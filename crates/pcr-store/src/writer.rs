@@ -135,7 +135,8 @@ impl<'a> Writer<'a> {
             _ if is_refusal(&error) || matches!(error, Error::NotKept) => refused,
             // The object has changed, and its event brings the next pass.
             Some(404 | 409) => Reason::Publishing,
-            _ => Reason::WriteFailed,
+            // The client sends no like call until the apiserver's pause is over, so this one needs no wait of ours.
+            _ => Reason::WriteFailed.unless_throttled(&error),
         };
         let failed = Failed {
             why: reason.because(format!("{what}: {}", causes(&error))),

@@ -1,22 +1,26 @@
 //! An image's logins, from its pull secrets.
 
-use handover_common::{clock, output::causes};
+use handover_common::clock;
+use jiff::SignedDuration;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Client, ResourceExt};
 use oci_spec::distribution::Reference;
 use tokio::sync::OwnedMutexGuard;
 
+use super::plan::Failure;
 use crate::{
     api::{Ref, RejectedLogin},
     image::{
         credentials::{self, Login},
         lockout::{Rejections, Standing},
     },
-    status::{Reason, Verdict},
+    status::Reason,
 };
 
 /// Each may take a place in the status.
 const MAX_PER_SECRET: usize = 8;
+/// Two processes know the apiserver's time only to within seconds. A note from further ahead is not one of ours.
+const LEEWAY: SignedDuration = SignedDuration::from_mins(1);
 
 /// The logins for one image, and where each is from.
 pub struct Logins<'a> {
@@ -31,11 +35,11 @@ impl<'a> Logins<'a> {
         namespace: &'a str,
         names: &[Ref],
         reference: &'a Reference,
-    ) -> Result<Self, Verdict> {
+    ) -> Result<Self, Failure> {
         let (secrets, mut found) = (Api::<Secret>::namespaced(client, namespace), Vec::new());
         for Ref { name } in names {
             let unusable = |why: &str| Reason::InvalidSecret.because(format!("pull secret {name}: {why}"));
-            let unread = |error| Reason::ReadFailed.because(format!("pull secret {name}: {}", causes(&error)));
+            let unread = |error| Failure::unread(&format!("pull secret {name}"), &error);
             let secret = secrets.get_opt(name).await.map_err(unread)?.ok_or_else(|| unusable("it was not found"))?;
             let config = secret.data.as_ref().and_then(|data| data.get(".dockerconfigjson").or(data.get(".dockercfg")));
             let config = config.ok_or_else(|| unusable("it has no key .dockerconfigjson"))?;
@@ -61,7 +65,9 @@ impl<'a> Logins<'a> {
         for (login, origin) in &self.found {
             let mut standing = self.standing(login, origin, rejections).await;
             let note = noted.iter().find(|note| RejectedLogin { at: None, ..(*note).clone() } == *origin);
-            if let Some(MicroTime(at)) = note.and_then(|note| note.at.as_ref()).filter(|at| at.0 <= clock::now()) {
+            if let Some(MicroTime(at)) =
+                note.and_then(|note| note.at.as_ref()).filter(|at| at.0.duration_since(clock::now()) <= LEEWAY)
+            {
                 standing.reject(self.reference.repository(), *at);
             }
         }

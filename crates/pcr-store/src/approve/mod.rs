@@ -51,7 +51,7 @@ struct Memory {
 impl Approver {
     /// It adds an image to `queue` when there is news of its reading.
     pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
-        let reader = Arc::new(Reader::new(shell.clone(), metrics, settings.registries.clone(), queue));
+        let reader = Arc::new(Reader::new(shell.clone(), metrics, settings, queue));
         Self { shell, pace: Pace::of(settings.check_interval), reader, memories: Mutex::default() }
     }
 
@@ -86,7 +86,7 @@ impl Approver {
         let platforms = match snapshot::platforms(&self.shell.client(), image).await {
             Ok(platforms) => platforms,
             Err(error) => {
-                let why = snapshot::unreadable(&error);
+                let why = snapshot::unreadable(&error).why;
                 writer.note(error);
                 return Progress::Waiting(why);
             }

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use handover_common::conditions::{self, Conditions, READY, RECONCILING, STALLED};
+use handover_common::{
+    calls::throttled_for,
+    conditions::{self, Conditions, READY, RECONCILING, STALLED},
+    output::causes,
+};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
@@ -87,6 +91,12 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// A failed read from the apiserver, which may ask for a pause.
+    pub fn unread(what: &str, error: &kube::Error) -> Self {
+        let why = Reason::ReadFailed.unless_throttled(error).because(format!("cannot read {what}: {}", causes(error)));
+        Self { why, wait: Some(throttled_for(error).unwrap_or_default()) }
+    }
+
     /// The same, as it is reported at this attempt.
     #[must_use]
     pub fn at_attempt(mut self, attempts: u32) -> Self {
@@ -119,6 +129,7 @@ impl From<image::Error> for Failure {
                 Reason::LoginRejected.because(format!("{why}. {wait}")).into()
             }
             image::Error::Unavailable(why) => Reason::ComputationFailed.because(why).into(),
+            image::Error::AddressRefused(_) => Reason::AddressRefused.because(error.to_string()).into(),
             image::Error::Large => Reason::Computing.because(error.to_string()).into(),
             image::Error::Refused(why) => why.into(),
         }
@@ -178,6 +189,13 @@ pub fn plan(image: &ApprovedImage, platforms: &Platforms) -> Plan {
 /// The status after `progress`. Values that are stored stay until new ones take their place.
 pub fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> ApprovedImageStatus {
     let mut status = image.status.clone().unwrap_or_default();
+    // A failed read does not take back the refusal of an image.
+    if matches!(&progress, Progress::Waiting(why) if why.reason.is_unknown())
+        && conditions::is_true(&status.conditions, STALLED)
+        && status.observed_generation == image.metadata.generation
+    {
+        return status;
+    }
     let before: Vec<Prediction> = status.predictions().cloned().collect();
     let wanted = |old: &&Prediction| old.imported && old.is_sound() && image.keeps_imported();
     let committed = Ok(Reason::ImageCommitted.because("the values are stored in the status"));

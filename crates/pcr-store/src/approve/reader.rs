@@ -8,6 +8,7 @@ use std::{
 
 use handover_common::{
     cache::Key,
+    egress::Egress,
     lock,
     process::{Queue, Shell, backoff},
 };
@@ -26,6 +27,7 @@ use super::{
 use crate::{
     api::{ApprovedImage, RejectedLogin},
     boot::{Refusal, event::Digest},
+    controller::Settings,
     image::{
         self, Limits,
         cache::LayerCache,
@@ -58,6 +60,7 @@ pub struct Reader {
     shell: Shell,
     metrics: Arc<Metrics>,
     registries: RegistryArgs,
+    egress: Egress,
     /// Hears of each reading's progress.
     queue: Queue<Key>,
     loader: Loader,
@@ -102,12 +105,13 @@ struct Request {
 }
 
 impl Reader {
-    pub fn new(shell: Shell, metrics: Arc<Metrics>, registries: RegistryArgs, queue: Queue<Key>) -> Self {
+    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
         let (mut loader, bytes) = (Loader::new(LayerCache::default()), metrics.layer_bytes.clone());
         loader.on_bytes = Arc::new(move |count| bytes.inc_by(count));
         let (places, own_places) = (Places::new(SHARED_PLACES, NAMESPACES_AT_ONCE), Mutex::default());
         let (large_places, rejections) = (Places::new(0, LARGE_AT_ONCE), Arc::default());
-        Self { shell, metrics, registries, queue, loader, rejections, places, large_places, own_places }
+        let (registries, egress) = (settings.registries.clone(), settings.egress.clone());
+        Self { shell, metrics, registries, egress, queue, loader, rejections, places, large_places, own_places }
     }
 
     pub fn start(self: &Arc<Self>, image: &ApprovedImage, inputs: Digest) -> Reading {
@@ -191,7 +195,9 @@ impl Reader {
         let label = match result.as_ref().map_err(|failure| (failure.wait, failure.why.reason)) {
             Ok(_) => "committed",
             Err((None, _)) => "refused",
-            Err((_, Reason::RegistryUnavailable | Reason::RateLimited | Reason::ReadFailed)) => "failed",
+            Err((_, Reason::RegistryUnavailable | Reason::RateLimited | Reason::ReadFailed | Reason::Throttled)) => {
+                "failed"
+            }
             Err(_) => "unavailable",
         };
         self.metrics.predictions.with_label_values(&[label]).inc();
@@ -212,7 +218,7 @@ impl Reader {
 
         let logins = Logins::read(self.shell.client(), &namespace, &spec.image_pull_secrets, &reference).await?;
         logins.recall(&request.rejected, &self.rejections).await;
-        let repository = Repository::new(reference.clone(), logins.to_vec(), &self.registries)?;
+        let repository = Repository::new(reference.clone(), logins.to_vec(), &self.registries, &self.egress)?;
         let source = Source::Registry(Box::new(repository.remembering(self.rejections.clone())));
         let limits = if request.is_large { Limits { layers_at_once: 1, ..Limits::LARGEST } } else { Limits::USUAL };
         let tree = self.loader.load(&source, &scope, limits, &ProgressBar::hidden()).await;

@@ -1,13 +1,9 @@
 //! Reads the platforms that an image is predicted for.
 
-use handover_common::output::causes;
 use kube::{Api, Client, ResourceExt};
 
-use super::plan::Platforms;
-use crate::{
-    api::{ApprovedImage, BootPlatform, DEFAULT_PLATFORM},
-    status::{Reason, Verdict},
-};
+use super::plan::{Failure, Platforms};
+use crate::api::{ApprovedImage, BootPlatform, DEFAULT_PLATFORM};
 
 pub async fn platforms(client: &Client, image: &ApprovedImage) -> kube::Result<Platforms> {
     let api = Api::<BootPlatform>::namespaced(client.clone(), &image.namespace().unwrap_or_default());
@@ -21,6 +17,6 @@ pub async fn platforms(client: &Client, image: &ApprovedImage) -> kube::Result<P
     Ok(platforms)
 }
 
-pub fn unreadable(error: &kube::Error) -> Verdict {
-    Reason::ReadFailed.because(format!("cannot read its BootPlatforms: {}", causes(error)))
+pub fn unreadable(error: &kube::Error) -> Failure {
+    Failure::unread("its BootPlatforms", error)
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use handover_common::output::OutputArgs;
+use handover_common::{egress::Egress, output::OutputArgs};
 use indicatif::{ProgressBar, ProgressStyle};
 use oci_spec::distribution::Reference;
 use serde_json::json;
@@ -140,7 +140,7 @@ impl PredictArgs {
         }
         let reference: Reference = text.parse().with_context(not_one)?;
         let logins = self.logins(&reference)?;
-        Ok(Source::Registry(Box::new(Repository::new(reference, logins, &self.registries)?)))
+        Ok(Source::Registry(Box::new(Repository::new(reference, logins, &self.registries, &Egress::default())?)))
     }
 
     fn logins(&self, reference: &Reference) -> Result<Vec<Login>> {

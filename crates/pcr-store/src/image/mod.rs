@@ -16,6 +16,8 @@ pub mod tree;
 
 use std::time::Duration;
 
+use handover_common::egress::Refused;
+
 use crate::boot::Refusal;
 
 /// The memory that reading one image may take.
@@ -57,6 +59,9 @@ pub enum Error {
     /// Something is missing or forbidden, until someone pushes the image or mends a credential.
     #[error("{0}")]
     Unavailable(String),
+    /// The registry, its token service or a redirect is at an address that may not be called.
+    #[error("the image is not fetched: {:.400}", .0.to_string())]
+    AddressRefused(Refused),
     /// Nothing is known of the image until it is read with [`Limits::LARGEST`].
     #[error("the image needs more memory than most")]
     Large,

@@ -5,11 +5,15 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use handover_common::{bounded, clock, output::causes};
+use handover_common::{
+    bounded, clock,
+    egress::{Egress, SendError},
+    output::causes,
+};
 use jiff::Timestamp;
 use oci_spec::distribution::Reference;
 use reqwest::{
-    Response, StatusCode,
+    RequestBuilder, Response, StatusCode,
     header::{ACCEPT, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 use secrecy::{ExposeSecret, SecretString};
@@ -46,6 +50,7 @@ pub struct Repository {
     /// The URL of the API, which tells how to log in.
     root: String,
     http: reqwest::Client,
+    egress: Egress,
     logins: Vec<Login>,
     rejections: Arc<Rejections>,
     /// What was last accepted, or is to be tried first.
@@ -113,11 +118,11 @@ fn ensure_available(who: &str, response: &Response) -> Result<(), Error> {
 
 impl Repository {
     /// Prepares to pull `reference`. Nothing is sent yet.
-    pub fn new(reference: Reference, logins: Vec<Login>, args: &RegistryArgs) -> Result<Self, Error> {
-        Self::build(reference, logins, args).map_err(|error| Error::Unavailable(causes(error.as_ref())))
+    pub fn new(reference: Reference, logins: Vec<Login>, args: &RegistryArgs, egress: &Egress) -> Result<Self, Error> {
+        Self::build(reference, logins, args, egress.clone()).map_err(|error| Error::Unavailable(causes(error.as_ref())))
     }
 
-    fn build(reference: Reference, logins: Vec<Login>, args: &RegistryArgs) -> anyhow::Result<Self> {
+    fn build(reference: Reference, logins: Vec<Login>, args: &RegistryArgs, egress: Egress) -> anyhow::Result<Self> {
         let host = reference.resolve_registry();
         let plain = args.insecure_registry.iter().any(|allowed| allowed.trim().eq_ignore_ascii_case(host));
         let authorities = match &args.registry_ca {
@@ -125,7 +130,7 @@ impl Repository {
             None => Vec::new(),
         };
         let trusted = authorities.iter().map(|der| reqwest::Certificate::from_der(der));
-        let http = reqwest::Client::builder()
+        let http = (egress.client())
             .user_agent(concat!("pcr-store/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_DEADLINE)
             .read_timeout(SILENCE_DEADLINE)
@@ -135,7 +140,15 @@ impl Repository {
             .tls_certs_merge(trusted.collect::<Result<Vec<_>, _>>()?)
             .build()?;
         let root = format!("{}://{host}/v2/", if plain { "http" } else { "https" });
-        Ok(Self { reference, root, http, logins, rejections: Arc::default(), access: Mutex::new(Access::Anonymous) })
+        Ok(Self {
+            reference,
+            root,
+            http,
+            egress,
+            logins,
+            rejections: Arc::default(),
+            access: Mutex::new(Access::Anonymous),
+        })
     }
 
     /// Tries no login that `rejections` has, and notes there those that are rejected.
@@ -250,9 +263,9 @@ impl Repository {
         }
         let unreachable = |error: reqwest::Error| {
             let why = causes(&error.without_url());
-            Error::Passing(format!("cannot reach the token service of {registry}: {why}"))
+            Error::Passing(format!("cannot reach the token service of {registry}: {why:.300}"))
         };
-        let response = request.timeout(SILENCE_DEADLINE).send().await.map_err(unreachable)?;
+        let response = self.call(request.timeout(SILENCE_DEADLINE), unreachable).await?;
         ensure_available(&format!("the token service of {registry}"), &response)?;
         if response.status() != StatusCode::OK {
             return Ok(Err(denial(&response).unwrap_or(Denial::Forbidden)));
@@ -273,7 +286,19 @@ impl Repository {
             Access::Basic(login) => request.basic_auth(&login.user, Some(login.password.expose_secret())),
             Access::Bearer(token) => request.bearer_auth(token.expose_secret()),
         };
-        request.send().await.map_err(|error| self.unreachable(error))
+        self.call(request, |error| self.unreachable(error)).await
+    }
+
+    /// Every request goes through here, as the registry chooses its token service and its redirects.
+    async fn call(
+        &self,
+        request: RequestBuilder,
+        unreachable: impl Fn(reqwest::Error) -> Error,
+    ) -> Result<Response, Error> {
+        self.egress.send(request).await.map_err(|error| match error {
+            SendError::Refused(why) => Error::AddressRefused(why),
+            SendError::Http(error) => unreachable(error),
+        })
     }
 
     /// The URL is left out: after a redirect it may carry a signature.
@@ -284,6 +309,6 @@ impl Repository {
             () if why.contains("corrupt message") => "; for plain HTTP see --insecure-registry",
             () => "",
         };
-        Error::Passing(format!("cannot reach {}: {why}{hint}", self.reference.resolve_registry()))
+        Error::Passing(format!("cannot reach {}: {why:.300}{hint}", self.reference.resolve_registry()))
     }
 }

@@ -1,6 +1,6 @@
 //! Trustee's Key Broker Service, from v0.20.0: its admin API, and the protocol that nodes attest with.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use base64::{
@@ -9,17 +9,17 @@ use base64::{
 };
 use handover_common::{
     bounded, clock,
+    egress::{Egress, SendError},
     output::causes,
     process::{NotLeading, Shell, lost_lease},
 };
-use jiff::Timestamp;
 use reqwest::{
-    RequestBuilder, StatusCode,
+    RequestBuilder, StatusCode, Url,
     header::{CONTENT_LENGTH, CONTENT_TYPE, COOKIE, SET_COOKIE},
 };
 use serde_json::{Value, json};
 
-use super::values::to_json;
+use super::{lead::Lead, values::to_json};
 use crate::{
     pem,
     status::{Reason, Verdict},
@@ -29,8 +29,10 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
 const CALL_DEADLINE: Duration = Duration::from_secs(15);
 /// Trustee closes an idle connection after five seconds, and a request must not race that.
 const IDLE_CONNECTION: Duration = Duration::from_secs(2);
-/// It allows for clocks that differ by a few minutes.
+/// How long an admin token is good for.
 const TOKEN_SECONDS: i64 = 300;
+/// For a Trustee whose clock is behind. An early `iat` gives nobody more time.
+const BACKDATING_SECONDS: i64 = 3600;
 /// For a reference value, unless Trustee takes requests of over half of this.
 const MAX_VALUE: usize = 8 << 20;
 /// For every other answer. The largest is a verdict that lists the reserved paths.
@@ -43,6 +45,8 @@ const MAX_ITEMS: usize = 1_000_000;
 pub struct Endpoint {
     /// Its base URL.
     pub url: String,
+    /// Where to connect in place of that URL's host, which then need not be among the allowed ones.
+    pub exempt_address: Option<IpAddr>,
     /// An Ed25519 private key, in PEM.
     pub admin_key: Vec<u8>,
     /// The only authorities to trust, in PEM.
@@ -118,6 +122,8 @@ pub struct Kbs {
     endpoint: Endpoint,
     key: Ed25519KeyPair,
     http: reqwest::Client,
+    egress: Egress,
+    lead: Lead,
     replica: Option<Shell>,
 }
 
@@ -139,17 +145,22 @@ pub fn admin_key(text: &[u8]) -> Option<Ed25519KeyPair> {
 
 impl Kbs {
     /// Prepares a connection. Nothing is sent yet.
-    pub fn new(endpoint: Endpoint) -> Result<Self, Verdict> {
+    pub fn new(endpoint: Endpoint, egress: &Egress) -> Result<Self, Verdict> {
         let key = admin_key(&endpoint.admin_key)
             .ok_or_else(|| Reason::InvalidSecret.because("private.key is not an Ed25519 private key in PEM"))?;
+        let egress = if endpoint.exempt_address.is_some() { Egress::default() } else { egress.clone() };
         let build = || {
-            let mut builder = (reqwest::Client::builder())
+            let mut builder = (egress.client())
                 .connect_timeout(CONNECT_DEADLINE)
                 .timeout(CALL_DEADLINE)
                 .pool_idle_timeout(IDLE_CONNECTION)
                 // v0.21.0 matches allowed_endpoints against the whole URI, which over HTTP/2 begins with https://.
                 .http1_only()
                 .redirect(reqwest::redirect::Policy::none());
+            if let Some(address) = endpoint.exempt_address {
+                builder =
+                    builder.resolve(Url::parse(&endpoint.url)?.host_str().unwrap_or_default(), (address, 0).into());
+            }
             if let Some(ca) = &endpoint.ca {
                 let blocks = pem::blocks(ca, "CERTIFICATE")?;
                 let authorities = blocks.iter().map(|der| reqwest::Certificate::from_der(der));
@@ -158,7 +169,7 @@ impl Kbs {
             anyhow::Ok(builder.build()?)
         };
         let http = build().map_err(|why| Reason::InvalidSecret.because(format!("cannot use the CA: {why:#}")))?;
-        Ok(Self { endpoint, key, http, replica: None })
+        Ok(Self { endpoint, key, http, egress, lead: Lead::default(), replica: None })
     }
 
     /// Writes only while this replica leads. Trustee has no preconditions by which to refuse a leader that wakes late.
@@ -188,7 +199,12 @@ impl Kbs {
 
     /// Whether an admin call passes. This one touches no reference value.
     pub async fn takes_token(&self) -> Result<bool, Verdict> {
-        let reply = self.send(self.as_admin(self.http.get(self.url("resource-policy"))), MAX_ANSWER).await?;
+        let ask = || self.send(self.as_admin(self.http.get(self.url("resource-policy"))), MAX_ANSWER);
+        let (lead, mut reply) = (self.lead.seconds(), ask().await?);
+        // Only this reply has shown that the token had expired by Trustee's clock.
+        if reply.status == StatusCode::UNAUTHORIZED && self.lead.seconds() > lead {
+            reply = ask().await?;
+        }
         match problem(&reply.body) {
             None if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS => {
                 Err(self.refusal(&reply))
@@ -267,12 +283,16 @@ impl Kbs {
     }
 
     fn as_admin(&self, request: RequestBuilder) -> RequestBuilder {
-        request.bearer_auth(self.token(clock::now()))
+        request.bearer_auth(self.token())
     }
 
     async fn send(&self, request: RequestBuilder, limit: usize) -> Result<Reply, Verdict> {
         let unanswered = |error| self.unanswered(error);
-        let response = request.send().await.map_err(unanswered)?;
+        let response = self.egress.send(request).await.map_err(|error| match error {
+            SendError::Refused(why) => Reason::AddressRefused.because(format!("Trustee is not called: {why}")),
+            SendError::Http(error) => unanswered(error),
+        })?;
+        self.lead.observe(response.headers(), clock::now());
         // A load balancer's cookie keeps the session on one replica.
         let cookies =
             response.headers().get_all(SET_COOKIE).iter().filter_map(|it| it.to_str().ok()?.split(';').next());
@@ -294,9 +314,10 @@ impl Kbs {
     }
 
     /// v0.20.0 needs only `exp`, and later versions also `role`.
-    fn token(&self, now: Timestamp) -> String {
-        let now = now.as_second();
-        let mut claims = json!({"role": "admin", "iat": now - TOKEN_SECONDS, "exp": now + TOKEN_SECONDS});
+    fn token(&self) -> String {
+        let now = clock::now().as_second();
+        let (issued, expires) = (now - BACKDATING_SECONDS, now + self.lead.seconds() + TOKEN_SECONDS);
+        let mut claims = json!({"role": "admin", "iat": issued, "exp": expires});
         for (claim, value) in [("iss", &self.endpoint.issuer), ("aud", &self.endpoint.audience)] {
             value.iter().for_each(|value| claims[claim] = value.as_str().into());
         }
@@ -318,7 +339,9 @@ impl Kbs {
             // A hung Trustee does not finish a TLS handshake either.
             (true, true) => Reason::TrusteeUnreachable
                 .because(format!("cannot reach {url}: no connection within {CONNECT_DEADLINE:?}. If it runs, {HANG}")),
-            _ => Reason::TrusteeUnreachable.because(format!("cannot reach {url}: {}", causes(&error.without_url()))),
+            _ => {
+                Reason::TrusteeUnreachable.because(format!("cannot reach {url}: {:.300}", causes(&error.without_url())))
+            }
         }
     }
 
@@ -330,6 +353,12 @@ impl Kbs {
     fn refusal(&self, Reply { status, body, .. }: &Reply) -> Verdict {
         let url = &self.endpoint.url;
         match problem(body) {
+            Some((kind, _)) if kind.starts_with("AdminAuth") && self.lead.is_excessive() => Reason::Unauthorized
+                .because(format!(
+                    "{url} refuses the admin token, and its clock is over {} minutes ahead of the apiserver's: set the \
+                     one that is wrong",
+                    Lead::MOST_MINUTES
+                )),
             Some((kind, detail)) if kind.starts_with("AdminAuth") => Reason::Unauthorized.because(format!(
                 "{url} refuses the admin token ({detail:.200}). Check the key, and that external.issuer and \
                  external.audience are what it demands. A Trustee before v0.20.0 must be upgraded first"

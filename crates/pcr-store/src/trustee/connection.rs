@@ -1,6 +1,8 @@
 //! From a Trustee resource to what reaches and opens that Trustee.
 
-use handover_common::{calls::status_code, output::causes};
+use std::net::IpAddr;
+
+use handover_common::{calls::status_code, egress::Egress, output::causes};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, ResourceExt};
 
@@ -16,6 +18,16 @@ use crate::{
 /// Where we reach it.
 pub fn url(trustee: &Trustee) -> String {
     trustee.spec.external.as_ref().map_or_else(|| managed::url(trustee), |external| external.url.clone())
+}
+
+/// Where to connect in place of the URL's host. A managed Trustee's own Service needs no entry among the allowed hosts,
+/// and is then called at its cluster IP.
+pub async fn exempt_address(client: Client, trustee: &Trustee, egress: &Egress) -> Result<Option<IpAddr>, Verdict> {
+    let is_own_service = trustee.spec.managed.as_ref().is_some_and(|spec| spec.url.is_none());
+    if is_own_service && url(trustee).parse().is_ok_and(|url| egress.check(&url).is_err()) {
+        return managed::cluster_ip(client, trustee).await.map(Some);
+    }
+    Ok(None)
 }
 
 /// The Secrets that a Trustee depends on, as they were just read.
@@ -35,7 +47,7 @@ impl Secrets {
         let get = async |name: &str| {
             api.get(name).await.map_err(|error| {
                 let reason = if status_code(&error) == Some(404) { Reason::InvalidSecret } else { Reason::ReadFailed };
-                reason.because(format!("cannot read Secret {name}: {}", causes(&error)))
+                reason.unless_throttled(&error).because(format!("cannot read Secret {name}: {}", causes(&error)))
             })
         };
         let external = trustee.spec.external.as_ref();
@@ -47,12 +59,17 @@ impl Secrets {
         Self { own: get(&name).await, name, tls }
     }
 
+    /// Whether the one with the admin key does not exist.
+    pub fn is_missing(&self) -> bool {
+        self.own.as_ref().is_err_and(|why| why.reason == Reason::InvalidSecret)
+    }
+
     pub fn versions(&self) -> Versions {
         let all = [&self.own].into_iter().chain(&self.tls);
         all.map(|secret| secret.as_ref().map(ResourceExt::resource_version).map_err(|why| why.reason)).collect()
     }
 
-    pub fn endpoint(&self, trustee: &Trustee) -> Result<Endpoint, Verdict> {
+    pub fn endpoint(&self, trustee: &Trustee, exempt_address: Option<IpAddr>) -> Result<Endpoint, Verdict> {
         let (name, secret) = (&self.name, self.own.as_ref().map_err(Verdict::clone)?);
         let value = |secret: &Secret, key: &str| Some(secret.data.as_ref()?.get(key)?.0.clone());
         let (url, external) = (url(trustee), trustee.spec.external.as_ref());
@@ -75,6 +92,6 @@ impl Secrets {
             Some(Transport::Own) => Some(required(CA)?),
         };
         let (issuer, audience) = external.map(|it| (it.issuer.clone(), it.audience.clone())).unwrap_or_default();
-        Ok(Endpoint { url, admin_key: required(ADMIN_PRIVATE)?, ca, issuer, audience })
+        Ok(Endpoint { url, exempt_address, admin_key: required(ADMIN_PRIVATE)?, ca, issuer, audience })
     }
 }

@@ -7,6 +7,7 @@
 pub mod client;
 mod connection;
 pub mod delivery;
+mod lead;
 pub mod managed;
 pub mod plan;
 pub mod policy;

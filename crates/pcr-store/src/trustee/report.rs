@@ -227,7 +227,10 @@ pub fn trustee(
             "the reference values take over {WARNING_SHARE}% of Trustee's limit of {limit} bytes on a request: \
              withdraw old images or keys"
         ))),
-        _ => Ok(Reason::Fits.because("the reference values are well within Trustee's limit on a request")),
+        _ => match wanted.unseen() {
+            Some(why) => Err(why.clone()),
+            None => Ok(Reason::Fits.because("the reference values are well within Trustee's limit on a request")),
+        },
     };
     let deployed: Option<Outcome> = rollout.map(|Rollout { serving, shortfall }| {
         let runs =
@@ -277,8 +280,13 @@ pub fn trustee(
     if delivered.keys.is_ok() {
         status.reserved_resources = wanted.reserved.iter().cloned().collect();
     }
-    status.combinations = wanted.combinations.try_into().unwrap_or(u32::MAX);
-    status.keys = wanted.keys.try_into().unwrap_or(u32::MAX);
+    for (count, now, doubt) in [
+        (&mut status.combinations, wanted.combinations, &wanted.keep_pcrs),
+        (&mut status.keys, wanted.keys, &wanted.keep_keys),
+    ] {
+        let least = if doubt.as_ref().is_some_and(|why| why.reason.is_unknown()) { *count } else { 0 };
+        *count = now.try_into().unwrap_or(u32::MAX).max(least);
+    }
     let conditions = &mut Conditions::new(&mut status.conditions, trustee.metadata.generation, now);
     status::set(conditions, READY, &ready);
     let (enforcing, why) = match &delivered.enforcing {
@@ -286,13 +294,25 @@ pub fn trustee(
         Enforcing::False(why) => (Status::False, why),
         Enforcing::Unknown(why) => (Status::Unknown, why),
     };
-    conditions.set(ENFORCING, enforcing, &why.reason.word(), &why.message);
+    if !keeps_warning(trustee, conditions, ENFORCING, why) {
+        conditions.set(ENFORCING, enforcing, &why.reason.word(), &why.message);
+    }
     status::set(conditions, POLICY_INSTALLED, &delivered.policy);
-    status::set(conditions, WITHIN_LIMIT, &room);
+    if !room.as_ref().is_err_and(|why| keeps_warning(trustee, conditions, WITHIN_LIMIT, why)) {
+        status::set(conditions, WITHIN_LIMIT, &room);
+    }
     if let Some(deployed) = &deployed {
         status::set(conditions, DEPLOYED, deployed);
     }
     status
+}
+
+/// Sets a warning again if only a failed read, which `Ready` reports, would end it. Returns whether it did.
+fn keeps_warning(trustee: &Trustee, conditions: &mut Conditions, type_: &str, why: &Verdict) -> bool {
+    let before = trustee.status.as_ref().and_then(|status| conditions::find(&status.conditions, type_));
+    let stands = why.reason.is_unknown() && [ENFORCING, WITHIN_LIMIT].contains(&type_);
+    let warning = before.filter(|before| stands && before.status == "False");
+    warning.map(|warning| conditions.set(type_, false, &warning.reason, &warning.message)).is_some()
 }
 
 fn transport(trustee: &Trustee) -> String {
@@ -312,7 +332,11 @@ pub fn unlisted(trustee: &Trustee, why: &Verdict, now: Timestamp) -> TrusteeStat
     let mut status = unready(trustee, why, now);
     let types = Vec::from_iter(status.conditions.iter().map(|condition| condition.type_.clone()));
     let conditions = &mut Conditions::new(&mut status.conditions, trustee.metadata.generation, now);
-    types.iter().for_each(|type_| status::set(conditions, type_, &Err(why.clone())));
+    for type_ in &types {
+        if !keeps_warning(trustee, conditions, type_, why) {
+            status::set(conditions, type_, &Err(why.clone()));
+        }
+    }
     status
 }
 

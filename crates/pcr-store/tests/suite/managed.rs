@@ -64,10 +64,10 @@ fn only_the_servers_certificate_is_ever_renewed() {
 fn a_tag_counts_only_where_it_says_that_the_image_is_too_old() {
     let spec = Managed::default();
     for image in ["r.example:5000/kbs:built-in-as-v0.20.0@sha256:00", "r.example:5000/kbs@sha256:00", "kbs"] {
-        assert_eq!(managed::usable(Some(image), &spec), Ok(image));
+        assert_eq!(managed::usable(image, &spec), Ok(image));
     }
-    assert_eq!(managed::usable(Some("kbs:v0.17.0"), &spec).unwrap_err().reason, Reason::UnusableImage);
-    assert!(managed::usable(Some("kbs:v0.17.0"), &Managed { admin_schema: Some(AdminSchema::Roles), ..spec }).is_ok());
+    assert_eq!(managed::usable("kbs:v0.17.0", &spec).unwrap_err().reason, Reason::UnusableImage);
+    assert!(managed::usable("kbs:v0.17.0", &Managed { admin_schema: Some(AdminSchema::Roles), ..spec }).is_ok());
 }
 
 #[test]

@@ -6,6 +6,8 @@ pub mod render;
 pub mod rollout;
 pub mod tls;
 
+use std::net::IpAddr;
+
 use handover_common::{
     clock,
     process::{EventType, Shell},
@@ -15,7 +17,7 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service},
 };
-use kube::{Resource, ResourceExt, api::PostParams};
+use kube::{Client, Resource, ResourceExt, api::PostParams};
 use serde_json::json;
 
 use self::{
@@ -85,6 +87,21 @@ pub fn url(trustee: &Trustee) -> String {
     spec.url.unwrap_or_else(|| format!("{scheme}://{}.{namespace}.svc:{}", name(trustee), render::PORT))
 }
 
+/// The address of its Service. Whoever may edit that can point its name elsewhere, and cannot move this.
+pub async fn cluster_ip(client: Client, trustee: &Trustee) -> Result<IpAddr, Verdict> {
+    let name = name(trustee);
+    let objects = Objects { client, trustee };
+    let Some(service) = objects.ours::<Service>(&name).await? else {
+        return Err(Reason::TrusteeUnreachable.because(format!("there is no Service {name}")));
+    };
+    service.spec.and_then(|spec| spec.cluster_ip?.parse().ok()).ok_or_else(|| {
+        Reason::AddressRefused.because(format!(
+            "Service {name} has no cluster IP, so its name may lead outside the controller's --allowed-hosts: delete \
+             it for a new one"
+        ))
+    })
+}
+
 /// The names in the certificate that we make.
 pub fn server_names(trustee: &Trustee, spec: &Managed) -> Vec<String> {
     let service = format!("{}.{}", name(trustee), trustee.namespace().unwrap_or_default());
@@ -103,11 +120,8 @@ pub fn version(image: &str) -> &str {
     named.rsplit('/').next().and_then(|last| last.split_once(':')).map_or(digest, |(_, tag)| tag)
 }
 
-/// The image to deploy, unless there is none, or only its tag speaks for its schema and says that it is too old.
-pub fn usable<'a>(image: Option<&'a str>, spec: &Managed) -> Result<&'a str, Verdict> {
-    let Some(image) = image.map(str::trim).filter(|image| !image.is_empty()) else {
-        return Err(Reason::UnusableImage.because("set RELATED_IMAGE_TRUSTEE for pcr-store (chart value trusteeImage)"));
-    };
+/// The image to deploy, unless only its tag speaks for its schema and says that it is too old.
+pub fn usable<'a>(image: &'a str, spec: &Managed) -> Result<&'a str, Verdict> {
     let minor = version(image).rsplit_once("v0.").and_then(|(_, rest)| rest.split('.').next()?.parse::<u32>().ok());
     if minor.is_some_and(|minor| minor < 20) && spec.admin_schema.is_none() {
         return Err(Reason::UnusableImage.because(format!("{image} is older than Trustee v0.20.0")));
@@ -117,15 +131,16 @@ pub fn usable<'a>(image: Option<&'a str>, spec: &Managed) -> Result<&'a str, Ver
 
 /// Applies the Trustee's objects, and tells how far its pod has come.
 pub async fn converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
+    let Some(image) = image else {
+        return Rollout::from(Reason::UnusableImage.because(
+            "pcr-store has no image for a managed Trustee: set the chart's trusteeImage, which also grants the rights \
+             to deploy it. Without the chart, set RELATED_IMAGE_TRUSTEE and grant those in deploy/pcr-store/managed",
+        ));
+    };
     try_converge(shell, trustee, spec, image).await.unwrap_or_else(Rollout::from)
 }
 
-async fn try_converge(
-    shell: &Shell,
-    trustee: &Trustee,
-    spec: &Managed,
-    image: Option<&str>,
-) -> Result<Rollout, Verdict> {
+async fn try_converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: &str) -> Result<Rollout, Verdict> {
     let (objects, name, now) = (Objects { client: shell.client(), trustee }, name(trustee), clock::now());
     // All are checked before any is written, so that nothing is left half taken over.
     let secret = objects.ours::<Secret>(&name).await?;
@@ -148,7 +163,7 @@ async fn try_converge(
     let noted = |key: &str| secret.as_ref().and_then(|secret| secret.annotations().get(key).cloned());
     let (last_good, failed_image) =
         (noted(LAST_GOOD).or_else(|| trustee.status.as_ref()?.image.clone()), noted(FAILED));
-    // Without a new image, the last good one still gets its certificate and its configuration.
+    // Without a usable new image, the last good one still gets its certificate and its configuration.
     let wanted = usable(image, spec);
     let image = wanted.clone().or_else(|why| last_good.as_deref().ok_or(why))?;
     let plan = Plan::new(image, last_good.as_deref(), failed_image.as_deref(), [main.as_ref(), trial.as_ref()], now);

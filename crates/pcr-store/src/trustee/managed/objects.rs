@@ -1,6 +1,10 @@
 //! Reads and writes the objects of a managed Trustee, and never anyone else's.
 
-use handover_common::{calls::patched_by, output::causes, process::lost_lease};
+use handover_common::{
+    calls::{patched_by, status_code},
+    output::causes,
+    process::lost_lease,
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
@@ -20,7 +24,8 @@ pub struct Objects<'a> {
 }
 
 pub fn failed(error: kube::Error) -> Verdict {
-    if lost_lease(&error) { Reason::LeaseLost } else { Reason::DeploymentFailed }.because(causes(&error))
+    let reason = if lost_lease(&error) { Reason::LeaseLost } else { Reason::DeploymentFailed.unless_throttled(&error) };
+    reason.because(causes(&error))
 }
 
 impl Objects<'_> {
@@ -30,8 +35,13 @@ impl Objects<'_> {
 
     /// The object of this kind and name, if there is one.
     pub async fn find<K: Kind>(&self, name: &str) -> Result<Option<K>, Verdict> {
-        let unread = |error| format!("cannot read {} {name}: {}", K::kind(&()), causes(&error));
-        self.api().get_opt(name).await.map_err(|error| Reason::ReadFailed.because(unread(error)))
+        const RIGHTS: &str = ". The rights to deploy a Trustee come with the chart's trusteeImage, or from \
+                              deploy/pcr-store/managed";
+        self.api().get_opt(name).await.map_err(|error| {
+            let advice = if status_code(&error) == Some(403) { RIGHTS } else { "" };
+            let message = format!("cannot read {} {name}: {}{advice}", K::kind(&()), causes(&error));
+            Reason::ReadFailed.unless_throttled(&error).because(message)
+        })
     }
 
     /// The same, and an error if we did not make it.

@@ -30,6 +30,9 @@ const KEY: &str = "AttestationKey";
 pub struct Tally {
     objects: BTreeMap<(&'static str, &'static str), usize>,
     trustee: Vec<(Gauge, usize)>,
+    /// Those that count only what could be read. A failed read lowers none, and so ends no alert.
+    at_least: Vec<(Gauge, usize)>,
+    is_trustee_unknown: bool,
 }
 
 type Gauge = fn(&Metrics) -> &IntGaugeVec;
@@ -37,15 +40,19 @@ type Gauge = fn(&Metrics) -> &IntGaugeVec;
 impl Tally {
     pub fn trustee(&mut self, Evidence { trustee, delivered }: &Evidence, status: &TrusteeStatus) {
         self.trustee = vec![
-            (|all| &all.combinations, delivered.wanted.combinations),
-            (|all| &all.request_bytes, delivered.wanted.needed_bytes),
             (|all| &all.request_limit, trustee.request_limit()),
             (|all| &all.in_step, conditions::is_true(&status.conditions, READY).into()),
         ];
+        let sizes = if delivered.wanted.unseen().is_some() { &mut self.at_least } else { &mut self.trustee };
+        sizes.push((|all| &all.combinations, delivered.wanted.combinations));
+        sizes.push((|all| &all.request_bytes, delivered.wanted.needed_bytes));
+        self.is_trustee_unknown = status.conditions.iter().any(|condition| condition.status == "Unknown");
     }
 
     pub fn unknown_trustee(&mut self) {
         self.trustee = vec![(|all| &all.in_step, 0)];
+        self.at_least =
+            vec![(|all| &all.combinations, 0), (|all| &all.request_bytes, 0), (|all| &all.request_limit, 0)];
     }
 
     /// `counts` has the last known number of each kind, which stands for a kind that was not listed.
@@ -62,6 +69,16 @@ impl Tally {
             } else {
                 self.objects.extend(counts.get(kind).filter(|count| **count > 0).map(|n| ((kind, "unknown"), *n)));
             }
+        }
+        let is_unknown = (self.is_trustee_unknown || self.objects.keys().any(|(_, state)| *state == "unknown"))
+            || (snapshot.trustees.is_err() || snapshot.approved.images_unknown.is_some())
+            || snapshot.approved.keys_unknown.is_some();
+        for (gauge, least) in self.at_least {
+            let last = gauge(metrics).with_label_values(&[namespace]).get().try_into().unwrap_or(0);
+            self.trustee.push((gauge, least.max(last)));
+        }
+        if is_unknown || !self.trustee.is_empty() {
+            self.trustee.push((|all| &all.unknown, is_unknown.into()));
         }
         let objects =
             self.objects.iter().map(|(&(kind, state), n)| (&metrics.objects, vec![namespace, kind, state], *n));

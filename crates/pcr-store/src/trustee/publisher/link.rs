@@ -110,7 +110,9 @@ impl Publisher {
             }
         }
         // A read that has failed is left to the retries, which back off.
-        if now >= link.read_secrets_at && !link.secrets.contains(&Err(Reason::ReadFailed)) {
+        if now >= link.read_secrets_at
+            && !link.secrets.iter().any(|read| read.as_ref().is_err_and(|why| why.is_unknown()))
+        {
             link.read_secrets_at = now + self.pace.secrets();
             if Secrets::read(client, &link.trustee).await.versions() != link.secrets {
                 return false;
@@ -145,12 +147,12 @@ impl Publisher {
         let good_for = wanted::restore_time_left(trustee, clock::now()).unwrap_or(self.pace.resync());
         let lacks_upstream = !trustee.spec.ignore_upstream_keys && !self.add_upstream_keys(&namespace, approved).await;
         let rollout = match &trustee.spec.managed {
-            Some(_) if self.settings.external_only => {
-                Some(Reason::NotOurs.because("pcr-store runs with --external-only").into())
-            }
-            Some(spec) => {
-                Some(managed::converge(&self.shell, trustee, spec, self.settings.trustee_image.as_deref()).await)
-            }
+            Some(_) if self.settings.external_only => Some(
+                Reason::NotOurs
+                    .because("pcr-store runs with --external-only (the chart's managedTrustees.enabled is false)")
+                    .into(),
+            ),
+            Some(spec) => Some(managed::converge(&self.shell, trustee, spec, self.settings.managed_image()).await),
             None => None,
         };
 
@@ -163,7 +165,9 @@ impl Publisher {
         let secrets = Secrets::read(self.shell.client(), trustee).await;
         let kbs = match rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref()) {
             Some(why) if why.reason == Reason::NotOurs => Err(why.clone()),
-            _ => self.connect(trustee, &secrets, kbs),
+            // Without an image its Secret was never made, which is not the Secret's fault.
+            Some(why) if why.reason == Reason::UnusableImage && secrets.is_missing() => Err(why.clone()),
+            _ => self.connect(trustee, &secrets, kbs).await,
         };
         let owner = self.namespace_uid(&namespace).await.map(|uid| Owner::new(trustee, &uid, &url));
         // What someone else has left in Trustee is not replaced on the strength of half a namespace.
@@ -208,7 +212,7 @@ impl Publisher {
             Err(error) => {
                 let message =
                     format!("no key is removed while upstream's cannot be listed: {}", causes(error.as_ref()));
-                approved.upstream_keys = Err(Reason::ListFailed.because(message));
+                approved.upstream_keys = Err(Reason::ListFailed.unless_throttled(error.as_ref()).because(message));
             }
         }
         true
@@ -217,7 +221,7 @@ impl Publisher {
     async fn namespace_uid(&self, namespace: &str) -> Result<String, Verdict> {
         match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
             Ok(found) => Ok(found.uid().unwrap_or_default()),
-            Err(error) => Err(Reason::ReadFailed.because(format!(
+            Err(error) => Err(Reason::ReadFailed.unless_throttled(&error).because(format!(
                 "nothing is written without the UID of the Namespace, which tells whose the values are: {}",
                 causes(&error)
             ))),
@@ -225,11 +229,13 @@ impl Publisher {
     }
 
     /// Keeps the `old` connection if the credentials are the same.
-    fn connect(&self, trustee: &Trustee, secrets: &Secrets, old: Option<Kbs>) -> Result<Kbs, Verdict> {
-        let endpoint = secrets.endpoint(trustee)?;
+    async fn connect(&self, trustee: &Trustee, secrets: &Secrets, old: Option<Kbs>) -> Result<Kbs, Verdict> {
+        let egress = &self.settings.egress;
+        let endpoint =
+            secrets.endpoint(trustee, connection::exempt_address(self.shell.client(), trustee, egress).await?)?;
         match old.filter(|old| *old.endpoint() == endpoint) {
             Some(old) => Ok(old),
-            None => Ok(Kbs::new(endpoint)?.of_replica(self.shell.clone())),
+            None => Ok(Kbs::new(endpoint, egress)?.of_replica(self.shell.clone())),
         }
     }
 }

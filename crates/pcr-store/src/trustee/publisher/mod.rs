@@ -119,7 +119,10 @@ impl Publisher {
         let down = self.watches.iter().chain(upstream).find_map(|watch| watch.in_namespace(namespace).error());
         memory.unwatched_since = down.as_ref().map(|_| memory.unwatched_since.unwrap_or_else(Instant::now));
         let why = down.filter(|_| memory.unwatched_since.is_some_and(|since| since.elapsed() >= self.pace.outage()))?;
-        Some(Reason::WatchFailed.because(format!("a change may go unnoticed for minutes, as a watch is down: {why}")))
+        let is_throttled =
+            self.watches.iter().chain(upstream).any(|watch| watch.in_namespace(namespace).is_throttled());
+        let reason = if is_throttled { Reason::Throttled } else { Reason::WatchFailed };
+        Some(reason.because(format!("a change may go unnoticed for minutes, as a watch is down: {why}")))
     }
 
     /// Every step goes on with what the ones before have left it, so the report is never skipped.

@@ -49,9 +49,9 @@ impl Publisher {
         let listed = Api::<K>::namespaced(self.shell.client(), namespace).list(&ListParams::default()).await;
         listed.map(|list| list.items).map_err(|error| {
             let (kind, why) = (K::kind(&()), causes(&error));
+            let reason = Reason::ListFailed.unless_throttled(&error);
             writer.note(error);
-            Reason::ListFailed
-                .because(format!("the {kind}s cannot be listed, so what depends on them stays: {why:.500}"))
+            reason.because(format!("the {kind}s cannot be listed, so what depends on them stays: {why:.500}"))
         })
     }
 }

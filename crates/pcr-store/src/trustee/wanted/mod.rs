@@ -110,6 +110,13 @@ pub struct Wanted {
     pub needed_bytes: usize,
 }
 
+impl Wanted {
+    /// Why its counts and its size may be too low, if something could not be read.
+    pub fn unseen(&self) -> Option<&Verdict> {
+        self.keep_pcrs.iter().chain(&self.keep_keys).find(|why| why.reason.is_unknown())
+    }
+}
+
 /// All that [`Wanted`] depends on.
 struct Inputs<'a> {
     approved: &'a Approved,

@@ -34,9 +34,16 @@ pub async fn run(sizes: &[u32]) -> Result<()> {
         pcrs[usize::from(id)] = pcr(&image, id).parse().map_err(anyhow::Error::msg)?;
     }
     let admin_key = lock(&world.verifier.admin).private.clone().into_bytes();
-    let endpoint = Endpoint { url: world.verifier_url().await?, admin_key, ca: None, issuer: None, audience: None };
+    let endpoint = Endpoint {
+        url: world.verifier_url().await?,
+        exempt_address: None,
+        admin_key,
+        ca: None,
+        issuer: None,
+        audience: None,
+    };
     let failed = |why: Verdict| anyhow!(why.message);
-    let (kbs, der) = (Kbs::new(endpoint).map_err(failed)?, STANDARD.decode(key.ak_public()?)?);
+    let (kbs, der) = (Kbs::new(endpoint, &Default::default()).map_err(failed)?, STANDARD.decode(key.ak_public()?)?);
     // Only the first attests. The others differ from it in the middle of the modulus.
     let add = async |number: u32| {
         let mut der = der.clone();
