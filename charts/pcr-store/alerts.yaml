@@ -12,6 +12,12 @@
   labels: {severity: warning}
   annotations:
     summary: "An {{ $labels.kind }} in {{ $labels.namespace }} is neither published nor withdrawn"
+- alert: HandoverAttestationUnknown
+  expr: max by (job, namespace) (handover_pcr_store_unknown{job="pcr-store"}) == 1
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "pcr-store cannot tell what {{ $labels.namespace }} approves, or what its Trustee enforces"
 - alert: HandoverTrusteeNearLimit
   expr: |
     max by (job, namespace) (

@@ -1,7 +1,11 @@
-# The image of a managed Trustee, v0.20.0 or later with the built-in attestation service. Sets RELATED_IMAGE_TRUSTEE.
+# The image of a managed Trustee, v0.20.0 or later with the built-in attestation service. Sets RELATED_IMAGE_TRUSTEE,
+# and grants the rights to deploy it.
 trusteeImage: ""
 # How often to test that each Trustee still enforces the policies and values.
 checkInterval: 10s
+# The only Trustees, registries, token services and redirects to call, as NAME, `*.DOMAIN` or IP, each with an optional
+# `:PORT`. Empty means any. Link-local addresses are always refused.
+allowedHosts: []
 # Registries to reach over plain HTTP, as HOST:PORT.
 insecureRegistries: []
 
@@ -12,7 +16,7 @@ registryCa:
   key: ca.crt
 
 managedTrustees:
-  # Grant the rights to deploy a Trustee. Without them, only external ones work.
+  # Deploy Trustees, if there is a `trusteeImage`. Otherwise only external ones work.
   enabled: true
 
 crds:

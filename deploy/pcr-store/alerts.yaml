@@ -69,6 +69,16 @@ groups:
     for: 1h
     labels:
       severity: warning
+  - alert: HandoverAttestationUnknown
+    annotations:
+      runbook: docs/alerts.md#handoverattestationunknown
+      summary: >-
+        pcr-store cannot tell what {{ $labels.namespace }} approves, or what its
+        Trustee enforces
+    expr: max by (job, namespace) (handover_pcr_store_unknown{job="pcr-store"}) == 1
+    for: 15m
+    labels:
+      severity: warning
   - alert: HandoverTrusteeNearLimit
     annotations:
       runbook: docs/alerts.md#handovertrusteenearlimit

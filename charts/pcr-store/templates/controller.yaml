@@ -1,5 +1,8 @@
 {{- define "pcr-store.args" -}}
 - --check-interval={{ .Values.checkInterval }}
+{{- range .Values.allowedHosts }}
+- {{ print "--allowed-hosts=" . | quote }}
+{{- end }}
 {{- range .Values.insecureRegistries }}
 - {{ print "--insecure-registry=" . | quote }}
 {{- end }}
@@ -27,7 +30,7 @@
 - {apiGroups: [trusted-execution-clusters.io], resources: [attestationkeys], verbs: [list, watch]}
 - {apiGroups: [""], resources: [namespaces, secrets], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
-{{- if .Values.managedTrustees.enabled }}
+{{- if and .Values.managedTrustees.enabled (trim (default "" .Values.trusteeImage)) }}
 - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
 - {apiGroups: [""], resources: [configmaps, services], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
@@ -38,6 +41,13 @@
 {{- define "pcr-store.clusterRules" }}{{ end }}
 
 {{- define "pcr-store.ownRules" }}{{ end }}
+
+{{- /* Such a release would go on trying to deploy, without the rights. */}}
+{{- if and .Values.rbac.create .Values.managedTrustees.enabled (not .Values.trusteeImage) }}
+{{- if regexMatch `"(RELATED_IMAGE_TRUSTEE"|--trustee-image["=])` (toJson (list .Values.extraEnv .Values.extraArgs)) }}
+{{- fail "move the Trustee's image from extraEnv or extraArgs to trusteeImage: the rights to deploy it come only with that value" }}
+{{- end }}
+{{- end }}
 
 {{- $root := deepCopy (dict "Values" .Values) | merge (dict "Chart" .Chart "Release" .Release "Files" .Files) }}
 {{- with .Values.registryCa.configMap }}

@@ -4,6 +4,10 @@
       stat: {goodFrom: 1}
       queries:
         "{{namespace}}": min by (namespace) (handover_pcr_store_trustee_ready{job="NAME", $scope})
+    - title: Cannot be read or tested
+      stat: {badFrom: 1}
+      queries:
+        "{{namespace}}": max by (namespace) (handover_pcr_store_unknown{job="NAME", $scope})
     - title: Approved combinations
       stat: {}
       queries:

@@ -1,6 +1,6 @@
 //! A chart's defaults as plain manifests for kustomize, and its alerts as a Prometheus rule file.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::{Files, helm, yaml};
@@ -36,7 +36,25 @@ pub async fn files(name: &str) -> Result<Files> {
         add("profiles/profiles.yaml", &profiles)?;
         add("profiles/kustomization.yaml", &[kustomization(&["profiles.yaml"])])?;
     }
+    if name == "pcr-store" {
+        add("managed/rights.yaml", &rights_to_deploy(name, namespace, &objects).await?)?;
+        add("managed/kustomization.yaml", &[kustomization(&["rights.yaml"])])?;
+    }
     Ok(files)
+}
+
+/// A ClusterRole with what `trusteeImage` adds to the `defaults`, and its binding.
+async fn rights_to_deploy(name: &str, namespace: &str, defaults: &[Value]) -> Result<[Value; 2]> {
+    let with_image = helm::plain(name, namespace, &json!({"trusteeImage": "any"})).await?;
+    let mut role = helm::find(&with_image, "ClusterRole")?.clone();
+    let mut binding = helm::find(&with_image, "ClusterRoleBinding")?.clone();
+    let granted = helm::find(defaults, "ClusterRole")?["rules"].as_array().context("there are no rules")?;
+    role["rules"].as_array_mut().context("there are no rules")?.retain(|rule| !granted.contains(rule));
+    let own_name = json!(format!("{name}-managed:{namespace}"));
+    role["metadata"]["name"] = own_name.clone();
+    binding["metadata"]["name"] = own_name.clone();
+    binding["roleRef"]["name"] = own_name;
+    Ok([role, binding])
 }
 
 fn kustomization(resources: &[&str]) -> Value {

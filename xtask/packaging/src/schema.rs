@@ -42,7 +42,7 @@ fn of(setting: &Setting) -> Value {
         (["encryptedResources"], _) => list_of(json!({"type": "string", "pattern": "^[a-z0-9][-a-z0-9.]*$"})),
         (["reloader", "ignore"], _) => list_of(json!({"type": "string"})),
         ([.., "extraArgs"], _) => list_of(json!({"type": ["string", "number"]})),
-        ([.., "disabled" | "insecureRegistries"], _) => list_of(json!({"type": "string"})),
+        ([.., "allowedHosts" | "disabled" | "insecureRegistries"], _) => list_of(json!({"type": "string"})),
         ([.., "labels" | "alertLabels" | "podLabels" | "annotations" | "podAnnotations" | "selector"], _) => {
             json!({"type": "object", "additionalProperties": {"type": "string"}})
         }

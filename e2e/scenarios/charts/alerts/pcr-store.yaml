@@ -39,6 +39,23 @@ tests:
               summary: "An ApprovedImage in edge is neither published nor withdrawn"
       - {alertname: HandoverApprovalStuck, eval_time: 80m, exp_alerts: []}
 
+  - name: a namespace stays unknown, and a short throttling does not count
+    interval: 1m
+    input_series:
+      - series: handover_pcr_store_unknown{job="pcr-store", namespace="unread"}
+        values: 1x20 0x9
+      - series: handover_pcr_store_unknown{job="pcr-store", namespace="throttled"}
+        values: 0x9 1x9 0x10
+    alert_rule_test:
+      - alertname: HandoverAttestationUnknown
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pcr-store, namespace: unread}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverattestationunknown
+              summary: "pcr-store cannot tell what unread approves, or what its Trustee enforces"
+      - {alertname: HandoverAttestationUnknown, eval_time: 25m, exp_alerts: []}
+
   - name: the values near the limit, until it is raised
     interval: 1m
     input_series:

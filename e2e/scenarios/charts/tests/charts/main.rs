@@ -2,6 +2,7 @@
 
 mod examples;
 mod lifecycle;
+mod pcr_store;
 mod plain;
 mod rights;
 mod values;
@@ -11,7 +12,9 @@ use handover_lab::Stage;
 use serde_json::{Value, json};
 
 fn main() -> std::process::ExitCode {
-    handover_lab::harness::test([lifecycle::all(), plain::all(), rights::all(), values::all()].concat())
+    handover_lab::harness::test(
+        [lifecycle::all(), pcr_store::all(), plain::all(), rights::all(), values::all()].concat(),
+    )
 }
 
 /// Nothing here changes trust material, so there is no safety rule to watch.
