@@ -1,12 +1,15 @@
 //! Scenarios, demo act and benchmark of pcr-store, and the recorder of real boots.
 
+mod addresses;
 mod admission;
 pub mod bench;
 mod chains;
 pub mod churn;
+mod clocks;
 mod delivery;
 mod faults;
 pub mod fixtures;
+mod front;
 mod import;
 mod leaks;
 mod limits;
@@ -17,6 +20,7 @@ mod restore;
 mod rule;
 mod store;
 mod tenants;
+mod throttled;
 mod tpm;
 mod upgrade;
 mod verifier;
@@ -30,8 +34,10 @@ use trustee_double::Version;
 
 pub use self::faults::subjects;
 use crate::{
+    addresses::*,
     admission::*,
     chains::*,
+    clocks::*,
     delivery::*,
     import::*,
     leaks::*,
@@ -42,6 +48,7 @@ use crate::{
     rule::rule,
     store::*,
     tenants::*,
+    throttled::*,
     upgrade::*,
     verifier::{REAL, Release},
     waiting::*,
@@ -84,6 +91,14 @@ pub fn all() -> Vec<Scenario> {
         a_restore_without_status_or_registry_withdraws_only_what_is_deleted,
         a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed,
         a_renamed_image_keeps_its_values_until_its_successor_has_them,
+        an_address_that_is_not_listed_is_never_called_and_withdraws_nothing,
+        a_managed_trustees_address_needs_no_listing_until_it_is_redirected,
+        a_throttled_read_is_called_so_and_ends_no_warning,
+        a_throttled_image_waits_as_asked_and_a_refused_one_stays_so,
+        a_throttled_deployment_is_not_called_a_failure,
+        a_clock_that_is_behind_and_then_ahead_changes_nothing,
+        a_clock_that_is_ahead_and_then_behind_changes_nothing,
+        admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes,
         slow_images_delay_no_other,
         naming_a_private_layer_reveals_nothing_of_it,
         tangled_images_are_refused_away_from_the_main_thread,
@@ -99,6 +114,7 @@ pub fn all() -> Vec<Scenario> {
         a_wrong_login_is_tried_once_across_images_and_restarts,
         a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee,
         a_managed_trustee_that_cannot_be_read_is_unknown,
+        a_managed_trustee_without_an_image_says_what_to_set,
         a_managed_trustee_converges_and_upgrades,
         a_managed_trustee_is_deployed_and_gets_a_new_image,
         a_managed_trustee_speaks_plain_http_only_when_told_to,

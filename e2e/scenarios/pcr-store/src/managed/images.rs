@@ -59,7 +59,7 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
     let (deployments, pods) = (stage.objects("apps/v1/deployments"), stage.objects("v1/pods"));
     let mut upgrade_to = async |image: &str| {
         controller.process().kill();
-        controller = world.launch().env("RELATED_IMAGE_TRUSTEE", image).start().await?;
+        controller = world.launch().value("trusteeImage", json!(image)).start().await?;
         anyhow::Ok(())
     };
     ready(&world.trustees, "main").await?;

@@ -6,7 +6,7 @@ mod pod;
 
 use anyhow::{Context, Result, ensure};
 use handover_common::lock;
-use handover_lab::{Controller, Objects, Stage, kubelet::Behaviour, pki::Authority, until};
+use handover_lab::{Controller, Launch, Objects, Stage, kubelet::Behaviour, pki::Authority, until};
 use pcr_store::trustee::policy::ResourcePolicy;
 use serde_json::{Value, json};
 use trustee_double::{Kind, admin::Admin};
@@ -76,7 +76,7 @@ pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<(
     stage.say("pcr-store is upgraded, with a new RELATED_IMAGE_TRUSTEE whose pod is slow to come up.");
     controller.process().kill();
     stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Stuck);
-    world.launch().env("RELATED_IMAGE_TRUSTEE", SECOND).start().await?;
+    world.launch().value("trusteeImage", json!(SECOND)).start().await?;
     let rolling = reaches(&world.trustees, "main", "Deployed", "RollingOut").await?;
     ensure!(rolling["status"]["image"] == FIRST, "the status is ahead of the pods");
     stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Ready);
@@ -210,7 +210,7 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     let world = World::new(stage, Kind::LocalFs).await?;
     world.verifier.restart().await?;
     stage.kubectl(&["create", "deployment", NAME, "--image=registry.example/kbs:v0.17.0", "--replicas=0"], "").await?;
-    world.launch().start().await?;
+    world.launch().value("trusteeImage", json!("registry.example/kbs:v0.17.0")).start().await?;
     world.trustees.create(&object("Trustee", "main", json!({"managed": {"url": world.verifier_url().await?}}))).await?;
     let trustee = reaches(&world.trustees, "main", "Ready", "NotOurs").await?;
     ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
@@ -250,6 +250,36 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     last.0.patch(NAME, &json!({"metadata": {"finalizers": null}})).await?;
     remove(&last.0, NAME).await?;
     let trustee = reaches(&world.trustees, "main", "Ready", "UnusableImage").await?;
-    ensure!(message(&trustee, "Ready").contains("RELATED_IMAGE_TRUSTEE"), "{trustee}");
+    ensure!(message(&trustee, "Ready").contains("older than"), "{trustee}");
     Ok(())
+}
+
+pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    run_pods(&world);
+    let mut controller = world.launch().start().await?;
+    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
+    world.trustees.create(&object("Trustee", "main", spec)).await?;
+    world.approve("os", &world.push(1, 1).await?).await?;
+    for (objects, name) in [(&world.trustees, "main"), (&world.images, "os")] {
+        let found = reaches(objects, name, "Ready", "UnusableImage").await?;
+        ensure!(message(&found, "Ready").contains("trusteeImage"), "{found}");
+    }
+    let forbidden = stage.requests()?.into_iter().find(|request| request.forbidden);
+    ensure!(forbidden.is_none(), "it wants a right that the chart withholds: {forbidden:?}");
+
+    let mut replace_by = async |launch: Launch| {
+        controller.process().kill();
+        controller = launch.start().await?;
+        anyhow::Ok(())
+    };
+    replace_by(world.launch().value("trusteeImage", json!(FIRST))).await?;
+    ready(&world.images, "os").await?;
+
+    stage.say("The image comes without the rights, as with the plain manifests. Withdrawals still reach Trustee.");
+    stage.expect_forbidden();
+    replace_by(world.launch().env("RELATED_IMAGE_TRUSTEE", FIRST)).await?;
+    says(&world.trustees, "main", "Deployed", "deploy/pcr-store/managed").await?;
+    remove(&world.images, "os").await?;
+    world.published("tpm_pcr4", 0).await.map(drop)
 }

@@ -1,0 +1,110 @@
+//! Clocks that are minutes from the apiserver's: pcr-store's own, and Trustee's.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use axum::{
+    Router,
+    extract::Request,
+    http::{StatusCode, header},
+    response::IntoResponse,
+};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use handover_common::lock;
+use handover_lab::{Stage, excess};
+use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimePrinter};
+use pcr_store::api::TRUSTEE_LABEL;
+use serde_json::{Value, json};
+use trustee_double::Kind;
+
+use crate::{
+    front::relay,
+    managed::{FIRST, NAME, run_pods},
+    world::{World, object, reaches, ready, remove, says},
+};
+
+pub async fn a_clock_that_is_behind_and_then_ahead_changes_nothing(stage: &Stage) -> Result<()> {
+    with_clock_off_by(stage, -600).await
+}
+
+pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(stage: &Stage) -> Result<()> {
+    with_clock_off_by(stage, 600).await
+}
+
+async fn with_clock_off_by(stage: &Stage, seconds: i64) -> Result<()> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    run_pods(&world);
+    let launch = world.launch().value("trusteeImage", json!(FIRST));
+    let controller = launch.clone().wrong_clock(seconds).start().await?;
+
+    stage.say("A restore brings a Trustee and its volume. It is new, so it waits for its Secret.");
+    let (secrets, metadata) = (stage.objects("v1/secrets"), json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}}));
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    stage.objects("v1/persistentvolumeclaims").create(&json!({"metadata": metadata, "spec": claim})).await?;
+    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
+    world.trustees.create(&object("Trustee", "main", spec)).await?;
+    reaches(&world.trustees, "main", "Deployed", "Restoring").await?;
+    secrets.create(&json!({"metadata": metadata})).await?;
+
+    stage.say("Its new certificate and our admin tokens are good, and a rejected login gets the apiserver's time.");
+    let reference = world.publish("os", 1, 1).await?["spec"]["image"].take();
+    let (keys, host) = (secrets.get(NAME).await?["data"].take(), world.registry.address.to_string());
+    world.registry.require_login("robot", "correct horse", &format!("http://{host}"));
+    let config = json!({"auths": {&host: {"username": "robot", "password": "wrong battery"}}});
+    world.put_secret("pull", ".dockerconfigjson", &config.to_string()).await?;
+    let (spec, began) = (json!({"image": reference, "imagePullSecrets": [{"name": "pull"}]}), Timestamp::now());
+    world.images.create(&object("ApprovedImage", "private", spec)).await?;
+    let rejected = reaches(&world.images, "private", "Committed", "LoginRejected").await?;
+    let at: Timestamp = rejected["status"]["rejectedLogins"][0]["at"].as_str().context("no time")?.parse()?;
+    let leeway = SignedDuration::from_mins(1);
+    ensure!((began - leeway..Timestamp::now() + leeway).contains(&at), "it was rejected at {at}");
+
+    stage.say("It moves to a node whose clock is wrong the other way.");
+    controller.process().kill();
+    let controller = launch.wrong_clock(-seconds).start().await?;
+    controller.counts("handover_pcr_store_predictions_total", &[], 2).await?;
+    ensure!(world.registry.rejected_logins() == 1, "the login was tried again");
+    remove(&world.images, "private").await?;
+    remove(&world.images, "os").await?;
+    ready(&world.trustees, "main").await?;
+    ensure!(secrets.get(NAME).await?["data"] == keys, "a key or a certificate was made again");
+    Ok(())
+}
+
+/// The times between which a request's admin token is good.
+fn validity(request: &Request) -> Option<[i64; 2]> {
+    let claims = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split('.').nth(1)?;
+    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
+    Some([claims["iat"].as_i64()?, claims["exp"].as_i64()?])
+}
+
+/// A double before Trustee has the wrong clock. It dates the replies, and judges `iat` and `exp` with no leeway.
+pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    let (verifier, minutes) = (world.verifier.address, Arc::new(Mutex::new(10)));
+    let offset = minutes.clone();
+    let judge = async move |request: Request| {
+        let now = Timestamp::now() + SignedDuration::from_mins(*lock(&offset));
+        let date = [(header::DATE, DateTimePrinter::new().timestamp_to_rfc9110_string(&now).unwrap_or_default())];
+        if validity(&request).is_some_and(|[from, to]| !(from..to).contains(&now.as_second())) {
+            let problem = json!({"type": "https://trustee.example/kbs/errors/AdminAuthAccess", "detail": "denied"});
+            return (StatusCode::UNAUTHORIZED, date, problem.to_string()).into_response();
+        }
+        (date, relay(verifier, request).await).into_response()
+    };
+    let (front, _front) = excess::serve(|_| Router::new().fallback(judge)).await?;
+    let controller = world.launch().start().await?;
+    world.connect(json!({"url": format!("http://{front}"), "takeOver": true})).await?;
+    world.publish("ahead", 1, 1).await?;
+    let reads = world.verifier.reads()?;
+    controller.restart(stage).await?;
+    world.publish("restarted", 1, 2).await?;
+    ensure!(world.verifier.reads()? == reads, "the first token after a restart led to reads");
+    *lock(&minutes) = -10;
+    world.publish("behind", 1, 3).await?;
+
+    *lock(&minutes) = 25;
+    says(&world.trustees, "main", "Ready", "its clock is over 15 minutes ahead").await?;
+    *lock(&minutes) = 0;
+    ready(&world.trustees, "main").await.map(drop)
+}
