@@ -16,6 +16,52 @@
 {{- end }}
 {{- end }}
 
+{{/* Whether a profile in the cluster lacks something of a spec. Takes name and spec. */}}
+{{- define "ac-finalizer.profileDiffers" -}}
+{{- $live := (lookup "credentials.handover.dev/v1alpha1" "ConsumerProfile" "" .name).spec }}
+{{- if and $live (ne (toJson $live) (mergeOverwrite (deepCopy $live) .spec | toJson)) }}true{{ end }}
+{{- end }}
+
+{{/*
+Uninstalling deletes what a release's own manifest does not mark to be kept, whoever owns it by then. So another release
+must be upgraded to a manifest that does, before anything is taken from it.
+*/}}
+{{- define "ac-finalizer.keepNotes" -}}
+{{- $objects := list }}
+{{- range $path, $_ := .Files.Glob "crd/*.yaml" }}
+{{- $objects = append $objects (lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" ($.Files.Get $path | fromYaml).metadata.name) }}
+{{- end }}
+{{- if .Capabilities.APIVersions.Has "credentials.handover.dev/v1alpha1/ConsumerProfile" }}
+{{- $objects = concat $objects (default list (lookup "credentials.handover.dev/v1alpha1" "ConsumerProfile" "" "").items) }}
+{{- end }}
+{{- $wanted := ternary (include "ac-finalizer.profiles" . | fromYaml) dict .Values.profiles.create }}
+{{- $unkept := dict }}
+{{- $unwanted := list }}
+{{- range compact $objects }}
+{{- $annotations := default dict .metadata.annotations }}
+{{- $owner := printf "%s/%s" (get $annotations "meta.helm.sh/release-namespace") (get $annotations "meta.helm.sh/release-name") }}
+{{- $isKept := hasKey $annotations "helm.sh/resource-policy" }}
+{{- if eq $owner (include "handover.release" $) }}
+{{- if and $isKept (eq .kind "ConsumerProfile") (not (hasKey $wanted .metadata.name)) }}
+{{- $unwanted = append $unwanted .metadata.name }}
+{{- end }}
+{{- else if and (ne $owner "/") (not $isKept) }}
+{{- $_ := set $unkept $owner (printf "%s %s/%s" (get $unkept $owner) (lower .kind) .metadata.name) }}
+{{- end }}
+{{- end }}
+{{- range $owner, $names := $unkept }}
+
+Uninstalling the release {{ $owner }} would DELETE its CRDs or profiles, even after you take them over. If it is still installed, first run:
+  kubectl annotate --overwrite{{ $names }} helm.sh/resource-policy=keep
+  helm upgrade {{ base $owner }} charts/ac-finalizer --namespace {{ dir $owner }} --reuse-values --set crds.keep=true
+{{- end }}
+{{- with $unwanted }}
+
+This release no longer has some profiles, nor the right to read their kinds. Unless another release needs them, run:
+  kubectl delete consumerprofiles {{ join " " . }}
+{{- end }}
+{{- end }}
+
 {{- define "ac-finalizer.profileNotes" -}}
 {{- if .Values.profiles.create }}
 {{- $byOwner := dict }}
@@ -27,7 +73,7 @@
 {{- else }}
 {{- if and $served $helm3 }}
 {{- $live := lookup "credentials.handover.dev/v1alpha1" "ConsumerProfile" "" $name }}
-{{- if and (dig "metadata" "annotations" "helm.sh/hook" "" $live) (ne (toJson $live.spec) (mergeOverwrite (deepCopy $live.spec) $profile.spec | toJson)) }}
+{{- if and (dig "metadata" "annotations" "helm.sh/hook" "" $live) (include "ac-finalizer.profileDiffers" (dict "name" $name "spec" $profile.spec)) }}
 
 Helm 3 does not change a profile while it adopts it from a hook. To be sure of {{ $name }}, run:
   kubectl patch consumerprofile {{ $name }} --type=json --patch '{{ list (dict "op" "replace" "path" "/spec" "value" $profile.spec) | toJson }}'
@@ -45,8 +91,8 @@ Helm 3 does not change a profile while it adopts it from a hook. To be sure of {
 {{- $served := .Capabilities.APIVersions.Has "credentials.handover.dev/v1alpha1/ConsumerProfile" }}
 {{- range $name, $profile := include "ac-finalizer.profiles" . | fromYaml }}
 {{- $owner := include "ac-finalizer.profileOwner" (dict "root" $ "name" $name) }}
-{{- if and $owner (hasKey (default dict $.Values.profiles.extra) $name) }}
-{{- fail (printf "profiles.extra.%s belongs to the release %s: give yours another name, or set profiles.create=false" $name $owner) }}
+{{- if and $owner (hasKey (default dict $.Values.profiles.extra) $name) (include "ac-finalizer.profileDiffers" (dict "name" $name "spec" $profile.spec)) }}
+{{- fail (printf "profiles.extra.%s belongs to the release %s: give yours another name, set profiles.create=false or, if that release is gone, run: kubectl delete consumerprofile %s" $name $owner $name) }}
 {{- else if not $owner }}
 ---
 apiVersion: credentials.handover.dev/v1alpha1
@@ -55,11 +101,13 @@ metadata:
   name: {{ quote $name }}
   labels:
     {{- include "handover.labels" $ | nindent 4 }}
-  {{- if and $.Values.crds.enabled (not $served) }}
-  # Helm cannot make an object in the same step as its definition. The next upgrade adopts what this hook makes.
-  # Helm waits for that definition only with --wait.
-  # A rollback to this revision deletes what was adopted, so the hook runs then too.
   annotations:
+    # Another release may rely on it, or have taken it over.
+    helm.sh/resource-policy: keep
+  {{- if and $.Values.crds.enabled (not $served) }}
+    # Helm cannot make an object in the same step as its definition. The next upgrade adopts what this hook makes.
+    # Helm waits for that definition only with --wait.
+    # A rollback to this revision must bring back this revision's profiles, so the hook runs then too.
     helm.sh/hook: post-install,post-upgrade,post-rollback
     meta.helm.sh/release-name: {{ quote $.Release.Name }}
     meta.helm.sh/release-namespace: {{ quote $.Release.Namespace }}

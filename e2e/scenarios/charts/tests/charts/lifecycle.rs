@@ -81,39 +81,39 @@ async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stag
     Ok(())
 }
 
-struct Helm<'a> {
+pub struct Helm<'a> {
     stage: &'a Stage,
     program: PathBuf,
 }
 
 impl<'a> Helm<'a> {
-    async fn v3(stage: &'a Stage) -> Result<Self> {
+    pub async fn v3(stage: &'a Stage) -> Result<Self> {
         Ok(Self { stage, program: HELM_3.install().await?.join("helm") })
     }
 
-    async fn v4(stage: &'a Stage) -> Result<Self> {
+    pub async fn v4(stage: &'a Stage) -> Result<Self> {
         Ok(Self { stage, program: programs::path("helm").await? })
     }
 
-    async fn run(&self, namespace: &str, args: &[&str]) -> Result<String> {
+    pub async fn run(&self, namespace: &str, args: &[&str]) -> Result<String> {
         let mut command = self.stage.cluster().command(&self.program, namespace)?;
         command.args(args).args(["--namespace", namespace]);
         output(command, "").await.with_context(|| format!("helm {args:?} in {namespace}"))
     }
 
     /// Installs or upgrades `NAMESPACE/NAME`, and returns the notes.
-    async fn put(&self, release: &str, chart: &Path, flags: &[&str]) -> Result<String> {
+    pub async fn put(&self, release: &str, chart: &Path, flags: &[&str]) -> Result<String> {
         let (namespace, name) = release.split_once('/').context("no namespace")?;
         let args = ["upgrade", "--install", "--create-namespace", name, &chart.to_string_lossy()];
         self.run(namespace, &[&args, flags].concat()).await
     }
 
     /// A first install, as the manual has it. Only `--wait` makes Helm wait for a new CRD before it runs a hook.
-    async fn install(&self, release: &str, chart: &Path) -> Result<String> {
+    pub async fn install(&self, release: &str, chart: &Path) -> Result<String> {
         self.put(release, chart, &["--wait"]).await
     }
 
-    async fn remove(&self, release: &str) -> Result<()> {
+    pub async fn remove(&self, release: &str) -> Result<()> {
         let (namespace, name) = release.split_once('/').context("no namespace")?;
         self.run(namespace, &["uninstall", name]).await.map(drop)
     }

@@ -4,6 +4,7 @@ mod examples;
 mod lifecycle;
 mod pcr_store;
 mod plain;
+mod profiles;
 mod rights;
 mod values;
 
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 
 fn main() -> std::process::ExitCode {
     handover_lab::harness::test(
-        [lifecycle::all(), pcr_store::all(), plain::all(), rights::all(), values::all()].concat(),
+        [lifecycle::all(), pcr_store::all(), plain::all(), profiles::all(), rights::all(), values::all()].concat(),
     )
 }
 
