@@ -4,8 +4,13 @@ issuer:
   # How often to test that a published credential still logs in.
   verifyInterval: 10m
 
+# The Keystone hosts that the issuer may call, as `NAME`, `*.DOMAIN` or `IP`, with an optional `:PORT`. Empty means any.
+# Link-local and metadata addresses are never called.
+allowedHosts: []
+
 profiles:
   # Create the ConsumerProfiles. They are cluster-scoped, so those that another release owns are left to it.
+  # Uninstalling leaves them.
   create: true
   # Shipped profiles to leave out, with their rights.
   disabled: []

@@ -87,6 +87,15 @@ rules:
   verbs:
   - update
 - apiGroups:
+  - credentials.handover.dev
+  resources:
+  - applicationcredentials
+  verbs:
+  - get
+  - list
+  - watch
+  - patch
+- apiGroups:
   - keystone.openstack.org
   resources:
   - keystoneapplicationcredentials
@@ -284,6 +293,12 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - credentials.handover.dev
+  resources:
+  - applicationcredentials/status
+  verbs:
+  - patch
 - apiGroups:
   - credentials.handover.dev
   resources:

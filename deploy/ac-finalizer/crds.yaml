@@ -939,6 +939,11 @@ spec:
                   - name
                   type: object
                 type: array
+              firstExpiry:
+                description: When the first of the credentials of keystone-operator that it holds expires.
+                format: date-time
+                nullable: true
+                type: string
               holds:
                 default: 0
                 description: How many holds the guard has.

@@ -2,10 +2,18 @@
 {{- if .Values.issuer.enabled }}
 - --issuer
 - --verify-interval={{ default "10m" .Values.issuer.verifyInterval }}
+{{- with .Values.allowedHosts }}
+- {{ printf "--allowed-hosts=%s" (join "," .) | quote }}
+{{- end }}
 {{- end }}
 {{- end }}
 
-{{- define "ac-finalizer.env" }}{{ end }}
+{{- define "ac-finalizer.env" -}}
+{{- with .Values.namespaces }}
+{{- /* For `holds` and `release` in this pod, which has no rights elsewhere. */}}
+- {name: HANDOVER_NAMESPACES, value: {{ join "," . | quote }}}
+{{- end }}
+{{- end }}
 
 {{- define "ac-finalizer.rules" -}}
 - {apiGroups: [""], resources: [secrets], verbs: [list, watch, patch]}
@@ -16,6 +24,7 @@
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
 - {apiGroups: [credentials.handover.dev], resources: [credentialguards], verbs: [list, watch]}
 - {apiGroups: [credentials.handover.dev], resources: [credentialguards/status], verbs: [update]}
+- {apiGroups: [credentials.handover.dev], resources: [applicationcredentials], verbs: [get, list, watch, patch]}
 - {apiGroups: [keystone.openstack.org], resources: [keystoneapplicationcredentials], verbs: [list]}
 {{- range $name, $profile := include "ac-finalizer.profiles" . | fromYaml }}
 {{- $resource := required (printf "profiles.extra.%s.resource is needed" $name) $profile.resource }}
@@ -24,8 +33,10 @@
 {{- if .Values.issuer.enabled }}
 - {apiGroups: [""], resources: [secrets], verbs: [get, create, update, delete]}
 - {apiGroups: [apps], resources: [deployments, statefulsets, daemonsets], verbs: [patch]}
-- {apiGroups: [credentials.handover.dev], resources: [applicationcredentials], verbs: [get, list, watch, patch]}
 - {apiGroups: [credentials.handover.dev], resources: [applicationcredentials/status], verbs: [update]}
+{{- else }}
+{{- /* To say that nobody renews one. */}}
+- {apiGroups: [credentials.handover.dev], resources: [applicationcredentials/status], verbs: [patch]}
 {{- end }}
 {{- end }}
 

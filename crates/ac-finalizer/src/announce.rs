@@ -12,7 +12,8 @@ use crate::{api::EXPIRING, cluster::live};
 /// Publishes an Event, or only logs it if the namespace is being deleted and takes nothing new.
 pub async fn event(shell: &Shell, regarding: ObjectReference, type_: EventType, reason: &str, note: &str) {
     let namespace = regarding.namespace.as_deref().unwrap_or_default();
-    if live::is_terminating(&shell.client(), namespace).await.unwrap_or(true) {
+    // If that cannot be told, the Event is tried: an apiserver that is busy gets it later.
+    if live::is_terminating(&shell.client(), namespace).await.unwrap_or(false) {
         info!(reason, "{note}");
     } else {
         shell.event(regarding, type_, reason, note).await;

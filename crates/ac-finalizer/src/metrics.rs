@@ -1,20 +1,16 @@
 //! Our metrics. A gauge about a namespace or a resource goes away with it.
 
-use std::collections::BTreeMap;
-
 use handover_common::{
     cache::Key,
     conditions::{self, READY},
     process::register,
 };
+use jiff::Timestamp;
 use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry};
 
 use crate::{
     api::{ApplicationCredentialStatus, EXPIRING},
-    guard::{
-        expiry::Expiry,
-        plan::{Entry, Plan, SecretPlan, Verdict},
-    },
+    guard::plan::{Entry, Plan, SecretPlan, Verdict},
 };
 
 const HOLD_STATES: [&str; 2] = ["in_use", "blocked"];
@@ -76,7 +72,7 @@ impl Metrics {
         })
     }
 
-    pub fn observe_namespace(&self, namespace: &str, plan: &Plan, expiries: &BTreeMap<String, Expiry>) {
+    pub fn observe_namespace(&self, namespace: &str, plan: &Plan, first_expiry: Option<Timestamp>) {
         for state in HOLD_STATES {
             let entries = plan.secrets.values().flat_map(SecretPlan::entries).filter(|entry| match entry.verdict {
                 Verdict::InUse => state == "in_use",
@@ -93,12 +89,13 @@ impl Metrics {
         set(&self.unprotected, &[namespace], unprotected.filter(|count| *count > 0 || !plan.is_blind));
         let failures = plan.reports.values().flat_map(|report| &report.failures).chain(plan.unreported.values());
         set(&self.guard_failures, &[namespace], count(failures));
-        set(&self.held_expiry, &[namespace], expiries.values().map(|expiry| expiry.at.as_second()).min());
+        set(&self.held_expiry, &[namespace], first_expiry.map(Timestamp::as_second));
     }
 
-    /// Its Secrets or its guards cannot be watched, and that is all that is known.
-    pub fn observe_unseen(&self, namespace: &str) {
+    /// Its Secrets or its guards cannot be watched, and only the last known expiry still counts.
+    pub fn observe_unseen(&self, namespace: &str, first_expiry: Option<Timestamp>) {
         self.forget_namespace(namespace);
+        set(&self.held_expiry, &[namespace], first_expiry.map(Timestamp::as_second));
         set(&self.guard_failures, &[namespace], Some(1));
     }
 
@@ -113,17 +110,40 @@ impl Metrics {
     }
 
     /// `None` forgets the resource.
-    pub fn observe_credential(&self, key: &Key, status: Option<&ApplicationCredentialStatus>) {
+    pub fn observe_credential(&self, key: &Key, gauges: Option<CredentialGauges>) {
         let (namespace, name) = (&*key.namespace, &*key.name);
-        let current = status.and_then(|status| status.current.as_ref());
-        let previous = status.iter().flat_map(|status| &status.previous).map(|old| old.expires_at.0.as_second());
-        set(&self.expiry, &[namespace, name, "current"], current.map(|current| current.expires_at.0.as_second()));
-        set(&self.expiry, &[namespace, name, "previous"], previous.min());
-        set(&self.unrevoked, &[namespace, name], status.and_then(|status| count(status.previous.iter())));
-        for type_ in [READY, EXPIRING] {
-            let value = status.map(|status| conditions::is_true(&status.conditions, type_).into());
-            set(&self.condition, &[namespace, name, type_], value);
+        set(&self.expiry, &[namespace, name, "current"], gauges.and_then(|gauges| gauges.current_expiry));
+        set(&self.expiry, &[namespace, name, "previous"], gauges.and_then(|gauges| gauges.previous_expiry));
+        set(&self.unrevoked, &[namespace, name], gauges.and_then(|gauges| gauges.previous));
+        set(&self.condition, &[namespace, name, READY], gauges.map(|gauges| gauges.is_ready.into()));
+        set(&self.condition, &[namespace, name, EXPIRING], gauges.map(|gauges| gauges.is_expiring.into()));
+    }
+}
+
+/// What the metrics tell of one `ApplicationCredential`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct CredentialGauges {
+    current_expiry: Option<i64>,
+    previous_expiry: Option<i64>,
+    previous: Option<i64>,
+    is_ready: bool,
+    is_expiring: bool,
+}
+
+impl CredentialGauges {
+    pub fn of(status: &ApplicationCredentialStatus) -> Self {
+        Self {
+            current_expiry: status.current.as_ref().map(|current| current.expires_at.0.as_second()),
+            previous_expiry: status.previous.iter().map(|old| old.expires_at.0.as_second()).min(),
+            previous: count(status.previous.iter()),
+            is_ready: conditions::is_true(&status.conditions, READY),
+            is_expiring: conditions::is_true(&status.conditions, EXPIRING),
         }
+    }
+
+    /// For a resource that cannot be worked on.
+    pub fn unready(self) -> Self {
+        Self { is_ready: false, ..self }
     }
 }
 

@@ -4,6 +4,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::cluster::Failure;
+
 /// The first wait, and the longest. Each is three times the last.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace {
@@ -30,6 +32,12 @@ impl Retry {
         *self = Self { tries: self.tries.saturating_add(1), due: Some(Instant::now() + wait) };
     }
 
+    /// Likewise, but for no less than the apiserver has asked, if it has.
+    pub fn put_off_after(&mut self, pace: Pace, failure: Option<&Failure>) {
+        self.put_off(pace);
+        self.due = self.due.max(failure.and_then(|failure| failure.retry_after).map(|wait| Instant::now() + wait));
+    }
+
     pub fn due(&self) -> Option<Instant> {
         self.due
     }
@@ -46,6 +54,15 @@ impl Retry {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_apiservers_wait_is_the_least() {
+        let status = serde_json::json!({"code": 429, "details": {"retryAfterSeconds": 900}});
+        let failure = Failure::reading("pods", &kube::Error::Api(serde_json::from_value(status).unwrap()));
+        let mut retry = Retry::default();
+        retry.put_off_after(Pace::seconds(1, 30), Some(&failure));
+        assert!(retry.left().as_secs() > 800 && failure.reason == crate::cluster::Reason::Throttled);
+    }
 
     #[test]
     fn the_wait_triples_up_to_the_longest() {

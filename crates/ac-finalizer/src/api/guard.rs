@@ -1,5 +1,5 @@
 use handover_common::conditions::Condition;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -63,6 +63,9 @@ pub struct CredentialGuardStatus {
     /// How many holds the guard has.
     #[serde(default)]
     pub holds: i64,
+    /// When the first of the credentials of keystone-operator that it holds expires.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_expiry: Option<Time>,
     /// The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub consumers: Vec<ConsumerStatus>,

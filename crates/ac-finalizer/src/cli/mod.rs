@@ -14,7 +14,9 @@ use anyhow::{Context, ensure};
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use handover_common::{
     calls::or_none,
-    duration, output,
+    duration,
+    egress::Egress,
+    output,
     process::{self, ClusterArgs, Component, RunArgs, Shell},
 };
 use k8s_openapi::api::core::v1::Secret;
@@ -25,7 +27,10 @@ use crate::{
     NAME, api,
     cluster::{Index, SecretInfo, Trigger, live, name},
     guard::controller::{Guard, Lanes},
-    issuer::controller::{Inbox, Issuer},
+    issuer::{
+        controller::{Inbox, Issuer},
+        unserved,
+    },
     metrics::Metrics,
     summarize,
 };
@@ -42,9 +47,9 @@ pub struct Cli {
 enum Command {
     /// Run the controller.
     Run(Run),
-    /// Show who holds which Secret, and why.
+    /// Show who holds which Secret, and why. It looks in all namespaces unless given -n.
     Holds(holds::Args),
-    /// Free holds without proof, for when the controller is gone.
+    /// Free Secrets without proof that nothing uses them.
     Release(release::Args),
     /// Print the CustomResourceDefinitions as YAML.
     Crds,
@@ -60,6 +65,8 @@ struct Run {
     #[arg(value_parser = interval)]
     verify_interval: Duration,
     #[command(flatten)]
+    egress: Egress,
+    #[command(flatten)]
     process: RunArgs,
 }
 
@@ -68,10 +75,16 @@ struct Run {
 struct Scope {
     #[command(flatten)]
     cluster: ClusterArgs,
-    /// Only in these namespaces [default: all].
+    /// Only in these namespaces.
     #[arg(short, long, visible_alias = "namespace", value_delimiter = ',', value_name = "A,B")]
     #[arg(value_parser = namespace)]
     namespaces: Vec<String>,
+    /// In all namespaces or, in the controller's pod, in all that it serves.
+    #[arg(short = 'A', long, conflicts_with = "namespaces")]
+    all_namespaces: bool,
+    /// The chart sets this in the controller's pod, which has no rights elsewhere.
+    #[arg(long, hide = true, env = "HANDOVER_NAMESPACES", value_delimiter = ',')]
+    served: Vec<String>,
 }
 
 impl Cli {
@@ -103,8 +116,11 @@ impl Run {
             to_issuer.iter().for_each(|inbox| inbox.trigger(&trigger));
         });
         let issue = async {
-            if let Some(inbox) = &inbox {
-                Issuer::new(shell, &index, &metrics, self.verify_interval).run(inbox).await;
+            match &inbox {
+                Some(inbox) => {
+                    Issuer::new(shell, &index, &metrics, self.verify_interval, &self.egress).run(inbox).await
+                }
+                None => unserved::watch(shell, &metrics).await,
             }
         };
         let guard = Guard::new(shell, &index, &metrics, &lanes);
@@ -127,12 +143,14 @@ impl Scope {
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + Debug,
     {
-        let named = BTreeSet::from_iter(&self.namespaces).into_iter();
-        let named =
-            named.map(|namespace| (Api::namespaced(client.clone(), namespace), format!("namespace {namespace}")));
+        let served = self.served.iter().filter_map(|text| namespace(text).ok()).filter(|_| self.namespaces.is_empty());
+        let names = BTreeSet::from_iter(self.namespaces.iter().cloned().chain(served));
+        let named = names
+            .iter()
+            .map(|namespace| (Api::namespaced(client.clone(), namespace), format!("namespace {namespace}")));
         let all = (Api::all(client.clone()), "all namespaces, which --namespaces narrows".to_owned());
         let mut found = Vec::new();
-        for (api, place) in named.chain(self.namespaces.is_empty().then_some(all)) {
+        for (api, place) in named.chain(names.is_empty().then_some(all)) {
             let listed = or_none(live::list(&api, &extract).await);
             match listed.with_context(|| format!("cannot list {} in {place}", K::plural(&()))) {
                 Ok(listed) => found.extend(listed),

@@ -1,6 +1,7 @@
 //! `ac-finalizer release`. It needs only what is recorded on the objects, and takes off no finalizer but ours.
 
 use anyhow::{bail, ensure};
+use clap::ArgGroup;
 use handover_common::{
     calls::status_code,
     finalizer::{self, Edit},
@@ -24,11 +25,15 @@ use crate::{
 const ATTEMPTS: usize = 5;
 
 #[derive(Debug, clap::Args)]
+#[command(group = ArgGroup::new("what").required(true).args(["secrets", "all"]))]
+#[command(after_help = "It works in the context's namespace unless given -n or -A.")]
 pub struct Args {
-    /// Free only these Secrets [default: every Secret, and every ApplicationCredential, whose credentials then stay
-    /// in Keystone].
-    #[arg(value_name = "SECRET", requires = "namespaces")]
+    /// The Secrets to free.
+    #[arg(value_name = "SECRET", conflicts_with = "all_namespaces")]
     secrets: Vec<String>,
+    /// Free every Secret, and every ApplicationCredential, whose credentials then stay in Keystone.
+    #[arg(long)]
+    all: bool,
     /// Show what would be freed, and change nothing.
     #[arg(long)]
     dry_run: bool,
@@ -44,26 +49,32 @@ struct Row {
     kind: &'static str,
     name: String,
     holders: Vec<String>,
+    /// The credentials that nobody will revoke.
+    #[serde(rename = "leftInKeystone", skip_serializing_if = "Vec::is_empty")]
+    left_in_keystone: Vec<String>,
     result: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
 }
 
-pub async fn execute(args: Args) -> anyhow::Result<()> {
+pub async fn execute(mut args: Args) -> anyhow::Result<()> {
     let client = process::connect(&args.scope.cluster).await?;
+    if args.scope.namespaces.is_empty() && !args.scope.all_namespaces {
+        args.scope.namespaces.push(client.default_namespace().to_owned());
+    }
     let (by_namespace, mut unread) = args.scope.secrets(&client).await;
     let held =
         (by_namespace.iter().flat_map(|(namespace, secrets)| secrets.iter().map(move |secret| (namespace, secret))))
             .filter(|(_, secret)| secret.is_marked())
-            .filter(|(_, secret)| args.secrets.is_empty() || args.secrets.iter().any(|name| **name == *secret.name));
+            .filter(|(_, secret)| args.all || args.secrets.iter().any(|name| **name == *secret.name));
     if let Some(name) = args.secrets.iter().find(|name| held.clone().all(|(_, secret)| *secret.name != ***name)) {
         all_read(&unread)?;
-        bail!("there is no held Secret {name}; `ac-finalizer holds` lists those that are");
+        let place = args.scope.namespaces.join(" or ");
+        bail!("there is no held Secret {name} in namespace {place}; `ac-finalizer holds` lists those that are");
     }
     let mut resources = Vec::new();
-    if args.secrets.is_empty() {
-        let is_kept =
-            |found: &PartialObjectMeta<ApplicationCredential>| finalizer::has(&found.metadata, ISSUER_FINALIZER);
+    if args.all {
+        let is_kept = |found: &ApplicationCredential| finalizer::has(&found.metadata, ISSUER_FINALIZER);
         resources = args.scope.list(&client, &mut unread, |found| Some(found).filter(is_kept)).await;
     }
 
@@ -84,6 +95,7 @@ pub async fn execute(args: Args) -> anyhow::Result<()> {
             kind: "Secret",
             name: secret.name.to_string(),
             holders,
+            left_in_keystone: Vec::new(),
             result,
             error,
         });
@@ -96,14 +108,18 @@ pub async fn execute(args: Args) -> anyhow::Result<()> {
             Edit::default().without(ISSUER_FINALIZER).apply(&api, &seen.metadata, NAME).await.map(|_| true)
         };
         let (result, error) = args.free(attempt).await;
-        rows.push(Row { namespace, kind: "ApplicationCredential", name, holders: Vec::new(), result, error });
+        let ledger = resource.status.iter().flat_map(|status| status.ledger());
+        let left_in_keystone = ledger.map(|origin| origin.name.clone()).collect();
+        let (kind, holders) = ("ApplicationCredential", Vec::new());
+        rows.push(Row { namespace, kind, name, holders, left_in_keystone, result, error });
     }
 
     let cells = rows.iter().map(|row| {
         let result = row.error.clone().unwrap_or_else(|| row.result.to_owned());
-        [row.namespace.clone(), format!("{}/{}", row.kind, row.name), abridged(&row.holders), result]
+        let object = format!("{}/{}", row.kind, row.name);
+        [row.namespace.clone(), object, abridged(&row.holders), result, row.left_in_keystone.join(",")]
     });
-    args.output.print(&rows, ["NAMESPACE", "OBJECT", "HOLDERS", "RESULT"], cells)?;
+    args.output.print(&rows, ["NAMESPACE", "OBJECT", "HOLDERS", "RESULT", "LEFT IN KEYSTONE"], cells)?;
     let failed = rows.iter().filter(|row| row.error.is_some()).count();
     ensure!(failed == 0, "{failed} of {} could not be freed; put that right and run this again", rows.len());
     all_read(&unread)

@@ -81,7 +81,11 @@ impl<V: PartialEq + Send + Sync + 'static> Mirror<V> {
         health.live_since().ok_or_else(|| match health.error() {
             None => Failure::new(Reason::Loading, format!("{} are not yet listed", self.what)),
             Some(error) => {
-                let reason = if health.is_forbidden() { Reason::Forbidden } else { Reason::ListFailed };
+                let reason = match (health.is_forbidden(), health.is_throttled()) {
+                    (true, _) => Reason::Forbidden,
+                    (_, true) => Reason::Throttled,
+                    _ => Reason::ListFailed,
+                };
                 Failure::new(reason, format!("cannot read {}: {error}", self.what))
             }
         })
@@ -144,10 +148,12 @@ impl Index {
             let watch = shell.watch::<Manifest>(&resource, &paged()).optional();
             Mirror::of_namespaces(&resource.plural, watch, move |found| found.into_workload(kind), &listener)
         });
+        // The issuer can do without guards, whose CRD may be missing.
+        let guards = shell.watch(&(), &paged()).separable();
         Self {
             scopes: scopes(shell),
             secrets,
-            guards: Mirror::of_namespaces("credentialguards", shell.watch(&(), &paged()), lighten, &listener),
+            guards: Mirror::of_namespaces("credentialguards", guards, lighten, &listener),
             pods: Mirror::of_namespaces("pods", pods, Manifest::into_pod, &listener),
             workloads: workloads.into(),
             profiles: Profiles::start(shell, &listener),
@@ -211,6 +217,7 @@ impl Index {
     pub fn snapshot(&self, namespace: &str) -> Snapshot {
         Snapshot {
             terminating: false,
+            guards_undefined: false,
             guards: self.guards.cached(namespace),
             secrets: self.secrets(namespace),
             runtime: self.runtime(namespace).whole(),
@@ -227,7 +234,15 @@ impl Index {
         // A pod whose Job is about to be listed would get a hold of its own, only to lose it.
         let loading = runtime.gaps().find(|gap| gap.reason == Reason::Loading).cloned();
         let runtime = loading.map_or(Ok(runtime), Err);
-        Snapshot { terminating: false, guards, secrets, runtime, profiles, presence: BTreeMap::new() }
+        Snapshot {
+            terminating: false,
+            guards_undefined: false,
+            guards,
+            secrets,
+            runtime,
+            profiles,
+            presence: BTreeMap::new(),
+        }
     }
 
     fn runtime(&self, namespace: &str) -> Runtime {

@@ -10,7 +10,6 @@ use k8s_openapi::{
 use kube::{
     Api, Client, CustomResourceExt, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams, PartialObjectMeta},
-    core::NamespaceResourceScope,
 };
 use serde::de::DeserializeOwned;
 
@@ -49,29 +48,25 @@ pub async fn snapshot(client: &Client, namespace: &str, secrets: Vec<Arc<SecretI
     let profiles = profiles(client, namespace, wanted_profiles(&guards, &secrets)).await;
     let runtime = Ok(runtime(client, namespace).await);
     let terminating = is_terminating(client, namespace).await?;
-    Ok(Snapshot { terminating, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
+    let mut wanted_by = secrets.iter().flat_map(|secret| secret.holds()).filter_map(|hold| hold.guard.as_ref());
+    let is_guard_gone = wanted_by.any(|name| guards.iter().all(|guard| guard.metadata.name.as_ref() != Some(name)))
+        || (guards.is_empty() && secrets.iter().any(|secret| secret.is_marked() && secret.holds().is_empty()));
+    let guards_undefined = is_guard_gone && is_being_removed::<CredentialGuard>(client).await?;
+    Ok(Snapshot { terminating, guards_undefined, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
 }
 
 pub async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
-    list_ours(client, namespace, |guard| Some(Arc::new(guard))).await
+    list_ours(&Api::namespaced(client.clone(), namespace), |guard| Some(Arc::new(guard))).await
 }
 
 /// Lists a kind of our own. None of it means no holds, so a 404 counts as none only if its definition is gone too.
-pub(super) async fn list_ours<K, T>(
-    client: &Client,
-    namespace: &str,
-    extract: impl FnMut(K) -> Option<T>,
-) -> kube::Result<Vec<T>>
+pub(super) async fn list_ours<K, T>(api: &Api<K>, extract: impl FnMut(K) -> Option<T>) -> kube::Result<Vec<T>>
 where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-        + CustomResourceExt
-        + Clone
-        + DeserializeOwned
-        + Debug,
+    K: Resource + CustomResourceExt + Clone + DeserializeOwned + Debug,
 {
-    match list(&Api::namespaced(client.clone(), namespace), extract).await {
+    match list(api, extract).await {
         Err(kube::Error::Api(mut status)) if status.code == 404 => {
-            if !is_defined(client, K::crd_name()).await? {
+            if !is_defined(&api.clone().into_client(), K::crd_name()).await? {
                 return Ok(Vec::new());
             }
             status.message = not_served(K::crd_name());
@@ -86,6 +81,12 @@ pub(super) async fn is_defined(client: &Client, full_name: &str) -> kube::Result
     Ok(Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone()).get_opt(full_name).await?.is_some())
 }
 
+/// Whether the CRD of a kind of our own is being deleted, or is gone. Its objects then go by nobody's choice.
+pub async fn is_being_removed<K: CustomResourceExt>(client: &Client) -> kube::Result<bool> {
+    let found = Api::<PartialObjectMeta<CustomResourceDefinition>>::all(client.clone()).get_opt(K::crd_name()).await?;
+    Ok(found.is_none_or(|found| found.metadata.deletion_timestamp.is_some()))
+}
+
 pub(super) fn not_served(full_name: &str) -> String {
     format!("{full_name} exists but is not served")
 }
@@ -95,7 +96,15 @@ pub async fn users(client: &Client, namespace: &str) -> kube::Result<Snapshot> {
     let profiles = profiles(client, namespace, |_| true).await;
     let runtime = runtime(client, namespace).await.whole();
     let terminating = is_terminating(client, namespace).await?;
-    Ok(Snapshot { terminating, guards: Vec::new(), secrets: Vec::new(), runtime, profiles, presence: BTreeMap::new() })
+    Ok(Snapshot {
+        terminating,
+        guards_undefined: false,
+        guards: Vec::new(),
+        secrets: Vec::new(),
+        runtime,
+        profiles,
+        presence: BTreeMap::new(),
+    })
 }
 
 pub async fn is_terminating(client: &Client, namespace: &str) -> kube::Result<bool> {
@@ -130,7 +139,7 @@ async fn profiles(
     wanted: impl Fn(&str) -> bool,
 ) -> Known<BTreeMap<String, Known<Consumers>>> {
     let api = Api::<ConsumerProfile>::all(client.clone());
-    let listed = list(&api, |found| Some((found.name_any(), found.spec)).filter(|(name, _)| wanted(name))).await;
+    let listed = list_ours(&api, |found| Some((found.name_any(), found.spec)).filter(|(name, _)| wanted(name))).await;
     let discovery = Discovery::new(client);
     let mut all = BTreeMap::new();
     for (name, spec) in listed.map_err(|error| Failure::reading("consumerprofiles", &error))? {

@@ -51,7 +51,8 @@ async fn roster(client: &Client, discovery: &Discovery, namespace: &str, inquiry
 }
 
 async fn logins(client: &Client, namespace: &str) -> Known<Roster> {
-    let listed = live::list_ours(client, namespace, |found: ApplicationCredential| {
+    let api = Api::namespaced(client.clone(), namespace);
+    let listed = live::list_ours(&api, |found: ApplicationCredential| {
         let of_ledger = found.status.iter().flat_map(|status| status.ledger()).map(|origin| &origin.auth_secret_ref);
         Some(Vec::from_iter(of_ledger.chain([&found.spec.auth_secret_ref]).map(|login| login.name.as_str().into())))
     });

@@ -4,13 +4,16 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use handover_common::{lock, process::Shell};
-use kube::api::{ApiResource, DynamicObject};
+use kube::{
+    CustomResourceExt,
+    api::{ApiResource, DynamicObject},
+};
 use tokio::sync::Notify;
 use tracing::info;
 
@@ -18,6 +21,7 @@ use super::{
     Consumer, Consumers, Failure, Known, Profile, Reason,
     discovery::Discovery,
     index::{Listener, Mirror, paged, scopes},
+    live,
 };
 use crate::{
     api::{ConsumerProfile, ConsumerProfileSpec},
@@ -39,6 +43,8 @@ pub(super) struct Profiles {
     /// Shows an edit that was undone before anyone looked.
     edits: Arc<AtomicU64>,
     followed: Mutex<BTreeMap<String, Followed>>,
+    /// Their CRD is gone, so there are none, though their watch fails.
+    are_undefined: AtomicBool,
 }
 
 struct Followed {
@@ -72,7 +78,15 @@ impl Profiles {
                 notify.notify_one();
             },
         );
-        Self { shell: shell.clone(), listener: listener.clone(), specs, edited, edits, followed: Mutex::default() }
+        Self {
+            shell: shell.clone(),
+            listener: listener.clone(),
+            specs,
+            edited,
+            edits,
+            followed: Mutex::default(),
+            are_undefined: AtomicBool::default(),
+        }
     }
 
     /// `listed` gives the profiles that guards list.
@@ -80,7 +94,9 @@ impl Profiles {
         let scopes = scopes(&self.shell);
         // A profile that a guard begins to list starts afresh under another key.
         let mut retries = BTreeMap::<(String, bool), Retry>::new();
+        let mut definition = Retry::default();
         loop {
+            self.look_for_definition(&mut definition).await;
             let mut missing = self.specs();
             let mut is_edited = false;
             {
@@ -106,12 +122,25 @@ impl Profiles {
                 for (name, spec) in missing {
                     self.resolve(&discovery, name, spec).await;
                 }
-                for ((_, is_listed), retry) in &mut retries {
-                    retry.put_off(if *is_listed { LISTED } else { UNLISTED });
+                let followed = lock(&self.followed);
+                for ((name, is_listed), retry) in &mut retries {
+                    let failure = followed.get(name).and_then(|followed| followed.source.as_ref().err());
+                    retry.put_off_after(if *is_listed { LISTED } else { UNLISTED }, failure);
                 }
             }
             // Running out of time is the other reason to go round again.
             let _ = tokio::time::timeout(TICK, self.edited.notified()).await;
+        }
+    }
+
+    async fn look_for_definition(&self, retry: &mut Retry) {
+        if !self.specs.health("").is_err_and(|gap| gap.reason == Reason::ListFailed) {
+            self.are_undefined.store(false, Ordering::Relaxed);
+            *retry = Retry::default();
+        } else if retry.is_due() {
+            let is_defined = live::is_defined(&self.shell.client(), ConsumerProfile::crd_name()).await;
+            self.are_undefined.store(matches!(is_defined, Ok(false)), Ordering::Relaxed);
+            retry.put_off_after(UNLISTED, is_defined.err().map(|error| Failure::reading("their CRD", &error)).as_ref());
         }
     }
 
@@ -125,7 +154,7 @@ impl Profiles {
         // A watch retries by itself, and stays unless we learn that it is of the wrong resource.
         let is_right = |source: &Source| match &resolved {
             Ok((_, resource)) => source.resource == *resource,
-            Err(failure) => failure.reason == Reason::ListFailed,
+            Err(failure) => matches!(failure.reason, Reason::ListFailed | Reason::Throttled),
         };
         if watched.is_some_and(is_right) {
             return;
@@ -155,6 +184,7 @@ impl Profiles {
         (
             self.specs.health(namespace),
             self.edits.load(Ordering::Relaxed),
+            self.are_undefined.load(Ordering::Relaxed),
             lock(&self.followed).iter().map(state).collect::<Vec<_>>(),
         )
     }
@@ -164,6 +194,9 @@ impl Profiles {
         namespace: &str,
         wanted: impl Fn(&str) -> bool,
     ) -> Known<BTreeMap<String, Known<Consumers>>> {
+        if self.are_undefined.load(Ordering::Relaxed) {
+            return Ok(BTreeMap::new());
+        }
         self.specs.health(namespace)?;
         let (specs, followed) = (self.specs(), lock(&self.followed));
         let read = |name: &String, spec| {

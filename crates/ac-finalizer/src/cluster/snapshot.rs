@@ -3,9 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
-use handover_common::output::causes;
+use handover_common::{calls::throttled_for, output::causes};
 use kube::api::ApiResource;
 
 use super::{Consumer, Holder, Pod, Profile, SecretInfo, Workload, WorkloadKind};
@@ -21,6 +22,8 @@ pub struct Failure {
     pub message: String,
     /// The kind whose list failed, so that one request can tell whether it still does.
     pub unlisted: Option<Arc<ApiResource>>,
+    /// How long the apiserver has asked us to wait.
+    pub retry_after: Option<Duration>,
 }
 
 /// The reasons of a guard's `Ready` condition when it is false.
@@ -30,6 +33,7 @@ pub enum Reason {
     InvalidProfile,
     ProfileNotFound,
     Forbidden,
+    Throttled,
     ListFailed,
     WriteFailed,
     /// A watch has not delivered its first list. This passes, and is reported only if it takes long.
@@ -44,14 +48,21 @@ pub enum Reason {
 
 impl Failure {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into(), unlisted: None }
+        Self { reason, message: message.into(), unlisted: None, retry_after: None }
+    }
+
+    /// A failed call, which has this reason unless it was throttled. `what` says what could not be done.
+    pub fn of_call(reason: Reason, what: &str, error: &(dyn std::error::Error + 'static)) -> Self {
+        let retry_after = throttled_for(error);
+        let reason = if retry_after.is_some() { Reason::Throttled } else { reason };
+        Self { retry_after, ..Self::new(reason, format!("{what}: {}", causes(error))) }
     }
 
     /// A failed read of `what`.
     pub fn reading(what: &str, error: &kube::Error) -> Self {
         let forbidden = matches!(error, kube::Error::Api(status) if status.is_forbidden());
         let reason = if forbidden { Reason::Forbidden } else { Reason::ListFailed };
-        Self::new(reason, format!("cannot read {what}: {}", causes(error)))
+        Self::of_call(reason, &format!("cannot read {what}"), error)
     }
 
     /// A failed list of a namespaced kind.
@@ -69,6 +80,8 @@ impl Failure {
 pub struct Snapshot {
     /// Whether the namespace is being deleted. Only a live read tells.
     pub terminating: bool,
+    /// Whether a guard with holds has gone, and so has the CRD of guards. Only a live read tells.
+    pub guards_undefined: bool,
     pub guards: Vec<Arc<CredentialGuard>>,
     /// Sorted by name.
     pub secrets: Vec<Arc<SecretInfo>>,

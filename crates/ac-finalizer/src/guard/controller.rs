@@ -13,7 +13,6 @@ use handover_common::{
     cache::Key,
     calls::{is_refusal, status_code},
     clock, lock,
-    output::causes,
     process::{Queue, Shell, lost_lease},
 };
 use kube::Client;
@@ -88,7 +87,7 @@ pub(super) enum Setback {
 impl Setback {
     /// `what` says what could not be done.
     pub fn of(what: &str, error: &(dyn std::error::Error + 'static)) -> Self {
-        let failure = Failure::new(Reason::WriteFailed, format!("{what}: {}", causes(error)));
+        let failure = Failure::of_call(Reason::WriteFailed, what, error);
         match status_code(error) {
             Some(404 | 409) => Self::Lost,
             _ if lost_lease(error) => Self::Lost,

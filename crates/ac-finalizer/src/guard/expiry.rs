@@ -1,6 +1,6 @@
 //! When the credentials of keystone-operator end. No hold can stop that, so a guard warns of it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use handover_common::calls::or_none;
 use jiff::{SignedDuration, Timestamp};
@@ -13,6 +13,7 @@ use tracing::warn;
 
 use super::plan::Plan;
 use crate::{
+    api::CredentialGuard,
     cluster::{Failure, SecretInfo, live},
     retry::{Pace, Retry},
 };
@@ -20,7 +21,7 @@ use crate::{
 const LONGEST_NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
 const DEFAULT_DAYS: i64 = 365;
 const REFRESH: Pace = Pace::seconds(600, 600);
-const FAILED: Pace = Pace::seconds(5, 600);
+const FAILED: Pace = Pace::seconds(5, 120);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Expiry {
@@ -36,7 +37,10 @@ pub struct Expiries {
     /// The UIDs of the Secrets that the last list was for.
     asked: Vec<Box<str>>,
     retry: Retry,
-    has_failed: bool,
+    /// Why the last list failed, if it did.
+    pub failure: Option<Failure>,
+    /// Some held Secret has never been looked up, so `known` may lack the first to expire.
+    pub is_partial: bool,
 }
 
 impl Expiries {
@@ -48,16 +52,17 @@ impl Expiries {
             .collect();
         self.known.retain(|name, _| owned.contains_key(name.as_str()));
         if owned.is_empty() {
+            (self.failure, self.is_partial) = (None, false);
             return None;
         }
-        let has_new = owned.values().any(|(secret, _)| self.asked.binary_search(&secret.uid).is_err());
-        if !self.retry.is_due() && (self.has_failed || !has_new) {
+        self.is_partial = owned.values().any(|(secret, _)| self.asked.binary_search(&secret.uid).is_err());
+        if !self.retry.is_due() && (self.failure.is_some() || !self.is_partial) {
             return Some(self.retry.left());
         }
         let kind = GroupVersionKind::gvk("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential");
         let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &ApiResource::from_gvk(&kind));
         let listed = or_none(live::list(&api, |owner| Some((owner.name_any(), owner.data))).await);
-        if !std::mem::replace(&mut self.has_failed, listed.is_err()) {
+        if self.failure.take().is_none() {
             self.retry = Retry::default();
         }
         match listed.map(BTreeMap::from_iter) {
@@ -66,15 +71,25 @@ impl Expiries {
                 self.known = owned.iter().filter_map(|(name, found)| Some(((*name).into(), expiry(found)?))).collect();
                 self.asked = owned.values().map(|(secret, _)| secret.uid.clone()).collect();
                 self.asked.sort();
+                self.is_partial = false;
+                self.retry = Retry::default();
                 self.retry.put_off(REFRESH);
             }
             // What was known stands: a failed list must not end a warning.
             Err(error) => {
-                warn!(error = %Failure::reading("keystoneapplicationcredentials", &error), "cannot warn of expiry");
-                self.retry.put_off(FAILED);
+                let failure = Failure::reading("keystoneapplicationcredentials", &error);
+                warn!(error = %failure, "cannot warn of expiry");
+                self.retry.put_off_after(FAILED, Some(&failure));
+                self.failure = Some(failure);
             }
         }
         Some(self.retry.left())
+    }
+
+    /// When the first held credential expires. What the guards' statuses say stands in for what has not been read.
+    pub fn first(&self, guards: &[Arc<CredentialGuard>]) -> Option<Timestamp> {
+        let stored = guards.iter().filter_map(|guard| Some(guard.status.as_ref()?.first_expiry.as_ref()?.0));
+        self.known.values().map(|expiry| expiry.at).chain(stored.filter(|_| self.is_partial)).min()
     }
 }
 

@@ -82,7 +82,7 @@ impl Guard<'_> {
             let mut retry = Retry::default();
             if result.is_err() {
                 retry = placement.progress.retry;
-                retry.put_off(pace);
+                retry.put_off_after(pace, failure.as_ref());
                 self.lanes.rewrite.add_after(key.clone(), retry.left());
                 self.lanes.settle.add_after(key.namespace.clone(), SETTLE_DELAY);
             }

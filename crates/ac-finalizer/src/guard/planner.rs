@@ -15,7 +15,7 @@ use super::{
     plan::{Entry, Origin, Plan, Report, SecretPlan, Standing, Verdict},
     policy::Policy,
     summary,
-    verdict::with_way_out,
+    verdict::{RELEASE, with_way_out},
 };
 use crate::{
     api::{Cutoff, DEFAULT_FINALIZER},
@@ -213,11 +213,11 @@ impl<'a> Planner<'a> {
         }
         // Someone erased or garbled the record, so there is no telling whom the finalizer is for.
         let is_unwanted = !self.policies.iter().any(|policy| policy.applies_to(secret));
-        plan.of(secret).abandoned = is_unwanted && !self.awaits_heir;
+        plan.of(secret).abandoned = is_unwanted && !self.awaits_heir && !self.snapshot.guards_undefined;
         plan.counts_down |= is_unwanted && self.awaits_heir;
         let why =
             secret.unreadable().map_or(format!("it has {DEFAULT_FINALIZER} but no record of holds"), str::to_owned);
-        let message = format!("Secret {}: {why}; `ac-finalizer release` frees it", secret.name);
+        let message = format!("Secret {}: {why}; {RELEASE} frees it", secret.name);
         for report in plan.reports.values_mut() {
             report.failures.push(Failure::new(Reason::UnreadableRecord, &message));
         }

@@ -107,7 +107,7 @@ impl Releases {
         let is_written = |outcome: &Outcome| matches!(outcome, Outcome::Written);
         let earlier = self.0.get(&secret.name).filter(|earlier| !is_written(&outcome) || is_written(&earlier.outcome));
         let mut retry = earlier.map(|attempt| attempt.retry).unwrap_or_default();
-        retry.put_off(pace);
+        retry.put_off_after(pace, failure.as_ref());
         self.0.insert(secret.name.clone(), Attempt { secret: secret.clone(), outcome, retry });
         failure
     }
@@ -213,6 +213,7 @@ fn denial(wanted: &SecretPlan, live: Option<&SecretPlan>, snapshot: &Snapshot) -
     let own = lifted.find_map(|(key, _)| why(&live.entries.get(key)?.verdict));
     // The cache has dropped the members of a summary that it takes for released.
     let Some(why) = own.or_else(|| live.entries().find_map(|entry| why(&entry.verdict))) else { return Outcome::Raced };
-    let gap = snapshot.gaps().find(|gap| matches!(gap.reason, Reason::Forbidden | Reason::ListFailed));
+    let gap =
+        snapshot.gaps().find(|gap| matches!(gap.reason, Reason::Forbidden | Reason::Throttled | Reason::ListFailed));
     gap.cloned().map_or(Outcome::Denied(why), Outcome::Unread)
 }

@@ -226,7 +226,9 @@ impl Pass<'_> {
                 }
             }
             self.memory.presence = presence::look_up(&client, &namespace, &plan.inquiries).await;
-            self.memory.poll.put_off(POLL);
+            let unanswered = self.memory.presence.values().filter_map(|roster| roster.as_ref().err());
+            let longest = unanswered.chain(&self.failure).max_by_key(|failure| failure.retry_after);
+            self.memory.poll.put_off_after(POLL, longest);
         }
         self.again_within(self.memory.poll.left());
         is_due
@@ -236,10 +238,14 @@ impl Pass<'_> {
         let Guard { shell, metrics, .. } = self.guard;
         let next = self.memory.expiries.refresh(&shell.client(), &self.namespace, &plan).await;
         self.again_within(next);
+        if let Some(failure) = &self.memory.expiries.failure {
+            plan.reports.values_mut().for_each(|report| report.failures.push(failure.clone()));
+        }
+        let first_expiry = self.memory.expiries.first(&snapshot.guards);
         match unwatched {
-            None => metrics.observe_namespace(&self.namespace, &plan, &self.memory.expiries.known),
+            None => metrics.observe_namespace(&self.namespace, &plan, first_expiry),
             Some(gap) => {
-                metrics.observe_unseen(&self.namespace);
+                metrics.observe_unseen(&self.namespace, first_expiry);
                 plan.reports.values_mut().for_each(|report| report.failures.push(gap.clone()));
                 // No change of a watch triggers a namespace that is not in use.
                 self.again_within(PATIENCE);
@@ -248,7 +254,7 @@ impl Pass<'_> {
         self.announce(snapshot, &plan).await;
         self.memory.statuses.retain(|name, _| plan.reports.contains_key(name));
         for guard in &snapshot.guards {
-            if let Some(status) = status::status(guard, &plan, &self.memory.expiries.known, clock::now()) {
+            if let Some(status) = status::status(guard, &plan, &self.memory.expiries, clock::now()) {
                 self.store(guard, status).await;
             }
         }
@@ -272,11 +278,13 @@ impl Pass<'_> {
     async fn report_unseen(&mut self, gap: &Failure) {
         let is_patient = self.memory.unseen_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
         self.again_within(if is_patient { TICK } else { PATIENCE });
+        let guards = self.guard.cached(&self.namespace).guards;
         if !is_patient || gap.reason != Reason::Loading {
-            self.guard.metrics.observe_unseen(&self.namespace);
+            self.memory.expiries.is_partial = true;
+            self.guard.metrics.observe_unseen(&self.namespace, self.memory.expiries.first(&guards));
         }
         if !is_patient {
-            for guard in &self.guard.cached(&self.namespace).guards {
+            for guard in &guards {
                 self.store(guard, status::unseen(guard, gap, clock::now())).await;
             }
         }
@@ -291,6 +299,7 @@ impl Pass<'_> {
             let before = guard.status.as_ref().map(|status| &*status.conditions).unwrap_or_default();
             let after = status.conditions.clone();
             let api = Api::<CredentialGuard>::namespaced(shell.client(), &self.namespace);
+            let mut unstored = None;
             match store_status(&api, guard, status, NAME).await {
                 Ok(None) => return,
                 // Until the cache shows the new version, another write could only conflict.
@@ -298,11 +307,12 @@ impl Pass<'_> {
                 Err(error) => {
                     match Setback::of(&format!("cannot store the status of CredentialGuard {name}"), &error) {
                         Setback::Lost => {}
-                        Setback::Failed(failure) | Setback::Refused(failure) => self.failed(Some(failure)),
+                        Setback::Failed(failure) | Setback::Refused(failure) => unstored = Some(failure),
                     }
                 }
             }
-            retry.put_off(STATUS_FAILED);
+            retry.put_off_after(STATUS_FAILED, unstored.as_ref());
+            self.failed(unstored);
         }
         self.again_within(retry.left());
         self.memory.statuses.insert(name, (version, retry));

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use handover_common::{
-    conditions::{Conditions, READY, STALLED, Status},
+    conditions::{self, Conditions, READY, STALLED, Status},
     output::one_line,
-    truncate,
+    truncate, whole_second,
 };
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use super::{
-    expiry::Expiry,
+    expiry::Expiries,
     plan::{ConsumerKey, Entry, Plan, Report, Standing, Verdict},
 };
 use crate::{
@@ -30,13 +31,15 @@ const LARGEST_LIST: usize = 1 << 20;
 pub fn status(
     guard: &CredentialGuard,
     plan: &Plan,
-    expiries: &BTreeMap<String, Expiry>,
+    expiries: &Expiries,
     now: Timestamp,
 ) -> Option<CredentialGuardStatus> {
     let report = plan.reports.get(&guard.name_any())?;
     let before = guard.status.clone().unwrap_or_default();
     let mut consumers = consumers(guard, plan, report, &before.consumers);
 
+    // A failed read must not end a warning, also if this process has never known more.
+    let warned = conditions::find(&before.conditions, EXPIRING).filter(|_| expiries.is_partial).cloned();
     let mut list = before.conditions;
     let mut conditions = Conditions::new(&mut list, guard.metadata.generation, now);
     let unprotected = consumers.iter().flat_map(|consumer| {
@@ -62,29 +65,39 @@ pub fn status(
 
     let expiring = consumers.iter().flat_map(|consumer| {
         consumer.held.iter().filter_map(move |secret| {
-            let expiry = expiries.get(secret).filter(|expiry| expiry.warn_from <= now)?;
+            let expiry = expiries.known.get(secret).filter(|expiry| expiry.warn_from <= now)?;
             Some(format!(
                 "{}/{} holds Secret {secret}, whose credential ends at {}",
                 consumer.kind, consumer.name, expiry.at
             ))
         })
     });
-    match summarize(expiring) {
-        message if message.is_empty() => conditions.remove(EXPIRING),
-        message => conditions.set(EXPIRING, true, "ExpiresSoon", &message),
+    match Some(summarize(expiring)).filter(|message| !message.is_empty()).or(warned.map(|old| old.message)) {
+        None => conditions.remove(EXPIRING),
+        Some(message) => conditions.set(EXPIRING, true, "ExpiresSoon", &message),
     };
+    let held = consumers.iter().flat_map(|consumer| &consumer.held).filter_map(|secret| expiries.known.get(secret));
+    let stored = before.first_expiry.filter(|_| expiries.is_partial);
+    let first_expiry = held.map(|expiry| Time(whole_second(expiry.at))).chain(stored).min();
 
     let holds = consumers.iter().map(|consumer| consumer.held.len()).sum::<usize>().try_into().unwrap_or(i64::MAX);
     abridge(&mut consumers);
-    Some(CredentialGuardStatus { observed_generation: guard.metadata.generation, conditions: list, holds, consumers })
+    Some(CredentialGuardStatus {
+        observed_generation: guard.metadata.generation,
+        conditions: list,
+        holds,
+        first_expiry,
+        consumers,
+    })
 }
 
-/// The status of a guard whose Secrets cannot be seen. It claims nothing about them.
+/// The status of a guard whose Secrets cannot be seen. It claims nothing new about them, and ends no warning.
 pub fn unseen(guard: &CredentialGuard, failure: &Failure, now: Timestamp) -> CredentialGuardStatus {
     let mut status = guard.status.clone().unwrap_or_default();
     let (generation, reason) = (guard.metadata.generation, format!("{:?}", failure.reason));
     status.observed_generation = generation;
-    status.conditions.retain(|condition| condition.type_ == READY);
+    status.conditions.retain(|condition| [READY, EXPIRING].contains(&condition.type_.as_str()));
+    status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
     Conditions::new(&mut status.conditions, generation, now).set(READY, Status::Unknown, &reason, &failure.message);
     status
 }

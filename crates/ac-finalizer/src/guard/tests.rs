@@ -225,6 +225,7 @@ impl World {
         let deployments = (WorkloadKind::Deployment, unless(Sight::NoDeployments).map(|()| workloads));
         Snapshot {
             terminating: false,
+            guards_undefined: false,
             guards: self.guards.iter().map(|name| Arc::new(guard(name))).collect(),
             secrets: self.secrets.iter().map(|meta| Arc::new(SecretInfo::new(meta))).collect(),
             runtime: Ok(Runtime::partial(unless(Sight::NoPods).map(|()| pods), [deployments])),

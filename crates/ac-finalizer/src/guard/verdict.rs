@@ -169,7 +169,7 @@ impl<'a> Planner<'a> {
         let is_read = self.no_longer_read(hold).is_none() && consumer.unreadable.is_none();
         let pods = &self.group(source, &consumer.name).filter(|_| is_read)?.pods;
         let known = [self.superseded_at(hold, source, consumer), hold.until().map(|until| until.time.0)];
-        // Our clock may be behind, so every pod that there is now counts as earlier.
+        // Our reading of the clock may be behind, so every pod that there is now counts as earlier.
         let by_now = || pods.iter().map(|pod| pod.created).fold(whole_second(self.now), Timestamp::max);
         let time = known.into_iter().flatten().min().unwrap_or_else(by_now);
         Some(Cutoff::new(Some(time), self.now, pods.iter().copied()))
@@ -253,6 +253,10 @@ impl<'a> Planner<'a> {
         if self.snapshot.terminating {
             return blocked("its namespace is being deleted, and it keeps its Secrets until it is gone");
         }
+        // Nobody chose to delete this guard: it went with its definition.
+        if self.snapshot.guards_undefined && hold.guard.is_some() {
+            return with_way_out(blocked("the CRD of its guard was deleted, which frees nothing that is in use"));
+        }
         // The Secret that it moves to is kept as well, with what the hold knows of the pods that have had it.
         if self.leaving.contains(&hold.identity()) {
             return with_way_out(blocked("its rotation is not known to be over"));
@@ -272,12 +276,13 @@ impl<'a> Planner<'a> {
     }
 }
 
+/// The command that frees one Secret, as messages advise it.
+pub(super) const RELEASE: &str = "`ac-finalizer release -n NAMESPACE SECRET`";
+
 /// Tells the way out of a hold that outlasts the user's wish for it.
 pub(super) fn with_way_out(verdict: Verdict) -> Verdict {
     match verdict {
-        Verdict::Blocked(why) => {
-            blocked(format!("{why}; no guard asks for it now, and `ac-finalizer release` frees it"))
-        }
+        Verdict::Blocked(why) => blocked(format!("{why}; no guard asks for it now, and {RELEASE} frees it")),
         verdict => verdict,
     }
 }
@@ -286,8 +291,11 @@ pub(super) fn with_way_out(verdict: Verdict) -> Verdict {
 ///
 /// After A to B to A, `from` is when B began. What is older never had B, and nothing will ever replace it.
 fn leftover(group: &Group, from: Option<&Cutoff>, until: &Cutoff, runtime: &Runtime) -> Option<String> {
+    // A restart is dated by the node's clock, and a cutoff by the apiserver's.
+    const NODE_CLOCK_ERROR: SignedDuration = SignedDuration::from_mins(15);
     let never_had_it = |pod: &Pod| {
-        from.is_some_and(|from| predates(pod, from, runtime) && pod.restarted.is_none_or(|at| at < from.time.0))
+        let is_long_before = |from: &Cutoff, at| from.time.0.duration_since(at) > NODE_CLOCK_ERROR;
+        from.is_some_and(|from| predates(pod, from, runtime) && pod.restarted.is_none_or(|at| is_long_before(from, at)))
     };
     if let Some(pod) = group.pods.iter().find(|pod| predates(pod, until, runtime) && !never_had_it(pod)) {
         return Some(format!("Pod/{} is from before the change", pod.name));
@@ -302,5 +310,5 @@ fn leftover(group: &Group, from: Option<&Cutoff>, until: &Cutoff, runtime: &Runt
 }
 
 fn unread(claim: &Claim, what: &str) -> String {
-    format!("ConsumerProfile {} no longer reads {what}; restore it, or use `ac-finalizer release`", claim.profile)
+    format!("ConsumerProfile {} no longer reads {what}; restore it, or use {RELEASE}", claim.profile)
 }

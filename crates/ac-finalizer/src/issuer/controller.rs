@@ -5,6 +5,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::StreamExt;
 use handover_common::{
     cache::Key,
+    calls::is_refusal,
+    egress::Egress,
     finalizer,
     process::{Next, Shell},
 };
@@ -24,7 +26,7 @@ use super::{
 use crate::{
     api::{ApplicationCredential, ISSUER_FINALIZER},
     cluster::Index,
-    metrics::Metrics,
+    metrics::{CredentialGauges, Metrics},
 };
 
 pub struct Issuer<'a> {
@@ -32,6 +34,7 @@ pub struct Issuer<'a> {
     index: &'a Index,
     metrics: &'a Metrics,
     test_interval: Duration,
+    egress: &'a Egress,
 }
 
 /// What all passes share.
@@ -43,18 +46,26 @@ pub(super) struct Context<'a> {
     pub inbox: &'a Inbox,
     pub passwords: Passwords,
     turns: Turns,
+    egress: &'a Egress,
 }
 
 impl<'a> Issuer<'a> {
-    pub fn new(shell: &'a Shell, index: &'a Index, metrics: &'a Metrics, test_interval: Duration) -> Self {
-        Self { shell, index, metrics, test_interval }
+    pub fn new(
+        shell: &'a Shell,
+        index: &'a Index,
+        metrics: &'a Metrics,
+        test_interval: Duration,
+        egress: &'a Egress,
+    ) -> Self {
+        Self { shell, index, metrics, test_interval, egress }
     }
 
     pub async fn run(&self, inbox: &Inbox) {
-        let Self { shell, index, metrics, test_interval } = *self;
+        let Self { shell, index, metrics, test_interval, egress } = *self;
         let (passwords, turns) = (Passwords::default(), Turns::default());
-        let context = Context { shell, index, metrics, test_interval, inbox, passwords, turns };
-        let updates = shell.watch::<ApplicationCredential>(&(), &watcher::Config::default()).updates;
+        let context = Context { shell, index, metrics, test_interval, inbox, passwords, turns, egress };
+        // The guard can do without this kind, whose CRD may be missing.
+        let updates = shell.watch::<ApplicationCredential>(&(), &watcher::Config::default()).separable().updates;
         tokio::select! {
             () = updates.for_each(async |update| inbox.absorb(update)) => {}
             // The turns limit the passes at once. The queue's own limit would let a dead Keystone take every place.
@@ -69,7 +80,7 @@ impl Context<'_> {
         if let Some(delay) = self.delay(&key, version) {
             return Ok(Next::After(delay));
         }
-        match self.turns.take(self.shell, key.sibling(&login.unwrap_or_default())).await {
+        match self.turns.take(self.shell, self.egress, key.sibling(&login.unwrap_or_default())).await {
             // Boxed, so that a resource which only waits for its turn takes little memory.
             Some(turn) => Box::pin(self.pass(&key, turn)).await,
             None => Ok(Next::OnChange),
@@ -89,9 +100,11 @@ impl Context<'_> {
     async fn pass(&self, key: &Key, turn: Arc<Turn>) -> Result<Next> {
         let client = self.shell.client();
         let found = Api::<ApplicationCredential>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
-        if found.is_err() && self.shell.unseen(&key.namespace).is_some() {
-            // What was last seen there may no longer be true.
-            self.metrics.observe_credential(key, None);
+        if let Err(error) = &found {
+            // A failed read ends no warning. But a namespace that takes our rights away may be gone for good.
+            let is_lost = is_refusal(error) && self.shell.unseen(&key.namespace).is_some();
+            self.metrics
+                .observe_credential(key, self.inbox.gauges(key).filter(|_| !is_lost).map(CredentialGauges::unready));
         }
         let is_ours = |found: &ApplicationCredential| {
             found.metadata.deletion_timestamp.is_none() || finalizer::has(&found.metadata, ISSUER_FINALIZER)

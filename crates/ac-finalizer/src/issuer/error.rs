@@ -1,7 +1,7 @@
 //! What can go wrong, sorted by the reason that `Ready` then gives.
 
 use handover_common::{
-    calls::is_refusal,
+    calls::{is_refusal, throttled_for},
     finalizer,
     output::causes,
     process::{NotLeading, lost_lease},
@@ -29,6 +29,7 @@ pub enum Cause {
     InvalidCloudsYaml,
     TargetConflict,
     TooManyCredentials,
+    AddressRefused,
     KeystoneUnreachable,
     KeystoneUnavailable,
     KeystoneError,
@@ -41,6 +42,7 @@ pub enum Cause {
     NewCredentialRefused,
     ApiserverError,
     ApiserverRefused,
+    Throttled,
     FinalizerRefused,
     LeaseLost,
     InternalError,
@@ -53,19 +55,23 @@ impl Cause {
 
     /// Whether it lies with the cluster or this process, and so says nothing of a login or of Keystone.
     pub fn is_local(self) -> bool {
-        use Cause::{ApiserverError, ApiserverRefused, FinalizerRefused, InternalError, LeaseLost};
-        matches!(self, ApiserverError | ApiserverRefused | FinalizerRefused | LeaseLost | InternalError)
+        use Cause::{ApiserverError, ApiserverRefused, FinalizerRefused, InternalError, LeaseLost, Throttled};
+        matches!(self, ApiserverError | ApiserverRefused | FinalizerRefused | LeaseLost | InternalError | Throttled)
     }
 
     /// Whether it may well pass with nobody's help.
     pub fn is_transient(self) -> bool {
-        use Cause::{ApiserverError, KeystoneError, KeystoneUnavailable, KeystoneUnreachable, LeaseLost};
-        matches!(self, KeystoneUnreachable | KeystoneUnavailable | KeystoneError | ApiserverError | LeaseLost)
+        use Cause::{ApiserverError, KeystoneError, KeystoneUnavailable, KeystoneUnreachable, LeaseLost, Throttled};
+        matches!(
+            self,
+            KeystoneUnreachable | KeystoneUnavailable | KeystoneError | ApiserverError | LeaseLost | Throttled
+        )
     }
 
-    /// Whether the login is of no use for the purpose until someone changes something.
+    /// Whether the login is of no use for the purpose until someone changes something. A call that was never made
+    /// does not show that.
     pub fn condemns_login(self) -> bool {
-        !self.is_transient() && !self.is_local()
+        !self.is_transient() && !self.is_local() && self != Self::AddressRefused
     }
 }
 
@@ -74,6 +80,7 @@ impl Error {
         match self {
             Self::Refused(cause, _) => *cause,
             _ if lost_lease(self) => Cause::LeaseLost,
+            _ if throttled_for(self).is_some() => Cause::Throttled,
             _ if is_refusal(self) => Cause::ApiserverRefused,
             _ => Cause::ApiserverError,
         }

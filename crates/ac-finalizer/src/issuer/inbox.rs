@@ -8,7 +8,7 @@ use std::{
 
 use handover_common::{
     CLAIM,
-    cache::{Cache, Key, Update},
+    cache::{Cache, Change, Key, Update},
     clock, conditions,
     hash::sha256_fields,
     lock,
@@ -23,6 +23,7 @@ use crate::{
     api::{ApplicationCredential, CONSUMERS_CURRENT, RENEW_ANNOTATION, RefusedLogin},
     cluster::Trigger,
     guard::holds::Basis,
+    metrics::CredentialGauges,
 };
 
 /// Lets a burst of changes to pods end in one pass.
@@ -36,6 +37,7 @@ struct Interest {
     secrets: BTreeSet<String>,
     waits_for_consumers: bool,
     refused_logins: Vec<RefusedLogin>,
+    gauges: CredentialGauges,
 }
 
 impl Interest {
@@ -53,6 +55,7 @@ impl Interest {
             waits_for_consumers: is_behind
                 || !status.previous.is_empty()
                 || resource.metadata.deletion_timestamp.is_some(),
+            gauges: CredentialGauges::of(&status),
             refused_logins: status.refused_logins,
         })
     }
@@ -118,13 +121,23 @@ impl Inbox {
     }
 
     pub(super) fn absorb(&self, update: Update<ApplicationCredential>) {
-        let changes = lock(&self.interests).absorb(update, Interest::of);
-        changes.into_iter().for_each(|change| self.queue.add(change.key));
+        let mut interests = lock(&self.interests);
+        for Change { key, old } in interests.absorb(update, Interest::of) {
+            // The gauges follow from our own writes, and ask for no pass.
+            if old.zip(interests.get(&key)).is_none_or(|(old, new)| Interest { gauges: new.gauges, ..old } != *new) {
+                self.queue.add(key);
+            }
+        }
     }
 
     /// The resource's version and the name of its login, unless the watch shows that it is gone.
     pub(super) fn seen(&self, key: &Key) -> Option<([u8; 32], String)> {
         lock(&self.interests).get(key).map(|interest| (interest.version, interest.login.clone()))
+    }
+
+    /// What the watch last showed of the resource.
+    pub(super) fn gauges(&self, key: &Key) -> Option<CredentialGauges> {
+        lock(&self.interests).get(key).map(|interest| interest.gauges)
     }
 
     /// Each refusal that a status notes, with its namespace.

@@ -8,10 +8,16 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{bounded, output::causes, truncate, whole_second};
+use handover_common::{
+    bounded,
+    egress::{Egress, SendError},
+    lock,
+    output::causes,
+    truncate, whole_second,
+};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Certificate, Method, RequestBuilder, StatusCode, redirect};
+use reqwest::{Certificate, Method, RequestBuilder, StatusCode, header::RETRY_AFTER, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -28,6 +34,7 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// Long enough for the calls of one pass, and shorter than any load balancer keeps a connection.
 const IDLE_DEADLINE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const LARGEST_REPLY: usize = 1 << 20;
 const LONGEST_MESSAGE: usize = 400;
 /// Tokens and generated secrets are longer than this, and IDs are no longer.
@@ -100,10 +107,13 @@ impl Keystone {
     pub async fn new(url: &str, ca: Option<Vec<u8>>, turn: &Arc<Turn>) -> Result<Self> {
         // Loading the system's authorities is slow, so those who trust them share a client.
         static PUBLIC: OnceLock<reqwest::Client> = OnceLock::new();
+        let egress = turn.egress.clone();
         let http = match (ca, PUBLIC.get()) {
             (None, Some(http)) => http.clone(),
-            (None, None) => off_thread(|| client(None).map(|http| PUBLIC.get_or_init(|| http).clone())).await?,
-            (Some(pem), _) => off_thread(move || client(Some(&pem))).await?,
+            (None, None) => {
+                off_thread(move || client(&egress, None).map(|http| PUBLIC.get_or_init(|| http).clone())).await?
+            }
+            (Some(pem), _) => off_thread(move || client(&egress, Some(&pem))).await?,
         };
         Ok(Self { http, url: url.to_owned(), turn: turn.clone() })
     }
@@ -168,7 +178,13 @@ impl Keystone {
         let unreachable = |error: reqwest::Error| {
             Cause::KeystoneUnreachable.because(format!("cannot reach {}: {}", self.url, causes(&error.without_url())))
         };
-        let response = request.send().await.map_err(unreachable)?;
+        let response = self.turn.egress.send(request).await.map_err(|error| match error {
+            SendError::Refused(why) => Cause::AddressRefused.because(format!("Keystone is not called: {why}")),
+            SendError::Http(error) => unreachable(error),
+        })?;
+        if let Some(seconds) = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok()) {
+            *lock(&self.turn.retry_after) = Duration::from_secs(seconds).min(LONGEST_PAUSE);
+        }
         let token = response.headers().get("x-subject-token").and_then(|value| value.to_str().ok()).map(Into::into);
         let (status, has_receipt) = (response.status(), response.headers().contains_key("openstack-auth-receipt"));
         let Some(body) = bounded::collect(response.bytes_stream(), LARGEST_REPLY).await.map_err(unreachable)? else {
@@ -179,9 +195,9 @@ impl Keystone {
     }
 }
 
-fn client(ca: Option<&[u8]>) -> Result<reqwest::Client> {
+fn client(egress: &Egress, ca: Option<&[u8]>) -> Result<reqwest::Client> {
     // Following a redirect would send the password wherever it points.
-    let mut builder = (reqwest::Client::builder().redirect(redirect::Policy::none()))
+    let mut builder = (egress.client().redirect(redirect::Policy::none()))
         .user_agent(concat!("handover-ac-finalizer/", env!("CARGO_PKG_VERSION")))
         .pool_idle_timeout(IDLE_DEADLINE)
         .connect_timeout(CONNECT_DEADLINE)

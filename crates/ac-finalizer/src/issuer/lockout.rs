@@ -174,7 +174,8 @@ impl Pass<'_> {
     /// Waits until no other pass is using this login's password, if it has one.
     async fn password(&self, login: &Login) -> Option<OwnedMutexGuard<Password>> {
         let (account, passwords) = (login.cloud.account()?, &self.issuer.passwords);
-        passwords.recalled.get_or_init(|| self.recall_refusals()).await;
+        // What could not be read is asked for again before the next login.
+        _ = passwords.recalled.get_or_try_init(|| self.recall_refusals()).await;
         let mut password = self.turn.wait_for(passwords.of(account).lock_owned()).await;
         self.status.refused_logins.iter().for_each(|noted| password.recall(noted, login, clock::now()));
         Some(password)
@@ -198,15 +199,19 @@ impl Pass<'_> {
     }
 
     /// Learns what earlier processes were refused, before this one tries any password.
-    async fn recall_refusals(&self) {
+    async fn recall_refusals(&self) -> Result<()> {
+        let mut outcome = Ok(());
         for (namespace, noted) in self.issuer.inbox.refused_logins() {
             let secrets = Api::namespaced(self.client.clone(), &namespace);
-            if let Ok(login) = Login::read(&secrets, &noted.auth_secret_ref).await
-                && let Some(account) = login.cloud.account()
-            {
-                self.issuer.passwords.of(account).lock().await.recall(&noted, &login, clock::now());
+            match Login::read(&secrets, &noted.auth_secret_ref).await.map(|login| (login.cloud.account(), login)) {
+                Ok((Some(account), login)) => {
+                    self.issuer.passwords.of(account).lock().await.recall(&noted, &login, clock::now());
+                }
+                Err(error) if error.cause().is_transient() => outcome = Err(error),
+                _ => {}
             }
         }
+        outcome
     }
 }
 

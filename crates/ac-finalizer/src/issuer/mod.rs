@@ -31,6 +31,7 @@ mod status;
 mod survey;
 mod target;
 mod turns;
+pub mod unserved;
 mod usage;
 
 /// A condition that is there while the ledger has a credential of another owner's.

@@ -192,6 +192,7 @@ impl World {
     fn snapshot(&self, home: usize) -> Snapshot {
         Snapshot {
             terminating: false,
+            guards_undefined: false,
             guards: Vec::new(),
             secrets: Vec::new(),
             runtime: Ok(self.runtime(home)),

@@ -8,6 +8,7 @@ use handover_common::{
     clock,
     conditions::{self, Condition},
     finalizer::Edit,
+    lock,
     process::{EventType, Next},
 };
 use jiff::Timestamp;
@@ -31,7 +32,8 @@ use super::{
 };
 use crate::{
     NAME, announce,
-    api::{ApplicationCredential, ApplicationCredentialStatus, ISSUER_FINALIZER},
+    api::{ApplicationCredential, ApplicationCredentialStatus, EXPIRING, ISSUER_FINALIZER},
+    metrics::CredentialGauges,
 };
 
 /// Timers run on the monotonic clock, and these stand for a time of day.
@@ -156,14 +158,26 @@ impl<'a> Pass<'a> {
         let (behind, owner) = (self.caches.behind(&self.status), knows_owner.then_some(&self.owner));
         let outcome = Outcome { error: result.as_ref().err(), users: &self.users, behind, owner };
         status::conclude(&self.resource, &mut self.status, &outcome, clock::now());
-        self.issuer.metrics.observe_credential(self.key, Some(&self.status));
+        self.issuer.metrics.observe_credential(self.key, Some(CredentialGauges::of(&self.status)));
         self.save().await?;
-        announce::changes(self.issuer.shell, self.resource.object_ref(&()), before, &self.status.conditions).await;
+        announce::changes(self.issuer.shell, self.resource.object_ref(&()), before, &self.for_events()).await;
         let inherited = conditions::find(&self.status.conditions, INHERITED);
         if let Some(inherited) = inherited.filter(|_| conditions::find(before, INHERITED).is_none()) {
             self.warn(&inherited.reason, &inherited.message).await;
         }
         Ok(())
+    }
+
+    /// The conditions, less the names of other namespaces' objects. More people may read Events than this resource.
+    fn for_events(&self) -> Vec<Condition> {
+        let mut all = self.status.conditions.clone();
+        if self.places.values().any(|place| place.secret.namespace != self.key.namespace) {
+            for condition in all.iter_mut().filter(|it| it.type_ == EXPIRING || it.reason == "InUse") {
+                "A credential is still in use, also in another namespace: see the status"
+                    .clone_into(&mut condition.message);
+            }
+        }
+        all
     }
 
     /// How long nothing needs doing, unless something changes. A deadline that passed during this pass still counts.
@@ -182,6 +196,7 @@ impl<'a> Pass<'a> {
         self.issuer.inbox.remember(self.key, |memory| {
             let retry = memory.pace.finish(version, outlook, setback);
             let rest = [until_deadline, retry, next_test].into_iter().flatten().fold(LONGEST_REST, Duration::min);
+            let rest = rest.max(*lock(&self.turn.retry_after));
             memory.pace.rest_until(Instant::now() + rest);
             rest
         })

@@ -12,8 +12,9 @@ use super::{
     usage::Usage,
 };
 use crate::{
-    api::{Credential, DeletionPolicy, ISSUER_FINALIZER},
+    api::{ApplicationCredential, Credential, DeletionPolicy, ISSUER_FINALIZER},
     cluster::{SecretInfo, Snapshot, live},
+    summarize,
 };
 
 /// The credentials that may yet be revoked in this pass, with the doubts that have come up so far.
@@ -133,8 +134,11 @@ impl Pass<'_> {
 
     /// Handles a deleted resource, creating nothing. Returns whether it has been let go.
     pub(super) async fn finalize(&mut self) -> Result<bool> {
+        let wants_revocation = self.resource.spec.deletion_policy == DeletionPolicy::Revoke;
+        // Deleting the CRD removes the product, and says nothing of who still needs a credential.
+        let is_uninstall = wants_revocation && live::is_being_removed::<ApplicationCredential>(&self.client).await?;
+        let revokes = wants_revocation && !is_uninstall;
         let abandoned = self.abandon_pending().await;
-        let revokes = self.resource.spec.deletion_policy == DeletionPolicy::Revoke;
         if revokes {
             self.retire().await?;
             if self.status.published().any(|credential| !self.owner.has_inherited(&credential.origin)) {
@@ -144,6 +148,12 @@ impl Pass<'_> {
         match abandoned {
             Err(error) if !revokes || error.cause().condemns_login() => self.forget_pending(&causes(&error)).await?,
             abandoned => abandoned?,
+        }
+        if is_uninstall && self.status.published().next().is_some() {
+            let ids = summarize(self.status.published().map(|credential| &credential.id));
+            let note =
+                format!("The CRD is being deleted, so these credentials stay until they expire, unrenewed: {ids}");
+            self.warn("LeftInKeystone", &note).await;
         }
         // A Secret with an inherited credential keeps its marks, by which the owner knows it for a copy.
         let is_ours = |id: &str| self.status.published().all(|it| it.id != id || !self.owner.has_inherited(&it.origin));

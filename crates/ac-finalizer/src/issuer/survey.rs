@@ -113,7 +113,7 @@ impl Pass<'_> {
         let series = stamp.as_ref().and_then(|stamp| self.series_of(stamp));
         let offered = target::value(secret, ID_KEY).map(|id| String::from_utf8_lossy(id).trim().to_owned());
         // Without a date from the apiserver, every pod that runs now counts as earlier.
-        let written = target::written_at(secret).unwrap_or_else(clock::now);
+        let written = target::written_at(secret).unwrap_or_else(clock::latest);
         Copy::of_secret(
             Key::of(&secret.metadata),
             offered.or(stamp.map(|stamp| stamp.id))?,

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{cache::Key, lock, process::Shell};
+use handover_common::{cache::Key, egress::Egress, lock, process::Shell};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
     time::timeout,
@@ -48,6 +48,9 @@ impl<K: Ord> Places<K> {
 /// The right to run one pass.
 pub struct Turn {
     pub shell: Shell,
+    pub egress: Egress,
+    /// How long Keystone has asked this pass to wait.
+    pub retry_after: Mutex<Duration>,
     among_all: Mutex<Option<OwnedSemaphorePermit>>,
     _for_login: OwnedSemaphorePermit,
 }
@@ -61,13 +64,19 @@ impl Default for Turns {
 
 impl Turns {
     /// Waits for a turn for a resource with this login Secret. There is none once the process is told to stop.
-    pub async fn take(&self, shell: &Shell, login: Key) -> Option<Arc<Turn>> {
+    pub async fn take(&self, shell: &Shell, egress: &Egress, login: Key) -> Option<Arc<Turn>> {
         let [_for_login, among_all] = tokio::select! {
             biased;
             () = shell.stopping() => None,
             places = self.wait(login) => places,
         }?;
-        Some(Arc::new(Turn { shell: shell.clone(), among_all: Mutex::new(Some(among_all)), _for_login }))
+        Some(Arc::new(Turn {
+            shell: shell.clone(),
+            egress: egress.clone(),
+            retry_after: Mutex::default(),
+            among_all: Mutex::new(Some(among_all)),
+            _for_login,
+        }))
     }
 
     /// Only one resource of a namespace queues with the others', so namespaces take turns however many each has.

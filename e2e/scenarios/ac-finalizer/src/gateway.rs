@@ -42,6 +42,8 @@ pub enum Fault {
     NotFound,
     /// Every call gets a load balancer's page, as when Keystone is down behind it.
     Unavailable,
+    /// Every call gets a 429 that asks for a wait of this many seconds.
+    Busy(u64),
     /// Each 401 of Keystone's is replaced by a web server's page.
     ErrorPage,
     /// No call is ever answered.
@@ -116,6 +118,9 @@ async fn relay(
     match fault {
         Fault::Silence => return std::future::pending().await,
         Fault::Unavailable => return (StatusCode::SERVICE_UNAVAILABLE, "No server is available").into_response(),
+        Fault::Busy(seconds) => {
+            return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", seconds.to_string())]).into_response();
+        }
         Fault::Pause => {
             lock(&shared).fault = Fault::None;
             let resumed = lock(&shared).resumed.clone();

@@ -8,14 +8,17 @@ pub mod bench;
 mod chains;
 pub mod churn;
 mod cloud;
+mod commands;
 mod faults;
 mod gateway;
 mod guard;
 mod issuer;
 mod limits;
+mod removal;
 mod rights;
 mod service;
 mod site;
+mod throttling;
 mod upgrade;
 
 use handover_lab::Scenario;
@@ -32,6 +35,9 @@ pub fn all() -> Vec<Scenario> {
         upgrade::scenarios(),
         guard::scenarios(),
         issuer::scenarios(),
+        removal::scenarios(),
+        throttling::scenarios(),
+        commands::scenarios(),
         limits::scenarios(),
     ]
     .concat()

@@ -29,6 +29,10 @@ pub fn heat_crd() -> Value {
     crd("heat.openstack.org", "v1beta1", "Heat", "heats")
 }
 
+pub fn owners_crd() -> Value {
+    crd("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential", "keystoneapplicationcredentials")
+}
+
 pub fn profiles(stage: &Stage) -> Objects {
     stage.cluster().objects(&format!("{API}/consumerprofiles"))
 }

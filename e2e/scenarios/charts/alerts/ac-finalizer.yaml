@@ -47,6 +47,23 @@ tests:
               summary: "ApplicationCredential cloud/csi is not Ready"
       - {alertname: HandoverCredentialNotReady, eval_time: 65m, exp_alerts: []}
 
+  - name: the issuer is turned off, and the same gauges come from a new pod
+    interval: 1m
+    input_series:
+      - series: handover_ac_credential_condition{job="ac-finalizer", pod="issuer", namespace="cloud", name="csi", type="CredentialExpiring"}
+        values: 0x10 stale
+      - series: handover_ac_credential_condition{job="ac-finalizer", pod="guard", namespace="cloud", name="csi", type="CredentialExpiring"}
+        values: _x11 0x10 1x30
+    alert_rule_test:
+      - {alertname: HandoverIssuedCredentialExpiring, eval_time: 20m, exp_alerts: []}
+      - alertname: HandoverIssuedCredentialExpiring
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ac-finalizer, namespace: cloud, name: csi}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverissuedcredentialexpiring
+              summary: "ApplicationCredential cloud/csi has a credential in use that is near its end"
+
   - name: only a blocked hold grows too old
     interval: 1m
     input_series:

@@ -112,7 +112,7 @@ async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation
     site.held("c", &["Heat/resting"]).await?;
     // This release shows that the controller has stopped waiting for a new guard.
     site.released_by(&["c"], site.guards().delete("old")).await?;
-    site.listed("`ac-finalizer release` frees it").await?;
+    site.listed("`ac-finalizer release -n NAMESPACE SECRET` frees it").await?;
     site.guard(json!({"profiles": ["heat"]})).await?;
     finish_under_heir(&site, &heat).await
 }

@@ -154,14 +154,17 @@ async fn the_release_command_frees_holds_without_a_controller(stage: &Stage) -> 
     ensure!(shown == json!([["a", "Heat/heat", "Blocked"], ["b", "Heat/heat", "InUse"]]), "{rows}");
 
     let before = site.secrets().list().await?;
-    ensure!(cli(&["release", "--dry-run"]).await?.matches("WouldRelease").count() == 2, "two Secrets are held");
+    ensure!(
+        cli(&["release", "--all", "--dry-run"]).await?.matches("WouldRelease").count() == 2,
+        "two Secrets are held"
+    );
     let refusal = cli(&["release", "a", "typo"]).await.err().context("an unknown name was accepted")?;
     ensure_mentions(&refusal.to_string(), "there is no held Secret typo")?;
     ensure!(site.secrets().list().await? == before, "a dry run or a refusal changed something");
 
     site.released_by(&["a"], site.release(&["a"])).await?;
     site.secrets().delete("b").await?;
-    site.released_by(&["b"], cli(&["release"])).await?;
+    site.released_by(&["b"], cli(&["release", "--all"])).await?;
     expect_gone(&site.secrets(), "b").await
 }
 

@@ -3,7 +3,7 @@
 mod crowds;
 mod edits;
 mod exits;
-mod profiles;
+pub mod profiles;
 mod rotation;
 pub mod rule;
 mod unseen;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    service::{Heat, crd, heat_crd, profiles, report, ship_profile},
+    service::{Heat, crd, heat_crd, owners_crd, profiles, report, ship_profile},
     site::{
         GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, is_protected,
         nothing_in_use_is_exposed,
@@ -100,7 +100,9 @@ async fn guards_that_are_not_served_are_not_taken_for_deleted(stage: &Stage) -> 
     until("the controller to say why it waits", async || ensure_mentions(&controller.process().log(), &complaint))
         .await?;
 
-    site.released_by(&["a", "b"], definitions.delete(name)).await
+    site.released_by(&["a"], definitions.delete(name)).await?;
+    site.listed("the CRD of its guard was deleted").await?;
+    site.released_by(&["b"], heat.objects.delete("heat")).await
 }
 
 /// Each kind's service, its plural, and where its operator has the name, before `auth.applicationCredentialSecret`.
@@ -198,7 +200,7 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
 }
 
 /// Plays keystone-operator: a credential of two days, in a Secret that its resource owns, about to end.
-async fn issue_expiring(site: &Site, secret: &str) -> Result<()> {
+pub async fn issue_expiring(site: &Site, secret: &str) -> Result<()> {
     let (version, kind) = ("keystone.openstack.org/v1beta1", "KeystoneApplicationCredential");
     let owners = site.objects(&format!("{version}/keystoneapplicationcredentials"));
     let spec = json!({
@@ -230,9 +232,7 @@ async fn warn_and_rotate(site: &Site, heat: &Heat) -> Result<()> {
 
 async fn a_held_credential_that_nears_its_end_is_warned_of(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
-    let owners =
-        crd("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential", "keystoneapplicationcredentials");
-    stage.cluster().install_crd(&owners).await?;
+    stage.cluster().install_crd(&owners_crd()).await?;
     warn_and_rotate(&site, &Heat::on_a(&site).await?.1).await
 }
 

@@ -130,7 +130,7 @@ async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()
     ensure!(status.to_string().len() < 5000, "the status has {} bytes", status.to_string().len());
     let mut texts = vec![note, controller.process().log()];
     gather(&status, &mut texts);
-    for command in [&["holds"][..], &["release", "--dry-run"]] {
+    for command in [&["holds"][..], &["release", "--all", "--dry-run"]] {
         texts.push(stage.cli(NAME, &[command, &["-n", &site.namespace]].concat(), "").await?);
         ensure_mentions(&texts[texts.len() - 1], "odd")?;
     }

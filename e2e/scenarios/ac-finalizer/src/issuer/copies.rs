@@ -32,7 +32,7 @@ async fn copy(from: &Cloud, to: &Cloud, kept: &[&str]) -> Result<()> {
     to.site.secrets().apply(&copy).await.map(drop)
 }
 
-async fn next_second() -> Result<()> {
+pub async fn next_second() -> Result<()> {
     let start = Timestamp::now().as_second();
     until("the next second", async || {
         ensure!(Timestamp::now().as_second() > start);
@@ -52,6 +52,8 @@ async fn deletion_waits_for_a_pod_that_uses_a_copy(stage: &Stage) -> Result<()> 
     let waits = format!("the copy {}/{COPY}: Pod/user", other.site.namespace);
     // While a read is refused, the message names that instead.
     until("the copy to be named", async || ensure_mentions(&cloud.condition("Ready", "InUse").await?, &waits)).await?;
+    let told = stage.events(RESOURCE, "InUse").await?.concat();
+    ensure!(!told.contains("Pod/user"), "an Event names another namespace's pod: {told}");
     cloud.published(TARGET, &id).await?;
     other.site.released_by(&[COPY], other.site.pods().delete("user")).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;

@@ -1,6 +1,8 @@
 //! The issuer's scenarios.
 
+mod addresses;
 mod adopting;
+mod clocks;
 mod copies;
 mod failures;
 mod issuing;
@@ -19,6 +21,8 @@ pub fn scenarios() -> Vec<Scenario> {
         logins::scenarios(),
         owning::scenarios(),
         copies::scenarios(),
+        addresses::scenarios(),
+        clocks::scenarios(),
         adopting::scenarios(),
         issuing::scenarios(),
     ]

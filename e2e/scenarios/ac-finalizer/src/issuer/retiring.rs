@@ -266,8 +266,9 @@ async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -
     let second = cloud.issue(json!({"target": {"name": "another"}})).await?;
     controller.process().kill();
     cloud.resources.delete(RESOURCE).await?;
-    let rows: Value =
-        serde_json::from_str(&stage.cli(NAME, &["release", "-n", stage.namespace(), "-o", "json"], "").await?)?;
+    let rows: Value = serde_json::from_str(
+        &stage.cli(NAME, &["release", "--all", "-n", stage.namespace(), "-o", "json"], "").await?,
+    )?;
     ensure!(items(&rows).map(|row| text(&row["name"])).eq([LOGIN, RESOURCE]), "{rows}");
     expect_gone(&cloud.resources, RESOURCE).await?;
     ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");

@@ -1,0 +1,157 @@
+//! `holds` and `release` where the manual runs them: in the controller's pod, and for a namespace that is deleted.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{
+    Launch, Scenario, Stage, chart, output, programs, scenarios, until,
+    workspace::{self, Profile},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    NAME,
+    cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    site::{API, Site, ensure_mentions, expect, expect_gone, finalizers, is_protected, items, text, workload},
+};
+
+const REVOKE: &str = "credentials.handover.dev/revoke";
+
+pub fn scenarios() -> Vec<Scenario> {
+    let alone = scenarios![nothing_in_use_is_revoked => release_works_in_the_pod_of_a_cluster_wide_controller];
+    let shared = scenarios![nothing_in_use_is_revoked =>
+        release_works_in_the_pod_of_a_controller_with_listed_namespaces,
+        the_manuals_steps_revoke_before_a_listed_namespace_is_deleted,
+        the_manuals_steps_end_the_deletion_of_a_listed_namespace,
+    ];
+    alone.into_iter().map(Scenario::alone).chain(shared).collect()
+}
+
+async fn release_works_in_the_pod_of_a_cluster_wide_controller(stage: &Stage) -> Result<()> {
+    release_in_the_pod(&Site::doomed(stage).await?, Site::of(stage).launch().cluster_wide()).await
+}
+
+async fn release_works_in_the_pod_of_a_controller_with_listed_namespaces(stage: &Stage) -> Result<()> {
+    let (home, other) = (Site::of(stage), Site::doomed(stage).await?);
+    release_in_the_pod(&other, home.launch().value("namespaces", json!([home.namespace, other.namespace]))).await
+}
+
+/// Runs commands with the account, the namespace and the variables of the chart's pod.
+async fn exec(stage: &Stage, launch: &Launch) -> Result<impl AsyncFn(&[&str]) -> Result<String> + use<>> {
+    let (objects, cluster) = (launch.render().await?, stage.cluster());
+    let pod = chart::pod_spec(&objects, "Deployment")?.clone();
+    let token = stage.kubectl(&["create", "token", text(&pod["serviceAccountName"])], "").await?;
+    let kubeconfig = cluster.credentials.kubeconfig(cluster.address, token.trim(), stage.namespace());
+    let (kubeconfig, binary) =
+        (stage.write("pod.kubeconfig", kubeconfig.to_string())?, workspace::binary(NAME, Profile::Debug).await?);
+    Ok(async move |args: &[&str]| {
+        let mut command = Command::new(&binary);
+        let variables = items(&pod["containers"][0]["env"]).map(|it| (text(&it["name"]), text(&it["value"])));
+        command.args(args).env_clear().envs(variables).env("KUBECONFIG", &kubeconfig);
+        output(command, "").await
+    })
+}
+
+async fn release_in_the_pod(other: &Site, launch: Launch) -> Result<()> {
+    let home = Site::of(&other.stage);
+    let controller = launch.clone().start().await?;
+    for site in [&home, other] {
+        site.issue(&["a", "b"]).await?;
+        site.guard(json!({"pods": {"secretSelector": {}}})).await?;
+        for secret in ["a", "b"] {
+            site.run_pod(secret, secret).await?;
+            expect(&site.secrets(), secret, "held", is_protected).await?;
+        }
+    }
+    let resources = other.objects(&format!("{API}/applicationcredentials"));
+    let resource = json!({
+        "apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE, "finalizers": [REVOKE]},
+        "spec": {"authSecretRef": {"name": "login"}, "target": {"name": TARGET}},
+    });
+    resources.create(&resource).await?;
+    controller.process().kill();
+    let run = exec(&home.stage, &launch).await?;
+    let held = async || {
+        let rows: Value = serde_json::from_str(&run(&["holds", "-o", "json"]).await?)?;
+        let place = |row: &Value| if row["namespace"] == home.namespace { "home" } else { "other" };
+        anyhow::Ok(Vec::from_iter(items(&rows).map(|row| format!("{}/{}", place(row), text(&row["secret"])))).join(" "))
+    };
+    for vague in [&["release"][..], &["release", "-A"], &["release", "-n", &other.namespace]] {
+        ensure_mentions(&run(vague).await.err().context("it needs neither names nor --all")?.to_string(), "--all")?;
+    }
+    ensure!(run(&["release", "-A", "a"]).await.is_err() && run(&["release", "--all", "a"]).await.is_err());
+    ensure!(held().await? == "home/a home/b other/a other/b", "{}", held().await?);
+    for (command, left) in [
+        (&["release", "a"][..], "home/b other/a other/b"),
+        (&["release", "-n", &other.namespace, "b"], "home/b other/a"),
+        (&["release", "--all"], "other/a"),
+    ] {
+        run(command).await?;
+        ensure!(held().await? == left, "{command:?} left {}", held().await?);
+        ensure!(finalizers(&resources.get(RESOURCE).await?) == [REVOKE], "{command:?} freed the resource");
+    }
+    run(&["release", "--all", "-A"]).await?;
+    ensure!(held().await?.is_empty() && finalizers(&resources.get(RESOURCE).await?).is_empty());
+    Ok(())
+}
+
+/// Runs one block of commands of the manual's section on deleting a namespace, as an administrator.
+async fn follow(site: &Site, block: usize) -> Result<String> {
+    let page = fs_err::read_to_string(workspace::root().join("docs/ac-finalizer-operations.md"))?;
+    let section = page.split("\n## Deleting a namespace\n").nth(1).context("the manual has no such section")?;
+    let script = section.split("```sh\n").nth(block + 1).and_then(|rest| rest.split("```").next());
+    let programs = [programs::path("kubectl").await?, workspace::binary(NAME, Profile::Debug).await?];
+    let folders = programs.iter().filter_map(|program| program.parent());
+    let mut shell = site.stage.cluster().command("/bin/sh", site.stage.namespace())?;
+    shell.env("PATH", std::env::join_paths(folders)?).arg("-ec");
+    shell.arg(script.context("the section has no such block")?.replace("NAMESPACE", &site.namespace));
+    output(shell, "").await
+}
+
+/// A listed namespace in which a Deployment uses an issued credential, and a guard holds a Secret for another.
+async fn furnish(cloud: &Cloud) -> Result<String> {
+    let site = &cloud.site;
+    cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", cloud.address))})).await?;
+    let id = cloud.issue(json!({})).await?;
+    site.issue(&["a"]).await?;
+    site.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    for (secret, replicas) in [(TARGET, 1), ("a", 0)] {
+        let mut deployment = workload("Deployment", secret, Some(secret));
+        deployment["spec"]["replicas"] = json!(replicas);
+        site.deployments().create(&deployment).await?;
+        site.rolled(secret).await?;
+        expect(&site.secrets(), secret, "held", is_protected).await?;
+    }
+    Ok(id)
+}
+
+async fn the_manuals_steps_revoke_before_a_listed_namespace_is_deleted(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let (_, _, doomed) = Cloud::start_with_neighbour(stage).await?;
+    furnish(&doomed).await?;
+    follow(&doomed.site, 0).await?;
+    expect_gone(&stage.cluster().objects("v1/namespaces"), &doomed.site.namespace).await?;
+    ensure!(doomed.keystone.credentials(&doomed.user).await?.is_empty(), "a credential is left in Keystone");
+    Ok(())
+}
+
+async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(stage: &Stage) -> Result<()> {
+    stage.expect_forbidden();
+    let (controller, _, doomed) = Cloud::start_with_neighbour(stage).await?;
+    let (id, site, namespaces) = (furnish(&doomed).await?, &doomed.site, stage.cluster().objects("v1/namespaces"));
+    stage.say("Kubernetes empties a namespace in no set order. Here the Role has gone before the controller can act.");
+    controller.process().kill();
+    namespaces.delete(&site.namespace).await?;
+    until("the Role to go", async || {
+        ensure!(site.objects("rbac.authorization.k8s.io/v1/roles").list().await?.is_empty(), "it is there");
+        Ok(())
+    })
+    .await?;
+    controller.restart(stage).await?;
+    ensure!(finalizers(&doomed.resources.get(RESOURCE).await?) == [REVOKE]);
+    ensure!(is_protected(&site.secrets().get("a").await?));
+
+    let printed = follow(site, 1).await?;
+    expect_gone(&namespaces, &site.namespace).await?;
+    ensure_mentions(&printed, text(&doomed.described(&id).await?["name"]))
+}

@@ -1,0 +1,48 @@
+//! Which Keystones the issuer may call. Every address here is a server of the scenario's own, on loopback.
+
+use anyhow::{Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios};
+use serde_json::json;
+
+use crate::{
+    cloud::{Cloud, TARGET, nothing_in_use_is_revoked},
+    gateway::Gateway,
+    site::{Site, ensure_mentions},
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked => a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential]
+}
+
+async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let cloud = Cloud::new(&site).await?;
+    let gateway = Gateway::start(cloud.address).await?;
+    let launch = site.launch().value("issuer", json!({"enabled": true}));
+    let allowing = |hosts: &[_]| launch.clone().value("allowedHosts", hosts.iter().map(ToString::to_string).collect());
+    cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
+    let strict = allowing(&[cloud.address]).start().await?;
+    cloud.create(json!({})).await?;
+    ensure_mentions(&cloud.condition("Ready", "AddressRefused").await?, "allowedHosts")?;
+    ensure!(gateway.calls().is_empty(), "it was called");
+
+    strict.process().kill();
+    let lenient = allowing(&[cloud.address, gateway.address]).start().await?;
+    let old = cloud.after("").await?;
+    lenient.process().kill();
+
+    stage.say("The resource moves to the listed address. Only the other login can revoke its old credential.");
+    let keys = json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", cloud.address))});
+    site.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
+    cloud.change(json!({"authSecretRef": {"name": "listed"}})).await?;
+    let calls = gateway.calls().len();
+    strict.restart(stage).await?;
+    let new = cloud.after(&old).await?;
+    cloud.condition("Ready", "AddressRefused").await?;
+    cloud.published(TARGET, &new).await?;
+    cloud.status("the old credential", |status| status["previous"][0]["id"] == old).await?;
+    ensure!(gateway.calls().len() == calls, "it was called for the old credential");
+    strict.process().kill();
+    lenient.restart(stage).await?;
+    cloud.keystone_has(&[&new]).await
+}

@@ -1,0 +1,48 @@
+//! A controller whose own clock is wrong, beside an apiserver and a Keystone whose clocks are right.
+
+use anyhow::{Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::{
+    cloud::{Cloud, TARGET, nothing_in_use_is_revoked},
+    service::Heat,
+    site::{Site, text},
+};
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked => a_clock_that_is_behind_changes_nothing, a_clock_that_is_ahead_changes_nothing]
+}
+
+async fn a_clock_that_is_behind_changes_nothing(stage: &Stage) -> Result<()> {
+    rotate(stage, -1200).await
+}
+
+async fn a_clock_that_is_ahead_changes_nothing(stage: &Stage) -> Result<()> {
+    rotate(stage, 1200).await
+}
+
+async fn rotate(stage: &Stage, error: i64) -> Result<()> {
+    let site = Site::of(stage);
+    site.launch().value("issuer", json!({"enabled": true})).wrong_clock(error).start().await?;
+    let (cloud, began) = (Cloud::new(&site).await?, Timestamp::now());
+    let old = cloud.issue(json!({"lifetime": "15m"})).await?;
+    let end: Timestamp = text(&cloud.status("its end", |_| true).await?["current"]["expiresAt"]).parse()?;
+    let life = |from| end.duration_since(from).as_secs();
+    ensure!(life(began) >= 897 && life(Timestamp::now()) <= 902, "a credential of 15 minutes ends at {end}");
+    site.run_pod("early", TARGET).await?;
+    let new = cloud.renew(&old).await?;
+    cloud.kept(&old, "Pod/early").await?;
+    site.released_by(&[TARGET], site.pods().delete("early")).await?;
+    cloud.keystone_has(&[&new]).await?;
+
+    stage.say("The apiserver does not date the removal of a reference, so the guard has to.");
+    Heat::install(stage).await?;
+    let heat = Heat::guarded(&site).await?;
+    heat.names(json!(null)).await?;
+    heat.report(true).await?;
+    site.blocked("heat", "from before the change").await?;
+    super::copies::next_second().await?;
+    site.released_by(&["a"], heat.deploy()).await
+}

@@ -1,0 +1,131 @@
+//! Parts of the product go away: the issuer by a rollback, or the CRDs.
+
+use anyhow::{Result, ensure};
+use handover_lab::{Objects, Scenario, Stage, scenarios, until};
+use serde_json::json;
+
+use crate::{
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    service::Heat,
+    site::{
+        Site, ensure_mentions, expect, expect_condition, expect_event, expect_gone, expect_metric, finalizers,
+        is_protected,
+    },
+};
+
+const CONDITION: &str = "handover_ac_credential_condition";
+
+pub fn scenarios() -> Vec<Scenario> {
+    let alone = scenarios![nothing_in_use_is_revoked =>
+        deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use,
+        the_issuer_works_without_the_other_two_crds,
+        the_guard_works_without_the_issuers_crd,
+    ];
+    let shared = scenarios![nothing_in_use_is_revoked =>
+        a_credential_that_nobody_renews_is_not_ready_and_is_warned_of,
+        a_release_without_the_issuer_leaves_alone_what_another_renews,
+    ];
+    alone.into_iter().map(Scenario::alone).chain(shared).collect()
+}
+
+async fn delete_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
+    let crds: Objects = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let names = Vec::from_iter(plurals.iter().map(|plural| format!("{plural}.credentials.handover.dev")));
+    futures::future::try_join_all(names.iter().map(|name| crds.delete(name))).await?;
+    futures::future::try_join_all(names.iter().map(|name| expect_gone(&crds, name))).await.map(drop)
+}
+
+async fn deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+    let used = cloud.issue(json!({})).await?;
+    site.run_pod("user", TARGET).await?;
+    stage.say("Nothing in the cluster uses the second credential, but something outside may.");
+    cloud.create_named("outside", json!({})).await?;
+    expect_condition(&cloud.resources, "outside", "Ready", "Issued").await?;
+    Heat::install(stage).await?;
+    let heat = Heat::guarded(&site).await?;
+    let gone = Heat::create(&site, "gone", "b").await?;
+    site.held("b", &["Heat/gone"]).await?;
+
+    delete_crds(stage, &["applicationcredentials", "credentialguards", "consumerprofiles"]).await?;
+    ensure!(cloud.keystone.credentials(&cloud.user).await?.len() == 2, "a credential was revoked");
+    cloud.published(TARGET, &used).await?;
+    ensure_mentions(&expect_event(stage, RESOURCE, "LeftInKeystone").await?, &used)?;
+    ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
+    site.listed("the CRD of its guard was deleted").await?;
+
+    stage.say("A Secret that is deleted still waits for its consumer, and no longer, also after a restart.");
+    site.secrets().delete("a").await?;
+    controller.restart(stage).await?;
+    site.released_by(&["b"], gone.objects.delete("gone")).await?;
+    site.released_by(&["a"], heat.objects.delete("heat")).await?;
+    expect_gone(&site.secrets(), "a").await
+}
+
+async fn the_issuer_works_without_the_other_two_crds(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (controller, cloud) = Cloud::start(&site).await?;
+    let old = cloud.issue(json!({})).await?;
+    delete_crds(stage, &["credentialguards", "consumerprofiles"]).await?;
+    controller.restart(stage).await?;
+    site.run_pod("user", TARGET).await?;
+    expect(&site.secrets(), TARGET, "held", is_protected).await?;
+    let new = cloud.renew(&old).await?;
+    cloud.kept(&old, "Pod/user").await?;
+    expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
+    site.pods().delete("user").await?;
+    cloud.keystone_has(&[&new]).await?;
+    cloud.delete().await?;
+    cloud.keystone_has(&[]).await
+}
+
+async fn the_guard_works_without_the_issuers_crd(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let controller = site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    delete_crds(stage, &["applicationcredentials"]).await?;
+    controller.restart(stage).await?;
+    Heat::install(stage).await?;
+    let heat = Heat::guarded(&site).await?;
+    heat.names("b").await?;
+    site.released_by(&["a"], heat.deploy()).await
+}
+
+async fn a_credential_that_nobody_renews_is_not_ready_and_is_warned_of(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (issuer, cloud) = Cloud::start(&site).await?;
+    let id = cloud.issue(json!({"lifetime": "30s", "renewBefore": "15s"})).await?;
+    cloud.condition("Ready", "Issued").await?;
+    issuer.process().kill();
+    let ledger = cloud.status("its ledger", |_| true).await?["current"].take();
+    stage.say("The release is rolled back to a revision without the issuer, and so without the issuer's rights.");
+    let guard = site.launch().start().await?;
+    expect_metric(stage, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
+        .await?;
+    ensure_mentions(&cloud.condition("Ready", "NoIssuer").await?, "issuer.enabled")?;
+    expect_metric(stage, CONDITION, &[("type", "Ready")], |value| value == 0.0).await?;
+    expect_metric(stage, CONDITION, &[("type", "CredentialExpiring")], |value| value == 1.0).await?;
+    expect_event(stage, RESOURCE, "CredentialExpiring").await?;
+    ensure!(cloud.status("its ledger", |_| true).await?["current"] == ledger, "the ledger was changed");
+
+    guard.process().kill();
+    site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    cloud.after(&id).await?;
+    cloud.condition("Ready", "Issued").await.map(drop)
+}
+
+async fn a_release_without_the_issuer_leaves_alone_what_another_renews(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, cloud) = Cloud::start(&site).await?;
+    let other = site.launch().value("fullnameOverride", json!("other")).start().await?;
+    let first = cloud.issue(json!({"lifetime": "10m", "renewBefore": "597s"})).await?;
+    cloud.after(&cloud.after(&first).await?).await?;
+    until("the other to see it", async || {
+        ensure!(other.metric(CONDITION, &[("type", "Ready")]).await? == Some(1.0), "it is not Ready there");
+        Ok(())
+    })
+    .await?;
+    let written = stage.requests()?.into_iter().find(|made| made.verb == "patch" && made.uri.contains("/status"));
+    ensure!(written.is_none(), "the other wrote its status: {written:?}");
+    Ok(())
+}

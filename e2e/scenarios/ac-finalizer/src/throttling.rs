@@ -1,0 +1,107 @@
+//! An apiserver or a Keystone that answers 429.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Scenario, Stage, scenarios, throttle::Throttling, until};
+use serde_json::json;
+
+use crate::{
+    cloud::{Cloud, RESOURCE, nothing_in_use_is_revoked},
+    gateway::{Fault, Gateway},
+    guard::profiles::issue_expiring,
+    rights::withhold,
+    service::{Heat, owners_crd},
+    site::{GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_metric},
+};
+
+const HELD_EXPIRY: &str = "handover_ac_held_expiry_timestamp_seconds";
+
+pub fn scenarios() -> Vec<Scenario> {
+    scenarios![nothing_in_use_is_revoked =>
+        a_throttled_list_ends_no_warning_also_after_a_restart,
+        a_throttled_hold_is_called_so_and_its_warning_arrives,
+        a_throttled_issuer_says_so_and_keeps_its_gauges,
+        a_busy_keystone_is_left_alone_for_as_long_as_it_asks,
+    ]
+}
+
+async fn a_throttled_list_ends_no_warning_also_after_a_restart(stage: &Stage) -> Result<()> {
+    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
+    stage.cluster().install_crd(&owners_crd()).await?;
+    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    Heat::install(stage).await?;
+    Heat::guarded(&site).await?;
+    issue_expiring(&site, "a").await?;
+    let warning = async || expect_condition(&site.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await;
+    let (before, end) = (warning().await?, controller.metric(HELD_EXPIRY, &[]).await?.context("no expiry")?);
+    let still_warns = async || {
+        ensure!(warning().await? == before);
+        expect_metric(stage, HELD_EXPIRY, &[], |at| at == end).await
+    };
+
+    let throttling = Throttling::start(stage, &["list"], &["keystoneapplicationcredentials"]).await?;
+    controller.restart(stage).await?;
+    ensure_mentions(&site.guard_is("Throttled").await?, "keystoneapplicationcredentials")?;
+    still_warns().await?;
+    expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
+    throttling.end().await?;
+    site.guard_is("Guarding").await?;
+    still_warns().await?;
+
+    stage.say("Nor does it end while the Secrets cannot be listed.");
+    stage.expect_forbidden();
+    withhold(&site, "secrets", "list").await?;
+    controller.restart(stage).await?;
+    site.guard_is("Forbidden").await?;
+    still_warns().await?;
+    ensure!(stage.events(GUARD, "CredentialExpiring").await?.len() == 1, "the warning went and came back");
+    Ok(())
+}
+
+async fn a_throttled_hold_is_called_so_and_its_warning_arrives(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (_, heat) = Heat::on_a(&site).await?;
+    let throttling =
+        Throttling::start(stage, &["get", "patch", "create"], &["secrets", "namespaces", "events"]).await?;
+    heat.names("b").await?;
+    ensure_mentions(&site.guard_is("Throttled").await?, "cannot hold Secret b")?;
+    throttling.end().await?;
+    site.held("b", &["Heat/heat"]).await?;
+    expect_event(stage, GUARD, "Throttled").await.map(drop)
+}
+
+async fn a_throttled_issuer_says_so_and_keeps_its_gauges(stage: &Stage) -> Result<()> {
+    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let old = cloud.issue(json!({})).await?;
+    let throttling = Throttling::start(stage, &["get"], &["secrets"]).await?;
+    cloud.request(&old).await?;
+    cloud.condition("Ready", "Throttled").await?;
+    throttling.end().await?;
+    let new = cloud.after(&old).await?;
+    cloud.keystone_has(&[&new]).await?;
+
+    let throttling = Throttling::start(stage, &["get"], &["applicationcredentials"]).await?;
+    controller.restart(stage).await?;
+    expect_metric(stage, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
+        .await?;
+    let ready =
+        async |is| expect_metric(stage, "handover_ac_credential_condition", &[("type", "Ready")], |it| it == is).await;
+    ready(0.0).await?;
+    throttling.end().await?;
+    ready(1.0).await?;
+    expect_event(stage, RESOURCE, "Throttled").await.map(drop)
+}
+
+async fn a_busy_keystone_is_left_alone_for_as_long_as_it_asks(stage: &Stage) -> Result<()> {
+    const WAIT: u64 = 6;
+    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let gateway = Gateway::start(cloud.address).await?;
+    gateway.inject(Fault::Busy(WAIT));
+    cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
+    let began = std::time::Instant::now();
+    cloud.create(json!({})).await?;
+    cloud.condition("Ready", "KeystoneUnavailable").await?;
+    until("a third call", async || (gateway.calls().len() >= 3).then_some(()).context("there are fewer")).await?;
+    ensure!(began.elapsed().as_secs() >= 2 * WAIT, "it was called three times in {:?}", began.elapsed());
+    gateway.inject(Fault::None);
+    cloud.after("").await.map(drop)
+}
