@@ -144,8 +144,11 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
     stage.helm(&["upgrade", release, &dir, "--set=issuer.enabled=true"]).await?;
     let examples = workspace::root().join("deploy").join(NAME).join("examples").display().to_string();
     stage.kubectl(&["apply", "--dry-run=server", "--validate=strict", "--filename", &examples], "").await?;
+    let adopted = stage.helm(&["get", "manifest", release]).await?.matches("\nkind: ConsumerProfile\n").count();
+    ensure!(adopted == installed.len(), "the upgrade adopted {adopted} profiles");
     stage.helm(&["uninstall", release]).await?;
-    ensure!(profiles(stage).list().await?.is_empty(), "the upgrade did not adopt the profiles");
+    ensure!(profiles(stage).list().await?.len() == adopted, "uninstalling deleted profiles");
+    stage.kubectl(&["delete", "consumerprofiles", "--all"], "").await?;
     let extra = json!({
         "mine": {"resource": "backups", "spec": {"group": "example.com", "kind": "Backup", "secretPaths": ["spec.a"]}},
     });
