@@ -118,7 +118,7 @@ impl Run {
         let issue = async {
             match &inbox {
                 Some(inbox) => {
-                    Issuer::new(shell, &index, &metrics, self.verify_interval, &self.egress).run(inbox).await
+                    Issuer::new(shell, &index, &metrics, self.verify_interval, &self.egress).run(inbox).await;
                 }
                 None => unserved::watch(shell, &metrics).await,
             }

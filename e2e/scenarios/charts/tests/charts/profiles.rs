@@ -54,7 +54,7 @@ async fn follow(stage: &Stage, helm: &Helm<'_>, chart: &Path, notes: &str) -> Re
     for line in notes.lines() {
         match Vec::from_iter(line.split_whitespace()).as_slice() {
             ["kubectl", words @ ..] if ["annotate", "delete"].contains(&words[0]) => {
-                _ = stage.kubectl(words, "").await?
+                _ = stage.kubectl(words, "").await?;
             }
             ["helm", verb, name, "charts/ac-finalizer", "--namespace", namespace, flags @ ..] => {
                 helm.run(namespace, &[&[*verb, name, &chart], flags].concat()).await?;
