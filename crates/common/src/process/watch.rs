@@ -75,6 +75,8 @@ struct Scope {
     check: Option<Check>,
     /// There is nothing to watch: the kind is not installed, or the watch was stopped.
     moot: bool,
+    /// Whether readiness passes while the kind is not installed.
+    may_be_missing: bool,
 }
 
 impl WatchHealth {
@@ -122,6 +124,13 @@ impl<K> Watch<K> {
         self
     }
 
+    /// Lets readiness pass while the kind is not installed. Any other failure still counts.
+    #[must_use]
+    pub fn may_be_missing(self) -> Self {
+        self.health.0.iter().for_each(|scope| lock(scope).may_be_missing = true);
+        self
+    }
+
     /// Takes these watches out of readiness, for a kind that may be missing or forbidden. Consult `health` instead.
     #[must_use]
     pub fn optional(self) -> Self {
@@ -163,7 +172,8 @@ fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
     scope.moot &= !is_live;
     scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
     if let Some(check) = &scope.check {
-        check.enter(if is_live { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
+        let passes = is_live || (scope.moot && scope.may_be_missing);
+        check.enter(if passes { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
     }
 }
 
