@@ -62,6 +62,23 @@ rules:
   verbs:
   - update
 - apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - create
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - pcr-store.attestation.handover.dev
+  resources:
+  - leases
+  verbs:
+  - get
+  - list
+  - watch
+  - update
+- apiGroups:
   - trusted-execution-clusters.io
   resources:
   - attestationkeys
@@ -81,6 +98,53 @@ rules:
   - events
   verbs:
   - create
+- apiGroups:
+  - ""
+  resources:
+  - secrets
+  verbs:
+  - create
+  - patch
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
+  - ""
+  resources:
+  - persistentvolumeclaims
+  verbs:
+  - get
+  - create
+- apiGroups:
+  - apps
+  resources:
+  - deployments
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - apiextensions.k8s.io
+  resourceNames:
+  - approvedimages.attestation.handover.dev
+  - attestationkeys.attestation.handover.dev
+  - bootplatforms.attestation.handover.dev
+  - trustees.attestation.handover.dev
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -202,6 +266,7 @@ spec:
         - --leader-elect
         - --lease-name=pcr-store
         - --check-interval=10s
+        - --release-name=pcr-store
         image: localhost/handover/pcr-store:0.1.0
         imagePullPolicy: IfNotPresent
         livenessProbe:

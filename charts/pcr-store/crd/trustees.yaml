@@ -452,6 +452,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              crds:
+                additionalProperties:
+                  type: string
+                description: >-
+                  By name, the UID of each CRD whose objects account for all that it holds. What
+                  went with a CRD is not withdrawn.
+                type: object
               image:
                 description: The image of the last pod of a managed Trustee that was available.
                 nullable: true

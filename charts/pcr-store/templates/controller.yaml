@@ -12,6 +12,7 @@
 {{- if not .Values.managedTrustees.enabled }}
 - --external-only
 {{- end }}
+- --release-name={{ include "handover.fullname" . }}
 {{- end }}
 
 {{- define "pcr-store.env" -}}
@@ -27,6 +28,11 @@
 - apiGroups: [attestation.handover.dev]
   resources: [approvedimages/status, attestationkeys/status, trustees/status]
   verbs: [update]
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [pcr-store.attestation.handover.dev]
+  verbs: [get, list, watch, update]
 - {apiGroups: [trusted-execution-clusters.io], resources: [attestationkeys], verbs: [list, watch]}
 - {apiGroups: [""], resources: [namespaces, secrets], verbs: [get]}
 - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
@@ -38,7 +44,19 @@
 {{- end }}
 {{- end }}
 
-{{- define "pcr-store.clusterRules" }}{{ end }}
+{{- define "pcr-store.clusterRules" -}}
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames:
+    {{- range list "approvedimages" "attestationkeys" "bootplatforms" "trustees" }}
+    - {{ . }}.attestation.handover.dev
+    {{- end }}
+  verbs: [get]
+{{- with .Values.namespaces }}
+{{- /* A Role goes with its namespace, and only this then shows that the namespace is being deleted. */}}
+- {apiGroups: [""], resources: [namespaces], resourceNames: {{ toJson (uniq .) }}, verbs: [get]}
+{{- end }}
+{{- end }}
 
 {{- define "pcr-store.ownRules" }}{{ end }}
 

@@ -5,16 +5,17 @@
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use futures::{StreamExt, TryFutureExt, stream::BoxStream};
+use futures::{StreamExt, stream::BoxStream};
 use handover_common::{
     cache::{Cache, Key, Update},
     duration,
     egress::Egress,
     finalizer,
-    process::{Queue, Shell, Watch, WatchHealth},
+    process::{Next, Queue, Shell, Watch, WatchHealth},
 };
 use k8s_openapi::api::{
     apps::v1::Deployment,
+    coordination::v1::Lease,
     core::v1::{ConfigMap, Service},
 };
 use kube::{
@@ -29,6 +30,8 @@ use crate::{
     approve::Approver,
     image::registry::RegistryArgs,
     metrics::Metrics,
+    pace::Pace,
+    serving::{LEASE, Serving},
     trustee::publisher::Publisher,
     upstream,
     work::on_own_thread,
@@ -38,6 +41,7 @@ use crate::{
 const PARALLEL_IMAGES: usize = 8;
 /// Each has a thread meanwhile. There are so many that those whose Trustee hangs leave room for the rest.
 const PARALLEL_NAMESPACES: usize = 256;
+const PARALLEL_LEASES: usize = 8;
 /// A burst of changes is published together.
 const GATHER: Duration = Duration::from_millis(100);
 
@@ -56,6 +60,9 @@ pub struct Settings {
     /// Deploy no Trustee, so that no rights on workloads are needed.
     #[arg(long, env = "HANDOVER_EXTERNAL_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     pub external_only: bool,
+    /// Tells this release from others in its namespace. Only one release serves each namespace.
+    #[arg(long, env = "HANDOVER_RELEASE_NAME", default_value = crate::NAME, value_name = "NAME")]
+    pub release_name: String,
     /// How often to test that Trustee still enforces the policies and values.
     #[arg(long, env = "HANDOVER_CHECK_INTERVAL", default_value = "10s", value_name = "DURATION", value_parser = interval)]
     pub check_interval: Duration,
@@ -103,14 +110,15 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let metrics = Arc::new(Metrics::new(shell.registry())?);
     let (images, namespaces) = (Queue::shared_fairly(|key: &Key| key.namespace.clone()), Queue::<Arc<str>>::default());
 
-    // Without Trustees there is nothing to publish to. Any other kind that cannot be watched is reported in the status.
+    // Without Trustees there is nothing to publish to, though deletions must end without their CRD. Any other kind that
+    // cannot be watched is reported in the status.
     let (all, managed, mut watches) = (Config::default(), Config::default().labels(TRUSTEE_LABEL), Vec::new());
     let image_watch = watch::<ApprovedImage>(&shell, &all).separable();
     let mut image_updates = noted(image_watch, &mut watches);
     let mut platform_changes = changes(noted(watch::<BootPlatform>(&shell, &all).separable(), &mut watches));
     let mut other_changes = futures::stream::select_all([
         changes(noted(watch::<AttestationKey>(&shell, &all).separable(), &mut watches)),
-        changes(noted(watch::<Trustee>(&shell, &all), &mut watches)),
+        changes(noted(watch::<Trustee>(&shell, &all).may_be_missing(), &mut watches)),
     ]);
     if settings.managed_image().is_some() {
         other_changes.extend([
@@ -119,6 +127,12 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
             changes(watch::<ConfigMap>(&shell, &managed).separable().updates),
         ]);
     }
+
+    let named = Config::default().fields(&format!("metadata.name={LEASE}"));
+    let mut lease_changes = changes(watch::<Lease>(&shell, &named).separable().updates);
+    let (leases, (changed, mut handed_over)) = (Queue::default(), tokio::sync::mpsc::unbounded_channel());
+    let pace = Pace::of(settings.check_interval);
+    let serving = &Serving::new(shell.clone(), &settings.release_name, pace, leases.clone(), changed);
 
     let approver = Arc::new(Approver::new(shell.clone(), metrics.clone(), &settings, images.clone()));
     let publisher = Arc::new(Publisher::new(shell.clone(), metrics, settings.clone(), watches));
@@ -141,6 +155,12 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
                     publish(platform);
                 }
                 Some(key) = other_changes.next() => publish(key),
+                Some(lease) = lease_changes.next() => leases.add(lease.namespace),
+                Some(namespace) = handed_over.recv() => {
+                    known.in_namespace(&namespace).for_each(|(image, _)| images.add(image.clone()));
+                    publisher.note_change(&namespace);
+                    namespaces.add(namespace);
+                }
             }
         }
     };
@@ -155,16 +175,29 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let check_again = &|namespace: Arc<str>| namespaces.add_after(namespace, settings.check_interval);
     let deliver = |namespace: Arc<str>| {
         let (publisher, own) = (publisher.clone(), namespace.clone());
-        on_own_thread(async move || publisher.reconcile(own).await).inspect_err(move |_| check_again(namespace))
+        async move {
+            if !serving.serves(&namespace) {
+                publisher.forget(&namespace);
+                return Ok(Next::OnChange);
+            }
+            on_own_thread(async move || publisher.reconcile(own).await).await.inspect_err(|_| check_again(namespace))
+        }
     };
     let approve = |key: Key| {
         let approver = approver.clone();
-        on_own_thread(async move || approver.reconcile(key).await)
+        async move {
+            if !serving.serves(&key.namespace) {
+                approver.forget(&key);
+                return Ok(Next::OnChange);
+            }
+            on_own_thread(async move || approver.reconcile(key).await).await
+        }
     };
     let work = async {
         tokio::join!(
             images.run(&shell, "approvedimage", PARALLEL_IMAGES, approve),
             namespaces.run(&shell, "trustee", PARALLEL_NAMESPACES, deliver),
+            leases.run(&shell, "lease", PARALLEL_LEASES, |namespace| serving.reconcile(namespace)),
         )
     };
     tokio::select! {

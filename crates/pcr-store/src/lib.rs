@@ -15,6 +15,7 @@ mod metrics;
 mod pace;
 pub mod pem;
 pub mod prediction;
+mod serving;
 pub mod status;
 pub mod trustee;
 pub mod upstream;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// The default of `--check-interval`, for which the figures below are given. A shorter interval shortens them all.
 const UNIT: Duration = Duration::from_secs(10);
 
-/// A pass over a namespace takes up to 20 requests. With these periods, one that waits makes under 10 a minute.
+/// A pass over a namespace takes up to 23 requests. With these periods, one that waits makes under 10 a minute.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace(Duration);
 
@@ -24,7 +24,7 @@ impl Pace {
         self.0 * 6
     }
 
-    /// 30 s: how long a watch may be down before that is reported.
+    /// 30 s: how long a watch may be down before that is reported, and a release silent before another takes over.
     pub fn outage(self) -> Duration {
         self.0 * 3
     }

@@ -50,6 +50,10 @@ pub enum Reason {
     ValuesDiffer,
     NoResourcePolicy,
     VerdictRefused,
+    // Removal.
+    CrdMissing,
+    CrdReinstalled,
+    Deleting,
     // Keys.
     InvalidKey,
     Superseded,

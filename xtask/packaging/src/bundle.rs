@@ -76,7 +76,9 @@ fn service_version(images: &Images, rendered: &[Value], crds: &[&Value]) -> Resu
     deployment["spec"]["template"]["spec"]["containers"][0]["image"] = json!(images.image);
     // OLM grants `permissions` in its own namespace and in those that are served, and cluster-wide if that is all.
     let roles = rendered.iter().filter_map(|object| object["rules"].as_array());
-    let permissions = json!([{"serviceAccountName": NAME, "rules": roles.flatten().collect::<Vec<_>>()}]);
+    let (cluster, namespaced): (Vec<_>, Vec<_>) =
+        roles.flatten().partition(|rule| rule["resources"] == json!(["customresourcedefinitions"]));
+    let grant = |rules| json!([{"serviceAccountName": NAME, "rules": rules}]);
     let mut examples = Vec::new();
     for example in EXAMPLES {
         examples.extend(objects(&read(&format!("deploy/pcr-store/examples/{example}.yaml"))?)?);
@@ -107,7 +109,8 @@ fn service_version(images: &Images, rendered: &[Value], crds: &[&Value]) -> Resu
             "installModes": modes.map(|mode| json!({"type": mode, "supported": true})),
             "customresourcedefinitions": {"owned": crds.iter().map(|crd| owned(crd)).collect::<Value>()},
             "install": {"strategy": "deployment", "spec": {
-                "permissions": permissions,
+                "permissions": grant(namespaced),
+                "clusterPermissions": grant(cluster),
                 "deployments": [{"name": NAME, "label": deployment["metadata"]["labels"], "spec": deployment["spec"]}],
             }},
             "relatedImages": [{"name": NAME, "image": images.image}, {"name": "trustee", "image": images.trustee_image}],

@@ -174,6 +174,9 @@ pub struct TrusteeStatus {
     /// Whose values it was last seen to hold.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ownership: Option<Ownership>,
+    /// By name, the UID of each CRD whose objects account for all that it holds. What went with a CRD is not withdrawn.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub crds: BTreeMap<String, String>,
     /// The paths that are served only to the keys that name them, those of keys that have gone included.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_resources: Vec<ResourcePattern>,

@@ -55,6 +55,11 @@ impl Approver {
         Self { shell, pace: Pace::of(settings.check_interval), reader, memories: Mutex::default() }
     }
 
+    /// Stops the reading of an image that another release serves.
+    pub fn forget(&self, key: &Key) {
+        lock(&self.memories).remove(key);
+    }
+
     pub async fn reconcile(&self, key: Key) -> Result<Next, Error> {
         let api = Api::<ApprovedImage>::namespaced(self.shell.client(), &key.namespace);
         let found = api.get_opt(&key.name).await?.filter(|image| image.metadata.deletion_timestamp.is_none());

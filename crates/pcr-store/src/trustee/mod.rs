@@ -2,7 +2,7 @@
 //!
 //! [`wanted`] says what Trustee should hold, [`plan`] what to write, and [`delivery`] writes it. [`selftest`] attests,
 //! to prove that Trustee holds and enforces it, and [`report`] decides what that means for each object. [`managed`]
-//! deploys a Trustee of our own.
+//! deploys a Trustee of our own, and [`removal`] tells the deletion of a CRD from that of an object.
 
 pub mod client;
 mod connection;
@@ -13,6 +13,7 @@ pub mod plan;
 pub mod policy;
 pub(crate) mod publisher;
 pub mod record;
+pub mod removal;
 pub mod report;
 pub mod selftest;
 pub mod values;

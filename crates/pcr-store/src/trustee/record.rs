@@ -102,13 +102,19 @@ impl Owner {
 
     /// Why nothing is written while `rival` owns the values.
     pub fn claim_required(&self, rival: &str) -> Verdict {
-        let again =
-            if self.claims { "remove the annotation, wait for status.ownership.claimed to go, and " } else { "" };
         Reason::ClaimRequired.because(format!(
             "the values in {} belong to another Trustee resource ({rival:.330}), so nothing is written or withdrawn. If \
-             this one is to replace it, {again}annotate this one with {CLAIM}={}",
-            self.url, self.namespace_uid
+             this one is to replace it, {}",
+            self.url,
+            self.how_to_claim()
         ))
+    }
+
+    /// The end of a sentence about this resource.
+    pub fn how_to_claim(&self) -> String {
+        let again =
+            if self.claims { "remove the annotation, wait for status.ownership.claimed to go, and " } else { "" };
+        format!("{again}annotate this one with {CLAIM}={}", self.namespace_uid)
     }
 
     /// For the status. `seen` is the owner that this pass found, if it got that far.

@@ -65,15 +65,22 @@ fn enforced(held: Outcome, evidence: Option<&Evidence>) -> Outcome {
     held.and_then(|held| evidence.and_then(|it| it.delivered.enforcing.doubt()).cloned().map_or(Ok(held), Err))
 }
 
-/// The Trustee that counts, which is the oldest. A managed one that is being deleted stops serving.
+/// The Trustee that counts, which is the oldest. One that is being deleted does not, or what goes with it would be
+/// withdrawn.
 pub fn active(trustees: &[Trustee]) -> Option<&Trustee> {
     (trustees.iter())
-        .filter(|trustee| trustee.spec.managed.is_none() || trustee.metadata.deletion_timestamp.is_none())
+        .filter(|trustee| trustee.metadata.deletion_timestamp.is_none())
         .min_by_key(|trustee| (trustee.creation_timestamp(), trustee.status.is_none(), trustee.name_any()))
 }
 
-fn no_trustee() -> Verdict {
+/// Why nothing is published.
+pub fn no_trustee() -> Verdict {
     Reason::NoTrustee.because("there is no Trustee in this namespace")
+}
+
+/// Why Trustee is left as it is while `what` goes.
+pub fn deleting(what: &str) -> Verdict {
+    Reason::Deleting.because(format!("{what} is being deleted, which withdraws nothing from Trustee"))
 }
 
 fn blocked(why: &Verdict) -> Verdict {
@@ -102,6 +109,11 @@ pub fn image(
             ))),
         },
         _ if !is_committed(image) => return Step::Leave,
+        (_, Some((evidence, _))) if evidence.delivered.wanted.left.without_platform.contains(&image.name_any()) => {
+            Err(Reason::PlatformRequired.because(
+                "its BootPlatform went with a deleted CRD, so Trustee keeps the values that it has: create it again",
+            ))
+        }
         _ if !approved.has_platform(image) => Err(Reason::PlatformRequired.because(
             "the values are not published, as nothing says which machines may boot this image: create a BootPlatform \
              named default with `pcr-store platform`, or name one in platformRefs",
@@ -210,12 +222,13 @@ pub fn key(
     Step::Report(status)
 }
 
-/// The status of the Trustee that counts. `rollout` is there if it is managed, and `unwatched` if a watch is down.
+/// The status of the Trustee that counts. `rollout` is there if it is managed, and `remark` if something else keeps it
+/// from being Ready, such as a watch that is down.
 pub fn trustee(
     evidence: &Evidence,
     owner: Option<&Owner>,
     rollout: Option<&Rollout>,
-    unwatched: Option<&Verdict>,
+    remark: Option<&Verdict>,
     now: Timestamp,
 ) -> TrusteeStatus {
     let (Evidence { trustee, delivered }, wanted) = (evidence, &evidence.delivered.wanted);
@@ -256,9 +269,12 @@ pub fn trustee(
         shortfall,
         restoring.as_ref(),
         room.as_ref().err().filter(|why| why.reason == Reason::TooLarge),
-        unwatched,
+        remark,
     ];
     let ready = match problems.into_iter().flatten().next() {
+        Some(why) if why.reason == Reason::CrdMissing => {
+            Err(why.reason.because(format!("{}. It goes on trusting {}", why.message, holdings(delivered))))
+        }
         Some(why) => Err(why.clone()),
         None => Ok(Reason::Published.because("Trustee holds and enforces all that is approved")),
     };
@@ -315,6 +331,15 @@ fn keeps_warning(trustee: &Trustee, conditions: &mut Conditions, type_: &str, wh
     warning.map(|warning| conditions.set(type_, false, &warning.reason, &warning.message)).is_some()
 }
 
+/// What Trustee trusts, for a message.
+pub fn holdings(Delivered { wanted, pcrs, keys, .. }: &Delivered) -> String {
+    if pcrs.is_ok() && keys.is_ok() {
+        format!("what it has (combinations of PCR values: {}, keys: {})", wanted.combinations, wanted.keys)
+    } else {
+        "what it was last given".to_owned()
+    }
+}
+
 fn transport(trustee: &Trustee) -> String {
     match trustee.spec.managed.as_ref().map(Transport::of) {
         Some(Transport::Own) => format!(
@@ -327,7 +352,7 @@ fn transport(trustee: &Trustee) -> String {
     }
 }
 
-/// The status of a Trustee while the Trustees cannot be listed, and nothing of it is checked.
+/// The status of a Trustee of which nothing is checked, as when the Trustees cannot be listed.
 pub fn unlisted(trustee: &Trustee, why: &Verdict, now: Timestamp) -> TrusteeStatus {
     let mut status = unready(trustee, why, now);
     let types = Vec::from_iter(status.conditions.iter().map(|condition| condition.type_.clone()));
@@ -342,6 +367,9 @@ pub fn unlisted(trustee: &Trustee, why: &Verdict, now: Timestamp) -> TrusteeStat
 
 /// The status of a Trustee that is not the one that counts.
 pub fn bystander(trustee: &Trustee, active: &Trustee, now: Timestamp) -> TrusteeStatus {
+    if trustee.metadata.deletion_timestamp.is_some() {
+        return unlisted(trustee, &deleting("this resource"), now);
+    }
     let generation = trustee.metadata.generation;
     let mut conditions = trustee.status.clone().unwrap_or_default().conditions;
     conditions.retain(|condition| condition.type_ == READY);

@@ -15,6 +15,7 @@ use pcr_store::{
         client::{Stored, request_size, write_request},
         plan::{Held, plan},
         record::{Owner, Record},
+        removal::Lost,
         report::{self, Step},
         values::{self, ACCESS, IMAGES, KEYS, NAMES, TUPLES, is_about_keys, needed_bytes},
         wanted::{Approved, Inherited, RESTORE_WINDOW, Wanted, keys::ak_public, wanted},
@@ -59,6 +60,18 @@ fn wanted_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Wante
 
 pub fn left_by(wanted: &Wanted) -> Inherited {
     Inherited { values: wanted.values.clone(), is_recorded: true }
+}
+
+#[test]
+fn values_without_an_account_of_their_images_stay_after_a_crd_was_deleted() {
+    let mut earlier =
+        left_by(&wanted_for(&approving(vec![image("gone", 257)], vec![]), 1 << 20, &Inherited::default()));
+    earlier.values.insert(IMAGES, "null".to_owned());
+    let lost = Lost { images: true, ..Lost::default() };
+    let approved = Approved { lost, ..approving(vec![image("new", 258)], vec![]) };
+    let wanted = wanted(&approved, &trustee(json!({})), &earlier, NOW + RESTORE_WINDOW);
+    assert_eq!(wanted.keep_pcrs.unwrap().reason, Reason::CrdReinstalled);
+    assert_eq!(wanted.values[TUPLES], earlier.values[TUPLES]);
 }
 
 #[test]

@@ -97,6 +97,20 @@ spec:
   displayName: pcr-store
   install:
     spec:
+      clusterPermissions:
+      - rules:
+        - apiGroups:
+          - apiextensions.k8s.io
+          resourceNames:
+          - approvedimages.attestation.handover.dev
+          - attestationkeys.attestation.handover.dev
+          - bootplatforms.attestation.handover.dev
+          - trustees.attestation.handover.dev
+          resources:
+          - customresourcedefinitions
+          verbs:
+          - get
+        serviceAccountName: pcr-store
       deployments:
       - label:
           app.kubernetes.io/instance: pcr-store
@@ -128,6 +142,7 @@ spec:
                 - --leader-elect
                 - --lease-name=pcr-store
                 - --check-interval=10s
+                - --release-name=pcr-store
                 env:
                 - name: RELATED_IMAGE_TRUSTEE
                   value: localhost/trustee:v0.20.0
@@ -212,6 +227,23 @@ spec:
           - attestationkeys/status
           - trustees/status
           verbs:
+          - update
+        - apiGroups:
+          - coordination.k8s.io
+          resources:
+          - leases
+          verbs:
+          - create
+        - apiGroups:
+          - coordination.k8s.io
+          resourceNames:
+          - pcr-store.attestation.handover.dev
+          resources:
+          - leases
+          verbs:
+          - get
+          - list
+          - watch
           - update
         - apiGroups:
           - trusted-execution-clusters.io

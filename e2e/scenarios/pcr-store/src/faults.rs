@@ -10,6 +10,7 @@ use crate::{
     act,
     delivery::keys_are_trusted_changed_and_withdrawn,
     managed::a_managed_trustee_is_deployed_and_gets_a_new_image,
+    removal::what_goes_with_the_trustee_resource_is_not_withdrawn,
     rule::rule,
     waiting::a_renamed_image_keeps_its_values_until_its_successor_has_them,
     world::{self, GROUP},
@@ -21,6 +22,7 @@ pub fn subjects() -> Vec<Subject> {
         keys_are_trusted_changed_and_withdrawn,
         a_managed_trustee_is_deployed_and_gets_a_new_image,
         a_renamed_image_keeps_its_values_until_its_successor_has_them,
+        what_goes_with_the_trustee_resource_is_not_withdrawn,
     ]);
     scenarios.map(|scenario| Subject::new(scenario, 30, resources, end_state)).collect()
 }

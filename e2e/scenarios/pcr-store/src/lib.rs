@@ -16,6 +16,8 @@ mod limits;
 mod lockout;
 mod managed;
 pub mod record;
+mod releases;
+mod removal;
 mod restore;
 mod rule;
 mod store;
@@ -44,6 +46,8 @@ use crate::{
     limits::*,
     lockout::*,
     managed::*,
+    releases::*,
+    removal::*,
     restore::*,
     rule::rule,
     store::*,
@@ -107,6 +111,11 @@ pub fn all() -> Vec<Scenario> {
         a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read,
         trustees_that_hang_delay_no_other,
         a_deleted_namespace_stops_no_other,
+        a_listed_namespace_goes_by_the_steps_of_the_guide,
+        what_goes_with_the_trustee_resource_is_not_withdrawn,
+        nothing_is_withdrawn_while_a_crd_cannot_be_read,
+        a_second_release_waits_until_the_first_has_gone,
+        a_revision_that_deploys_no_trustee_still_withdraws_from_one,
         a_newline_or_an_escape_in_a_path_stays_text,
         every_wait_is_reported_and_takes_under_ten_requests_a_minute,
         a_refused_write_is_not_repeated_at_every_event,
@@ -150,10 +159,15 @@ pub fn all() -> Vec<Scenario> {
             all.extend(on_both.iter().chain(&own).map(|scenario| on(version, scenario.clone())));
         }
     }
-    // The first's controller works in every namespace, and the second changes a CRD that the others use.
+    // Their controller works in every namespace, or they change a CRD that the others use.
     let meddling = scenarios![rule =>
         every_field_of_a_trustee_ends_as_on_a_fresh_start,
         upstream_keys_stay_when_their_version_is_no_longer_served,
+        a_deleted_namespace_withdraws_nothing_and_goes,
+        the_images_outlive_their_crd_until_they_are_back_or_given_up,
+        the_keys_and_platforms_outlive_their_crds,
+        without_crds_it_does_what_it_can_and_every_deletion_ends,
+        uninstalling_withdraws_nothing_with_or_without_the_steps,
     ];
     let upgrades = scenarios![rule =>
         an_upgrade_keeps_the_values_and_the_record_in_trustee,

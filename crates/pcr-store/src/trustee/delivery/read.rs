@@ -12,6 +12,7 @@ use crate::{
         client::Stored,
         plan::{Held, Plan},
         record::{RECORD, Record},
+        removal::Lost,
         values::{self, ACCESS, Access, IMAGES, Images, KEYS, NAMES, TUPLES, is_about_keys, is_private, to_json},
         wanted::{Approved, Wanted},
     },
@@ -33,19 +34,30 @@ impl Delivery<'_> {
         if is_recorded && held.record.is_none() && !take_over {
             held.record = Some(self.record_from_copies(&held).await?);
         }
-        if is_recorded && !self.trustee.has_published() {
+        let has_lost = self.approved.lost != Lost::default();
+        if is_recorded && (has_lost || !self.trustee.has_published()) {
             // Where a predecessor has left no account of a list, a restore goes by the list itself.
             let left = held.inherited().values;
             let lacks_keys = values::parse::<Access>(&left, ACCESS).is_none();
             let lacks_images = values::parse::<Images>(&left, IMAGES).is_none();
             self.read(&mut held, |name| (name == KEYS && lacks_keys) || (name == TUPLES && lacks_images)).await?;
         }
-        let mut wanted = self.wanted(&held.inherited());
+        // What went with a CRD is only in Trustee, so after a loss of storage it is put back as we last wrote it.
+        let inherited = |held: &Held| {
+            let mut inherited = held.inherited();
+            for (account, list) in [(IMAGES, TUPLES), (ACCESS, KEYS)] {
+                if has_lost && ![account, list].iter().any(|name| inherited.values.contains_key(name)) {
+                    inherited.values.extend(presumed.values.get(account).map(|value| (account, value.clone())));
+                }
+            }
+            inherited
+        };
+        let mut wanted = self.wanted(&inherited(&held));
         let (keys, pcrs) = (wanted.keep_keys.is_some(), wanted.keep_pcrs.is_some());
         if keys || pcrs {
             self.read(&mut held, |name| if is_about_keys(name) { keys } else { pcrs }).await?;
             // Without a list, what Trustee has lost is put back as we last wrote it.
-            let (mut inherited, Approved { keys_unknown, images_unknown, .. }) = (held.inherited(), self.approved);
+            let (mut inherited, Approved { keys_unknown, images_unknown, .. }) = (inherited(&held), self.approved);
             for (name, value) in &presumed.values {
                 let unknown = if is_about_keys(name) { keys_unknown } else { images_unknown };
                 if unknown.is_some() {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use handover_common::{
     clock,
     conditions::{self, READY},
+    finalizer,
     process::EventType,
 };
 use kube::{Api, Resource, ResourceExt};
@@ -12,7 +13,7 @@ use prometheus::IntGaugeVec;
 
 use super::{Publisher, snapshot::Snapshot};
 use crate::{
-    api::{Trustee, TrusteeStatus},
+    api::{FINALIZER, Trustee, TrusteeStatus},
     metrics::Metrics,
     status::{Reason, Reported, Verdict},
     trustee::{
@@ -63,7 +64,7 @@ impl Tally {
         snapshot: &Snapshot,
         counts: &mut BTreeMap<&'static str, usize>,
     ) {
-        for (kind, is_listed) in [(IMAGE, snapshot.has_images), (KEY, snapshot.approved.keys_unknown.is_none())] {
+        for (kind, is_listed) in [(IMAGE, snapshot.has_images), (KEY, snapshot.has_keys)] {
             if is_listed {
                 counts.insert(kind, self.objects.iter().filter(|((of, _), _)| *of == kind).map(|(_, n)| n).sum());
             } else {
@@ -111,9 +112,9 @@ impl Publisher {
         all: &[Trustee],
         writer: &mut Writer<'_>,
     ) {
-        self.store(active, status, writer).await;
+        self.store(active, status, true, writer).await;
         for other in all.iter().filter(|other| other.uid() != active.uid()) {
-            self.store(other, report::bystander(other, active, clock::now()), writer).await;
+            self.store(other, report::bystander(other, active, clock::now()), true, writer).await;
         }
     }
 
@@ -121,53 +122,74 @@ impl Publisher {
     pub(super) async fn report_unlisted(&self, last_seen: &Trustee, why: &Verdict, writer: &mut Writer<'_>) {
         let api = Api::<Trustee>::namespaced(self.shell.client(), &last_seen.namespace().unwrap_or_default());
         if let Ok(trustee) = api.get(&last_seen.name_any()).await {
-            self.store(&trustee, report::unlisted(&trustee, why, clock::now()), writer).await;
+            self.store(&trustee, report::unlisted(&trustee, why, clock::now()), true, writer).await;
         }
     }
 
     /// Acts on every image and key. `evidence` is an error if it is not known whether there is a Trustee.
     pub(super) async fn report_objects(
         &self,
-        Snapshot { approved, unheld_keys, .. }: &Snapshot,
+        snapshot: &Snapshot,
         evidence: Result<Option<&Evidence<'_>>, &Verdict>,
         tally: &mut Tally,
         writer: &mut Writer<'_>,
     ) {
+        let (approved, [images_exempt, keys_exempt]) = (&snapshot.approved, snapshot.exemptions());
         let mut count =
             |kind, state: Option<_>| state.map(|state| *tally.objects.entry((kind, state)).or_default() += 1);
+        // What to say if a release is no withdrawal.
+        let no_trustee = matches!(evidence, Ok(None)).then(report::no_trustee);
+        let left = |exempt: &Option<Verdict>, what: String| {
+            let why = exempt.as_ref().or(no_trustee.as_ref())?;
+            Some(format!("{what} stays in the Trustee that was last given it: {}", why.message))
+        };
         for image in &approved.images {
-            let step = match approved.images_unknown.as_ref().map_or(evidence, Err) {
-                Ok(evidence) => report::image(image, approved, evidence, clock::now()),
-                Err(why) => report::unknown_image(image, why, clock::now()),
+            let step = match (&images_exempt, approved.images_unknown.as_ref().map_or(evidence, Err)) {
+                (Some(_), _) if image.metadata.deletion_timestamp.is_some() => Step::Release,
+                (Some(why), _) | (_, Err(why)) => report::unknown_image(image, why, clock::now()),
+                (_, Ok(evidence)) => report::image(image, approved, evidence, clock::now()),
             };
-            count(IMAGE, self.apply(image, step, writer).await);
+            let was_held = image.status.as_ref().is_some_and(|status| status.published);
+            let left = left(&images_exempt, format!("image {} ({})", image.name_any(), image.spec.image));
+            count(IMAGE, self.apply(image, step, left.filter(|_| was_held), snapshot, writer).await);
         }
         for key in &approved.keys {
-            let step = match evidence {
-                Ok(evidence) => report::key(key, approved, evidence, clock::now()),
-                Err(why) => Step::Report(report::unready(key, why, clock::now())),
+            let step = match (&keys_exempt, evidence) {
+                (Some(_), _) if key.metadata.deletion_timestamp.is_some() => Step::Release,
+                (Some(why), _) | (_, Err(why)) => Step::Report(report::unready(key, why, clock::now())),
+                (_, Ok(evidence)) => report::key(key, approved, evidence, clock::now()),
             };
-            count(KEY, self.apply(key, step, writer).await);
+            let was_held = key.status.as_ref().is_some_and(|status| status.ak_public.is_some());
+            let left = left(&keys_exempt, format!("key {}", key.name_any()));
+            count(KEY, self.apply(key, step, left.filter(|_| was_held), snapshot, writer).await);
         }
-        for (key, why) in unheld_keys {
-            count(KEY, self.apply(key, report::failed_write(key, why, clock::now()), writer).await);
+        for (key, why) in &snapshot.unheld_keys {
+            count(KEY, self.apply(key, report::failed_write(key, why, clock::now()), None, snapshot, writer).await);
         }
     }
 
-    /// Carries out a step, and returns the object's state for the metrics unless it was released.
+    /// Carries out a step, and returns the object's state for the metrics unless it was released. `left` is what to
+    /// say then.
     async fn apply<K: Kind + Reported>(
         &self,
         object: &K,
         mut step: Step<K::Status>,
+        left: Option<String>,
+        snapshot: &Snapshot,
         writer: &mut Writer<'_>,
     ) -> Option<&'static str> {
         if matches!(step, Step::Release) {
-            step = report::failed_write(object, &writer.release(object).await.err()?, clock::now());
+            let Err(why) = writer.release(object).await else {
+                let note = left.filter(|_| finalizer::has(object.meta(), FINALIZER))?;
+                self.say_left(object, &note, snapshot).await;
+                return None;
+            };
+            step = report::failed_write(object, &why, clock::now());
         }
         let is_deleted = object.meta().deletion_timestamp.is_some();
         let Step::Report(status) = step else { return Some(if is_deleted { "withdrawing" } else { "uncommitted" }) };
         let ready = conditions::find(K::conditions(&status), READY).map(|ready| ready.status.clone());
-        self.store(object, status, writer).await;
+        self.store(object, status, snapshot.namespace.is_some(), writer).await;
         Some(match ready.as_deref() {
             Some("True") => "ready",
             _ if is_deleted => "withdrawing",
@@ -176,10 +198,17 @@ impl Publisher {
         })
     }
 
-    async fn store<K: Kind + Reported>(&self, object: &K, status: K::Status, writer: &mut Writer<'_>) {
+    pub(super) async fn store<K: Kind + Reported>(
+        &self,
+        object: &K,
+        status: K::Status,
+        takes_events: bool,
+        writer: &mut Writer<'_>,
+    ) {
         let ready = |status: &K::Status| conditions::find(K::conditions(status), READY).cloned();
         let (before, Some(now)) = (object.status().and_then(ready), ready(&status)) else { return };
-        if writer.store(object, status, &now).await && before.is_none_or(|before| before.reason != now.reason) {
+        let is_news = before.is_none_or(|before| before.reason != now.reason);
+        if writer.store(object, status, &now).await && is_news && takes_events {
             let is_usual = now.status == "True"
                 || [Reason::RollingOut, Reason::Publishing].map(Reason::word).contains(&now.reason);
             let type_ = if is_usual { EventType::Normal } else { EventType::Warning };

@@ -7,8 +7,7 @@ use std::{
 };
 
 use handover_common::{clock, lock, output::causes};
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use super::Publisher;
 use crate::{
@@ -21,6 +20,7 @@ use crate::{
         delivery::{Delivered, Delivery, Last},
         managed::{self, rollout::Rollout},
         record::Owner,
+        report,
         selftest::{self, Expectation},
         wanted::{self, Approved, Inherited},
     },
@@ -32,6 +32,8 @@ const UPSTREAM_KIND: &str = "AttestationKey";
 /// How the last pass left a Trustee. A check that finds the same needs no lists and no reads.
 pub struct Link {
     pub trustee: Trustee,
+    /// What it trusts, for a message.
+    pub holdings: String,
     kbs: Option<Kbs>,
     last: Option<Last>,
     standing: Standing,
@@ -63,7 +65,6 @@ enum Standing {
 /// What a pass has found out about its Trustee.
 pub struct Visit {
     pub delivered: Delivered,
-    pub owner: Option<Owner>,
     pub rollout: Option<Rollout>,
 }
 
@@ -72,7 +73,7 @@ impl Visit {
     pub fn may_pass(&self) -> bool {
         let Delivered { wanted, pcrs, .. } = &self.delivered;
         let shortfall = self.rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref());
-        let doubts = [shortfall, pcrs.as_ref().err(), wanted.keep_keys.as_ref()];
+        let doubts = [shortfall, pcrs.as_ref().err(), wanted.keep_pcrs.as_ref(), wanted.keep_keys.as_ref()];
         shortfall
             .is_some_and(|why| matches!(why.reason, Reason::DeploymentFailed | Reason::NotOurs | Reason::LeaseLost))
             || doubts.into_iter().flatten().any(|why| why.reason.is_unknown())
@@ -135,17 +136,18 @@ impl Publisher {
         }
     }
 
-    /// Deploys `trustee` if it is managed, and delivers `approved`, to which it adds upstream's keys.
+    /// Deploys `trustee` if it is managed, and delivers `approved`.
     pub(super) async fn visit(
         &self,
         trustee: &Trustee,
-        approved: &mut Approved,
+        owner: &Result<Owner, Verdict>,
+        approved: &Approved,
+        lacks_upstream: bool,
         earlier: Option<Link>,
     ) -> (Link, Visit) {
-        let (began, namespace) = (Instant::now(), trustee.namespace().unwrap_or_default());
+        let began = Instant::now();
         // The end of the wait for a restore comes with no event.
         let good_for = wanted::restore_time_left(trustee, clock::now()).unwrap_or(self.pace.resync());
-        let lacks_upstream = !trustee.spec.ignore_upstream_keys && !self.add_upstream_keys(&namespace, approved).await;
         let rollout = match &trustee.spec.managed {
             Some(_) if self.settings.external_only => Some(
                 Reason::NotOurs
@@ -164,16 +166,21 @@ impl Publisher {
         };
         let secrets = Secrets::read(self.shell.client(), trustee).await;
         let kbs = match rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref()) {
+            // One that an earlier revision deployed goes on serving nodes, so withdrawals must still reach it.
+            Some(why) if self.settings.external_only => {
+                self.connect(trustee, &secrets, kbs).await.map_err(|_| why.clone())
+            }
             Some(why) if why.reason == Reason::NotOurs => Err(why.clone()),
             // Without an image its Secret was never made, which is not the Secret's fault.
             Some(why) if why.reason == Reason::UnusableImage && secrets.is_missing() => Err(why.clone()),
             _ => self.connect(trustee, &secrets, kbs).await,
         };
-        let owner = self.namespace_uid(&namespace).await.map(|uid| Owner::new(trustee, &uid, &url));
         // What someone else has left in Trustee is not replaced on the strength of half a namespace.
-        let unknown = approved.images_unknown.as_ref().or(approved.keys_unknown.as_ref());
+        // Without the keys' CRD there is no key that we do not see, and those that Trustee has stay.
+        let unseen_keys = approved.keys_unknown.as_ref().filter(|why| why.reason != Reason::CrdMissing);
+        let unknown = approved.images_unknown.as_ref().or(unseen_keys);
         let now = clock::now();
-        let (delivered, now_standing) = match (unknown.filter(|_| !trustee.has_published()), &kbs, &owner) {
+        let (delivered, now_standing) = match (unknown.filter(|_| !trustee.has_published()), &kbs, owner) {
             (None, Ok(kbs), Ok(owner)) => {
                 let _turn = self.turns.take(kbs).await;
                 let (delivered, silence) = Delivery { kbs, trustee, owner, approved, now }.run(&mut last).await;
@@ -189,6 +196,7 @@ impl Publisher {
         }
         let link = Link {
             trustee: trustee.clone(),
+            holdings: report::holdings(&delivered),
             kbs: kbs.ok(),
             last,
             standing: now_standing,
@@ -198,11 +206,11 @@ impl Publisher {
             look_for_upstream_at: lacks_upstream.then(|| began + self.pace.discovery()),
             good_until: began + good_for.min(self.pace.resync()),
         };
-        (link, Visit { delivered, owner: owner.ok(), rollout })
+        (link, Visit { delivered, rollout })
     }
 
     /// Returns false if upstream's kind is not installed.
-    async fn add_upstream_keys(&self, namespace: &str, approved: &mut Approved) -> bool {
+    pub(super) async fn add_upstream_keys(&self, namespace: &str, approved: &mut Approved) -> bool {
         match upstream::list(self.shell.client(), namespace, UPSTREAM_KIND).await {
             Ok(None) => return false,
             Ok(Some(keys)) => {
@@ -216,16 +224,6 @@ impl Publisher {
             }
         }
         true
-    }
-
-    async fn namespace_uid(&self, namespace: &str) -> Result<String, Verdict> {
-        match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
-            Ok(found) => Ok(found.uid().unwrap_or_default()),
-            Err(error) => Err(Reason::ReadFailed.unless_throttled(&error).because(format!(
-                "nothing is written without the UID of the Namespace, which tells whose the values are: {}",
-                causes(&error)
-            ))),
-        }
     }
 
     /// Keeps the `old` connection if the credentials are the same.

@@ -4,6 +4,7 @@
 //! apiserver next to nothing.
 
 mod apply;
+mod departure;
 mod link;
 mod snapshot;
 
@@ -20,7 +21,11 @@ use handover_common::{
 use tokio::sync::{Notify, Semaphore};
 
 use self::link::{Link, Turns};
-use super::report::{self, Evidence};
+use super::{
+    connection,
+    record::Owner,
+    report::{self, Evidence},
+};
 use crate::{
     controller::{Error, Settings},
     metrics::Metrics,
@@ -94,6 +99,13 @@ impl Publisher {
         self.upstream_watch.get_or_init(|| watch);
     }
 
+    /// Drops what is known of a namespace that another release serves, and its metrics.
+    pub fn forget(&self, namespace: &str) {
+        lock(&self.memories).remove(namespace);
+        self.metrics.forget(namespace);
+        self.metrics.replace(namespace, &[]);
+    }
+
     pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
         let changed = lock(&self.changed).remove(&namespace);
         let mut memory = lock(&self.memories).remove(&namespace).unwrap_or_default();
@@ -130,23 +142,28 @@ impl Publisher {
         let began = Instant::now();
         let mut writer = Writer::new(&self.shell, &mut memory.refusals, memory.retry.is_due(began));
         let mut snapshot = self.snapshot(namespace, &mut writer).await;
-        (memory.is_blind, memory.reported_unwatched) = (snapshot.trustees.is_err(), unwatched.is_some());
-        let mut tally = apply::Tally::default();
-        let mut may_pass = false;
+        let (mut tally, mut may_pass) = (apply::Tally::default(), snapshot.awaits_crd());
+        let found = match snapshot.removal {
+            Some(_) => Ok(None),
+            None => snapshot.trustees.as_deref().map(|all| Some((all, report::active(all)?))),
+        };
+        (memory.is_blind, memory.reported_unwatched) = (found.is_err(), unwatched.is_some());
+        if let (Some(link), Ok(found)) = (&memory.link, found) {
+            self.report_departure(link, found.map(|(_, active)| active), &snapshot).await;
+        }
 
-        match snapshot.trustees.as_deref().map(|all| (all, report::active(all))) {
-            Ok((all, Some(trustee))) => {
-                let (approved, earlier) = (&mut snapshot.approved, memory.link.take());
-                let (link, visit) = self.visit(trustee, approved, earlier).await;
-                let evidence = Evidence { trustee, delivered: &visit.delivered };
-                let status = report::trustee(
-                    &evidence,
-                    visit.owner.as_ref(),
-                    visit.rollout.as_ref(),
-                    unwatched.as_ref(),
-                    clock::now(),
-                );
-                (memory.link, may_pass) = (Some(link), visit.may_pass());
+        match (found, &snapshot.namespace, &snapshot.crds) {
+            (Ok(Some((all, trustee))), Some(uid), Some(crds)) => {
+                let owner = uid.clone().map(|uid| Owner::new(trustee, &uid, &connection::url(trustee)));
+                crds.qualify(&mut snapshot.approved, trustee, owner.as_ref().is_ok_and(Owner::is_claiming));
+                let (approved, earlier) = (&snapshot.approved, memory.link.take());
+                let (link, visit) = self.visit(trustee, &owner, approved, snapshot.lacks_upstream, earlier).await;
+                let (evidence, owner) = (Evidence { trustee, delivered: &visit.delivered }, owner.as_ref().ok());
+                let remark = crds.complaint(&visit.delivered.wanted.left, owner).or(unwatched);
+                let mut status =
+                    report::trustee(&evidence, owner, visit.rollout.as_ref(), remark.as_ref(), clock::now());
+                status.crds = crds.to_record(trustee, approved.lost, &visit.delivered);
+                (memory.link, may_pass) = (Some(link), may_pass || visit.may_pass());
                 tally.trustee(&evidence, &status);
                 self.report_delivery(&evidence).await;
                 // First, so that a kill cannot let a key go before its paths are in the status. Trustee has them in
@@ -154,12 +171,13 @@ impl Publisher {
                 self.report_trustees(trustee, status, all, &mut writer).await;
                 self.report_objects(&snapshot, Ok(Some(&evidence)), &mut tally, &mut writer).await;
             }
-            Ok((_, None)) => {
+            (Ok(_), ..) => {
                 memory.link = None;
                 self.metrics.forget(namespace);
+                self.report_leaving(&snapshot, &mut writer).await;
                 self.report_objects(&snapshot, Ok(None), &mut tally, &mut writer).await;
             }
-            Err(why) => {
+            (Err(why), ..) => {
                 if let Some(link) = &memory.link {
                     tally.unknown_trustee();
                     self.report_unlisted(&link.trustee, why, &mut writer).await;

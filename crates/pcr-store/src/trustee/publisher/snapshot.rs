@@ -1,43 +1,98 @@
 //! Lists a namespace. A list that fails is unknown, and takes none of the others with it.
+//!
+//! The order of the reads matters. A Trustee resource, a Namespace or a CRD is marked as deleted before anything goes
+//! with it, so those are read after the lists of what is approved.
 
-use handover_common::output::causes;
-use kube::{Api, ResourceExt, api::ListParams, core::PartialObjectMeta};
+use handover_common::{calls::status_code, output::causes};
+use k8s_openapi::{
+    api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{Api, CustomResourceExt, ResourceExt, api::ListParams, core::PartialObjectMeta};
 
 use super::Publisher;
 use crate::{
-    api::{AttestationKey, BootPlatform, Trustee},
+    api::{ApprovedImage, AttestationKey, BootPlatform, Trustee},
     status::{Reason, Verdict},
-    trustee::wanted::Approved,
+    trustee::{
+        removal::{Crd, Crds},
+        report,
+        wanted::Approved,
+    },
     writer::{Kind, Writer},
 };
 
 pub struct Snapshot {
-    /// So far without upstream's keys.
     pub approved: Approved,
     pub trustees: Result<Vec<Trustee>, Verdict>,
     /// Whether the images were listed. `approved` has them then, even if their platforms were not.
     pub has_images: bool,
+    pub has_keys: bool,
     /// The new keys that did not get their finalizer, which are not in `approved`.
     pub unheld_keys: Vec<(AttestationKey, Verdict)>,
+    /// Whether upstream's keys are to be followed, and their kind is not installed.
+    pub lacks_upstream: bool,
+    /// The UID of the Namespace, unless it is being deleted or has gone.
+    pub namespace: Option<Result<String, Verdict>>,
+    /// Read only if there is a Trustee, or a list has failed.
+    pub crds: Option<Crds>,
+    /// Why no Trustee counts, if the Namespace or the Trustees' CRD is the cause.
+    pub removal: Option<Verdict>,
 }
 
 impl Publisher {
     pub(super) async fn snapshot(&self, namespace: &str, writer: &mut Writer<'_>) -> Snapshot {
         let permit = self.lists.acquire().await;
-        let (images, keys) = (self.list(namespace, writer).await, self.list(namespace, writer).await);
-        let trustees = self.list(namespace, writer).await;
-        let platforms = self.list::<PartialObjectMeta<BootPlatform>>(namespace, writer).await;
+        let (mut images, mut keys) = (self.list(namespace).await, self.list(namespace).await);
+        let mut platforms = self.list::<PartialObjectMeta<BootPlatform>>(namespace).await;
+        let mut trustees = self.list::<Trustee>(namespace).await;
+        let (active, mut approved) = (trustees.as_deref().ok().and_then(report::active), Approved::default());
+        let lacks_upstream = active.is_some_and(|trustee| !trustee.spec.ignore_upstream_keys)
+            && !self.add_upstream_keys(namespace, &mut approved).await;
+        let mut crds = None;
+        if active.is_some() || images.is_err() || keys.is_err() || platforms.is_err() || trustees.is_err() {
+            let (images, keys, platforms) =
+                tokio::join!(self.crd::<ApprovedImage>(), self.crd::<AttestationKey>(), self.crd::<BootPlatform>());
+            crds = Some(Crds { images, keys, platforms });
+        }
+        let own_crd = if trustees.as_ref().is_err_and(is_not_found) { Some(self.crd::<Trustee>().await) } else { None };
+        let uid = match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
+            Ok(found) => found.metadata.deletion_timestamp.is_none().then(|| Ok(found.uid().unwrap_or_default())),
+            Err(error) if is_not_found(&error) => {
+                // Nothing is left of it, though without its Role no list can show that.
+                (images, keys, platforms, trustees) = (Ok(vec![]), Ok(vec![]), Ok(vec![]), Ok(vec![]));
+                None
+            }
+            Err(error) => Some(Err(unread_namespace(&error))),
+        };
         drop(permit);
 
-        let has_images = images.is_ok();
+        let images = listed(images, crds.as_ref().map(|crds| &crds.images), writer);
+        let keys = listed(keys, crds.as_ref().map(|crds| &crds.keys), writer);
+        let trustees = listed(trustees, own_crd.as_ref(), writer);
+        let platforms = listed(platforms, crds.as_ref().map(|crds| &crds.platforms), writer);
+        let (has_images, has_keys) = (images.is_ok(), keys.is_ok());
         let approved = Approved {
             images_unknown: images.as_ref().err().or(platforms.as_ref().err()).cloned(),
             images: images.unwrap_or_default(),
             platforms: platforms.iter().flatten().map(ResourceExt::name_any).collect(),
             keys_unknown: keys.as_ref().err().cloned(),
-            ..Approved::default()
+            ..approved
         };
-        let mut snapshot = Snapshot { approved, trustees, has_images, unheld_keys: Vec::new() };
+        let removal = match uid {
+            None => Some(report::deleting("the namespace")),
+            Some(_) => own_crd.as_ref().and_then(Crd::absence::<Trustee>),
+        };
+        let mut snapshot = Snapshot {
+            approved,
+            trustees,
+            has_images,
+            has_keys,
+            unheld_keys: Vec::new(),
+            lacks_upstream,
+            namespace: uid,
+            crds,
+            removal,
+        };
         for key in keys.unwrap_or_default() {
             snapshot.add(key, writer).await;
         }
@@ -45,18 +100,67 @@ impl Publisher {
     }
 
     /// One consistent read from storage.
-    async fn list<K: Kind>(&self, namespace: &str, writer: &mut Writer<'_>) -> Result<Vec<K>, Verdict> {
-        let listed = Api::<K>::namespaced(self.shell.client(), namespace).list(&ListParams::default()).await;
-        listed.map(|list| list.items).map_err(|error| {
-            let (kind, why) = (K::kind(&()), causes(&error));
-            let reason = Reason::ListFailed.unless_throttled(&error);
-            writer.note(error);
-            reason.because(format!("the {kind}s cannot be listed, so what depends on them stays: {why:.500}"))
-        })
+    async fn list<K: Kind>(&self, namespace: &str) -> kube::Result<Vec<K>> {
+        Ok(Api::<K>::namespaced(self.shell.client(), namespace).list(&ListParams::default()).await?.items)
+    }
+
+    async fn crd<K: CustomResourceExt>(&self) -> Crd {
+        match Api::<CustomResourceDefinition>::all(self.shell.client()).get_metadata(K::crd_name()).await {
+            Ok(found) if found.metadata.deletion_timestamp.is_none() => Crd::Installed(found.uid().unwrap_or_default()),
+            Err(error) if !is_not_found(&error) => {
+                Crd::Unknown(Reason::ReadFailed.unless_throttled(&error).because(format!(
+                    "nothing is withdrawn while it is not known whether the CRD {} is being deleted: {}",
+                    K::crd_name(),
+                    causes(&error)
+                )))
+            }
+            _ => Crd::Missing,
+        }
     }
 }
 
+fn is_not_found(error: &kube::Error) -> bool {
+    status_code(error) == Some(404)
+}
+
+/// A 404 alone does not show that there are none: the objects may live on under another version.
+fn listed<K: Kind>(list: kube::Result<Vec<K>>, crd: Option<&Crd>, writer: &mut Writer<'_>) -> Result<Vec<K>, Verdict> {
+    if list.as_ref().is_err_and(is_not_found) && crd == Some(&Crd::Missing) {
+        return Ok(Vec::new());
+    }
+    list.map_err(|error| {
+        let (kind, why) = (K::kind(&()), causes(&error));
+        let reason = Reason::ListFailed.unless_throttled(&error);
+        writer.note(error);
+        reason.because(format!("the {kind}s cannot be listed, so what depends on them stays: {why:.500}"))
+    })
+}
+
+fn unread_namespace(error: &kube::Error) -> Verdict {
+    Reason::ReadFailed.unless_throttled(error).because(format!(
+        "nothing is written without the UID of the Namespace, which tells whose the values are: {}",
+        causes(error)
+    ))
+}
+
 impl Snapshot {
+    /// Why the images, and why the keys, are let go without proof when they are deleted, if they are.
+    pub fn exemptions(&self) -> [Option<Verdict>; 2] {
+        let crds = self.crds.as_ref();
+        let all = self.removal.clone().or_else(|| crds?.obstacle(report::active(self.trustees.as_ref().ok()?)?));
+        [
+            all.clone().or_else(|| crds?.images.absence::<ApprovedImage>()),
+            all.or_else(|| crds?.keys.absence::<AttestationKey>()),
+        ]
+    }
+
+    /// Whether something waits for a CRD, whose return may come with no event.
+    pub fn awaits_crd(&self) -> bool {
+        let is_missing = self.removal.is_some() || self.crds.as_ref().is_some_and(Crds::is_any_missing);
+        let has_trustees = self.trustees.as_ref().is_ok_and(|all| !all.is_empty());
+        is_missing && (has_trustees || !self.approved.images.is_empty() || !self.approved.keys.is_empty())
+    }
+
     /// A new key that does not get its finalizer is left out, so that it cannot stop the rest from being published.
     async fn add(&mut self, mut key: AttestationKey, writer: &mut Writer<'_>) {
         if key.metadata.deletion_timestamp.is_none()

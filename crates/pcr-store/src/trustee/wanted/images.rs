@@ -7,7 +7,7 @@ use kube::ResourceExt;
 
 use super::{Approved, Inputs, Wanted, too_large};
 use crate::{
-    api::ApprovedImage,
+    api::{ApprovedImage, CLAIM},
     boot::event::{Digest, PCRS},
     combine::{Tuple, combine},
     prediction::Prediction,
@@ -90,8 +90,10 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
 /// Those that nodes may be running come first, and then the oldest.
 fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
     let stored: Option<Images> = values::parse(inputs.inherited, IMAGES);
-    let has_unattributed_values =
-        inputs.is_successor && stored.is_none() && inputs.inherited.get(TUPLES).is_some_and(|it| it != "[]");
+    let lost = inputs.approved.lost;
+    let has_unattributed_values = (inputs.is_successor || lost.images || lost.platforms)
+        && stored.is_none()
+        && inputs.inherited.get(TUPLES).is_some_and(|it| it != "[]");
     if has_unattributed_values && inputs.is_restoring {
         let message = "Trustee's PCR values stay as they are for a minute, as a restore may still bring their images";
         wanted.keep_pcrs = Some(Reason::Restoring.because(message));
@@ -105,7 +107,7 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
         let name = image.name_any();
         let earlier = stored.remove(&name).filter(|earlier| earlier.image == image.spec.image);
         let has_platform = inputs.approved.has_platform(image);
-        if !(has_platform || inputs.is_restoring) {
+        if !(has_platform || inputs.is_restoring || lost.platforms) {
             continue;
         }
         if image.metadata.deletion_timestamp.is_some() {
@@ -118,11 +120,12 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
         if !predictions.is_empty() {
             let is_published = earlier.is_some() || status.is_some_and(|status| status.published);
             all.push(Candidate { name, image: Image { image: image.spec.image.clone(), predictions }, is_published });
-        } else if has_failed_for_good(image) {
+        } else if has_failed_for_good(image) && (has_platform || !lost.platforms) {
             // Nothing of it stays.
         } else if let Some(image) = earlier {
             // It has lost its status, so what Trustee holds for it stands until it is computed again.
-            wanted.awaits_restore |= !has_platform;
+            wanted.awaits_restore |= !has_platform && inputs.is_restoring;
+            wanted.left.without_platform.extend((!has_platform && lost.platforms).then(|| name.clone()));
             all.push(Candidate { name, image, is_published: true });
         } else if has_unattributed_values {
             wanted.keep_pcrs = Some(Reason::Restoring.because(format!(
@@ -130,8 +133,23 @@ fn candidates(wanted: &mut Wanted, inputs: &Inputs) -> Vec<Candidate> {
             )));
         }
     }
-    if inputs.is_restoring {
-        wanted.awaits_restore |= !stored.is_empty();
+    if lost.images {
+        // An image that is back under another name speaks for itself, and its deletion must withdraw it.
+        let has_spoken = |it: &&ApprovedImage| {
+            it.metadata.deletion_timestamp.is_some() || inputs.approved.publishable(it).next().is_some()
+        };
+        let back = BTreeSet::from_iter(inputs.approved.images.iter().filter(has_spoken).map(|it| &it.spec.image));
+        stored.retain(|_, earlier| !back.contains(&earlier.image));
+        wanted.left.images = stored.keys().cloned().collect();
+        if has_unattributed_values {
+            wanted.keep_pcrs = Some(Reason::CrdReinstalled.because(format!(
+                "Trustee's PCR values stay as they are, as some may be of images that went with a deleted CRD. Once \
+                 all that should stay are back, set {CLAIM} on the Trustee resource"
+            )));
+        }
+    }
+    if inputs.is_restoring || lost.images {
+        wanted.awaits_restore |= inputs.is_restoring && !stored.is_empty();
         all.extend(stored.into_iter().map(|(name, image)| Candidate { name, image, is_published: true }));
     }
     all.sort_by_key(|each| !each.is_published);

@@ -97,7 +97,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     reserved.extend(trustee.status.iter().flat_map(|status| status.reserved_resources.iter().cloned()));
     // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone. And not while a key
     // that we do not see may still name them.
-    if missing.is_none() {
+    if missing.is_none() && !approved.lost.keys {
         trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
     }
     let mut list = List::new(Access {
@@ -139,13 +139,14 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     if wanted.keep_keys.is_some() {
         wanted.awaits_restore |= inputs.is_restoring && !absent.is_empty();
         access.keys.extend(absent);
-    } else if inputs.is_restoring {
+    } else if inputs.is_restoring || approved.lost.keys {
         // What the namespace has withdrawn is not waited for.
         let ours = keys.into_iter().flat_map(|(key, in_use)| [ak_public(&key.spec.public_key).ok(), in_use]);
         for claim in ours.chain(upstream.iter().map(|key| ak_public(&key.public_key).ok())).flatten() {
             absent.remove(&claim);
         }
-        wanted.awaits_restore |= !absent.is_empty();
+        wanted.awaits_restore |= inputs.is_restoring && !absent.is_empty();
+        wanted.left.keys = if approved.lost.keys { absent.len() } else { 0 };
         access.keys.extend(absent);
     }
     wanted.keys = access.keys.len();

@@ -11,7 +11,10 @@ use std::{
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::values::Values;
+use super::{
+    removal::{Left, Lost},
+    values::Values,
+};
 use crate::{
     api::{ApprovedImage, AttestationKey, DEFAULT_PLATFORM, ResourcePattern, Trustee},
     prediction::Prediction,
@@ -38,6 +41,8 @@ pub struct Approved {
     pub keys_incomplete: Option<Verdict>,
     /// Upstream's keys, or why they could not be listed.
     pub upstream_keys: Result<Vec<UpstreamKey>, Verdict>,
+    /// The lists that may lack objects which nobody has withdrawn.
+    pub lost: Lost,
 }
 
 impl Default for Approved {
@@ -50,6 +55,7 @@ impl Default for Approved {
             keys_unknown: None,
             keys_incomplete: None,
             upstream_keys: Ok(Vec::new()),
+            lost: Lost::default(),
         }
     }
 }
@@ -102,6 +108,8 @@ pub struct Wanted {
     pub keep_keys: Option<Verdict>,
     /// Whether something stays only because a restore may still bring its object.
     pub awaits_restore: bool,
+    /// What stays only because its object went with a CRD.
+    pub left: Left,
     /// How many combinations there are.
     pub combinations: usize,
     /// How many keys there are.

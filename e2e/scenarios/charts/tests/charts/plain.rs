@@ -71,6 +71,8 @@ async fn the_bundle_holds_together_and_names_every_image(stage: &Stage) -> Resul
     ensure!(json!([container["image"], trustee.context("no Trustee is named")?["value"]]) == wanted);
     ensure!(items(&version["spec"]["relatedImages"]).map(|it| it["image"].clone()).collect::<Value>() == wanted);
     ensure!(pod["serviceAccountName"] == permission["serviceAccountName"]);
+    let cluster_rules = &install["clusterPermissions"][0]["rules"];
+    ensure!(cluster_rules[0]["resources"] == json!(["customresourcedefinitions"]), "no Role can grant that");
     let owned: Vec<_> = items(&version["spec"]["customresourcedefinitions"]["owned"]).collect();
     ensure!(owned.iter().map(|it| &it["name"]).eq(crds.iter().map(|crd| &crd["metadata"]["name"])), "{owned:?}");
     let shown: Value = serde_json::from_str(version["metadata"]["annotations"]["alm-examples"].as_str().unwrap_or(""))?;

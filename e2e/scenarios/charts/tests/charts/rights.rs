@@ -41,7 +41,7 @@ async fn listed_namespaces_leave_no_right_on_a_namespaced_kind_elsewhere(stage: 
     for (name, cluster_wide, verb) in [
         ("cert-rotation", json!([]), "get"),
         ("ac-finalizer", json!(["consumerprofiles", "customresourcedefinitions"]), "patch"),
-        ("pcr-store", json!([]), "get"),
+        ("pcr-store", json!(["customresourcedefinitions", "namespaces"]), "get"),
     ] {
         let objects = install(stage, name, json!({"namespaces": [served, served]})).await?;
         let rules = of_kind(&objects, "ClusterRole").flat_map(|role| items(&role["rules"]));

@@ -165,15 +165,13 @@ impl Job for Measurements<'_> {
     }
 
     async fn wind_down(&mut self) -> Result<()> {
-        self.venue
-            .delete_all("approvedimages.attestation.handover.dev,attestationkeys.attestation.handover.dev")
-            .await?;
-        self.venue.delete_all("trustees.attestation.handover.dev,bootplatforms.attestation.handover.dev").await
+        self.venue.delete_all("trustees.attestation.handover.dev").await?;
+        self.venue.delete_all("approvedimages.attestation.handover.dev,attestationkeys.attestation.handover.dev").await
     }
 
     async fn outlives(&self) -> Result<()> {
         let held = self.reference_value("tpm_pcr4").await?;
-        ensure!(held == json!([]), "the Trustee still holds {held}");
+        ensure!(items(&held).len() == 1, "uninstalling left the Trustee with {held}");
         Ok(())
     }
 }

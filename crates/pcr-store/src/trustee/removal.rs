@@ -1,0 +1,155 @@
+//! Tells objects that went with their CRD from objects that someone has withdrawn. No I/O happens here.
+//!
+//! The apiserver marks a CRD as deleted before it deletes any object of it. So a CRD that is read after a list, and is
+//! neither marked nor another one than before, had no part in what that list lacks.
+
+use std::collections::BTreeMap;
+
+use kube::{CustomResourceExt, ResourceExt};
+
+use super::{delivery::Delivered, record::Owner, wanted::Approved};
+use crate::{
+    api::{ApprovedImage, AttestationKey, BootPlatform, Trustee},
+    status::{Reason, Verdict},
+};
+
+/// What a live read has shown of a CRD.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Crd {
+    /// It has this UID.
+    Installed(String),
+    /// It is being deleted, or is not installed.
+    Missing,
+    /// It could not be read.
+    Unknown(Verdict),
+}
+
+/// The CRDs of what is approved.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Crds {
+    pub images: Crd,
+    pub keys: Crd,
+    pub platforms: Crd,
+}
+
+/// The kinds of which objects may have gone with their CRD. What Trustee holds for those stays.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Lost {
+    pub images: bool,
+    pub keys: bool,
+    pub platforms: bool,
+}
+
+/// What stays in Trustee for that reason alone.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Left {
+    /// The images that the namespace lacks.
+    pub images: Vec<String>,
+    /// The images whose platform it lacks.
+    pub without_platform: Vec<String>,
+    /// How many keys it lacks.
+    pub keys: usize,
+}
+
+/// Why nothing is done that needs the kind `K`.
+pub fn missing<K: CustomResourceExt>() -> Verdict {
+    Reason::CrdMissing.because(format!(
+        "the CRD {} is being deleted or is not installed, which withdraws nothing from Trustee",
+        K::crd_name()
+    ))
+}
+
+impl Crd {
+    /// Why the objects of `K`, whose CRD this is, do not count, if it is missing.
+    pub fn absence<K: CustomResourceExt>(&self) -> Option<Verdict> {
+        (*self == Self::Missing).then(missing::<K>)
+    }
+
+    fn doubt(&self) -> Option<Verdict> {
+        if let Self::Unknown(why) = self { Some(why.clone()) } else { None }
+    }
+}
+
+impl Crds {
+    /// Notes in `approved` how far its lists can be taken for the user's will. A claim gives up what was left.
+    pub fn qualify(&self, approved: &mut Approved, trustee: &Trustee, is_claiming: bool) {
+        let recorded = recorded(trustee);
+        let [images, keys, platforms] = self.named().map(|(name, crd)| match crd {
+            Crd::Installed(uid) => !is_claiming && recorded.get(name).is_some_and(|before| before != uid),
+            Crd::Missing | Crd::Unknown(_) => true,
+        });
+        approved.lost = Lost { images, keys, platforms };
+        let unknown = self.obstacle(trustee).or(self.images.absence::<ApprovedImage>());
+        approved.images_unknown =
+            unknown.or(approved.images_unknown.take()).or(self.images.doubt()).or(self.platforms.doubt());
+        approved.keys_unknown = self.keys.absence::<AttestationKey>().or(approved.keys_unknown.take());
+        approved.keys_incomplete = approved.keys_incomplete.take().or(self.keys.doubt());
+    }
+
+    /// Why `trustee` cannot begin. It would replace what Trustee holds with policies and no image.
+    pub fn obstacle(&self, trustee: &Trustee) -> Option<Verdict> {
+        let absence = self.images.absence::<ApprovedImage>().or(self.platforms.absence::<BootPlatform>());
+        absence.filter(|_| !trustee.has_published())
+    }
+
+    /// Whether one is being deleted or is not installed.
+    pub fn is_any_missing(&self) -> bool {
+        self.named().iter().any(|(_, crd)| **crd == Crd::Missing)
+    }
+
+    /// For the status: a new CRD takes the place of the old one once nothing of that one is left in Trustee.
+    pub fn to_record(&self, trustee: &Trustee, lost: Lost, delivered: &Delivered) -> BTreeMap<String, String> {
+        let (wanted, mut recorded) = (&delivered.wanted, recorded(trustee));
+        let has_pcrs = delivered.pcrs.is_ok() && wanted.keep_pcrs.is_none();
+        let is_settled = [
+            !lost.images || (has_pcrs && wanted.left.images.is_empty()),
+            !lost.keys || (delivered.keys.is_ok() && wanted.keep_keys.is_none() && wanted.left.keys == 0),
+            !lost.platforms || (has_pcrs && wanted.left.without_platform.is_empty()),
+        ];
+        for ((name, crd), is_settled) in self.named().into_iter().zip(is_settled) {
+            match crd {
+                Crd::Installed(uid) if is_settled => _ = recorded.insert(name.to_owned(), uid.clone()),
+                // Whichever is installed later is then another one.
+                Crd::Missing => _ = recorded.entry(name.to_owned()).or_default(),
+                _ => {}
+            }
+        }
+        recorded
+    }
+
+    /// Why Trustee holds more than the namespace approves, or may, if so.
+    pub fn complaint(&self, left: &Left, owner: Option<&Owner>) -> Option<Verdict> {
+        let names = |names: &[String]| format!("{:.300}", names.join(", "));
+        let parts = [
+            (!left.images.is_empty()).then(|| format!("the images {}", names(&left.images))),
+            (!left.without_platform.is_empty()).then(|| format!("the platform of {}", names(&left.without_platform))),
+            (left.keys > 0).then(|| format!("{} of its keys", left.keys)),
+        ];
+        let parts = Vec::from_iter(parts.into_iter().flatten());
+        let reinstalled = owner.filter(|_| !parts.is_empty()).map(|owner| {
+            Reason::CrdReinstalled.because(format!(
+                "Trustee goes on trusting what went with a deleted CRD: {}. Create those objects again. To withdraw \
+                 them instead, tell the Trustee resource: {}",
+                parts.join("; "),
+                owner.how_to_claim()
+            ))
+        });
+        self.platforms.absence::<BootPlatform>().or(reinstalled)
+    }
+
+    fn named(&self) -> [(&'static str, &Crd); 3] {
+        [
+            (ApprovedImage::crd_name(), &self.images),
+            (AttestationKey::crd_name(), &self.keys),
+            (BootPlatform::crd_name(), &self.platforms),
+        ]
+    }
+}
+
+/// A status from a backup may name the CRDs of another cluster, and a restore has its own rules.
+fn recorded(trustee: &Trustee) -> BTreeMap<String, String> {
+    let own = trustee.status.as_ref().filter(|it| it.published_by.is_none() || it.published_by == trustee.uid());
+    own.map(|status| status.crds.clone()).unwrap_or_default()
+}

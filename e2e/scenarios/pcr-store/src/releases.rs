@@ -1,0 +1,80 @@
+//! A release is moved, or rolled back.
+
+use anyhow::{Context, Result, ensure};
+use handover_lab::{Stage, until};
+use pcr_store::trustee::values::KEYS;
+use serde_json::json;
+use trustee_double::Kind;
+
+use crate::{
+    managed::{self, FIRST, NAME},
+    removal::{add_key, event_says},
+    world::{World, object, reaches, ready, remove, says, some_checks_pass},
+};
+
+const LEASE: &str = "pcr-store.attestation.handover.dev";
+
+pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::LocalFs).await?;
+    managed::run_pods(&world);
+    // The first then has 9 s to answer the second, which a busy machine may need.
+    let launch = world.launch().value("checkInterval", json!("3s"));
+    let old = launch.clone().value("trusteeImage", json!(FIRST)).start().await?;
+    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
+    world.trustees.create(&object("Trustee", "main", spec)).await?;
+    world.publish("os", 1, 1).await?;
+    ready(&world.trustees, "main").await?;
+    some_checks_pass(&old).await?;
+
+    stage.say("A second release has another image of Trustee, and the same namespace.");
+    let launch = launch.value("fullnameOverride", json!("second"));
+    let new = launch.value("trusteeImage", json!("registry.example/kbs:next")).start().await?;
+    let lease = async || stage.objects("coordination.k8s.io/v1/leases").get(LEASE).await;
+    let first = lease().await?["spec"]["holderIdentity"].take();
+    let writes = |resources: &[&str]| {
+        let is_chosen = |resource: &str| resources.contains(&resource);
+        anyhow::Ok(stage.requests()?.iter().filter(|it| it.is_write() && is_chosen(&it.resource)).count())
+    };
+    let (contested, asked) = (["trustees", "approvedimages", "deployments", "secrets"], writes(&["leases"])?);
+    let before = writes(&contested)?;
+    until("it to ask again", async || (writes(&["leases"])? >= asked + 3).then_some(()).context("it has not")).await?;
+    ensure!(writes(&contested)? == before, "the two write against each other");
+    add_key(&world, "node").await?;
+    ensure!(lease().await?["spec"]["holderIdentity"] == first);
+    ensure!(new.metric("handover_pcr_store_trustee_ready", &[]).await?.is_none());
+    event_says(stage, LEASE, "ServedByAnother", first.as_str().unwrap_or_default()).await?;
+
+    stage.say("The first goes, and a key is deleted meanwhile.");
+    old.process().kill();
+    remove(&world.keys, "node").await?;
+    says(&world.trustees, "main", "Deployed", "its pod runs registry.example/kbs:next").await?;
+    ensure!(world.verifier.list(KEYS).await?.is_empty() && world.verifier.list("tpm_pcr4").await?.len() == 1);
+
+    stage.say("The first is installed again, and waits in its turn.");
+    old.restart(stage).await?;
+    event_says(stage, LEASE, "ServedByAnother", &format!("the release {}/second serves", stage.namespace())).await
+}
+
+pub async fn a_revision_that_deploys_no_trustee_still_withdraws_from_one(stage: &Stage) -> Result<()> {
+    let (world, controller) = managed::start(stage, json!({})).await?;
+    world.publish("os", 1, 1).await?;
+    add_key(&world, "node").await?;
+    let deployment = async || stage.objects("apps/v1/deployments").get(NAME).await;
+    let before = deployment().await?;
+
+    for (key, value, reason) in
+        [("managedTrustees", json!({"enabled": false}), "NotOurs"), ("trusteeImage", json!(""), "UnusableImage")]
+    {
+        stage.say(format!("The release is rolled back to a revision with {key}: {value}."));
+        controller.process().kill();
+        let rolled_back = world.launch().value(key, value).start().await?;
+        reaches(&world.trustees, "main", "Ready", reason).await?;
+        ensure!(rolled_back.metric("handover_pcr_store_trustee_ready", &[]).await? != Some(1.0), "no alert would come");
+        add_key(&world, "passing").await?;
+        remove(&world.keys, "passing").await?;
+        ensure!(world.verifier.list(KEYS).await?.len() == 1 && world.verifier.list("tpm_pcr4").await?.len() == 1);
+        ensure!(deployment().await?["spec"] == before["spec"]);
+        rolled_back.process().kill();
+    }
+    Ok(())
+}
