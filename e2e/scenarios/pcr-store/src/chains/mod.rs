@@ -13,8 +13,15 @@ use pcr_store::{
 use self::{approvals::Approvals, trustees::Trustees};
 
 /// A finalizer, and what only pcr-store writes.
-const OURS: [&str; 6] =
-    [FINALIZER, KEY_LABEL, TRUSTEE_LABEL, LAST_GOOD, FAILED, "attestation.handover.dev/configuration"];
+const OURS: [&str; 7] = [
+    FINALIZER,
+    KEY_LABEL,
+    TRUSTEE_LABEL,
+    LAST_GOOD,
+    FAILED,
+    "attestation.handover.dev/configuration",
+    "attestation.handover.dev/wanted-by",
+];
 
 pub async fn every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
     let (ground, chains) = Approvals::start(stage).await?;
