@@ -236,6 +236,8 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
             .trustees
             .patch("main", &json!({"metadata": {"annotations": {"nudge": fastrand::u32(..).to_string()}}}))
             .await?;
+        // Another change during the pass would make its status conflict.
+        some_checks_pass(&controller).await?;
         (condition(&world.trustees.get("main").await?, "Ready")["reason"] == "ListFailed")
             .then_some(())
             .context("not yet")
