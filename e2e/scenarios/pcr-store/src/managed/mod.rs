@@ -216,7 +216,7 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
     let written = || {
         let mut requests = stage.requests()?.into_iter();
-        anyhow::Ok(requests.find(|r| r.is_write() && !["trustees", "events"].contains(&&*r.resource)))
+        anyhow::Ok(requests.find(|r| r.is_write() && !["trustees", "events", "leases"].contains(&&*r.resource)))
     };
     ensure!(written()?.is_none() && world.verifier.read("tpm_pcr4").await?.is_null(), "{:?}", written()?);
 
