@@ -22,38 +22,19 @@
 {{- if and $live (ne (toJson $live) (mergeOverwrite (deepCopy $live) .spec | toJson)) }}true{{ end }}
 {{- end }}
 
-{{/*
-Uninstalling deletes what a release's own manifest does not mark to be kept, whoever owns it by then. So another release
-must be upgraded to a manifest that does, before anything is taken from it.
-*/}}
 {{- define "ac-finalizer.keepNotes" -}}
-{{- $objects := list }}
-{{- range $path, $_ := .Files.Glob "crd/*.yaml" }}
-{{- $objects = append $objects (lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" ($.Files.Get $path | fromYaml).metadata.name) }}
-{{- end }}
+{{- $live := list }}
 {{- if .Capabilities.APIVersions.Has "credentials.handover.dev/v1alpha1/ConsumerProfile" }}
-{{- $objects = concat $objects (default list (lookup "credentials.handover.dev/v1alpha1" "ConsumerProfile" "" "").items) }}
+{{- $live = default list (lookup "credentials.handover.dev/v1alpha1" "ConsumerProfile" "" "").items }}
 {{- end }}
+{{- include "handover.keepNotes" (dict "root" . "objects" $live) }}
 {{- $wanted := ternary (include "ac-finalizer.profiles" . | fromYaml) dict .Values.profiles.create }}
-{{- $unkept := dict }}
 {{- $unwanted := list }}
-{{- range compact $objects }}
-{{- $annotations := default dict .metadata.annotations }}
-{{- $owner := printf "%s/%s" (get $annotations "meta.helm.sh/release-namespace") (get $annotations "meta.helm.sh/release-name") }}
-{{- $isKept := hasKey $annotations "helm.sh/resource-policy" }}
-{{- if eq $owner (include "handover.release" $) }}
-{{- if and $isKept (eq .kind "ConsumerProfile") (not (hasKey $wanted .metadata.name)) }}
+{{- range $live }}
+{{- $isOurs := eq (include "handover.owner" .) (include "handover.release" $) }}
+{{- if and $isOurs (dig "metadata" "annotations" "helm.sh/resource-policy" "" .) (not (hasKey $wanted .metadata.name)) }}
 {{- $unwanted = append $unwanted .metadata.name }}
 {{- end }}
-{{- else if and (ne $owner "/") (not $isKept) }}
-{{- $_ := set $unkept $owner (printf "%s %s/%s" (get $unkept $owner) (lower .kind) .metadata.name) }}
-{{- end }}
-{{- end }}
-{{- range $owner, $names := $unkept }}
-
-Uninstalling the release {{ $owner }} would DELETE its CRDs or profiles, even after you take them over. If it is still installed, first run:
-  kubectl annotate --overwrite{{ $names }} helm.sh/resource-policy=keep
-  helm upgrade {{ base $owner }} charts/ac-finalizer --namespace {{ dir $owner }} --reuse-values --set crds.keep=true
 {{- end }}
 {{- with $unwanted }}
 

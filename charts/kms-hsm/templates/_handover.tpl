@@ -66,13 +66,16 @@ labels:
 {{- end -}}
 {{- end }}
 
-{{/* The other release that owns a cluster-scoped object, as NAMESPACE/NAME, if any. Takes root, apiVersion, kind and name. */}}
-{{- define "handover.otherOwner" -}}
-{{- $annotations := dig "metadata" "annotations" dict (lookup .apiVersion .kind "" .name) }}
-{{- with get $annotations "meta.helm.sh/release-name" }}
-{{- $owner := printf "%s/%s" (get $annotations "meta.helm.sh/release-namespace") . }}
-{{- if ne $owner (include "handover.release" $.root) }}{{ $owner }}{{ end }}
+{{/* The release that owns an object, as NAMESPACE/NAME, if any. */}}
+{{- define "handover.owner" -}}
+{{- $annotations := dig "metadata" "annotations" dict . }}
+{{- with get $annotations "meta.helm.sh/release-name" }}{{ get $annotations "meta.helm.sh/release-namespace" }}/{{ . }}{{ end }}
 {{- end }}
+
+{{/* The other release that owns a cluster-scoped object, if any. Takes root, apiVersion, kind and name. */}}
+{{- define "handover.otherOwner" -}}
+{{- $owner := include "handover.owner" (lookup .apiVersion .kind "" .name) }}
+{{- if ne $owner (include "handover.release" .root) }}{{ $owner }}{{ end }}
 {{- end }}
 
 {{- define "handover.crdOwner" -}}
@@ -101,6 +104,34 @@ labels:
 
 The release {{ .owner }} owns and upgrades {{ .what }}. If it is gone, take over, then upgrade:
   kubectl annotate --overwrite {{ .objects }} meta.helm.sh/release-name={{ .root.Release.Name }} meta.helm.sh/release-namespace={{ .root.Release.Namespace }}
+{{- end }}
+
+{{/*
+Uninstalling deletes what a release's own manifest does not mark to be kept, whoever owns it by then. So another release
+must be upgraded to a manifest that does, before anything is taken from it. Takes root, and any objects beside the CRDs.
+*/}}
+{{- define "handover.keepNotes" -}}
+{{- $root := .root }}
+{{- $objects := default list .objects }}
+{{- if $root.Values.crds.enabled }}
+{{- range $path, $_ := $root.Files.Glob "crd/*.yaml" }}
+{{- $name := ($root.Files.Get $path | fromYaml).metadata.name }}
+{{- $objects = append $objects (lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $name) }}
+{{- end }}
+{{- end }}
+{{- $unkept := dict }}
+{{- range $objects }}
+{{- $owner := include "handover.owner" . }}
+{{- if and $owner (ne $owner (include "handover.release" $root)) (not (hasKey .metadata.annotations "helm.sh/resource-policy")) }}
+{{- $_ := set $unkept $owner (printf "%s %s/%s" (get $unkept $owner) (lower .kind) .metadata.name) }}
+{{- end }}
+{{- end }}
+{{- range $owner, $names := $unkept }}
+
+Uninstalling the release {{ $owner }} would DELETE these objects, even after you take them over. If it is still installed, first run:
+  kubectl annotate --overwrite{{ $names }} helm.sh/resource-policy=keep
+  helm upgrade {{ base $owner }} charts/{{ $root.Chart.Name }} --namespace {{ dir $owner }} --reuse-values --set crds.keep=true
+{{- end }}
 {{- end }}
 
 {{- define "handover.crdNotes" -}}

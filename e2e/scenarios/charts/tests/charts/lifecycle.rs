@@ -278,7 +278,7 @@ async fn version_of(chart: &Path, folder: &Path, version: &str) -> Result<PathBu
     Ok(later)
 }
 
-fn example_of(stage: &Stage, name: &str) -> Result<(handover_lab::Objects, Value)> {
+pub fn example_of(stage: &Stage, name: &str) -> Result<(handover_lab::Objects, Value)> {
     let (objects, file) = match name {
         "ac-finalizer" => (stage.objects("credentials.handover.dev/v1alpha1/credentialguards"), "examples/guard"),
         "kms-hsm" => (stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions"), "etcd-encryption"),

@@ -2,9 +2,9 @@
 
 mod examples;
 mod lifecycle;
+mod moving;
 mod pcr_store;
 mod plain;
-mod profiles;
 mod rights;
 mod values;
 
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 fn main() -> std::process::ExitCode {
     handover_lab::harness::test(
-        [lifecycle::all(), pcr_store::all(), plain::all(), profiles::all(), rights::all(), values::all()].concat(),
+        [lifecycle::all(), pcr_store::all(), plain::all(), moving::all(), rights::all(), values::all()].concat(),
     )
 }
 

@@ -1,0 +1,110 @@
+//! A release is rolled back to the last release's chart, or passes its CRDs and profiles on to another.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use handover_lab::{Scenario, Stage, chart, scenarios, workspace::Profile};
+use handover_packaging::NAMES;
+
+use crate::{
+    lifecycle::{Helm, example_of},
+    no_rule,
+};
+
+pub fn all() -> Vec<Scenario> {
+    let all = scenarios![no_rule =>
+        what_is_taken_over_stays_with_helm_3,
+        what_is_taken_over_stays_with_helm_4,
+        a_rollback_takes_the_schemas_back_and_keeps_the_resources,
+    ];
+    all.into_iter().map(Scenario::upgrading).collect()
+}
+
+async fn what_is_taken_over_stays_with_helm_3(stage: &Stage) -> Result<()> {
+    let helm = Helm::v3(stage).await?;
+    pass_on(stage, &helm, "kms-hsm").await?;
+    pass_profiles_on(stage, &helm).await
+}
+
+async fn what_is_taken_over_stays_with_helm_4(stage: &Stage) -> Result<()> {
+    let helm = Helm::v4(stage).await?;
+    pass_on(stage, &helm, "pcr-store").await?;
+    pass_profiles_on(stage, &helm).await
+}
+
+async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(stage: &Stage) -> Result<()> {
+    let helm = Helm::v4(stage).await?;
+    let schemas = async || stage.kubectl(&["get", "crds", "--output=jsonpath={.items[*].spec.versions}"], "").await;
+    for name in NAMES {
+        let (release, chart) = (format!("one/{name}"), chart::dir(name));
+        helm.install(&release, &chart::dir_in(Profile::LastRelease.root().await?, name)).await?;
+        let former = schemas().await?;
+        helm.put(&release, &chart, &["--reuse-values"]).await?;
+        let example = chart.join("crd").exists().then(|| example_of(stage, name)).transpose()?;
+        if let Some((objects, example)) = &example {
+            objects.create(example).await?;
+        }
+        helm.run("one", &["rollback", name, "1"]).await?;
+        ensure!(schemas().await? == former, "the schemas of {name} are not the former ones");
+        helm.put(&release, &chart, &["--reuse-values"]).await?;
+        if let Some((objects, example)) = example {
+            ensure!(objects.list().await?.len() == 1, "the {} is gone", example["kind"]);
+        }
+    }
+    Ok(())
+}
+
+async fn present(stage: &Stage, name: &str) -> Result<String> {
+    let kinds = if name == "ac-finalizer" { "crds,consumerprofiles" } else { "crds" };
+    stage.kubectl(&["get", kinds, "--output=custom-columns=:metadata.name,:metadata.uid"], "").await
+}
+
+/// Leaves the release `three/NAME` installed.
+async fn pass_on(stage: &Stage, helm: &Helm<'_>, name: &str) -> Result<()> {
+    let (chart, former) = (chart::dir(name), chart::dir_in(Profile::LastRelease.root().await?, name));
+    let [first, second, third] = ["one", "two", "three"].map(|namespace| format!("{namespace}/{name}"));
+    helm.install(&first, &former).await?;
+    helm.put(&first, &former, &["--set=crds.keep=false"]).await?;
+    let before = present(stage, name).await?;
+
+    // The first is of the last release, and keeps nothing. The second is of this one.
+    for (old, new) in [(&first, &second), (&second, &third)] {
+        let notes = helm.put(new, &chart, &[]).await?;
+        ensure!(notes.contains("would DELETE") == (*old == first), "{notes}");
+        follow(stage, helm, &chart, &notes).await?;
+        helm.put(new, &chart, &[]).await?;
+        helm.remove(old).await?;
+        let left = present(stage, name).await?;
+        ensure!(left == before, "uninstalling {old} left\n{left}");
+    }
+    Ok(())
+}
+
+async fn pass_profiles_on(stage: &Stage, helm: &Helm<'_>) -> Result<()> {
+    let (name, chart) = ("ac-finalizer", chart::dir("ac-finalizer"));
+    pass_on(stage, helm, name).await?;
+    let before = present(stage, name).await?;
+    stage.say("A profile that is disabled stays too, until the command of the notes deletes it.");
+    let notes = helm.put("three/ac-finalizer", &chart, &["--set=profiles.disabled={heat}"]).await?;
+    follow(stage, helm, &chart, &notes).await?;
+    let left = present(stage, name).await?;
+    ensure!(!left.contains("heat") && left.lines().count() + 1 == before.lines().count(), "{left}");
+    Ok(())
+}
+
+/// Runs the commands of the notes that concern CRDs and profiles.
+async fn follow(stage: &Stage, helm: &Helm<'_>, chart: &Path, notes: &str) -> Result<()> {
+    let chart = chart.to_string_lossy();
+    for line in notes.lines() {
+        match Vec::from_iter(line.split_whitespace()).as_slice() {
+            ["kubectl", words @ ..] if ["annotate", "delete"].contains(&words[0]) => {
+                _ = stage.kubectl(words, "").await?;
+            }
+            ["helm", verb, name, named, "--namespace", namespace, flags @ ..] if chart.ends_with(named) => {
+                helm.run(namespace, &[&[*verb, name, &chart], flags].concat()).await?;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
