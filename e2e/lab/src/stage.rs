@@ -57,8 +57,13 @@ impl Stage {
 
     /// A second tenant: another namespace of the same cluster. What it conceals is searched for too.
     pub async fn neighbour(&self, suffix: &str) -> Result<Self> {
+        self.neighbour_by(suffix, self.0.route.clone()).await
+    }
+
+    /// A neighbour whose controllers take another route, such as one without faults.
+    pub async fn neighbour_by(&self, suffix: &str, route: Arc<dyn Route>) -> Result<Self> {
         let namespace = format!("{}-{suffix}", self.namespace());
-        let neighbour = Self::new(self.0.cluster.clone(), &namespace, self.0.route.clone(), false).await?;
+        let neighbour = Self::new(self.0.cluster.clone(), &namespace, route, false).await?;
         lock(&self.0.notes).neighbours.push(neighbour.clone());
         Ok(neighbour)
     }

@@ -37,6 +37,8 @@ impl Call {
             [] => Self::to_other(method, uri),
             [resource] if watches => call(Nature::Watch, "watch", resource),
             [resource] if nature == Nature::Read => call(nature, "list", resource),
+            // cert-rotation's releases ask each other on this one.
+            ["leases", "cert-rotation.handover.dev"] => call(nature, &verb, "leases"),
             ["leases", ..] => call(Nature::Election, &verb, "leases"),
             [resource, _, part] => call(nature, &verb, &format!("{resource}/{part}")),
             [resource, ..] => call(nature, &verb, resource),
@@ -87,6 +89,7 @@ mod tests {
             ("GET /apis/apps/v1", Nature::Read, "get:/apis/apps/v1"),
             ("PUT /apis/g/v1/namespaces/a/trustees/main/status", Nature::Write, "put:trustees/status"),
             ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/ours", Nature::Election, "put:leases"),
+            ("PATCH /apis/g/v1/namespaces/a/leases/cert-rotation.handover.dev", Nature::Write, "patch:leases"),
             ("GET /apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Nature::Read, "list:leases"),
             ("POST /kbs/v0/attest", Nature::Read, "post:/kbs/v0/attest"),
             ("DELETE /v3/users/0123456789abcdef0123456789abcdef", Nature::Write, "delete:/v3/users/ID"),
