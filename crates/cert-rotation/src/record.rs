@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 /// However much it seems to progress, a rollout holds its place for no more than this many timeouts.
 const LONGEST_HOLD: u32 = 6;
 /// Two readings of the apiserver's clock differ by less than this.
-const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
+pub(crate) const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
@@ -29,7 +29,7 @@ pub struct Record {
     /// Where the key of the keyed digests is kept, as `NAMESPACE/NAME`.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "keySecret")]
     pub key_secret: Option<Box<str>>,
-    /// The release that serves the workload, by its `key_secret`. The first release neither writes nor keeps this.
+    /// The release that serves the workload, by its `key_secret`. Older versions neither write nor keep this.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "servedBy")]
     pub served_by: Option<Box<str>>,
     /// A roll that is owed and not yet made.

@@ -205,8 +205,8 @@ impl Content {
         });
         let is_pair = material.as_ref().is_some_and(Material::is_pair);
         let mut content = Self {
-            material_write: last_write(object, |key| !is_pair || covered(key)),
-            any_write: last_write(object, |_| true),
+            material_write: last_write(object, now, |key| !is_pair || covered(key)),
+            any_write: last_write(object, now, |_| true),
             immutable: object.immutable,
             read_at: now,
             material,
@@ -239,7 +239,7 @@ fn refine(told: Write, before: Write, unchanged: bool, now: Timestamp) -> Write 
 }
 
 /// The last write by a manager that owns one of the values that matter.
-fn last_write(Object { meta, values, .. }: &Object, matters: impl Fn(&str) -> bool) -> Write {
+fn last_write(Object { meta, values, .. }: &Object, now: Timestamp, matters: impl Fn(&str) -> bool) -> Write {
     let owns_values = |fields: &serde_json::Value| {
         (["f:data", "f:stringData", "f:binaryData"].iter().filter_map(|map| fields[map].as_object()))
             .any(|map| map.keys().filter_map(|field| field.strip_prefix("f:")).any(&matters))
@@ -251,6 +251,8 @@ fn last_write(Object { meta, values, .. }: &Object, matters: impl Fn(&str) -> bo
         .filter_map(|entry| entry.time.as_ref().map(|time| time.0))
         .max();
     let at = if entries.is_empty() && written.is_none() { None } else { written.max(created) };
+    // A restore may bring the dates of a clock that was ahead. They tell nothing.
+    let at = at.filter(|at| at.duration_since(now) <= crate::record::CLOCK_SLACK);
     let revision = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
     let values = values.iter().filter(|(key, value)| matters(key) && !value.is_empty()).count();
     Write { at, revision, first: at.is_some() && at == created, values: values.try_into().unwrap_or(u16::MAX) }

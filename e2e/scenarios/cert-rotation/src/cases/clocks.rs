@@ -8,12 +8,13 @@ use handover_lab::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::scene::{App, NAME, Pair, Scene, next_second, rule};
+use crate::scene::{App, NAME, Pair, Scene, next_second, rule, second_of};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
         a_removed_root_rolls_once_with_a_clock_that_is_behind,
         a_removed_root_rolls_once_with_a_clock_that_is_ahead,
+        a_restored_secret_that_is_dated_tomorrow_rolls_today,
     ]
 }
 
@@ -23,6 +24,21 @@ async fn a_removed_root_rolls_once_with_a_clock_that_is_behind(stage: &Stage) ->
 
 async fn a_removed_root_rolls_once_with_a_clock_that_is_ahead(stage: &Stage) -> Result<()> {
     remove_roots(stage, 300).await
+}
+
+async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let controller = scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    controller.process().terminate().await?;
+    scene.renew("web").await?;
+    let mut fields = scene.secrets().get("web").await?["metadata"]["managedFields"].take();
+    fields[0]["manager"] = "restored".into();
+    fields[0]["time"] = json!(second_of(Timestamp::now() + SignedDuration::from_hours(24)));
+    scene.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
+    controller.restart(stage).await?;
+    scene.lands("web", 1).await?;
+    scene.renew("web").await?;
+    scene.lands("web", 2).await
 }
 
 /// A removal leaves no date in the Secret, so the controller has to date it.
