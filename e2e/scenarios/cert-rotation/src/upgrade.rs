@@ -56,7 +56,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     }
 
     stage.say("Today's program finds each in the same state, signs each record, and changes no stamp, key or pod.");
-    launch.start().await?;
+    let controller = launch.clone().start().await?;
     settled().await?;
     // A status is Kubernetes' own here, and catching up rolls the sentinel.
     stored.ensure_kept(&["/status", "/sentinel", "~1record", "/metadata/generation"]).await?;
@@ -81,5 +81,16 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     for (name, rolls) in [("web", 2), ("db", 2), ("adopted", 1), ("paused", 1), ("broken", 1)] {
         scene.lands(name, rolls).await?;
     }
+
+    stage.say("After a rollback the last release reads the signed records, and rolls just what changed meanwhile.");
+    controller.process().terminate().await?;
+    let signed = scene.record("adopted").await?;
+    set_password("fourth").await?;
+    scene.renew("web").await?;
+    launch.profile(Profile::LastRelease).start().await?;
+    for (name, rolls) in [("web", 3), ("db", 3), ("adopted", 1), ("paused", 1), ("broken", 1)] {
+        scene.lands(name, rolls).await?;
+    }
+    ensure!(scene.record("adopted").await? == signed, "a record at rest was written");
     Ok(())
 }
