@@ -1,8 +1,14 @@
 //! Which Events a reconcile deserves. Pure.
 
-use handover_common::process::EventType::{self, Normal, Warning};
+use handover_common::{
+    output::causes,
+    process::EventType::{self, Normal, Warning},
+};
 
-use super::memory::{Memory, Unrecorded};
+use super::{
+    memory::{Memory, Unrecorded},
+    presence::LEASE,
+};
 use crate::{
     annotation,
     material::Digest,
@@ -57,11 +63,24 @@ pub fn events(plan: &Plan, circumstances: &Circumstances<'_>, memory: &mut Memor
     events
 }
 
-/// The Event for a reconcile that failed or stood by, unless it was the last thing told.
+/// The Event for a reconcile that failed, unless it was the last thing told.
 pub fn failure(reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event> {
-    let occasion = Some(Digest::of([format!("{reason:?}")]));
+    warn_once(Digest::of([format!("{reason:?}")]), reason, cause, memory)
+}
+
+/// Likewise for a workload that is left to another release. It is news when that can no longer be asked.
+pub fn standby(reason: Reason, unasked: Option<&kube::Error>, memory: &mut Memory) -> Option<Event> {
+    const WHOSE: &str = "its record is that of another release of cert-rotation; this one stands by";
+    if let Some(error) = unasked {
+        let cause = format!("{WHOSE}, and cannot ask by the Lease {LEASE} whether that one runs: {}", causes(error));
+        return failure(reason, &cause, memory);
+    }
+    warn_once(Digest::of([WHOSE]), reason, &format!("{WHOSE}, and takes over once that one is gone"), memory)
+}
+
+fn warn_once(occasion: Digest, reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event> {
     let name = if reason.state() == State::Waiting { "RollWaiting" } else { "PodsUnknown" };
-    (std::mem::replace(&mut memory.announced, occasion) != occasion).then(|| Event {
+    (memory.announced.replace(occasion) != Some(occasion)).then(|| Event {
         type_: Warning,
         reason: name,
         note: format!("{reason:?}: {cause}"),

@@ -5,11 +5,12 @@
 
 use std::time::{Duration, Instant};
 
-use handover_common::{lock, process::Next};
+use handover_common::{calls::throttled_for, lock, process::Next};
 
 use super::{
-    Controller, Error, announce,
+    Controller, announce,
     memory::{Memory, Step},
+    presence::Standby,
 };
 use crate::{
     gate::Seat,
@@ -58,18 +59,16 @@ impl Controller {
         record.and_then(Record::claimant).is_some_and(|release| release != self.presence.release)
     }
 
-    /// How long to leave the workload to another release before the next look. `None` if we are to serve it.
+    /// `None` if we are to serve the workload.
     pub(super) async fn defer(
         &self,
         id: &WorkloadId,
         workload: &Workload,
         opt_in: &OptIn,
         memory: &mut Memory,
-    ) -> Result<Option<Duration>, Error> {
+    ) -> Option<Standby> {
         let (record, _) = memory.latest_record(workload);
-        let Some(record) = record.filter(|record| record.claimant() != Some(&self.presence.release)) else {
-            return Ok(None);
-        };
+        let record = record.filter(|record| record.claimant() != Some(&self.presence.release))?;
         // What we remember would otherwise pass for the latest record, should the other's be erased.
         let was_ours = memory.record.take().is_some();
         if let Some(release) = record.served_by.as_deref() {
@@ -85,28 +84,27 @@ impl Controller {
                 memory.older_release = Some(OlderRelease::after(memory.older_release.as_deref(), seen, now).into());
             }
             if let Some(older) = &mut memory.older_release {
-                return Ok(older.wait(seen, self.args.takeover_after, now));
+                return older.wait(seen, self.args.takeover_after, now).map(|wait| Standby { wait, failure: None });
             }
         }
-        let Some(release) = record.claimant() else { return Ok(None) };
-        self.presence.wait_for(&id.key.namespace, release).await.map_err(Error::Presence)
+        self.presence.wait_for(&id.key.namespace, record.claimant()?).await
     }
 
     pub(super) async fn stand_by(
         &self,
         id: &WorkloadId,
         workload: &Workload,
-        wait: Duration,
+        Standby { wait, failure }: Standby,
         memory: &mut Memory,
     ) -> Next {
         [Step::Read, Step::Record, Step::Roll].into_iter().for_each(|step| memory.forget_failure(step));
         let expiries = self.recorded_expiries(id, workload.record.as_deref());
+        let is_throttled = failure.as_deref().is_some_and(|error| throttled_for(error).is_some());
+        let reason = if is_throttled { Reason::Throttled } else { Reason::OtherRelease };
         self.metrics.forget(id);
-        self.metrics.overrule(id, Reason::OtherRelease, expiries);
+        self.metrics.overrule(id, reason, expiries);
         self.at_gate(|gate| gate.report(id, Seat::default()));
-        let note = "its record is that of another release of cert-rotation; this one stands by, and takes over once \
-            that one is gone";
-        if let Some(event) = announce::failure(Reason::OtherRelease, note, memory) {
+        if let Some(event) = announce::standby(reason, failure.as_deref(), memory) {
             self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
         Next::After(wait)

@@ -10,6 +10,7 @@ use handover_common::{
     clock,
 };
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::runtime::watcher::Event;
 
 use crate::{
@@ -168,11 +169,13 @@ impl Index {
     }
 
     /// A workload of this namespace that we work on, if there is one.
-    pub fn any_in(&self, namespace: &str) -> Option<WorkloadId> {
+    pub fn any_in(&self, namespace: &str) -> Option<(WorkloadId, ObjectReference)> {
         let first = |(kind, cache): (Kind, &Cache<Arc<Workload>>)| {
             cache.in_namespace(namespace).next().map(|(key, _)| WorkloadId { key: key.clone(), kind })
         };
-        Kind::ALL.into_iter().zip(&self.workloads).find_map(first).filter(|id| self.workload(id).is_some())
+        let id = Kind::ALL.into_iter().zip(&self.workloads).find_map(first)?;
+        let reference = self.workload(&id)?.reference(&id);
+        Some((id, reference))
     }
 
     pub fn pods(&self, id: &WorkloadId) -> Vec<Pod> {

@@ -86,8 +86,12 @@ impl Memory {
 
     /// The record to go by, and whether someone has brought an earlier one back.
     pub fn latest_record(&self, workload: &Workload) -> (Option<Arc<Record>>, bool) {
+        // A tie goes to another release's record, or the two would write over each other for ever.
+        let is_behind = |stored: &Record, kept: &Record| {
+            stored.serial < kept.serial || (stored.serial == kept.serial && stored.served_by == kept.served_by)
+        };
         match (&workload.record, &self.record) {
-            (Some(stored), Some(kept)) if stored.serial <= kept.serial => {
+            (Some(stored), Some(kept)) if is_behind(stored, kept) => {
                 (Some(kept.clone()), self.unrecorded.is_none() && stored.serial < kept.serial)
             }
             (stored, kept) => (stored.clone().or_else(|| kept.clone()), false),

@@ -79,8 +79,6 @@ pub enum Error {
     Key(Key, #[source] kube::Error),
     #[error("the Secret {0} has no value `key` of {length} bytes or more; delete it, and a new one is made", length = DigestKey::LENGTH)]
     BadKey(Key),
-    #[error("its record names another release, and we cannot ask whether that runs, by the Lease {}", presence::LEASE)]
-    Presence(#[source] kube::Error),
     #[error("the system gave no random bytes for a new key")]
     NoRandomness,
 }
@@ -92,7 +90,6 @@ impl Error {
             Self::Write(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => None,
             _ if lost_lease(self) => None,
             _ if throttled_for(self).is_some() => Some(Reason::Throttled),
-            Self::Presence(_) => Some(Reason::OtherRelease),
             Self::Write(_) if self.is_lasting() => Some(Reason::WriteRefused),
             Self::Write(_) => Some(Reason::WriteFailed),
             _ => Some(Reason::SourceUnreadable),

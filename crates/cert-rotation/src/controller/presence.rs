@@ -12,9 +12,10 @@ use std::{
 
 use handover_common::{
     cache::{Cache, Key, Update},
-    calls::patched_by,
+    calls::{is_refusal, patched_by, throttled_for},
     clock, lock,
-    process::{Next, Queue},
+    output::causes,
+    process::{EventType, Next, Queue},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -27,10 +28,20 @@ use crate::{NAME, annotation::PREFIX, material::Digest, workload::Metadata};
 pub const LEASE: &str = "cert-rotation.handover.dev";
 
 /// What is known of a release in a namespace, and until when that is good.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Known {
     is_silent: bool,
+    /// Why we could not ask. That is no proof of its absence.
+    failure: Option<Arc<kube::Error>>,
     until: Instant,
+}
+
+/// We leave a workload to another release.
+pub struct Standby {
+    /// How long until the next look.
+    pub wait: Duration,
+    /// Why that release could not be asked, if so.
+    pub failure: Option<Arc<kube::Error>>,
 }
 
 /// Locked while we ask, so that a namespace's workloads share one question.
@@ -63,27 +74,32 @@ impl Presence {
         lock(&self.questions).absorb(update, ours).into_iter().for_each(|change| self.queue.add(change.key));
     }
 
-    /// How long to leave its workloads to `release` before the next look. `None` if it has stopped answering.
-    pub async fn wait_for(&self, namespace: &Arc<str>, release: &str) -> kube::Result<Option<Duration>> {
+    /// `None` if `release` has stopped answering.
+    pub async fn wait_for(&self, namespace: &Arc<str>, release: &str) -> Option<Standby> {
         let slot = self.slot(namespace, release);
         let mut slot = slot.lock().await;
-        let known = match slot.filter(|known| Instant::now() < known.until) {
+        let known = match slot.take().filter(|known| Instant::now() < known.until) {
             Some(known) => known,
-            None => *slot.insert(self.ask(namespace, release).await?),
+            None => self.ask(namespace, release).await.unwrap_or_else(|error| {
+                let until = Instant::now() + throttled_for(&error).unwrap_or_default().max(self.patience);
+                Known { is_silent: false, failure: Some(error.into()), until }
+            }),
         };
-        Ok((!known.is_silent).then(|| known.until.saturating_duration_since(Instant::now())))
+        let Known { is_silent, failure, until } = slot.insert(known).clone();
+        (!is_silent).then(|| Standby { wait: until.saturating_duration_since(Instant::now()), failure })
     }
 
     /// A release that has just written is there, whatever it has left unanswered.
     pub async fn note_write(&self, namespace: &Arc<str>, release: &str) {
         let slot = self.slot(namespace, release);
-        *slot.lock().await = Some(Known { is_silent: false, until: Instant::now() + self.patience });
+        *slot.lock().await = Some(Known { is_silent: false, failure: None, until: Instant::now() + self.patience });
     }
 
     fn slot(&self, namespace: &Arc<str>, release: &str) -> Slot {
         let (mut others, key, now) = (lock(&self.others), (namespace.clone(), Digest::of([release])), Instant::now());
         if !others.contains_key(&key) {
-            let is_good = |slot: &Slot| slot.try_lock().is_ok_and(|known| known.is_some_and(|known| now < known.until));
+            let is_good =
+                |slot: &Slot| slot.try_lock().is_ok_and(|known| known.as_ref().is_some_and(|known| now < known.until));
             others.retain(|_, slot| Arc::strong_count(slot) > 1 || is_good(slot));
         }
         others.entry(key).or_default().clone()
@@ -102,7 +118,7 @@ impl Presence {
             api.patch(LEASE, &patched_by(&question).force(), &Patch::Apply(lease)).await?;
         }
         let left = self.patience.checked_sub(open_for.unwrap_or_default());
-        Ok(Known { is_silent: left.is_none(), until: Instant::now() + left.unwrap_or(self.patience) })
+        Ok(Known { is_silent: left.is_none(), failure: None, until: Instant::now() + left.unwrap_or(self.patience) })
     }
 
     fn leases(&self, namespace: &str) -> Api<Lease> {
@@ -117,12 +133,18 @@ impl Controller {
         if lock(&presence.questions).get(&lease).is_none() {
             return Ok(Next::OnChange);
         }
+        // We look again until the watch shows that the question is gone.
+        let again = Next::Waiting(presence.patience / 2);
         let served = lock(&self.index).any_in(&lease.namespace);
-        if served.is_none_or(|id| self.coverage.gap(&id, false).is_some()) {
-            return Ok(Next::Waiting(presence.patience / 2));
-        }
+        let Some((_, workload)) = served.filter(|(id, _)| self.coverage.gap(id, false).is_none()) else {
+            return Ok(again);
+        };
         let answer = json!({"metadata": {"annotations": {question_to(&presence.release): null}}});
-        presence.leases(&lease.namespace).patch(LEASE, &patched_by(NAME), &Patch::Merge(answer)).await?;
-        Ok(Next::OnChange)
+        let answered = presence.leases(&lease.namespace).patch(LEASE, &patched_by(NAME), &Patch::Merge(answer)).await;
+        if let Some(error) = answered.as_ref().err().filter(|error| is_refusal(*error)) {
+            let note = format!("another release will take over, as we cannot tell it that we run: {}", causes(error));
+            self.shell.event(workload, EventType::Warning, "AnswerRefused", &note).await;
+        }
+        answered.map(|_| again)
     }
 }

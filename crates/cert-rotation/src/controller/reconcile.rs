@@ -44,15 +44,10 @@ impl Controller {
         } else if let Some((wait, reason)) = memory.backs_off(Step::Read) {
             self.set_aside(&id, workload, reason, &memory);
             Ok(Next::After(wait))
+        } else if let Some(standby) = self.defer(&id, workload, opt_in, &mut memory).await {
+            Ok(self.stand_by(&id, workload, standby, &mut memory).await)
         } else {
-            match self.defer(&id, workload, opt_in, &mut memory).await {
-                Ok(None) => self.follow(&id, workload, opt_in, &mut memory).await,
-                Ok(Some(wait)) => Ok(self.stand_by(&id, workload, wait, &mut memory).await),
-                Err(error) => {
-                    self.back_off(&id, Step::Read, &error, &mut memory);
-                    Err(error)
-                }
-            }
+            self.follow(&id, workload, opt_in, &mut memory).await
         };
         if let Err(error) = &result
             && let Some(reason) = error.reason()

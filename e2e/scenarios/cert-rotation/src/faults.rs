@@ -5,8 +5,12 @@ use handover_lab::{Objects, Stage, Subject, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
-    cases::basics::{
-        every_kind_rolls_once_however_it_uses_the_secret, named_secrets_and_configmaps_are_followed_whatever_they_hold,
+    cases::{
+        basics::{
+            every_kind_rolls_once_however_it_uses_the_secret,
+            named_secrets_and_configmaps_are_followed_whatever_they_hold,
+        },
+        releases::a_release_asks_takes_over_and_answers,
     },
     demo,
     scene::{Scene, rule},
@@ -17,9 +21,10 @@ pub fn subjects() -> Vec<Subject> {
     let cases = scenarios![rule =>
         every_kind_rolls_once_however_it_uses_the_secret,
         named_secrets_and_configmaps_are_followed_whatever_they_hold,
+        a_release_asks_takes_over_and_answers,
     ];
     let scenarios = [demo::act()].into_iter().chain(cases);
-    scenarios.zip([8, 12, 8]).map(|(scenario, writes)| Subject::new(scenario, writes, sources, end_state)).collect()
+    scenarios.zip([8, 12, 8, 8]).map(|(scenario, writes)| Subject::new(scenario, writes, sources, end_state)).collect()
 }
 
 /// Not before the adoption: a pod that is older than a source that was never seen is rightly in doubt for good.
@@ -43,6 +48,7 @@ async fn end_state(stage: &Stage) -> Result<Value> {
             "template": workload["spec"]["template"]["metadata"]["annotations"],
             "pods": pods.iter().map(|pod| &pod["metadata"]["annotations"]).collect::<Vec<_>>(),
             "record": {"pending": record["pending"], "stamp": record["roll"]["stamp"], "landed": record["roll"]["landed"]},
+            "servedBy": record["servedBy"],
             "current": scene.metric("workload_state", &name, &[("state", "current")]).await?,
         }));
     }

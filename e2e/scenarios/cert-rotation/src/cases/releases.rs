@@ -1,20 +1,28 @@
 //! Two releases at once, and one that takes the place of another.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Controller, Launch, Scenario, Stage, scenarios, until, workspace::Profile};
+use handover_lab::{Controller, Launch, Scenario, Stage, route::Direct, scenarios, until, workspace::Profile};
 use serde_json::json;
 
 use crate::scene::{App, NAME, RECORD, Scene, next_second, rule};
 
+const LEASES: &str = "coordination.k8s.io/v1/leases";
+const LEASE: &str = "cert-rotation.handover.dev";
+
 pub fn all() -> Vec<Scenario> {
     let upgrading = scenarios![rule => a_release_that_knows_of_no_others_is_not_fought];
+    let alone = scenarios![rule => two_cluster_wide_releases_never_fight_and_one_succeeds_the_other];
     let shared = scenarios![rule =>
         one_release_serves_and_the_other_takes_over_when_it_is_gone,
+        a_release_asks_takes_over_and_answers,
+        a_release_that_may_not_ask_stands_by_and_says_why,
         a_move_rolls_just_what_changed_meanwhile,
         a_move_without_the_former_key_rolls_or_warns,
         a_restored_record_is_taken_over_from_a_release_that_does_not_exist,
     ];
-    upgrading.into_iter().map(Scenario::upgrading).chain(shared).collect()
+    upgrading.into_iter().map(Scenario::upgrading).chain(alone.into_iter().map(Scenario::alone)).chain(shared).collect()
 }
 
 /// The release that lives in the namespace of `home`, as records name it.
@@ -102,6 +110,110 @@ async fn one_release_serves_and_the_other_takes_over_when_it_is_gone(stage: &Sta
     home.inspect().await
 }
 
+/// Waits until the record names the release that lives in `home`.
+async fn served_by(scene: &Scene, name: &str, home: &Stage) -> Result<()> {
+    until(&format!("{} to serve {name}", release(home)), async || {
+        (scene.record(name).await?["servedBy"] == release(home)).then_some(()).context("it does not")
+    })
+    .await
+}
+
+async fn two_cluster_wide_releases_never_fight_and_one_succeeds_the_other(stage: &Stage) -> Result<()> {
+    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+    let with_defaults = |launch: Launch| launch.cluster_wide().default_value("leaderElection");
+    let old = open(&scene, with_defaults(launch(&scene, &home)), &["web", "edited", "labelled"]).await?;
+    with_defaults(taking_over_after(&scene, "8s")).start().await?;
+    scene.state("edited", "OtherRelease").await?;
+
+    stage.say("Someone edits a record: it names the second release, and has a serial that cannot rise.");
+    let mut record = scene.record("edited").await?;
+    record["serial"] = u64::MAX.into();
+    for owner in [&home, stage] {
+        record["servedBy"] = release(owner).into();
+        scene.patch("edited", json!({"metadata": {"annotations": {RECORD: record.to_string()}}})).await?;
+        // A later change goes through the first release.
+        let times = scene.rolls("web").await? + 1;
+        change(&scene, "web", &times.to_string()).await?;
+        rolls(&scene, "web", times).await?;
+    }
+    scene.state("edited", "current").await?;
+    until("the first to stand by", async || {
+        let labels = [("workload", "edited"), ("reason", "OtherRelease")];
+        old.metric("handover_cert_rotation_workload_state", &labels).await?.context("not yet")
+    })
+    .await?;
+    let written = home.requests()?.into_iter().filter(|request| request.is_write() && request.code == 200);
+    ensure!(written.filter(|request| request.uri.contains("/deployments/edited")).count() == 1, "they fight");
+
+    stage.say("The first is uninstalled. The second reads its key, and so rolls just what has changed.");
+    old.process().terminate().await?;
+    change(&scene, "web", "last").await?;
+    scene.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    for (name, rolls) in [("web", 3), ("edited", 0), ("labelled", 0)] {
+        scene.lands(name, rolls).await?;
+        served_by(&scene, name, stage).await?;
+    }
+    home.inspect().await
+}
+
+/// Faults strike the new release alone.
+pub async fn a_release_asks_takes_over_and_answers(stage: &Stage) -> Result<()> {
+    let scene = Scene::on(stage);
+    let home = stage.neighbour_by("old", Arc::new(Direct)).await?;
+    let old = open(&scene, launch(&scene, &home).env("HANDOVER_TAKEOVER_AFTER", "1h"), &["changed", "same"]).await?;
+    old.process().terminate().await?;
+    change(&scene, "changed", "second").await?;
+    scene.secrets().patch("same", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    taking_over_after(&scene, "5s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    for (name, rolls) in [("changed", 1), ("same", 0)] {
+        scene.lands(name, rolls).await?;
+        served_by(&scene, name, stage).await?;
+    }
+
+    stage.say("The old release comes back. It answers the question that is still open, and asks one itself.");
+    old.restart(&home).await?;
+    until("both answers", async || {
+        ensure!(patches(&home, "leases")? >= 2, "it has not asked");
+        let open = stage.objects(LEASES).get(LEASE).await?["metadata"]["annotations"].take();
+        ensure!(open.is_null(), "{open} is open");
+        Ok(())
+    })
+    .await?;
+    old.process().terminate().await.map(drop)
+}
+
+async fn a_release_that_may_not_ask_stands_by_and_says_why(stage: &Stage) -> Result<()> {
+    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+    let old = open(&scene, launch(&scene, &home), &["web", "api"]).await?;
+    taking_over_after(&scene, "8s").start().await?;
+    scene.event("web", "PodsUnknown", "takes over once").await?;
+
+    stage.say("The second release loses its right to the Lease, and then the first goes.");
+    stage.expect_forbidden();
+    let (roles, role) =
+        (stage.objects("rbac.authorization.k8s.io/v1/roles"), format!("{0}-{NAME}:{0}", stage.namespace()));
+    let rules = roles.get(&role).await?["rules"].take();
+    let others: Vec<_> =
+        rules.as_array().into_iter().flatten().filter(|rule| rule["resources"][0] != "leases").collect();
+    roles.patch(&role, &json!({"rules": others})).await?;
+    for name in ["web", "api"] {
+        scene.event(name, "PodsUnknown", "forbidden").await?;
+    }
+    old.process().terminate().await?;
+    change(&scene, "web", "second").await?;
+    let refused =
+        || Ok::<_, anyhow::Error>(stage.requests()?.iter().filter(|r| r.forbidden && r.verb == "get").count());
+    let before = refused()?;
+    until("two more tries", async || (refused()? >= before + 2).then_some(()).context("not yet")).await?;
+    scene.state("web", "OtherRelease").await?;
+    ensure!(patches(stage, "deployments")? == 0, "a refusal was taken for silence");
+
+    stage.say("With the right back, it takes over.");
+    roles.patch(&role, &json!({"rules": rules})).await?;
+    scene.lands("api", 0).await?;
+    scene.state("web", "StartedBeforeLastWrite").await
+}
+
 /// Has a release adopt four workloads and stop. Then two sources change, one gains a label, and one stays.
 async fn move_out(scene: &Scene) -> Result<Stage> {
     let home = scene.stage.neighbour("old").await?;
@@ -159,7 +271,7 @@ async fn a_restored_record_is_taken_over_from_a_release_that_does_not_exist(stag
     record["servedBy"] = "another-cluster/cert-rotation-key".into();
     scene.deploy([App::new("copy", "web").annotated(RECORD, &record.to_string())]).await?;
     scene.lands("copy", 0).await?;
-    ensure!(scene.record("copy").await?["servedBy"] == release(stage));
+    served_by(&scene, "copy", stage).await?;
     scene.renew("web").await?;
     scene.lands("copy", 1).await
 }
