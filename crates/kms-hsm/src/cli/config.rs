@@ -7,7 +7,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use handover_common::output::print;
 use serde_json::json;
 
-use super::providers::{Present, Provider, Stage};
+use super::providers::{Present, Provider, Stage, USUAL_NAME};
 use crate::{
     VERSION,
     encryption_config::resource_name,
@@ -24,6 +24,8 @@ const FILES: [&str; 6] = [
     "etcd-encryption.yaml",
     "chart-values.yaml",
 ];
+/// The files that take the plugin's socket to be that of our static pod.
+const FOR_OUR_SOCKET: [&str; 3] = [FILES[2], FILES[3], FILES[5]];
 
 /// The arguments of `config`.
 #[derive(Debug, clap::Parser)]
@@ -31,15 +33,17 @@ pub struct ConfigArgs {
     /// The key, as https://VAULT.SUFFIX/keys/NAME/VERSION. It gives the cloud and the type of vault.
     #[arg(value_name = "KEY_URL")]
     key: Key,
-    /// Needed for encryption-config.yaml. In a running cluster, roll out `read` to every apiserver, and only then `write`.
+    /// Needed for encryption-config.yaml. In a running cluster, roll out `read` to every apiserver, and only then
+    /// `write`.
     #[arg(long, value_enum, ignore_case = true)]
     stage: Option<Stage>,
     /// The EncryptionConfiguration that the apiservers run with, if they have one. All its providers and keys are kept.
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
-    /// The provider's name. It is part of the stored data: a cluster that is already encrypted must keep its own.
-    #[arg(long, default_value = "azurekmsprovider", value_name = "NAME")]
-    provider_name: String,
+    /// The provider's name. It is part of the stored data: a cluster that is already encrypted must keep its own
+    /// [default: the one that --from has at our static pod's socket, or else azurekmsprovider].
+    #[arg(long, value_name = "NAME")]
+    provider_name: Option<String>,
     /// How many apiservers there are.
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100))]
     api_servers: u8,
@@ -84,7 +88,7 @@ pub(super) fn run(args: &ConfigArgs) -> anyhow::Result<()> {
             serde_json::to_string_pretty(&serde_json::Value::from_iter(files))? + "\n"
         }
         [(_, text)] => text.clone(),
-        _ => files.iter().map(|(name, text)| format!("---\n# Source: {name}\n{text}")).collect(),
+        _ => files.iter().map(|(name, text)| format!("---\n# Source: {name}\n{}\n", text.trim_end())).collect(),
     };
     Ok(print(&text)?)
 }
@@ -107,9 +111,17 @@ fn resources(args: &ConfigArgs, present: Option<&Present>) -> anyhow::Result<Vec
 
 /// The files that were asked for.
 fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
-    let ConfigArgs { key, provider_name, .. } = args;
+    let (key, named) = (&args.key, args.provider_name.as_deref());
+    let present = args.from.as_deref().map(|path| Present::load(path, named)).transpose()?;
+    let provider_name = present.as_ref().map_or(named.unwrap_or(USUAL_NAME), |present| &present.provider_name);
     ensure!(!provider_name.is_empty() && !provider_name.contains(':'), "--provider-name must be a name with no colon");
-    let present = args.from.as_deref().map(|path| Present::load(path, provider_name)).transpose()?;
+    let is_wanted = |name: &str| args.only.as_ref().is_none_or(|only| only == name);
+    ensure!(
+        present.as_ref().is_none_or(Present::uses_our_socket) || !FOR_OUR_SOCKET.into_iter().any(is_wanted),
+        "--from has the provider {provider_name} at another socket than that of our static pod, which no apiserver \
+         would call; put our plugin in the place of that one, as docs/kms-hsm-adoption.md says, and use --only for \
+         {ENCRYPTION_CONFIG}, keyring.json or etcd-encryption.yaml"
+    );
     let resources = resources(args, present.as_ref())?;
     let mut keyring = Keyring::new(1, key.clone());
     let mut other_vaults = BTreeSet::new();
@@ -142,8 +154,7 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         let value = |part| values.iter().find(|(name, _)| *name == part).map_or(part, |(_, value)| value.as_str());
         template.split('@').map(value).collect::<Vec<&str>>().concat()
     };
-    let is_wanted = |name: &str| args.only.as_ref().is_none_or(|only| only == name);
-    let encryption_config = match (args.stage, present) {
+    let encryption_config = match (args.stage, &present) {
         _ if !is_wanted(ENCRYPTION_CONFIG) => String::new(),
         (None, _) => anyhow::bail!(
             "{ENCRYPTION_CONFIG} needs --stage: read and then write for a running cluster, or write for a new one. \
@@ -214,6 +225,24 @@ mod tests {
             let providers = config["resources"][0]["providers"].as_array().unwrap();
             assert!(providers.len() == 2 && providers[0].get(first).is_some(), "{config}");
         }
+    }
+
+    #[test]
+    fn the_present_file_gives_the_providers_name_and_no_file_names_another_socket() {
+        let (url, file) = ("https://prod.vault.azure.net/keys/k/1", tempfile::NamedTempFile::new().unwrap());
+        let from = format!("{url} --from {} --stage read --resources configmaps", file.path().display());
+        let present = generate(&format!("{url} --provider-name prod")).unwrap().remove(0);
+        fs_err::write(file.path(), &present).unwrap();
+        let files = generate(&from).unwrap();
+        assert_eq!(files[0].matches("plugin.sock").count(), 1, "{}", files[0]);
+        let spec = serde_saphyr::from_str::<EtcdEncryption>(&files[4]).unwrap().spec;
+        assert_eq!(json!([spec.provider_name, spec.resources]), json!(["prod", ["secrets", "configmaps"]]));
+
+        fs_err::write(file.path(), present.replace("/run/kms-hsm/plugin.sock", "/opt/azurekms.socket")).unwrap();
+        let adopted = format!("{from} --provider-name prod");
+        assert!(generate(&adopted).unwrap_err().to_string().contains("another socket"));
+        let merged = generate(&format!("{adopted} --only {ENCRYPTION_CONFIG}")).unwrap().remove(0);
+        assert!(merged.contains("/opt/azurekms.socket") && !merged.contains("plugin.sock"), "{merged}");
     }
 
     #[test]

@@ -17,6 +17,10 @@ use crate::{
 };
 
 const IDENTITY: &str = "identity";
+/// That of Azure's own plugin, as its guides have it.
+pub(super) const USUAL_NAME: &str = "azurekmsprovider";
+/// Where our static pod listens.
+const ENDPOINT: &str = "unix:///run/kms-hsm/plugin.sock";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Stage {
@@ -32,19 +36,21 @@ pub(super) struct Provider {
     name: String,
     /// All of it, as one line of YAML.
     pub text: String,
+    is_at_our_socket: bool,
 }
 
 impl Provider {
     pub(super) fn identity() -> Self {
-        Self { name: IDENTITY.to_owned(), text: "identity: {}".to_owned() }
+        Self { name: IDENTITY.to_owned(), text: "identity: {}".to_owned(), is_at_our_socket: false }
     }
 
     /// The plugin of our static pod, under this name.
     pub(super) fn ours(name: &str) -> Self {
-        let rest = r#"endpoint: "unix:///run/kms-hsm/plugin.sock", timeout: 10s"#;
+        let rest = format!(r#"endpoint: "{ENDPOINT}", timeout: 10s"#);
         Self {
             name: format!("{KMS}v2:{name}"),
             text: format!("kms: {{apiVersion: v2, name: {}, {rest}}}", json!(name)),
+            is_at_our_socket: true,
         }
     }
 
@@ -53,7 +59,7 @@ impl Provider {
         let mut keys = content[&name]["keys"].as_array().into_iter().flatten();
         let is_text = |key: &Value| key["name"].is_string() && key["secret"].is_string();
         ensure!(keys.all(is_text), "each {name} key needs a name and a secret, in quotes if they look like numbers");
-        Ok(Self { name, text: content.to_string() })
+        Ok(Self { name, text: content.to_string(), is_at_our_socket: content["kms"]["endpoint"] == ENDPOINT })
     }
 }
 
@@ -83,15 +89,17 @@ pub(super) struct Present {
     entries: Vec<Entry>,
     /// As the file has it, if it does.
     ours: Provider,
+    pub provider_name: String,
 }
 
 impl Present {
-    pub(super) fn load(path: &Path, provider_name: &str) -> anyhow::Result<Self> {
+    /// Without a `provider_name`, ours is the provider at our socket.
+    pub(super) fn load(path: &Path, provider_name: Option<&str>) -> anyhow::Result<Self> {
         let bytes = encryption_config::read(path)?;
         Self::parse(bytes, provider_name).with_context(|| format!("cannot merge with {}", path.display()))
     }
 
-    fn parse(bytes: Vec<u8>, provider_name: &str) -> anyhow::Result<Self> {
+    fn parse(bytes: Vec<u8>, provider_name: Option<&str>) -> anyhow::Result<Self> {
         let outline =
             EncryptionConfig::parse(&bytes, Timestamp::UNIX_EPOCH).context("it is no EncryptionConfiguration")?;
         let [document] = &encryption_config::documents::<Value>(&bytes)?[..] else {
@@ -105,17 +113,25 @@ impl Present {
             entries.push(Entry { resources: entry.resources, providers: providers.collect::<anyhow::Result<_>>()? });
         }
         let all = || entries.iter().flat_map(|entry| &entry.providers);
+        let mut at_our_socket = all().filter(|known| known.is_at_our_socket);
+        let found = at_our_socket.find_map(|known| known.name.strip_prefix(KMS)?.strip_prefix("v2:"));
+        let provider_name = provider_name.or(found).unwrap_or(USUAL_NAME).to_owned();
         ensure!(
             all().all(|known| known.name != format!("{KMS}v1:{provider_name}")),
             "it has a KMS v1 provider named {provider_name}; choose another --provider-name"
         );
-        let new = Provider::ours(provider_name);
+        let new = Provider::ours(&provider_name);
         let ours = all().find(|known| known.name == new.name).cloned().unwrap_or(new);
         ensure!(
             all().filter(|known| known.name == ours.name).count() <= 1,
             "it has the provider {provider_name} twice, which an apiserver refuses"
         );
-        Ok(Self { text: String::from_utf8(bytes)?, entries, ours })
+        Ok(Self { text: String::from_utf8(bytes)?, entries, ours, provider_name })
+    }
+
+    /// Whether the apiservers would call the plugin of our static pod.
+    pub(super) fn uses_our_socket(&self) -> bool {
+        self.ours.is_at_our_socket
     }
 
     /// The resources to put under our provider: those that have it, and the `wanted` ones. If that makes none, Secrets
@@ -242,7 +258,7 @@ mod tests {
     }
 
     fn merge(text: &str, stage: Stage, wanted: &str) -> anyhow::Result<String> {
-        let present = Present::parse(text.into(), "ours")?;
+        let present = Present::parse(text.into(), Some("ours"))?;
         let mut resources = present.resources(wanted.split_terminator(',').map(str::to_owned).collect())?;
         resources.sort();
         resources.dedup();
@@ -251,7 +267,7 @@ mod tests {
 
     /// Each resource's providers, once the file has passed an apiserver's rule for wildcards.
     fn lists(text: &str) -> [Vec<Value>; 5] {
-        let entries = Present::parse(text.into(), "ours").unwrap().entries;
+        let entries = Present::parse(text.into(), Some("ours")).unwrap().entries;
         for (at, entry) in entries.iter().enumerate() {
             let mut masks = entry.resources.iter().flat_map(|name| wildcards(name));
             assert!(!masks.any(|mask| entries[..at].iter().any(|earlier| earlier.names(&mask))), "{text}");

@@ -113,10 +113,9 @@ resources:
         let refusal = config(flags).await.err().with_context(|| format!("{flags:?} printed a file"))?.to_string();
         ensure!(refusal.contains(cause) && !refusal.contains(cbc), "{refusal}");
     }
-    let roll_out = async |name: &str| {
+    let roll_out = async |name: &str, flag: &str| {
         let folder = rig.site.sandbox.dir().join(name);
-        config(&["--from", &from, "--stage", name, "--api-servers", "1", "--out-dir", &folder.to_string_lossy()])
-            .await?;
+        config(&["--from", &from, "--stage", name, flag, "--out-dir", &folder.to_string_lossy()]).await?;
         let file = folder.join("encryption-config.yaml");
         ensure!(fs_err::metadata(&file)?.mode() & 0o077 == 0, "others can read the local keys");
         rig.put(node, &fs_err::read_to_string(file)?).await?;
@@ -129,11 +128,11 @@ resources:
             objects.create(&json!({"metadata": {"name": name}})).await?;
         }
         is_under("serviceaccounts", "k8s:enc:secretbox:v1:key3:").await?;
-        anyhow::Ok(fs_err::read_to_string(folder.join("etcd-encryption.yaml"))?)
+        anyhow::Ok(folder)
     };
 
     stage.say("Stage one: the apiserver learns to read with the key, and writes with its local keys as before.");
-    let resource = roll_out("read").await?;
+    let resource = fs_err::read_to_string(roll_out("read", "--api-servers=1").await?.join("etcd-encryption.yaml"))?;
     let handover = Handover::install(stage, &MOVED).await?;
     stage.kubectl(&["apply", "-f-"], &resource).await?;
     handover.held("ResourceNotEncrypted", "every apiserver has the provider").await?;
@@ -141,7 +140,7 @@ resources:
     is_under("configmaps", "k8s:enc:aesgcm:v1:key2:").await?;
 
     stage.say("Stage two: it writes with the key, and the controller moves the data.");
-    roll_out("write").await?;
+    roll_out("write", "--only=encryption-config.yaml").await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     handover.verified(&rig.first_key).await?;
     rig.all_under("configmaps", &rig.first_key).await?;
