@@ -46,11 +46,12 @@ while (($#)); do
   shift 2
 done
 [[ $name && $group && $location && $principal ]] || usage
-principal=$(tr A-Z a-z <<<"$principal")
+principal=${principal,,}
 if $aes && ! $hsm; then fail "--aes needs --managed-hsm"; fi
 
+# Windows' az ends its lines with CRLF, also under WSL and Git Bash.
 query() {
-  az "$@" --output tsv
+  az "$@" --output tsv | tr -d '\r'
 }
 
 run() {
@@ -117,7 +118,7 @@ grant_in_hsm() {
 check_role() {
   local role=$1 found=$2
   shift 2
-  [[ $(tr -d '\r' <<<"$found" | sort) == "$(printf '%s\n' "$@" | sort)" ]] ||
+  [[ $(sort <<<"$found") == "$(printf '%s\n' "$@" | sort)" ]] ||
     fail "the role $role exists, and allows other actions than $*"
 }
 
@@ -176,7 +177,7 @@ grant_plugin_in_vault() {
 }
 
 [[ $admin ]] || admin=$(query ad signed-in-user show --query id)
-[[ $(tr A-Z a-z <<<"$admin") != "$principal" ]] || fail "--admin manages the keys, so it cannot be the --principal"
+[[ ${admin,,} != "$principal" ]] || fail "--admin manages the keys, so it cannot be the --principal"
 if $hsm; then
   place=(--hsm-name "$name")
   make_hsm

@@ -15,6 +15,7 @@ fn in_repository(path: &str) -> PathBuf {
 }
 
 /// A double of `az` that records its arguments. `$FOUND` is what every look-up finds, but that of a role's `$ACTIONS`.
+/// It ends its lines as on Windows.
 const AZ: &str = r#"#!/bin/sh
 echo $* >> "$(dirname "$0")/calls"
 case "$*" in
@@ -24,7 +25,7 @@ case "$*" in
   *key.kid*) echo KEY_URL ;;
   *signed-in-user*) echo ADMIN ;;
   *" show "*) echo GROUP/providers/VAULT ;;
-esac
+esac | sed '/./s/$/\r/'
 "#;
 const HSM: &str = "--managed-hsm --aes --security-domain sd --wrapping-cert 1 --wrapping-cert 2 --wrapping-cert 3";
 
