@@ -2,6 +2,7 @@
 
 use std::{
     fs::{File, TryLockError},
+    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
@@ -20,8 +21,10 @@ impl Sole {
             return false;
         }
         let path = keyring.with_added_extension("lock");
+        // Whoever can read the file can lock it.
+        let opened = File::options().append(true).create(true).mode(0o600).open(path);
         // Where no file can be made, no keyring can be written either, and the report must go out to say so.
-        let Ok(file) = File::options().append(true).create(true).open(path) else { return false };
+        let Ok(file) = opened else { return false };
         let taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         match (std::mem::replace(&mut self.waits, taken), taken) {
             (false, true) => warn!("another agent serves this node; standing by until it stops"),
@@ -30,5 +33,20 @@ impl Sole {
         }
         self.held = (!taken).then_some(file);
         taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn no_other_user_of_the_node_can_take_the_lock() {
+        let folder = tempfile::tempdir().unwrap();
+        let (keyring, mut first) = (folder.path().join("keyring.json"), Sole::default());
+        assert!(!first.is_taken(&keyring) && Sole::default().is_taken(&keyring));
+        assert_eq!(fs_err::metadata(folder.path().join("keyring.json.lock")).unwrap().mode() & 0o077, 0);
     }
 }
