@@ -213,7 +213,10 @@ impl Controller<'_> {
         }
         let before = resource.status.clone().unwrap_or_default();
         for (type_, reason, details) in events(&before, decided) {
-            info!(reason, "{}", one_line(&details));
+            match type_ {
+                EventType::Warning => warn!(reason, "{}", one_line(&details)),
+                EventType::Normal => info!(reason, "{}", one_line(&details)),
+            }
             self.shell.event(resource.object_ref(&()), type_, &reason, EVENT_NOTE).await;
         }
         Ok(())

@@ -32,7 +32,8 @@ const FAILURES_PER_APISERVER: usize = 3;
 /// The page grows with the number of kinds, and has a few MiB with the built-in ones.
 const LARGEST_METRICS: ReplyLimit = ReplyLimit(64 << 20);
 
-/// Visits every apiserver, measures its clock against this machine's, and writes a canary through each if `canary_namespace` is given.
+/// Visits every apiserver, measures its clock against this machine's, and writes a canary through each if
+/// `canary_namespace` is given.
 pub(super) async fn survey(
     connect: impl AsyncFn() -> anyhow::Result<Client>,
     spec: &EncryptionSpec,

@@ -43,6 +43,8 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
     still_warns(handover, &handover.held("Throttled", "KeyringReports").await?).await?;
     handover.told("Throttled").await?;
+    let has_details = |line: &str| line.contains("WARN") && line.contains("cannot list the KeyringReports");
+    ensure!(handover.controller.process().log().lines().any(has_details), "the log has no warning with the details");
     throttling.end().await?;
 
     stage.say("So does the canary, and then every patch in the middle of a pass.");
@@ -62,6 +64,40 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     let reasons = handover.events_name_nothing().await?;
     let blamed = ["CanaryFailed", "ObjectsRefused", "ListFailed", "EvidenceUnavailable", "ApiServerUnreachable"];
     ensure!(!reasons.iter().any(|reason| blamed.contains(&reason.as_str())), "{reasons:?}");
+    traffic::verify(stage).await.map(drop)
+}
+
+pub(super) async fn a_throttled_agent_holds_the_rotation_and_stays_ready(stage: &Stage) -> Result<()> {
+    traffic::seed(stage, 0..5).await?;
+    let handover = &Handover::adopt(stage).await?;
+    let (node, agent) = (&handover.rig.nodes[0], &handover.agents[0]);
+    let (keyring, new) = (fs_err::read(&node.keyring)?, &handover.rig.site.new_version().await?);
+    let waits = async |keyring: &[u8]| {
+        agent.counts(SYNCS, &[("result", "error")], 2).await?;
+        ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was changed");
+        agent.get("/readyz").await.map(drop)
+    };
+
+    stage.say("The agent cannot report that it has tried the new key.");
+    let throttling = Throttling::start(stage, &["patch"], &["keyringreports"]).await?;
+    handover.want(new).await?;
+    waits(&keyring).await?;
+    throttling.end().await?;
+    handover.verified(new).await?;
+
+    stage.say("Then it cannot read the resource, which it does not take for one that is gone.");
+    handover.key_is(&handover.rig.first_key, KeyState::Retired, "").await?;
+    let keyring = fs_err::read(&node.keyring)?;
+    let throttling = Throttling::start(stage, &["get"], &["etcdencryptions"]).await?;
+    handover.edit(json!({"rewritesPerSecond": 99})).await?;
+    waits(&keyring).await?;
+    throttling.end().await?;
+    handover.verified(new).await?;
+    agent.counts(SYNCS, &[("result", "ok")], 1).await?;
+    for call in ["store the report", "read the EtcdEncryption"] {
+        let says_so = |line: &str| line.contains(call) && line.contains("throttling");
+        ensure!(agent.process().log().lines().any(says_so), "its log does not say why it cannot {call}");
+    }
     traffic::verify(stage).await.map(drop)
 }
 

@@ -51,6 +51,7 @@ pub fn all() -> Vec<Scenario> {
         obstacles_are_named_and_nothing_is_claimed_past_them,
         new_versions_are_followed_and_a_failing_key_is_announced,
         throttling_is_named_and_clears_no_warning,
+        a_throttled_agent_holds_the_rotation_and_stays_ready,
         wrong_clocks_neither_hold_a_key_nor_free_one,
         a_second_release_stands_by_and_takes_over,
         no_node_drops_a_key_while_a_crd_is_missing,
