@@ -23,7 +23,8 @@ const POD: &str = "prometheus";
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
 /// The metrics that this run gives no series, and why.
-const ABSENT: [(&str, &str); 3] = [
+const ABSENT: [(&str, &str); 4] = [
+    ("handover_kms_idle", "its one release serves the resource"),
     ("handover_pcr_store_trustee_repairs_total", "the Trustee never loses its values here"),
     ("handover_ac_held_expiry_timestamp_seconds", "it is about keystone-operator's resources, and that does not run"),
     ("handover_ac_issuer_errors_total", "no pass of the issuer need fail"),
@@ -129,8 +130,9 @@ impl<'a> Prometheus<'a> {
         let data = self.get("rules", &[]).await?;
         ensure!(items(&data["groups"]).len() == NAMES.len(), "it has loaded {data}");
         let mut rules = Vec::from_iter(items(&data["groups"]).iter().flat_map(|group| items(&group["rules"])));
-        // Where there is no plugin and no agent, the alerts about them are right to speak up.
-        rules.retain(|rule| self.venue.node().is_some() || !text(&rule["query"]).contains("kms-hsm-"));
+        // Where there is no plugin, agent or EtcdEncryption, the alerts about them are right to speak up.
+        let needs_node = |rule: &Value| text(&rule["query"]).contains("kms-hsm-") || rule["name"] == "HandoverKmsIdle";
+        rules.retain(|rule| self.venue.node().is_some() || !needs_node(rule));
         let loud = rules.iter().find(|rule| rule["health"] != "ok" || rule["state"] != "inactive");
         ensure!(loud.is_none(), "{}", json!(loud));
         Ok(rules.len())
