@@ -29,9 +29,8 @@ groups:
     annotations:
       runbook: docs/alerts.md#handoverthrottled
       summary: The apiserver keeps throttling cert-rotation
-    expr: >-
-      sum by (job, handover_release)
-      (rate(handover_api_requests_total{job="cert-rotation", code="429"}[10m])) > 0
+    expr: |
+      sum by (job, handover_release) (rate(handover_api_requests_total{job="cert-rotation", code="429"}[10m])) > 0
     for: 30m
     labels:
       severity: warning

@@ -29,9 +29,9 @@ groups:
     annotations:
       runbook: docs/alerts.md#handoverthrottled
       summary: The apiserver keeps throttling kms-hsm
-    expr: >-
-      sum by (job, handover_release) (rate(handover_api_requests_total{job="kms-hsm",
-      code="429"}[10m])) > 0
+    expr: |
+      sum by (job, handover_release) (rate(handover_api_requests_total{job="kms-hsm", code="429"}[10m])) > 0
+      or sum by (job, handover_release) (rate(handover_api_requests_total{job="kms-hsm-agent", code="429"}[10m])) > 0
     for: 30m
     labels:
       severity: warning

@@ -383,7 +383,11 @@ spec:
   annotations:
     summary: Most reconciles of {{ .Chart.Name }} fail
 - alert: HandoverThrottled
-  expr: sum by (job, handover_release) (rate(handover_api_requests_total{job="{{ .Chart.Name }}", code="429"}[10m])) > 0
+  expr: |
+    sum by (job, handover_release) (rate(handover_api_requests_total{job="{{ .Chart.Name }}", code="429"}[10m])) > 0
+    {{- if eq .Chart.Name "kms-hsm" }}
+    or sum by (job, handover_release) (rate(handover_api_requests_total{job="kms-hsm-agent", code="429"}[10m])) > 0
+    {{- end }}
   for: 30m
   labels: {severity: warning}
   annotations:

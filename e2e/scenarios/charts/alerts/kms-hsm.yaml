@@ -148,3 +148,17 @@ tests:
             exp_annotations:
               runbook: docs/alerts.md#handoverreconcilesfailing
               summary: "Most reconciles of kms-hsm fail"
+
+  - name: the apiserver keeps throttling the agents
+    interval: 1m
+    input_series:
+      - series: handover_api_requests_total{job="kms-hsm-agent", method="PATCH", code="429"}
+        values: 0+2x60
+    alert_rule_test:
+      - alertname: HandoverThrottled
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kms-hsm-agent}
+            exp_annotations:
+              runbook: docs/alerts.md#handoverthrottled
+              summary: "The apiserver keeps throttling kms-hsm"
