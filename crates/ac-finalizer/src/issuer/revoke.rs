@@ -124,11 +124,11 @@ impl Pass<'_> {
     }
 
     fn may_give_up(&self, credential: &Credential, cause: Cause) -> bool {
-        use Cause::{InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
+        use Cause::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
         // The present login has to be mended anyway, and what is left in Keystone takes up a place for good.
         let will_be_mended = credential.origin.auth_secret_ref == self.resource.spec.auth_secret_ref
-            && matches!(cause, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml);
-        let is_hopeless = self.is_deleting() || (cause.condemns_login() && !will_be_mended);
+            && matches!(cause, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml | AddressRefused);
+        let is_hopeless = self.is_deleting() || (!cause.is_transient() && !will_be_mended);
         credential.expires_at.0 <= clock::now() && !cause.is_local() && is_hopeless
     }
 

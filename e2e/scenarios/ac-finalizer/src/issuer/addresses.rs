@@ -5,13 +5,16 @@ use handover_lab::{Scenario, Stage, scenarios};
 use serde_json::json;
 
 use crate::{
-    cloud::{Cloud, TARGET, nothing_in_use_is_revoked},
+    cloud::{Cloud, LOGIN, TARGET, nothing_in_use_is_revoked},
     gateway::Gateway,
     site::{Site, ensure_mentions},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![nothing_in_use_is_revoked => a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential]
+    scenarios![nothing_in_use_is_revoked =>
+        a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential,
+        a_keystone_that_is_no_longer_listed_is_forgotten_when_its_credentials_expire,
+    ]
 }
 
 async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential(stage: &Stage) -> Result<()> {
@@ -45,4 +48,20 @@ async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential
     strict.process().kill();
     lenient.restart(stage).await?;
     cloud.keystone_has(&[&new]).await
+}
+
+async fn a_keystone_that_is_no_longer_listed_is_forgotten_when_its_credentials_expire(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let (lenient, cloud) = Cloud::start(&site).await?;
+    let gateway = Gateway::start(cloud.address).await?;
+    cloud.issue(json!({"lifetime": "10s", "renewBefore": "1s"})).await?;
+    lenient.process().kill();
+
+    let keys = json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))});
+    site.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
+    cloud.change(json!({"authSecretRef": {"name": "listed"}, "lifetime": "1h"})).await?;
+    let strict = site.launch().value("issuer", json!({"enabled": true}));
+    site.released_by(&[LOGIN], strict.value("allowedHosts", json!([gateway.address.to_string()])).start()).await?;
+    cloud.status("no earlier credential", |status| status["previous"].is_null()).await?;
+    cloud.condition("Ready", "Issued").await.map(drop)
 }
