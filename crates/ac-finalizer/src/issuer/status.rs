@@ -104,14 +104,16 @@ pub fn conclude(
         .filter(|(credential, _)| is_ending(credential))
         .min_by_key(|(credential, _)| credential.expires_at.0)
     {
-        Some((Credential { id, expires_at: Time(end), .. }, why)) if *end <= now => {
-            conditions.set(EXPIRING, true, "Expired", &format!("Credential {id} expired at {end}, and {why}"))
-        }
-        Some((Credential { id, expires_at: Time(end), .. }, why)) => {
-            conditions.set(EXPIRING, true, "ExpiresSoon", &format!("Credential {id} expires at {end}, and {why}"))
-        }
-        None => conditions.remove(EXPIRING),
-    };
+        Some((credential, why)) => warn_of_expiry(&mut conditions, credential, why, now),
+        None => _ = conditions.remove(EXPIRING),
+    }
+}
+
+/// `why` says what makes the end of this credential matter.
+pub fn warn_of_expiry(conditions: &mut Conditions, credential: &Credential, why: &str, now: Timestamp) {
+    let Credential { id, expires_at: Time(end), .. } = credential;
+    let (reason, verb) = if *end <= now { ("Expired", "expired") } else { ("ExpiresSoon", "expires") };
+    conditions.set(EXPIRING, true, reason, &format!("Credential {id} {verb} at {end}, and {why}"));
 }
 
 /// The first moment after `since` at which time alone changes something.

@@ -18,10 +18,10 @@ use jiff::{SignedDuration, Timestamp};
 use kube::{Api, Resource, api::Patch, runtime::watcher};
 use serde_json::json;
 
-use super::plan::Schedule;
+use super::{plan::Schedule, status::warn_of_expiry};
 use crate::{
     NAME, announce,
-    api::{ApplicationCredential, ApplicationCredentialStatus, EXPIRING},
+    api::{ApplicationCredential, ApplicationCredentialStatus, CONSUMERS_CURRENT, ISSUER_FINALIZER},
     metrics::{CredentialGauges, Metrics},
 };
 
@@ -99,14 +99,15 @@ fn judge(resource: &ApplicationCredential, now: Timestamp) -> Finding {
     let (Some(current), Ok(schedule)) = (status.current.clone(), Schedule::parse(&resource.spec)) else {
         return Finding { status, is_neglected: false, changes_at: None };
     };
-    let (id, end, warn_at) = (&current.id, current.expires_at.0, schedule.warn_at(&current));
+    let (id, end) = (&current.id, current.expires_at.0);
     let renew_at = status.renew_at.as_ref().map_or_else(|| schedule.renew_at(&current), |time| time.0);
     let (due, why) = match &resource.metadata.deletion_timestamp {
         Some(deleted) => (
             deleted.0,
-            "No issuer handles the deletion. Set the chart's issuer.enabled, or leave the credentials in Keystone with \
-             `ac-finalizer release -n NAMESPACE --all`, which also frees that namespace's Secrets"
-                .to_owned(),
+            format!(
+                "No issuer handles the deletion. Set the chart's issuer.enabled, or remove the finalizer \
+                 {ISSUER_FINALIZER}, which leaves the credentials in Keystone until they expire"
+            ),
         ),
         None => (
             if resource.spec.suspend { end } else { renew_at },
@@ -118,21 +119,20 @@ fn judge(resource: &ApplicationCredential, now: Timestamp) -> Finding {
     let is_unexplained = conditions::find(&status.conditions, READY)
         .is_some_and(|ready| ready.status == "True" || ready.reason == NO_ISSUER);
     let is_neglected = is_unexplained && overdue_at <= now;
+    // Nobody looks at the consumers now, so the issuer's last word on them stands.
+    let is_behind = conditions::find(&status.conditions, CONSUMERS_CURRENT).is_some_and(|it| it.status == "False");
+    let earlier = status.previous.last().filter(|_| is_behind).map(|old| (old.clone(), "a consumer may still have it"));
+    let needed = Vec::from_iter([(current, "it has not been renewed")].into_iter().chain(earlier));
 
     let mut conditions = Conditions::new(&mut status.conditions, resource.metadata.generation, now);
     if is_neglected {
         conditions.set(READY, false, NO_ISSUER, &why);
     }
-    if warn_at <= now {
-        let (reason, verb) = if end <= now { ("Expired", "expired") } else { ("ExpiresSoon", "expires") };
-        conditions.set(
-            EXPIRING,
-            true,
-            reason,
-            &format!("Credential {id} {verb} at {end}, and it has not been renewed"),
-        );
+    if let Some((credential, why)) = needed.iter().find(|(credential, _)| schedule.warn_at(credential) <= now) {
+        warn_of_expiry(&mut conditions, credential, why, now);
     }
-    Finding { status, is_neglected, changes_at: [overdue_at, warn_at, end].into_iter().filter(|at| *at > now).min() }
+    let ends = needed.iter().flat_map(|(credential, _)| [schedule.warn_at(credential), credential.expires_at.0]);
+    Finding { status, is_neglected, changes_at: ends.chain([overdue_at]).filter(|at| *at > now).min() }
 }
 
 #[cfg(test)]
@@ -140,30 +140,42 @@ mod tests {
     use serde_json::from_value;
 
     use super::*;
+    use crate::api::EXPIRING;
 
-    /// Whether it is neglected and whether it is expiring, at a minute of its life of 300.
-    fn at(minute: i64, ready: (&str, &str), suspend: bool) -> (bool, bool) {
+    /// Whether it is neglected and whether it is expiring, at a minute of its life of 300. The one before ends at 100.
+    fn at(minute: i64, ready: (&str, &str), suspend: bool, consumers_current: &str) -> (bool, bool) {
         let time = |minute: i64| Timestamp::from_second(minute * 60).unwrap();
-        let current = json!({
-            "id": "1", "name": "n", "reason": "First", "secretName": "t", "authSecretRef": {"name": "login"},
-            "authUrl": "", "userId": "u", "specHash": "h", "issuedAt": time(0), "expiresAt": time(300),
+        let credential = |issued: i64| {
+            json!({
+                "id": "1", "name": "n", "reason": "First", "secretName": "t", "authSecretRef": {"name": "login"},
+                "authUrl": "", "userId": "u", "specHash": "h", "issuedAt": time(issued), "expiresAt": time(issued + 300),
+            })
+        };
+        let conditions = [(READY, ready), (CONSUMERS_CURRENT, (consumers_current, "Any"))].map(|(type_, (is, why))| {
+            json!({"type": type_, "status": is, "reason": why, "message": "", "lastTransitionTime": time(0)})
         });
-        let ready =
-            json!({"type": READY, "status": ready.0, "reason": ready.1, "message": "", "lastTransitionTime": time(0)});
         let spec =
             json!({"authSecretRef": {"name": "login"}, "target": {"name": "t"}, "lifetime": "5h", "suspend": suspend});
-        let resource = json!({"metadata": {}, "spec": spec, "status": {"current": current, "conditions": [ready]}});
+        let status = json!({"current": credential(0), "previous": [credential(-200)], "conditions": conditions});
+        let resource = json!({"metadata": {}, "spec": spec, "status": status});
         let Finding { status, is_neglected, .. } = judge(&from_value(resource).unwrap(), time(minute));
         (is_neglected, conditions::is_true(&status.conditions, EXPIRING))
     }
 
     #[test]
     fn only_what_no_issuer_would_leave_so_is_neglected() {
-        assert_eq!(at(204, ("True", "Issued"), false), (false, false));
-        assert_eq!(at(205, ("True", "Issued"), false), (true, false));
-        assert_eq!(at(250, ("False", NO_ISSUER), false), (true, true));
-        assert_eq!(at(250, ("False", "KeystoneUnreachable"), false), (false, true));
-        assert_eq!(at(299, ("True", "Suspended"), true), (false, true));
-        assert_eq!(at(305, ("True", "Suspended"), true), (true, true));
+        assert_eq!(at(204, ("True", "Issued"), false, "True"), (false, false));
+        assert_eq!(at(205, ("True", "Issued"), false, "True"), (true, false));
+        assert_eq!(at(250, ("False", NO_ISSUER), false, "True"), (true, true));
+        assert_eq!(at(250, ("False", "KeystoneUnreachable"), false, "True"), (false, true));
+        assert_eq!(at(299, ("True", "Suspended"), true, "True"), (false, true));
+        assert_eq!(at(305, ("True", "Suspended"), true, "True"), (true, true));
+    }
+
+    #[test]
+    fn the_end_of_an_earlier_credential_is_warned_of_if_a_consumer_had_not_left_it() {
+        assert_eq!(at(49, ("True", "Issued"), false, "False"), (false, false));
+        assert_eq!(at(50, ("True", "Issued"), false, "False"), (false, true));
+        assert_eq!(at(50, ("True", "Issued"), false, "True"), (false, false));
     }
 }

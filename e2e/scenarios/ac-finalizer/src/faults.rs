@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Each scenario, and the writes that it is sure to make.
-const MAIN: [(&str, usize); 9] = [
+const MAIN: [(&str, usize); 11] = [
     ("the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven", 7),
     ("a_deployment_holds_its_old_secret_until_the_new_pods_are_ready", 7),
     ("a_running_pod_keeps_its_secret_under_a_profile_without_pods", 6),
@@ -21,13 +21,21 @@ const MAIN: [(&str, usize); 9] = [
     ("deletion_waits_for_pods_and_then_revokes", 25),
     ("the_quick_start_over_a_real_cloud_conf_loses_nothing", 35),
     ("deletion_waits_for_a_pod_that_uses_a_copy", 25),
+    ("an_expiry_and_a_deletion_that_no_issuer_handles_are_reported", 4),
+    (WITHOUT_CRDS, 8),
 ];
+/// Only its Secrets can be restored or compared, since our kinds go.
+const WITHOUT_CRDS: &str = "deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use";
 
 /// The main scenarios, for the fault runs.
 pub fn subjects() -> Result<Vec<Subject>> {
     let subject = |(name, writes)| {
         let scenario = crate::all().into_iter().find(|scenario| scenario.name == name);
-        Ok(Subject::new(scenario.with_context(|| format!("no scenario is named {name}"))?, writes, held, end_state))
+        let scenario = scenario.with_context(|| format!("no scenario is named {name}"))?;
+        Ok(match name {
+            WITHOUT_CRDS => Subject::new(scenario, writes, |stage| vec![Site::of(stage).secrets()], built_in_state),
+            _ => Subject::new(scenario, writes, held, end_state),
+        })
     };
     MAIN.into_iter().map(subject).collect()
 }
@@ -36,20 +44,14 @@ fn held(stage: &Stage) -> Vec<Objects> {
     vec![Site::of(stage).secrets(), Site::of(stage).guards()]
 }
 
+fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
 async fn end_state(stage: &Stage) -> Result<Value> {
-    let site = Site::of(stage);
-    let name = |object: &Value| text(&object["metadata"]["name"]).to_owned();
-    let mut state = json!({});
-    for secret in site.secrets().list().await? {
-        let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
-        state["secrets"][name(&secret)] =
-            json!({"finalizers": finalizers, "holders": holders(&secret), "credential": credential});
-    }
+    let (site, mut state) = (Site::of(stage), built_in_state(stage).await?);
     for guard in site.guards().list().await? {
         state["guards"][name(&guard)] = guard["status"].clone();
-    }
-    for deployment in site.deployments().list().await? {
-        state["templates"][name(&deployment)] = deployment["spec"]["template"]["metadata"]["annotations"].clone();
     }
     for resource in site.objects(&format!("{API}/applicationcredentials")).list().await? {
         let status = &resource["status"];
@@ -58,6 +60,20 @@ async fn end_state(stage: &Stage) -> Result<Value> {
             "conditions": status["conditions"],
             "ledger": [status["previous"], status["current"]["id"], status["pending"], status["refusedLogins"]],
         });
+    }
+    Ok(state)
+}
+
+/// What is in Keystone, and in the kinds that need no CRD.
+async fn built_in_state(stage: &Stage) -> Result<Value> {
+    let (site, mut state) = (Site::of(stage), json!({}));
+    for secret in site.secrets().list().await? {
+        let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
+        state["secrets"][name(&secret)] =
+            json!({"finalizers": finalizers, "holders": holders(&secret), "credential": credential});
+    }
+    for deployment in site.deployments().list().await? {
+        state["templates"][name(&deployment)] = deployment["spec"]["template"]["metadata"]["annotations"].clone();
     }
     let user = lock(&stage.state::<std::sync::Mutex<Consumers>>()).watched.clone();
     if let Some(user) = user {

@@ -8,7 +8,7 @@ use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
     service::Heat,
     site::{
-        Site, ensure_mentions, expect, expect_condition, expect_event, expect_gone, expect_metric, finalizers,
+        API, Site, ensure_mentions, expect, expect_condition, expect_event, expect_gone, expect_metric, finalizers,
         is_protected,
     },
 };
@@ -24,6 +24,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let shared = scenarios![nothing_in_use_is_revoked =>
         a_credential_that_nobody_renews_is_not_ready_and_is_warned_of,
         a_release_without_the_issuer_leaves_alone_what_another_renews,
+        an_expiry_and_a_deletion_that_no_issuer_handles_are_reported,
     ];
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
 }
@@ -37,21 +38,32 @@ async fn delete_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
 
 async fn deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use(stage: &Stage) -> Result<()> {
     let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
-    let used = cloud.issue(json!({})).await?;
-    site.run_pod("user", TARGET).await?;
-    stage.say("Nothing in the cluster uses the second credential, but something outside may.");
-    cloud.create_named("outside", json!({})).await?;
-    expect_condition(&cloud.resources, "outside", "Ready", "Issued").await?;
-    Heat::install(stage).await?;
-    let heat = Heat::guarded(&site).await?;
-    let gone = Heat::create(&site, "gone", "b").await?;
-    site.held("b", &["Heat/gone"]).await?;
+    let setting = async {
+        // A fault run gets the cluster that the last one has left.
+        for crd in site.launch().render().await?.iter().filter(|it| it["kind"] == "CustomResourceDefinition") {
+            stage.cluster().install_crd(crd).await?;
+        }
+        let (controller, cloud) = Cloud::start(&site).await?;
+        let used = cloud.issue(json!({})).await?;
+        site.run_pod("user", TARGET).await?;
+        stage.say("Nothing in the cluster uses the second credential, but something outside may.");
+        cloud.create_named("outside", json!({})).await?;
+        expect_condition(&cloud.resources, "outside", "Ready", "Issued").await?;
+        Heat::install(stage).await?;
+        let heat = Heat::guarded(&site).await?;
+        let gone = Heat::create(&site, "gone", "b").await?;
+        site.held("b", &["Heat/gone"]).await?;
+        anyhow::Ok((controller, cloud, used, heat, gone))
+    };
+    let (controller, cloud, used, heat, gone) = stage.spared(setting).await?;
 
     delete_crds(stage, &["applicationcredentials", "credentialguards", "consumerprofiles"]).await?;
     ensure!(cloud.keystone.credentials(&cloud.user).await?.len() == 2, "a credential was revoked");
     cloud.published(TARGET, &used).await?;
-    ensure_mentions(&expect_event(stage, RESOURCE, "LeftInKeystone").await?, &used)?;
+    // A fault may strike the Event itself.
+    if !stage.has_faults() {
+        ensure_mentions(&expect_event(stage, RESOURCE, "LeftInKeystone").await?, &used)?;
+    }
     ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
     site.listed("the CRD of its guard was deleted").await?;
 
@@ -127,5 +139,38 @@ async fn a_release_without_the_issuer_leaves_alone_what_another_renews(stage: &S
     .await?;
     let written = stage.requests()?.into_iter().find(|made| made.verb == "patch" && made.uri.contains("/status"));
     ensure!(written.is_none(), "the other wrote its status: {written:?}");
+    Ok(())
+}
+
+/// The status is one that an issuer left long ago, so that nothing here depends on the time.
+async fn an_expiry_and_a_deletion_that_no_issuer_handles_are_reported(stage: &Stage) -> Result<()> {
+    const REVOKE: &str = "credentials.handover.dev/revoke";
+    let site = Site::of(stage);
+    site.launch().start().await?;
+    let resources = site.objects(&format!("{API}/applicationcredentials"));
+    let resource = json!({
+        "apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE, "finalizers": [REVOKE]},
+        "spec": {"authSecretRef": {"name": LOGIN}, "target": {"name": TARGET}, "lifetime": "9s"},
+    });
+    resources.create(&resource).await?;
+    let (issued, end) = ("2020-01-01T00:00:00Z", "2020-01-01T00:00:09Z");
+    let current = json!({
+        "id": "1", "name": "n", "reason": "First", "secretName": TARGET, "authSecretRef": {"name": LOGIN},
+        "authUrl": "https://keystone.invalid", "userId": "u", "specHash": "h", "issuedAt": issued, "expiresAt": end,
+    });
+    let ready =
+        json!({"type": "Ready", "status": "True", "reason": "Issued", "message": "", "lastTransitionTime": issued});
+    let status = json!({"status": {"current": current, "conditions": [ready]}});
+    let ledger = resources.patch(&format!("{RESOURCE}/status"), &status).await?["status"]["current"].take();
+    ensure_mentions(&expect_condition(&resources, RESOURCE, "Ready", "NoIssuer").await?, end)?;
+    expect_condition(&resources, RESOURCE, "CredentialExpiring", "Expired").await?;
+
+    resources.delete(RESOURCE).await?;
+    until("the way out of the deletion", async || {
+        ensure_mentions(&expect_condition(&resources, RESOURCE, "Ready", "NoIssuer").await?, REVOKE)
+    })
+    .await?;
+    let left = resources.get(RESOURCE).await?;
+    ensure!(left["status"]["current"] == ledger && finalizers(&left) == [REVOKE], "more was changed: {left}");
     Ok(())
 }
