@@ -285,6 +285,21 @@ fn going_back_needs_no_rollout_of_a_template_that_never_moved() {
 }
 
 #[test]
+fn going_back_keeps_the_other_secret_for_a_restart_that_a_slow_node_may_have_dated_too_early() {
+    for (minutes_before, is_held) in [(-1, true), (14, true), (16, false)] {
+        let mut world = World::new(PLAIN);
+        world.watch(&[Step::StartPod]);
+        world.now += SignedDuration::from_hours(1);
+        world.watch(&[Step::Name(1)]);
+        let restarted = world.now - SignedDuration::from_mins(minutes_before);
+        Arc::get_mut(&mut world.pods[0].0).unwrap().restarted = Some(restarted);
+        world.now += SignedDuration::from_mins(2);
+        world.watch(&[Step::Name(0), Step::ClaimReady]);
+        assert_eq!(world.is_held(1), is_held, "a restart {minutes_before} minutes before");
+    }
+}
+
+#[test]
 fn a_template_or_a_pod_that_mounts_the_old_secret_keeps_it() {
     let mut world = World::new(PLAIN);
     world.watch(&[Step::Roll(Some(0)), Step::Name(1), Step::Roll(Some(0)), Step::ClaimReady]);

@@ -47,6 +47,17 @@ async fn a_throttled_list_ends_no_warning_also_after_a_restart(stage: &Stage) ->
     site.guard_is("Guarding").await?;
     still_warns().await?;
 
+    for kind in ["heats", "pods", "consumerprofiles", "credentialguards"] {
+        stage.say(format!("Nor does it end when the list of {kind} is throttled."));
+        let throttling = Throttling::start(stage, &["list"], &[kind]).await?;
+        controller.crash(stage)?;
+        let here = [("namespace", &*site.namespace)];
+        expect_metric(stage, "handover_ac_guard_failures", &here, |failures| failures >= 1.0).await?;
+        still_warns().await?;
+        throttling.end().await?;
+    }
+    site.guard_is("Guarding").await?;
+
     stage.say("Nor does it end while the Secrets cannot be listed.");
     stage.expect_forbidden();
     withhold(&site, "secrets", "list").await?;

@@ -1,4 +1,4 @@
-//! From the last release to today's program.
+//! From the last release to today's program, and back.
 
 use anyhow::{Context, Result};
 use handover_lab::{Controller, Launch, Scenario, Stage, kubelet::Behaviour, scenarios, upgrade, workspace::Profile};
@@ -13,7 +13,10 @@ use crate::{
 const CONSUMER: &str = "cinder-csi";
 
 pub fn scenarios() -> Vec<Scenario> {
-    let all = scenarios![nothing_in_use_is_revoked => an_upgrade_issues_releases_and_revokes_nothing];
+    let all = scenarios![nothing_in_use_is_revoked =>
+        an_upgrade_issues_releases_and_revokes_nothing,
+        a_rollback_and_a_second_upgrade_finish_each_others_handovers,
+    ];
     all.into_iter().map(Scenario::upgrading).collect()
 }
 
@@ -107,4 +110,42 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     cloud.keystone_has(&[&third]).await?;
     let config = key(&cloud.published(TARGET, &third).await?, "cloud.conf")?;
     ensure_mentions(&config, &format!("application-credential-id={third}"))
+}
+
+async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &Stage) -> Result<()> {
+    let site = Site::of(stage);
+    let launch = site.launch().value("issuer", json!({"enabled": true}));
+    stage.cluster().install_crd(&heat_crd()).await?;
+    let today = install(stage, launch.clone()).await?;
+    let (heat, cloud) = (Heat::guarded(&site).await?, Cloud::new(&site).await?);
+    heat.names("b").await?;
+    site.held("b", &["Heat/heat"]).await?;
+    let first = cloud.issue(json!({})).await?;
+    site.run_pod("early", TARGET).await?;
+    let second = cloud.renew(&first).await?;
+    cloud.kept(&first, "Pod/early").await?;
+    today.process().kill();
+
+    stage.say("The last release comes back with its CRDs, which have no place for the ledger's owners.");
+    let former = install(stage, launch.clone().profile(Profile::LastRelease)).await?;
+    cloud.status("no owner", |status| status["current"]["owner"].is_null()).await?;
+    expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
+    expect_metric(stage, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
+    cloud.keystone_has(&[&first, &second]).await?;
+    site.released_by(&["a"], heat.deploy()).await?;
+    site.run_pod("late", TARGET).await?;
+    site.pods().delete("early").await?;
+    cloud.keystone_has(&[&second]).await?;
+    let third = cloud.renew(&second).await?;
+    cloud.kept(&second, "Pod/late").await?;
+    former.process().kill();
+
+    stage.say("Today's program again knows both for its own, whichever of the two made them.");
+    install(stage, launch).await?;
+    cloud.status("an owner", |status| status["current"]["owner"].is_string()).await?;
+    cloud.kept(&second, "Pod/late").await?;
+    site.released_by(&[TARGET], site.pods().delete("late")).await?;
+    cloud.keystone_has(&[&third]).await?;
+    cloud.delete().await?;
+    cloud.keystone_has(&[]).await
 }

@@ -6,6 +6,7 @@ mod moving;
 mod pcr_store;
 mod plain;
 mod rights;
+mod rollback;
 mod values;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +15,16 @@ use serde_json::{Value, json};
 
 fn main() -> std::process::ExitCode {
     handover_lab::harness::test(
-        [lifecycle::all(), pcr_store::all(), plain::all(), moving::all(), rights::all(), values::all()].concat(),
+        [
+            lifecycle::all(),
+            pcr_store::all(),
+            plain::all(),
+            moving::all(),
+            rights::all(),
+            rollback::all(),
+            values::all(),
+        ]
+        .concat(),
     )
 }
 
