@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 /// The default of `--check-interval`, for which the figures below are given. A shorter interval shortens them all.
 const UNIT: Duration = Duration::from_secs(10);
 
-/// A pass over a namespace takes up to 23 requests. With these periods, one that waits makes under 10 a minute.
+/// A pass over a namespace takes up to 24 requests. With these periods, one that waits makes under 10 a minute.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace(Duration);
 
 impl Pace {
+    /// With the default interval, or a longer one.
+    pub const SLOWEST: Self = Self(UNIT);
+
     pub fn of(check_interval: Duration) -> Self {
         Self(check_interval.min(UNIT))
     }

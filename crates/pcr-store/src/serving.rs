@@ -58,7 +58,9 @@ enum Step {
 fn plan(lease: &Lease, release: &str, unchanged_for: Option<Duration>) -> Step {
     let is_marked = lease.annotations().contains_key(WANTED_BY);
     let seconds = lease.spec.as_ref().and_then(|spec| spec.lease_duration_seconds?.try_into().ok());
-    let left = Duration::from_secs(seconds.unwrap_or(1)).saturating_sub(unchanged_for.unwrap_or_default());
+    // No release asks for longer, and one edit of the Lease must not stop withdrawals for years.
+    let patience = Duration::from_secs(seconds.unwrap_or(1)).min(Pace::SLOWEST.outage());
+    let left = patience.saturating_sub(unchanged_for.unwrap_or_default());
     match holder(lease) {
         "" => Step::Hold,
         own if own == release && is_marked => Step::Hold,
@@ -108,8 +110,8 @@ impl Serving {
                 lock(&self.seen).remove(&namespace);
                 return Ok(Next::OnChange);
             }
-            // A namespace that no other release is known to serve must not go without.
-            _ if before.is_none() => self.note(&namespace, true, None),
+            // Without the right to read the Lease, the namespace must not go unserved. Other failures are tried again.
+            _ if is_refusal(&error) && !lock(&self.seen).contains_key(&namespace) => self.note(&namespace, true, None),
             _ => {}
         }
         if is_refusal(&error) || status_code(&error) == Some(404) {
@@ -153,8 +155,12 @@ impl Serving {
                     Some(_) => api.replace(LEASE, &params, &lease).await,
                     None => api.create(&params, &lease).await,
                 };
-                // A namespace that is being deleted takes no Lease, and its finalizers must go even if the holder has.
-                if rival.is_empty() && written.as_ref().is_err_and(|error| is_refusal(error)) {
+                // The read showed no other holder. A namespace that is being deleted takes no Lease, and its finalizers
+                // must go even if the holder has.
+                let is_free = rival.is_empty() || rival == self.release;
+                let lasts =
+                    |error: &kube::Error| is_refusal(error) || (before.is_none() && status_code(error) != Some(409));
+                if is_free && written.as_ref().is_err_and(lasts) {
                     self.note(namespace, true, None);
                 }
                 lease = written?;

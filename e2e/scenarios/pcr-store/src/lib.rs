@@ -115,6 +115,7 @@ pub fn all() -> Vec<Scenario> {
         what_goes_with_the_trustee_resource_is_not_withdrawn,
         nothing_is_withdrawn_while_a_crd_cannot_be_read,
         a_second_release_waits_until_the_first_has_gone,
+        a_failed_call_to_the_lease_does_not_make_a_second_release_serve,
         a_revision_that_deploys_no_trustee_still_withdraws_from_one,
         a_newline_or_an_escape_in_a_path_stays_text,
         every_wait_is_reported_and_takes_under_ten_requests_a_minute,

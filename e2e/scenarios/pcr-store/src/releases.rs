@@ -1,7 +1,7 @@
 //! A release is moved, or rolled back.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{Stage, chart, throttle::Throttling, until};
 use pcr_store::trustee::values::KEYS;
 use serde_json::json;
 use trustee_double::Kind;
@@ -53,6 +53,25 @@ pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> R
     stage.say("The first is installed again, and waits in its turn.");
     old.restart(stage).await?;
     event_says(stage, LEASE, "ServedByAnother", &format!("the release {}/second serves", stage.namespace())).await
+}
+
+pub async fn a_failed_call_to_the_lease_does_not_make_a_second_release_serve(stage: &Stage) -> Result<()> {
+    let world = World::new(stage, Kind::Memory).await?;
+    chart::install_rights(stage, &world.launch().render().await?).await?;
+    let held = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": i32::MAX});
+    stage.objects("coordination.k8s.io/v1/leases").create(&json!({"metadata": {"name": LEASE}, "spec": held})).await?;
+    world.connect(json!({"takeOver": true})).await?;
+
+    stage.say("Another release holds the Lease, and this one's first mark on it is throttled.");
+    let throttling = Throttling::start(stage, &["update"], &["leases"]).await?;
+    let controller = world.launch().start().await?;
+    controller.counts("handover_reconciles_total", &[("controller", "lease"), ("result", "error")], 2).await?;
+    let passes = stage.requests()?.iter().filter(|it| it.is_write() && it.resource == "trustees").count();
+    ensure!(passes == 0, "it has served the namespace");
+
+    stage.say("The holder never answers, and the duration that the Lease asks for is not believed.");
+    throttling.end().await?;
+    ready(&world.trustees, "main").await.map(drop)
 }
 
 pub async fn a_revision_that_deploys_no_trustee_still_withdraws_from_one(stage: &Stage) -> Result<()> {
