@@ -105,6 +105,7 @@ rules:
   - attestationkeys.attestation.handover.dev
   - bootplatforms.attestation.handover.dev
   - trustees.attestation.handover.dev
+  - attestationkeys.trusted-execution-clusters.io
   resources:
   - customresourcedefinitions
   verbs:

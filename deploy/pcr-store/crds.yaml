@@ -841,9 +841,9 @@ spec:
                 - url
                 type: object
               ignoreUpstreamKeys:
-                description: >-
-                  Do not trust the keys that the trusted-execution-clusters operator approves in
-                  this namespace.
+                description: |-
+                  Do not trust the keys that the trusted-execution-clusters operator approves in this namespace. This also withdraws
+                  those that stay after its CRD was deleted.
                 type: boolean
               keepResourcePolicy:
                 description: >-

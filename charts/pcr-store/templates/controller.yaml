@@ -51,6 +51,7 @@
     {{- range list "approvedimages" "attestationkeys" "bootplatforms" "trustees" }}
     - {{ . }}.attestation.handover.dev
     {{- end }}
+    - attestationkeys.trusted-execution-clusters.io
   verbs: [get]
 {{- with .Values.namespaces }}
 {{- /* A Role goes with its namespace, and only this then shows that the namespace is being deleted. */}}

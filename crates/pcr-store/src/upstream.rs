@@ -7,8 +7,12 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
 
+use crate::api::AttestationKey;
+
 /// Its API group.
 pub const GROUP: &str = "trusted-execution-clusters.io";
+/// The name of the CRD of its AttestationKeys.
+pub const KEYS_CRD: &str = "attestationkeys.trusted-execution-clusters.io";
 const VERSION: &str = "v1alpha1";
 
 /// One of its kinds.
@@ -43,6 +47,13 @@ pub async fn served_as(client: &Client, kind: &str) -> Result<Option<String>> {
         }
     }
     Ok(None)
+}
+
+/// The UID of its AttestationKey that owns `key`. Kubernetes deletes such a copy when the original goes.
+pub fn original_of(key: &AttestationKey) -> Option<&str> {
+    let is_theirs = |api_version: &str| api_version.split('/').next() == Some(GROUP);
+    let owner = key.owner_references().iter().find(|it| is_theirs(&it.api_version) && it.kind == "AttestationKey");
+    owner.map(|owner| owner.uid.as_str())
 }
 
 /// One of its AttestationKeys.

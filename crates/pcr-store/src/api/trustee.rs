@@ -55,7 +55,8 @@ pub struct TrusteeSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 4096))]
     pub shared_resources: Vec<ResourcePattern>,
-    /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace.
+    /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace. This also withdraws
+    /// those that stay after its CRD was deleted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_upstream_keys: bool,
     /// The largest request that Trustee takes. The default is 2 MiB, as is Trustee's.

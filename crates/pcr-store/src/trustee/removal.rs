@@ -11,6 +11,7 @@ use super::{delivery::Delivered, record::Owner, wanted::Approved};
 use crate::{
     api::{ApprovedImage, AttestationKey, BootPlatform, Trustee},
     status::{Reason, Verdict},
+    upstream,
 };
 
 /// What a live read has shown of a CRD.
@@ -31,6 +32,8 @@ pub struct Crds {
     pub images: Crd,
     pub keys: Crd,
     pub platforms: Crd,
+    /// That of upstream's keys, if the namespace follows them and may have had any.
+    pub upstream: Option<Crd>,
 }
 
 /// The kinds of which objects may have gone with their CRD. What Trustee holds for those stays.
@@ -40,6 +43,7 @@ pub struct Lost {
     pub images: bool,
     pub keys: bool,
     pub platforms: bool,
+    pub upstream: bool,
 }
 
 /// What stays in Trustee for that reason alone.
@@ -61,6 +65,20 @@ pub fn missing<K: CustomResourceExt>() -> Verdict {
     ))
 }
 
+/// Whether `trustee` may hold keys that went with upstream's CRD, which is not installed now.
+pub fn had_upstream(trustee: &Trustee, keys: &[AttestationKey]) -> bool {
+    recorded(trustee).contains_key(upstream::KEYS_CRD) || keys.iter().any(|key| upstream::original_of(key).is_some())
+}
+
+/// Why upstream's keys stay, and how to end that.
+fn upstream_missing() -> Verdict {
+    Reason::CrdMissing.because(format!(
+        "the CRD {} is being deleted or is not installed, which withdraws nothing from Trustee. Create its keys as \
+         AttestationKeys of pcr-store. To withdraw them instead, set ignoreUpstreamKeys",
+        upstream::KEYS_CRD
+    ))
+}
+
 impl Crd {
     /// Why the objects of `K`, whose CRD this is, do not count, if it is missing.
     pub fn absence<K: CustomResourceExt>(&self) -> Option<Verdict> {
@@ -76,16 +94,23 @@ impl Crds {
     /// Notes in `approved` how far its lists can be taken for the user's will. A claim gives up what was left.
     pub fn qualify(&self, approved: &mut Approved, trustee: &Trustee, is_claiming: bool) {
         let recorded = recorded(trustee);
-        let [images, keys, platforms] = self.named().map(|(name, crd)| match crd {
+        let is_lost = |name: &str, crd: &Crd| match crd {
             Crd::Installed(uid) => !is_claiming && recorded.get(name).is_some_and(|before| before != uid),
             Crd::Missing | Crd::Unknown(_) => true,
-        });
-        approved.lost = Lost { images, keys, platforms };
+        };
+        let [images, keys, platforms] = self.named().map(|(name, crd)| is_lost(name, crd));
+        let upstream = self.upstream.as_ref().is_some_and(|crd| is_lost(upstream::KEYS_CRD, crd));
+        approved.lost = Lost { images, keys, platforms, upstream };
+        if self.upstream == Some(Crd::Missing) {
+            // Those that are still listed are being deleted, and would count as withdrawn.
+            approved.upstream_keys = Ok(Vec::new());
+        }
         let unknown = self.obstacle(trustee).or(self.images.absence::<ApprovedImage>());
         approved.images_unknown =
             unknown.or(approved.images_unknown.take()).or(self.images.doubt()).or(self.platforms.doubt());
         approved.keys_unknown = self.keys.absence::<AttestationKey>().or(approved.keys_unknown.take());
-        approved.keys_incomplete = approved.keys_incomplete.take().or(self.keys.doubt());
+        let doubt = self.keys.doubt().or_else(|| self.upstream.as_ref()?.doubt());
+        approved.keys_incomplete = approved.keys_incomplete.take().or(doubt);
     }
 
     /// Why `trustee` cannot begin. It would replace what Trustee holds with policies and no image.
@@ -100,12 +125,13 @@ impl Crds {
     }
 
     /// For the status: a new CRD takes the place of the old one once nothing of that one is left in Trustee.
-    pub fn to_record(&self, trustee: &Trustee, lost: Lost, delivered: &Delivered) -> BTreeMap<String, String> {
-        let (wanted, mut recorded) = (&delivered.wanted, recorded(trustee));
+    pub fn to_record(&self, trustee: &Trustee, approved: &Approved, delivered: &Delivered) -> BTreeMap<String, String> {
+        let (wanted, lost, mut recorded) = (&delivered.wanted, approved.lost, recorded(trustee));
+        let has_keys = delivered.keys.is_ok() && wanted.keep_keys.is_none() && wanted.left.keys == 0;
         let has_pcrs = delivered.pcrs.is_ok() && wanted.keep_pcrs.is_none();
         let is_settled = [
             !lost.images || (has_pcrs && wanted.left.images.is_empty()),
-            !lost.keys || (delivered.keys.is_ok() && wanted.keep_keys.is_none() && wanted.left.keys == 0),
+            !lost.keys || has_keys,
             !lost.platforms || (has_pcrs && wanted.left.without_platform.is_empty()),
         ];
         for ((name, crd), is_settled) in self.named().into_iter().zip(is_settled) {
@@ -115,6 +141,15 @@ impl Crds {
                 Crd::Missing => _ = recorded.entry(name.to_owned()).or_default(),
                 _ => {}
             }
+        }
+        let name = upstream::KEYS_CRD.to_owned();
+        let is_settled = !lost.upstream || (has_keys && !approved.keys.iter().any(|it| approved.has_lost_original(it)));
+        match &self.upstream {
+            _ if trustee.spec.ignore_upstream_keys => _ = recorded.remove(&name),
+            Some(Crd::Installed(uid)) if is_settled => _ = recorded.insert(name, uid.clone()),
+            Some(Crd::Missing) if is_settled => _ = recorded.remove(&name),
+            Some(Crd::Missing) => _ = recorded.entry(name).or_default(),
+            _ => {}
         }
         recorded
     }
@@ -136,7 +171,8 @@ impl Crds {
                 owner.how_to_claim()
             ))
         });
-        self.platforms.absence::<BootPlatform>().or(reinstalled)
+        let uninstalled = (self.upstream == Some(Crd::Missing) && left.keys > 0).then(upstream_missing);
+        self.platforms.absence::<BootPlatform>().or(uninstalled).or(reinstalled)
     }
 
     fn named(&self) -> [(&'static str, &Crd); 3] {

@@ -106,6 +106,7 @@ spec:
           - attestationkeys.attestation.handover.dev
           - bootplatforms.attestation.handover.dev
           - trustees.attestation.handover.dev
+          - attestationkeys.trusted-execution-clusters.io
           resources:
           - customresourcedefinitions
           verbs:

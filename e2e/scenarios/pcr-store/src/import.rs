@@ -6,15 +6,16 @@ use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use handover_lab::{Objects, Stage, until};
 use pcr_store::{
-    api::{IMPORTED, KEY_LABEL},
-    upstream::GROUP,
+    api::{CLAIM, IMPORTED, KEY_LABEL},
+    upstream::{GROUP, KEYS_CRD},
 };
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
     fixtures::shared,
-    world::{World, attestation_key, gone, pcr, reaches, ready, remove},
+    removal::{event_says, follow, held, still_holds},
+    world::{World, attestation_key, gone, message, object, pcr, reaches, ready, remove, says},
 };
 
 fn upstream(stage: &Stage, plural: &str) -> Objects {
@@ -135,9 +136,67 @@ pub async fn upstream_keys_stay_when_their_version_is_no_longer_served(stage: &S
     reaches(&world.trustees, "main", "Ready", "ListFailed").await?;
     ensure!(world.verifier.list("trusted_aks").await? == [trusted]);
 
-    stage.say("Only the end of the kind ends its keys.");
+    stage.say("Nor does the end of the kind end its keys. The setting does.");
     definitions.delete(&name).await?;
-    world.published("trusted_aks", 0).await.map(drop)
+    says(&world.trustees, "main", "Ready", "set ignoreUpstreamKeys").await?;
+    ensure!(world.verifier.list("trusted_aks").await?.len() == 1);
+    world.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
+    world.published("trusted_aks", 0).await?;
+    ready(&world.trustees, "main").await.map(drop)
+}
+
+pub async fn upstream_keys_and_their_copies_outlive_their_crd(stage: &Stage) -> Result<()> {
+    install_upstream(stage).await?;
+    let (world, controller) = World::standard(stage).await?;
+    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let (detached, imported, followed) = (attestation_key()?, attestation_key()?, attestation_key()?);
+    register(stage, "detached", &detached.0, Some(&detached.0)).await?;
+    import(stage, &[]).await?;
+    follow(stage, "pcr-store-import.md", "ownerReferences").await?;
+    register(stage, "imported", &imported.0, Some(&imported.0)).await?;
+    import(stage, &[]).await?;
+    world.keys.patch("imported", &json!({"spec": {"resources": ["default/machine/*"]}})).await?;
+    ready(&world.keys, "imported").await?;
+    register(stage, "followed", &followed.0, Some(&followed.0)).await?;
+    world.published("trusted_aks", 3).await?;
+    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 1 << 21}})).await?;
+    ready(&world.trustees, "main").await?;
+    let before = held(&world).await?;
+
+    stage.say("The operator's CRD is deleted. One of its keys lingers under a finalizer, and a copy is collected.");
+    let (keys, finalizers) = (upstream(stage, "attestationkeys"), |all| json!({"metadata": {"finalizers": all}}));
+    keys.patch("followed", &finalizers(json!(["example.com/slow"]))).await?;
+    definitions.delete(KEYS_CRD).await?;
+    gone(&world.keys, "imported").await?;
+    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
+    event_says(stage, "imported", "LeftInTrustee", KEYS_CRD).await?;
+    still_holds(&world, &before).await?;
+    keys.patch("followed", &finalizers(Value::Null)).await?;
+    gone(&definitions, KEYS_CRD).await?;
+
+    stage.say("After a restart, one key is withdrawn as the guide says.");
+    controller.restart(stage).await?;
+    world.keys.create(&object("AttestationKey", "followed", json!({"publicKey": followed.0}))).await?;
+    ready(&world.keys, "followed").await?;
+    remove(&world.keys, "followed").await?;
+    let (before, trusted) = (held(&world).await?, world.verifier.list("trusted_aks").await?);
+    ensure!(trusted.len() == 2 && !trusted.contains(&followed.1), "Trustee has {trusted:?}");
+
+    stage.say("The CRD is installed again, empty. The claim gives up what is left.");
+    install_upstream(stage).await?;
+    let waiting = reaches(&world.trustees, "main", "Ready", "CrdReinstalled").await?;
+    still_holds(&world, &before).await?;
+    let uid = message(&waiting, "Ready").rsplit_once(&format!("{CLAIM}=")).context("it names no claim")?.1;
+    world.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
+    ensure!(world.published("trusted_aks", 1).await? == [detached.1]);
+    ready(&world.trustees, "main").await?;
+
+    stage.say("With only a detached key, the operator goes and nothing is amiss.");
+    definitions.delete(KEYS_CRD).await?;
+    gone(&definitions, KEYS_CRD).await?;
+    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": null}})).await?;
+    ensure!(ready(&world.trustees, "main").await?["status"]["crds"][KEYS_CRD].is_null());
+    Ok(())
 }
 
 pub async fn version_0_2_2_is_imported(stage: &Stage) -> Result<()> {

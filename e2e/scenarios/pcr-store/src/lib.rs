@@ -164,6 +164,7 @@ pub fn all() -> Vec<Scenario> {
     let meddling = scenarios![rule =>
         every_field_of_a_trustee_ends_as_on_a_fresh_start,
         upstream_keys_stay_when_their_version_is_no_longer_served,
+        upstream_keys_and_their_copies_outlive_their_crd,
         a_deleted_namespace_withdraws_nothing_and_goes,
         the_images_outlive_their_crd_until_they_are_back_or_given_up,
         the_keys_and_platforms_outlive_their_crds,

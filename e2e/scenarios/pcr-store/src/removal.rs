@@ -51,11 +51,11 @@ async fn install_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
 }
 
 /// All that decides which node gets in.
-async fn held(world: &World) -> Result<[Value; 3]> {
+pub async fn held(world: &World) -> Result<[Value; 3]> {
     Ok([world.verifier.read(TUPLES).await?, world.verifier.read(KEYS).await?, world.verifier.read(ACCESS).await?])
 }
 
-async fn still_holds(world: &World, before: &[Value; 3]) -> Result<()> {
+pub async fn still_holds(world: &World, before: &[Value; 3]) -> Result<()> {
     let now = held(world).await?;
     ensure!(now == *before, "Trustee held {before:?}, and holds {now:?}");
     Ok(())
@@ -84,13 +84,22 @@ pub async fn event_says(stage: &Stage, name: &str, reason: &str, words: &str) ->
     .await
 }
 
+async fn counts_as_unknown(controller: &Controller, is_unknown: bool) -> Result<()> {
+    until(&format!("the metric of unknown states to be {is_unknown}"), async || {
+        let unknown = controller.metric("handover_pcr_store_unknown", &[]).await?;
+        ensure!(unknown == Some(f64::from(u8::from(is_unknown))), "it is {unknown:?}");
+        Ok(())
+    })
+    .await
+}
+
 async fn log_says(controller: &Controller, words: &str) -> Result<()> {
     let says = async || controller.process().log().contains(words).then_some(()).context("it does not");
     until(&format!("the log to say {words:?}"), says).await
 }
 
 /// Runs the commands of a page of the docs that have these words, with the stage's namespace for `NAMESPACE`.
-async fn follow(stage: &Stage, page: &str, words: &str) -> Result<()> {
+pub async fn follow(stage: &Stage, page: &str, words: &str) -> Result<()> {
     let guide = fs_err::read_to_string(workspace::root().join("docs").join(page))?;
     let mut blocks = guide.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0));
     let commands = blocks.find(|block| block.contains(words)).with_context(|| format!("{page} lacks {words}"))?;
@@ -112,6 +121,7 @@ pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(stage:
     says(&world.trustees, "main", "Ready", "combinations of PCR values: 2, keys: 1").await?;
     reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
     event_says(stage, "os", LEFT, image["spec"]["image"].as_str().unwrap_or_default()).await?;
+    counts_as_unknown(&controller, true).await?;
     still_holds(&world, &before).await?;
     controller.restart(stage).await?;
     add_key(&world, "passing").await?;
@@ -171,6 +181,7 @@ pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<
     delete_crds(stage, &["bootplatforms"]).await?;
     reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
     some_checks_pass(&controller).await?;
+    counts_as_unknown(&controller, true).await?;
     ensure!(world.verifier.list("tpm_pcr4").await?.len() == 2);
     remove(&world.images, "other").await?;
     still_holds(&world, &before).await?;
@@ -191,6 +202,7 @@ pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<
     stage.say("The keys' CRD is deleted while the controller runs.");
     delete_crds(stage, &["attestationkeys"]).await?;
     event_says(stage, "node", LEFT, "key node stays").await?;
+    counts_as_unknown(&controller, true).await?;
     reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
     install_crds(stage, &ALL).await?;
     says(&world.trustees, "main", "Ready", "1 of its keys").await?;
@@ -213,11 +225,13 @@ pub async fn without_crds_it_does_what_it_can_and_every_deletion_ends(stage: &St
     controller.restart(stage).await?;
     world.approve("new", &world.push(1, 2).await?).await?;
     says(&world.images, "new", "Ready", &crd_name("trustees")).await?;
+    counts_as_unknown(&controller, true).await?;
     remove(&world.images, "new").await?;
     install_crds(stage, &ALL).await?;
     world.trustees.create(&trustee).await?;
     ready(&world.images, "os").await?;
     ready(&world.trustees, "main").await?;
+    counts_as_unknown(&controller, false).await?;
 
     stage.say("All four are deleted at once.");
     delete_crds(stage, &ALL).await?;

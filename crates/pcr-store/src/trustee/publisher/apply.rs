@@ -20,6 +20,7 @@ use crate::{
         delivery::Repair,
         report::{self, Evidence, Step},
     },
+    upstream,
     writer::{Kind, Writer},
 };
 
@@ -71,9 +72,12 @@ impl Tally {
                 self.objects.extend(counts.get(kind).filter(|count| **count > 0).map(|n| ((kind, "unknown"), *n)));
             }
         }
-        let is_unknown = (self.is_trustee_unknown || self.objects.keys().any(|(_, state)| *state == "unknown"))
-            || (snapshot.trustees.is_err() || snapshot.approved.images_unknown.is_some())
-            || snapshot.approved.keys_unknown.is_some();
+        let is_unknown = self.is_trustee_unknown
+            || self.objects.keys().any(|(_, state)| *state == "unknown")
+            || snapshot.trustees.is_err()
+            || snapshot.approved.images_unknown.is_some()
+            || snapshot.approved.keys_unknown.is_some()
+            || (snapshot.namespace.is_some() && snapshot.awaits_crd());
         for (gauge, least) in self.at_least {
             let last = gauge(metrics).with_label_values(&[namespace]).get().try_into().unwrap_or(0);
             self.trustee.push((gauge, least.max(last)));
@@ -160,7 +164,10 @@ impl Publisher {
                 (_, Ok(evidence)) => report::key(key, approved, evidence, clock::now()),
             };
             let was_held = key.status.as_ref().is_some_and(|status| status.ak_public.is_some());
-            let left = left(&keys_exempt, format!("key {}", key.name_any()));
+            let orphaned = approved
+                .has_lost_original(key)
+                .then(|| Reason::CrdMissing.because(format!("its original went with the CRD {}", upstream::KEYS_CRD)));
+            let left = left(&keys_exempt.clone().or(orphaned), format!("key {}", key.name_any()));
             count(KEY, self.apply(key, step, left.filter(|_| was_held), snapshot, writer).await);
         }
         for (key, why) in &snapshot.unheld_keys {

@@ -162,7 +162,7 @@ impl Publisher {
                 let remark = crds.complaint(&visit.delivered.wanted.left, owner).or(unwatched);
                 let mut status =
                     report::trustee(&evidence, owner, visit.rollout.as_ref(), remark.as_ref(), clock::now());
-                status.crds = crds.to_record(trustee, approved.lost, &visit.delivered);
+                status.crds = crds.to_record(trustee, approved, &visit.delivered);
                 (memory.link, may_pass) = (Some(link), may_pass || visit.may_pass());
                 tally.trustee(&evidence, &status);
                 self.report_delivery(&evidence).await;

@@ -14,10 +14,11 @@ use crate::{
     api::{ApprovedImage, AttestationKey, BootPlatform, Trustee},
     status::{Reason, Verdict},
     trustee::{
-        removal::{Crd, Crds},
+        removal::{self, Crd, Crds},
         report,
         wanted::Approved,
     },
+    upstream,
     writer::{Kind, Writer},
 };
 
@@ -46,15 +47,26 @@ impl Publisher {
         let mut platforms = self.list::<PartialObjectMeta<BootPlatform>>(namespace).await;
         let mut trustees = self.list::<Trustee>(namespace).await;
         let (active, mut approved) = (trustees.as_deref().ok().and_then(report::active), Approved::default());
-        let lacks_upstream = active.is_some_and(|trustee| !trustee.spec.ignore_upstream_keys)
-            && !self.add_upstream_keys(namespace, &mut approved).await;
+        let follower = active.filter(|trustee| !trustee.spec.ignore_upstream_keys);
+        let lacks_upstream = follower.is_some() && !self.add_upstream_keys(namespace, &mut approved).await;
+        let upstream = match follower.filter(|_| approved.upstream_keys.is_ok()) {
+            Some(trustee) if lacks_upstream => {
+                removal::had_upstream(trustee, keys.as_deref().unwrap_or_default()).then_some(Crd::Missing)
+            }
+            Some(_) => Some(self.crd(upstream::KEYS_CRD).await),
+            None => None,
+        };
         let mut crds = None;
         if active.is_some() || images.is_err() || keys.is_err() || platforms.is_err() || trustees.is_err() {
-            let (images, keys, platforms) =
-                tokio::join!(self.crd::<ApprovedImage>(), self.crd::<AttestationKey>(), self.crd::<BootPlatform>());
-            crds = Some(Crds { images, keys, platforms });
+            let (images, keys, platforms) = tokio::join!(
+                self.crd(ApprovedImage::crd_name()),
+                self.crd(AttestationKey::crd_name()),
+                self.crd(BootPlatform::crd_name())
+            );
+            crds = Some(Crds { images, keys, platforms, upstream });
         }
-        let own_crd = if trustees.as_ref().is_err_and(is_not_found) { Some(self.crd::<Trustee>().await) } else { None };
+        let own_crd =
+            if trustees.as_ref().is_err_and(is_not_found) { Some(self.crd(Trustee::crd_name()).await) } else { None };
         let uid = match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
             Ok(found) => found.metadata.deletion_timestamp.is_none().then(|| Ok(found.uid().unwrap_or_default())),
             Err(error) if is_not_found(&error) => {
@@ -104,13 +116,12 @@ impl Publisher {
         Ok(Api::<K>::namespaced(self.shell.client(), namespace).list(&ListParams::default()).await?.items)
     }
 
-    async fn crd<K: CustomResourceExt>(&self) -> Crd {
-        match Api::<CustomResourceDefinition>::all(self.shell.client()).get_metadata(K::crd_name()).await {
+    async fn crd(&self, name: &str) -> Crd {
+        match Api::<CustomResourceDefinition>::all(self.shell.client()).get_metadata(name).await {
             Ok(found) if found.metadata.deletion_timestamp.is_none() => Crd::Installed(found.uid().unwrap_or_default()),
             Err(error) if !is_not_found(&error) => {
                 Crd::Unknown(Reason::ReadFailed.unless_throttled(&error).because(format!(
-                    "nothing is withdrawn while it is not known whether the CRD {} is being deleted: {}",
-                    K::crd_name(),
+                    "nothing is withdrawn while it is not known whether the CRD {name} is being deleted: {}",
                     causes(&error)
                 )))
             }

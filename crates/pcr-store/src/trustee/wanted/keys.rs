@@ -89,6 +89,7 @@ pub fn is_superseded(key: &AttestationKey, upstream: &[UpstreamKey]) -> bool {
 pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     let Inputs { approved, trustee, .. } = inputs;
     let (limit, upstream) = (trustee.request_limit(), approved.upstream_keys.as_deref().unwrap_or_default());
+    let has_lost = approved.lost.keys || approved.lost.upstream;
     let earlier: Access = values::parse(inputs.inherited, ACCESS).unwrap_or_default();
     let missing = approved.keys_unknown.as_ref().or(approved.keys_incomplete.as_ref());
     wanted.keep_keys = missing.or(approved.upstream_keys.as_ref().err()).cloned();
@@ -97,7 +98,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     reserved.extend(trustee.status.iter().flat_map(|status| status.reserved_resources.iter().cloned()));
     // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone. And not while a key
     // that we do not see may still name them.
-    if missing.is_none() && !approved.lost.keys {
+    if missing.is_none() && !has_lost {
         trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
     }
     let mut list = List::new(Access {
@@ -108,6 +109,7 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     });
 
     let mut keys: Vec<(&AttestationKey, Option<String>)> = approved.keys.iter().map(|key| (key, in_use(key))).collect();
+    keys.retain(|(key, _)| key.metadata.deletion_timestamp.is_none() || !approved.has_lost_original(key));
     keys.sort_by_cached_key(|(key, in_use)| (in_use.is_none(), key.creation_timestamp(), key.name_any()));
     let followed = upstream.iter().filter(|key| key.trusted).map(|key| (None, ak_public(&key.public_key).ok(), vec![]));
     // A key that is not trusted reserves its paths all the same, or they would be every node's.
@@ -139,14 +141,14 @@ pub(super) fn add(wanted: &mut Wanted, inputs: &Inputs) {
     if wanted.keep_keys.is_some() {
         wanted.awaits_restore |= inputs.is_restoring && !absent.is_empty();
         access.keys.extend(absent);
-    } else if inputs.is_restoring || approved.lost.keys {
+    } else if inputs.is_restoring || has_lost {
         // What the namespace has withdrawn is not waited for.
         let ours = keys.into_iter().flat_map(|(key, in_use)| [ak_public(&key.spec.public_key).ok(), in_use]);
         for claim in ours.chain(upstream.iter().map(|key| ak_public(&key.public_key).ok())).flatten() {
             absent.remove(&claim);
         }
         wanted.awaits_restore |= inputs.is_restoring && !absent.is_empty();
-        wanted.left.keys = if approved.lost.keys { absent.len() } else { 0 };
+        wanted.left.keys = if has_lost { absent.len() } else { 0 };
         access.keys.extend(absent);
     }
     wanted.keys = access.keys.len();

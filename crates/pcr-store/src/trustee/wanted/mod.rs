@@ -19,7 +19,7 @@ use crate::{
     api::{ApprovedImage, AttestationKey, DEFAULT_PLATFORM, ResourcePattern, Trustee},
     prediction::Prediction,
     status::{Reason, Verdict},
-    upstream::UpstreamKey,
+    upstream::{self, UpstreamKey},
 };
 
 /// A restore creates objects in any order, so a new Trustee resource waits this long for what its predecessor approved.
@@ -61,6 +61,13 @@ impl Default for Approved {
 }
 
 impl Approved {
+    /// Whether this is an imported key whose original may have gone with upstream's CRD. Kubernetes deletes it then,
+    /// which is no withdrawal.
+    pub fn has_lost_original(&self, key: &AttestationKey) -> bool {
+        let is_listed = |uid: &str| self.upstream_keys.iter().flatten().any(|it| it.uid == uid);
+        self.lost.upstream && upstream::original_of(key).is_some_and(|uid| !is_listed(uid))
+    }
+
     /// Whether an image may be published. Without a platform, nothing says whether Secure Boot is checked.
     pub fn has_platform(&self, image: &ApprovedImage) -> bool {
         self.platforms.contains(DEFAULT_PLATFORM) || !image.spec.platform_refs.is_empty()
