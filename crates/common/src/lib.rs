@@ -6,7 +6,6 @@ pub mod calls;
 pub mod clock;
 pub mod conditions;
 pub mod duration;
-#[cfg(feature = "egress")]
 pub mod egress;
 pub mod finalizer;
 pub mod hash;
