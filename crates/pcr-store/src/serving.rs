@@ -4,7 +4,7 @@
 //! marks the Lease, and takes it if the holder has not removed the mark within the Lease's duration.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -16,9 +16,9 @@ use handover_common::{
     process::{EventType, Next, Queue, Shell},
 };
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt, api::ObjectMeta};
 use tokio::sync::mpsc::UnboundedSender;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::pace::Pace;
 
@@ -35,6 +35,8 @@ pub struct Serving {
     /// Gets each namespace for which the answer has changed.
     changed: UnboundedSender<Arc<str>>,
     seen: Mutex<BTreeMap<Arc<str>, Seen>>,
+    /// The namespaces that have been warned of a refusal that still lasts.
+    refused: Mutex<BTreeSet<Arc<str>>>,
 }
 
 #[derive(Clone)]
@@ -85,7 +87,7 @@ impl Serving {
         changed: UnboundedSender<Arc<str>>,
     ) -> Self {
         let release = format!("{}/{name}", shell.client().default_namespace());
-        Self { shell, release, pace, queue, changed, seen: Mutex::default() }
+        Self { shell, release, pace, queue, changed, seen: Mutex::default(), refused: Mutex::default() }
     }
 
     /// Whether this release serves `namespace`. If that is not known yet, it is found out.
@@ -100,7 +102,10 @@ impl Serving {
     pub async fn reconcile(&self, namespace: Arc<str>) -> kube::Result<Next> {
         let before = lock(&self.seen).get(&namespace).cloned();
         let error = match self.settle(&namespace, before.as_ref()).await {
-            Ok(next) => return Ok(next),
+            Ok(next) => {
+                lock(&self.refused).remove(&namespace);
+                return Ok(next);
+            }
             Err(error) => error,
         };
         match status_code(&error) {
@@ -108,14 +113,20 @@ impl Serving {
             // The namespace has gone.
             Some(404) if before.is_some() => {
                 lock(&self.seen).remove(&namespace);
+                lock(&self.refused).remove(&namespace);
                 return Ok(Next::OnChange);
             }
             // Without the right to read the Lease, the namespace must not go unserved. Other failures are tried again.
             _ if is_refusal(&error) && !lock(&self.seen).contains_key(&namespace) => self.note(&namespace, true, None),
             _ => {}
         }
+        if is_refusal(&error) && lock(&self.refused).insert(namespace.clone()) {
+            let (name, namespace) = (Some(LEASE.to_owned()), Some(namespace.to_string()));
+            let lease = Lease { metadata: ObjectMeta { name, namespace, ..ObjectMeta::default() }, spec: None };
+            let note = format!("cannot settle which release serves this namespace: {}", causes(&error));
+            self.shell.event(lease.object_ref(&()), EventType::Warning, "LeaseRefused", &note).await;
+        }
         if is_refusal(&error) || status_code(&error) == Some(404) {
-            warn!(error = causes(&error), "cannot record which release serves the namespace");
             return Ok(Next::After(self.pace.resync()));
         }
         Err(error)
