@@ -38,7 +38,7 @@ struct Args {
     /// How many runs share a cluster at a time.
     #[arg(long, default_value = "8", value_name = "N")]
     jobs: NonZeroU8,
-    /// How many clusters kms-hsm's runs may have. Each takes one run at a time.
+    /// How many clusters there may be for runs that need one to themselves, as kms-hsm's do.
     #[arg(long, default_value = "1", value_name = "N")]
     clusters: NonZeroU8,
     /// Print the writes, the reads and the end state of each undisturbed run.

@@ -37,8 +37,8 @@ impl Call {
             [] => Self::to_other(method, uri),
             [resource] if watches => call(Nature::Watch, "watch", resource),
             [resource] if nature == Nature::Read => call(nature, "list", resource),
-            // cert-rotation's releases ask each other on this one.
-            ["leases", "cert-rotation.handover.dev"] => call(nature, &verb, "leases"),
+            // On these, releases settle which of them serves a namespace.
+            ["leases", name] if name.ends_with(".handover.dev") => call(nature, &verb, "leases"),
             ["leases", ..] => call(Nature::Election, &verb, "leases"),
             [resource, _, part] => call(nature, &verb, &format!("{resource}/{part}")),
             [resource, ..] => call(nature, &verb, resource),

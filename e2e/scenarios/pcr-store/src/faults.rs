@@ -10,6 +10,7 @@ use crate::{
     act,
     delivery::keys_are_trusted_changed_and_withdrawn,
     managed::a_managed_trustee_is_deployed_and_gets_a_new_image,
+    releases::a_release_takes_a_namespace_over_and_then_keeps_it,
     removal::what_goes_with_the_trustee_resource_is_not_withdrawn,
     rule::rule,
     waiting::a_renamed_image_keeps_its_values_until_its_successor_has_them,
@@ -24,7 +25,9 @@ pub fn subjects() -> Vec<Subject> {
         a_renamed_image_keeps_its_values_until_its_successor_has_them,
         what_goes_with_the_trustee_resource_is_not_withdrawn,
     ]);
-    scenarios.map(|scenario| Subject::new(scenario, 30, resources, end_state)).collect()
+    let brief = scenarios![rule => a_release_takes_a_namespace_over_and_then_keeps_it];
+    let with_writes = scenarios.map(|scenario| (scenario, 30)).chain(brief.into_iter().map(|scenario| (scenario, 8)));
+    with_writes.map(|(scenario, writes)| Subject::new(scenario, writes, resources, end_state)).collect()
 }
 
 fn resources(stage: &Stage) -> Vec<Objects> {

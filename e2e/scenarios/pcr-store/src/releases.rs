@@ -55,6 +55,25 @@ pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> R
     event_says(stage, LEASE, "ServedByAnother", &format!("the release {}/second serves", stage.namespace())).await
 }
 
+/// For the fault runs: the other release is only a name on the Lease.
+pub async fn a_release_takes_a_namespace_over_and_then_keeps_it(stage: &Stage) -> Result<()> {
+    let (world, leases) = (World::new(stage, Kind::Memory).await?, stage.objects("coordination.k8s.io/v1/leases"));
+    let held = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": 3});
+    leases.create(&json!({"metadata": {"name": LEASE}, "spec": held})).await?;
+    world.launch().start().await?;
+    world.connect(json!({"takeOver": true})).await?;
+    ready(&world.trustees, "main").await?;
+
+    let mark = json!({"metadata": {"annotations": {"attestation.handover.dev/wanted-by": "elsewhere/first"}}});
+    leases.patch(LEASE, &mark).await?;
+    until("the mark to be removed", async || {
+        let lease = leases.get(LEASE).await?;
+        ensure!(lease["metadata"]["annotations"].is_null() && lease["spec"]["holderIdentity"] != "elsewhere/first");
+        Ok(())
+    })
+    .await
+}
+
 pub async fn a_failed_call_to_the_lease_does_not_make_a_second_release_serve(stage: &Stage) -> Result<()> {
     let world = World::new(stage, Kind::Memory).await?;
     chart::install_rights(stage, &world.launch().render().await?).await?;

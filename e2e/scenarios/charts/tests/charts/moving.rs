@@ -1,21 +1,16 @@
-//! A release is rolled back to the last release's chart, or passes its CRDs and profiles on to another.
+//! A release passes its CRDs and profiles on to another.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, chart, scenarios, workspace::Profile};
-use handover_packaging::NAMES;
 
-use crate::{
-    lifecycle::{Helm, example_of},
-    no_rule,
-};
+use crate::{lifecycle::Helm, no_rule};
 
 pub fn all() -> Vec<Scenario> {
     let all = scenarios![no_rule =>
         what_is_taken_over_stays_with_helm_3,
         what_is_taken_over_stays_with_helm_4,
-        a_rollback_takes_the_schemas_back_and_keeps_the_resources,
     ];
     all.into_iter().map(Scenario::upgrading).collect()
 }
@@ -30,28 +25,6 @@ async fn what_is_taken_over_stays_with_helm_4(stage: &Stage) -> Result<()> {
     let helm = Helm::v4(stage).await?;
     pass_on(stage, &helm, "pcr-store").await?;
     pass_profiles_on(stage, &helm).await
-}
-
-async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(stage: &Stage) -> Result<()> {
-    let helm = Helm::v4(stage).await?;
-    let schemas = async || stage.kubectl(&["get", "crds", "--output=jsonpath={.items[*].spec.versions}"], "").await;
-    for name in NAMES {
-        let (release, chart) = (format!("one/{name}"), chart::dir(name));
-        helm.install(&release, &chart::dir_in(Profile::LastRelease.root().await?, name)).await?;
-        let former = schemas().await?;
-        helm.put(&release, &chart, &["--reuse-values"]).await?;
-        let example = chart.join("crd").exists().then(|| example_of(stage, name)).transpose()?;
-        if let Some((objects, example)) = &example {
-            objects.create(example).await?;
-        }
-        helm.run("one", &["rollback", name, "1"]).await?;
-        ensure!(schemas().await? == former, "the schemas of {name} are not the former ones");
-        helm.put(&release, &chart, &["--reuse-values"]).await?;
-        if let Some((objects, example)) = example {
-            ensure!(objects.list().await?.len() == 1, "the {} is gone", example["kind"]);
-        }
-    }
-    Ok(())
 }
 
 async fn present(stage: &Stage, name: &str) -> Result<String> {

@@ -1,16 +1,45 @@
-//! ac-finalizer is rolled back to the last release, whose profiles were not marked to be kept.
+//! A rollback to the last release's chart, in which ac-finalizer's profiles were not marked to be kept.
 
 use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, chart, scenarios, workspace::Profile};
+use handover_packaging::NAMES;
 
-use crate::{lifecycle::Helm, no_rule};
+use crate::{
+    lifecycle::{Helm, example_of},
+    no_rule,
+};
 
 const NAME: &str = "ac-finalizer";
 
 pub fn all() -> Vec<Scenario> {
-    let all =
-        scenarios![no_rule => a_rollback_keeps_the_profiles_with_helm_3, a_rollback_keeps_the_profiles_with_helm_4];
+    let all = scenarios![no_rule =>
+        a_rollback_takes_the_schemas_back_and_keeps_the_resources,
+        a_rollback_keeps_the_profiles_with_helm_3,
+        a_rollback_keeps_the_profiles_with_helm_4,
+    ];
     all.into_iter().map(Scenario::upgrading).collect()
+}
+
+async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(stage: &Stage) -> Result<()> {
+    let helm = Helm::v4(stage).await?;
+    let schemas = async || stage.kubectl(&["get", "crds", "--output=jsonpath={.items[*].spec.versions}"], "").await;
+    for name in NAMES {
+        let (release, chart) = (format!("one/{name}"), chart::dir(name));
+        helm.install(&release, &chart::dir_in(Profile::LastRelease.root().await?, name)).await?;
+        let former = schemas().await?;
+        helm.put(&release, &chart, &["--reuse-values"]).await?;
+        let example = chart.join("crd").exists().then(|| example_of(stage, name)).transpose()?;
+        if let Some((objects, example)) = &example {
+            objects.create(example).await?;
+        }
+        helm.run("one", &["rollback", name, "1"]).await?;
+        ensure!(schemas().await? == former, "the schemas of {name} are not the former ones");
+        helm.put(&release, &chart, &["--reuse-values"]).await?;
+        if let Some((objects, example)) = example {
+            ensure!(objects.list().await?.len() == 1, "the {} is gone", example["kind"]);
+        }
+    }
+    Ok(())
 }
 
 async fn a_rollback_keeps_the_profiles_with_helm_3(stage: &Stage) -> Result<()> {
