@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use ac_finalizer::cli::Cli;
 use clap::Parser;
-use handover_common::{output, process};
+use handover_runtime::{output, process};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {

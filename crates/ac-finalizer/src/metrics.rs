@@ -1,10 +1,7 @@
 //! Our metrics. A gauge about a namespace or a resource goes away with it.
 
-use handover_common::{
-    cache::Key,
-    conditions::{self, READY},
-    process::register,
-};
+use handover_common::conditions::{self, READY};
+use handover_runtime::{cache::Key, process::register};
 use jiff::Timestamp;
 use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry};
 

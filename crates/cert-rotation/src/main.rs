@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use cert_rotation::cli::Command;
 use clap::Parser;
-use handover_common::{output, process};
+use handover_runtime::{output, process};
 
 // The work is waiting on the apiserver; more threads would only cost memory.
 #[tokio::main(flavor = "current_thread")]

@@ -168,7 +168,7 @@ impl Record {
             self.resumed.as_mut(),
         ];
         for time in eras.chain(others.into_iter().flatten()).filter(|time| time.duration_since(now) > CLOCK_SLACK) {
-            *time = handover_common::whole_second(now);
+            *time = handover_runtime::whole_second(now);
         }
     }
 

@@ -3,7 +3,8 @@
 use std::{fmt, str::FromStr, sync::Arc};
 
 use aws_lc_rs::hmac;
-use handover_common::{hash, whole_second};
+use handover_common::hash;
+use handover_runtime::whole_second;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
@@ -198,7 +199,7 @@ impl Content {
         let material = (object.kind == SourceKind::Secret).then(|| Material::find(&object.values)).flatten();
         let covered = |key: &str| material.as_ref().is_some_and(|material| material.covers(key));
         let keyed = key.map(|key| {
-            let name = format!("{}/{}", object.kind.singular(), handover_common::cache::Key::of(&object.meta));
+            let name = format!("{}/{}", object.kind.singular(), handover_runtime::cache::Key::of(&object.meta));
             let rest = || object.values.iter().filter(|(key, _)| !covered(key));
             let all = key.digest(&name, object.values.iter());
             Keyed { key_id: key.id, rest: rest().next().map(|_| key.digest(&name, rest())), all }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use crate::output::one_line;
+use crate::{one_line, truncate};
 
 /// The condition that every kind with a status has.
 pub const READY: &str = "Ready";
@@ -44,6 +44,24 @@ impl From<bool> for Status {
     }
 }
 
+/// A reason, which is one of a controller's own `enum`, and a message for people.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+#[error("{message}")]
+pub struct Finding<R> {
+    /// What code decides on, and what conditions, Events and metrics are labelled with.
+    pub reason: R,
+    /// It names the objects concerned. No code reads it back.
+    pub message: String,
+}
+
+/// For a controller's `enum` of reasons.
+pub trait Because: Sized {
+    /// This reason, with its message.
+    fn because(self, message: impl Into<String>) -> Finding<Self> {
+        Finding { reason: self, message: message.into() }
+    }
+}
+
 /// Edits the conditions of one object at one generation and time.
 pub struct Conditions<'a> {
     list: &'a mut Vec<Condition>,
@@ -69,7 +87,7 @@ impl<'a> Conditions<'a> {
             type_: type_.to_owned(),
             status: status.to_owned(),
             reason: reason.to_owned(),
-            message: crate::truncate(&one_line(message), MESSAGE_LIMIT).to_owned(),
+            message: truncate(&one_line(message), MESSAGE_LIMIT).to_owned(),
             observed_generation: self.generation,
             last_transition_time: since.unwrap_or(Time(self.now)),
         });

@@ -8,12 +8,10 @@ use std::fmt::Debug;
 
 use kube::{
     Api,
-    api::{ObjectMeta, Patch},
+    api::{ObjectMeta, Patch, PatchParams},
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-
-use crate::calls::patched_by;
 
 /// Why a finalizer was not added or removed.
 #[derive(Debug, thiserror::Error)]
@@ -101,7 +99,7 @@ impl Edit {
         K: kube::Resource + Clone + DeserializeOwned + Debug,
     {
         let (Some(patch), Some(name)) = (self.patch(seen)?, &seen.name) else { return Ok(None) };
-        let params = patched_by(field_manager);
+        let params = PatchParams { field_manager: Some(field_manager.to_owned()), ..PatchParams::default() };
         match api.patch(name, &params, &Patch::Merge(patch)).await {
             Ok(object) if self.shows_in(object.meta()) => Ok(Some(object)),
             Ok(_) => Err(Error::Undone(name.clone())),

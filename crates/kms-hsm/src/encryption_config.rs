@@ -5,7 +5,8 @@
 use std::{collections::BTreeMap, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
-use handover_common::{bounded, hash::sha256_hex};
+use handover_common::hash::sha256_hex;
+use handover_runtime::bounded;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{

@@ -6,7 +6,7 @@
 use std::{io, path::Path};
 
 use anyhow::Context;
-use handover_common::bounded;
+use handover_runtime::bounded;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,7 @@
 
 use std::{alloc::System, process::ExitCode};
 
-use handover_common::{output::exit, process::install_tls_provider};
+use handover_runtime::{output::exit, process::install_tls_provider};
 use kms_hsm::cli::Command;
 use zeroizing_alloc::ZeroAlloc;
 

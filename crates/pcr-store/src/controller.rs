@@ -6,12 +6,11 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use handover_common::{
+use handover_common::{duration, finalizer};
+use handover_runtime::{
     cache::{Cache, Key, Update},
-    duration,
     egress::Egress,
-    finalizer,
-    process::{Next, Queue, Shell, Watch, WatchHealth},
+    process::{Manager, Next, Queue, Watch, WatchHealth},
 };
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -106,36 +105,36 @@ impl From<finalizer::Error> for Error {
 }
 
 /// Runs the controller until the process is told to stop.
-pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
-    let metrics = Arc::new(Metrics::new(shell.registry())?);
+pub async fn run(manager: Manager, settings: Settings) -> anyhow::Result<()> {
+    let metrics = Arc::new(Metrics::new(manager.registry())?);
     let (images, namespaces) = (Queue::shared_fairly(|key: &Key| key.namespace.clone()), Queue::<Arc<str>>::default());
 
     // Without Trustees there is nothing to publish to, though deletions must end without their CRD. Any other kind that
     // cannot be watched is reported in the status.
     let (all, managed, mut watches) = (Config::default(), Config::default().labels(TRUSTEE_LABEL), Vec::new());
-    let image_watch = watch::<ApprovedImage>(&shell, &all).separable();
+    let image_watch = watch::<ApprovedImage>(&manager, &all).separable();
     let mut image_updates = noted(image_watch, &mut watches);
-    let mut platform_changes = changes(noted(watch::<BootPlatform>(&shell, &all).separable(), &mut watches));
+    let mut platform_changes = changes(noted(watch::<BootPlatform>(&manager, &all).separable(), &mut watches));
     let mut other_changes = futures::stream::select_all([
-        changes(noted(watch::<AttestationKey>(&shell, &all).separable(), &mut watches)),
-        changes(noted(watch::<Trustee>(&shell, &all).may_be_missing(), &mut watches)),
+        changes(noted(watch::<AttestationKey>(&manager, &all).separable(), &mut watches)),
+        changes(noted(watch::<Trustee>(&manager, &all).may_be_missing(), &mut watches)),
     ]);
     if settings.managed_image().is_some() {
         other_changes.extend([
-            changes(watch::<Deployment>(&shell, &managed).separable().updates),
-            changes(watch::<Service>(&shell, &managed).separable().updates),
-            changes(watch::<ConfigMap>(&shell, &managed).separable().updates),
+            changes(watch::<Deployment>(&manager, &managed).separable().updates),
+            changes(watch::<Service>(&manager, &managed).separable().updates),
+            changes(watch::<ConfigMap>(&manager, &managed).separable().updates),
         ]);
     }
 
     let named = Config::default().fields(&format!("metadata.name={LEASE}"));
-    let mut lease_changes = changes(watch::<Lease>(&shell, &named).separable().updates);
+    let mut lease_changes = changes(watch::<Lease>(&manager, &named).separable().updates);
     let (leases, (changed, mut handed_over)) = (Queue::default(), tokio::sync::mpsc::unbounded_channel());
     let pace = Pace::of(settings.check_interval);
-    let serving = &Serving::new(shell.clone(), &settings.release_name, pace, leases.clone(), changed);
+    let serving = &Serving::new(manager.clone(), &settings.release_name, pace, leases.clone(), changed);
 
-    let approver = Arc::new(Approver::new(shell.clone(), metrics.clone(), &settings, images.clone()));
-    let publisher = Arc::new(Publisher::new(shell.clone(), metrics, settings.clone(), watches));
+    let approver = Arc::new(Approver::new(manager.clone(), metrics.clone(), &settings, images.clone()));
+    let publisher = Arc::new(Publisher::new(manager.clone(), metrics, settings.clone(), watches));
     let publish = |key: Key| {
         publisher.note_change(&key.namespace);
         namespaces.add_after(key.namespace, GATHER);
@@ -168,7 +167,7 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     let follow_upstream = async {
         publisher.upstream_found().await;
         let mut health = Vec::new();
-        let watch = |kind| shell.watch::<DynamicObject>(&upstream::resource(kind), &all).optional();
+        let watch = |kind| manager.watch::<DynamicObject>(&upstream::resource(kind), &all).optional();
         let streams = upstream::KINDS.map(|kind| changes(noted(watch(kind), &mut health)));
         publisher.follow_upstream(health);
         futures::stream::select_all(streams).for_each(async |key| publish(key)).await;
@@ -197,9 +196,9 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     };
     let work = async {
         tokio::join!(
-            images.run(&shell, "approvedimage", PARALLEL_IMAGES, approve),
-            namespaces.run(&shell, "trustee", PARALLEL_NAMESPACES, deliver),
-            leases.run(&shell, "lease", PARALLEL_LEASES, |namespace| serving.reconcile(namespace)),
+            images.run(&manager, "approvedimage", PARALLEL_IMAGES, approve),
+            namespaces.run(&manager, "trustee", PARALLEL_NAMESPACES, deliver),
+            leases.run(&manager, "lease", PARALLEL_LEASES, |namespace| serving.reconcile(namespace)),
         )
     };
     tokio::select! {
@@ -208,11 +207,11 @@ pub async fn run(shell: Shell, settings: Settings) -> anyhow::Result<()> {
     }
 }
 
-fn watch<K>(shell: &Shell, config: &Config) -> Watch<PartialObjectMeta<K>>
+fn watch<K>(manager: &Manager, config: &Config) -> Watch<PartialObjectMeta<K>>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + Send + 'static,
 {
-    shell.watch(&(), config)
+    manager.watch(&(), config)
 }
 
 /// The events of a watch, whose health joins `all`.

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use handover_common::{output, process};
+use handover_runtime::{output, process};
 use mimalloc::MiMalloc;
 use pcr_store::cli::Cli;
 

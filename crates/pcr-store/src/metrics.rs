@@ -1,6 +1,6 @@
 //! pcr-store's own metrics.
 
-use handover_common::process::register;
+use handover_runtime::process::register;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, core::Collector,
     exponential_buckets,

@@ -9,11 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{
+use handover_runtime::{
     calls::{is_refusal, status_code, written_by},
     clock, lock,
     output::causes,
-    process::{EventType, Next, Queue, Shell},
+    process::{EventType, Manager, Next, Queue},
 };
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Resource, ResourceExt, api::ObjectMeta};
@@ -27,7 +27,7 @@ pub const LEASE: &str = "pcr-store.attestation.handover.dev";
 const WANTED_BY: &str = "attestation.handover.dev/wanted-by";
 
 pub struct Serving {
-    shell: Shell,
+    manager: Manager,
     /// The same for each replica of a release, and after a restart.
     release: String,
     pace: Pace,
@@ -80,14 +80,14 @@ fn holder(lease: &Lease) -> &str {
 impl Serving {
     /// `queue` is to run [`Self::reconcile`].
     pub fn new(
-        shell: Shell,
+        manager: Manager,
         name: &str,
         pace: Pace,
         queue: Queue<Arc<str>>,
         changed: UnboundedSender<Arc<str>>,
     ) -> Self {
-        let release = format!("{}/{name}", shell.client().default_namespace());
-        Self { shell, release, pace, queue, changed, seen: Mutex::default(), refused: Mutex::default() }
+        let release = format!("{}/{name}", manager.client().default_namespace());
+        Self { manager, release, pace, queue, changed, seen: Mutex::default(), refused: Mutex::default() }
     }
 
     /// Whether this release serves `namespace`. If that is not known yet, it is found out.
@@ -124,7 +124,7 @@ impl Serving {
             let (name, namespace) = (Some(LEASE.to_owned()), Some(namespace.to_string()));
             let lease = Lease { metadata: ObjectMeta { name, namespace, ..ObjectMeta::default() }, spec: None };
             let note = format!("cannot settle which release serves this namespace: {}", causes(&error));
-            self.shell.event(lease.object_ref(&()), EventType::Warning, "LeaseRefused", &note).await;
+            self.manager.event(lease.object_ref(&()), EventType::Warning, "LeaseRefused", &note).await;
         }
         if is_refusal(&error) || status_code(&error) == Some(404) {
             return Ok(Next::After(self.pace.resync()));
@@ -133,7 +133,7 @@ impl Serving {
     }
 
     async fn settle(&self, namespace: &Arc<str>, before: Option<&Seen>) -> kube::Result<Next> {
-        let (api, params) = (Api::<Lease>::namespaced(self.shell.client(), namespace), written_by(crate::NAME));
+        let (api, params) = (Api::<Lease>::namespaced(self.manager.client(), namespace), written_by(crate::NAME));
         let mut lease = api.get_opt(LEASE).await?.unwrap_or_default();
         let same = |seen: &Seen| seen.version == lease.resource_version();
         let unchanged_for = before.map(|seen| if same(seen) { seen.since.elapsed() } else { Duration::ZERO });
@@ -146,7 +146,7 @@ impl Serving {
                     "the release {rival:.300} serves this namespace, so {} leaves it alone until that one has gone",
                     self.release
                 );
-                self.shell.event(lease.object_ref(&()), EventType::Warning, "ServedByAnother", &note).await;
+                self.manager.event(lease.object_ref(&()), EventType::Warning, "ServedByAnother", &note).await;
             }
         }
         match step {

@@ -2,10 +2,8 @@
 
 use std::{error::Error, fmt::Debug};
 
-use handover_common::{
-    calls::{store_status, throttled_for},
-    conditions::{Condition, Conditions, Status},
-};
+use handover_common::conditions::{Condition, Conditions, Status};
+use handover_runtime::calls::{store_status, throttled_for};
 use kube::{Api, Resource, core::object::HasStatus};
 use serde::{Serialize, de::DeserializeOwned};
 

@@ -4,11 +4,13 @@
 use std::{collections::BTreeMap, fmt::Debug};
 
 use handover_common::{
-    calls::{is_refusal, status_code, store_status},
     conditions::Condition,
     finalizer::{self, Edit},
+};
+use handover_runtime::{
+    calls::{is_refusal, status_code, store_status},
     output::causes,
-    process::{EventType, Shell, lost_lease},
+    process::{EventType, Manager, lost_lease},
 };
 use kube::{Api, Resource, ResourceExt, api::ObjectMeta, core::NamespaceResourceScope};
 use serde::de::DeserializeOwned;
@@ -37,7 +39,7 @@ struct Failed {
 type Write = (Option<String>, Option<i64>, String);
 
 pub struct Writer<'a> {
-    shell: &'a Shell,
+    manager: &'a Manager,
     earlier: Refusals,
     /// Those of this pass. What is no longer asked for is thereby forgotten.
     refusals: &'a mut Refusals,
@@ -54,8 +56,8 @@ pub struct Ending {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(shell: &'a Shell, refusals: &'a mut Refusals, is_retry: bool) -> Self {
-        Self { shell, earlier: std::mem::take(refusals), refusals, is_retry, error: None }
+    pub fn new(manager: &'a Manager, refusals: &'a mut Refusals, is_retry: bool) -> Self {
+        Self { manager, earlier: std::mem::take(refusals), refusals, is_retry, error: None }
     }
 
     /// Notes a failure, such as that of a read.
@@ -121,7 +123,7 @@ impl<'a> Writer<'a> {
         if let Some(why) = result.as_ref().err().filter(|why| why.reason == Reason::StatusRefused && !was_refused) {
             let Condition { type_, status, reason, .. } = main;
             let note = format!("{}. It would say {type_}={status}, with the reason {reason}", why.message);
-            self.shell.event(object.object_ref(&()), EventType::Warning, &why.reason.word(), &note).await;
+            self.manager.event(object.object_ref(&()), EventType::Warning, &why.reason.word(), &note).await;
         }
         result.unwrap_or(false)
     }
@@ -166,6 +168,6 @@ impl<'a> Writer<'a> {
     }
 
     fn api<K: Kind>(&self, object: &K) -> Api<K> {
-        Api::namespaced(self.shell.client(), &object.namespace().unwrap_or_default())
+        Api::namespaced(self.manager.client(), &object.namespace().unwrap_or_default())
     }
 }

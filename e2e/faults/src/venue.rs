@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use anyhow::Result;
-use handover_common::lock;
 use handover_lab::{Cluster, Scenario};
+use handover_runtime::lock;
 use tokio::{runtime::Handle, sync::Semaphore};
 
 use crate::run::{Record, Run};

@@ -10,7 +10,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use handover_common::{duration, lock};
+use handover_common::duration;
+use handover_runtime::lock;
 use serde_json::{Value, json};
 
 use crate::{

@@ -9,11 +9,11 @@ use std::{
 };
 
 use anyhow::Result;
-use handover_common::process;
-use libtest_mimic::{Arguments, Trial};
+use handover_runtime::process;
+use libtest_mimic::Arguments;
 use tokio::{runtime::Runtime, sync::OnceCell};
 
-use crate::{Cluster, Scenario, Stage, history, programs, route::Direct};
+use crate::{Cluster, Scenario, Stage, history, need, programs, route::Direct};
 
 /// Scenarios mostly wait, so more of them run at once than there are cores.
 const SIDE_BY_SIDE: usize = 6;
@@ -45,9 +45,8 @@ pub fn test(scenarios: Vec<Scenario>) -> ExitCode {
     let (mut trials, mut needs_release) = (Vec::new(), false);
     for scenario in scenarios {
         let (runtime, shared, upgrades) = (runtime.handle().clone(), shared.clone(), scenario.upgrades);
-        let trial = Trial::test(scenario.name, move || {
-            Ok(runtime.block_on(shared.test(&scenario)).map_err(|e| format!("{e:#}"))?)
-        });
+        let trial =
+            need::test(scenario.name, &scenario.needs.clone(), move || runtime.block_on(shared.test(&scenario)));
         needs_release |= upgrades && !arguments.list && !arguments.is_filtered_out(&trial);
         trials.push(trial);
     }

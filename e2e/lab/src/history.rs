@@ -78,7 +78,8 @@ pub async fn export(hash: &str) -> Result<Export> {
     build.args(NAMES.map(|name| format!("--bin={name}")));
     // Cargo files a crate by its place in the workspace and its profile. With the same profile, the export's crates
     // and the checkout's would pass for each other.
-    for name in NAMES.into_iter().chain(["handover-common"]) {
+    let shared = ["common", "runtime"].into_iter().filter(|name| export.root.join("crates").join(name).exists());
+    for name in NAMES.map(String::from).into_iter().chain(shared.map(|name| format!("handover-{name}"))) {
         build.arg(format!("--config=profile.dev.package.{name}.codegen-units=17"));
         build.arg(format!("--config=profile.dev.package.{name}.incremental=false"));
     }

@@ -17,6 +17,7 @@ pub mod image;
 pub mod keystone;
 pub mod kubelet;
 pub mod leaks;
+pub mod need;
 pub mod node;
 mod objects;
 pub mod pki;

@@ -21,7 +21,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::{hash::sha256_hex, lock};
+use handover_common::hash::sha256_hex;
+use handover_runtime::lock;
 use http::{HeaderMap, StatusCode, header};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::{Value, json};

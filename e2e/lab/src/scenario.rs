@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use crate::{Cluster, Stage, leaks};
+use crate::{Cluster, Stage, leaks, need::Need};
 
 const RULE_INTERVAL: Duration = Duration::from_millis(400);
 
@@ -30,6 +30,7 @@ pub struct Scenario {
     rule: Step,
     pub(crate) founder: Option<Founder>,
     pub(crate) upgrades: bool,
+    pub(crate) needs: Vec<Need>,
 }
 
 /// Lists scenarios that share a safety rule, each named after its function: `scenarios![rule => first, second]`.
@@ -47,7 +48,13 @@ impl Scenario {
         script: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
         rule: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, script: step(script), rule: step(rule), founder: None, upgrades: false }
+        Self { name, script: step(script), rule: step(rule), founder: None, upgrades: false, needs: Vec::new() }
+    }
+
+    /// Has it reported as ignored on a machine that lacks this.
+    pub fn needs(mut self, need: Need) -> Self {
+        self.needs.push(need);
+        self
     }
 
     /// Gives it a cluster of its own, for what would disturb the others.

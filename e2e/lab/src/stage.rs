@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
+use handover_runtime::lock;
 use serde_json::Value;
 
 use crate::{

@@ -1,7 +1,7 @@
 //! `ac-finalizer holds`. It judges from live reads, so it works whether or not the controller runs.
 
 use anyhow::Context;
-use handover_common::{output::OutputArgs, process};
+use handover_runtime::{output::OutputArgs, process};
 use jiff::Timestamp;
 use serde::Serialize;
 

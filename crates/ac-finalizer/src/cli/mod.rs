@@ -12,12 +12,12 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
-use handover_common::{
+use handover_common::duration;
+use handover_runtime::{
     calls::or_none,
-    duration,
     egress::Egress,
     output,
-    process::{self, ClusterArgs, Component, RunArgs, Shell},
+    process::{self, ClusterArgs, Component, Manager, RunArgs},
 };
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, Resource, ResourceExt, api::PartialObjectMeta, core::NamespaceResourceScope};
@@ -93,7 +93,7 @@ impl Cli {
         match self.command {
             Command::Run(run) => {
                 let component = Component { name: NAME, version: env!("CARGO_PKG_VERSION") };
-                process::run(component, &run.process, async |shell| run.control(&shell).await).await
+                process::run(component, &run.process, async |manager| run.control(&manager).await).await
             }
             Command::Holds(args) => holds::execute(args).await,
             Command::Release(args) => release::execute(args).await,
@@ -105,11 +105,11 @@ impl Cli {
 }
 
 impl Run {
-    async fn control(&self, shell: &Shell) -> anyhow::Result<()> {
-        let metrics = Metrics::new(shell.registry())?;
+    async fn control(&self, manager: &Manager) -> anyhow::Result<()> {
+        let metrics = Metrics::new(manager.registry())?;
         let (lanes, inbox) = (Lanes::default(), self.issuer.then(Arc::<Inbox>::default));
         let (to_guard, to_issuer) = (lanes.clone(), inbox.clone());
-        let index = Index::start(shell, move |trigger| {
+        let index = Index::start(manager, move |trigger| {
             if let Trigger::Namespace(namespace) = trigger {
                 to_guard.trigger(namespace);
             }
@@ -118,12 +118,12 @@ impl Run {
         let issue = async {
             match &inbox {
                 Some(inbox) => {
-                    Issuer::new(shell, &index, &metrics, self.verify_interval, &self.egress).run(inbox).await;
+                    Issuer::new(manager, &index, &metrics, self.verify_interval, &self.egress).run(inbox).await;
                 }
-                None => unserved::watch(shell, &metrics).await,
+                None => unserved::watch(manager, &metrics).await,
             }
         };
-        let guard = Guard::new(shell, &index, &metrics, &lanes);
+        let guard = Guard::new(manager, &index, &metrics, &lanes);
         tokio::select! {
             () = index.maintain() => {}
             _ = futures::future::join(issue, guard.run()) => {}

@@ -2,9 +2,9 @@
 
 use anyhow::{bail, ensure};
 use clap::ArgGroup;
-use handover_common::{
+use handover_common::finalizer::{self, Edit};
+use handover_runtime::{
     calls::status_code,
-    finalizer::{self, Edit},
     output::{OutputArgs, causes},
     process,
 };

@@ -9,10 +9,11 @@ use std::{
 };
 
 use futures::StreamExt;
-use handover_common::{
+use handover_runtime::{
     cache::{Cache, Change, Key},
     lock,
-    process::{Shell, Watch, WatchHealth},
+    process::{Manager, Watch, WatchHealth},
+    workload::Manifest,
 };
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, api::PartialObjectMeta, runtime::watcher};
@@ -20,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Failure, Known, PAGE_SIZE, Pod, Reason, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind, profiles::Profiles,
-    snapshot::wanted_profiles, workload::Manifest,
+    snapshot::wanted_profiles,
 };
 use crate::api::CredentialGuard;
 
@@ -105,8 +106,8 @@ pub(super) fn paged() -> watcher::Config {
 }
 
 /// The namespaces that have watches of their own. One watch on the whole cluster answers to the empty name.
-pub(super) fn scopes(shell: &Shell) -> Vec<Arc<str>> {
-    match shell.namespaces() {
+pub(super) fn scopes(manager: &Manager) -> Vec<Arc<str>> {
+    match manager.namespaces() {
         [] => vec!["".into()],
         listed => listed.iter().map(|namespace| namespace.as_str().into()).collect(),
     }
@@ -124,12 +125,12 @@ pub struct Index {
 
 impl Index {
     /// Starts the watches. The listener runs while a cache is locked, so it must not call back.
-    pub fn start(shell: &Shell, listener: impl Fn(Trigger<'_>) + Send + Sync + 'static) -> Self {
+    pub fn start(manager: &Manager, listener: impl Fn(Trigger<'_>) + Send + Sync + 'static) -> Self {
         let listener: Listener = Arc::new(listener);
         let of_secrets = listener.clone();
         let secrets = Mirror::new(
             "secrets",
-            shell.watch::<PartialObjectMeta<Secret>>(&(), &paged()),
+            manager.watch::<PartialObjectMeta<Secret>>(&(), &paged()),
             |secret| Some(SecretInfo::new(&secret.metadata)),
             move |Change { key, old }, new| {
                 of_secrets(Trigger::Secret(key, new));
@@ -142,21 +143,21 @@ impl Index {
             (guard.metadata.managed_fields, guard.metadata.annotations) = (None, None);
             Some(guard)
         };
-        let pods = shell.watch::<Manifest>(&Manifest::pod_resource(), &paged()).optional();
+        let pods = manager.watch::<Manifest>(&Pod::resource(), &paged()).optional();
         let workloads = WorkloadKind::ALL.map(|kind| {
             let resource = kind.resource();
-            let watch = shell.watch::<Manifest>(&resource, &paged()).optional();
-            Mirror::of_namespaces(&resource.plural, watch, move |found| found.into_workload(kind), &listener)
+            let watch = manager.watch::<Manifest>(&resource, &paged()).optional();
+            Mirror::of_namespaces(&resource.plural, watch, move |found| Workload::parse(kind, found), &listener)
         });
         // The issuer can do without guards, whose CRD may be missing.
-        let guards = shell.watch(&(), &paged()).separable();
+        let guards = manager.watch(&(), &paged()).separable();
         Self {
-            scopes: scopes(shell),
+            scopes: scopes(manager),
             secrets,
             guards: Mirror::of_namespaces("credentialguards", guards, lighten, &listener),
-            pods: Mirror::of_namespaces("pods", pods, Manifest::into_pod, &listener),
+            pods: Mirror::of_namespaces("pods", pods, Pod::parse, &listener),
             workloads: workloads.into(),
-            profiles: Profiles::start(shell, &listener),
+            profiles: Profiles::start(manager, &listener),
             listener,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 
-use handover_common::calls;
+use handover_runtime::{calls, workload::Manifest};
 use k8s_openapi::{
     api::core::v1::{Namespace, Secret},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -14,8 +14,8 @@ use kube::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Consumers, Failure, Known, PAGE_SIZE, Profile, Runtime, SecretInfo, Snapshot, WorkloadKind, discovery::Discovery,
-    snapshot::wanted_profiles, workload::Manifest,
+    Consumers, Failure, Known, PAGE_SIZE, Pod, Profile, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind,
+    discovery::Discovery, snapshot::wanted_profiles,
 };
 use crate::api::{ConsumerProfile, CredentialGuard};
 
@@ -116,10 +116,10 @@ pub async fn is_terminating(client: &Client, namespace: &str) -> kube::Result<bo
     }
 }
 
-pub async fn pods(client: &Client, namespace: &str) -> Known<Vec<Arc<super::Pod>>> {
-    let resource = Manifest::pod_resource();
+pub async fn pods(client: &Client, namespace: &str) -> Known<Vec<Arc<Pod>>> {
+    let resource = Pod::resource();
     let api = Api::<Manifest>::namespaced_with(client.clone(), namespace, &resource);
-    list(&api, |pod| pod.into_pod().map(Arc::new)).await.map_err(|error| Failure::listing(&resource, &error))
+    list(&api, |pod| Pod::parse(pod).map(Arc::new)).await.map_err(|error| Failure::listing(&resource, &error))
 }
 
 async fn runtime(client: &Client, namespace: &str) -> Runtime {
@@ -127,7 +127,7 @@ async fn runtime(client: &Client, namespace: &str) -> Runtime {
     for kind in WorkloadKind::ALL {
         let resource = kind.resource();
         let api = Api::<Manifest>::namespaced_with(client.clone(), namespace, &resource);
-        let listed = list(&api, |workload| workload.into_workload(kind).map(Arc::new)).await;
+        let listed = list(&api, |workload| Workload::parse(kind, workload).map(Arc::new)).await;
         workloads.push((kind, listed.map_err(|error| Failure::listing(&resource, &error))));
     }
     Runtime::partial(pods(client, namespace).await, workloads)

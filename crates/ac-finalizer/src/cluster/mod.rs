@@ -9,7 +9,6 @@ mod discovery;
 mod index;
 mod labels;
 pub mod live;
-mod metadata;
 pub mod name;
 mod path;
 pub mod presence;

@@ -1,6 +1,6 @@
 //! Names that come from other people's fields.
 
-use handover_common::{output::one_line, truncate};
+use handover_common::{one_line, truncate};
 
 const LONGEST: usize = 253;
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{lock, process::Shell};
+use handover_runtime::{lock, process::Manager};
 use kube::{
     CustomResourceExt,
     api::{ApiResource, DynamicObject},
@@ -36,7 +36,7 @@ const UNLISTED: Pace = Pace::seconds(1, 60);
 const TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct Profiles {
-    shell: Shell,
+    manager: Manager,
     listener: Listener,
     specs: Mirror<ConsumerProfileSpec>,
     edited: Arc<Notify>,
@@ -65,10 +65,10 @@ impl Followed {
 }
 
 impl Profiles {
-    pub(super) fn start(shell: &Shell, listener: &Listener) -> Self {
+    pub(super) fn start(manager: &Manager, listener: &Listener) -> Self {
         let (edited, edits) = (Arc::new(Notify::new()), Arc::new(AtomicU64::new(0)));
         let (notify, count) = (edited.clone(), edits.clone());
-        let watch = shell.watch_cluster::<ConsumerProfile>(&(), &paged()).optional();
+        let watch = manager.watch_cluster::<ConsumerProfile>(&(), &paged()).optional();
         let specs = Mirror::new(
             "consumerprofiles",
             watch,
@@ -79,7 +79,7 @@ impl Profiles {
             },
         );
         Self {
-            shell: shell.clone(),
+            manager: manager.clone(),
             listener: listener.clone(),
             specs,
             edited,
@@ -91,7 +91,7 @@ impl Profiles {
 
     /// `listed` gives the profiles that guards list.
     pub(super) async fn follow(&self, listed: impl Fn() -> BTreeSet<String>) {
-        let scopes = scopes(&self.shell);
+        let scopes = scopes(&self.manager);
         // A profile that a guard begins to list starts afresh under another key.
         let mut retries = BTreeMap::<(String, bool), Retry>::new();
         let mut definition = Retry::default();
@@ -118,7 +118,7 @@ impl Profiles {
             retries = keys.map(|key| (key.clone(), retries.get(&key).copied().unwrap_or_default())).collect();
             if is_edited || retries.values().any(Retry::is_due) {
                 // One list of the API groups answers for all.
-                let discovery = Discovery::new(&self.shell.client());
+                let discovery = Discovery::new(&self.manager.client());
                 for (name, spec) in missing {
                     self.resolve(&discovery, name, spec).await;
                 }
@@ -138,7 +138,7 @@ impl Profiles {
             self.are_undefined.store(false, Ordering::Relaxed);
             *retry = Retry::default();
         } else if retry.is_due() {
-            let is_defined = live::is_defined(&self.shell.client(), ConsumerProfile::crd_name()).await;
+            let is_defined = live::is_defined(&self.manager.client(), ConsumerProfile::crd_name()).await;
             self.are_undefined.store(matches!(is_defined, Ok(false)), Ordering::Relaxed);
             retry.put_off_after(UNLISTED, is_defined.err().map(|error| Failure::reading("their CRD", &error)).as_ref());
         }
@@ -161,7 +161,7 @@ impl Profiles {
         }
         let source = resolved.map(|(profile, resource)| {
             info!(profile = name, kind = resource.kind, version = resource.api_version, "following a kind");
-            let watch = self.shell.watch::<DynamicObject>(&resource, &paged()).optional();
+            let watch = self.manager.watch::<DynamicObject>(&resource, &paged()).optional();
             let reader = profile.clone();
             let read = move |object| Some(reader.read(object));
             Source {

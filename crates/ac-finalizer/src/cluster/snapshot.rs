@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{calls::throttled_for, output::causes};
+use handover_runtime::{calls::throttled_for, output::causes};
 use kube::api::ApiResource;
 
 use super::{Consumer, Holder, Pod, Profile, SecretInfo, Workload, WorkloadKind};

@@ -1,16 +1,16 @@
-//! Pods and the workloads that make them, parsed no further than we need.
+//! Pods and the workloads that make them, reduced to what holds a Secret.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt};
+use std::{collections::BTreeSet, fmt};
 
+use handover_runtime::workload::{ContainerStatus, Manifest, ReferenceKind, Spec};
 use jiff::Timestamp;
 use kube::{
     Resource,
-    api::{ApiResource, GroupVersionKind, ObjectMeta},
-    core::DynamicResourceScope,
+    api::{ApiResource, GroupVersionKind},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{labels::Labels, metadata::Metadata};
+use super::labels::Labels;
 use crate::api::RESTART_PREFIX;
 
 /// An object in the namespace at hand.
@@ -104,216 +104,71 @@ impl WorkloadKind {
     }
 }
 
-/// A pod or a workload as the apiserver sends it.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Manifest {
-    metadata: Metadata,
-    spec: Spec,
-    status: Status,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    replicas: Option<i64>,
-    #[serde(alias = "jobTemplate")]
-    template: Option<Box<Manifest>>,
-    volumes: Vec<Volume>,
-    containers: Option<Vec<Container>>,
-    init_containers: Vec<Container>,
-    ephemeral_containers: Vec<Container>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Container {
-    env: Vec<Source>,
-    env_from: Vec<Source>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Volume {
-    secret: Option<Named>,
-    projected: Option<Projected>,
-    #[serde(alias = "cinder", alias = "flexVolume")]
-    csi: Option<Source>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-struct Projected {
-    sources: Option<Vec<Source>>,
-}
-
-/// Each of the shapes that wrap a Secret's name. An object has at most one of the aliased fields.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Source {
-    #[serde(alias = "secretRef", alias = "secretKeyRef", alias = "nodePublishSecretRef")]
-    secret: Option<Named>,
-    value_from: Option<Box<Source>>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-struct Named {
-    #[serde(alias = "secretName")]
-    name: Box<str>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    phase: String,
-    observed_generation: i64,
-    #[serde(alias = "desiredNumberScheduled")]
-    replicas: i64,
-    #[serde(alias = "updatedNumberScheduled")]
-    updated_replicas: i64,
-    #[serde(alias = "numberReady")]
-    ready_replicas: i64,
-    conditions: Vec<StatusCondition>,
-    container_statuses: Vec<ContainerStatus>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-struct StatusCondition {
-    r#type: String,
-    status: String,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ContainerStatus {
-    restart_count: i64,
-    state: BTreeMap<String, ContainerState>,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ContainerState {
-    started_at: Option<Timestamp>,
-}
-
-impl Manifest {
-    pub fn pod_resource() -> ApiResource {
+impl Pod {
+    pub fn resource() -> ApiResource {
         ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Pod"))
     }
 
-    pub fn into_pod(self) -> Option<Pod> {
-        if matches!(self.status.phase.as_str(), "Succeeded" | "Failed") {
+    pub fn parse(pod: Manifest) -> Option<Self> {
+        if pod.status.has_ended() {
             return None;
         }
-        let labels = Labels::new(self.metadata.object.labels.as_ref());
-        let owner = self.controller().map(|owner| {
-            let hash = labels.get("pod-template-hash").filter(|_| &*owner.kind == "ReplicaSet");
-            let deployment = hash.and_then(|hash| owner.name.strip_suffix(hash)?.strip_suffix('-'));
-            deployment.map_or_else(|| owner.clone(), |name| Holder::new("Deployment", name))
-        });
-        let restarts = self.status.container_statuses.iter().filter(|container| container.restart_count > 0);
-        Some(Pod {
-            restarted: restarts.flat_map(|container| container.state.values()).filter_map(|s| s.started_at).max(),
-            secrets: self.spec.secrets(),
-            name: self.metadata.object.name?.into(),
-            uid: self.metadata.object.uid?.into(),
-            created: self.metadata.object.creation_timestamp.map_or(Timestamp::MIN, |time| time.0),
-            terminating: self.metadata.object.deletion_timestamp.is_some(),
-            labels,
-            owner,
+        let metadata = pod.meta();
+        let restarts = pod.status.container_statuses.iter().filter(|container| container.restart_count > 0);
+        Some(Self {
+            restarted: restarts.filter_map(ContainerStatus::started_at).max(),
+            secrets: secrets(&pod.spec),
+            name: metadata.name.as_deref()?.into(),
+            uid: metadata.uid.as_deref()?.into(),
+            created: metadata.creation_timestamp.as_ref().map_or(Timestamp::MIN, |time| time.0),
+            terminating: metadata.deletion_timestamp.is_some(),
+            labels: Labels::new(metadata.labels.as_ref()),
+            owner: pod.deployment().map(|name| Holder::new("Deployment", name)).or_else(|| controller(&pod)),
         })
     }
+}
 
+impl Workload {
     /// Finished Jobs make no more pods, and nor do the empty ReplicaSets that a Deployment keeps as its history.
-    pub fn into_workload(self, kind: WorkloadKind) -> Option<Workload> {
-        let (Self { spec, status, .. }, metadata, owner) = (&self, &self.metadata.object, self.controller());
-        let is_true = |type_| status.conditions.iter().any(|found| found.r#type == type_ && found.status == "True");
+    pub fn parse(kind: WorkloadKind, workload: Manifest) -> Option<Self> {
+        let (Manifest { spec, status, .. }, metadata, owner) = (&workload, workload.meta(), controller(&workload));
+        let generation = metadata.generation.unwrap_or_default();
+        let observed = status.observed_generation().unwrap_or_default();
         let spent = match kind {
-            WorkloadKind::Job => is_true("Complete") || is_true("Failed"),
+            WorkloadKind::Job => status.true_condition("Complete").or(status.true_condition("Failed")).is_some(),
             WorkloadKind::ReplicaSet | WorkloadKind::ReplicationController => {
-                let at_rest = Some(status.observed_generation) == metadata.generation && status.replicas == 0;
+                let at_rest = Some(observed) == metadata.generation && status.replicas == 0;
                 owner.is_some() && spec.replicas == Some(0) && at_rest
             }
             _ => false,
         };
-        let template = std::iter::successors(spec.template.as_deref(), |outer| outer.spec.template.as_deref()).last();
-        let template = template.filter(|_| !spent)?;
-        let generation = metadata.generation.unwrap_or_default();
-        let pods = status.replicas.max(spec.replicas.unwrap_or_default());
-        let rolled = status.observed_generation >= generation
-            && status.updated_replicas >= pods
-            && status.ready_replicas >= pods;
-        let stamps =
-            template.metadata.object.annotations.iter().flatten().filter(|(key, _)| key.starts_with(RESTART_PREFIX));
-        Some(Workload {
+        let template = spec.template().filter(|_| !spent)?;
+        let pods = status.desired_number_scheduled.unwrap_or(status.replicas).max(spec.replicas.unwrap_or_default());
+        let rolled = observed >= generation && status.updated_replicas >= pods && status.ready_replicas >= pods;
+        let stamps = template.annotations().iter().filter(|(key, _)| key.starts_with(RESTART_PREFIX));
+        Some(Self {
             kind,
             id: Holder::new(&format!("{kind:?}"), metadata.name.as_deref()?),
             owner,
             terminating: metadata.deletion_timestamp.is_some(),
-            labels: Labels::new(template.metadata.object.labels.as_ref()),
-            secrets: template.spec.secrets(),
+            labels: Labels::new(Some(template.labels())),
+            secrets: secrets(&template.spec),
             rolling: kind.rolls() && !rolled,
-            written: self.metadata.template_written,
+            written: workload.template_written(),
             edited: generation > 1,
             restarted_for: stamps.map(|(_, id)| id.as_str().into()).collect(),
         })
     }
-
-    fn controller(&self) -> Option<Holder> {
-        let owner =
-            self.metadata.object.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?;
-        // A static pod's mirror is owned by its Node, which consumes nothing.
-        (owner.kind != "Node").then(|| Holder::new(&owner.kind, &owner.name))
-    }
 }
 
-impl Spec {
-    fn secrets(&self) -> Box<[Box<str>]> {
-        let containers =
-            self.containers.iter().flatten().chain(&self.init_containers).chain(&self.ephemeral_containers);
-        let variables = containers.flat_map(|container| container.env.iter().chain(&container.env_from));
-        let projected = self.volumes.iter().filter_map(|volume| volume.projected.as_ref()?.sources.as_ref()).flatten();
-        let drivers = self.volumes.iter().filter_map(|volume| volume.csi.as_ref());
-        let mut names: Vec<Box<str>> = (variables.chain(projected).chain(drivers))
-            .filter_map(|source| source.value_from.as_deref().unwrap_or(source).secret.as_ref())
-            .chain(self.volumes.iter().filter_map(|volume| volume.secret.as_ref()))
-            .map(|secret| secret.name.clone())
-            .collect();
-        names.sort();
-        names.dedup();
-        names.into()
-    }
+fn controller(object: &Manifest) -> Option<Holder> {
+    // A static pod's mirror is owned by its Node, which consumes nothing.
+    object.controller().filter(|owner| owner.kind != "Node").map(|owner| Holder::new(&owner.kind, &owner.name))
 }
 
-impl Resource for Manifest {
-    type DynamicType = ApiResource;
-    type Scope = DynamicResourceScope;
-
-    fn kind(resource: &ApiResource) -> Cow<'_, str> {
-        resource.kind.as_str().into()
-    }
-
-    fn group(resource: &ApiResource) -> Cow<'_, str> {
-        resource.group.as_str().into()
-    }
-
-    fn version(resource: &ApiResource) -> Cow<'_, str> {
-        resource.version.as_str().into()
-    }
-
-    fn plural(resource: &ApiResource) -> Cow<'_, str> {
-        resource.plural.as_str().into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata.object
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata.object
-    }
+fn secrets(spec: &Spec) -> Box<[Box<str>]> {
+    let secrets = spec.references().into_iter().filter(|reference| reference.kind == ReferenceKind::Secret);
+    secrets.map(|secret| secret.name).collect::<BTreeSet<&str>>().into_iter().map(Box::from).collect()
 }
 
 #[cfg(test)]
@@ -331,35 +186,23 @@ mod tests {
     }
 
     #[test]
-    fn every_way_to_refer_to_a_secret_is_found() {
-        let spec = json!({
-            "containers": [{"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "a"}}}, {"name": "B"}]}],
-            "initContainers": [{"envFrom": [{"secretRef": {"name": "b"}}, {"configMapRef": {"name": "no"}}]}],
-            "ephemeralContainers": [{"envFrom": [{"secretRef": {"name": "c"}}]}],
-            "volumes": [
-                {"secret": {"secretName": "d"}},
-                {"projected": {"sources": [{"secret": {"name": "e"}}, {"configMap": {"name": "no"}}]}},
-                {"csi": {"nodePublishSecretRef": {"name": "f"}}},
-                {"cinder": {"secretRef": {"name": "g"}}},
-            ],
-        });
-        let pod = manifest(spec.clone(), json!({})).into_pod().unwrap();
-        assert_eq!(pod.secrets.concat(), "abcdefg");
-        assert_eq!(pod.owner, Some(Holder::new("Deployment", "csi")));
-
-        let cron = manifest(json!({"jobTemplate": {"spec": {"template": {"spec": spec}}}}), json!({}));
-        assert_eq!(cron.into_workload(WorkloadKind::CronJob).unwrap().secrets, pod.secrets);
+    fn a_pod_has_its_deployment_and_each_secret_once() {
+        let sources = json!([{"secretRef": {"name": "b"}}, {"configMapRef": {"name": "no"}}]);
+        let volumes = json!([{"secret": {"secretName": "b"}}, {"csi": {"nodePublishSecretRef": {"name": "a"}}}]);
+        let pod = Pod::parse(manifest(json!({"containers": [{"envFrom": sources}], "volumes": volumes}), json!({})));
+        let Pod { secrets, owner, .. } = pod.unwrap();
+        assert_eq!((secrets.concat(), owner), ("ab".to_owned(), Some(Holder::new("Deployment", "csi"))));
     }
 
     #[test]
     fn what_will_never_run_again_is_left_out() {
         let scaled =
             |replicas| manifest(json!({"replicas": replicas, "template": {}}), json!({"observedGeneration": 1}));
-        assert!(scaled(0).into_workload(WorkloadKind::ReplicaSet).is_none());
-        assert!(scaled(1).into_workload(WorkloadKind::ReplicaSet).is_some());
-        assert!(scaled(0).into_workload(WorkloadKind::Deployment).is_some());
+        assert!(Workload::parse(WorkloadKind::ReplicaSet, scaled(0)).is_none());
+        assert!(Workload::parse(WorkloadKind::ReplicaSet, scaled(1)).is_some());
+        assert!(Workload::parse(WorkloadKind::Deployment, scaled(0)).is_some());
         let done = json!({"phase": "Succeeded", "conditions": [{"type": "Complete", "status": "True"}]});
-        assert!(manifest(json!({"template": {}}), done.clone()).into_workload(WorkloadKind::Job).is_none());
-        assert!(manifest(json!({}), done).into_pod().is_none());
+        assert!(Workload::parse(WorkloadKind::Job, manifest(json!({"template": {}}), done.clone())).is_none());
+        assert!(Pod::parse(manifest(json!({}), done)).is_none());
     }
 }

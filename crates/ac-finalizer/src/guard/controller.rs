@@ -9,11 +9,11 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{
+use handover_runtime::{
     cache::Key,
     calls::{is_refusal, status_code},
     clock, lock,
-    process::{Queue, Shell, lost_lease},
+    process::{Manager, Queue, lost_lease},
 };
 use kube::Client;
 use tracing::info;
@@ -65,7 +65,7 @@ impl Lanes {
 type ByNamespace<T> = Mutex<BTreeMap<Arc<str>, T>>;
 
 pub struct Guard<'a> {
-    pub(super) shell: &'a Shell,
+    pub(super) manager: &'a Manager,
     pub(super) index: &'a Index,
     pub(super) metrics: &'a Metrics,
     pub(super) lanes: &'a Lanes,
@@ -107,18 +107,18 @@ pub(super) enum Write {
 }
 
 impl<'a> Guard<'a> {
-    pub fn new(shell: &'a Shell, index: &'a Index, metrics: &'a Metrics, lanes: &'a Lanes) -> Self {
+    pub fn new(manager: &'a Manager, index: &'a Index, metrics: &'a Metrics, lanes: &'a Lanes) -> Self {
         let (placements, memories, listed) = Default::default();
-        Self { shell, index, metrics, lanes, placements, memories, listed }
+        Self { manager, index, metrics, lanes, placements, memories, listed }
     }
 
     pub async fn run(&self) {
-        let Self { shell, lanes, .. } = self;
+        let Self { manager, lanes, .. } = self;
         tokio::join!(
-            lanes.place.run(shell, "guard-place", NAMESPACES_AT_ONCE, async |namespace| self.place(&namespace)),
-            lanes.write.run(shell, "guard-write", PLACED_AT_ONCE, |key| self.write_placement(key, false)),
-            lanes.rewrite.run(shell, "guard-rewrite", WRITES_AT_ONCE, |key| self.write_placement(key, true)),
-            lanes.settle.run(shell, "guard-settle", SETTLED_AT_ONCE, |namespace| self.settle(namespace)),
+            lanes.place.run(manager, "guard-place", NAMESPACES_AT_ONCE, async |namespace| self.place(&namespace)),
+            lanes.write.run(manager, "guard-write", PLACED_AT_ONCE, |key| self.write_placement(key, false)),
+            lanes.rewrite.run(manager, "guard-rewrite", WRITES_AT_ONCE, |key| self.write_placement(key, true)),
+            lanes.settle.run(manager, "guard-settle", SETTLED_AT_ONCE, |namespace| self.settle(namespace)),
         );
     }
 
@@ -133,7 +133,7 @@ impl<'a> Guard<'a> {
         let after = if write == Write::Place { planned.all() } else { planned.kept() };
         let after: Vec<&Hold> = after.iter().map(Cow::as_ref).collect();
         let what = format!("cannot {} Secret {}", if write == Write::Place { "hold" } else { "release" }, secret.name);
-        match holds::send(&self.shell.client(), namespace, secret, &after, write == Write::Rehearse).await {
+        match holds::send(&self.manager.client(), namespace, secret, &after, write == Write::Rehearse).await {
             Ok(true) if write == Write::Rehearse => {}
             Ok(true) => self.count(planned, &after, write),
             Ok(false) => {

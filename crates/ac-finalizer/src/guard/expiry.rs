@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use handover_common::calls::or_none;
+use handover_runtime::calls::or_none;
 use jiff::{SignedDuration, Timestamp};
 use kube::{
     Api, Client, ResourceExt,

@@ -1,9 +1,7 @@
 //! Who holds a Secret. The record of that lives on the Secret, and changes in the same write as the finalizers.
 
-use handover_common::{
-    calls::patched_by,
-    finalizer::{self, Edit},
-};
+use handover_common::finalizer::{self, Edit};
+use handover_runtime::calls::patched_by;
 use jiff::Timestamp;
 use kube::{
     Client,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use handover_common::{cache::Key, clock, lock, process::Next};
+use handover_runtime::{cache::Key, clock, lock, process::Next};
 
 use super::{
     controller::{Guard, SETTLE_DELAY, Setback, Write},

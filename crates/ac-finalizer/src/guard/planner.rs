@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::whole_second;
+use handover_runtime::whole_second;
 use jiff::Timestamp;
 
 use super::{

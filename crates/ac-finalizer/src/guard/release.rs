@@ -133,7 +133,7 @@ impl Guard<'_> {
         if !open.is_empty() {
             let mut note =
                 |secret: &Arc<SecretInfo>, outcome| outcomes.insert(secret.name.clone(), (secret.clone(), outcome));
-            match plan_live(&self.shell.client(), namespace, self.index.secrets(namespace), awaits_heir).await {
+            match plan_live(&self.manager.client(), namespace, self.index.secrets(namespace), awaits_heir).await {
                 Ok((snapshot, live)) => {
                     let mut proven = Vec::new();
                     for wanted in open {
@@ -172,7 +172,7 @@ impl Guard<'_> {
                     let key = (&kind.group, &kind.plural);
                     let can_list = match listable.get(&key) {
                         Some(known) => *known,
-                        None => live::can_list(&self.shell.client(), namespace, kind).await,
+                        None => live::can_list(&self.manager.client(), namespace, kind).await,
                     };
                     listable.insert(key, can_list);
                     if can_list { open.push(planned) } else { failed.push((planned, outcome.clone())) }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{
+use handover_runtime::{
     calls::store_status,
     clock, lock,
     process::{EventType, Next},
@@ -204,7 +204,7 @@ impl Pass<'_> {
 
     /// Looks up what the plan depends on and no watch shows, if that is due. Returns whether it did.
     async fn poll(&mut self, plan: &Plan, lists_guards: bool) -> bool {
-        let (client, namespace) = (self.guard.shell.client(), self.namespace.clone());
+        let (client, namespace) = (self.guard.manager.client(), self.namespace.clone());
         self.memory.presence.retain(|inquiry, _| plan.inquiries.contains(inquiry));
         let lists_guards = lists_guards && self.guard.index.is_in_use(&namespace);
         let asks_after_namespace = plan.asks_after_namespace || self.memory.terminating;
@@ -235,8 +235,8 @@ impl Pass<'_> {
     }
 
     async fn report(&mut self, snapshot: &Snapshot, mut plan: Plan, unwatched: Option<Failure>) {
-        let Guard { shell, metrics, .. } = self.guard;
-        let next = self.memory.expiries.refresh(&shell.client(), &self.namespace, &plan).await;
+        let Guard { manager, metrics, .. } = self.guard;
+        let next = self.memory.expiries.refresh(&manager.client(), &self.namespace, &plan).await;
         self.again_within(next);
         if let Some(failure) = &self.memory.expiries.failure {
             plan.reports.values_mut().for_each(|report| report.failures.push(failure.clone()));
@@ -269,7 +269,8 @@ impl Pass<'_> {
                 let metadata = snapshot.secret(name).map(|secret| secret.precondition()).unwrap_or_default();
                 let secret = Secret { metadata, ..Secret::default() }.object_ref(&());
                 let regarding = ObjectReference { namespace: Some(self.namespace.to_string()), ..secret };
-                announce::event(self.guard.shell, regarding, EventType::Warning, &format!("{reason:?}"), message).await;
+                announce::event(self.guard.manager, regarding, EventType::Warning, &format!("{reason:?}"), message)
+                    .await;
             }
         }
     }
@@ -292,18 +293,18 @@ impl Pass<'_> {
 
     /// A status that cannot be stored delays no other, and is put off until its guard changes.
     async fn store(&mut self, guard: &CredentialGuard, status: CredentialGuardStatus) {
-        let (shell, name, version) = (self.guard.shell, guard.name_any(), guard.resource_version());
+        let (manager, name, version) = (self.guard.manager, guard.name_any(), guard.resource_version());
         let earlier = self.memory.statuses.remove(&name).filter(|(tried, _)| *tried == version);
         let mut retry = earlier.map(|(_, retry)| retry).unwrap_or_default();
         if retry.is_due() {
             let before = guard.status.as_ref().map(|status| &*status.conditions).unwrap_or_default();
             let after = status.conditions.clone();
-            let api = Api::<CredentialGuard>::namespaced(shell.client(), &self.namespace);
+            let api = Api::<CredentialGuard>::namespaced(manager.client(), &self.namespace);
             let mut unstored = None;
             match store_status(&api, guard, status, NAME).await {
                 Ok(None) => return,
                 // Until the cache shows the new version, another write could only conflict.
-                Ok(Some(_)) => announce::changes(shell, guard.object_ref(&()), before, &after).await,
+                Ok(Some(_)) => announce::changes(manager, guard.object_ref(&()), before, &after).await,
                 Err(error) => {
                     match Setback::of(&format!("cannot store the status of CredentialGuard {name}"), &error) {
                         Setback::Lost => {}

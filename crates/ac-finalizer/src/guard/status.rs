@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use handover_common::{
     conditions::{self, Conditions, READY, STALLED, Status},
-    output::one_line,
-    truncate, whole_second,
+    one_line, truncate,
 };
+use handover_runtime::whole_second;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use handover_common::whole_second;
+use handover_runtime::whole_second;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use handover_common::{hash::sha256_fields, output::one_line, truncate};
+use handover_common::{hash::sha256_fields, one_line, truncate};
 use reqwest::Url;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{

@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::StreamExt;
-use handover_common::{
+use handover_common::finalizer;
+use handover_runtime::{
     cache::Key,
     calls::is_refusal,
     egress::Egress,
-    finalizer,
-    process::{Next, Shell},
+    process::{Manager, Next},
 };
 use kube::{Api, runtime::watcher};
 use tokio::time::Instant;
@@ -30,7 +30,7 @@ use crate::{
 };
 
 pub struct Issuer<'a> {
-    shell: &'a Shell,
+    manager: &'a Manager,
     index: &'a Index,
     metrics: &'a Metrics,
     test_interval: Duration,
@@ -39,7 +39,7 @@ pub struct Issuer<'a> {
 
 /// What all passes share.
 pub(super) struct Context<'a> {
-    pub shell: &'a Shell,
+    pub manager: &'a Manager,
     pub index: &'a Index,
     pub metrics: &'a Metrics,
     pub test_interval: Duration,
@@ -51,25 +51,25 @@ pub(super) struct Context<'a> {
 
 impl<'a> Issuer<'a> {
     pub fn new(
-        shell: &'a Shell,
+        manager: &'a Manager,
         index: &'a Index,
         metrics: &'a Metrics,
         test_interval: Duration,
         egress: &'a Egress,
     ) -> Self {
-        Self { shell, index, metrics, test_interval, egress }
+        Self { manager, index, metrics, test_interval, egress }
     }
 
     pub async fn run(&self, inbox: &Inbox) {
-        let Self { shell, index, metrics, test_interval, egress } = *self;
+        let Self { manager, index, metrics, test_interval, egress } = *self;
         let (passwords, turns) = (Passwords::default(), Turns::default());
-        let context = Context { shell, index, metrics, test_interval, inbox, passwords, turns, egress };
+        let context = Context { manager, index, metrics, test_interval, inbox, passwords, turns, egress };
         // The guard can do without this kind, whose CRD may be missing.
-        let updates = shell.watch::<ApplicationCredential>(&(), &watcher::Config::default()).separable().updates;
+        let updates = manager.watch::<ApplicationCredential>(&(), &watcher::Config::default()).separable().updates;
         tokio::select! {
             () = updates.for_each(async |update| inbox.absorb(update)) => {}
             // The turns limit the passes at once. The queue's own limit would let a dead Keystone take every place.
-            () = inbox.queue.run(shell, "issuer", usize::MAX, |key| context.reconcile(key)) => {}
+            () = inbox.queue.run(manager, "issuer", usize::MAX, |key| context.reconcile(key)) => {}
         }
     }
 }
@@ -80,7 +80,7 @@ impl Context<'_> {
         if let Some(delay) = self.delay(&key, version) {
             return Ok(Next::After(delay));
         }
-        match self.turns.take(self.shell, self.egress, key.sibling(&login.unwrap_or_default())).await {
+        match self.turns.take(self.manager, self.egress, key.sibling(&login.unwrap_or_default())).await {
             // Boxed, so that a resource which only waits for its turn takes little memory.
             Some(turn) => Box::pin(self.pass(&key, turn)).await,
             None => Ok(Next::OnChange),
@@ -98,11 +98,11 @@ impl Context<'_> {
     }
 
     async fn pass(&self, key: &Key, turn: Arc<Turn>) -> Result<Next> {
-        let client = self.shell.client();
+        let client = self.manager.client();
         let found = Api::<ApplicationCredential>::namespaced(client.clone(), &key.namespace).get_opt(&key.name).await;
         if let Err(error) = &found {
             // A failed read ends no warning. But a namespace that takes our rights away may be gone for good.
-            let is_lost = is_refusal(error) && self.shell.unseen(&key.namespace).is_some();
+            let is_lost = is_refusal(error) && self.manager.unseen(&key.namespace).is_some();
             self.metrics
                 .observe_credential(key, self.inbox.gauges(key).filter(|_| !is_lost).map(CredentialGauges::unready));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::cache::Key;
+use handover_runtime::cache::Key;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 

@@ -1,8 +1,8 @@
 //! What can go wrong, sorted by the reason that `Ready` then gives.
 
-use handover_common::{
+use handover_common::finalizer;
+use handover_runtime::{
     calls::{is_refusal, throttled_for},
-    finalizer,
     output::causes,
     process::{NotLeading, lost_lease},
 };

@@ -6,12 +6,11 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{
+use handover_common::{conditions, hash::sha256_fields};
+use handover_runtime::{
     CLAIM,
     cache::{Cache, Change, Key, Update},
-    clock, conditions,
-    hash::sha256_fields,
-    lock,
+    clock, lock,
     process::Queue,
 };
 use kube::ResourceExt;

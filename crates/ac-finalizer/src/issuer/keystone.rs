@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{
+use handover_common::truncate;
+use handover_runtime::{
     bounded,
     egress::{Egress, SendError},
     lock,
     output::causes,
-    truncate, whole_second,
+    whole_second,
 };
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -170,7 +171,7 @@ impl Keystone {
 
     /// Keystone has no preconditions, so a leader that wakes after its term must see that for itself.
     async fn send(&self, request: RequestBuilder) -> Result<Reply> {
-        self.turn.shell.ensure_leading()?;
+        self.turn.manager.ensure_leading()?;
         self.turn.wait_for(self.exchange(request)).await
     }
 

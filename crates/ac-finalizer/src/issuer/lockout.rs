@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{clock, lock, whole_second};
+use handover_runtime::{clock, lock, whole_second};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;

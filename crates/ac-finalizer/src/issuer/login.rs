@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use handover_common::{cache::Key, clock, hash::sha256_fields, whole_second};
+use handover_common::hash::sha256_fields;
+use handover_runtime::{cache::Key, clock, whole_second};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::{CLAIM, cache::Key};
+use handover_runtime::{CLAIM, cache::Key};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;

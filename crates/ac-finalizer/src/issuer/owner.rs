@@ -3,7 +3,8 @@
 //! The ledger can be restored anywhere, or edited. So the owner is recorded in the credential's description in
 //! Keystone, which nobody can change, and that record decides.
 
-use handover_common::{CLAIM, cache::Key, output::one_line, truncate};
+use handover_common::{one_line, truncate};
+use handover_runtime::{CLAIM, cache::Key};
 use kube::ResourceExt;
 
 use super::keystone::Issued;

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use handover_common::process::{backoff, slow_backoff};
+use handover_runtime::backoff::Backoff;
 use tokio::time::Instant;
 
 use super::error::Cause;
@@ -84,9 +84,9 @@ impl Pace {
         self.setbacks = setback.map_or(0, |_| earlier.saturating_add(1));
         let steps = earlier.saturating_mul(2);
         setback.map(|setback| match setback {
-            Setback::Failed(cause) if cause.is_transient() => backoff(earlier, LONGEST_RETRY),
-            Setback::Failed(_) => slow_backoff(steps, LONGEST_RETRY),
-            Setback::Unconfirmed => slow_backoff(steps, LONGEST_RECHECK),
+            Setback::Failed(cause) if cause.is_transient() => Backoff::quick(LONGEST_RETRY).delay(earlier),
+            Setback::Failed(_) => Backoff::slow(LONGEST_RETRY).delay(steps),
+            Setback::Unconfirmed => Backoff::slow(LONGEST_RECHECK).delay(steps),
         })
     }
 

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use handover_common::{
-    cache::Key,
-    calls::store_status,
-    clock,
     conditions::{self, Condition},
     finalizer::Edit,
-    lock,
+};
+use handover_runtime::{
+    cache::Key,
+    calls::store_status,
+    clock, lock,
     process::{EventType, Next},
 };
 use jiff::Timestamp;
@@ -67,7 +68,7 @@ impl<'a> Pass<'a> {
         turn: Arc<Turn>,
         resource: ApplicationCredential,
     ) -> Result<Next> {
-        let (started, client) = (clock::now(), issuer.shell.client());
+        let (started, client) = (clock::now(), issuer.manager.client());
         let home = namespace_uid(issuer, key, &resource).await;
         let mut pass = Self {
             issuer,
@@ -160,7 +161,7 @@ impl<'a> Pass<'a> {
         status::conclude(&self.resource, &mut self.status, &outcome, clock::now());
         self.issuer.metrics.observe_credential(self.key, Some(CredentialGauges::of(&self.status)));
         self.save().await?;
-        announce::changes(self.issuer.shell, self.resource.object_ref(&()), before, &self.for_events()).await;
+        announce::changes(self.issuer.manager, self.resource.object_ref(&()), before, &self.for_events()).await;
         let inherited = conditions::find(&self.status.conditions, INHERITED);
         if let Some(inherited) = inherited.filter(|_| conditions::find(before, INHERITED).is_none()) {
             self.warn(&inherited.reason, &inherited.message).await;
@@ -228,11 +229,11 @@ impl<'a> Pass<'a> {
     }
 
     pub async fn announce(&self, reason: &str, note: &str) {
-        announce::event(self.issuer.shell, self.resource.object_ref(&()), EventType::Normal, reason, note).await;
+        announce::event(self.issuer.manager, self.resource.object_ref(&()), EventType::Normal, reason, note).await;
     }
 
     pub async fn warn(&self, reason: &str, note: &str) {
-        announce::event(self.issuer.shell, self.resource.object_ref(&()), EventType::Warning, reason, note).await;
+        announce::event(self.issuer.manager, self.resource.object_ref(&()), EventType::Warning, reason, note).await;
     }
 }
 
@@ -242,7 +243,7 @@ async fn namespace_uid(issuer: &Context<'_>, key: &Key, resource: &ApplicationCr
     if let Some((_, uid)) = known.filter(|(of, _)| *of == resource.metadata.uid) {
         return Ok(uid);
     }
-    let namespace = Api::<Namespace>::all(issuer.shell.client()).get_metadata(&key.namespace).await?;
+    let namespace = Api::<Namespace>::all(issuer.manager.client()).get_metadata(&key.namespace).await?;
     let uid = namespace.uid().ok_or_else(|| Cause::ApiserverError.because("the Namespace has no UID"))?;
     issuer.inbox.remember(key, |memory| memory.home = Some((resource.uid(), uid.clone())));
     Ok(uid)

@@ -1,6 +1,7 @@
 //! The credential that is being made: where its secret waits, and how it is given up.
 
-use handover_common::{calls::written_by, clock, hash::sha256_hex, output::causes, whole_second};
+use handover_common::hash::sha256_hex;
+use handover_runtime::{calls::written_by, clock, output::causes, whole_second};
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{
     Resource,

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::{duration, hash::sha256_hex, whole_second};
+use handover_common::{duration, hash::sha256_hex};
+use handover_runtime::whole_second;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 

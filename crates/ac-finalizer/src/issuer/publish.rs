@@ -1,6 +1,7 @@
 //! Writes a credential into its Secret, unless that would take something from the user or from another resource.
 
-use handover_common::{calls::written_by, truncate};
+use handover_common::truncate;
+use handover_runtime::calls::written_by;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 use secrecy::{ExposeSecret, SecretString};

@@ -166,7 +166,7 @@ pub enum Format {
     Yaml,
     /// As the cloud controller and Cinder CSI read it, which is git's syntax.
     Ini,
-    Shell,
+    Manager,
     Plain,
 }
 
@@ -175,7 +175,7 @@ impl Format {
         match key.rsplit('.').next().unwrap_or(key).to_ascii_lowercase().as_str() {
             "yaml" | "yml" | "json" => Self::Yaml,
             "conf" | "ini" | "cfg" | "config" | "cloud-config" => Self::Ini,
-            "sh" | "env" | "rc" | "openrc" => Self::Shell,
+            "sh" | "env" | "rc" | "openrc" => Self::Manager,
             _ => Self::Plain,
         }
     }
@@ -190,8 +190,8 @@ impl Format {
                     text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n").replace('\t', r"\t")
                 )
             }
-            Self::Shell if !is_plain => format!("'{}'", text.replace('\'', r"'\''")),
-            Self::Ini | Self::Shell | Self::Plain => text.to_owned(),
+            Self::Manager if !is_plain => format!("'{}'", text.replace('\'', r"'\''")),
+            Self::Ini | Self::Manager | Self::Plain => text.to_owned(),
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use handover_common::{calls::patched_by, hash::sha256_hex};
+use handover_common::hash::sha256_hex;
+use handover_runtime::calls::patched_by;
 use kube::{
     Api,
     api::{DynamicObject, ListParams, Patch},

@@ -1,6 +1,7 @@
 //! Finds out which old credentials nothing can have any more, and winds a deleted resource up.
 
-use handover_common::{clock, finalizer::Edit, output::causes};
+use handover_common::finalizer::Edit;
+use handover_runtime::{clock, output::causes};
 
 use super::{
     copies::Copy,

@@ -1,6 +1,6 @@
 //! Deletes credentials in Keystone, and only those that Keystone shows to be this resource's.
 
-use handover_common::{clock, output::causes};
+use handover_runtime::{clock, output::causes};
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time};
 use tracing::warn;

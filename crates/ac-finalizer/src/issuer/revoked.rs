@@ -8,7 +8,7 @@ use std::{
     sync::Mutex,
 };
 
-use handover_common::{cache::Key, lock};
+use handover_runtime::{cache::Key, lock};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 use tracing::info;

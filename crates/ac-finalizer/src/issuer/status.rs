@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use handover_common::{
-    conditions::{Conditions, READY, STALLED},
-    output::causes,
-};
+use handover_common::conditions::{Conditions, READY, STALLED};
+use handover_runtime::output::causes;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt::Debug};
 
-use handover_common::{cache::Key, clock, output::causes};
+use handover_runtime::{cache::Key, clock, output::causes};
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
     Api, Resource,
@@ -27,9 +27,9 @@ use crate::{
 impl Pass<'_> {
     /// The doubts about namespaces whose watches fail. That is known without reading any of the others.
     pub(super) async fn unseen_namespaces(&self) -> Usage {
-        let (shell, mut usage) = (self.issuer.shell, Usage::default());
-        for namespace in shell.namespaces().iter().filter(|namespace| **namespace != *self.key.namespace) {
-            if let Some(why) = shell.unseen(namespace) {
+        let (manager, mut usage) = (self.issuer.manager, Usage::default());
+        for namespace in manager.namespaces().iter().filter(|namespace| **namespace != *self.key.namespace) {
+            if let Some(why) = manager.unseen(namespace) {
                 usage.add(self.doubt_about(namespace, &why).await);
             }
         }
@@ -47,10 +47,10 @@ impl Pass<'_> {
     /// Every copy, by namespace, and the doubts about where none could be looked for.
     pub(super) async fn survey(&self) -> Result<(Vec<Copy>, Usage)> {
         let (mut found, mut doubts) = (Vec::new(), Usage::default());
-        if self.issuer.shell.namespaces().is_empty() {
+        if self.issuer.manager.namespaces().is_empty() {
             found = self.copies_in(None).await?;
         }
-        for namespace in self.issuer.shell.namespaces() {
+        for namespace in self.issuer.manager.namespaces() {
             match self.copies_in(Some(namespace)).await {
                 Ok(copies) => found.extend(copies),
                 Err(error) => doubts.add(self.doubt_about(namespace, &causes(&error)).await),

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use handover_common::{calls::written_by, hash::sha256_fields};
+use handover_common::hash::sha256_fields;
+use handover_runtime::calls::written_by;
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{

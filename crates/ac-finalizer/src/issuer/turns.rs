@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{cache::Key, egress::Egress, lock, process::Shell};
+use handover_runtime::{cache::Key, egress::Egress, lock, process::Manager};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, oneshot},
     time::timeout,
@@ -47,7 +47,7 @@ impl<K: Ord> Places<K> {
 
 /// The right to run one pass.
 pub struct Turn {
-    pub shell: Shell,
+    pub manager: Manager,
     pub egress: Egress,
     /// How long Keystone has asked this pass to wait.
     pub retry_after: Mutex<Duration>,
@@ -64,14 +64,14 @@ impl Default for Turns {
 
 impl Turns {
     /// Waits for a turn for a resource with this login Secret. There is none once the process is told to stop.
-    pub async fn take(&self, shell: &Shell, egress: &Egress, login: Key) -> Option<Arc<Turn>> {
+    pub async fn take(&self, manager: &Manager, egress: &Egress, login: Key) -> Option<Arc<Turn>> {
         let [_for_login, among_all] = tokio::select! {
             biased;
-            () = shell.stopping() => None,
+            () = manager.stopping() => None,
             places = self.wait(login) => places,
         }?;
         Some(Arc::new(Turn {
-            shell: shell.clone(),
+            manager: manager.clone(),
             egress: egress.clone(),
             retry_after: Mutex::default(),
             among_all: Mutex::new(Some(among_all)),

@@ -6,13 +6,12 @@
 use std::{sync::Mutex, time::Duration};
 
 use futures::StreamExt;
-use handover_common::{
+use handover_common::conditions::{self, Conditions, READY};
+use handover_runtime::{
     cache::{Cache, Key},
     calls::patched_by,
-    clock,
-    conditions::{self, Conditions, READY},
-    lock,
-    process::{Next, Queue, Shell},
+    clock, lock,
+    process::{Manager, Next, Queue},
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::{Api, Resource, api::Patch, runtime::watcher};
@@ -33,9 +32,9 @@ const LONGEST_REST: Duration = Duration::from_secs(3600);
 const AT_ONCE: usize = 4;
 
 /// Runs until the process is told to stop.
-pub async fn watch(shell: &Shell, metrics: &Metrics) {
+pub async fn watch(manager: &Manager, metrics: &Metrics) {
     let (cache, queue) = (Mutex::new(Cache::default()), Queue::<Key>::default());
-    let updates = shell.watch::<ApplicationCredential>(&(), &watcher::Config::default()).optional().updates;
+    let updates = manager.watch::<ApplicationCredential>(&(), &watcher::Config::default()).optional().updates;
     let lighten = |mut resource: ApplicationCredential| {
         (resource.metadata.managed_fields, resource.metadata.annotations) = (None, None);
         Some(Seen(resource))
@@ -44,11 +43,11 @@ pub async fn watch(shell: &Shell, metrics: &Metrics) {
         async |update| lock(&cache).absorb(update, lighten).into_iter().for_each(|change| queue.add(change.key));
     let reconcile = async |key: Key| {
         let resource = lock(&cache).get(&key).map(|seen| seen.0.clone());
-        report(shell, metrics, &key, resource).await
+        report(manager, metrics, &key, resource).await
     };
     tokio::select! {
         () = updates.for_each(absorb) => {}
-        () = queue.run(shell, "unserved", AT_ONCE, reconcile) => {}
+        () = queue.run(manager, "unserved", AT_ONCE, reconcile) => {}
     }
 }
 
@@ -61,7 +60,7 @@ impl PartialEq for Seen {
 }
 
 async fn report(
-    shell: &Shell,
+    manager: &Manager,
     metrics: &Metrics,
     key: &Key,
     resource: Option<ApplicationCredential>,
@@ -78,9 +77,9 @@ async fn report(
         // Only the conditions, and only on the version that was judged: the ledger is the issuer's.
         let version = json!({"resourceVersion": resource.metadata.resource_version});
         let patch = Patch::Merge(json!({"metadata": version, "status": {"conditions": status.conditions}}));
-        let api = Api::<ApplicationCredential>::namespaced(shell.client(), &key.namespace);
+        let api = Api::<ApplicationCredential>::namespaced(manager.client(), &key.namespace);
         api.patch_status(&key.name, &patched_by(NAME), &patch).await?;
-        announce::changes(shell, resource.object_ref(&()), before, &status.conditions).await;
+        announce::changes(manager, resource.object_ref(&()), before, &status.conditions).await;
     }
     let rest = changes_at.and_then(|at| Duration::try_from(at.duration_since(now)).ok());
     Ok(rest.map_or(Next::OnChange, |rest| Next::After(rest.min(LONGEST_REST))))

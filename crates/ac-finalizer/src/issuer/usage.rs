@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use handover_common::{output::one_line, truncate};
+use handover_common::{one_line, truncate};
 
 use crate::{
     api::{Credential, Cutoff},

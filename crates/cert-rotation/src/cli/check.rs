@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use handover_common::{
+use handover_runtime::{
     clock,
     output::OutputArgs,
     process::{self, ClusterArgs},

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::bounded;
+use handover_runtime::bounded;
 use serde_json::Value;
 
 use crate::material::Values;

@@ -6,10 +6,8 @@ mod status;
 
 use std::time::Duration;
 
-use handover_common::{
-    duration,
-    process::{self, Component},
-};
+use handover_common::duration;
+use handover_runtime::process::{self, Component};
 
 use crate::{NAME, controller};
 
@@ -37,7 +35,8 @@ impl Command {
         match self.action {
             Action::Run(args) => {
                 let component = Component { name: NAME, version: env!("CARGO_PKG_VERSION") };
-                process::run(component, &args.process.clone(), async |shell| controller::run(shell, *args).await).await
+                process::run(component, &args.process.clone(), async |manager| controller::run(manager, *args).await)
+                    .await
             }
             Action::Status(args) => status::run(args).await,
             Action::Check(args) => check::run(args).await,

@@ -5,14 +5,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use handover_common::{
+use handover_runtime::{
     calls, clock,
     output::{OutputArgs, causes},
     process::{self, ClusterArgs},
+    workload::RawManifest,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod as PodKind, Secret};
-use kube::{Api, Client, api::ApiResource};
+use kube::{Api, Client, Resource, api::ApiResource};
 use serde::Serialize;
 
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
     plan::{Pace, Plan, Reason, Report, Snapshot, Source, SourceReport, State, plan},
     record::Record,
     source::{Content, DigestKey, Object},
-    workload::{Kind, Lean, Pod, Workload, WorkloadId},
+    workload::{Kind, Pod, Workload, WorkloadId},
 };
 
 #[derive(Debug, clap::Args)]
@@ -96,8 +97,8 @@ struct Cluster {
 }
 
 impl Cluster {
-    async fn list<T>(&self, resource: &ApiResource, parse: impl Fn(&Lean) -> Option<T>) -> Result<Vec<T>> {
-        let api: Api<Lean> = match &self.namespace {
+    async fn list<T>(&self, resource: &ApiResource, parse: impl Fn(&RawManifest) -> Option<T>) -> Result<Vec<T>> {
+        let api: Api<RawManifest> = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
             None => Api::all_with(self.client.clone(), resource),
         };
@@ -115,14 +116,14 @@ impl Cluster {
         let with_reloader = Rules { reloader, ..Rules::default() };
         let (mut workloads, mut unlisted) = (BTreeMap::new(), None);
         for kind in Kind::ALL {
-            let parse = |object: &Lean| {
+            let parse = |object: &RawManifest| {
                 let ours = Workload::parse(kind, object, &Rules::default(), annotation::HASH)?;
                 let workload = if ours.annotated {
                     Workload::parse(kind, object, &with_reloader, annotation::HASH)?
                 } else {
                     ours
                 };
-                Some((WorkloadId { key: handover_common::cache::Key::of(&object.metadata), kind }, workload))
+                Some((WorkloadId { key: handover_runtime::cache::Key::of(object.meta()), kind }, workload))
             };
             match self.list(&kind.resource(), parse).await {
                 Ok(found) => workloads.extend(found),

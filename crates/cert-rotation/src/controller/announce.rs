@@ -1,6 +1,6 @@
 //! Which Events a reconcile deserves. Pure.
 
-use handover_common::{
+use handover_runtime::{
     output::causes,
     process::EventType::{self, Normal, Warning},
 };

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use handover_common::{calls::throttled_for, lock, process::Next};
+use handover_runtime::{calls::throttled_for, lock, process::Next};
 
 use super::{
     Controller, announce,
@@ -105,7 +105,7 @@ impl Controller {
         self.metrics.overrule(id, reason, expiries);
         self.at_gate(|gate| gate.report(id, Seat::default()));
         if let Some(event) = announce::standby(reason, failure.as_deref(), memory) {
-            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
+            self.manager.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
         Next::After(wait)
     }

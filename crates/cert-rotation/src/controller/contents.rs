@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{cache::Key, clock, lock};
+use handover_runtime::{cache::Key, clock, lock};
 use jiff::SignedDuration;
 use kube::Client;
 

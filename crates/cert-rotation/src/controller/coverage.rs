@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{
+use handover_runtime::{
     lock,
-    process::{Shell, Watch, WatchHealth},
+    process::{Manager, Watch, WatchHealth},
 };
 
 use crate::{
@@ -28,13 +28,13 @@ pub enum Watched {
 /// Clones share their state.
 #[derive(Clone)]
 pub struct Coverage {
-    shell: Shell,
+    manager: Manager,
     kinds: Arc<Mutex<BTreeMap<Watched, Vec<WatchHealth>>>>,
 }
 
 impl Coverage {
-    pub fn new(shell: Shell) -> Self {
-        Self { shell, kinds: Arc::default() }
+    pub fn new(manager: Manager) -> Self {
+        Self { manager, kinds: Arc::default() }
     }
 
     /// From now on, a failure of this watch stops only the workloads that need its kind.
@@ -63,7 +63,7 @@ impl Coverage {
         if down.iter().any(WatchHealth::is_throttled) {
             return Some(Reason::Throttled);
         }
-        (!down.is_empty() || self.shell.unseen(namespace).is_some()).then_some(Reason::NotWatched)
+        (!down.is_empty() || self.manager.unseen(namespace).is_some()).then_some(Reason::NotWatched)
     }
 }
 

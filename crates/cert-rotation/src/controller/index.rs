@@ -5,19 +5,21 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::{
+use handover_runtime::{
     cache::{Cache, Key, Update},
     clock,
+    workload::{MetadataOnly, RawManifest},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Resource;
 use kube::runtime::watcher::Event;
 
 use crate::{
     optin::{self, Catalogue, Follow, Marks},
     record::Record,
     source::{SourceId, SourceKind},
-    workload::{Kind, Lean, Metadata, Pod, Workload, WorkloadId},
+    workload::{Kind, Pod, Workload, WorkloadId},
 };
 
 /// What the metadata of a Secret or ConfigMap tells.
@@ -57,8 +59,8 @@ impl Index {
     pub fn absorb_workload(
         &mut self,
         kind: Kind,
-        update: Update<Lean>,
-        parse: impl FnOnce(&Lean) -> Option<Workload>,
+        update: Update<RawManifest>,
+        parse: impl FnOnce(&RawManifest) -> Option<Workload>,
     ) -> Vec<WorkloadId> {
         let changes = self.workloads[kind as usize].absorb(update, |object| parse(&object).map(Arc::new));
         let mut concerned = Vec::new();
@@ -81,12 +83,12 @@ impl Index {
         concerned
     }
 
-    pub fn absorb_pod(&mut self, update: Update<Lean>) -> Vec<WorkloadId> {
-        let known = |object: &Lean| self.pods.get(&Key::of(&object.metadata)).map(|(_, pod)| (pod.tag, pod.born));
+    pub fn absorb_pod(&mut self, update: Update<RawManifest>) -> Vec<WorkloadId> {
+        let known = |object: &RawManifest| self.pods.get(&Key::of(object.meta())).map(|(_, pod)| (pod.tag, pod.born));
         let (earlier, version) = match &update.event {
             // A list shows a pod as it is now, but the first event about a pod is its creation.
             Event::Apply(object) => {
-                (known(object), object.metadata.resource_version.as_ref().and_then(|v| v.parse().ok()))
+                (known(object), object.meta().resource_version.as_ref().and_then(|v| v.parse().ok()))
             }
             Event::InitApply(object) => (known(object), None),
             _ => (None, None),
@@ -116,25 +118,26 @@ impl Index {
     pub fn absorb_source(
         &mut self,
         kind: SourceKind,
-        update: Update<Metadata>,
+        update: Update<MetadataOnly>,
         rules: &optin::Rules,
     ) -> (Vec<WorkloadId>, Vec<Key>) {
-        let changes = self.sources[kind as usize].absorb(update, |Metadata { metadata, .. }| {
+        let changes = self.sources[kind as usize].absorb(update, |source| {
+            let metadata = source.meta();
             let marks = rules.reloader.marks(metadata.annotations.as_ref());
-            Some(Listed { version: metadata.resource_version?.into(), marks })
+            Some(Listed { version: metadata.resource_version.as_deref()?.into(), marks })
         });
         let concerned = changes.iter().flat_map(|change| self.followers(kind, &change.key)).collect();
         let keys = changes.into_iter().map(|change| change.key);
         (concerned, keys.filter(|key| self.sources[kind as usize].get(key).is_none()).collect())
     }
 
-    pub fn absorb_selected_source(&mut self, kind: SourceKind, update: Update<Metadata>) -> Vec<WorkloadId> {
+    pub fn absorb_selected_source(&mut self, kind: SourceKind, update: Update<MetadataOnly>) -> Vec<WorkloadId> {
         let changes =
             self.selected_sources.as_mut().map(|selected| selected[kind as usize].absorb(update, |_| Some(())));
         changes.iter().flatten().flat_map(|change| self.followers(kind, &change.key)).collect()
     }
 
-    pub fn absorb_selected_namespace(&mut self, update: Update<Metadata>) -> Vec<WorkloadId> {
+    pub fn absorb_selected_namespace(&mut self, update: Update<MetadataOnly>) -> Vec<WorkloadId> {
         let changes = self.selected_namespaces.as_mut().map(|selected| selected.absorb(update, |_| Some(())));
         changes
             .iter()

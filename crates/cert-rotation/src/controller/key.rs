@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use handover_common::{cache::Key, calls::is_refusal, lock};
+use handover_runtime::{cache::Key, calls::is_refusal, lock};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, Client, ResourceExt,

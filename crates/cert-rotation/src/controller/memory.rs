@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::process::{backoff, slow_backoff};
+use handover_runtime::backoff::Backoff;
 
 use super::claim::OlderRelease;
 use crate::{
@@ -113,10 +113,10 @@ impl Memory {
         let count = self.failures.get(&step).map_or(0, |last| last.count.saturating_add(1));
         let longest = if step == Step::Record { LONGEST_WAIT_FOR_A_RECORD } else { LONGEST_WAIT_FOR_A_ROLL };
         let wait = match step {
-            _ if !is_lasting && count < QUICK_RETRIES => backoff(count, longest),
+            _ if !is_lasting && count < QUICK_RETRIES => Backoff::quick(longest).delay(count),
             // A refused roll costs two patches, with the record and without.
-            Step::Roll => slow_backoff(count.saturating_add(2), longest),
-            Step::Read | Step::Record => slow_backoff(count, longest),
+            Step::Roll => Backoff::slow(longest).delay(count.saturating_add(2)),
+            Step::Read | Step::Record => Backoff::slow(longest).delay(count),
         };
         self.failures.insert(step, Failure { count, until: Instant::now() + wait, reason });
         wait
@@ -125,7 +125,7 @@ impl Memory {
     /// Returns how long to wait before the next try, which is no less than the apiserver asks for.
     pub fn note_throttling(&mut self, step: Step, pause: Duration) -> Duration {
         let count = self.failures.get(&step).map_or(0, |last| last.count.saturating_add(1));
-        let wait = pause + backoff(count, LONGEST_SPREAD);
+        let wait = pause + Backoff::quick(LONGEST_SPREAD).delay(count);
         self.failures.insert(step, Failure { count, until: Instant::now() + wait, reason: Reason::Throttled });
         wait
     }

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{lock, process::register};
+use handover_runtime::{lock, process::register};
 use prometheus::{
     GaugeVec, IntCounterVec, IntGauge, Opts, Registry, Result,
     core::{Collector, Desc},

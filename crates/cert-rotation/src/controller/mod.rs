@@ -17,12 +17,12 @@ mod watches;
 
 use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
-use handover_common::{
+use handover_runtime::{
     cache::Key,
     calls::{is_refusal, throttled_for},
     clock, lock,
     output::causes,
-    process::{Queue, RunArgs, Shell, lost_lease},
+    process::{Manager, Queue, RunArgs, lost_lease},
 };
 
 use self::{
@@ -111,7 +111,7 @@ impl Error {
 }
 
 struct Controller {
-    shell: Shell,
+    manager: Manager,
     args: Args,
     queue: Queue<WorkloadId>,
     index: Mutex<Index>,
@@ -125,21 +125,21 @@ struct Controller {
 }
 
 /// Runs until the process is told to stop.
-pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
+pub async fn run(manager: Manager, args: Args) -> anyhow::Result<()> {
     let index = Index::new(args.rules.reloader.resource_label_selector.is_some(), args.namespace_selector.is_some());
-    let coverage = Coverage::new(shell.clone());
-    let keys = KeyStore::new(shell.client(), &args.key_secret);
+    let coverage = Coverage::new(manager.clone());
+    let keys = KeyStore::new(manager.client(), &args.key_secret);
     let controller = Controller {
         queue: Queue::shared_fairly(|id| id.key.namespace.clone()),
         index: Mutex::new(index),
         contents: Contents::default(),
-        presence: Presence::new(shell.client(), keys.secret.to_string(), args.takeover_after),
+        presence: Presence::new(manager.client(), keys.secret.to_string(), args.takeover_after),
         keys,
         gate: Mutex::new(Gate::new(args.limits)),
         memories: Mutex::default(),
-        metrics: Metrics::new(shell.registry(), coverage.clone())?,
+        metrics: Metrics::new(manager.registry(), coverage.clone())?,
         coverage,
-        shell,
+        manager,
         args,
     };
     tokio::select! {
@@ -150,11 +150,11 @@ pub async fn run(shell: Shell, args: Args) -> anyhow::Result<()> {
 
 impl Controller {
     async fn work(&self) {
-        if self.shell.take_charge().await {
+        if self.manager.take_charge().await {
             self.expect_workloads();
             tokio::join!(
-                self.queue.run(&self.shell, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)),
-                self.presence.queue.run(&self.shell, "presence", RECONCILES_AT_ONCE, |lease| self.answer(lease)),
+                self.queue.run(&self.manager, NAME, RECONCILES_AT_ONCE, |id| self.reconcile(id)),
+                self.presence.queue.run(&self.manager, "presence", RECONCILES_AT_ONCE, |lease| self.answer(lease)),
             );
         }
     }

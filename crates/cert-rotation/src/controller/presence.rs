@@ -10,12 +10,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{
+use handover_runtime::{
     cache::{Cache, Key, Update},
     calls::{is_refusal, patched_by, throttled_for},
     clock, lock,
     output::causes,
     process::{EventType, Next, Queue},
+    workload::MetadataOnly,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -23,7 +24,7 @@ use kube::{Api, Client, ResourceExt, api::Patch};
 use serde_json::json;
 
 use super::Controller;
-use crate::{NAME, annotation::PREFIX, material::Digest, workload::Metadata};
+use crate::{NAME, annotation::PREFIX, material::Digest};
 
 pub const LEASE: &str = "cert-rotation.handover.dev";
 
@@ -69,8 +70,8 @@ impl Presence {
         Self { release, queue, client, patience, questions, others }
     }
 
-    pub fn absorb(&self, update: Update<Metadata>) {
-        let ours = |lease: Metadata| lease.metadata.annotations?.remove(&question_to(&self.release));
+    pub fn absorb(&self, update: Update<MetadataOnly>) {
+        let ours = |lease: MetadataOnly| lease.annotations().get(&question_to(&self.release)).cloned();
         lock(&self.questions).absorb(update, ours).into_iter().for_each(|change| self.queue.add(change.key));
     }
 
@@ -143,7 +144,7 @@ impl Controller {
         let answered = presence.leases(&lease.namespace).patch(LEASE, &patched_by(NAME), &Patch::Merge(answer)).await;
         if let Some(error) = answered.as_ref().err().filter(|error| is_refusal(*error)) {
             let note = format!("another release will take over, as we cannot tell it that we run: {}", causes(error));
-            self.shell.event(workload, EventType::Warning, "AnswerRefused", &note).await;
+            self.manager.event(workload, EventType::Warning, "AnswerRefused", &note).await;
         }
         answered.map(|_| again)
     }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::{calls::throttled_for, clock, lock, output::causes, process::Next};
+use handover_runtime::{calls::throttled_for, clock, lock, output::causes, process::Next};
 
 use super::{
     Controller, Error,
@@ -109,7 +109,7 @@ impl Controller {
 
     async fn announce_failure(&self, id: &WorkloadId, workload: &Workload, error: &Error, memory: &mut Memory) {
         if let Some(event) = error.reason().and_then(|reason| announce::failure(reason, &error.note(), memory)) {
-            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
+            self.manager.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
     }
 
@@ -219,7 +219,7 @@ impl Controller {
         self.metrics.report(id, plan.report);
         self.at_gate(|gate| gate.report(id, plan.seat));
         for event in events {
-            self.shell.event(workload.reference(id), event.type_, event.reason, &event.note).await;
+            self.manager.event(workload.reference(id), event.type_, event.reason, &event.note).await;
         }
         let wake = plan.wake.map(|wake| Duration::try_from(wake.duration_since(clock::now())).unwrap_or_default());
         let retry = || memory.backs_off(Step::Record).map_or(Duration::ZERO, |(wait, _)| wait);
@@ -263,7 +263,7 @@ impl Controller {
             if let Some(version) = version {
                 let key = if follow.scope == Scope::Material { None } else { Some(self.keys.get().await?) };
                 let need = Need { version: &version, key: key.as_ref(), recent };
-                content = self.contents.get(self.shell.client(), &id.key, &follow.id, need).await?;
+                content = self.contents.get(self.manager.client(), &id.key, &follow.id, need).await?;
             }
             sources.push(Source { follow, content });
         }

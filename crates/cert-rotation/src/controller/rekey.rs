@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use handover_common::{cache::Key, clock};
+use handover_runtime::{cache::Key, clock};
 
 use super::{Controller, Error};
 use crate::{
@@ -30,7 +30,7 @@ impl Controller {
             let Some((former, _)) = keys.filter(|(former, ours)| former != ours) else { continue };
             let Some(former) = self.keys.former(former, self.key_secret_of(record).as_ref()).await? else { continue };
             let ours = self.keys.get().await?;
-            let object = Object::get(self.shell.client(), &id.key.namespace, &follow.id).await;
+            let object = Object::get(self.manager.client(), &id.key.namespace, &follow.id).await;
             let Some(object) = object.map_err(|cause| Error::Read(follow.id.clone(), cause))? else { continue };
             let [old, new] = [&former, &ours].map(|key| {
                 let content = Some(Arc::new(Content::read(&object, Some(key), None, clock::latest())));
@@ -47,7 +47,7 @@ impl Controller {
     /// The Secret that the record names for its key, if that is where we have rights.
     fn key_secret_of(&self, record: &Record) -> Option<Key> {
         let (namespace, name) = record.key_secret.as_deref()?.split_once('/')?;
-        let listed = self.shell.namespaces();
+        let listed = self.manager.namespaces();
         let is_in_reach = listed.is_empty() || listed.iter().any(|listed| listed == namespace);
         (is_in_reach && is_name(namespace) && is_name(name)).then(|| Key::new(namespace, name))
     }

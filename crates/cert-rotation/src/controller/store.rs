@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use handover_common::{calls::patched_by, output::causes};
+use handover_runtime::{calls::patched_by, output::causes};
 use kube::{
     Api,
     api::{DynamicObject, Patch},
@@ -116,7 +116,7 @@ impl Controller {
         if let Some(spec) = spec {
             patch["spec"] = spec.clone();
         }
-        let api = Api::namespaced_with(self.shell.client(), &id.key.namespace, &id.kind.resource());
+        let api = Api::namespaced_with(self.manager.client(), &id.key.namespace, &id.kind.resource());
         api.patch(&id.key.name, &patched_by(NAME), &Patch::Merge(patch)).await.map_err(Error::Write)
     }
 }

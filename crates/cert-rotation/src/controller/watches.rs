@@ -7,10 +7,11 @@ use futures::{
     future::{LocalBoxFuture, ready},
     stream::{self, BoxStream, FuturesUnordered},
 };
-use handover_common::{
+use handover_runtime::{
     cache::Update,
     lock,
-    process::{Shell, Watch},
+    process::{Manager, Watch},
+    workload::{MetadataOnly, RawManifest},
 };
 use k8s_openapi::api::{
     coordination::v1::Lease,
@@ -25,7 +26,7 @@ use tracing::info;
 use super::{Controller, coverage::Watched, index::Index, presence};
 use crate::{
     source::SourceKind,
-    workload::{Kind, Lean, Metadata, Workload, WorkloadId},
+    workload::{Kind, Workload, WorkloadId},
 };
 
 /// A page is held in memory whole, and pods and workloads are many times the size of a Secret's metadata.
@@ -37,19 +38,19 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(15);
 impl Controller {
     /// Starts every watch now, so that readiness waits for all of them. The future feeds the queue and never ends.
     pub(super) fn watch(&self) -> impl Future<Output = ()> {
-        let (shell, args) = (&self.shell, &self.args);
+        let (manager, args) = (&self.manager, &self.args);
         let full = Config::default().page_size(FULL_OBJECTS_A_PAGE);
-        let pods = self.coverage.track(Watched::PodsAndSecrets, shell.watch(&ApiResource::erase::<Pod>(&()), &full));
+        let pods = self.coverage.track(Watched::PodsAndSecrets, manager.watch(&ApiResource::erase::<Pod>(&()), &full));
         let mut feeds = vec![self.feed(pods, GATHER, Index::absorb_pod)];
         for kind in [Kind::Deployment, Kind::StatefulSet, Kind::DaemonSet] {
-            feeds.push(self.feed_workloads(kind, shell.watch(&kind.resource(), &full)));
+            feeds.push(self.feed_workloads(kind, manager.watch(&kind.resource(), &full)));
         }
         for kind in SourceKind::ALL {
             let resource = match kind {
                 SourceKind::Secret => ApiResource::erase::<Secret>(&()),
                 SourceKind::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
             };
-            let watch = |config| match (kind, shell.watch(&resource, &config)) {
+            let watch = |config| match (kind, manager.watch(&resource, &config)) {
                 (SourceKind::Secret, watch) => self.coverage.track(Watched::PodsAndSecrets, watch),
                 (SourceKind::ConfigMap, watch) => self.coverage.track(Watched::ConfigMaps, watch),
             };
@@ -69,7 +70,7 @@ impl Controller {
         }
         if let Some(selector) = &args.namespace_selector {
             let selected =
-                shell.watch_cluster(&ApiResource::erase::<Namespace>(&()), &Config::default().labels(selector));
+                manager.watch_cluster(&ApiResource::erase::<Namespace>(&()), &Config::default().labels(selector));
             feeds.push(self.feed(selected, Duration::ZERO, Index::absorb_selected_namespace));
         }
         feeds.extend([self.feed_key(), self.feed_questions(), self.feed_rollouts(full).boxed_local()]);
@@ -90,8 +91,9 @@ impl Controller {
         watch.updates.for_each(take_in).boxed_local()
     }
 
-    fn feed_workloads(&self, kind: Kind, watch: Watch<Lean>) -> LocalBoxFuture<'_, ()> {
-        let parse = move |object: &Lean| Workload::parse(kind, object, &self.args.rules, &self.args.hash_annotation);
+    fn feed_workloads(&self, kind: Kind, watch: Watch<RawManifest>) -> LocalBoxFuture<'_, ()> {
+        let parse =
+            move |object: &RawManifest| Workload::parse(kind, object, &self.args.rules, &self.args.hash_annotation);
         let watch = self.coverage.track(Watched::Workloads(kind), watch);
         self.feed(watch, GATHER, move |index, update| index.absorb_workload(kind, update, parse))
     }
@@ -99,8 +101,11 @@ impl Controller {
     fn feed_key(&self) -> LocalBoxFuture<'_, ()> {
         let secret = &self.keys.secret;
         let config = Config::default().fields(&format!("metadata.name={}", secret.name));
-        let watch =
-            self.shell.watch_namespace::<Metadata>(&ApiResource::erase::<Secret>(&()), &secret.namespace, &config);
+        let watch = self.manager.watch_namespace::<MetadataOnly>(
+            &ApiResource::erase::<Secret>(&()),
+            &secret.namespace,
+            &config,
+        );
         self.feed(watch.optional(), Duration::ZERO, |index, update| {
             if matches!(update.event, Event::Init | Event::InitApply(_)) {
                 return Vec::new();
@@ -114,17 +119,17 @@ impl Controller {
 
     fn feed_questions(&self) -> LocalBoxFuture<'_, ()> {
         let config = Config::default().fields(&format!("metadata.name={}", presence::LEASE));
-        let watch = self.shell.watch::<Metadata>(&ApiResource::erase::<Lease>(&()), &config).optional();
+        let watch = self.manager.watch::<MetadataOnly>(&ApiResource::erase::<Lease>(&()), &config).optional();
         watch.updates.map(|update| self.presence.absorb(update)).collect().boxed_local()
     }
 
     /// Watches Argo's Rollouts for as long as their CRD is there.
     async fn feed_rollouts(&self, config: Config) {
-        let mut presence = rollouts_are_served(&self.shell);
+        let mut presence = rollouts_are_served(&self.manager);
         loop {
             until(&mut presence, true).await;
             info!("Argo Rollouts are installed; following them too");
-            let watch = self.shell.watch(&Kind::Rollout.resource(), &config).optional();
+            let watch = self.manager.watch(&Kind::Rollout.resource(), &config).optional();
             tokio::select! {
                 () = self.feed_workloads(Kind::Rollout, watch) => {}
                 () = until(&mut presence, false) => {}
@@ -145,12 +150,12 @@ async fn until(presence: &mut BoxStream<'static, bool>, wanted: bool) {
 }
 
 /// A CRD is cluster-scoped, so with Roles alone we cannot watch it, and ask the discovery API instead.
-fn rollouts_are_served(shell: &Shell) -> BoxStream<'static, bool> {
-    if shell.namespaces().is_empty() {
+fn rollouts_are_served(manager: &Manager) -> BoxStream<'static, bool> {
+    if manager.namespaces().is_empty() {
         let crds =
             ApiResource::from_gvk(&GroupVersionKind::gvk("apiextensions.k8s.io", "v1", "CustomResourceDefinition"));
-        let watch =
-            shell.watch_cluster::<Metadata>(&crds, &Config::default().fields("metadata.name=rollouts.argoproj.io"));
+        let watch = manager
+            .watch_cluster::<MetadataOnly>(&crds, &Config::default().fields("metadata.name=rollouts.argoproj.io"));
         let mut listed = false;
         let presence = watch.optional().updates.filter_map(move |update| {
             listed = (listed && !matches!(update.event, Event::Init)) || matches!(update.event, Event::InitApply(_));
@@ -173,5 +178,5 @@ fn rollouts_are_served(shell: &Shell) -> BoxStream<'static, bool> {
         };
         Some((present, (client, DISCOVERY_INTERVAL)))
     };
-    stream::unfold((shell.client(), Duration::ZERO), ask).filter_map(ready).boxed()
+    stream::unfold((manager.client(), Duration::ZERO), ask).filter_map(ready).boxed()
 }

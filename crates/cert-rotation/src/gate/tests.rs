@@ -1,4 +1,4 @@
-use handover_common::cache::Key;
+use handover_runtime::cache::Key;
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},

@@ -18,8 +18,9 @@ use crate::{
     annotation,
     record::{History, Record},
     source::{Scope, SourceId, SourceKind},
-    workload::{Annotations, Kind, Reference, Template},
+    workload::{Annotations, Kind, Reference, references},
 };
+use handover_runtime::workload::Template;
 
 /// More than any workload uses, and few enough that the record fits in an annotation.
 pub const MOST_SOURCES: usize = 100;
@@ -152,7 +153,7 @@ impl Rules {
 
     /// `None` if the workload asks nothing of us.
     pub fn read(&self, subject: &Subject<'_>) -> Option<OptIn> {
-        let wants = subject.template.references().into_iter();
+        let wants = references(&subject.template.spec).into_iter();
         let wants = wants.map(|(id, reference)| (id, Want { reference: Some(reference), ..Want::default() })).collect();
         let mut draft = Draft { subject, wants, opt_in: OptIn::default() };
         let mut asked = false;

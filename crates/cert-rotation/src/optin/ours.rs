@@ -38,7 +38,7 @@ pub(super) fn read(draft: &mut Draft<'_>) -> bool {
             draft.opt_in.complain(format!("{PREFIX}{key} is not one of our workload annotations"));
         }
     }
-    let on_template = &draft.subject.template.metadata.annotations;
+    let on_template = draft.subject.template.annotations();
     if let Some(key) = KEYS.iter().find(|key| on_template.contains_key(&format!("{PREFIX}{key}"))) {
         draft.opt_in.complain(format!("{PREFIX}{key} belongs on the workload's own metadata, not on its pod template"));
     }
@@ -47,7 +47,7 @@ pub(super) fn read(draft: &mut Draft<'_>) -> bool {
     wire(draft);
     if asked {
         let is_issuer = |driver: &&str| CERTIFICATE_DRIVERS.iter().any(|part| driver.contains(part));
-        draft.opt_in.csi_driver = draft.subject.template.csi_drivers().find(is_issuer).map(Box::from);
+        draft.opt_in.csi_driver = draft.subject.template.spec.csi_drivers().find(is_issuer).map(Box::from);
     }
     asked
 }
@@ -103,7 +103,7 @@ fn terms(draft: &mut Draft<'_>) {
 fn wire(draft: &mut Draft<'_>) {
     let template = draft.subject.template;
     let port = |text: &str| {
-        let port = text.parse().ok().or_else(|| template.port(text)).filter(|port| *port > 0);
+        let port = text.parse().ok().or_else(|| template.spec.port(text)).filter(|port| *port > 0);
         port.ok_or_else(|| "write a port's number, or the name of a container port".to_owned())
     };
     let host =

@@ -152,7 +152,7 @@ pub(super) fn read(draft: &mut Draft<'_>, args: &ReloaderArgs) -> bool {
 fn read_kind(draft: &mut Draft<'_>, args: &ReloaderArgs, keys: &Typed) -> bool {
     let own = draft.subject.annotations;
     let has_own = [keys.reload, SEARCH, AUTO, keys.auto].iter().any(|key| args.get(own, key).is_some());
-    let annotations = if has_own { own } else { &draft.subject.template.metadata.annotations };
+    let annotations = if has_own { own } else { draft.subject.template.annotations() };
     let get = |key| args.get(annotations, key).unwrap_or_default();
     let excluded: Vec<String> = list(args.get(own, keys.exclude).unwrap_or_default()).map(str::to_owned).collect();
     let is_excluded = |id: &SourceId| excluded.iter().any(|name| **name == *id.name);

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use handover_common::{truncate, whole_second};
+use handover_common::truncate;
+use handover_runtime::whole_second;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Case, after, census::Tracked};

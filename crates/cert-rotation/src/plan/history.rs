@@ -1,6 +1,6 @@
 //! Brings a source's history up to date with what it holds now.
 
-use handover_common::whole_second;
+use handover_runtime::whole_second;
 use jiff::Timestamp;
 
 use super::{Snapshot, Source};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use handover_common::whole_second;
+use handover_runtime::whole_second;
 use jiff::Timestamp;
 
 use super::{Case, Finding, Reason, after, history};

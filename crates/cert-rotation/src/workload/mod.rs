@@ -1,27 +1,32 @@
 //! The four kinds of workload, reduced to one shape.
 
-mod lean;
 mod pod;
-mod template;
+mod references;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use handover_common::cache::Key;
+use handover_runtime::{
+    cache::Key,
+    workload::{RawManifest, Spec, Status, Template},
+};
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::api::{ApiResource, GroupVersionKind};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use kube::{
+    Resource,
+    api::{ApiResource, GroupVersionKind},
+};
+use serde::Serialize;
 
 pub use self::{
-    lean::{Lean, Metadata},
     pod::Pod,
-    template::{Annotations, Reference, Template},
+    references::{Reference, references},
 };
 use crate::{
     annotation,
     optin::{self, OptIn},
     record::Record,
 };
+
+pub type Annotations = BTreeMap<String, String>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Kind {
@@ -101,53 +106,10 @@ pub struct Workload {
     pub progress: Progress,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    replicas: Option<usize>,
-    paused: bool,
-    template: Option<Template>,
-    update_strategy: Strategy,
-    workload_ref: Option<serde::de::IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Strategy {
-    r#type: String,
-    rolling_update: RollingUpdate,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct RollingUpdate {
-    partition: usize,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    /// A number, but text in a Rollout.
-    observed_generation: Value,
-    #[serde(alias = "currentNumberScheduled")]
-    replicas: usize,
-    #[serde(alias = "updatedNumberScheduled")]
-    updated_replicas: usize,
-    desired_number_scheduled: Option<usize>,
-    conditions: Vec<Condition>,
-    phase: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Condition {
-    reason: String,
-}
-
 impl Workload {
     /// `None` for a workload that is none of our business.
-    pub fn parse(kind: Kind, object: &Lean, rules: &optin::Rules, hash_annotation: &str) -> Option<Self> {
-        let meta = &object.metadata;
+    pub fn parse(kind: Kind, object: &RawManifest, rules: &optin::Rules, hash_annotation: &str) -> Option<Self> {
+        let meta = object.meta();
         let empty = Annotations::new();
         let annotations = meta.annotations.as_ref().unwrap_or(&empty);
         let recorded = annotations.get(annotation::RECORD);
@@ -155,14 +117,14 @@ impl Workload {
         if meta.deletion_timestamp.is_some() || !rules.may_apply(namespace, annotations) {
             return None;
         }
-        let (spec, unreadable) = match lean::decode::<Spec>(object.spec.as_deref()) {
+        let (spec, unreadable) = match object.decode_spec() {
             Ok(spec) => (spec, false),
             Err(_) => (Spec::default(), true),
         };
         let no_template = Template::default();
-        let template = spec.template.as_ref().unwrap_or(&no_template);
+        let template = spec.template().unwrap_or(&no_template);
         let subject =
-            optin::Subject { namespace, kind, annotations, template, borrows_template: spec.workload_ref.is_some() };
+            optin::Subject { namespace, kind, annotations, template, borrows_template: spec.has_workload_ref() };
         let mut opt_in = rules.read(&subject);
         if let Some(opt_in) = opt_in.as_mut().filter(|_| unreadable) {
             opt_in.policy.paused = true;
@@ -174,8 +136,8 @@ impl Workload {
             opt_in,
             annotated: recorded.is_some(),
             record: recorded.and_then(|text| Record::parse(text)).map(Arc::new),
-            stamp: template.metadata.annotations.get(hash_annotation).map(|stamp| stamp.as_str().into()),
-            progress: progress(meta.generation, &spec, &lean::decode(object.status.as_deref()).unwrap_or_default()),
+            stamp: template.annotations().get(hash_annotation).map(|stamp| stamp.as_str().into()),
+            progress: progress(meta.generation, &spec, &object.decode_status().unwrap_or_default()),
         })
     }
 
@@ -193,17 +155,15 @@ impl Workload {
 }
 
 fn progress(generation: Option<i64>, spec: &Spec, status: &Status) -> Progress {
-    let seen = &status.observed_generation;
-    let observed = seen.as_i64().or_else(|| seen.as_str()?.parse().ok()).filter(|seen| *seen > 0);
-    let observed = observed.map(|seen| Some(seen) == generation);
+    let observed = status.observed_generation().map(|seen| Some(seen) == generation);
     let obstacle = if spec.paused {
         Some(Obstacle::Paused)
     } else if status.phase == "Paused" {
         Some(Obstacle::Step)
-    } else if spec.update_strategy.r#type == "OnDelete" {
+    } else if spec.updates_on_delete() {
         Some(Obstacle::OnDelete)
     } else {
-        (spec.update_strategy.rolling_update.partition > 0).then_some(Obstacle::Partition)
+        (spec.partition() > 0).then_some(Obstacle::Partition)
     };
     let gave_up =
         status.phase == "Degraded" || status.conditions.iter().any(|c| c.reason == "ProgressDeadlineExceeded");

@@ -6,12 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use handover_common::{cache::Key, egress};
+use handover_runtime::{cache::Key, egress, workload::RawManifest};
 use jiff::{SignedDuration, Timestamp};
-use kube::api::ObjectMeta;
-use serde::Deserialize;
+use kube::Resource;
 
-use super::{Kind, Lean, WorkloadId, lean, template::PodSpec};
+use super::{Kind, WorkloadId, references};
 use crate::source::SourceId;
 
 /// A kubelet takes a pod on within this time of its binding, unless its clock is wrong.
@@ -36,46 +35,6 @@ pub struct Pod {
     pub deleted: Option<Timestamp>,
     /// Hashes of the sources that it refers to, if they are known.
     pub uses: Option<Arc<[u64]>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status<'a> {
-    phase: &'a str,
-    #[serde(rename = "podIP")]
-    pod_ip: &'a str,
-    start_time: Option<Timestamp>,
-    conditions: Vec<Condition>,
-    container_statuses: Vec<Container>,
-    init_container_statuses: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Condition {
-    r#type: String,
-    status: String,
-    last_transition_time: Option<Timestamp>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Container {
-    restart_count: i64,
-    state: State,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct State {
-    #[serde(alias = "terminated")]
-    running: Option<Run>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Run {
-    started_at: Option<Timestamp>,
 }
 
 impl Pod {
@@ -104,29 +63,27 @@ impl Pod {
     }
 
     /// The pod and its owner.
-    pub fn parse(object: &Lean) -> Option<(WorkloadId, Self)> {
-        let meta = &object.metadata;
-        let owner = owner(meta)?;
+    pub fn parse(object: &RawManifest) -> Option<(WorkloadId, Self)> {
+        let meta = object.meta();
+        let owner = owner(object)?;
         // A pod whose status we cannot read still counts, as one that is not ready.
-        let status: Status<'_> = lean::decode(object.status.as_deref()).unwrap_or_default();
-        if ["Succeeded", "Failed"].contains(&status.phase) {
+        let status = object.decode_status().unwrap_or_default();
+        if status.has_ended() {
             return None;
         }
         let created = meta.creation_timestamp.as_ref()?.0;
-        let condition = |name: &str| status.conditions.iter().find(|condition| condition.r#type == name);
-        let mounted = condition("PodReadyToStartContainers").filter(|condition| condition.status == "True");
+        let mounted = status.true_condition("PodReadyToStartContainers");
         // The apiserver dates the binding, and the kubelet everything after it.
-        let bound = condition("PodScheduled").and_then(|condition| condition.last_transition_time).unwrap_or(created);
+        let bound =
+            status.condition("PodScheduled").and_then(|condition| condition.last_transition_time).unwrap_or(created);
         let skew = status.start_time.map(|taken_on| taken_on.duration_since(bound)).filter(|skew| skew.abs() > PICKUP);
         let corrected = |time: Option<Timestamp>| Some(time?.checked_sub(skew.unwrap_or_default()).unwrap_or(created));
         let started = (status.container_statuses.iter().chain(&status.init_container_statuses))
-            .filter_map(|c| {
-                if c.restart_count > 0 { Some(created) } else { corrected(c.state.running.as_ref()?.started_at) }
-            })
+            .filter_map(|c| if c.restart_count > 0 { Some(created) } else { corrected(c.started_at()) })
             .chain(mounted.and_then(|condition| corrected(condition.last_transition_time)))
             .min();
-        let condition = condition("Ready");
-        let ready = condition.is_some_and(|condition| condition.status == "True");
+        let condition = status.condition("Ready");
+        let ready = status.true_condition("Ready").is_some();
         // The kubelet first says "not ready" as it takes the pod on. A later date means that it was ready in between.
         let flipped = (condition.and_then(|condition| condition.last_transition_time).zip(status.start_time))
             .is_some_and(|(flipped, taken_on)| flipped.duration_since(taken_on) > SignedDuration::from_secs(5));
@@ -139,9 +96,7 @@ impl Pod {
             ready,
             never_ready: !ready && !flipped,
             deleted: meta.deletion_timestamp.as_ref().map(|time| time.0),
-            uses: lean::decode::<PodSpec>(object.spec.as_deref())
-                .ok()
-                .map(|spec| spec.references().keys().map(hash).collect()),
+            uses: object.decode_spec().ok().map(|spec| references(&spec).keys().map(hash).collect()),
         };
         Some((owner, pod))
     }
@@ -151,21 +106,17 @@ fn hash(source: &SourceId) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(source)
 }
 
-/// A ReplicaSet is named after its owner and the hash in its pods' labels, so we need not watch ReplicaSets.
-fn owner(meta: &ObjectMeta) -> Option<WorkloadId> {
-    let owner = meta.owner_references.as_ref()?.iter().find(|owner| owner.controller == Some(true))?;
-    let through = |kind, label| {
-        let hash = meta.labels.as_ref()?.get(label)?;
-        Some((kind, owner.name.strip_suffix(hash.as_str())?.strip_suffix('-')?))
-    };
+fn owner(pod: &RawManifest) -> Option<WorkloadId> {
+    let owner = pod.controller()?;
     let (kind, name) = match (owner.api_version.as_str(), owner.kind.as_str()) {
         ("apps/v1", "StatefulSet") => (Kind::StatefulSet, owner.name.as_str()),
         ("apps/v1", "DaemonSet") => (Kind::DaemonSet, owner.name.as_str()),
-        ("apps/v1", "ReplicaSet") => through(Kind::Rollout, "rollouts-pod-template-hash")
-            .or_else(|| through(Kind::Deployment, "pod-template-hash"))?,
+        ("apps/v1", "ReplicaSet") => {
+            (pod.rollout().map(|name| (Kind::Rollout, name))).or_else(|| Some((Kind::Deployment, pod.deployment()?)))?
+        }
         _ => return None,
     };
-    Some(WorkloadId { key: Key::new(meta.namespace.as_deref()?, name), kind })
+    Some(WorkloadId { key: Key::new(pod.meta().namespace.as_deref()?, name), kind })
 }
 
 #[cfg(test)]

@@ -12,11 +12,12 @@ use std::{
 
 use anyhow::Context;
 use futures::StreamExt;
-use handover_common::{
+use handover_runtime::{
+    backoff::Backoff,
     calls::{is_refusal, throttled_for},
     clock,
     output::causes,
-    process::{self, Component, NotLeading, RunArgs, Shell, Watch, backoff, register},
+    process::{self, Component, Manager, NotLeading, RunArgs, Watch, register},
 };
 use jiff::SignedDuration;
 use kube::{
@@ -84,11 +85,11 @@ pub async fn run(args: &AgentArgs) -> anyhow::Result<()> {
     let mut process = args.process.clone();
     // Agents elect only among those of one node.
     process.lease_name.get_or_insert_with(|| format!("kms-hsm-agent-{}", args.node_name));
-    process::run(Component { name: "kms-hsm-agent", version: crate::VERSION }, &process, async |shell| {
+    process::run(Component { name: "kms-hsm-agent", version: crate::VERSION }, &process, async |manager| {
         let turns = Opts::new("handover_kms_agent_syncs_total", "Turns of the agent's loop.");
-        let turns = register(shell.registry(), IntCounterVec::new(turns, &["result"]))?;
-        let readable = shell.check("the EtcdEncryption resource");
-        let mut agent = Agent::new(args, &shell);
+        let turns = register(manager.registry(), IntCounterVec::new(turns, &["result"]))?;
+        let readable = manager.check("the EtcdEncryption resource");
+        let mut agent = Agent::new(args, &manager);
         let mut failures = 0;
         loop {
             let read = agent.read().await;
@@ -102,11 +103,12 @@ pub async fn run(args: &AgentArgs) -> anyhow::Result<()> {
             if let Err(error) = result {
                 warn!(error = causes(error.as_ref()), "will try again");
                 let longest = if is_refusal(error.as_ref()) { LONGEST_RETRY_IF_REFUSED } else { LONGEST_RETRY };
-                pause =
-                    pause.max(backoff(failures + 2, longest)).max(throttled_for(error.as_ref()).unwrap_or_default());
+                pause = pause
+                    .max(Backoff::quick(longest).delay(failures + 2))
+                    .max(throttled_for(error.as_ref()).unwrap_or_default());
             }
             tokio::select! {
-                () = shell.stopping() => return Ok(()),
+                () = manager.stopping() => return Ok(()),
                 () = sleep(pause) => {}
                 () = agent.follow() => {}
             }
@@ -126,7 +128,7 @@ pub fn should_write(wanted: &Keyring, file: Option<&Keyring>, served: Option<&Ke
 
 struct Agent<'a> {
     args: &'a AgentArgs,
-    shell: &'a Shell,
+    manager: &'a Manager,
     watch: Watch<DeserializeGuard<EtcdEncryption>>,
     resource: Option<EtcdEncryption>,
     /// When that was read, unless it has changed since.
@@ -139,17 +141,28 @@ struct Agent<'a> {
 }
 
 impl<'a> Agent<'a> {
-    fn new(args: &'a AgentArgs, shell: &'a Shell) -> Self {
-        let watch = shell.watch_cluster(&(), &watcher::Config::default()).optional();
+    fn new(args: &'a AgentArgs, manager: &'a Manager) -> Self {
+        let watch = manager.watch_cluster(&(), &watcher::Config::default()).optional();
         let uses_file = args.keyring.with_added_extension("uses");
         let (uses, sole) = Default::default();
-        Self { args, shell, watch, resource: None, read_at: None, uses, uses_file, sent: None, sole, in_charge: false }
+        Self {
+            args,
+            manager,
+            watch,
+            resource: None,
+            read_at: None,
+            uses,
+            uses_file,
+            sent: None,
+            sole,
+            in_charge: false,
+        }
     }
 
     /// Whether this agent serves the node. With a Lease, that decides.
     fn is_in_charge(&mut self) -> bool {
         let serves = if self.args.process.leader_elect {
-            self.shell.is_leader()
+            self.manager.is_leader()
         } else {
             !self.sole.is_taken(&self.args.keyring)
         };
@@ -173,7 +186,7 @@ impl<'a> Agent<'a> {
         if !self.watch.health.is_live() || self.read_at.is_none_or(|at| at.elapsed() >= READ_INTERVAL) {
             self.read_at = None;
             self.resource =
-                Api::all(self.shell.client()).get_opt(NAME).await.context("cannot read the EtcdEncryption")?;
+                Api::all(self.manager.client()).get_opt(NAME).await.context("cannot read the EtcdEncryption")?;
             self.read_at = Some(Instant::now());
         }
         Ok(())
@@ -182,7 +195,7 @@ impl<'a> Agent<'a> {
     async fn sync(&mut self) -> anyhow::Result<()> {
         let question = question(self.resource.as_ref());
         let mut report = ask(&self.args.plugin_addr, question.clone()).await;
-        self.shell.ensure_leading()?;
+        self.manager.ensure_leading()?;
         // With no resource there is nothing to want, and the file is left alone.
         if let Some(wanted) = self.resource.as_ref().and_then(|resource| resource.status.as_ref()?.keyring.as_ref()) {
             let served = report.plugin.as_ref().and_then(|plugin| plugin.keyring.as_ref());
@@ -205,7 +218,7 @@ impl<'a> Agent<'a> {
 
     /// Puts all known uses in the place of those that the plugin's present process has counted.
     fn add_uses(&mut self, report: &mut ReportSpec) -> Result<(), NotLeading> {
-        self.shell.ensure_leading()?;
+        self.manager.ensure_leading()?;
         let counted = report.plugin.as_mut().and_then(|plugin| plugin.uses.as_mut());
         let keys = self.resource.as_ref().and_then(|resource| resource.status.as_ref()).map(|status| &status.keys[..]);
         self.uses.update(&self.uses_file, counted.as_deref().map_or(&[], Vec::as_slice), keys.unwrap_or_default());
@@ -225,7 +238,7 @@ impl<'a> Agent<'a> {
         }
         let name = &self.args.node_name;
         let object = Patch::Apply(KeyringReport::new(name, report.clone()));
-        let reports: Api<KeyringReport> = Api::all(self.shell.client());
+        let reports: Api<KeyringReport> = Api::all(self.manager.client());
         reports.patch(name, &PatchParams::apply(MANAGER).force(), &object).await.context("cannot store the report")?;
         self.sent = Some(report);
         Ok(())

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use handover_common::{bounded, output::causes};
+use handover_runtime::{bounded, output::causes};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use handover_common::output::{Format, OutputArgs, one_line, print};
+use handover_common::one_line;
+use handover_runtime::output::{Format, OutputArgs, print};
 use serde::Serialize;
 use serde_json::json;
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use handover_common::{clock, duration, output::OutputArgs};
+use handover_common::duration;
+use handover_runtime::{clock, output::OutputArgs};
 use jiff::Timestamp;
 use prometheus::Registry;
 use serde::Serialize;

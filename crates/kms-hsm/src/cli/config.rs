@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, io::Write, path::PathBuf};
 
 use anyhow::{Context, ensure};
 use fs_err::os::unix::fs::OpenOptionsExt;
-use handover_common::output::{one_line, print};
+use handover_common::one_line;
+use handover_runtime::output::print;
 use serde_json::json;
 
 use super::providers::{Present, Provider, Stage, USUAL_NAME};

@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
-use handover_common::{
-    clock, duration,
+use handover_common::duration;
+use handover_runtime::{
+    clock,
     output::{Format, OutputArgs},
     process::{ClusterArgs, connect},
 };

@@ -13,7 +13,7 @@ mod source;
 mod subject;
 
 use clap::Parser;
-use handover_common::output::print;
+use handover_runtime::output::print;
 
 use crate::{agent, api, plugin, rotation};
 

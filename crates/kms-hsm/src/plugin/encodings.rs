@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::{clock, lock, output::causes, process::register};
+use handover_runtime::{clock, lock, output::causes, process::register};
 use jiff::{SignedDuration, Timestamp};
 use prometheus::{IntCounter, IntGaugeVec, Opts, Registry};
 use serde::{Deserialize, Serialize};

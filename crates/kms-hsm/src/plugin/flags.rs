@@ -10,10 +10,8 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::{ArgAction, Args, builder::BoolishValueParser};
-use handover_common::{
-    duration,
-    process::logs::{LogArgs, LogFormat},
-};
+use handover_common::duration;
+use handover_runtime::process::logs::{LogArgs, LogFormat};
 use tracing::{level_filters::LevelFilter, warn};
 
 use crate::{

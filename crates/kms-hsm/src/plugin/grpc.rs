@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_common::process::register;
+use handover_runtime::process::register;
 use prometheus::{HistogramOpts, HistogramVec, Registry};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 

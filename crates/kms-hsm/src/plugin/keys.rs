@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{lock, output::causes, process::register};
+use handover_runtime::{lock, output::causes, process::register};
 use prometheus::{IntGauge, Registry};
 use tracing::{info, warn};
 

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::sync::watch;
 
 pub(super) struct Merger<K, V> {

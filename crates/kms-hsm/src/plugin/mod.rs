@@ -20,7 +20,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures::TryStreamExt;
-use handover_common::process::{logs, termination};
+use handover_runtime::process::{logs, termination};
 use prometheus::Registry;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::{

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Context;
 use axum::{Router, routing::get};
-use handover_common::process::{self, register};
+use handover_runtime::process::{self, register};
 use http::{StatusCode, Uri, header::CONTENT_TYPE};
 use prometheus::{IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::time::Instant;

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use futures::stream::{self, AbortHandle, Abortable, Stream};
-use handover_common::{lock, output::causes};
+use handover_runtime::{lock, output::causes};
 use tokio::{
     net::{UnixListener, UnixStream},
     time::{Instant, MissedTickBehavior, interval, sleep},

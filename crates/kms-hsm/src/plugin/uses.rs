@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use handover_common::{clock, lock};
+use handover_runtime::{clock, lock};
 
 use crate::{key::Key, report::KeyUse};
 

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Mutex, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::time::{Instant, timeout};
 use tonic::Code;
 

@@ -6,12 +6,14 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Context;
 use handover_common::{
+    conditions::{self, READY},
+    duration, one_line,
+};
+use handover_runtime::{
     calls::{store_status, throttled_for},
     clock,
-    conditions::{self, READY},
-    duration,
-    output::{causes, one_line},
-    process::{self, Check, Component, EventType, RunArgs, Shell, connect},
+    output::causes,
+    process::{self, Check, Component, EventType, Manager, RunArgs, connect},
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -57,21 +59,21 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
         "--namespaces cannot be honoured: a key is unused only if no object in any namespace needs it"
     );
     let component = Component { name: "kms-hsm", version: crate::VERSION };
-    process::run(component, &args.process, async |shell| {
+    process::run(component, &args.process, async |manager| {
         let mut controller = Controller {
             args,
-            shell: &shell,
-            metrics: Metrics::new(shell.registry())?,
-            readable: shell.check("the EtcdEncryption resource"),
+            manager: &manager,
+            metrics: Metrics::new(manager.registry())?,
+            readable: manager.check("the EtcdEncryption resource"),
             meter: Meter::default(),
             version: None,
-            rival: Rival::new(own_lease(&args.process, component, &shell)),
+            rival: Rival::new(own_lease(&args.process, component, &manager)),
             idle: None,
             cluster_ahead: None,
         };
-        let (mut triggers, mut pace) = (Triggers::start(&shell), Pace::default());
+        let (mut triggers, mut pace) = (Triggers::start(&manager), Pace::default());
         loop {
-            let leads = shell.is_leader();
+            let leads = manager.is_leader();
             let result = controller.turn(leads, triggers.heard()).await;
             controller.metrics.turns.with_label_values(&[if result.is_ok() { "ok" } else { "error" }]).inc();
             let decided = result.inspect_err(|error| warn!(error = causes(error.as_ref()), "will try again"));
@@ -80,7 +82,7 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
             // No change cuts a `Retry-After` short. One that arrives meanwhile must not wait out a long pause as well.
             if let Some(end) = quiet_until {
                 tokio::select! {
-                    () = shell.stopping() => return Ok(()),
+                    () = manager.stopping() => return Ok(()),
                     () = triggers.follow(end) => pause = pause.min(LONGEST_PAUSE_IF_THROTTLED),
                 }
             }
@@ -88,7 +90,7 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
             let claimed: Vec<_> = keys.filter(|key| key.state != KeyState::ReadOnly).map(|key| key.url).collect();
             tokio::select! {
                 biased;
-                () = shell.stopping() => return Ok(()),
+                () = manager.stopping() => return Ok(()),
                 changed = triggers.wait(pause, leads, controller.version.as_deref(), &claimed) => if changed {
                     pace.reset();
                 },
@@ -98,15 +100,15 @@ pub async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
     .await
 }
 
-fn own_lease(args: &RunArgs, component: Component, shell: &Shell) -> Option<String> {
-    let client = shell.client();
+fn own_lease(args: &RunArgs, component: Component, manager: &Manager) -> Option<String> {
+    let client = manager.client();
     let namespace = args.lease_namespace.as_deref().unwrap_or(client.default_namespace());
     args.leader_elect.then(|| format!("{namespace}/{}", args.lease_name.as_deref().unwrap_or(component.name)))
 }
 
 struct Controller<'a> {
     args: &'a ControllerArgs,
-    shell: &'a Shell,
+    manager: &'a Manager,
     metrics: Metrics,
     readable: Check,
     meter: Meter,
@@ -126,7 +128,7 @@ impl Controller<'_> {
 
     /// Returns what was stored, if there is a resource and this replica serves it.
     async fn turn(&mut self, leads: bool, heard: BTreeSet<Member>) -> anyhow::Result<Option<Plan>> {
-        let client = self.meter.attach(self.shell.client());
+        let client = self.meter.attach(self.manager.client());
         let found = Api::<EtcdEncryption>::all(client.clone()).get_opt(NAME).await;
         if found.as_ref().err().is_none_or(|error| throttled_for(error).is_none()) {
             self.readable.set(found.is_ok());
@@ -149,7 +151,7 @@ impl Controller<'_> {
         if self.rival.serves(&client, served_by).await? {
             if self.becomes_idle(SERVED_ELSEWHERE) {
                 let note = "a second release stands by until the one in status.servedBy stops";
-                self.shell.event(resource.object_ref(&()), EventType::Warning, SERVED_ELSEWHERE, note).await;
+                self.manager.event(resource.object_ref(&()), EventType::Warning, SERVED_ELSEWHERE, note).await;
             }
             return Ok(None);
         }
@@ -194,7 +196,7 @@ impl Controller<'_> {
         let decided = plan(snapshot, self.now());
         let Next::Survey { canary } = decided.next else { return Ok(decided) };
         let namespace = self.args.canary_namespace.as_deref().unwrap_or(client.default_namespace());
-        let connect = async || Ok(self.meter.attach(self.shell.gate(connect(&self.args.process.cluster).await?)));
+        let connect = async || Ok(self.meter.attach(self.manager.gate(connect(&self.args.process.cluster).await?)));
         let mut survey = survey(connect, &snapshot.spec, canary.then_some(namespace)).await?;
         self.cluster_ahead = clocks::agree(&mut survey.visits);
         snapshot.survey = Some(survey);
@@ -217,7 +219,7 @@ impl Controller<'_> {
                 EventType::Warning => warn!(reason, "{}", one_line(&details)),
                 EventType::Normal => info!(reason, "{}", one_line(&details)),
             }
-            self.shell.event(resource.object_ref(&()), type_, &reason, EVENT_NOTE).await;
+            self.manager.event(resource.object_ref(&()), type_, &reason, EVENT_NOTE).await;
         }
         Ok(())
     }

@@ -2,8 +2,7 @@
 
 use handover_common::{
     conditions::{self, Conditions, READY, RECONCILING, STALLED, Status},
-    duration,
-    output::one_line,
+    duration, one_line,
 };
 use jiff::{SignedDuration, Timestamp};
 

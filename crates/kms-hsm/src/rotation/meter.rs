@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use handover_common::lock;
+use handover_runtime::lock;
 use http::{StatusCode, header::RETRY_AFTER};
 use kube::Client;
 use tokio::time::Instant;

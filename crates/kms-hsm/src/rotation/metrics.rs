@@ -1,6 +1,6 @@
 //! The controller's gauges. They mirror the status, and go when the resource does.
 
-use handover_common::process::register;
+use handover_runtime::process::register;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry};
 
 use crate::api::{EncryptionStatus, KeyState};

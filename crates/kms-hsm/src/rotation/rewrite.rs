@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use handover_common::{
+use handover_common::truncate;
+use handover_runtime::{
     calls::{patched_by, throttled_for},
     output::causes,
     process::lost_lease,
-    truncate,
 };
 use kube::{
     Api, Client, Resource,
@@ -259,7 +259,7 @@ async fn settle_in_order(client: &Client, refusals: &mut Vec<Refusal>) -> anyhow
 mod tests {
     use std::sync::Mutex;
 
-    use handover_common::process::NotLeading;
+    use handover_runtime::process::NotLeading;
     use serde_json::{Value, json};
 
     use super::*;

@@ -1,7 +1,7 @@
 //! Reads the agents' reports and the apiservers' Leases.
 
 use anyhow::{Context, bail};
-use handover_common::{calls::throttled_for, clock, output::causes};
+use handover_runtime::{calls::throttled_for, clock, output::causes};
 use jiff::SignedDuration;
 use k8s_openapi::api::coordination::v1 as coordination;
 use kube::{

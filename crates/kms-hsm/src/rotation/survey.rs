@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow, ensure};
-use handover_common::{
+use handover_runtime::{
     calls::{patched_by, throttled_for},
     clock, lock,
     output::causes,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::{StreamExt, stream::BoxStream};
-use handover_common::{cache::Update, clock, process::Shell};
+use handover_runtime::{cache::Update, clock, process::Manager};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
@@ -33,7 +33,7 @@ const RENEWAL_GAP: SignedDuration = SignedDuration::from_secs(15);
 type Updates<K> = BoxStream<'static, Update<K>>;
 
 pub(super) struct Triggers {
-    shell: Shell,
+    manager: Manager,
     resources: Updates<DeserializeGuard<EtcdEncryption>>,
     reports: Updates<DeserializeGuard<KeyringReport>>,
     leases: Updates<Lease>,
@@ -60,13 +60,13 @@ struct Gist {
 }
 
 impl Triggers {
-    pub(super) fn start(shell: &Shell) -> Self {
+    pub(super) fn start(manager: &Manager) -> Self {
         let (all, identities) = (Config::default(), Config::default().labels(IDENTITY_LABEL));
         Self {
-            shell: shell.clone(),
-            resources: shell.watch_cluster(&(), &all).optional().updates,
-            reports: shell.watch_cluster(&(), &all).optional().updates,
-            leases: shell.watch_namespace(&(), IDENTITY_NAMESPACE, &identities).optional().updates,
+            manager: manager.clone(),
+            resources: manager.watch_cluster(&(), &all).optional().updates,
+            reports: manager.watch_cluster(&(), &all).optional().updates,
+            leases: manager.watch_namespace(&(), IDENTITY_NAMESPACE, &identities).optional().updates,
             seen: Seen::default(),
         }
     }
@@ -79,7 +79,7 @@ impl Triggers {
         loop {
             self.follow(end.min(Instant::now() + TICK)).await;
             let edited = self.seen.version != former_version && self.seen.version.as_deref() != version;
-            let leads = self.shell.is_leader();
+            let leads = self.manager.is_leader();
             let changed = leads != led || (leads && (edited || self.seen.gist(claimed) != before));
             if changed || Instant::now() >= end {
                 return changed;

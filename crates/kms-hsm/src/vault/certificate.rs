@@ -9,7 +9,7 @@ use aws_lc_rs::{
 use azure_core::{error::ErrorKind, http::ClientMethodOptions};
 use azure_identity::ClientAssertion;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-use handover_common::clock;
+use handover_runtime::{clock, jwt};
 use p12_keystore::{KeyStore, Pkcs12ImportPolicy};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
@@ -73,10 +73,10 @@ impl Certificate {
             "aud": self.audience, "iss": self.client, "sub": self.client,
             "jti": BASE64.encode(id), "nbf": now, "exp": now + LIFETIME_SECONDS,
         });
-        let signed = format!("{}.{}", BASE64.encode(header.to_string()), BASE64.encode(claims.to_string()));
-        let mut signature = vec![0; self.key.public_modulus_len()];
-        self.key.sign(&RSA_PKCS1_SHA256, &rand::SystemRandom::new(), signed.as_bytes(), &mut signature)?;
-        Ok(format!("{signed}.{}", BASE64.encode(signature)))
+        jwt::encode(&header, &claims, |signed| {
+            let mut signature = vec![0; self.key.public_modulus_len()];
+            self.key.sign(&RSA_PKCS1_SHA256, &rand::SystemRandom::new(), signed, &mut signature).map(|()| signature)
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use azure_identity::{
     ManagedIdentityCredential, ManagedIdentityCredentialOptions, UserAssignedId, WorkloadIdentityCredential,
     WorkloadIdentityCredentialOptions,
 };
-use handover_common::{lock, output::causes};
+use handover_runtime::{lock, output::causes};
 use jiff::Timestamp;
 use secrecy::ExposeSecret;
 use tracing::warn;

@@ -6,7 +6,8 @@ use azure_core::{
     error::ErrorKind,
     http::{RawResponse, headers::RETRY_AFTER},
 };
-use handover_common::{output::causes, truncate};
+use handover_common::truncate;
+use handover_runtime::output::causes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -26,7 +26,7 @@ use azure_security_keyvault_keys::{
         KeyOperationParameters, KeyOperationResult,
     },
 };
-use handover_common::{lock, process::register};
+use handover_runtime::{lock, process::register};
 use jiff::Timestamp;
 use prometheus::{IntCounterVec, Opts, Registry};
 use tokio::time::{Instant, sleep_until, timeout_at};

@@ -8,7 +8,7 @@ use azure_core::{
     error::ErrorKind,
     http::{AsyncRawResponse, ClientOptions, HttpClient, Request, RetryOptions, Transport},
 };
-use handover_common::bounded;
+use handover_runtime::bounded;
 use reqwest::Url;
 
 /// Keys, tokens and wrapped values each take a few KiB.

@@ -1,6 +1,6 @@
 //! Trying a key out, and naming the real cause when that fails.
 
-use handover_common::clock;
+use handover_runtime::clock;
 use jiff::Timestamp;
 use tokio::time::Instant;
 

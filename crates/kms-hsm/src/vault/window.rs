@@ -3,7 +3,7 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
     time::Instant,

@@ -29,7 +29,7 @@ pub const KEY_LABEL: &str = "attestation.handover.dev/attestation-key";
 /// The label on the objects of a managed Trustee.
 pub const TRUSTEE_LABEL: &str = "attestation.handover.dev/trustee";
 /// On a Trustee: with the UID of its Namespace, takes over the values of another Trustee resource.
-pub use handover_common::CLAIM;
+pub use handover_runtime::CLAIM;
 /// On a Trustee: lets its first takeover go ahead in spite of the difference that has this digest.
 pub const ACCEPT_DIFFERENCE: &str = "attestation.handover.dev/accept-difference";
 /// The BootPlatform of an image that names none.

@@ -1,6 +1,6 @@
 //! An image's logins, from its pull secrets.
 
-use handover_common::clock;
+use handover_runtime::clock;
 use jiff::SignedDuration;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, Client, ResourceExt};

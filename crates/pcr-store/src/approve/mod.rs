@@ -11,10 +11,11 @@ use std::{
     time::Instant,
 };
 
-use handover_common::{
+use handover_common::conditions;
+use handover_runtime::{
     cache::Key,
-    clock, conditions, lock,
-    process::{EventType, Next, Queue, Shell},
+    clock, lock,
+    process::{EventType, Manager, Next, Queue},
 };
 use kube::{Api, Resource};
 
@@ -33,7 +34,7 @@ use crate::{
 
 /// The reconciler of ApprovedImages.
 pub(crate) struct Approver {
-    shell: Shell,
+    manager: Manager,
     pace: Pace,
     reader: Arc<Reader>,
     /// Only of the images that have work outstanding.
@@ -50,9 +51,9 @@ struct Memory {
 
 impl Approver {
     /// It adds an image to `queue` when there is news of its reading.
-    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
-        let reader = Arc::new(Reader::new(shell.clone(), metrics, settings, queue));
-        Self { shell, pace: Pace::of(settings.check_interval), reader, memories: Mutex::default() }
+    pub fn new(manager: Manager, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
+        let reader = Arc::new(Reader::new(manager.clone(), metrics, settings, queue));
+        Self { manager, pace: Pace::of(settings.check_interval), reader, memories: Mutex::default() }
     }
 
     /// Stops the reading of an image that another release serves.
@@ -61,7 +62,7 @@ impl Approver {
     }
 
     pub async fn reconcile(&self, key: Key) -> Result<Next, Error> {
-        let api = Api::<ApprovedImage>::namespaced(self.shell.client(), &key.namespace);
+        let api = Api::<ApprovedImage>::namespaced(self.manager.client(), &key.namespace);
         let found = api.get_opt(&key.name).await?.filter(|image| image.metadata.deletion_timestamp.is_none());
         let memory = lock(&self.memories).remove(&key);
         let Some(mut image) = found else { return Ok(Next::OnChange) };
@@ -69,7 +70,7 @@ impl Approver {
         let mut memory = memory.filter(|it| it.uid == uid).unwrap_or(Memory { uid, ..Memory::default() });
 
         let began = Instant::now();
-        let mut writer = Writer::new(&self.shell, &mut memory.refusals, memory.retry.is_due(began));
+        let mut writer = Writer::new(&self.manager, &mut memory.refusals, memory.retry.is_due(began));
         // Values get published as soon as they are stored, so the finalizer comes first.
         let progress = match writer.hold(&mut image).await {
             Ok(()) => self.advance(&image, &mut memory.reading, &mut writer).await,
@@ -88,7 +89,7 @@ impl Approver {
 
     /// Starts or stops the image's reading, and tells how far it is.
     async fn advance(&self, image: &ApprovedImage, reading: &mut Option<Reading>, writer: &mut Writer<'_>) -> Progress {
-        let platforms = match snapshot::platforms(&self.shell.client(), image).await {
+        let platforms = match snapshot::platforms(&self.manager.client(), image).await {
             Ok(platforms) => platforms,
             Err(error) => {
                 let why = snapshot::unreadable(&error).why;
@@ -117,7 +118,7 @@ impl Approver {
         let is_news = now.reason != Reason::Computing.word() && before.is_none_or(|old| old.reason != now.reason);
         if writer.store(image, status, &now).await && is_news {
             let type_ = if now.status == "True" { EventType::Normal } else { EventType::Warning };
-            self.shell.event(image.object_ref(&()), type_, &now.reason, &now.message).await;
+            self.manager.event(image.object_ref(&()), type_, &now.reason, &now.message).await;
         }
     }
 }

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use handover_common::{
-    calls::throttled_for,
-    conditions::{self, Conditions, READY, RECONCILING, STALLED},
-    output::causes,
-};
+use handover_common::conditions::{self, Conditions, READY, RECONCILING, STALLED};
+use handover_runtime::{calls::throttled_for, output::causes};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;

@@ -6,11 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_common::{
+use handover_runtime::{
+    backoff::Backoff,
     cache::Key,
     egress::Egress,
     lock,
-    process::{Queue, Shell, backoff},
+    process::{Manager, Queue},
 };
 use indicatif::ProgressBar;
 use k8s_openapi::api::core::v1::Namespace;
@@ -57,7 +58,7 @@ const PROMPT_REPORTS: u32 = 8;
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
 
 pub struct Reader {
-    shell: Shell,
+    manager: Manager,
     metrics: Arc<Metrics>,
     registries: RegistryArgs,
     egress: Egress,
@@ -105,13 +106,13 @@ struct Request {
 }
 
 impl Reader {
-    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
+    pub fn new(manager: Manager, metrics: Arc<Metrics>, settings: &Settings, queue: Queue<Key>) -> Self {
         let (mut loader, bytes) = (Loader::new(LayerCache::default()), metrics.layer_bytes.clone());
         loader.on_bytes = Arc::new(move |count| bytes.inc_by(count));
         let (places, own_places) = (Places::new(SHARED_PLACES, NAMESPACES_AT_ONCE), Mutex::default());
         let (large_places, rejections) = (Places::new(0, LARGE_AT_ONCE), Arc::default());
         let (registries, egress) = (settings.registries.clone(), settings.egress.clone());
-        Self { shell, metrics, registries, egress, queue, loader, rejections, places, large_places, own_places }
+        Self { manager, metrics, registries, egress, queue, loader, rejections, places, large_places, own_places }
     }
 
     pub fn start(self: &Arc<Self>, image: &ApprovedImage, inputs: Digest) -> Reading {
@@ -157,7 +158,7 @@ impl Reader {
                 report(now);
             }
             let Some(wait) = wait else { return };
-            tokio::time::sleep(wait.max(backoff(attempts, longest))).await;
+            tokio::time::sleep(wait.max(Backoff::quick(longest).delay(attempts))).await;
         }
     }
 
@@ -209,14 +210,14 @@ impl Reader {
         let reference: Reference =
             spec.image.parse().map_err(|error| Refusal(format!("spec.image is no image reference: {error}")))?;
         if request.namespace_uid.is_none() {
-            let found = Api::<Namespace>::all(self.shell.client()).get_metadata(&namespace).await;
+            let found = Api::<Namespace>::all(self.manager.client()).get_metadata(&namespace).await;
             request.namespace_uid = found.ok().and_then(|found| found.uid());
         }
         // By UID, as a namespace's name may pass to another tenant. Without that, the image shares with nobody.
         let tenant = request.namespace_uid.clone().or(request.image.uid()).unwrap_or_default();
         let scope = format!("{tenant}/{}", reference.resolve_registry());
 
-        let logins = Logins::read(self.shell.client(), &namespace, &spec.image_pull_secrets, &reference).await?;
+        let logins = Logins::read(self.manager.client(), &namespace, &spec.image_pull_secrets, &reference).await?;
         logins.recall(&request.rejected, &self.rejections).await;
         let repository = Repository::new(reference.clone(), logins.to_vec(), &self.registries, &self.egress)?;
         let source = Source::Registry(Box::new(repository.remembering(self.rejections.clone())));
@@ -229,7 +230,7 @@ impl Reader {
 
     /// The platforms are read only now, so that an image that waits holds none of them in memory.
     async fn predict(&self, request: &Request, layout: Layout) -> Result<Computed, Failure> {
-        let platforms = snapshot::platforms(&self.shell.client(), &request.image).await;
+        let platforms = snapshot::platforms(&self.manager.client(), &request.image).await;
         let platforms = platforms.map_err(|error| snapshot::unreadable(&error))?;
         match plan::plan(&request.image, &platforms) {
             Plan::Predict(job) if job.inputs == request.inputs => {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
-use handover_common::bounded;
+use handover_runtime::bounded;
 
 use crate::boot::{
     efi::{self, Guid},

@@ -7,7 +7,7 @@ mod upstream;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand, ValueEnum};
-use handover_common::{
+use handover_runtime::{
     output,
     process::{self, Component, RunArgs},
 };
@@ -64,7 +64,7 @@ impl Cli {
         match self.command {
             Command::Run { settings, process } => {
                 let component = Component { name: crate::NAME, version: crate::VERSION };
-                process::run(component, &process, async |shell| controller::run(shell, settings).await).await
+                process::run(component, &process, async |manager| controller::run(manager, settings).await).await
             }
             Command::Predict(args) => predict::predict(&args).await,
             Command::Explain(args) => predict::explain(&args).await,

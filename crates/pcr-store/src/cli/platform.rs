@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use handover_common::output;
+use handover_runtime::output;
 
 use super::machine::{self, MachineArgs};
 use crate::{

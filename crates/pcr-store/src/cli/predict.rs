@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use handover_common::{egress::Egress, output::OutputArgs};
+use handover_runtime::{egress::Egress, output::OutputArgs};
 use indicatif::{ProgressBar, ProgressStyle};
 use oci_spec::distribution::Reference;
 use serde_json::json;

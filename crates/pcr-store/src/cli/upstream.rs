@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, builder::NonEmptyStringValueParser};
-use handover_common::{
+use handover_runtime::{
     output::{self, OutputArgs},
     process::{self, ClusterArgs},
 };
@@ -59,7 +59,8 @@ impl Args {
     }
 
     fn print(&self, mut document: Value, header: [&str; 4], rows: Vec<[String; 4]>, advice: &Advice) -> Result<()> {
-        let notes = String::from_iter(advice.notes.iter().map(|note| format!("note: {}\n", output::one_line(note))));
+        let notes =
+            String::from_iter(advice.notes.iter().map(|note| format!("note: {}\n", handover_common::one_line(note))));
         let mut manifests = String::new();
         for manifest in &advice.manifests {
             manifests += &format!("---\n{}", serde_saphyr::to_string(manifest)?);

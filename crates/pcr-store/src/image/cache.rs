@@ -12,7 +12,7 @@ use std::{
 };
 
 use fs_err as fs;
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::sync::OnceCell;
 use tracing::warn;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use handover_common::output::one_line;
+use handover_common::one_line;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_common::{clock, lock};
+use handover_runtime::{clock, lock};
 use jiff::{SignedDuration, Timestamp};
 use secrecy::ExposeSecret;
 use tokio::sync::OwnedMutexGuard;

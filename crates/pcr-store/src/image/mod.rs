@@ -16,7 +16,7 @@ pub mod tree;
 
 use std::time::Duration;
 
-use handover_common::egress::Refused;
+use handover_runtime::egress::Refused;
 
 use crate::boot::Refusal;
 

@@ -5,7 +5,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use handover_common::{
+use handover_runtime::{
     bounded, clock,
     egress::{Egress, SendError},
     output::causes,

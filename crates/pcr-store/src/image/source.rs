@@ -12,7 +12,7 @@ use std::{
 
 use fs_err as fs;
 use futures::{StreamExt, TryStreamExt};
-use handover_common::{bounded, output::causes, process::backoff};
+use handover_runtime::{backoff::Backoff, bounded, output::causes};
 use indicatif::ProgressBar;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::Semaphore;
@@ -151,7 +151,7 @@ impl Loader {
                 Err(Error::Passing(_)) if failures + 1 < LAYER_ATTEMPTS && matches!(source, Source::Registry(_)) => {}
                 result => return result,
             }
-            tokio::time::sleep(backoff(failures, Duration::from_secs(2))).await;
+            tokio::time::sleep(Backoff::quick(Duration::from_secs(2)).delay(failures)).await;
             failures += 1;
         }
     }

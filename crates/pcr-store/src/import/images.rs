@@ -1,7 +1,8 @@
 //! Writes the images of a plan.
 
 use anyhow::{Context, Result, ensure};
-use handover_common::{calls::status_code, finalizer::Edit};
+use handover_common::finalizer::Edit;
+use handover_runtime::calls::status_code;
 use kube::{ResourceExt, api::PostParams};
 
 use super::{

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::clock;
+use handover_runtime::clock;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 

@@ -1,17 +1,18 @@
 //! Trustee's Key Broker Service, from v0.20.0: its admin API, and the protocol that nodes attest with.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, time::Duration};
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use handover_common::{
+use handover_runtime::{
     bounded, clock,
     egress::{Egress, SendError},
+    jwt,
     output::causes,
-    process::{NotLeading, Shell, lost_lease},
+    process::{Manager, NotLeading, lost_lease},
 };
 use reqwest::{
     RequestBuilder, StatusCode, Url,
@@ -124,7 +125,7 @@ pub struct Kbs {
     http: reqwest::Client,
     egress: Egress,
     lead: Lead,
-    replica: Option<Shell>,
+    replica: Option<Manager>,
 }
 
 /// The body that sets `name` to the JSON text `value`.
@@ -173,7 +174,7 @@ impl Kbs {
     }
 
     /// Writes only while this replica leads. Trustee has no preconditions by which to refuse a leader that wakes late.
-    pub(super) fn of_replica(self, replica: Shell) -> Self {
+    pub(super) fn of_replica(self, replica: Manager) -> Self {
         Self { replica: Some(replica), ..self }
     }
 
@@ -275,7 +276,7 @@ impl Kbs {
 
     async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {
         let replica = self.replica.clone();
-        let may_write = move || replica.as_ref().map_or(Ok(()), Shell::ensure_leading);
+        let may_write = move || replica.as_ref().map_or(Ok(()), Manager::ensure_leading);
         may_write().map_err(lease_lost)?;
         let request = self.as_admin(self.http.post(self.url(path)).header(CONTENT_TYPE, "application/json"));
         let reply = self.send(with_body_if(request, body, may_write), MAX_ANSWER).await?;
@@ -321,10 +322,9 @@ impl Kbs {
         for (claim, value) in [("iss", &self.endpoint.issuer), ("aud", &self.endpoint.audience)] {
             value.iter().for_each(|value| claims[claim] = value.as_str().into());
         }
-        let signed =
-            [json!({"alg": "EdDSA", "typ": "JWT"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
-        let signed = signed.join(".");
-        format!("{signed}.{}", URL_SAFE_NO_PAD.encode(self.key.sign(signed.as_bytes())))
+        let sign = |signed: &[u8]| Ok::<_, Infallible>(self.key.sign(signed));
+        let Ok(token) = jwt::encode(&json!({"alg": "EdDSA", "typ": "JWT"}), &claims, sign);
+        token
     }
 
     fn unanswered(&self, error: reqwest::Error) -> Verdict {
@@ -416,7 +416,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_write_that_was_prepared_within_the_term_is_not_sent_after_it() {
-        handover_common::process::install_tls_provider();
+        handover_runtime::process::install_tls_provider();
         let (listener, leads) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicBool::new(true)));
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
         let (request, term) = (client.post(format!("http://{}", listener.local_addr().unwrap())), leads.clone());

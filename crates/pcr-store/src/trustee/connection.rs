@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use handover_common::{calls::status_code, egress::Egress, output::causes};
+use handover_runtime::{calls::status_code, egress::Egress, output::causes};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, ResourceExt};
 

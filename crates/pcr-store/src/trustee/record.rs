@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use handover_common::output::one_line;
+use handover_common::one_line;
 use serde::{Deserialize, Serialize};
 
 use super::client::Stored;

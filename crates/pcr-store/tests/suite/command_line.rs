@@ -30,7 +30,7 @@ struct Setting {
 
 impl Setting {
     async fn new() -> Result<Self> {
-        handover_common::process::install_tls_provider();
+        handover_runtime::process::install_tls_provider();
         let (sandbox, os) = (Sandbox::new()?, Distribution::new()?);
         let (registry, image) = (Registry::start(&sandbox).await?, os.image(1, 1)?);
         let reference = image.push(&registry).await?;

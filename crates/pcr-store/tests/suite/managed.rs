@@ -1,6 +1,6 @@
 //! The keys and certificates of a managed Trustee, and the images that it takes.
 
-use handover_common::clock;
+use handover_runtime::clock;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
 use pcr_store::{

@@ -25,7 +25,7 @@ async fn the_double_answers_every_recorded_request_as_trustee_did() -> Result<()
         eprintln!("skipped: HANDOVER_SHARED does not name the folder with the recording");
         return Ok(());
     };
-    handover_common::process::install_tls_provider();
+    handover_runtime::process::install_tls_provider();
     let text = fs::read_to_string(Path::new(&shared).join("data/trustee/kbs-v0.20.0.jsonl"))?;
     let lines: Vec<Value> = text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     // Every verdict in the recording is on the same quote.

@@ -7,7 +7,7 @@ use vault_double::{Azure, CLOUDS};
 
 fn main() -> ExitCode {
     harness::main(async {
-        let stop = handover_common::process::termination()?;
+        let stop = handover_runtime::process::termination()?;
         let (azure, sandbox) = (Azure::start().await?, Sandbox::new()?);
         for host in ["lab.vault.azure.net", "lab.managedhsm.azure.net"] {
             azure.vault(host, |_| println!("# serving https://{host}"));

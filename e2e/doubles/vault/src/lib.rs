@@ -20,8 +20,8 @@ use std::{
 };
 
 use anyhow::Result;
-use handover_common::lock;
 use handover_lab::pki::Authority;
+use handover_runtime::lock;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
@@ -72,7 +72,7 @@ pub struct Azure {
 impl Azure {
     /// Starts it, with no vaults.
     pub async fn start() -> Result<Self> {
-        handover_common::process::install_tls_provider();
+        handover_runtime::process::install_tls_provider();
         let authority = Authority::new()?;
         let state = Arc::<Mutex<State>>::default();
         let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;

@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use axum::body::{Body, to_bytes};
-use handover_common::lock;
 use handover_lab::{excess, pki::Authority};
+use handover_runtime::lock;
 use http::{HeaderMap, Response};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;

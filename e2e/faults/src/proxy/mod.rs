@@ -21,11 +21,11 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::future::BoxFuture;
-use handover_common::lock;
 use handover_lab::{
     Stage,
     route::{Route, Upstream},
 };
+use handover_runtime::lock;
 use tokio::{
     net::TcpListener,
     sync::{RwLock, mpsc, oneshot, watch},

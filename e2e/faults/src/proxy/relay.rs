@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail};
 use axum::body::{Body, Bytes, to_bytes};
 use futures::{StreamExt, stream};
-use handover_common::lock;
+use handover_runtime::lock;
 use http::{Method, Request, Response, StatusCode, header};
 use serde_json::{Value, json};
 use tokio_util::task::task_tracker::TaskTrackerToken;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::body::{Body, Bytes};
 use futures::StreamExt;
-use handover_common::lock;
+use handover_runtime::lock;
 use http::StatusCode;
 use serde_json::json;
 use tokio::{

@@ -8,7 +8,7 @@ mod etcd;
 use std::{net::SocketAddr, ops::Range, path::PathBuf, process::Command, sync::Arc};
 
 use anyhow::Result;
-use handover_common::lock;
+use handover_runtime::lock;
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::json;
@@ -46,7 +46,7 @@ struct ControlPlane {
 impl Cluster {
     /// Starts a cluster and waits until it runs workloads.
     pub async fn start() -> Result<Self> {
-        handover_common::process::install_tls_provider();
+        handover_runtime::process::install_tls_provider();
         let sandbox = Arc::new(Sandbox::new()?);
         let credentials = Arc::new(Credentials::new(&sandbox)?);
         let etcd = Etcd::start(&sandbox).await?;

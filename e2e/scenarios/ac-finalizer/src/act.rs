@@ -3,8 +3,8 @@
 use std::{ops::Range, time::Duration};
 
 use anyhow::{Result, ensure};
-use handover_common::lock;
 use handover_lab::{Controller, Scenario, Stage, kubelet::Behaviour, until};
+use handover_runtime::lock;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};

@@ -9,7 +9,6 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
-use handover_common::lock;
 use handover_lab::{
     Controller, Objects, Stage,
     keystone::{Keystone, User},
@@ -17,6 +16,7 @@ use handover_lab::{
     route::Upstream,
     until,
 };
+use handover_runtime::lock;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;

@@ -1,8 +1,8 @@
 //! The scenarios that are also played under faults.
 
 use anyhow::{Context, Result};
-use handover_common::lock;
 use handover_lab::{Objects, Stage, Subject, keystone::Keystone};
+use handover_runtime::lock;
 use serde_json::{Value, json};
 
 use crate::{

@@ -12,8 +12,8 @@ use axum::{
     extract::State,
     response::{IntoResponse, Response},
 };
-use handover_common::lock;
 use handover_lab::pki::Identity;
+use handover_runtime::lock;
 use http::{HeaderMap, Method, StatusCode, Uri};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;

@@ -4,8 +4,9 @@ use std::{collections::BTreeSet, sync::Mutex};
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use handover_common::{conditions, lock};
+use handover_common::conditions;
 use handover_lab::{Launch, Objects, Stage, kubelet::Behaviour, until};
+use handover_runtime::lock;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use handover_common::lock;
+use handover_runtime::lock;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 

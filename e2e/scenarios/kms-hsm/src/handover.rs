@@ -6,8 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use handover_common::{conditions, lock};
+use handover_common::conditions;
 use handover_lab::{Controller, Launch, Objects, Stage, until, until_within, workspace::Profile};
+use handover_runtime::lock;
 use kms_hsm::{
     api::{EncryptionStatus, EtcdEncryption, KeyState, KeyStatus, Phase},
     key::Key,

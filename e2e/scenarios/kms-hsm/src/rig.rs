@@ -10,13 +10,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use futures::future::try_join_all;
-use handover_common::lock;
 use handover_lab::{
     Cluster, Objects, Stage,
     cluster::{ApiServer, Credentials, Etcd},
     free_port, output, programs,
     workspace::Profile,
 };
+use handover_runtime::lock;
 use kms_hsm::key::Key;
 use serde_json::{Value, json};
 

@@ -12,13 +12,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
-use handover_common::lock;
 use handover_lab::{
     Sandbox,
     leaks::Secrets,
     programs,
     workspace::{self, Profile},
 };
+use handover_runtime::lock;
 use kms_hsm::key::Key;
 use reqwest::{Certificate, Client, Method, Proxy};
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ impl Site {
         let Ok(host) = env::var(REAL_VAULT) else { return Self::double(host).await };
         let config = env::var_os(REAL_CONFIG).with_context(|| format!("{REAL_VAULT} needs {REAL_CONFIG}"))?;
         let passed_on = ["HTTPS_PROXY", "NO_PROXY"].into_iter().filter_map(|name| Some((name, env::var_os(name)?)));
-        handover_common::process::install_tls_provider();
+        handover_runtime::process::install_tls_provider();
         let host = host.trim_start_matches("https://").trim_end_matches('/');
         Self::open(Sandbox::new()?, host, config.into(), None, passed_on.collect(), Client::new()).await
     }

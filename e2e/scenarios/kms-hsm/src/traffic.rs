@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_common::lock;
 use handover_lab::{Objects, Stage, free_port, until};
+use handover_runtime::lock;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;

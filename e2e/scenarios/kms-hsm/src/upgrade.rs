@@ -1,8 +1,8 @@
 //! From the last release to today's controller, agent and plugin.
 
 use anyhow::{Result, ensure};
-use handover_common::lock;
 use handover_lab::{Stage, upgrade, workspace::Profile};
+use handover_runtime::lock;
 use kms_hsm::api::KeyState;
 use serde_json::json;
 

@@ -13,8 +13,8 @@ use axum::{
     response::{IntoResponse, Redirect},
 };
 use clap::{Args, Command, FromArgMatches};
-use handover_common::{egress::Egress, lock};
 use handover_lab::{Stage, excess};
+use handover_runtime::{egress::Egress, lock};
 use pcr_store::trustee::client::{Endpoint, Kbs};
 use serde_json::json;
 use trustee_double::Kind;

@@ -10,8 +10,8 @@ use axum::{
     response::IntoResponse,
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use handover_common::lock;
 use handover_lab::{Stage, excess};
+use handover_runtime::lock;
 use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimePrinter};
 use pcr_store::api::TRUSTEE_LABEL;
 use serde_json::{Value, json};

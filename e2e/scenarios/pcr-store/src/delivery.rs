@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
 use handover_lab::{Stage, pki::Authority, registry::behind_tls, until};
+use handover_runtime::lock;
 use pcr_store::api::FINALIZER;
 use serde_json::{Value, json};
 use trustee_double::{Kind, admin::Admin};

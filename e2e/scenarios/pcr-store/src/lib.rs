@@ -40,8 +40,8 @@ mod waiting;
 mod webhook;
 mod world;
 
-use handover_common::lock;
 use handover_lab::{Scenario, Stage, scenarios};
+use handover_runtime::lock;
 use trustee_double::Version;
 
 pub use self::faults::subjects;

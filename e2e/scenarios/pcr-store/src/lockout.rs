@@ -3,8 +3,8 @@
 use std::{cell::Cell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
 use handover_lab::{Stage, until};
+use handover_runtime::lock;
 use pcr_store::trustee::{
     record::RECORD,
     values::{self, NAMES},

@@ -9,8 +9,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use handover_common::{finalizer, lock};
+use handover_common::finalizer;
 use handover_lab::Stage;
+use handover_runtime::lock;
 use pcr_store::{
     api::{ApprovedImage, AttestationKey, FINALIZER, IMPORTED},
     prediction::Prediction,

@@ -18,12 +18,12 @@ use axum::{
     routing::get,
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::lock;
 use handover_lab::{
     Controller, Objects, Stage, excess,
     registry::{Fault, Registry},
     until, until_within,
 };
+use handover_runtime::lock;
 use serde_json::{Value, json};
 use trustee_double::Kind;
 

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use axum::{Router, extract::Request, http::Method};
 use futures::future::try_join_all;
-use handover_common::lock;
 use handover_lab::{
     Controller, Stage, excess, output, until, upgrade,
     workspace::{self, Profile},
 };
+use handover_runtime::lock;
 use pcr_store::{api::BootPlatformSpec, trustee::record::RECORD};
 use rcgen::{KeyPair, PKCS_RSA_SHA256};
 use serde_json::{Value, json};

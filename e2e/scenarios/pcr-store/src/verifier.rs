@@ -15,8 +15,8 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use handover_common::lock;
 use handover_lab::{Process, Sandbox, Stage, free_port};
+use handover_runtime::lock;
 use pcr_store::{
     combine::Tuple,
     trustee::{

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Result, ensure};
 use axum::{Router, body::Bytes};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::lock;
 use handover_lab::{Stage, excess, pki::Authority, registry::behind_tls, until};
+use handover_runtime::lock;
 use serde_json::{Value, json};
 
 pub const REFUSAL: &str = "the policy says no";

@@ -10,8 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::{conditions, duration, lock};
+use handover_common::{conditions, duration};
 use handover_lab::{Controller, Launch, Objects, Stage, registry::Registry, route::Upstream, until};
+use handover_runtime::lock;
 use serde_json::{Value, json};
 use trustee_double::Kind;
 

@@ -128,7 +128,7 @@ fn settings(entries: &[Entry]) -> impl Iterator<Item = (&Entry, &Setting)> {
 }
 
 fn comment_starts(format: Format) -> &'static [char] {
-    if format == Format::Shell { &['#'] } else { &['#', ';'] }
+    if format == Format::Manager { &['#'] } else { &['#', ';'] }
 }
 
 fn is_blank_or_comment(line: &str, format: Format) -> bool {
@@ -166,7 +166,7 @@ fn parse(lines: &[String], format: Format) -> Vec<Entry> {
 
 fn setting(line: &str, format: Format) -> Option<Setting> {
     // oslo takes a colon too. In git's syntax, a name alone means `true`.
-    let separators: &[char] = if format == Format::Shell { &['='] } else { &['=', ':'] };
+    let separators: &[char] = if format == Format::Manager { &['='] } else { &['=', ':'] };
     let (code, comment) = split_comment(line, comment_starts(format));
     let (name, separator, value) = match code.find(separators) {
         Some(at) => (&code[..at], &code[at..=at], &code[at + 1..]),

@@ -186,7 +186,7 @@ fn merge(key: &str, users: &[u8], ours: &[u8], marks: &BTreeSet<String>, new: Pa
             let dense = |pem: &[u8]| widen(pem).split_ascii_whitespace().collect::<String>();
             kept(if dense(users).contains(&dense(ours)) { users.to_vec() } else { [users, b"\n", ours].concat() })
         }
-        (_, format @ (Format::Ini | Format::Shell)) => {
+        (_, format @ (Format::Ini | Format::Manager)) => {
             let is_utf16 = matches!(users, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
             let converted = decode(users).filter(|_| is_utf16).map(String::into_bytes);
             ini::merge(converted.as_deref().unwrap_or(users), ours, marks, new, format).map(Some)

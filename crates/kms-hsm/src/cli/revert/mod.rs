@@ -15,10 +15,8 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use handover_common::{
-    duration,
-    output::{Format, OutputArgs, causes, one_line, print},
-};
+use handover_common::{duration, one_line};
+use handover_runtime::output::{Format, OutputArgs, causes, print};
 use prometheus::Registry;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::Serialize;

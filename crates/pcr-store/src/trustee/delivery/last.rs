@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use handover_common::process::backoff;
+use handover_runtime::backoff::Backoff;
 
 use super::{Delivered, Test, outcome::Attempt};
 use crate::{
@@ -45,7 +45,7 @@ impl Last {
         before: Option<&Self>,
     ) -> Self {
         let attempts = before.and_then(|before| before.retry).map_or(0, |(attempts, _)| attempts.saturating_add(1));
-        let retry = is_unfinished.then(|| (attempts, Instant::now() + backoff(attempts, LONGEST_RETRY)));
+        let retry = is_unfinished.then(|| (attempts, Instant::now() + Backoff::quick(LONGEST_RETRY).delay(attempts)));
         Self { delivered, test, terms, retry, lost_sight: false }
     }
 

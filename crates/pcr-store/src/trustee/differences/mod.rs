@@ -8,7 +8,7 @@ pub mod on_way_back;
 
 use std::collections::BTreeSet;
 
-use handover_common::output::one_line;
+use handover_common::one_line;
 use kube::ResourceExt;
 
 use super::{

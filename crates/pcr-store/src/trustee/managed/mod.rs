@@ -8,9 +8,9 @@ pub mod tls;
 
 use std::net::IpAddr;
 
-use handover_common::{
+use handover_runtime::{
     clock,
-    process::{EventType, Shell},
+    process::{EventType, Manager},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -134,18 +134,18 @@ pub fn usable<'a>(image: &'a str, spec: &Managed) -> Result<&'a str, Verdict> {
 }
 
 /// Applies the Trustee's objects, and tells how far its pod has come.
-pub async fn converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
+pub async fn converge(manager: &Manager, trustee: &Trustee, spec: &Managed, image: Option<&str>) -> Rollout {
     let Some(image) = image else {
         return Rollout::from(Reason::UnusableImage.because(
             "pcr-store has no image for a managed Trustee: set the chart's trusteeImage, which also grants the rights \
              to deploy it. Without the chart, set RELATED_IMAGE_TRUSTEE and grant those in deploy/pcr-store/managed",
         ));
     };
-    try_converge(shell, trustee, spec, image).await.unwrap_or_else(Rollout::from)
+    try_converge(manager, trustee, spec, image).await.unwrap_or_else(Rollout::from)
 }
 
-async fn try_converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: &str) -> Result<Rollout, Verdict> {
-    let (objects, name, now) = (Objects { client: shell.client(), trustee }, name(trustee), clock::now());
+async fn try_converge(manager: &Manager, trustee: &Trustee, spec: &Managed, image: &str) -> Result<Rollout, Verdict> {
+    let (objects, name, now) = (Objects { client: manager.client(), trustee }, name(trustee), clock::now());
     // All are checked before any is written, so that nothing is left half taken over.
     let secret = objects.ours::<Secret>(&name).await?;
     let config = objects.ours::<ConfigMap>(&name).await?;
@@ -183,7 +183,7 @@ async fn try_converge(shell: &Shell, trustee: &Trustee, spec: &Managed, image: &
     objects.apply(secret, wanted_secret).await?;
     if has_served && !had_authority && keys.contains_key(tls::CA) {
         let note = format!("it has a new CA, and nodes are refused until they have the ca.crt in ConfigMap {name}");
-        shell.event(trustee.object_ref(&()), EventType::Warning, "NewAuthority", &note).await;
+        manager.event(trustee.object_ref(&()), EventType::Warning, "NewAuthority", &note).await;
     }
     if claim.is_none() && spec.claim_ref.is_none() {
         let claim =

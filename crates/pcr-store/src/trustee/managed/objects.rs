@@ -1,6 +1,6 @@
 //! Reads and writes the objects of a managed Trustee, and never anyone else's.
 
-use handover_common::{
+use handover_runtime::{
     calls::{patched_by, status_code},
     output::causes,
     process::lost_lease,

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use handover_common::{
-    clock,
     conditions::{self, READY},
     finalizer,
-    process::EventType,
 };
+use handover_runtime::{clock, process::EventType};
 use kube::{Api, Resource, ResourceExt};
 use prometheus::IntGaugeVec;
 
@@ -107,7 +106,7 @@ impl Publisher {
             None => return,
         };
         self.metrics.repairs.with_label_values(&namespace).inc();
-        self.shell.event(trustee.object_ref(&()), type_, reason, note).await;
+        self.manager.event(trustee.object_ref(&()), type_, reason, note).await;
     }
 
     pub(super) async fn report_trustees(
@@ -125,7 +124,7 @@ impl Publisher {
 
     /// Takes back what the Trustee that was last seen says, if it can still be read by its name.
     pub(super) async fn report_unlisted(&self, last_seen: &Trustee, why: &Verdict, writer: &mut Writer<'_>) {
-        let api = Api::<Trustee>::namespaced(self.shell.client(), &last_seen.namespace().unwrap_or_default());
+        let api = Api::<Trustee>::namespaced(self.manager.client(), &last_seen.namespace().unwrap_or_default());
         if let Ok(trustee) = api.get(&last_seen.name_any()).await {
             self.store(&trustee, report::unlisted(&trustee, why, clock::now()), true, writer).await;
         }
@@ -221,7 +220,7 @@ impl Publisher {
             let is_usual = now.status == "True"
                 || [Reason::RollingOut, Reason::Publishing].map(Reason::word).contains(&now.reason);
             let type_ = if is_usual { EventType::Normal } else { EventType::Warning };
-            self.shell.event(object.object_ref(&()), type_, &now.reason, &now.message).await;
+            self.manager.event(object.object_ref(&()), type_, &now.reason, &now.message).await;
         }
     }
 }

@@ -1,11 +1,8 @@
 //! Says on the Trustee resource how the upstream operator's approvals differ from ours, and records ours for the import.
 
 use anyhow::{Result, ensure};
-use handover_common::{
-    clock,
-    conditions::{self, Conditions},
-    output::causes,
-};
+use handover_common::conditions::{self, Conditions};
+use handover_runtime::{clock, output::causes};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, ResourceExt,
@@ -58,7 +55,7 @@ impl Publisher {
         if approved.operator == Operator::Absent {
             return Ok(());
         }
-        let maps = Api::namespaced(self.shell.client(), &trustee.namespace().unwrap_or_default());
+        let maps = Api::namespaced(self.manager.client(), &trustee.namespace().unwrap_or_default());
         record(&maps, approved).await.map_err(|error| {
             let why = format!("cannot add to the ConfigMap {IMPORT_RECORD}: {:.500}", causes(error.as_ref()));
             Reason::WriteFailed.unless_throttled(error.as_ref()).because(why)

@@ -1,6 +1,6 @@
 //! Says what stays in Trustee when something goes without being withdrawn.
 
-use handover_common::{clock, process::EventType};
+use handover_runtime::{clock, process::EventType};
 use kube::ResourceExt;
 use tracing::warn;
 
@@ -28,7 +28,7 @@ impl Publisher {
         if let Some(differences) = &link.differences {
             note += &format!(", until the operator sends its own policy. Then {}", differences.message);
         }
-        if snapshot.namespace.is_none() && !self.shell.namespaces().is_empty() {
+        if snapshot.namespace.is_none() && !self.manager.namespaces().is_empty() {
             note += ". If the namespace stays Terminating, remove from its images, keys and Machines the finalizer ";
             note += FINALIZER;
         }
@@ -46,7 +46,7 @@ impl Publisher {
 
     pub(super) async fn say_left<K: Kind>(&self, object: &K, note: &str, snapshot: &Snapshot) {
         if snapshot.namespace.is_some() {
-            self.shell.event(object.object_ref(&()), EventType::Warning, LEFT, note).await;
+            self.manager.event(object.object_ref(&()), EventType::Warning, LEFT, note).await;
         } else {
             // A namespace that is being deleted takes no Event.
             warn!(reason = LEFT, "{note}");

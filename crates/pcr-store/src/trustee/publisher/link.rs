@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use handover_common::{clock, lock};
+use handover_runtime::{clock, lock};
 use kube::ResourceExt;
 
 use super::{Publisher, operator};
@@ -105,7 +105,7 @@ impl Turns {
 
 impl Publisher {
     pub(super) async fn is_as_left(&self, link: &mut Link) -> bool {
-        let (now, client) = (Instant::now(), self.shell.client());
+        let (now, client) = (Instant::now(), self.manager.client());
         if now >= link.good_until {
             return false;
         }
@@ -159,7 +159,7 @@ impl Publisher {
                     .because("pcr-store runs with --external-only (the chart's managedTrustees.enabled is false)")
                     .into(),
             ),
-            Some(spec) => Some(managed::converge(&self.shell, trustee, spec, self.settings.managed_image()).await),
+            Some(spec) => Some(managed::converge(&self.manager, trustee, spec, self.settings.managed_image()).await),
             None => None,
         };
 
@@ -169,7 +169,7 @@ impl Publisher {
             Some(earlier) => (earlier.kbs, earlier.last, earlier.standing, earlier.false_hope),
             None => (None, None, Standing::NotAsked, Backoff::default()),
         };
-        let secrets = Secrets::read(self.shell.client(), trustee).await;
+        let secrets = Secrets::read(self.manager.client(), trustee).await;
         let kbs = match rollout.as_ref().and_then(|rollout| rollout.shortfall.as_ref()) {
             // One that an earlier revision deployed goes on serving nodes, so withdrawals must still reach it.
             Some(why) if self.settings.external_only => {
@@ -224,10 +224,10 @@ impl Publisher {
     async fn connect(&self, trustee: &Trustee, secrets: &Secrets, old: Option<Kbs>) -> Result<Kbs, Verdict> {
         let egress = &self.settings.egress;
         let endpoint =
-            secrets.endpoint(trustee, connection::exempt_address(self.shell.client(), trustee, egress).await?)?;
+            secrets.endpoint(trustee, connection::exempt_address(self.manager.client(), trustee, egress).await?)?;
         match old.filter(|old| *old.endpoint() == endpoint) {
             Some(old) => Ok(old),
-            None => Ok(Kbs::new(endpoint, egress)?.of_replica(self.shell.clone())),
+            None => Ok(Kbs::new(endpoint, egress)?.of_replica(self.manager.clone())),
         }
     }
 }

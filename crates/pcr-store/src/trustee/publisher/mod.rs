@@ -17,9 +17,9 @@ use std::{
     time::Instant,
 };
 
-use handover_common::{
+use handover_runtime::{
     clock, lock,
-    process::{Next, Shell, WatchHealth},
+    process::{Manager, Next, WatchHealth},
 };
 use kube::Api;
 use tokio::sync::{Notify, Semaphore};
@@ -44,7 +44,7 @@ use crate::{
 const PARALLEL_LISTS: usize = 8;
 
 pub struct Publisher {
-    shell: Shell,
+    manager: Manager,
     metrics: Arc<Metrics>,
     settings: Settings,
     pace: Pace,
@@ -76,9 +76,9 @@ struct Memory {
 }
 
 impl Publisher {
-    pub fn new(shell: Shell, metrics: Arc<Metrics>, settings: Settings, watches: Vec<WatchHealth>) -> Self {
+    pub fn new(manager: Manager, metrics: Arc<Metrics>, settings: Settings, watches: Vec<WatchHealth>) -> Self {
         Self {
-            shell,
+            manager,
             metrics,
             pace: Pace::of(settings.check_interval),
             settings,
@@ -100,7 +100,7 @@ impl Publisher {
     /// Completes once upstream's kinds were found to exist. They are looked for at the start too, as its objects may
     /// have our finalizer in a namespace that has nothing of ours left.
     pub async fn upstream_found(&self) {
-        let client = self.shell.client();
+        let client = self.manager.client();
         let at_start = async {
             for kind in upstream::NODE_KINDS {
                 loop {
@@ -134,7 +134,7 @@ impl Publisher {
     pub async fn reconcile(&self, namespace: Arc<str>) -> Result<Next, Error> {
         let mut changed = lock(&self.changed).remove(&namespace);
         let mut memory = lock(&self.memories).remove(&namespace).unwrap_or_default();
-        let secrets = Api::namespaced(self.shell.client(), &namespace);
+        let secrets = Api::namespaced(self.manager.client(), &namespace);
         changed |= memory.key_secrets.take_turn(&secrets, self.settings.check_interval, self.pace.secrets()).await;
         let unwatched = self.unwatched(&namespace, &mut memory);
         let is_due = changed || memory.retry.is_due(Instant::now()) || unwatched.is_some() != memory.reported_unwatched;
@@ -170,7 +170,7 @@ impl Publisher {
     /// Every step goes on with what the ones before have left it, so the report is never skipped.
     async fn pass(&self, namespace: &str, memory: &mut Memory, unwatched: Option<Verdict>) -> Option<Error> {
         let began = Instant::now();
-        let mut writer = Writer::new(&self.shell, &mut memory.refusals, memory.retry.is_due(began));
+        let mut writer = Writer::new(&self.manager, &mut memory.refusals, memory.retry.is_due(began));
         let mut snapshot = self.snapshot(namespace, &mut memory.key_secrets, &mut writer).await;
         let (mut tally, mut may_pass) = (apply::Tally::default(), snapshot.awaits_crd() || snapshot.nodes.is_err());
         let (trustees, crds) = (snapshot.trustees.clone(), snapshot.crds.clone());

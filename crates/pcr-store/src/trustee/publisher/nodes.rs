@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use handover_common::{conditions, finalizer::Edit, output::causes, process::EventType};
+use handover_common::{conditions, finalizer::Edit};
+use handover_runtime::{output::causes, process::EventType};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DynamicObject, ListParams, ObjectMeta},
@@ -37,7 +38,7 @@ impl Publisher {
         ours: &[AttestationKey],
         secrets: &mut KeySecrets,
     ) -> Result<Nodes, Verdict> {
-        let client = self.shell.client();
+        let client = self.manager.client();
         let copies = BTreeSet::from_iter(ours.iter().filter(|key| copies::is_copy(key)).map(ResourceExt::name_any));
         let read = async {
             if self.upstream_watches.get().is_none() {
@@ -62,7 +63,7 @@ impl Publisher {
             && matches!(snapshot.namespace, Some(Ok(_)))
             && snapshot.crds.as_ref().is_some_and(|crds| matches!(crds.keys, Crd::Installed(_)));
         let (Ok(originals), Ok(nodes)) = (&mut snapshot.approved.upstream_keys, &mut snapshot.nodes) else { return };
-        let (api, mut marked) = (Api::<AttestationKey>::namespaced(self.shell.client(), &namespace), BTreeMap::new());
+        let (api, mut marked) = (Api::<AttestationKey>::namespaced(self.manager.client(), &namespace), BTreeMap::new());
         for copy in &mut snapshot.approved.keys {
             let Some(original) = copies::original(copy, originals) else { continue };
             let id = original.machine_id.as_ref().filter(|id| ResourcePattern::of_machine(id).is_some());
@@ -150,7 +151,7 @@ impl Publisher {
                 );
                 let about = DynamicObject { types: None, metadata: meta.clone(), data: serde_json::Value::Null };
                 let about = about.object_ref(&upstream::resource(object.kind()));
-                self.shell.event(about, EventType::Warning, "DeletionWaits", &note).await;
+                self.manager.event(about, EventType::Warning, "DeletionWaits", &note).await;
             }
         }
     }
@@ -158,9 +159,9 @@ impl Publisher {
     /// Lets go of what can still be listed, under whichever version it is served. The pass is repeated in any case.
     async fn release_unread(&self, namespace: &str, writer: &mut Writer<'_>) {
         for kind in upstream::NODE_KINDS {
-            let Ok(Some(version)) = upstream::served_as(&self.shell.client(), kind).await else { continue };
+            let Ok(Some(version)) = upstream::served_as(&self.manager.client(), kind).await else { continue };
             let resource = upstream::resource_as(kind, &version);
-            let api = Api::<DynamicObject>::namespaced_with(self.shell.client(), namespace, &resource);
+            let api = Api::<DynamicObject>::namespaced_with(self.manager.client(), namespace, &resource);
             for object in api.list_metadata(&ListParams::default()).await.into_iter().flatten() {
                 let edit = Edit::default().without(FINALIZER);
                 _ = writer.edit(&api, &object.metadata, edit, "its finalizer cannot be removed").await;
@@ -177,7 +178,7 @@ impl Publisher {
         writer: &mut Writer<'_>,
     ) -> Result<Option<ObjectMeta>, Verdict> {
         let (kind, meta) = (object.kind(), object.meta());
-        let api = Api::<DynamicObject>::namespaced_with(self.shell.client(), namespace, &upstream::resource(kind));
+        let api = Api::<DynamicObject>::namespaced_with(self.manager.client(), namespace, &upstream::resource(kind));
         let what = format!("upstream's {kind} {} cannot be {what}", meta.name.as_deref().unwrap_or_default());
         Ok(writer.edit(&api, meta, edit, &what).await?.map(|changed| changed.metadata))
     }

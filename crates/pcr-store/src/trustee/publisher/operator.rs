@@ -1,7 +1,7 @@
 //! Finds out whether the trusted-execution-clusters operator writes to the namespace's Trustee, and what it approves.
 
 use anyhow::{Context, Result};
-use handover_common::output::causes;
+use handover_runtime::output::causes;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 

@@ -3,7 +3,7 @@
 //! The order of the reads matters. A Trustee resource, a Namespace or a CRD is marked as deleted before anything goes
 //! with it, so those are read after the lists of what is approved.
 
-use handover_common::{calls::status_code, output::causes};
+use handover_runtime::{calls::status_code, output::causes};
 use k8s_openapi::{
     api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
@@ -57,7 +57,7 @@ impl Publisher {
         let (active, mut approved) = (trustees.as_deref().ok().and_then(report::active), Approved::default());
         let follower = active.filter(|trustee| !trustee.spec.ignore_upstream_keys);
         let ours = keys.as_deref().unwrap_or_default();
-        let has_operator = operator::is_there(self.shell.client(), namespace, active).await;
+        let has_operator = operator::is_there(self.manager.client(), namespace, active).await;
         let needs_all = follower.is_some() || has_operator == Ok(true);
         let copies_of = if active.is_some() { ours } else { &[] };
         let mut nodes = self.read_nodes(namespace, needs_all, copies_of, secrets).await;
@@ -75,7 +75,7 @@ impl Publisher {
             None => Vec::new(),
         };
         approved.operator = match has_operator {
-            Ok(true) => Operator::Present(operator::theirs(self.shell.client(), namespace, &nodes).await),
+            Ok(true) => Operator::Present(operator::theirs(self.manager.client(), namespace, &nodes).await),
             Ok(false) => Operator::Absent,
             Err(why) => Operator::Unknown(why),
         };
@@ -90,7 +90,7 @@ impl Publisher {
         }
         let own_crd =
             if trustees.as_ref().is_err_and(is_not_found) { Some(self.crd(Trustee::crd_name()).await) } else { None };
-        let uid = match Api::<Namespace>::all(self.shell.client()).get_metadata(namespace).await {
+        let uid = match Api::<Namespace>::all(self.manager.client()).get_metadata(namespace).await {
             Ok(found) => found.metadata.deletion_timestamp.is_none().then(|| Ok(found.uid().unwrap_or_default())),
             Err(error) if is_not_found(&error) => {
                 // Nothing is left of it, though without its Role no list can show that.
@@ -138,7 +138,7 @@ impl Publisher {
 
     /// One consistent read from storage.
     async fn list<K: Kind>(&self, namespace: &str) -> kube::Result<Vec<K>> {
-        Ok(Api::<K>::namespaced(self.shell.client(), namespace).list(&ListParams::default()).await?.items)
+        Ok(Api::<K>::namespaced(self.manager.client(), namespace).list(&ListParams::default()).await?.items)
     }
 
     /// One that is missing counts only if keys may have gone with it. `has_keys` is what the list of the keys has shown
@@ -173,7 +173,7 @@ impl Publisher {
     }
 
     async fn crd(&self, name: &str) -> Crd {
-        match Api::<CustomResourceDefinition>::all(self.shell.client()).get_metadata(name).await {
+        match Api::<CustomResourceDefinition>::all(self.manager.client()).get_metadata(name).await {
             Ok(found) if found.metadata.deletion_timestamp.is_none() => Crd::Installed(found.uid().unwrap_or_default()),
             Err(error) if !is_not_found(&error) => {
                 Crd::Unknown(Reason::ReadFailed.unless_throttled(&error).because(format!(

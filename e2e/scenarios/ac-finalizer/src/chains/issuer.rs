@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use anyhow::{Context, Result, ensure};
-use handover_common::{CLAIM, lock};
 use handover_lab::{
     Objects, Stage,
     chain::{Chain, Field, Ground, conditions_of},
     keystone::{Keystone, User},
 };
+use handover_runtime::{CLAIM, lock};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use handover_common::lock;
+use handover_runtime::lock;
 use serde_json::Value;
 
 use crate::{

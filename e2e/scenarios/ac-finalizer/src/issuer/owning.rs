@@ -1,8 +1,8 @@
 //! Restores, claims and forged ledgers: a resource revokes only what it owns.
 
 use anyhow::{Result, ensure};
-use handover_common::{CLAIM, lock};
 use handover_lab::{Scenario, Stage, output, scenarios};
+use handover_runtime::{CLAIM, lock};
 use serde_json::{Value, json};
 
 use crate::{

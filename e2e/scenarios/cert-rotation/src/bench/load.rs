@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_common::{cache::Key, lock};
 use handover_lab::{Stage, until_within};
+use handover_runtime::{cache::Key, lock};
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::PodTemplateSpec};
 use kube::{
     Api,

@@ -9,11 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use handover_common::output::OutputArgs;
 use handover_lab::{
     Process, free_port, harness, until_within,
     workspace::{self, Profile},
 };
+use handover_runtime::output::OutputArgs;
 use serde_json::{Map, Value, json};
 
 use self::load::{Load, PATIENCE};

@@ -1,8 +1,8 @@
 //! Proof on the wire, against real TLS servers in the pods' places.
 
 use anyhow::{Result, ensure};
-use handover_common::lock;
 use handover_lab::{Scenario, Stage, scenarios};
+use handover_runtime::lock;
 use serde_json::json;
 
 use crate::scene::{

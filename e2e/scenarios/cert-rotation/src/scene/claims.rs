@@ -6,8 +6,8 @@
 use std::{sync::Mutex, time::Duration};
 
 use anyhow::{Result, ensure};
-use handover_common::lock;
 use handover_lab::Stage;
+use handover_runtime::lock;
 use jiff::Timestamp;
 use serde_json::Value;
 

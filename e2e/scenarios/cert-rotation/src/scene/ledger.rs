@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
-use handover_common::lock;
 use handover_lab::Stage;
+use handover_runtime::lock;
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},

@@ -9,8 +9,8 @@ pub mod server;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
 use handover_lab::{Controller, Launch, Objects, Stage, kubelet::Behaviour, until};
+use handover_runtime::lock;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};

@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::FutureExt;
-use handover_common::lock;
 use handover_lab::Stage;
+use handover_runtime::lock;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::{Api, ResourceExt};
 use rustls::{

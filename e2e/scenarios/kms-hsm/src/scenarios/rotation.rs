@@ -60,7 +60,7 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
     let handover = &Handover::adopt(stage).await?;
     let (rig, old) = (&handover.rig, &handover.rig.first_key);
     rig.back_up().await?;
-    let backed_up = handover_common::lock(&stage.state::<Ledger>().contents).clone();
+    let backed_up = handover_runtime::lock(&stage.state::<Ledger>().contents).clone();
     let new = &rig.site.new_version().await?;
     let traffic = Traffic::start(stage)?;
 
@@ -82,7 +82,7 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
     stage.say("etcd is restored to before the rotation. Its resource and its data go back; the nodes do not.");
     handover.stop();
     rig.restore().await?;
-    *handover_common::lock(&stage.state::<Ledger>().contents) = backed_up;
+    *handover_runtime::lock(&stage.state::<Ledger>().contents) = backed_up;
     rig.all_under("secrets", old).await?;
     rig.start_apiservers().await?;
     let traffic = Traffic::start(stage)?;
@@ -144,7 +144,7 @@ async fn kill_in_mid_rewrite(stage: &Stage, handover: &Handover) -> Result<()> {
     handover.agents[0].process().kill();
     handover.agents[1].process().kill();
     rig.restart_plugin(&rig.nodes[1]).await?;
-    handover_common::lock(&stage.state::<Ledger>().contents).remove("seed-000079");
+    handover_runtime::lock(&stage.state::<Ledger>().contents).remove("seed-000079");
     stage.objects("v1/secrets").delete("seed-000079").await?;
 
     let before = handover.until("the stored progress", |_| true).await?;

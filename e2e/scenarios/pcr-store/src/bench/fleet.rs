@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::{StreamExt, TryStreamExt};
-use handover_common::lock;
 use handover_lab::{harness, until_within};
+use handover_runtime::lock;
 use pcr_store::{
     status::Verdict,
     trustee::{

@@ -12,7 +12,6 @@ use axum::{
     body::Bytes,
     http::{HeaderMap, Method, StatusCode, Uri},
 };
-use handover_common::lock;
 use handover_lab::{
     Controller, Objects, Stage,
     chain::{Chain, Field, Ground, conditions_of},
@@ -21,6 +20,7 @@ use handover_lab::{
     registry::behind_tls,
     until,
 };
+use handover_runtime::lock;
 use pcr_store::api::ACCEPT_DIFFERENCE;
 use pcr_store::trustee::{
     policy::{self, ResourcePolicy},

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_common::lock;
 use handover_lab::{Stage, output, programs, until, workspace};
+use handover_runtime::lock;
 use pcr_store::trustee::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
 use serde_json::{Value, json};

@@ -5,8 +5,8 @@ mod keys;
 mod pod;
 
 use anyhow::{Context, Result, ensure};
-use handover_common::lock;
 use handover_lab::{Controller, Launch, Objects, Stage, kubelet::Behaviour, pki::Authority, until};
+use handover_runtime::lock;
 use pcr_store::trustee::policy::ResourcePolicy;
 use serde_json::{Value, json};
 use trustee_double::{Kind, admin::Admin};

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use fs_err as fs;
 use futures::FutureExt;
-use handover_common::lock;
 use handover_lab::{Objects, Sandbox, output};
+use handover_runtime::lock;
 use serde_json::{Value, json};
 use trustee_double::{Version, admin::Admin};
 

@@ -61,7 +61,7 @@ async fn within(deadline: Duration, client: Client, request: Request<Body>) -> R
         let body = bounded::collect(body.into_data_stream(), limit).await?;
         Ok(Response::from_parts(head, body.ok_or_else(|| format!("the reply has over {limit} bytes"))?.into()))
     };
-    let late = |_| format!("the apiserver did not answer within {}", crate::duration::format(deadline));
+    let late = |_| format!("the apiserver did not answer within {}", handover_common::duration::format(deadline));
     tokio::time::timeout(deadline, call).await.map_err(late)?
 }
 

@@ -24,7 +24,7 @@ use tracing::{info, warn};
 
 use super::{Component, RunArgs};
 use crate::{
-    calls::throttled_for,
+    calls::{is_lost_race, throttled_for},
     clock,
     output::{causes, chain},
 };
@@ -158,7 +158,7 @@ impl Elector {
         };
         match written {
             Ok(_) => Ok(Claim::Ours),
-            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_already_exists() => Ok(Claim::Raced),
+            Err(error) if is_lost_race(&error) => Ok(Claim::Raced),
             Err(error) => Err(error),
         }
     }

@@ -17,8 +17,9 @@ use prometheus::{IntCounter, IntGaugeVec};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::{Check, Shell, backoff, client, health::State, slow_backoff};
+use super::{Check, Manager, client, health::State};
 use crate::{
+    backoff::Backoff,
     cache::Update,
     calls::{is_refusal, status_code, throttled_for},
     lock,
@@ -177,9 +178,9 @@ fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
     }
 }
 
-impl Shell {
+impl Manager {
     /// Watches a namespaced kind in the namespaces of `--namespaces`. Readiness waits for it, except in a namespace
-    /// where it fails: see [`Shell::unseen`].
+    /// where it fails: see [`Manager::unseen`].
     pub fn watch<K>(&self, kind: &K::DynamicType, config: &watcher::Config) -> Watch<K>
     where
         K: Resource<Scope: Namespaced<K>> + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -316,9 +317,9 @@ impl<K> Driver<K> {
                 (scope.connected, scope.error, scope.code, scope.moot) = (false, Some(error), code, code == Some(404));
             });
             let wait = if is_refused {
-                slow_backoff(self.refusals, self.longest_when_refused)
+                Backoff::slow(self.longest_when_refused).delay(self.refusals)
             } else {
-                backoff(self.failures, LONGEST_RETRY)
+                Backoff::quick(LONGEST_RETRY).delay(self.failures)
             };
             self.failures = self.failures.saturating_add(1);
             self.refusals = if is_refused { self.refusals.saturating_add(1) } else { 0 };

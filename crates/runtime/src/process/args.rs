@@ -67,7 +67,7 @@ fn namespace(text: &str) -> Result<String, String> {
 }
 
 fn lease(text: &str) -> Result<Duration, String> {
-    let duration = crate::duration::parse(text).map_err(|error| error.to_string())?;
+    let duration = handover_common::duration::parse(text).map_err(|error| error.to_string())?;
     if (3..=3600).contains(&duration.as_secs()) && duration.subsec_nanos() == 0 {
         Ok(duration)
     } else {

@@ -16,7 +16,7 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::output::one_line;
+use handover_common::one_line;
 
 /// The crates whose messages are ours. Libraries are silent at every level: they quote request and reply bodies,
 /// which may be Secrets, and the errors that they return are logged by us.

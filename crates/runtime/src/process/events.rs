@@ -23,13 +23,14 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-use super::{Shell, backoff, lost_lease};
+use super::{Manager, lost_lease};
 use crate::{
+    backoff::Backoff,
     calls::{status_code, throttled_for},
     clock,
-    output::{causes, one_line},
-    truncate,
+    output::causes,
 };
+use handover_common::{one_line, truncate};
 
 const NOTE_LIMIT: usize = 1024;
 /// How many Events may wait for another try. Half of the places are kept for Warnings.
@@ -38,7 +39,7 @@ const MOST_WAITING: usize = 2000;
 const TRIED_FOR: Duration = Duration::from_secs(3600);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
-impl Shell {
+impl Manager {
     /// Logs an Event and publishes it on `regarding`. If the apiserver is busy or down, it is published later. That
     /// neither fails nor delays a reconcile.
     pub async fn event(&self, regarding: ObjectReference, type_: EventType, reason: &str, note: &str) {
@@ -113,7 +114,7 @@ impl Outbox {
 
     async fn retry(&self, client: &Client, namespace: &str, event: &Event, mut error: kube::Error) -> kube::Result<()> {
         for failures in 0.. {
-            sleep(throttled_for(&error).unwrap_or_else(|| backoff(failures, LONGEST_RETRY))).await;
+            sleep(throttled_for(&error).unwrap_or_else(|| Backoff::quick(LONGEST_RETRY).delay(failures))).await;
             let _turn = self.turn.lock().await;
             match create(client, namespace, event).await {
                 Err(again) if may_pass(&again) => error = again,

@@ -12,13 +12,13 @@ use tokio::{sync::Notify, time::Instant};
 use tracing::{Instrument, debug, info_span, warn};
 
 use super::{
-    Shell, lost_lease,
+    Manager, lost_lease,
     schedule::{Next, Outcome, Schedule},
 };
 use crate::{
-    calls::{is_refusal, throttled_for},
+    calls::{is_lost_race, is_refusal, throttled_for},
     lock,
-    output::{causes, chain},
+    output::causes,
 };
 
 /// The keys that need a reconcile. Clones share one queue.
@@ -58,15 +58,15 @@ impl<K: Ord + Clone + Display> Queue<K> {
     /// Reconciles up to `concurrency` keys at a time, from when this replica is ready and leads until it is told to
     /// stop. Then it finishes those in hand and returns. A namespace with none in hand may start one more, up to twice
     /// `concurrency`.
-    pub async fn run<E, F>(&self, shell: &Shell, controller: &str, concurrency: usize, reconcile: impl Fn(K) -> F)
+    pub async fn run<E, F>(&self, manager: &Manager, controller: &str, concurrency: usize, reconcile: impl Fn(K) -> F)
     where
         E: Error + 'static,
         F: Future<Output = Result<Next, E>>,
     {
-        if !shell.take_charge().await {
+        if !manager.take_charge().await {
             return;
         }
-        let depth = shell.0.metrics.queue_depth.with_label_values(&[controller]);
+        let depth = manager.0.metrics.queue_depth.with_label_values(&[controller]);
         let mut running = FuturesUnordered::new();
         loop {
             let wake = {
@@ -74,14 +74,14 @@ impl<K: Ord + Clone + Display> Queue<K> {
                 let now = Instant::now();
                 while let Some(key) = schedule.start(now, concurrency) {
                     let span = info_span!("reconcile", controller, object = %key);
-                    running.push(self.work(shell, controller, key, &reconcile).instrument(span));
+                    running.push(self.work(manager, controller, key, &reconcile).instrument(span));
                 }
                 depth.set(schedule.depth(now).try_into().unwrap_or(i64::MAX));
                 schedule.next_timer()
             };
             tokio::select! {
                 biased;
-                () = shell.stopping() => break,
+                () = manager.stopping() => break,
                 Some(()) = running.next() => {}
                 () = self.0.1.notified() => {}
                 () = tokio::time::sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
@@ -90,19 +90,19 @@ impl<K: Ord + Clone + Display> Queue<K> {
         running.collect::<()>().await;
     }
 
-    async fn work<E, F>(&self, shell: &Shell, controller: &str, key: K, reconcile: &impl Fn(K) -> F)
+    async fn work<E, F>(&self, manager: &Manager, controller: &str, key: K, reconcile: &impl Fn(K) -> F)
     where
         E: Error + 'static,
         F: Future<Output = Result<Next, E>>,
     {
-        let metrics = &shell.0.metrics;
+        let metrics = &manager.0.metrics;
         let timer = metrics.reconcile_seconds.with_label_values(&[controller]).start_timer();
         let result = reconcile(key.clone()).await;
         timer.observe_duration();
         let label = match &result {
             Ok(_) => "success",
             // Losing a race is how preconditions work; it is no fault.
-            Err(error) if is_conflict(error) => {
+            Err(error) if is_lost_race(error) => {
                 debug!("the object changed meanwhile; trying again");
                 "conflict"
             }
@@ -123,8 +123,4 @@ impl<K: Ord + Clone + Display> Queue<K> {
         };
         lock(&self.0.0).finish(key, outcome, Instant::now());
     }
-}
-
-fn is_conflict(error: &(dyn Error + 'static)) -> bool {
-    chain(error).any(|cause| matches!(cause.downcast_ref(), Some(kube::Error::Api(status)) if status.is_conflict()))
 }

@@ -8,24 +8,13 @@ use std::{
 
 use tokio::time::Instant;
 
-const FIRST_RETRY: Duration = Duration::from_millis(200);
+use crate::backoff::{Backoff, SKIPPED_STEPS};
+
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// Added to the pause that the apiserver asks for, so that the keys do not all come back at its end.
 const LONGEST_RETRY_IF_THROTTLED: Duration = Duration::from_secs(15);
-/// A wait or a refusal seldom ends within a second, so it skips this many steps of the back-off and starts at 3.2 s.
-const SKIPPED_STEPS: u32 = 4;
 /// Timers run on the monotonic clock but often stand for a time of day, so none is trusted for longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
-
-/// The wait after `failures` earlier failures: it doubles from 200 ms up to `longest`, less up to a half at random.
-pub fn backoff(failures: u32, longest: Duration) -> Duration {
-    FIRST_RETRY.saturating_mul(2u32.saturating_pow(failures)).min(longest).mul_f64(1.0 - fastrand::f64() / 2.0)
-}
-
-/// [`backoff`] for a wait or a refusal.
-pub fn slow_backoff(failures: u32, longest: Duration) -> Duration {
-    backoff(failures.saturating_add(SKIPPED_STEPS), longest)
-}
 
 /// When to look at an object again, if nothing changes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -139,7 +128,7 @@ impl<K: Ord + Clone> Schedule<K> {
         let next = step.saturating_add(1);
         self.steps.insert(key.clone(), if matches!(outcome, Outcome::Done(_)) { (next, 0) } else { (waits, next) });
         let pause = if let Outcome::Throttled(pause) = outcome { pause } else { Duration::ZERO };
-        self.add(key, now + pause + backoff(step, longest));
+        self.add(key, now + pause + Backoff::quick(longest).delay(step));
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
@@ -150,6 +139,7 @@ impl<K: Ord + Clone> Schedule<K> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backoff::FIRST_RETRY;
 
     const MINUTE: Duration = Duration::from_secs(60);
 

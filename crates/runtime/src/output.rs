@@ -6,6 +6,7 @@ use std::{
     process::ExitCode,
 };
 
+use handover_common::one_line;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -54,20 +55,6 @@ pub fn exit(result: anyhow::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {}", causes(error.as_ref()));
     ExitCode::FAILURE
-}
-
-/// Other people's text with its control characters escaped, so that it cannot forge a line or steer a terminal.
-pub fn one_line(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for c in text.chars() {
-        // Beside the control characters: Unicode's line and paragraph separators, and its overrides of direction.
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            line.extend(c.escape_default());
-        } else {
-            line.push(c);
-        }
-    }
-    line
 }
 
 /// An error, and then its causes.

@@ -9,7 +9,8 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{finalizer, output::chain};
+use crate::output::chain;
+use handover_common::finalizer;
 
 /// The HTTP status with which the apiserver answered the call behind `error`, if it answered.
 pub fn status_code(error: &(dyn Error + 'static)) -> Option<u16> {
@@ -27,6 +28,11 @@ pub fn throttled_for(error: &(dyn Error + 'static)) -> Option<Duration> {
         }
         _ => None,
     })
+}
+
+/// Whether someone else wrote or created the object since we read it. That is how preconditions work, and no fault.
+pub fn is_lost_race(error: &(dyn Error + 'static)) -> bool {
+    status_code(error) == Some(409)
 }
 
 /// Whether RBAC, admission or validation turned the call down, as they will until someone changes something.

@@ -1,7 +1,7 @@
-//! The shell around a controller: flags, logs, probes, metrics, watches, the work queue and the Lease.
+//! The process around a controller: flags, logs, probes, metrics, watches, the work queue and the Lease.
 //!
-//! [`run`] sets all of it up and hands the controller a [`Shell`]. The controller starts its watches with
-//! [`Shell::watch`], feeds a [`Queue`] from them, and awaits [`Queue::run`], which returns after SIGTERM once the
+//! [`run`] sets all of it up and hands the controller a [`Manager`]. The controller starts its watches with
+//! [`Manager::watch`], feeds a [`Queue`] from them, and awaits [`Queue::run`], which returns after SIGTERM once the
 //! work in hand is done.
 
 mod admin;
@@ -36,7 +36,7 @@ pub use self::{
     metrics::register,
     port::listen,
     queue::Queue,
-    schedule::{Next, backoff, slow_backoff},
+    schedule::Next,
     watch::{Namespaced, Watch, WatchHealth},
 };
 use self::{events::Outbox, health::Health, lease::Leadership, metrics::Metrics, throttle::Throttle, watch::Watches};
@@ -57,7 +57,7 @@ pub struct Component {
 
 /// What a controller has of the process around it. Cheap to clone.
 #[derive(Clone)]
-pub struct Shell(Arc<Parts>);
+pub struct Manager(Arc<Parts>);
 
 struct Parts {
     component: Component,
@@ -73,7 +73,7 @@ struct Parts {
     stop: CancellationToken,
 }
 
-impl Shell {
+impl Manager {
     /// The client. Each call has a deadline and is tried once. Writes are refused unless this replica surely leads.
     /// After a 429, like calls fail at once until its `Retry-After` has passed: see [`crate::calls::throttled_for`].
     pub fn client(&self) -> Client {
@@ -139,7 +139,7 @@ impl Shell {
 pub async fn run(
     component: Component,
     args: &RunArgs,
-    controller: impl AsyncFnOnce(Shell) -> anyhow::Result<()>,
+    controller: impl AsyncFnOnce(Manager) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     logs::init(&args.logs)?;
     let terminated = termination()?;
@@ -147,12 +147,12 @@ pub async fn run(
     let direct = connect(&args.cluster).await?;
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| component.name.to_owned());
     // A restarted container keeps its host name, and must not pass for its predecessor.
-    let identity = format!("{}_{:08x}", crate::truncate(&host, 100), fastrand::u32(..));
+    let identity = format!("{}_{:08x}", handover_common::truncate(&host, 100), fastrand::u32(..));
     let leadership = Leadership::new(args.leader_elect);
     let elector = args.leader_elect.then(|| lease::Elector::new(&direct, component, args, &identity, &leadership));
     let throttle = Throttle::default();
     let gate = |leadership| throttle.apply(client::gated(direct.clone(), leadership, metrics.requests.clone()));
-    let shell = Shell(Arc::new(Parts {
+    let manager = Manager(Arc::new(Parts {
         component,
         identity,
         client: gate(leadership.clone()),
@@ -165,19 +165,19 @@ pub async fn run(
         leadership,
         stop: CancellationToken::new(),
     }));
-    let _admin = AbortOnDropHandle::new(tokio::spawn(admin::bind(args.admin_addr, shell.clone()).await?));
+    let _admin = AbortOnDropHandle::new(tokio::spawn(admin::bind(args.admin_addr, manager.clone()).await?));
     info!(component = component.name, version = component.version, "started");
 
     let work = async {
-        let mut controller = pin!(controller(shell.clone()));
+        let mut controller = pin!(controller(manager.clone()));
         tokio::select! {
             result = &mut controller => return result,
             () = terminated => info!("told to stop: finishing the work in hand"),
         }
-        shell.0.stop.cancel();
+        manager.0.stop.cancel();
         let drain = async {
             controller.await?;
-            shell.0.outbox.throttled_ones_sent().await;
+            manager.0.outbox.throttled_ones_sent().await;
             Ok(())
         };
         tokio::time::timeout(DRAIN_DEADLINE, drain).await.unwrap_or_else(|_| {
@@ -189,11 +189,11 @@ pub async fn run(
     let result = tokio::select! {
         result = work => Ok(result),
         // A replica that cannot work must not keep the others from it.
-        lost = elector.hold(shell.0.health.ready()) => Err(lost),
+        lost = elector.hold(manager.0.health.ready()) => Err(lost),
     };
     match result {
         Ok(_) => elector.vacate().await,
-        Err(_) => _ = tokio::time::timeout(EVENTS_DEADLINE, shell.0.outbox.throttled_ones_sent()).await,
+        Err(_) => _ = tokio::time::timeout(EVENTS_DEADLINE, manager.0.outbox.throttled_ones_sent()).await,
     }
     result?
 }
