@@ -20,7 +20,7 @@ pub(super) async fn bind(address: SocketAddr, manager: Manager) -> anyhow::Resul
         .await
         .with_context(|| format!("cannot listen on {address}; choose another with --admin-addr"))?;
     let routes = Router::new()
-        // Liveness depends on nothing outside: a restart does not mend an apiserver.
+        // Liveness depends on nothing outside: a restart does not repair an apiserver.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readyz))
         .route("/metrics", get(metrics))

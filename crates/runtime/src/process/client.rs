@@ -14,7 +14,12 @@ use kube::{
 use prometheus::IntCounterVec;
 use tower::BoxError;
 
-use super::{ClusterArgs, NotLeading, lease::Leadership, throttle};
+use super::{
+    ClusterArgs, NotLeading,
+    lease::Leadership,
+    middleware::{intercept, is_watch},
+    throttle,
+};
 use crate::{bounded, clock};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -66,7 +71,7 @@ async fn within(deadline: Duration, client: Client, request: Request<Body>) -> R
 }
 
 /// Counts requests, and refuses writes unless `leadership` is certain at the moment of sending.
-pub(super) fn gated(client: Client, leadership: Leadership, requests: IntCounterVec) -> Client {
+pub(super) fn leader_only(client: Client, leadership: Leadership, requests: IntCounterVec) -> Client {
     intercept(client, move |client, request| {
         let (leadership, requests) = (leadership.clone(), requests.clone());
         async move {
@@ -81,19 +86,6 @@ pub(super) fn gated(client: Client, leadership: Leadership, requests: IntCounter
             Ok(result?)
         }
     })
-}
-
-/// A client whose every request goes through `handle`, which gets the inner client to send it with.
-pub(super) fn intercept<F>(inner: Client, handle: impl Fn(Client, Request<Body>) -> F + Send + 'static) -> Client
-where
-    F: Future<Output = Result<Response<Body>, BoxError>> + Send + 'static,
-{
-    let namespace = inner.default_namespace().to_owned();
-    Client::new(tower::service_fn(move |request| handle(inner.clone(), request)), namespace)
-}
-
-pub(super) fn is_watch(request: &Request<Body>) -> bool {
-    request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
 }
 
 #[cfg(test)]
@@ -144,7 +136,7 @@ mod tests {
     #[tokio::test]
     async fn a_replica_without_the_lease_reads_but_does_not_write() {
         let requests = IntCounterVec::new(Opts::new("requests", "help"), &["method", "code"]).unwrap();
-        let client = gated(stalling_server().await, Leadership::new(true), requests);
+        let client = leader_only(stalling_server().await, Leadership::new(true), requests);
         assert!(client.send(request(Method::GET, "/api")).await.is_ok());
         let refusal = client.send(request(Method::PATCH, "/api")).await.unwrap_err();
         assert!(super::super::lost_lease(&refusal), "{refusal}");

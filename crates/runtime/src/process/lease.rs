@@ -76,7 +76,7 @@ pub fn lost_lease(error: &(dyn Error + 'static)) -> bool {
 }
 
 /// A version of the Lease, and when this replica first saw it.
-type Sighting = Option<(Option<String>, Instant)>;
+type Observed = Option<(Option<String>, Instant)>;
 
 pub(super) struct Elector {
     api: Api<Lease>,
@@ -99,14 +99,14 @@ impl Elector {
     }
 
     /// Once `eligible`, takes the Lease and renews it. Returns only when it is lost.
-    pub(super) async fn hold(&self, eligible: impl Future<Output = ()>) -> Lost {
+    pub(super) async fn lead(&self, eligible: impl Future<Output = ()>) -> Lost {
         eligible.await;
-        let mut sighting = None;
+        let mut observed = None;
         let mut leading = false;
         loop {
             // The term counts from before the write, as the others' wait counts from after it.
             let began = Instant::now();
-            let outcome = timeout(self.duration / 3, self.claim(&mut sighting)).await;
+            let outcome = timeout(self.duration / 3, self.claim(&mut observed)).await;
             let taken = matches!(outcome, Ok(Ok(Claim::Taken)));
             if leading && (taken || !self.leadership.is_certain()) {
                 self.leadership.0.send_replace(Term::None);
@@ -130,16 +130,16 @@ impl Elector {
         }
     }
 
-    async fn claim(&self, sighting: &mut Sighting) -> kube::Result<Claim> {
+    async fn claim(&self, observed: &mut Observed) -> kube::Result<Claim> {
         let params = PostParams::default();
         let found = self.api.get_opt(&self.name).await?;
         let version = found.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
-        let vanished = found.is_none() && sighting.is_some();
+        let vanished = found.is_none() && observed.is_some();
         if found.is_some() || vanished {
-            sighting.take_if(|(seen, _)| *seen != version);
-            sighting.get_or_insert((version, Instant::now()));
+            observed.take_if(|(seen, _)| *seen != version);
+            observed.get_or_insert((version, Instant::now()));
         }
-        let silent_for = sighting.as_ref().map_or(Duration::ZERO, |(_, since)| since.elapsed());
+        let silent_for = observed.as_ref().map_or(Duration::ZERO, |(_, since)| since.elapsed());
         let written = match found {
             Some(mut lease) => {
                 let spec = lease.spec.take().unwrap_or_default();
@@ -174,11 +174,11 @@ impl Elector {
     }
 
     /// Gives the Lease up, so that the next replica need not wait for it to lapse.
-    pub(super) async fn vacate(&self) {
+    pub(super) async fn release(&self) {
         if matches!(self.leadership.0.send_replace(Term::None), Term::None) {
             return;
         }
-        let vacate = async {
+        let release = async {
             let mut lease = self.api.get(&self.name).await?;
             if let Some(spec) = lease.spec.as_mut().filter(|spec| spec.holder_identity.as_ref() == Some(&self.identity))
             {
@@ -187,8 +187,8 @@ impl Elector {
             }
             Ok::<_, kube::Error>(())
         };
-        if !matches!(timeout(Duration::from_secs(5), vacate).await, Ok(Ok(()))) {
-            warn!(lease = self.name, "cannot vacate the Lease; it will lapse");
+        if !matches!(timeout(Duration::from_secs(5), release).await, Ok(Ok(()))) {
+            warn!(lease = self.name, "cannot release the Lease; it will lapse");
         }
     }
 }

@@ -2,16 +2,19 @@
 //!
 //! [`run`] sets all of it up and hands the controller a [`Manager`]. The controller starts its watches with
 //! [`Manager::watch`], feeds a [`Queue`] from them, and awaits [`Queue::run`], which returns after SIGTERM once the
-//! work in hand is done.
+//! running reconciles have ended.
 
 mod admin;
 mod args;
 mod client;
+mod component;
 mod events;
 mod health;
 mod lease;
 pub mod logs;
+mod manager;
 mod metrics;
+mod middleware;
 mod port;
 mod queue;
 mod schedule;
@@ -21,8 +24,6 @@ mod watch;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use kube::Client;
-use prometheus::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{info, warn};
@@ -30,110 +31,26 @@ use tracing::{info, warn};
 pub use self::{
     args::{ClusterArgs, RunArgs},
     client::{ReplyLimit, connect},
+    component::Component,
     events::EventType,
     health::Check,
     lease::{NotLeading, lost_lease},
+    manager::Manager,
     metrics::register,
     port::listen,
     queue::Queue,
     schedule::Next,
     watch::{Namespaced, Watch, WatchHealth},
 };
-use self::{events::Outbox, health::Health, lease::Leadership, metrics::Metrics, throttle::Throttle, watch::Watches};
+use self::{
+    events::Recorder, health::Health, lease::Leadership, manager::Parts, metrics::Metrics, throttle::Throttle,
+    watch::Watches,
+};
 
-/// Less than the 30 s that a kubelet allows by default, which leaves time to vacate the Lease.
+/// Less than the 30 s that a kubelet allows by default, which leaves time to release the Lease.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 /// Throttling can cost a leader its Lease. Its Events then outwait the apiserver's longest `Retry-After`, of 32 s.
 const EVENTS_DEADLINE: Duration = Duration::from_secs(60);
-
-/// Which program is running.
-#[derive(Debug, Clone, Copy)]
-pub struct Component {
-    /// Its name, which is also the default name of its Lease.
-    pub name: &'static str,
-    /// Its version.
-    pub version: &'static str,
-}
-
-/// What a controller has of the process around it. Cheap to clone.
-#[derive(Clone)]
-pub struct Manager(Arc<Parts>);
-
-struct Parts {
-    component: Component,
-    identity: String,
-    client: Client,
-    namespaces: Vec<String>,
-    metrics: Metrics,
-    health: Health,
-    watches: Watches,
-    throttle: Throttle,
-    outbox: Outbox,
-    leadership: Leadership,
-    stop: CancellationToken,
-}
-
-impl Manager {
-    /// The client. Each call has a deadline and is tried once. Writes are refused unless this replica surely leads.
-    /// After a 429, like calls fail at once until its `Retry-After` has passed: see [`crate::calls::throttled_for`].
-    pub fn client(&self) -> Client {
-        self.0.client.clone()
-    }
-
-    /// The namespaces to work in. Empty means all.
-    pub fn namespaces(&self) -> &[String] {
-        &self.0.namespaces
-    }
-
-    /// The registry behind `/metrics`.
-    pub fn registry(&self) -> &Registry {
-        &self.0.metrics.registry
-    }
-
-    /// Adds a part that `/readyz` waits for, until the returned handle is dropped. It starts as not ready.
-    pub fn check(&self, name: impl Into<String>) -> Check {
-        self.0.health.add(name.into(), None)
-    }
-
-    /// Whether this replica can work: the caches are filled and the watches are alive, in one namespace at least.
-    pub fn is_ready(&self) -> bool {
-        self.0.health.failing().is_empty()
-    }
-
-    /// Why the caches do not show `namespace` as it is, if they do not. Separable and optional kinds do not count.
-    pub fn unseen(&self, namespace: &str) -> Option<String> {
-        self.0.health.unseen(namespace)
-    }
-
-    /// Puts another client under the rules of [`Self::client`]: it is counted and throttled, and does not write without the Lease.
-    pub fn gate(&self, client: Client) -> Client {
-        self.0.throttle.apply(client::gated(client, self.0.leadership.clone(), self.0.metrics.requests.clone()))
-    }
-
-    /// Call this right before each write to a system other than Kubernetes.
-    pub fn ensure_leading(&self) -> Result<(), NotLeading> {
-        self.is_leader().then_some(()).ok_or(NotLeading)
-    }
-
-    /// Whether this replica may write now. Always true without `--leader-elect`.
-    pub fn is_leader(&self) -> bool {
-        self.0.leadership.is_certain()
-    }
-
-    /// Waits until this replica is ready and leads. Returns false if it is told to stop first.
-    pub async fn take_charge(&self) -> bool {
-        let waited = async {
-            self.0.leadership.acquired().await;
-            self.0.health.ready().await;
-        };
-        self.0.stop.run_until_cancelled(waited).await.is_some()
-    }
-
-    /// Completes when the process is told to stop.
-    pub async fn stopping(&self) {
-        self.0.stop.cancelled().await;
-    }
-}
 
 /// Runs `controller` until it ends, the process is told to stop, or the Lease is lost.
 pub async fn run(
@@ -151,17 +68,16 @@ pub async fn run(
     let leadership = Leadership::new(args.leader_elect);
     let elector = args.leader_elect.then(|| lease::Elector::new(&direct, component, args, &identity, &leadership));
     let throttle = Throttle::default();
-    let gate = |leadership| throttle.apply(client::gated(direct.clone(), leadership, metrics.requests.clone()));
+    let wrap = |leadership| throttle.apply(client::leader_only(direct.clone(), leadership, metrics.requests.clone()));
+    let (client, health) = (wrap(leadership.clone()), Health::default());
     let manager = Manager(Arc::new(Parts {
-        component,
-        identity,
-        client: gate(leadership.clone()),
-        outbox: Outbox::new(gate(leadership.clone()), gate(Leadership::new(false))),
+        recorder: Recorder::new(component, identity, client.clone(), wrap(Leadership::new(false))),
+        watches: Watches::new(client.clone(), health.clone(), metrics.watch_errors.clone()),
+        client,
         throttle,
         namespaces: args.namespaces(),
         metrics,
-        health: Health::default(),
-        watches: Watches::default(),
+        health,
         leadership,
         stop: CancellationToken::new(),
     }));
@@ -177,7 +93,7 @@ pub async fn run(
         manager.0.stop.cancel();
         let drain = async {
             controller.await?;
-            manager.0.outbox.throttled_ones_sent().await;
+            manager.0.recorder.throttled_ones_sent().await;
             Ok(())
         };
         tokio::time::timeout(DRAIN_DEADLINE, drain).await.unwrap_or_else(|_| {
@@ -189,11 +105,11 @@ pub async fn run(
     let result = tokio::select! {
         result = work => Ok(result),
         // A replica that cannot work must not keep the others from it.
-        lost = elector.hold(manager.0.health.ready()) => Err(lost),
+        lost = elector.lead(manager.0.health.ready()) => Err(lost),
     };
     match result {
-        Ok(_) => elector.vacate().await,
-        Err(_) => _ = tokio::time::timeout(EVENTS_DEADLINE, manager.0.outbox.throttled_ones_sent()).await,
+        Ok(_) => elector.release().await,
+        Err(_) => _ = tokio::time::timeout(EVENTS_DEADLINE, manager.0.recorder.throttled_ones_sent()).await,
     }
     result?
 }

@@ -56,7 +56,7 @@ impl<K: Ord + Clone + Display> Queue<K> {
     }
 
     /// Reconciles up to `concurrency` keys at a time, from when this replica is ready and leads until it is told to
-    /// stop. Then it finishes those in hand and returns. A namespace with none in hand may start one more, up to twice
+    /// stop. Then it finishes those that are running and returns. A namespace with none running may start one more, up to twice
     /// `concurrency`.
     pub async fn run<E, F>(&self, manager: &Manager, controller: &str, concurrency: usize, reconcile: impl Fn(K) -> F)
     where

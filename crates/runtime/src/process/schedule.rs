@@ -1,4 +1,7 @@
 //! The work queue's bookkeeping, with time as an argument.
+//!
+//! kube's `scheduler` is not used. It sends even a key that is due through a timer, which we measured at 2 ms, on a
+//! change that takes 9 ms in all. It also has one queue for all namespaces, and does not tell how many keys wait.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -16,7 +19,7 @@ const LONGEST_RETRY_IF_THROTTLED: Duration = Duration::from_secs(15);
 /// Timers run on the monotonic clock but often stand for a time of day, so none is trusted for longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
-/// When to look at an object again, if nothing changes first.
+/// When to reconcile an object again, if nothing changes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Next {
     /// Only on a change.
@@ -41,13 +44,13 @@ pub(super) struct Schedule<K> {
     namespace_of: fn(&K) -> Arc<str>,
     /// When each waiting key is due.
     due: BTreeMap<K, Instant>,
-    /// The waiting keys that were not yet due when last looked at, in order.
+    /// The waiting keys that were not yet due when last checked, in order.
     timers: BTreeSet<(Instant, K)>,
     /// Those that were, by namespace.
     ready: BTreeMap<Arc<str>, BTreeSet<(Instant, K)>>,
     /// The namespaces in `ready`, in the order of their turns.
     turns: VecDeque<Arc<str>>,
-    /// The keys in hand, and when they were asked for again meanwhile.
+    /// The keys being reconciled, and when they were asked for again meanwhile.
     running: BTreeMap<K, Option<Instant>>,
     /// The steps of back-off so far, for waits and for failures. A long wait must not put off the retry of a failure.
     steps: BTreeMap<K, (u32, u32)>,
@@ -79,7 +82,7 @@ impl<K: Ord + Clone> Schedule<K> {
         self.timers.insert((at, key));
     }
 
-    /// How many keys are due and not in hand.
+    /// How many keys are due and not running.
     pub(super) fn depth(&mut self, now: Instant) -> usize {
         for (at, key) in std::iter::from_fn(|| {
             self.timers.first().is_some_and(|(at, _)| *at <= now).then(|| self.timers.pop_first()).flatten()
@@ -93,7 +96,7 @@ impl<K: Ord + Clone> Schedule<K> {
         self.due.len() - self.timers.len()
     }
 
-    /// The next key to work on. Namespaces take turns, and one with nothing in hand need not wait for the others.
+    /// The next key to work on. Namespaces take turns, and one with nothing running need not wait for the others.
     pub(super) fn start(&mut self, now: Instant, concurrency: usize) -> Option<K> {
         if self.depth(now) == 0 || self.running.len() >= concurrency.saturating_mul(2) {
             return None;

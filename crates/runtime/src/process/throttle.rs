@@ -1,4 +1,4 @@
-//! Honours the apiserver's 429: until its `Retry-After` has passed, like requests fail here, without being sent.
+//! Honours the apiserver's 429: until its `Retry-After` has passed, similar requests fail here, without being sent.
 //!
 //! They fail rather than wait, so that no write is sent long after the decision behind it. A FlowSchema, a webhook or a
 //! cache that is still filling can throttle a single verb, kind or namespace for good, so each is paused by itself.
@@ -17,14 +17,14 @@ use kube::{
 };
 use tower::BoxError;
 
-use super::client::{intercept, is_watch};
+use super::middleware::{intercept, is_watch};
 use crate::lock;
 
 const USUAL_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// If this many sorts of request are newly throttled, with no other answer between them, all are paused.
+/// If this many classes of request are newly throttled, with no other answer between them, all are paused.
 const SIGN_OF_OVERLOAD: usize = 5;
-/// Longer than any back-off, so that a sort which stays throttled is never new again.
+/// Longer than any back-off, so that a class which stays throttled is never new again.
 const REMEMBERED_FOR: Duration = Duration::from_secs(900);
 
 /// What the apiserver has asked of this process. Clones share it.
@@ -33,21 +33,21 @@ pub(super) struct Throttle(Arc<Mutex<Pauses>>);
 
 #[derive(Default)]
 struct Pauses {
-    /// When each pause ends, by [`sort_of`] request.
-    by_sort: BTreeMap<String, Instant>,
+    /// When each pause ends, by the [`class_of`] a request.
+    by_class: BTreeMap<String, Instant>,
     all: Option<Instant>,
     new_in_a_row: usize,
 }
 
 impl Pauses {
-    fn left(&self, sort: &str, now: Instant) -> Option<Duration> {
-        self.by_sort.get(sort).copied().max(self.all).filter(|end| *end > now).map(|end| end - now)
+    fn left(&self, class: &str, now: Instant) -> Option<Duration> {
+        self.by_class.get(class).copied().max(self.all).filter(|end| *end > now).map(|end| end - now)
     }
 
-    fn throttled(&mut self, sort: String, pause: Duration, now: Instant) {
-        self.by_sort.retain(|_, end| *end + REMEMBERED_FOR > now);
-        let end = self.by_sort.get(&sort).map_or(now + pause, |known| (now + pause).max(*known));
-        self.new_in_a_row += usize::from(self.by_sort.insert(sort, end).is_none());
+    fn throttled(&mut self, class: String, pause: Duration, now: Instant) {
+        self.by_class.retain(|_, end| *end + REMEMBERED_FOR > now);
+        let end = self.by_class.get(&class).map_or(now + pause, |known| (now + pause).max(*known));
+        self.new_in_a_row += usize::from(self.by_class.insert(class, end).is_none());
         if self.new_in_a_row == SIGN_OF_OVERLOAD {
             (self.all, self.new_in_a_row) = (self.all.max(Some(end)), 0);
         }
@@ -61,8 +61,8 @@ impl Throttle {
     }
 
     async fn send(self, client: Client, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let sort = sort_of(&request);
-        if let Some(left) = lock(&self.0).left(&sort, Instant::now()) {
+        let class = class_of(&request);
+        if let Some(left) = lock(&self.0).left(&class, Instant::now()) {
             return too_many_requests(left);
         }
         let response = client.send(request).await?;
@@ -71,7 +71,7 @@ impl Throttle {
             return Ok(response);
         }
         let pause = retry_after(&response);
-        lock(&self.0).throttled(sort, pause, Instant::now());
+        lock(&self.0).throttled(class, pause, Instant::now());
         Ok(response)
     }
 }
@@ -83,7 +83,7 @@ pub(super) fn retry_after(response: &Response<Body>) -> Duration {
 }
 
 /// The method and the path, without an object's name.
-fn sort_of(request: &Request<Body>) -> String {
+fn class_of(request: &Request<Body>) -> String {
     let mut segments: Vec<&str> = request.uri().path().split('/').collect();
     let mut resource = if segments.get(1) == Some(&"api") { 3 } else { 4 };
     if segments.get(resource) == Some(&"namespaces") && segments.len() > resource + 2 {
@@ -115,7 +115,7 @@ mod tests {
     const PAUSE: Duration = Duration::from_secs(30);
 
     #[tokio::test]
-    async fn a_429_pauses_like_requests_and_no_others() {
+    async fn a_429_pauses_its_class_and_no_others() {
         let sent = Arc::new(Mutex::new(Vec::new()));
         let log = sent.clone();
         let server = tower::service_fn(move |request: Request<Body>| {
@@ -142,7 +142,7 @@ mod tests {
     fn overload_pauses_all_and_what_stays_throttled_starves_nothing() {
         let (mut pauses, start) = (Pauses::default(), Instant::now());
         let throttle_some = |pauses: &mut Pauses, now| {
-            (0..SIGN_OF_OVERLOAD).for_each(|sort| pauses.throttled(sort.to_string(), PAUSE, now));
+            (0..SIGN_OF_OVERLOAD).for_each(|class| pauses.throttled(class.to_string(), PAUSE, now));
             (pauses.left("0", now), pauses.left("other", now))
         };
         assert_eq!(throttle_some(&mut pauses, start), (Some(PAUSE), Some(PAUSE)));

@@ -13,11 +13,14 @@ use kube::{
     core::{DynamicResourceScope, NamespaceResourceScope},
     runtime::watcher::{self, Event},
 };
-use prometheus::{IntCounter, IntGaugeVec};
+use prometheus::{IntCounter, IntCounterVec, IntGaugeVec};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::{Check, Manager, client, health::State};
+use super::{
+    health::{Check, Health, State},
+    middleware::{intercept, is_watch},
+};
 use crate::{
     backoff::Backoff,
     cache::Update,
@@ -75,7 +78,7 @@ struct Scope {
     code: Option<u16>,
     check: Option<Check>,
     /// There is nothing to watch: the kind is not installed, or the watch was stopped.
-    moot: bool,
+    absent: bool,
     /// Whether readiness passes while the kind is not installed.
     may_be_missing: bool,
 }
@@ -94,7 +97,7 @@ impl WatchHealth {
     }
 
     /// When the last of the watches became live, if all are. It tells a caller of an outage that began and ended
-    /// between two of its looks.
+    /// between two of its checks.
     pub fn live_since(&self) -> Option<Instant> {
         let all: Option<Vec<Instant>> = self.0.iter().map(|scope| lock(scope).live_since).collect();
         all?.into_iter().max()
@@ -140,23 +143,37 @@ impl<K> Watch<K> {
     }
 }
 
+fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
+    let mut scope = lock(scope);
+    change(&mut scope);
+    let is_live = scope.listed && scope.connected;
+    scope.absent &= !is_live;
+    scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
+    if let Some(check) = &scope.check {
+        let passes = is_live || (scope.absent && scope.may_be_missing);
+        check.enter(if passes { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
+    }
+}
+
 /// Every watch of the process.
-#[derive(Default)]
-pub(super) struct Watches(Mutex<Vec<Weak<Mutex<Scope>>>>);
+pub(super) struct Watches {
+    client: Client,
+    health: Health,
+    errors: IntCounterVec,
+    scopes: Mutex<Vec<Weak<Mutex<Scope>>>>,
+}
 
 impl Watches {
-    fn add(&self, scope: &Arc<Mutex<Scope>>) {
-        let mut scopes = lock(&self.0);
-        scopes.retain(|scope| scope.strong_count() > 0);
-        scopes.push(Arc::downgrade(scope));
+    pub(super) fn new(client: Client, health: Health, errors: IntCounterVec) -> Self {
+        Self { client, health, errors, scopes: Mutex::default() }
     }
 
     /// Watches that differ only in their selectors share a series, which is up if all of them are.
     pub(super) fn export(&self, up: &IntGaugeVec) {
         let mut series = BTreeMap::new();
-        for scope in lock(&self.0).iter().filter_map(Weak::upgrade) {
+        for scope in lock(&self.scopes).iter().filter_map(Weak::upgrade) {
             let scope = lock(&scope);
-            if !scope.moot {
+            if !scope.absent {
                 let labels = [scope.plural.clone(), scope.namespace.as_deref().unwrap_or_default().to_owned()];
                 *series.entry(labels).or_insert(true) &= scope.live_since.is_some();
             }
@@ -164,52 +181,8 @@ impl Watches {
         up.reset();
         series.into_iter().for_each(|(labels, is_live)| up.with_label_values(&labels).set(is_live.into()));
     }
-}
 
-fn update(scope: &Mutex<Scope>, change: impl FnOnce(&mut Scope)) {
-    let mut scope = lock(scope);
-    change(&mut scope);
-    let is_live = scope.listed && scope.connected;
-    scope.moot &= !is_live;
-    scope.live_since = is_live.then(|| scope.live_since.unwrap_or_else(Instant::now));
-    if let Some(check) = &scope.check {
-        let passes = is_live || (scope.moot && scope.may_be_missing);
-        check.enter(if passes { State::Passing } else { scope.error.clone().map_or(State::Waiting, State::Failed) });
-    }
-}
-
-impl Manager {
-    /// Watches a namespaced kind in the namespaces of `--namespaces`. Readiness waits for it, except in a namespace
-    /// where it fails: see [`Manager::unseen`].
-    pub fn watch<K>(&self, kind: &K::DynamicType, config: &watcher::Config) -> Watch<K>
-    where
-        K: Resource<Scope: Namespaced<K>> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        if self.namespaces().is_empty() {
-            return self.watch_cluster(kind, config);
-        }
-        merge(self.namespaces().iter().map(|namespace| {
-            self.watch_scope(kind, Reach::Listed(namespace), config, |client| K::Scope::api(client, namespace, kind))
-        }))
-    }
-
-    /// Watches a kind in one namespace, whatever `--namespaces` says.
-    pub fn watch_namespace<K>(&self, kind: &K::DynamicType, namespace: &str, config: &watcher::Config) -> Watch<K>
-    where
-        K: Resource<Scope: Namespaced<K>> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        self.watch_scope(kind, Reach::Named(namespace), config, |client| K::Scope::api(client, namespace, kind))
-    }
-
-    /// Watches a kind in the whole cluster, whatever `--namespaces` says.
-    pub fn watch_cluster<K>(&self, kind: &K::DynamicType, config: &watcher::Config) -> Watch<K>
-    where
-        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        self.watch_scope(kind, Reach::Cluster, config, |client| Api::all_with(client, kind))
-    }
-
-    fn watch_scope<K>(
+    pub(super) fn start<K>(
         &self,
         kind: &K::DynamicType,
         reach: Reach<'_>,
@@ -227,15 +200,16 @@ impl Manager {
         let is_listed = matches!(reach, Reach::Listed(_));
         let name =
             namespace.as_ref().map_or_else(|| plural.to_string(), |namespace| format!("{plural} in {namespace}"));
-        let check = Some(self.0.health.add(name.clone(), namespace.clone().filter(|_| is_listed)));
+        let check = Some(self.health.add(name.clone(), namespace.clone().filter(|_| is_listed)));
         let scope = Scope { name, plural: plural.to_string(), namespace: namespace.clone(), check, ..Scope::default() };
         let scope = Arc::new(Mutex::new(scope));
-        self.0.watches.add(&scope);
+        lock(&self.scopes).retain(|scope| scope.strong_count() > 0);
+        lock(&self.scopes).push(Arc::downgrade(&scope));
         let driver = Driver {
             events: watcher::watcher(api(self.reporting_to(&scope)), config.clone().timeout(WATCH_SECONDS)).boxed(),
             scope: scope.clone(),
             namespace,
-            errors: self.0.metrics.watch_errors.with_label_values(&[&plural]),
+            errors: self.errors.with_label_values(&[&plural]),
             failures: 0,
             refusals: 0,
             longest_when_refused: if is_listed { LONGEST_RETRY_OF_A_NAMESPACE } else { LONGEST_RETRY },
@@ -246,10 +220,10 @@ impl Manager {
     /// kube's watcher does not tell when it has reconnected, so its client does.
     fn reporting_to(&self, scope: &Arc<Mutex<Scope>>) -> Client {
         let scope = Arc::downgrade(scope);
-        client::intercept(self.client(), move |client, request| {
+        intercept(self.client.clone(), move |client, request| {
             let scope = scope.clone();
             async move {
-                let is_watch = client::is_watch(&request);
+                let is_watch = is_watch(&request);
                 let response = client.send(request).await?;
                 if let Some(scope) = scope.upgrade().filter(|_| is_watch && response.status().is_success()) {
                     update(&scope, |scope| (scope.connected, scope.error) = (true, None));
@@ -261,14 +235,14 @@ impl Manager {
 }
 
 #[derive(Clone, Copy)]
-enum Reach<'a> {
+pub(super) enum Reach<'a> {
     Cluster,
     /// A namespace of `--namespaces`, which the others can do without.
     Listed(&'a str),
     Named(&'a str),
 }
 
-fn merge<K: 'static>(watches: impl Iterator<Item = Watch<K>>) -> Watch<K> {
+pub(super) fn merge<K: 'static>(watches: impl Iterator<Item = Watch<K>>) -> Watch<K> {
     let (streams, scopes): (Vec<_>, Vec<_>) = watches.map(|watch| (watch.updates, watch.health.0)).unzip();
     Watch { updates: futures::stream::select_all(streams).boxed(), health: WatchHealth(scopes.concat()) }
 }
@@ -314,7 +288,8 @@ impl<K> Driver<K> {
             self.errors.inc();
             update(&self.scope, |scope| {
                 warn!(watch = scope.name, error, "a watch failed; trying again");
-                (scope.connected, scope.error, scope.code, scope.moot) = (false, Some(error), code, code == Some(404));
+                (scope.connected, scope.error, scope.code, scope.absent) =
+                    (false, Some(error), code, code == Some(404));
             });
             let wait = if is_refused {
                 Backoff::slow(self.longest_when_refused).delay(self.refusals)
@@ -330,7 +305,7 @@ impl<K> Driver<K> {
 
 impl<K> Drop for Driver<K> {
     fn drop(&mut self) {
-        update(&self.scope, |scope| (scope.connected, scope.check, scope.moot) = (false, None, true));
+        update(&self.scope, |scope| (scope.connected, scope.check, scope.absent) = (false, None, true));
     }
 }
 
@@ -339,7 +314,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_outage_between_two_looks_is_seen_and_an_ordinary_reconnection_is_none() {
+    fn an_outage_between_two_checks_is_seen_and_an_ordinary_reconnection_is_none() {
         let health = WatchHealth(vec![Arc::default(), Arc::default()]);
         let connect = |index: usize, up| update(&health.0[index], |scope| (scope.listed, scope.connected) = (true, up));
         connect(0, true);
