@@ -5,12 +5,17 @@ on:
     branches: [main]
   pull_request:
   workflow_call:
+    inputs:
+      tests:
+        description: Flags of `cargo xtask test`. With any, only those tests run.
+        type: string
+        default: ""
 
 permissions:
   contents: read
 
 concurrency:
-  group: ci-${{ github.ref }}
+  group: ci-${{ github.ref }}-${{ inputs.tests }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
@@ -37,7 +42,6 @@ jobs:
           restore-keys: downloads-
       - name: Allow the user namespaces that kms-hsm's scenarios need
         run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
-      - run: .ci/run
+      - run: xargs .ci/run <<<"$TESTS"
         env:
-          # The recorded boots and other projects' samples are not in the repository, so their tests are skipped.
-          HANDOVER_SHARED: ""
+          TESTS: ${{ inputs.tests }}

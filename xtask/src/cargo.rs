@@ -32,12 +32,19 @@ pub fn finish(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// Has a build print what it made as JSON, and its errors as usual.
+pub const JSON: &str = "--message-format=json-render-diagnostics";
+
+/// The JSON that a cargo command prints.
+pub fn messages(args: &[&str]) -> Result<Vec<Value>> {
+    let output = command().args(args).stderr(Stdio::inherit()).output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "cargo {} ended with {}", args.join(" "), output.status);
+    Ok(serde_json::Deserializer::from_slice(&output.stdout).into_iter().collect::<Result<_, _>>()?)
+}
+
 /// Builds a binary with the features of the whole workspace, so that it shares its dependencies with the tests.
 pub fn build(name: &str) -> Result<PathBuf> {
-    let args = ["build", "--workspace", "--message-format=json-render-diagnostics", "--bin", name];
-    let output = command().args(args).stderr(Stdio::inherit()).output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "{name} does not build");
-    (serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten())
+    (messages(&["build", "--workspace", JSON, "--bin", name])?.iter())
         .find_map(|message| message["executable"].as_str().map(PathBuf::from))
         .with_context(|| format!("cargo built no binary named {name}"))
 }

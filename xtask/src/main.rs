@@ -1,12 +1,16 @@
 //! `cargo xtask`: it only dispatches. Each controller's demo and benchmark live in `e2e/scenarios/NAME`.
 
 mod cargo;
+mod controller;
 mod demo;
+mod test;
 
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+
+use self::controller::Controller;
 
 /// The project's tasks.
 #[derive(Parser)]
@@ -22,9 +26,8 @@ enum Task {
     },
     /// Run the unit and scenario tests.
     Test {
-        /// Run only the tests whose names contain this.
-        #[arg(conflicts_with_all = ["faults", "soak", "node", "upgrade_from"])]
-        filter: Option<String>,
+        #[command(flatten)]
+        selection: test::Selection,
         /// In their place, play every fault at every write, which takes hours. `--faults --help` lists its flags.
         #[arg(long, num_args = 0.., allow_hyphen_values = true, value_name = "FLAGS")]
         faults: Option<Vec<String>>,
@@ -85,29 +88,6 @@ enum Task {
     },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Controller {
-    CertRotation,
-    AcFinalizer,
-    KmsHsm,
-    PcrStore,
-}
-
-impl Controller {
-    fn name(self) -> &'static str {
-        match self {
-            Self::CertRotation => "cert-rotation",
-            Self::AcFinalizer => "ac-finalizer",
-            Self::KmsHsm => "kms-hsm",
-            Self::PcrStore => "pcr-store",
-        }
-    }
-
-    fn one_or_all(name: Option<Self>) -> Vec<Self> {
-        name.map_or_else(|| Self::value_variants().to_vec(), |name| vec![name])
-    }
-}
-
 /// Hands over to the program that holds the images and the real node.
 fn on_node(task: &[&str], args: Vec<String>) -> Result<()> {
     cargo::finish(Command::new(cargo::build("node-scenarios")?).args(task).args(args))
@@ -129,9 +109,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { upgrade_from: Some(flags), .. } => on_node(&["test", "--upgrade-from"], flags),
         Task::Image { args } => on_node(&["image"], args),
         Task::Node { args } => on_node(&["node"], args),
-        Task::Test { filter, .. } => {
-            cargo::finish(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(filter))
-        }
+        Task::Test { selection, .. } => selection.run(),
         Task::Bench { name, args } => (Controller::one_or_all(name).into_iter())
             .try_for_each(|name| cargo::finish(cargo::optimised_scenarios(name).arg("bench").args(&args))),
         Task::Gen { args } => packaging("gen", &args),

@@ -7,7 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use libtest_mimic::{Arguments, Completion, Failed, Trial};
+pub use libtest_mimic::Trial;
+use libtest_mimic::{Arguments, Completion, Failed};
 
 /// Something that not every machine has.
 #[derive(Debug, Clone, Copy)]

@@ -27,12 +27,41 @@ pub struct Package {
     pub programs: &'static [&'static str],
 }
 
-const PACKAGES: [Package; 4] = [
-    Package {
-        file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
-        sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
-        programs: &["kube-apiserver", "kube-controller-manager"],
-    },
+/// The control plane of each minor version of Kubernetes that `K8S_VERSION` can name. The last is the default.
+const CONTROL_PLANES: [(&str, &str, &str); 6] = [
+    (
+        "1.29",
+        "kubernetes-server-1.29.4-hca7a7c1_0.conda",
+        "5faca8d0481bde579f00d1fda0b4a97e0b33f36526a9ea1188a75a0fbfe381d3",
+    ),
+    (
+        "1.30",
+        "kubernetes-server-1.30.3-haa56f51_0.conda",
+        "f56586392571c56af013cdf364167ae8dc7d7ab93acc06bab90d5133f62a60f6",
+    ),
+    (
+        "1.31",
+        "kubernetes-server-1.31.4-h6d84b8b_0.conda",
+        "ff4ff75dcfa1b8642d89129c31eca5b10898364553d1e4a8815766a5e8a636f8",
+    ),
+    (
+        "1.32",
+        "kubernetes-server-1.32.3-h6d84b8b_0.conda",
+        "2eef4c59ad4505b7b42c3e5aff72bb62fffa1d1c58f8ed8c90a339ff5f58cf6d",
+    ),
+    (
+        "1.33",
+        "kubernetes-server-1.33.4-hc050d84_0.conda",
+        "a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9",
+    ),
+    (
+        "1.34",
+        "kubernetes-server-1.34.3-h6950dcc_0.conda",
+        "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+    ),
+];
+
+const PACKAGES: [Package; 3] = [
     Package {
         file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
         sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
@@ -91,8 +120,19 @@ pub async fn path(program: &str) -> Result<PathBuf> {
             return Ok(dir.join(program));
         }
     }
-    let package = PACKAGES.iter().find(|package| package.programs.contains(&program));
+    let control_plane = control_plane(&env::var("K8S_VERSION").unwrap_or_default())?;
+    let package = PACKAGES.into_iter().chain([control_plane]).find(|package| package.programs.contains(&program));
     Ok(package.with_context(|| format!("no pinned package holds {program}"))?.install().await?.join(program))
+}
+
+fn control_plane(version: &str) -> Result<Package> {
+    let found =
+        CONTROL_PLANES.into_iter().rfind(|(minor, ..)| version.is_empty() || version.trim_start_matches('v') == *minor);
+    let known = CONTROL_PLANES.map(|(minor, ..)| minor).join(", ");
+    let (_, file, sha256) = found.with_context(|| {
+        format!("the lab has no Kubernetes {version}, only {known}; K8S_BIN can name a folder with your own")
+    })?;
+    Ok(Package { file, sha256, programs: &["kube-apiserver", "kube-controller-manager"] })
 }
 
 impl Package {
@@ -172,6 +212,15 @@ mod tests {
         assert!(message.contains("macos on aarch64") && message.contains("etcd") && message.contains("K8S_BIN"));
     }
 
+    #[test]
+    fn a_version_is_one_that_is_pinned_and_the_default_is_the_newest() {
+        assert!(
+            control_plane("1.29").unwrap().file.contains("-1.29.")
+                && control_plane("").unwrap().file.contains("-1.34.")
+        );
+        assert!(control_plane("1.2").unwrap_err().to_string().contains("only 1.29, 1.30"));
+    }
+
     #[tokio::test]
     async fn a_download_with_another_checksum_is_refused() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -184,7 +233,7 @@ mod tests {
             socket
         };
         let file = dir.path().join("etcd");
-        let (_socket, result) = tokio::join!(serve, PACKAGES[3].download(&url, &file));
+        let (_socket, result) = tokio::join!(serve, PACKAGES[2].download(&url, &file));
         assert!(result.unwrap_err().to_string().starts_with("its SHA-256 is ba7816bf"));
     }
 }

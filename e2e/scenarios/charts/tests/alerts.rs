@@ -2,25 +2,46 @@
 
 #![cfg(test)]
 
-use std::{collections::BTreeSet, env, path::Path, process::Command};
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    process::{Command, ExitCode},
+};
 
 use anyhow::{Context, Result};
-use handover_lab::{output, workspace::root};
+use handover_lab::{
+    need::{self, Need},
+    output,
+    workspace::root,
+};
 use handover_packaging::{NAMES, helm, read, read_yaml};
 use regex_lite::Regex;
 use serde_json::{Value, json};
 
 const CASES: &str = "e2e/scenarios/charts/alerts";
 
-/// Runs `promtool`, or says that there is none. With `PROMTOOL` set, its absence is a failure.
+const PROMTOOL: &[Need] = &[Need::Program("promtool")];
+
+fn main() -> ExitCode {
+    need::main(vec![
+        test("the_rules_are_valid_and_pass_their_cases", PROMTOOL, the_rules_are_valid_and_pass_their_cases),
+        test(
+            "each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not",
+            &[],
+            each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not,
+        ),
+        test("each_metric_of_an_alert_is_on_its_dashboard", &[], each_metric_of_an_alert_is_on_its_dashboard),
+        test("a_release_alerts_on_its_own_series_alone", PROMTOOL, a_release_alerts_on_its_own_series_alone),
+        test("alerts_can_be_left_out_changed_and_labelled", &[], alerts_can_be_left_out_changed_and_labelled),
+    ])
+}
+
+fn test<F: Future<Output = Result<()>> + 'static>(name: &str, needs: &[Need], test: fn() -> F) -> need::Trial {
+    need::test(name, needs, move || tokio::runtime::Runtime::new()?.block_on(test()))
+}
+
 async fn promtool(command: &[&str], file: &Path) -> Result<()> {
-    let named = env::var_os("PROMTOOL");
-    if named.is_none() && Command::new("promtool").arg("--version").output().is_err() {
-        // The harness hides what `eprintln` prints in a test that passes.
-        let note = format!("Skipping {}: there is no promtool, and PROMTOOL names none.\n", file.display());
-        return Ok(std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes())?);
-    }
-    let mut promtool = Command::new(named.unwrap_or("promtool".into()));
+    let mut promtool = Command::new("promtool");
     promtool.args(command).arg(file);
     output(promtool, "").await.map(drop)
 }
@@ -37,7 +58,6 @@ fn words(pattern: &str, text: &str) -> BTreeSet<String> {
     Regex::new(pattern).unwrap().captures_iter(text).map(|found| found[1].to_owned()).collect()
 }
 
-#[tokio::test]
 async fn the_rules_are_valid_and_pass_their_cases() -> Result<()> {
     for name in NAMES {
         promtool(&["check", "rules"], &root().join(format!("deploy/{name}/alerts.yaml"))).await?;
@@ -48,8 +68,7 @@ async fn the_rules_are_valid_and_pass_their_cases() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not() -> Result<()> {
+async fn each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not() -> Result<()> {
     let mut cases = BTreeSet::new();
     for name in NAMES.into_iter().chain(["shared"]) {
         for case in each(&read_yaml::<Value>(&format!("{CASES}/{name}.yaml"))?["tests"], "alert_rule_test") {
@@ -65,8 +84,7 @@ fn each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not() -> R
 }
 
 /// The dashboards' queries are run against what the controllers really export, so this ties the alerts to that too.
-#[test]
-fn each_metric_of_an_alert_is_on_its_dashboard() -> Result<()> {
+async fn each_metric_of_an_alert_is_on_its_dashboard() -> Result<()> {
     for name in NAMES {
         let metrics = |file| anyhow::Ok(words(r"(handover_\w+)\{", &read(&format!("deploy/{name}/{file}"))?));
         let (watched, shown) = (metrics("alerts.yaml")?, metrics("dashboard.json")?);
@@ -79,7 +97,6 @@ async fn rule(name: &str, values: Value) -> Result<Value> {
     Ok(helm::find(&helm::render(name, "first", "here", &values).await?, "PrometheusRule")?["spec"].clone())
 }
 
-#[tokio::test]
 async fn a_release_alerts_on_its_own_series_alone() -> Result<()> {
     let values = json!({"prometheusRule": {"enabled": true}, "serviceMonitor": {"enabled": true}});
     for name in NAMES {
@@ -111,7 +128,6 @@ async fn a_release_alerts_on_its_own_series_alone() -> Result<()> {
     promtool(&["test", "rules"], &folder.path().join("case.json")).await
 }
 
-#[tokio::test]
 async fn alerts_can_be_left_out_changed_and_labelled() -> Result<()> {
     let settings = json!({
         "enabled": true,
