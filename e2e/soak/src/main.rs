@@ -20,8 +20,12 @@ use self::trend::Sample;
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 /// For the last round's aftermath, such as a status that follows a release.
 const SETTLING: Duration = Duration::from_secs(15);
-/// Longer than a watch lasts, and than two of pcr-store's full passes.
-const REST: Duration = Duration::from_secs(135);
+/// Longer than a watch lasts. An HTTP client closes a connection 90 to 180 s after its last use.
+const REST: Duration = Duration::from_secs(180);
+/// Before the first rest, so that all that is opened on first use is open.
+const WARM_UP: Duration = Duration::from_secs(60);
+/// How many more descriptors a process may have in the second rest. A watch's renewal can leave a spare connection.
+const SPARE_DESCRIPTORS: usize = 2;
 
 /// Runs the debug binaries, or those in the folder that HANDOVER_BINARIES names.
 #[derive(Parser)]
@@ -36,7 +40,7 @@ fn main() -> ExitCode {
     harness::main(async move {
         let (plain, encrypted) = tokio::try_join!(Cluster::start(), kms_hsm_scenarios::churn::cluster())?;
         let (plain, encrypted) = (Arc::new(plain), Arc::new(encrypted));
-        println!("{} minutes of change, and {} s of rest.", span.as_secs() / 60, REST.as_secs());
+        println!("{} minutes of change, between two rests of {} s.", span.as_secs() / 60, REST.as_secs());
         let results = tokio::join!(
             play::<cert_rotation_scenarios::churn::Renewals>(plain.clone(), span),
             play::<ac_finalizer_scenarios::churn::Rotations>(plain.clone(), span),
@@ -65,9 +69,11 @@ async fn play<C: Churn>(cluster: Arc<Cluster>, span: Duration) -> bool {
 async fn soak<C: Churn>(stage: &Stage, span: Duration) -> Result<()> {
     let dress = |launch: Launch| launch.value("leaderElection", json!({"enabled": true}));
     let mut churn = C::start(stage, dress).await?;
+    let warm_rounds = change(&mut churn, 0, WARM_UP).await?;
+    let before = rest(stage, &churn).await?;
     let mut samples = BTreeMap::new();
     let rounds = tokio::select! {
-        rounds = change(&mut churn, span) => rounds?,
+        rounds = change(&mut churn, warm_rounds, span) => rounds?,
         failure = measure::<C>(stage, &mut samples) => return failure,
     };
     println!("{}: {rounds} rounds, {} writes", C::NAME, writes(stage)?.len());
@@ -77,16 +83,20 @@ async fn soak<C: Churn>(stage: &Stage, span: Duration) -> Result<()> {
         println!("  {name}: {trend}");
         grown.extend(trend.growth().map(|what| format!("the {what} of {name}")));
     }
-    rest(stage, &churn).await?;
+    for (name, after) in rest(stage, &churn).await? {
+        let before = before.get(&name).context("a process has appeared")?;
+        println!("  {} {name}: descriptors at rest {before} {after}", C::NAME);
+        grown.extend((after > before + SPARE_DESCRIPTORS).then(|| format!("the descriptors of {name}")));
+    }
     ensure!(grown.is_empty(), "there is growth in {}", grown.join(", "));
     Ok(())
 }
 
-async fn change<C: Churn>(churn: &mut C, span: Duration) -> Result<u32> {
-    let (began, mut pace, mut rounds) = (Instant::now(), interval(C::PACE), 0);
-    pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+async fn change<C: Churn>(churn: &mut C, mut rounds: u32, span: Duration) -> Result<u32> {
+    let (began, mut ticks) = (Instant::now(), interval(C::PACE));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while began.elapsed() < span {
-        pace.tick().await;
+        ticks.tick().await;
         rounds += 1;
         churn.round(rounds).await.with_context(|| format!("in round {rounds}"))?;
     }
@@ -96,20 +106,26 @@ async fn change<C: Churn>(churn: &mut C, span: Duration) -> Result<u32> {
 /// Returns only if it fails.
 async fn measure<C: Churn>(stage: &Stage, samples: &mut BTreeMap<String, Vec<Sample>>) -> Result<()> {
     loop {
-        let mut processes = C::other_processes(stage).await?;
-        for (index, controller) in stage.controllers().iter().enumerate() {
-            let role = if index == 0 { "controller" } else { "agent" };
-            processes.push((role.to_owned(), controller.process().pid(), controller.get("/metrics").await?));
-        }
-        for (name, pid, metrics) in processes {
+        for (name, pid, metrics) in processes::<C>(stage).await? {
             samples.entry(name).or_default().push(Sample::take(pid, &metrics)?);
         }
         sleep(SAMPLE_INTERVAL).await;
     }
 }
 
-/// Here the time itself is what is tested.
-async fn rest<C: Churn>(stage: &Stage, churn: &C) -> Result<()> {
+/// The name, process id and metrics of each of our processes.
+async fn processes<C: Churn>(stage: &Stage) -> Result<Vec<(String, u32, String)>> {
+    let mut processes = C::other_processes(stage).await?;
+    for (index, controller) in stage.controllers().iter().enumerate() {
+        let role = if index == 0 { "controller" } else { "agent" };
+        processes.push((role.to_owned(), controller.process().pid(), controller.get("/metrics").await?));
+    }
+    Ok(processes)
+}
+
+/// Checks that nothing is written, and returns each process's descriptors at the end. Here time itself is what is tested.
+async fn rest<C: Churn>(stage: &Stage, churn: &C) -> Result<BTreeMap<String, usize>> {
+    let processes = processes::<C>(stage).await?;
     sleep(SETTLING).await;
     let (before, outside) = (writes(stage)?.len(), churn.outside_writes().await?);
     sleep(REST).await;
@@ -119,7 +135,7 @@ async fn rest<C: Churn>(stage: &Stage, churn: &C) -> Result<()> {
     ensure!(others.is_empty(), "at rest it wrote {others:#?}");
     ensure!(!heartbeats.is_empty(), "not even a Lease was renewed, so the audit log proves nothing");
     ensure!(churn.outside_writes().await? == outside, "at rest it wrote to another server");
-    Ok(())
+    processes.into_iter().map(|(name, pid, _)| Ok((name, trend::descriptors(pid)?))).collect()
 }
 
 fn writes(stage: &Stage) -> Result<Vec<Request>> {

@@ -5,9 +5,9 @@ use std::fmt;
 use anyhow::{Context, Result};
 use fs_err as fs;
 
-/// What is measured, and how much it may grow. An allocator settles slowly, connections are pooled, and a counter's
-/// series appears with its first use.
-const MEASURES: [(&str, f64); 3] = [("memory in MiB", 1.0), ("descriptors", 2.0), ("metric series", 3.0)];
+/// What is measured, and how much it may grow. An allocator settles slowly, and a counter's series appears with its
+/// first use. Under load, descriptors show the latency of the last minutes, so they are judged at rest.
+const MEASURES: [(&str, f64); 3] = [("memory in MiB", 1.0), ("descriptors", f64::INFINITY), ("metric series", 3.0)];
 
 /// One reading of each of [`MEASURES`].
 #[derive(Debug, Clone, Copy)]
@@ -19,10 +19,14 @@ impl Sample {
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
         let mib = kib.context("the process has ended")?.parse::<f64>()? / 1024.0;
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))?.count();
         let series = metrics.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).count();
-        Ok(Self([mib, descriptors as f64, series as f64]))
+        Ok(Self([mib, descriptors(pid)? as f64, series as f64]))
     }
+}
+
+/// How many files and sockets a process has open.
+pub fn descriptors(pid: u32) -> Result<usize> {
+    Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.count())
 }
 
 /// For each of [`MEASURES`], its median in each quarter of the run.
@@ -61,13 +65,13 @@ mod tests {
     use super::*;
 
     fn growth(sample: impl Fn(f64) -> [f64; 3]) -> Vec<&'static str> {
-        of(&Vec::from_iter((0..240).map(|turn| Sample(sample(turn.into()))))).unwrap().growth().collect()
+        of(&Vec::from_iter((0..240).map(|step| Sample(sample(step.into()))))).unwrap().growth().collect()
     }
 
     #[test]
     fn a_steady_leak_is_growth_and_a_warm_up_or_a_spike_is_not() {
-        assert_eq!(growth(|turn| [turn / 100.0, 9.0, 50.0]), ["memory in MiB"]);
-        assert_eq!(growth(|turn| [5.0, turn / 40.0, turn / 30.0]), ["descriptors", "metric series"]);
-        assert!(growth(|turn| [turn.min(60.0), if turn % 7.0 == 0.0 { turn } else { 9.0 }, 50.0]).is_empty());
+        assert_eq!(growth(|step| [step / 100.0, 9.0, 50.0]), ["memory in MiB"]);
+        assert_eq!(growth(|step| [5.0, 9.0, step / 30.0]), ["metric series"]);
+        assert!(growth(|step| [step.min(60.0), 9.0, if step % 7.0 == 0.0 { step } else { 50.0 }]).is_empty());
     }
 }
