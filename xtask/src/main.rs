@@ -18,7 +18,7 @@ use self::controller::Controller;
 enum Task {
     /// Show the controllers at work on a real control plane. Needs no root, Docker or cluster.
     Demo {
-        /// Play this controller's act alone.
+        /// Run only this controller's demo.
         name: Option<Controller>,
         /// Leave everything running, until Ctrl-C.
         #[arg(long)]
@@ -28,7 +28,7 @@ enum Task {
     Test {
         #[command(flatten)]
         selection: test::Selection,
-        /// In their place, play every fault at every write, which takes hours. `--faults --help` lists its flags.
+        /// In their place, inject every fault at every write, which takes hours. `--faults --help` lists its flags.
         #[arg(long, num_args = 0.., allow_hyphen_values = true, value_name = "FLAGS")]
         faults: Option<Vec<String>>,
         /// In their place, keep all four under steady change, and then at rest. `--soak --help` lists its flags.
@@ -88,19 +88,19 @@ enum Task {
     },
 }
 
-/// Hands over to the program that holds the images and the real node.
+/// Runs the program that holds the images and the real node.
 fn on_node(task: &[&str], args: Vec<String>) -> Result<()> {
     cargo::finish(Command::new(cargo::build("node-scenarios")?).args(task).args(args))
 }
 
-/// Hands over to the program that holds the generators and the linters.
+/// Runs the program that holds the generators and the linters.
 fn packaging(task: &str, args: &[String]) -> Result<()> {
     cargo::finish(Command::new(cargo::build("handover-packaging")?).arg(task).args(args))
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Demo { name, keep } => demo::play(&Controller::one_or_all(name), keep),
+        Task::Demo { name, keep } => demo::run(&Controller::one_or_all(name), keep),
         Task::Test { faults: Some(flags), .. } => {
             cargo::finish(Command::new(cargo::build("handover-faults")?).args(flags))
         }

@@ -9,17 +9,17 @@ use std::{
 use anyhow::Result;
 use futures::future::{join_all, try_join_all};
 use handover_lab::{
-    Cluster, Subject,
+    Cluster, FaultScenario,
     workspace::{self, Profile},
 };
 
 use crate::{
-    Args, Controller,
+    Args, Controller, barrier,
     fault::{Fault, Kind},
-    plan, rendezvous,
+    plan,
+    pool::ClusterPool,
+    results::{Outcome, Results},
     run::{Record, Run},
-    tally::{Tally, Verdict},
-    venue::Venue,
 };
 
 /// How many faults the sample has for each scenario, and for one that needs a cluster of its own.
@@ -27,14 +27,14 @@ const SAMPLED: (usize, usize) = (3, 1);
 
 struct Campaign<'a> {
     args: &'a Args,
-    venue: Venue,
-    tally: RefCell<Tally>,
+    pool: ClusterPool,
+    results: RefCell<Results>,
     began: Instant,
 }
 
 struct Trial {
     controller: Controller,
-    subject: Subject,
+    case: FaultScenario,
     fault: Fault,
     undisturbed: Arc<Record>,
 }
@@ -44,45 +44,45 @@ pub async fn run(args: &Args) -> Result<()> {
     for controller in &controllers {
         workspace::binary(&controller.to_string(), Profile::Debug).await?;
     }
-    let venue = Venue::new(args.jobs.get().into(), args.clusters.get().into());
-    let campaign = Campaign { args, venue, tally: RefCell::default(), began: Instant::now() };
+    let pool = ClusterPool::new(args.jobs.get().into(), args.clusters.get().into());
+    let campaign = Campaign { args, pool, results: RefCell::default(), began: Instant::now() };
     campaign.try_all(&controllers).await?;
-    campaign.tally.borrow().conclude(args.sample)
+    campaign.results.borrow().conclude(args.sample)
 }
 
 impl Campaign<'_> {
     async fn try_all(&self, controllers: &[Controller]) -> Result<()> {
-        let mut subjects = Vec::new();
+        let mut cases = Vec::new();
         for controller in controllers {
-            subjects.extend(controller.subjects()?.into_iter().map(|subject| (*controller, subject)));
+            cases.extend(controller.cases()?.into_iter().map(|case| (*controller, case)));
         }
         let words = self.args.selection.scenario.as_deref().unwrap_or_default();
-        subjects.retain(|(_, subject)| subject.scenario.name.contains(words));
-        let planned = join_all(subjects.iter().map(|(controller, subject)| self.plan(*controller, subject))).await;
+        cases.retain(|(_, case)| case.scenario.name.contains(words));
+        let planned = join_all(cases.iter().map(|(controller, case)| self.plan(*controller, case))).await;
         let mut trials: Vec<Trial> = planned.into_iter().flatten().collect();
-        // Mixed, so that a campaign that is cut short has seen some of everything.
-        trials.sort_by_cached_key(|trial| trial.fault.draw(&format!("order {}", trial.subject.scenario.name)));
+        // Shuffled, so that a campaign that is cut short still covers each scenario and kind of fault.
+        trials.sort_by_cached_key(|trial| trial.fault.draw(&format!("order {}", trial.case.scenario.name)));
         let stops_others =
-            |trial: &&Trial| trial.fault.kind == Kind::ApiserverRestart && !trial.subject.scenario.is_alone();
+            |trial: &&Trial| trial.fault.kind == Kind::ApiserverRestart && !trial.case.scenario.is_alone();
         let (restarts, rest): (Vec<&Trial>, Vec<&Trial>) = trials.iter().partition(stops_others);
         try_join_all(rest.chunks(1).map(|one| self.try_together(one, 1))).await?;
-        for wave in restarts.chunks(self.args.jobs.get().into()) {
-            self.try_together(wave, self.args.jobs.get().into()).await?;
+        for batch in restarts.chunks(self.args.jobs.get().into()) {
+            self.try_together(batch, self.args.jobs.get().into()).await?;
         }
         Ok(())
     }
 
-    async fn plan(&self, controller: Controller, subject: &Subject) -> Vec<Trial> {
-        let (scenario, selection) = (&subject.scenario, &self.args.selection);
-        let played = async {
-            let _seat = self.seats(subject).acquire().await?;
-            let run = Run { subject: subject.clone(), trial: None, restart: None };
-            self.venue.play(run, self.venue.cluster(scenario, 1).await?).await
+    async fn plan(&self, controller: Controller, case: &FaultScenario) -> Vec<Trial> {
+        let (scenario, selection) = (&case.scenario, &self.args.selection);
+        let finished = async {
+            let _slot = self.slots(case).acquire().await?;
+            let run = Run { case: case.clone(), trial: None, restart: None };
+            self.pool.run(run, self.pool.cluster(scenario, 1).await?).await
         };
-        let undisturbed = match played.await {
+        let undisturbed = match finished.await {
             Ok(record) => Arc::new(record),
             Err(error) => {
-                self.tally.borrow_mut().add_broken_scenario(controller, scenario.name, &error);
+                self.results.borrow_mut().add_broken_scenario(controller, scenario.name, &error);
                 return Vec::new();
             }
         };
@@ -96,43 +96,44 @@ impl Campaign<'_> {
         }
         let faults = if self.args.sample {
             let count = if scenario.is_alone() { SAMPLED.1 } else { SAMPLED.0 };
-            plan::sample(selection.seed, scenario.name, subject.sure_writes, journal, count)
+            plan::sample(selection.seed, scenario.name, case.min_writes, journal, count)
         } else {
             selection.faults(scenario.name, journal)
         };
-        let trial = |fault| Trial { controller, subject: subject.clone(), fault, undisturbed: undisturbed.clone() };
+        let trial = |fault| Trial { controller, case: case.clone(), fault, undisturbed: undisturbed.clone() };
         faults.into_iter().map(trial).collect()
     }
 
-    fn seats(&self, subject: &Subject) -> &tokio::sync::Semaphore {
-        if subject.scenario.is_alone() { &self.venue.own_seats } else { &self.venue.seats }
+    fn slots(&self, case: &FaultScenario) -> &tokio::sync::Semaphore {
+        if case.scenario.is_alone() { &self.pool.own_slots } else { &self.pool.slots }
     }
 
-    /// Plays these side by side on one cluster, taking up `seats` of its seats.
-    async fn try_together(&self, trials: &[&Trial], seats: u32) -> Result<()> {
+    /// Runs these concurrently on one cluster, while holding `slots` of its slots.
+    async fn try_together(&self, trials: &[&Trial], slots: u32) -> Result<()> {
         let Some(first) = trials.first() else { return Ok(()) };
-        let _seats = self.seats(&first.subject).acquire_many(seats).await?;
+        let _slots = self.slots(&first.case).acquire_many(slots).await?;
         if self.args.stop_after.is_some_and(|limit| self.began.elapsed() > limit) {
-            trials.iter().for_each(|trial| self.note(trial, Verdict::NotRun, Duration::ZERO));
+            trials.iter().for_each(|trial| self.note(trial, Outcome::NotRun, Duration::ZERO));
             return Ok(());
         }
-        let cluster = self.venue.cluster(&first.subject.scenario, trials.len()).await?;
-        let tickets = rendezvous::tickets(trials.len());
-        join_all(trials.iter().zip(tickets).map(|(trial, ticket)| self.try_one(trial, cluster.clone(), ticket))).await;
+        let cluster = self.pool.cluster(&first.case.scenario, trials.len()).await?;
+        let runs = trials.iter().zip(barrier::participants(trials.len()));
+        join_all(runs.map(|(trial, participant)| self.try_one(trial, cluster.clone(), participant))).await;
         Ok(())
     }
 
-    async fn try_one(&self, trial: &Trial, cluster: Arc<Cluster>, ticket: rendezvous::Ticket) {
-        let (began, subject) = (Instant::now(), trial.subject.clone());
-        let run = Run { subject, trial: Some((trial.fault.clone(), trial.undisturbed.clone())), restart: Some(ticket) };
-        let verdict = match self.venue.play(run, cluster).await {
-            Ok(record) => record.journal.struck.into_iter().next().map_or(Verdict::Missed, Verdict::Passed),
-            Err(error) => Verdict::Failed(error),
+    async fn try_one(&self, trial: &Trial, cluster: Arc<Cluster>, participant: barrier::Participant) {
+        let (began, case) = (Instant::now(), trial.case.clone());
+        let run =
+            Run { case, trial: Some((trial.fault.clone(), trial.undisturbed.clone())), restart: Some(participant) };
+        let outcome = match self.pool.run(run, cluster).await {
+            Ok(record) => record.journal.injected.into_iter().next().map_or(Outcome::Missed, Outcome::Passed),
+            Err(error) => Outcome::Failed(error),
         };
-        self.note(trial, verdict, began.elapsed());
+        self.note(trial, outcome, began.elapsed());
     }
 
-    fn note(&self, trial: &Trial, verdict: Verdict, took: Duration) {
-        self.tally.borrow_mut().add(trial.controller, trial.subject.scenario.name, &trial.fault, verdict, took);
+    fn note(&self, trial: &Trial, outcome: Outcome, took: Duration) {
+        self.results.borrow_mut().add(trial.controller, trial.case.scenario.name, &trial.fault, outcome, took);
     }
 }

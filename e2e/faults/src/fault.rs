@@ -1,4 +1,4 @@
-//! What can go wrong, and where in a run.
+//! The kinds of fault, and the points in a run at which they are injected.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use handover_common::hash::sha256_hex;
 pub enum Kind {
     /// The controller is killed, and the write is not made.
     KillBefore,
-    /// The write is made, and the controller is killed before it hears so.
+    /// The write is made, and the controller is killed before it gets the reply.
     KillAfter,
     /// The write is made, and the connection breaks.
     LostReply,
@@ -30,9 +30,9 @@ pub enum Kind {
     UndoneWrite,
     /// The write is neither made nor answered.
     HungWrite,
-    /// From the write on, each watch is silent for some seconds of its own.
+    /// From the write on, each watch is delayed by some seconds, each by a different amount.
     DelayedWatch,
-    /// At the write, each watch goes back to its past, and stays there for some seconds.
+    /// At the write, each watch repeats its old events, and stalls half way through them for some seconds.
     RewoundWatch,
     /// From the write on, each watch loses its events, and then ends with 410 Gone.
     #[value(name = "watch-410")]
@@ -58,7 +58,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn strikes_reads(self) -> bool {
+    pub fn affects_reads(self) -> bool {
         matches!(self, Self::Read429 | Self::Read500 | Self::RefusedReads | Self::BrokenRead | Self::HungRead)
     }
 
@@ -66,7 +66,7 @@ impl Kind {
         matches!(self, Self::RefusedWrites | Self::RefusedReads)
     }
 
-    pub fn strikes_watches(self) -> bool {
+    pub fn affects_watches(self) -> bool {
         matches!(self, Self::DelayedWatch | Self::RewoundWatch | Self::Watch410)
     }
 }
@@ -78,8 +78,8 @@ impl fmt::Display for Kind {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Place {
-    /// The write of this number, from 1, or the first after it at which the fault can strike.
+pub enum InjectionPoint {
+    /// The write of this number, from 1, or the first after it at which the fault can be injected.
     Write(usize),
     /// The reads that have this label.
     Read(String),
@@ -88,28 +88,30 @@ pub enum Place {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Fault {
     pub kind: Kind,
-    pub place: Place,
+    pub point: InjectionPoint,
     pub seed: u64,
 }
 
 impl Fault {
-    /// A number that depends only on the fault, its seed and the question.
-    pub fn draw(&self, question: &str) -> usize {
-        draw(self.seed, &format!("{} {:?} {question}", self.kind, self.place))
+    /// A pseudo-random number that depends only on the fault, its seed and `purpose`.
+    pub fn draw(&self, purpose: &str) -> usize {
+        draw(self.seed, &format!("{} {:?} {purpose}", self.kind, self.point))
     }
 }
 
-/// The same on every machine, and whatever else was drawn before.
-pub fn draw(seed: u64, question: &str) -> usize {
-    usize::from_str_radix(&sha256_hex(format!("{seed} {question}"))[..7], 16).unwrap_or_default()
+/// A pseudo-random number that is the same on every machine, and does not depend on earlier draws.
+pub fn draw(seed: u64, purpose: &str) -> usize {
+    usize::from_str_radix(&sha256_hex(format!("{seed} {purpose}"))[..7], 16).unwrap_or_default()
 }
 
 /// As the flags that select it.
 impl fmt::Display for Fault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.place {
-            Place::Write(number) => write!(out, "--fault {} --writes {number} --seed {}", self.kind, self.seed),
-            Place::Read(label) => write!(out, "--fault {} --read {label}", self.kind),
+        match &self.point {
+            InjectionPoint::Write(number) => {
+                write!(out, "--fault {} --writes {number} --seed {}", self.kind, self.seed)
+            }
+            InjectionPoint::Read(label) => write!(out, "--fault {} --read {label}", self.kind),
         }
     }
 }

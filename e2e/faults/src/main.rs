@@ -1,27 +1,28 @@
-//! Plays each controller's main scenarios through a fault proxy, and judges what comes of it.
+//! Runs each controller's main scenarios through a fault proxy, and checks the results.
 //!
-//! `plan` picks the faults, `campaign` and `venue` find each run a cluster, `proxy` lets the fault strike, and `run`
-//! judges: by the safety rule after every write, and at the end by an undisturbed run's state.
+//! `plan` picks the faults, `campaign` schedules the runs, `pool` gives each a cluster, and `proxy` injects the fault.
+//! `run` has the oracle, which checks the safety rule after every write, and compares the end state with that of an
+//! undisturbed run.
 
+mod barrier;
 mod campaign;
 mod fault;
 mod normal;
 mod plan;
+mod pool;
 mod proxy;
 mod recreate;
-mod rendezvous;
+mod results;
 mod run;
-mod tally;
-mod venue;
 
 use std::{fmt, num::NonZeroU8, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use handover_common::duration;
-use handover_lab::{Subject, harness};
+use handover_lab::{FaultScenario, harness};
 
-/// Play every fault at every write and kind of read, or a part of that.
+/// Inject every fault at every write and kind of read, or a part of that.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask test --faults")]
 struct Args {
@@ -62,7 +63,7 @@ enum Controller {
 }
 
 impl Controller {
-    fn subjects(self) -> Result<Vec<Subject>> {
+    fn cases(self) -> Result<Vec<FaultScenario>> {
         Ok(match self {
             Self::CertRotation => cert_rotation_scenarios::subjects(),
             Self::AcFinalizer => ac_finalizer_scenarios::subjects()?,

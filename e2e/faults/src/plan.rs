@@ -1,11 +1,11 @@
-//! Which faults to play, given what an undisturbed run did. No I/O.
+//! Which faults to inject, given what an undisturbed run did. No I/O.
 
 use std::ops::RangeInclusive;
 
 use clap::ValueEnum;
 
 use crate::{
-    fault::{Fault, Kind, Place, draw},
+    fault::{Fault, InjectionPoint, Kind, draw},
     proxy::Journal,
 };
 
@@ -48,56 +48,56 @@ impl Selection {
     pub fn faults(&self, scenario: &str, undisturbed: &Journal) -> Vec<Fault> {
         let kinds = kinds(undisturbed).filter(|kind| self.fault.is_empty() || self.fault.contains(kind));
         let faults = kinds.flat_map(|kind| {
-            self.places(kind, undisturbed).into_iter().map(move |place| Fault { kind, place, seed: self.seed })
+            self.points(kind, undisturbed).into_iter().map(move |point| Fault { kind, point, seed: self.seed })
         });
         faults
             .filter(|fault| self.shard.is_none_or(|(index, count)| fault.draw(scenario) % count + 1 == index))
             .collect()
     }
 
-    fn places(&self, kind: Kind, undisturbed: &Journal) -> Vec<Place> {
-        let is_wanted = |place: &Place| match place {
+    fn points(&self, kind: Kind, undisturbed: &Journal) -> Vec<InjectionPoint> {
+        let is_wanted = |point: &InjectionPoint| match point {
             _ if self.writes.is_empty() && self.read.is_none() => true,
-            Place::Write(number) => self.writes.iter().any(|range| range.contains(number)),
-            Place::Read(label) => self.read.as_ref() == Some(label),
+            InjectionPoint::Write(number) => self.writes.iter().any(|range| range.contains(number)),
+            InjectionPoint::Read(label) => self.read.as_ref() == Some(label),
         };
-        if kind.strikes_reads() {
+        if kind.affects_reads() {
             reads(kind, undisturbed).filter(is_wanted).collect()
         } else {
-            (1..=undisturbed.writes.len()).map(Place::Write).filter(is_wanted).collect()
+            (1..=undisturbed.writes.len()).map(InjectionPoint::Write).filter(is_wanted).collect()
         }
     }
 }
 
 fn kinds(undisturbed: &Journal) -> impl Iterator<Item = Kind> {
-    Kind::value_variants().iter().copied().filter(|kind| !kind.strikes_watches() || undisturbed.has_watches())
+    Kind::value_variants().iter().copied().filter(|kind| !kind.affects_watches() || undisturbed.has_watches())
 }
 
-fn reads(kind: Kind, undisturbed: &Journal) -> impl Iterator<Item = Place> {
+fn reads(kind: Kind, undisturbed: &Journal) -> impl Iterator<Item = InjectionPoint> {
     let labels = undisturbed.reads.iter().filter(move |label| match kind {
-        // A watch has no half.
+        // A watch has no end, so it cannot be cut off half way.
         Kind::BrokenRead => !label.starts_with("watch:"),
-        // From another server, 403 is a verdict on a login, after which a long wait is right.
+        // From another server, 403 rejects a login, after which a long wait is right.
         Kind::RefusedReads => !label.contains(":/"),
         _ => true,
     });
-    labels.cloned().map(Place::Read)
+    labels.cloned().map(InjectionPoint::Read)
 }
 
-/// `count` faults of different kinds, at places that every run of the scenario comes to.
-pub fn sample(seed: u64, scenario: &str, sure_writes: usize, undisturbed: &Journal, count: usize) -> Vec<Fault> {
+/// `count` faults of different kinds, at points that every run of the scenario reaches.
+pub fn sample(seed: u64, scenario: &str, min_writes: usize, undisturbed: &Journal, count: usize) -> Vec<Fault> {
     // A restart stops all the other runs, and a patch need not follow the write that is drawn.
     let is_sampled = |kind: &Kind| ![Kind::ApiserverRestart, Kind::UndoneWrite].contains(kind);
     let mut kinds: Vec<Kind> = kinds(undisturbed).filter(is_sampled).collect();
     kinds.sort_by_key(|kind| draw(seed, &format!("{scenario} {kind}")));
     let fault = |kind: Kind| {
-        let place = if kind.strikes_reads() {
+        let point = if kind.affects_reads() {
             // Whether some other label came up in the undisturbed run does not change the choice.
-            reads(kind, undisturbed).min_by_key(|place| draw(seed, &format!("{scenario} {kind} {place:?}")))?
+            reads(kind, undisturbed).min_by_key(|point| draw(seed, &format!("{scenario} {kind} {point:?}")))?
         } else {
-            Place::Write(1 + draw(seed, &format!("{scenario} {kind} write")) % sure_writes)
+            InjectionPoint::Write(1 + draw(seed, &format!("{scenario} {kind} write")) % min_writes)
         };
-        Some(Fault { kind, place, seed })
+        Some(Fault { kind, point, seed })
     };
     kinds.into_iter().filter_map(fault).take(count).collect()
 }
@@ -124,9 +124,9 @@ mod tests {
     #[test]
     fn the_sample_depends_on_the_seed_and_not_on_the_count_of_writes() {
         assert_eq!(sample(1, "s", 5, &journal(7), 4), sample(1, "s", 5, &journal(9), 4));
-        let places =
-            |seed| sample(seed, "s", 5, &journal(7), 4).into_iter().map(|f| (f.kind, f.place)).collect::<Vec<_>>();
-        assert_ne!(places(1), places(2));
+        let points =
+            |seed| sample(seed, "s", 5, &journal(7), 4).into_iter().map(|f| (f.kind, f.point)).collect::<Vec<_>>();
+        assert_ne!(points(1), points(2));
     }
 
     #[test]

@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Stage, until};
+use crate::{TestEnv, until};
 
 /// Once this is dropped, everything is admitted as it is.
 pub struct Webhook {
@@ -26,9 +26,9 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// Has `mutate` edit each update of `plural` in the stage's namespace, and waits until the apiserver calls it.
-    pub async fn install(stage: &Stage, plural: &str, mutate: fn(&mut Value)) -> Result<Self> {
-        let authority = &stage.cluster().credentials.authority;
+    /// Has `mutate` edit each update of `plural` in the test's namespace, and waits until the apiserver calls it.
+    pub async fn install(env: &TestEnv, plural: &str, mutate: fn(&mut Value)) -> Result<Self> {
+        let authority = &env.cluster().credentials.authority;
         let listener = Tls(TcpListener::bind("127.0.0.1:0").await?, authority.acceptor()?);
         let url = format!("https://{}", listener.local_addr()?);
         let called = Arc::new(AtomicBool::new(false));
@@ -46,17 +46,17 @@ impl Webhook {
             "name": "lab.example.test", "admissionReviewVersions": ["v1"], "sideEffects": "None",
             "failurePolicy": "Ignore", "timeoutSeconds": 30,
             "clientConfig": {"url": url, "caBundle": BASE64_STANDARD.encode(authority.certificate())},
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": stage.namespace()}},
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": env.namespace()}},
             "rules": [rule("UPDATE", plural), rule("CREATE", "configmaps")],
         });
-        let configurations = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
-        let name = format!("{}-{plural}", stage.namespace());
+        let configurations = env.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+        let name = format!("{}-{plural}", env.namespace());
         let (version, kind) = ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration");
         configurations
             .apply(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "webhooks": [webhook]}))
             .await?;
         until("the webhook to be called", async || {
-            stage.kubectl(&["create", "configmap", "probe", "--dry-run=server"], "").await?;
+            env.kubectl(&["create", "configmap", "probe", "--dry-run=server"], "").await?;
             called.load(Ordering::Relaxed).then_some(()).context("it has not been")
         })
         .await?;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::{Stage, output, programs, until, workspace};
+use crate::{TestEnv, output, programs, until, workspace};
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 
@@ -30,58 +30,58 @@ pub fn app_version(chart: &Path) -> Result<String> {
     Ok(chart["appVersion"].as_str().context("the chart has no appVersion")?.to_owned())
 }
 
-async fn helm(stage: &Stage) -> Result<Command> {
-    stage.cluster().command(programs::path("helm").await?, stage.namespace())
+async fn helm(env: &TestEnv) -> Result<Command> {
+    env.cluster().command(programs::path("helm").await?, env.namespace())
 }
 
-/// Renders a chart as a release that is named after the stage's namespace and lives in it.
-pub async fn render_text(stage: &Stage, name: &str, values: &Value) -> Result<String> {
-    template(stage, &dir(name), values).await
+/// Renders a chart as a release that is named after the test's namespace and lives in it.
+pub async fn render_text(env: &TestEnv, name: &str, values: &Value) -> Result<String> {
+    template(env, &dir(name), values).await
 }
 
-async fn template(stage: &Stage, chart: &Path, values: &Value) -> Result<String> {
-    let mut helm = helm(stage).await?;
-    let namespace = stage.namespace();
+async fn template(env: &TestEnv, chart: &Path, values: &Value) -> Result<String> {
+    let mut helm = helm(env).await?;
+    let namespace = env.namespace();
     helm.args(["template", namespace]).arg(chart).args(["--namespace", namespace, "--values=-"]);
     output(helm, &values.to_string()).await
 }
 
 /// The objects of [`render_text`].
-pub async fn render(stage: &Stage, name: &str, values: &Value) -> Result<Vec<Value>> {
-    render_dir(stage, &dir(name), values).await
+pub async fn render(env: &TestEnv, name: &str, values: &Value) -> Result<Vec<Value>> {
+    render_dir(env, &dir(name), values).await
 }
 
-pub(crate) async fn render_dir(stage: &Stage, chart: &Path, values: &Value) -> Result<Vec<Value>> {
-    let documents: Vec<Value> = serde_saphyr::from_multiple(&template(stage, chart, values).await?)?;
+pub(crate) async fn render_dir(env: &TestEnv, chart: &Path, values: &Value) -> Result<Vec<Value>> {
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&template(env, chart, values).await?)?;
     Ok(documents.into_iter().filter(Value::is_object).collect())
 }
 
 /// Checks a chart with `helm lint`, and its objects with a strict dry run on the server.
-pub async fn verify(stage: &Stage, name: &str, values: &Value) -> Result<()> {
-    let mut lint = helm(stage).await?;
-    lint.args(["lint", "--strict", "--values"]).arg(stage.write("values.json", values.to_string())?).arg(dir(name));
+pub async fn verify(env: &TestEnv, name: &str, values: &Value) -> Result<()> {
+    let mut lint = helm(env).await?;
+    lint.args(["lint", "--strict", "--values"]).arg(env.write("values.json", values.to_string())?).arg(dir(name));
     output(lint, "").await?;
-    let manifests = render_text(stage, name, values).await?;
+    let manifests = render_text(env, name, values).await?;
     let dry_run = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"];
-    stage.kubectl(&dry_run, &manifests).await.map(drop)
+    env.kubectl(&dry_run, &manifests).await.map(drop)
 }
 
 /// Renders a chart, installs its rights, and returns its objects. Runs under faults are many and alike, so they share
 /// one rendering, and one installation of the CRDs on each cluster.
-pub(crate) async fn install(stage: &Stage, chart: &Path, values: &Value) -> Result<Vec<Value>> {
+pub(crate) async fn install(env: &TestEnv, chart: &Path, values: &Value) -> Result<Vec<Value>> {
     const NAMESPACE: &str = "{namespace}";
     static RENDERED: Mutex<BTreeMap<String, String>> = Mutex::const_new(BTreeMap::new());
-    let anywhere = |value: &Value| value.to_string().replace(stage.namespace(), NAMESPACE);
-    let key = format!("{} {} {}", stage.cluster().sandbox.dir().display(), chart.display(), anywhere(values));
-    let mut shared = if stage.has_faults() { Some(RENDERED.lock().await) } else { None };
+    let anywhere = |value: &Value| value.to_string().replace(env.namespace(), NAMESPACE);
+    let key = format!("{} {} {}", env.cluster().sandbox.dir().display(), chart.display(), anywhere(values));
+    let mut shared = if env.has_faults() { Some(RENDERED.lock().await) } else { None };
     let objects = match shared.as_ref().and_then(|rendered| rendered.get(&key).cloned()) {
         Some(text) => {
             shared = None;
-            serde_json::from_str(&text.replace(NAMESPACE, stage.namespace()))?
+            serde_json::from_str(&text.replace(NAMESPACE, env.namespace()))?
         }
-        None => render_dir(stage, chart, values).await?,
+        None => render_dir(env, chart, values).await?,
     };
-    install_rights(stage, &objects).await?;
+    install_rights(env, &objects).await?;
     if let Some(rendered) = &mut shared {
         let namespaced = objects.iter().filter(|object| object["kind"] != "CustomResourceDefinition");
         rendered.insert(key, anywhere(&namespaced.cloned().collect()));
@@ -90,10 +90,10 @@ pub(crate) async fn install(stage: &Stage, chart: &Path, values: &Value) -> Resu
 }
 
 /// Installs the CRDs, service accounts and RBAC among rendered objects, and waits until the rights are in force.
-pub async fn install_rights(stage: &Stage, objects: &[Value]) -> Result<()> {
-    let cluster = stage.cluster();
+pub async fn install_rights(env: &TestEnv, objects: &[Value]) -> Result<()> {
+    let cluster = env.cluster();
     for object in objects {
-        let namespace = object["metadata"]["namespace"].as_str().unwrap_or(stage.namespace());
+        let namespace = object["metadata"]["namespace"].as_str().unwrap_or(env.namespace());
         let plural = format!("{}s", object["kind"].as_str().unwrap_or_default().to_lowercase());
         let collection = match plural.as_str() {
             "customresourcedefinitions" => {

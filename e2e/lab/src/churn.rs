@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::{Launch, Stage};
+use crate::{Launch, TestEnv};
 
 /// One controller's part in the soak.
 #[allow(async_fn_in_trait, reason = "scenarios stay on one thread")]
@@ -13,13 +13,13 @@ pub trait Churn: Sized {
     /// The controller.
     const NAME: &'static str;
     /// How often a round begins, unless the one before takes longer.
-    const PACE: Duration;
+    const INTERVAL: Duration;
 
-    /// Starts the controller, with `dress` applied to it, and gives it something to look after.
-    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self>;
+    /// Starts the controller, with `configure` applied to its launch, and creates objects for it to manage.
+    async fn start(env: &TestEnv, configure: impl Fn(Launch) -> Launch) -> Result<Self>;
 
-    /// Makes changes, sees them land, and checks the safety rule. Objects come and go under names that never return,
-    /// and as many are left as there were before.
+    /// Makes changes, waits for their effect, and checks the safety rule. Objects come and go under names that are
+    /// never reused, and as many are left as there were before.
     async fn round(&mut self, number: u32) -> Result<()>;
 
     /// Differs after any write of the controller's to another server than the apiserver.
@@ -27,8 +27,8 @@ pub trait Churn: Sized {
         Ok(Value::Null)
     }
 
-    /// The name, process id and metrics of each of our processes that the stage did not start.
-    async fn other_processes(_stage: &Stage) -> Result<Vec<(String, u32, String)>> {
+    /// The name, process id and metrics of each of our processes that was not started through [`TestEnv::controller`].
+    async fn other_processes(_env: &TestEnv) -> Result<Vec<(String, u32, String)>> {
         Ok(Vec::new())
     }
 }

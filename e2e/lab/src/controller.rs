@@ -15,39 +15,39 @@ use handover_runtime::lock;
 use serde_json::{Value, json};
 
 use crate::{
-    Process, Stage, chart, free_port, programs,
+    Process, TestEnv, chart, free_port, programs,
     route::Upstream,
     until,
     workspace::{self, Profile},
 };
 
-/// How to start a controller. By default it is `NAME run`, confined to the stage's namespace.
+/// How to start a controller. By default it is `NAME run`, confined to the test's namespace.
 #[derive(Clone)]
 #[must_use]
 pub struct Launch {
-    stage: Stage,
+    env: TestEnv,
     name: String,
     values: Value,
     workload: &'static str,
     command: Option<Vec<String>>,
     args: Vec<String>,
-    env: Vec<(String, String)>,
+    variables: Vec<(String, String)>,
     profile: Profile,
     clock_offset: Option<i64>,
 }
 
 impl Launch {
-    pub(crate) fn new(stage: &Stage, name: &str) -> Self {
-        let lease = stage.lease().map(|lease| ("HANDOVER_LEASE_DURATION".to_owned(), duration::format(lease)));
+    pub(crate) fn new(env: &TestEnv, name: &str) -> Self {
+        let lease = env.lease().map(|lease| ("HANDOVER_LEASE_DURATION".to_owned(), duration::format(lease)));
         Self {
-            stage: stage.clone(),
+            env: env.clone(),
             name: name.to_owned(),
             // Without election, a killed controller's successor need not wait for the Lease.
-            values: json!({"namespaces": [stage.namespace()], "leaderElection": {"enabled": lease.is_some()}}),
+            values: json!({"namespaces": [env.namespace()], "leaderElection": {"enabled": lease.is_some()}}),
             workload: "Deployment",
             command: None,
             args: Vec::new(),
-            env: Vec::from_iter(lease),
+            variables: Vec::from_iter(lease),
             profile: Profile::Debug,
             clock_offset: None,
         }
@@ -84,7 +84,7 @@ impl Launch {
 
     /// Sets an environment variable.
     pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
-        self.env.push((name.to_owned(), value.into()));
+        self.variables.push((name.to_owned(), value.into()));
         self
     }
 
@@ -107,7 +107,7 @@ impl Launch {
 
     /// All the objects of its chart. Starting it installs only the CRDs and the rights among them.
     pub async fn render(&self) -> Result<Vec<Value>> {
-        chart::render_dir(&self.stage, &self.chart().await?, &self.values).await
+        chart::render_dir(&self.env, &self.chart().await?, &self.values).await
     }
 
     async fn chart(&self) -> Result<PathBuf> {
@@ -123,9 +123,9 @@ impl Launch {
 
     /// Starts it without waiting.
     pub async fn spawn(self) -> Result<Controller> {
-        let stage = &self.stage;
+        let env = &self.env;
         let binary = workspace::binary(&self.name, self.profile).await?;
-        let objects = chart::install(stage, &self.chart().await?, &self.values).await?;
+        let objects = chart::install(env, &self.chart().await?, &self.values).await?;
         let pod = chart::pod_spec(&objects, self.workload)?;
         let account = pod["serviceAccountName"].as_str().context("the chart's pods have no service account")?;
         let mut args = match self.command {
@@ -133,52 +133,52 @@ impl Launch {
             None => serde_json::from_value(pod["containers"][0]["args"].clone()).context("the chart gives no args")?,
         };
         args.extend(self.args);
-        let mut env: Vec<(String, String)> = (pod["containers"][0]["env"].as_array().into_iter().flatten())
+        let mut variables: Vec<(String, String)> = (pod["containers"][0]["env"].as_array().into_iter().flatten())
             .filter_map(|entry| Some((entry["name"].as_str()?.to_owned(), entry["value"].as_str()?.to_owned())))
             .collect();
-        if stage.has_faults() {
+        if env.has_faults() {
             // A debug build spends more time on loading the system's authorities than on the rest of such a run.
-            let only = stage.write("authorities/lab.pem", stage.cluster().credentials.authority.certificate())?;
+            let only = env.write("authorities/lab.pem", env.cluster().credentials.authority.certificate())?;
             let paths = [("SSL_CERT_FILE", only.as_path()), ("SSL_CERT_DIR", only.parent().unwrap_or(&only))];
-            env.extend(paths.map(|(name, path)| (name.to_owned(), path.display().to_string())));
+            variables.extend(paths.map(|(name, path)| (name.to_owned(), path.display().to_string())));
         }
         if let Some(seconds) = self.clock_offset {
-            env.extend(programs::wrong_clock(seconds).await?);
+            variables.extend(programs::wrong_clock(seconds).await?);
         }
-        env.extend(self.env);
+        variables.extend(self.variables);
 
         let port = free_port()?;
         let request = json!({"spec": {"expirationSeconds": 7 * 86_400}});
-        let issued = stage.objects("v1/serviceaccounts").post(&format!("{account}/token"), &request).await?;
+        let issued = env.objects("v1/serviceaccounts").post(&format!("{account}/token"), &request).await?;
         let token = issued["status"]["token"].as_str().context("no token was issued")?;
-        let server = stage.route(Upstream::ApiServer(stage.cluster().address)).await?;
-        let kubeconfig = stage.cluster().credentials.kubeconfig(server, token, stage.namespace());
+        let server = env.route(Upstream::ApiServer(env.cluster().address)).await?;
+        let kubeconfig = env.cluster().credentials.kubeconfig(server, token, env.namespace());
         let name = format!("{}-{port}", self.name);
-        let kubeconfig = stage.write(&format!("{name}.kubeconfig"), kubeconfig.to_string())?;
-        let recipe = Recipe { name, binary, args, env, kubeconfig, port: port.into() };
+        let kubeconfig = env.write(&format!("{name}.kubeconfig"), kubeconfig.to_string())?;
+        let spec = ProcessSpec { name, binary, args, variables, kubeconfig, port: port.into() };
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(30)).build()?;
-        let process = Mutex::new(recipe.start(stage)?);
-        let controller = Controller(Arc::new(Parts { recipe, process, http }));
-        stage.enlist(&controller);
+        let process = Mutex::new(spec.start(env)?);
+        let controller = Controller(Arc::new(Parts { spec, process, http }));
+        env.add_controller(&controller);
         Ok(controller)
     }
 }
 
-struct Recipe {
+struct ProcessSpec {
     name: String,
     binary: PathBuf,
     args: Vec<String>,
-    env: Vec<(String, String)>,
+    variables: Vec<(String, String)>,
     kubeconfig: PathBuf,
     port: AtomicU16,
 }
 
-impl Recipe {
-    fn start(&self, stage: &Stage) -> Result<Arc<Process>> {
-        let sandbox = &stage.cluster().sandbox;
+impl ProcessSpec {
+    fn start(&self, env: &TestEnv) -> Result<Arc<Process>> {
+        let sandbox = &env.cluster().sandbox;
         let mut command = sandbox.command(&self.binary);
         command.args(&self.args).env("KUBECONFIG", &self.kubeconfig);
-        command.env("HANDOVER_ADMIN_ADDR", self.admin_address()).envs(self.env.iter().cloned());
+        command.env("HANDOVER_ADMIN_ADDR", self.admin_address()).envs(self.variables.iter().cloned());
         Ok(Arc::new(sandbox.start(&self.name, &mut command)?))
     }
 
@@ -192,7 +192,7 @@ impl Recipe {
 pub struct Controller(Arc<Parts>);
 
 struct Parts {
-    recipe: Recipe,
+    spec: ProcessSpec,
     process: Mutex<Arc<Process>>,
     http: reqwest::Client,
 }
@@ -204,28 +204,28 @@ impl Controller {
     }
 
     /// Kills it, if it still runs, starts it again and waits until it is ready.
-    pub async fn restart(&self, stage: &Stage) -> Result<()> {
-        self.crash(stage)?;
+    pub async fn restart(&self, env: &TestEnv) -> Result<()> {
+        self.crash(env)?;
         self.ready().await
     }
 
     /// Kills it, if it still runs, and starts it again without waiting.
-    pub fn crash(&self, stage: &Stage) -> Result<()> {
+    pub fn crash(&self, env: &TestEnv) -> Result<()> {
         self.process().kill();
-        *lock(&self.0.process) = self.0.recipe.start(stage)?;
+        *lock(&self.0.process) = self.0.spec.start(env)?;
         Ok(())
     }
 
     /// Starts another replica, which this handle stands for from now on, and returns the one that it stood for.
-    pub fn replace(&self, stage: &Stage) -> Result<Arc<Process>> {
-        self.0.recipe.port.store(free_port()?, Ordering::Relaxed);
-        let successor = self.0.recipe.start(stage)?;
+    pub fn replace(&self, env: &TestEnv) -> Result<Arc<Process>> {
+        self.0.spec.port.store(free_port()?, Ordering::Relaxed);
+        let successor = self.0.spec.start(env)?;
         Ok(std::mem::replace(&mut lock(&self.0.process), successor))
     }
 
     /// The address of its admin port.
     pub fn admin_url(&self) -> String {
-        format!("http://{}", self.0.recipe.admin_address())
+        format!("http://{}", self.0.spec.admin_address())
     }
 
     /// Reads a path of its admin port. Any status but 200 is an error that quotes the body.
@@ -252,7 +252,7 @@ impl Controller {
         Ok(sum(&self.get("/metrics").await?, name, labels))
     }
 
-    /// Waits until a counter has risen by `more`, such as that of the passes of a loop. A restart begins the wait anew.
+    /// Waits until a counter has risen by `more`, such as that of reconciles. A restart begins the wait anew.
     pub async fn counts(&self, name: &str, labels: &[(&str, &str)], more: u32) -> Result<()> {
         let mut first: Option<(u32, f64)> = None;
         until(&format!("{name} with {labels:?} to rise by {more}"), async || {

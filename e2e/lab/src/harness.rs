@@ -13,12 +13,12 @@ use handover_runtime::process;
 use libtest_mimic::Arguments;
 use tokio::{runtime::Runtime, sync::OnceCell};
 
-use crate::{Cluster, Scenario, Stage, history, need, programs, route::Direct};
+use crate::{Cluster, Scenario, TestEnv, history, need, programs, route::Direct};
 
 /// Scenarios mostly wait, so more of them run at once than there are cores.
 const SIDE_BY_SIDE: usize = 6;
 
-/// The last line of a demo that stays up. `cargo xtask demo` knows it too.
+/// The last line of a demo that keeps running. `cargo xtask demo` waits for the same text.
 const KEPT: &str = "Press Ctrl-C to stop it all.";
 
 /// Runs `main` on a runtime, and turns its error into a message and an exit code.
@@ -51,7 +51,8 @@ pub fn test(scenarios: Vec<Scenario>) -> ExitCode {
         trials.push(trial);
     }
     if needs_release {
-        // Now, so that the compiler starves no scenario. If it fails, those that need it fail and say why.
+        // Built before any scenario starts, so that none competes with the compiler. If the build fails, the scenarios
+        // that need it report that.
         _ = runtime.block_on(history::last_release());
     }
     libtest_mimic::run(&arguments, trials).exit_code()
@@ -60,22 +61,22 @@ pub fn test(scenarios: Vec<Scenario>) -> ExitCode {
 #[derive(Default)]
 struct Shared {
     cluster: OnceCell<Arc<Cluster>>,
-    stages: AtomicUsize,
+    namespaces: AtomicUsize,
 }
 
 impl Shared {
     async fn cluster_for(&self, scenario: &Scenario) -> Result<Arc<Cluster>> {
-        match &scenario.founder {
-            Some(found) => found().await.map(Arc::new),
+        match &scenario.own_cluster {
+            Some(start) => start().await.map(Arc::new),
             None => self.cluster.get_or_try_init(async || Cluster::start().await.map(Arc::new)).await.cloned(),
         }
     }
 
     async fn test(&self, scenario: &Scenario) -> Result<()> {
-        let namespace = format!("stage-{}", self.stages.fetch_add(1, Ordering::Relaxed));
-        let stage = Stage::new(self.cluster_for(scenario).await?, &namespace, Arc::new(Direct), false).await?;
-        let result = scenario.play(&stage).await;
-        stage.strike();
+        let namespace = format!("test-{}", self.namespaces.fetch_add(1, Ordering::Relaxed));
+        let env = TestEnv::new(self.cluster_for(scenario).await?, &namespace, Arc::new(Direct), false).await?;
+        let result = scenario.run(&env).await;
+        env.tear_down();
         result
     }
 }
@@ -88,28 +89,28 @@ pub struct DemoArgs {
     pub keep: bool,
 }
 
-/// Plays one scenario aloud, on a cluster of its own.
+/// Runs one scenario on a cluster of its own, and prints its steps.
 pub async fn demo(title: &str, scenario: Scenario, args: &DemoArgs) -> Result<()> {
-    println!("\n{title}\n  Starting a real control plane on loopback. Pods are played by a stand-in for the kubelet.");
+    println!("\n{title}\n  Starting a real control plane on loopback. A stand-in for the kubelet simulates the pods.");
     let cluster = Shared::default().cluster_for(&scenario).await?;
-    let stage = Stage::new(cluster, "demo", Arc::new(Direct), true).await?;
-    scenario.play(&stage).await?;
+    let env = TestEnv::new(cluster, "demo", Arc::new(Direct), true).await?;
+    scenario.run(&env).await?;
     println!("  Every step above was checked, and the safety rule held throughout.");
     if args.keep {
         let stop = process::termination()?;
         let kubectl = programs::path("kubectl").await?;
         println!("\nIn another terminal:");
-        println!("  export KUBECONFIG={}", stage.cluster().admin_kubeconfig(stage.namespace())?.display());
+        println!("  export KUBECONFIG={}", env.cluster().admin_kubeconfig(env.namespace())?.display());
         println!("  export PATH={}:$PATH", kubectl.parent().unwrap_or(&kubectl).display());
-        stage.suggestions().iter().for_each(|line| println!("  {line}"));
+        env.suggestions().iter().for_each(|line| println!("  {line}"));
         println!("{KEPT}");
         stop.await;
     }
-    stage.strike();
+    env.tear_down();
     Ok(())
 }
 
-/// A stage on a new cluster, for a benchmark.
-pub async fn bench_stage() -> Result<Stage> {
-    Stage::new(Arc::new(Cluster::start().await?), "bench", Arc::new(Direct), true).await
+/// A test environment on a new cluster, for a benchmark.
+pub async fn bench_env() -> Result<TestEnv> {
+    TestEnv::new(Arc::new(Cluster::start().await?), "bench", Arc::new(Direct), true).await
 }

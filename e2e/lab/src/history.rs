@@ -56,7 +56,7 @@ pub async fn export(hash: &str) -> Result<Export> {
     let export = Export { root: dir.join("source"), binaries: dir.join("bin") };
     fs::create_dir_all(&exports)?;
     // One lock for all commits, because their crates have the same files in the build folder.
-    let _turn = programs::exclusive(&exports.join("lock")).await?;
+    let _guard = programs::exclusive(&exports.join("lock")).await?;
     if export.binaries.exists() {
         return Ok(export);
     }
@@ -76,8 +76,8 @@ pub async fn export(hash: &str) -> Result<Export> {
     build.current_dir(&export.root).env("CARGO_BUILD_BUILD_DIR", folders.build_directory);
     build.args(["build", "--locked", "--workspace", "--target-dir"]).arg(&partial);
     build.args(NAMES.map(|name| format!("--bin={name}")));
-    // Cargo files a crate by its place in the workspace and its profile. With the same profile, the export's crates
-    // and the checkout's would pass for each other.
+    // Cargo keys a crate's build by its path in the workspace and its profile. With the same profile, it would confuse
+    // the export's crates with the checkout's.
     let shared = ["common", "runtime"].into_iter().filter(|name| export.root.join("crates").join(name).exists());
     for name in NAMES.map(String::from).into_iter().chain(shared.map(|name| format!("handover-{name}"))) {
         build.arg(format!("--config=profile.dev.package.{name}.codegen-units=17"));
@@ -89,17 +89,17 @@ pub async fn export(hash: &str) -> Result<Export> {
     Ok(export)
 }
 
-/// Where cargo builds the checkout.
+/// The folders in which cargo builds the checkout.
 #[derive(Deserialize)]
 pub struct Folders {
     /// For the binaries.
     pub target_directory: PathBuf,
-    /// For all that they are made from. It is the same folder, unless the user has moved it.
+    /// For intermediate artefacts. It is the same folder, unless the user has moved it.
     pub build_directory: PathBuf,
 }
 
 impl Folders {
-    /// Asks cargo.
+    /// Reads them from `cargo metadata`.
     pub async fn ask() -> Result<Self> {
         let mut cargo = workspace::cargo();
         cargo.current_dir(workspace::root()).args(["metadata", "--no-deps", "--format-version=1"]);

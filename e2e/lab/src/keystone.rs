@@ -198,7 +198,7 @@ impl Keystone {
 pub async fn install() -> Result<PathBuf> {
     let cache = programs::cache_dir()?;
     fs::create_dir_all(&cache)?;
-    let _turn = programs::exclusive(&cache.join("keystone.lock")).await?;
+    let _guard = programs::exclusive(&cache.join("keystone.lock")).await?;
     // A virtual environment cannot be moved into place, so a file in it says that it is complete.
     let venv = cache.join(PACKAGES.join("_").replace("==", "-"));
     let (programs, complete) = (venv.join("bin"), venv.join("complete"));

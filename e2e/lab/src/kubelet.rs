@@ -1,5 +1,5 @@
 //! A stand-in for the scheduler and the kubelet of one node. It runs no container: it reports pods as a real kubelet
-//! would, and can run a future of the scenario's in each pod's place.
+//! would, and can run a scenario's future in place of each pod's containers.
 
 use std::{
     collections::HashMap,
@@ -105,8 +105,8 @@ impl Node {
                     let (deleted, _) = pods.entry(pod.uid().unwrap_or_default()).or_insert_with(|| {
                         next_address += 1;
                         let (deleted, notice) = watch::channel(is_deleted);
-                        let life = self.clone().live(pod, Ipv4Addr::from_bits(next_address), notice);
-                        (deleted, AbortOnDropHandle::new(tokio::spawn(life)))
+                        let lifecycle = self.clone().run_pod(pod, Ipv4Addr::from_bits(next_address), notice);
+                        (deleted, AbortOnDropHandle::new(tokio::spawn(lifecycle)))
                     });
                     deleted.send_replace(is_deleted);
                 }
@@ -116,7 +116,7 @@ impl Node {
         }
     }
 
-    async fn live(self: Arc<Self>, pod: Pod, address: Ipv4Addr, mut deleted: watch::Receiver<bool>) {
+    async fn run_pod(self: Arc<Self>, pod: Pod, address: Ipv4Addr, mut deleted: watch::Receiver<bool>) {
         let pods = Objects::new(self.client.clone(), pod.metadata.namespace.as_deref(), "v1/pods");
         let mut work = None;
         let start = async {
@@ -132,7 +132,7 @@ impl Node {
         let _ = rules.wait_for(|rules| behaviour(rules, &pod) != Behaviour::Lingering).await;
         drop(work);
         let (name, options) = (pod.name_any(), json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid()}}));
-        self.persist(|| pods.delete_with(&name, &options)).await;
+        self.retry_write(|| pods.delete_with(&name, &options)).await;
     }
 
     async fn start(&self, pods: &Objects, pod: &Pod, address: Ipv4Addr, work: &mut Option<AbortOnDropHandle<()>>) {
@@ -140,7 +140,7 @@ impl Node {
         if pod.spec.as_ref().is_none_or(|spec| spec.node_name.is_none()) {
             let path = format!("{name}/binding");
             let binding = json!({"metadata": {"name": name, "uid": pod.uid()}, "target": {"name": NODE}});
-            self.persist(|| pods.post(&path, &binding)).await;
+            self.retry_write(|| pods.post(&path, &binding)).await;
         }
         let program = self.rules.borrow().programs.get(&pod.namespace().unwrap_or_default()).cloned();
         while let Some(program) = program.as_ref().filter(|_| work.is_none()) {
@@ -160,15 +160,15 @@ impl Node {
             let ready = wait.is_zero();
             if reported.replace(ready) != Some(ready) {
                 let status = status(pod, address, since, ready);
-                self.persist(|| pods.patch(&path, &status)).await;
+                self.retry_write(|| pods.patch(&path, &status)).await;
             }
             let _ = tokio::time::timeout(wait, rules.changed()).await;
         }
     }
 
     /// Repeats a write until it succeeds or its pod is gone.
-    async fn persist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) {
-        let _turn = self.calls.acquire().await;
+    async fn retry_write<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) {
+        let _guard = self.calls.acquire().await;
         while write().await.is_err_and(|error| ![404, 409, 422].iter().any(|code| has_code(&error, *code))) {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }

@@ -12,10 +12,11 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 
-use crate::{Stage, registry::TOKEN_MARK};
+use crate::{TestEnv, registry::TOKEN_MARK};
 
-/// What gives away a JSON web token (a service account's, or Trustee's), Keystone's, the registry's, and a key.
-const SIGNS: [&str; 4] = ["eyJhbGciOi", "gAAAAAB", TOKEN_MARK, "PRIVATE KEY-----"];
+/// Text that reveals a JSON web token (a service account's, or Trustee's), a Keystone token, a registry token, or a
+/// private key.
+const MARKERS: [&str; 4] = ["eyJhbGciOi", "gAAAAAB", TOKEN_MARK, "PRIVATE KEY-----"];
 /// A value of a Secret is taken for secret if its key has one of these, and does not say that it is public.
 const SECRET_KEYS: [&str; 6] = ["secret", "password", "token", "key", "yaml", "docker"];
 /// A shorter value could turn up by chance.
@@ -42,7 +43,7 @@ impl Secrets {
 
     /// Fails if one of the texts holds a secret, and says which.
     pub fn ensure_absent(&self, texts: &[(&str, String)]) -> Result<()> {
-        let needles = self.0.iter().map(Vec::as_slice).chain(SIGNS.map(str::as_bytes));
+        let needles = self.0.iter().map(Vec::as_slice).chain(MARKERS.map(str::as_bytes));
         let search = AhoCorasick::builder().kind(Some(AhoCorasickKind::NoncontiguousNFA)).build(needles);
         let search = search.map_err(|error| anyhow::anyhow!("{error}"))?;
         for (place, text) in texts {
@@ -55,13 +56,14 @@ impl Secrets {
     }
 }
 
-/// Conceals what is secret in every version of every Secret of the stage's namespace, whoever wrote it. Never returns.
-pub(crate) async fn harvest(stage: &Stage) {
-    let api = Api::<Secret>::namespaced(stage.cluster().client(), stage.namespace());
+/// Registers the secret values of every version of every Secret in the test's namespace, whoever wrote it. Never
+/// returns.
+pub(crate) async fn collect_secrets(env: &TestEnv) {
+    let api = Api::<Secret>::namespaced(env.cluster().client(), env.namespace());
     let mut secrets = watcher(api, watcher::Config::default()).default_backoff().touched_objects().boxed();
     while let Some(secret) = secrets.next().await {
         for (key, value) in secret.ok().and_then(|secret| secret.data).unwrap_or_default() {
-            secret_parts(&key, &value.0).for_each(|part| stage.conceal(part));
+            secret_parts(&key, &value.0).for_each(|part| env.register_secret(part));
         }
     }
     std::future::pending::<()>().await;
@@ -108,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_is_secret_in_a_secret_is_concealed() {
+    fn only_what_is_secret_in_a_secret_is_registered() {
         let identity = crate::pki::Authority::new().unwrap().issue(&["a.test"]).unwrap();
         let parts = |key, value: &str| secret_parts(key, value.as_bytes()).count();
         assert_eq!(parts("AC_SECRET", SECRET), 1);

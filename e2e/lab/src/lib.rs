@@ -1,6 +1,6 @@
 //! A real Kubernetes control plane on loopback, and the harness that runs scenarios on it.
 //!
-//! A [`Scenario`] is a script and a safety rule. It plays on a [`Stage`]: a namespace of a [`Cluster`], in which it
+//! A [`Scenario`] is a script and a safety rule. It runs in a [`TestEnv`]: a namespace of a [`Cluster`], in which it
 //! starts the real binary as a [`Controller`] with only its chart's rights. [`harness`] runs scenarios as tests or as
 //! the demo. Every child process belongs to a [`Sandbox`], which ends it however this process ends.
 
@@ -10,13 +10,16 @@ pub mod chart;
 pub mod churn;
 pub mod cluster;
 mod controller;
-pub mod excess;
+mod env;
+mod fault_scenario;
 pub mod harness;
 pub mod history;
+pub mod http_stub;
 pub mod image;
 pub mod keystone;
 pub mod kubelet;
 pub mod leaks;
+pub mod memory_limit;
 pub mod need;
 pub mod node;
 mod objects;
@@ -26,8 +29,6 @@ pub mod registry;
 pub mod route;
 mod sandbox;
 mod scenario;
-mod stage;
-mod subject;
 pub mod throttle;
 pub mod upgrade;
 mod wait;
@@ -36,10 +37,10 @@ pub mod workspace;
 pub use self::{
     cluster::Cluster,
     controller::{Controller, Launch},
+    env::TestEnv,
+    fault_scenario::FaultScenario,
     objects::Objects,
     sandbox::{Process, Sandbox, Usage, free_port, output},
     scenario::Scenario,
-    stage::Stage,
-    subject::Subject,
-    wait::{Intermission, until, until_within},
+    wait::{ScriptPause, until, until_within},
 };

@@ -141,7 +141,7 @@ impl Package {
         supported(env::consts::OS, env::consts::ARCH, self.programs)?;
         let cache = cache_dir()?;
         let target = cache.join(self.file.trim_end_matches(".conda").trim_end_matches(".tar.bz2"));
-        let _turn = exclusive(&cache.join(format!("{}.lock", self.file))).await?;
+        let _guard = exclusive(&cache.join(format!("{}.lock", self.file))).await?;
         if !target.exists() {
             // Only a whole, verified package ever has its final name. What an interrupted run left is overwritten.
             let scratch = cache.join(format!("{}.partial", self.file));

@@ -1,7 +1,7 @@
 //! An image registry on loopback.
 //!
 //! The images are kept by a real registry if there is one: `REGISTRY_BIN`, or `docker-registry` on the path. Otherwise
-//! they are kept in memory. Either way, pulls pass a front that counts them, asks for tokens and injects faults.
+//! they are kept in memory. Either way, pulls pass a proxy that counts them, asks for tokens and injects faults.
 
 use std::{
     collections::HashMap,
@@ -55,14 +55,14 @@ pub enum Fault {
 
 /// A registry. Dropping it stops it.
 pub struct Registry {
-    /// The address of the front, which speaks plain HTTP.
+    /// The address of the proxy, which speaks plain HTTP.
     pub address: SocketAddr,
-    front: Arc<Front>,
+    proxy: Arc<Proxy>,
     _task: AbortOnDropHandle<()>,
     _process: Option<Process>,
 }
 
-struct Front {
+struct Proxy {
     real: Option<SocketAddr>,
     http: reqwest::Client,
     state: Mutex<Settings>,
@@ -97,30 +97,30 @@ impl Registry {
             started.ready(async || Ok(http.get(format!("http://{address}/v2/")).send().await.map(drop)?)).await?;
             (real, process) = (Some(address), Some(started));
         }
-        let front = Arc::new(Front { real, http, state: Mutex::default() });
+        let proxy = Arc::new(Proxy { real, http, state: Mutex::default() });
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (address, router) = (listener.local_addr()?, Router::new().fallback(handle).with_state(front.clone()));
+        let (address, router) = (listener.local_addr()?, Router::new().fallback(handle).with_state(proxy.clone()));
         let task = AbortOnDropHandle::new(tokio::spawn(async move { _ = axum::serve(listener, router).await }));
-        Ok(Self { address, front, _task: task, _process: process })
+        Ok(Self { address, proxy, _task: task, _process: process })
     }
 
     /// The address of the real registry itself, if there is one.
     pub fn real(&self) -> Option<SocketAddr> {
-        self.front.real
+        self.proxy.real
     }
 
     /// Stores a blob, and returns its digest.
     pub async fn push_blob(&self, repository: &str, content: Vec<u8>) -> Result<String> {
         // This hash is fast in debug builds too, and benchmarks push gigabytes.
         let digest = format!("sha256:{}", hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &content)));
-        let Some(real) = self.front.real else {
+        let Some(real) = self.proxy.real else {
             let entry = ("application/octet-stream".to_owned(), content.into());
-            lock(&self.front.state).stored.insert(format!("/v2/{repository}/blobs/{digest}"), entry);
+            lock(&self.proxy.state).stored.insert(format!("/v2/{repository}/blobs/{digest}"), entry);
             return Ok(digest);
         };
-        let begun = self.front.http.post(format!("http://{real}/v2/{repository}/blobs/uploads/")).send().await?;
+        let begun = self.proxy.http.post(format!("http://{real}/v2/{repository}/blobs/uploads/")).send().await?;
         let location = begun.headers().get(header::LOCATION).context("the registry takes no upload")?.to_str()?;
-        self.front.http.put(format!("{location}&digest={digest}")).body(content).send().await?.error_for_status()?;
+        self.proxy.http.put(format!("{location}&digest={digest}")).body(content).send().await?.error_for_status()?;
         Ok(digest)
     }
 
@@ -128,13 +128,13 @@ impl Registry {
     pub async fn push_manifest(&self, repository: &str, tag: &str, manifest: &Value) -> Result<String> {
         let (text, type_) = (manifest.to_string(), manifest["mediaType"].as_str().context("it has no mediaType")?);
         let digest = format!("sha256:{}", sha256_hex(&text));
-        if let Some(real) = self.front.real {
-            let put = self.front.http.put(format!("http://{real}/v2/{repository}/manifests/{tag}"));
+        if let Some(real) = self.proxy.real {
+            let put = self.proxy.http.put(format!("http://{real}/v2/{repository}/manifests/{tag}"));
             put.header(header::CONTENT_TYPE, type_).body(text).send().await?.error_for_status()?;
         } else {
             let entry =
                 |name: &str| (format!("/v2/{repository}/manifests/{name}"), (type_.to_owned(), text.clone().into()));
-            lock(&self.front.state).stored.extend([entry(tag), entry(&digest)]);
+            lock(&self.proxy.state).stored.extend([entry(tag), entry(&digest)]);
         }
         Ok(digest)
     }
@@ -142,22 +142,22 @@ impl Registry {
     /// From now on, pulls need a token from `public_url`, which only this login gets. A token lasts three requests.
     pub fn require_login(&self, user: &str, password: &str, public_url: &str) {
         let header = format!("Basic {}", STANDARD.encode(format!("{user}:{password}")));
-        lock(&self.front.state).login = Some((header, format!("{public_url}/token")));
+        lock(&self.proxy.state).login = Some((header, format!("{public_url}/token")));
     }
 
     /// Sets or lifts the fault.
     pub fn inject(&self, fault: Option<Fault>) {
-        lock(&self.front.state).fault = fault;
+        lock(&self.proxy.state).fault = fault;
     }
 
     /// How often a token was asked for with a wrong login.
     pub fn rejected_logins(&self) -> usize {
-        lock(&self.front.state).rejected_logins
+        lock(&self.proxy.state).rejected_logins
     }
 
     /// The digests of the blobs that were pulled, in order and with repeats.
     pub fn pulled(&self) -> Vec<String> {
-        lock(&self.front.state).pulled.clone()
+        lock(&self.proxy.state).pulled.clone()
     }
 }
 
@@ -167,18 +167,18 @@ fn program() -> Option<PathBuf> {
     env::var_os("REGISTRY_BIN").filter(|name| !name.is_empty()).map(PathBuf::from).or_else(on_path)
 }
 
-async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
+async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Response {
     let (path, headers) = (request.uri().path().to_owned(), request.headers().clone());
     let (fault, stored) = {
-        let mut state = lock(&front.state);
-        if let Some(answer) = state.gate(&path, &headers) {
+        let mut state = lock(&proxy.state);
+        if let Some(answer) = state.intercept(&path, &headers) {
             return answer;
         }
         state.pulled.extend(path.split_once("/blobs/").map(|(_, digest)| digest.to_owned()));
         (state.fault, state.stored.get(&path).cloned())
     };
-    let found = match front.real {
-        Some(real) => front.fetch(real, &path, &headers).await,
+    let found = match proxy.real {
+        Some(real) => proxy.fetch(real, &path, &headers).await,
         None => stored.ok_or(if path == "/v2/" { StatusCode::OK } else { StatusCode::NOT_FOUND }),
     };
     let (type_, mut content) = match found {
@@ -207,8 +207,8 @@ fn slowly(content: Bytes) -> Body {
 }
 
 impl Settings {
-    /// The answer to a request that gets no further.
-    fn gate(&mut self, path: &str, headers: &HeaderMap) -> Option<Response> {
+    /// The response to a request that the proxy answers itself: an injected fault, a token or a challenge.
+    fn intercept(&mut self, path: &str, headers: &HeaderMap) -> Option<Response> {
         match (self.fault, path) {
             (Some(Fault::Outage), _) | (Some(Fault::TokenOutage), "/token") => {
                 return Some(StatusCode::SERVICE_UNAVAILABLE.into_response());
@@ -235,7 +235,7 @@ impl Settings {
     }
 }
 
-impl Front {
+impl Proxy {
     async fn fetch(&self, real: SocketAddr, path: &str, headers: &HeaderMap) -> Result<(String, Bytes), StatusCode> {
         let mut request = self.http.get(format!("http://{real}{path}"));
         for accepted in headers.get_all(header::ACCEPT) {

@@ -22,14 +22,16 @@ use tokio::io::AsyncWriteExt;
 
 use crate::until;
 
-/// Waits for the end of its input, which the kernel brings about however we die, SIGKILL included.
+/// Kills the process group and removes the folder when its stdin closes, which happens however this process ends,
+/// SIGKILL included.
 const WATCHDOG: &str =
     r#"read -r _; kill -s KILL -- "-$1"; [ -n "$LAB_KEEP" ] || rm -rf "$2" || { sleep 1; rm -rf "$2"; }"#;
 
 /// A scratch folder and a process group. Set `LAB_KEEP` to keep the folder, with every log.
 pub struct Sandbox {
     dir: PathBuf,
-    /// Keeps the group's id ours for as long as the watchdog may use it.
+    /// The leader of the process group. It keeps the group's id from being reused while the watchdog may still signal
+    /// it.
     anchor: Child,
     watchdog: Child,
 }

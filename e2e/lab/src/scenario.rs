@@ -5,22 +5,22 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use futures::{FutureExt, future::LocalBoxFuture};
 
-use crate::{Cluster, Stage, leaks, need::Need};
+use crate::{Cluster, TestEnv, leaks, need::Need};
 
 const RULE_INTERVAL: Duration = Duration::from_millis(400);
 
-pub(crate) type Step = Arc<dyn Fn(Stage) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
-type Founder = Arc<dyn Fn() -> LocalBoxFuture<'static, Result<Cluster>> + Send + Sync>;
+pub(crate) type Step = Arc<dyn Fn(TestEnv) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
+type StartCluster = Arc<dyn Fn() -> LocalBoxFuture<'static, Result<Cluster>> + Send + Sync>;
 
-pub(crate) fn step(step: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static) -> Step {
+pub(crate) fn step(step: impl AsyncFn(&TestEnv) -> Result<()> + Send + Sync + 'static) -> Step {
     let step = Arc::new(step);
-    Arc::new(move |stage| {
+    Arc::new(move |env| {
         let step = step.clone();
-        async move { step(&stage).await }.boxed_local()
+        async move { step(&env).await }.boxed_local()
     })
 }
 
-/// A story about one controller, written once for the tests, the demo and runs through a [`crate::route::Route`].
+/// An end-to-end test of one controller. The same scenario serves as a test, as a demo and for runs under faults.
 #[derive(Clone)]
 #[must_use]
 pub struct Scenario {
@@ -28,7 +28,7 @@ pub struct Scenario {
     pub name: &'static str,
     script: Step,
     rule: Step,
-    pub(crate) founder: Option<Founder>,
+    pub(crate) own_cluster: Option<StartCluster>,
     pub(crate) upgrades: bool,
     pub(crate) needs: Vec<Need>,
 }
@@ -42,13 +42,13 @@ macro_rules! scenarios {
 }
 
 impl Scenario {
-    /// `rule` must hold at every instant of `script`. It only reads, and passes while there is nothing to judge.
+    /// `rule` must hold at every instant of `script`. It only reads, and passes while there is nothing to check.
     pub fn new(
         name: &'static str,
-        script: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
-        rule: impl AsyncFn(&Stage) -> Result<()> + Send + Sync + 'static,
+        script: impl AsyncFn(&TestEnv) -> Result<()> + Send + Sync + 'static,
+        rule: impl AsyncFn(&TestEnv) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, script: step(script), rule: step(rule), founder: None, upgrades: false, needs: Vec::new() }
+        Self { name, script: step(script), rule: step(rule), own_cluster: None, upgrades: false, needs: Vec::new() }
     }
 
     /// Has it reported as ignored on a machine that lacks this.
@@ -62,52 +62,53 @@ impl Scenario {
         self.on(Cluster::start)
     }
 
-    /// Says that it needs the last release. It plays alone, because that release has CRDs of its own.
+    /// Says that it needs the last release. It gets a cluster of its own, because that release has CRDs of its own.
     pub fn upgrading(mut self) -> Self {
         self.upgrades = true;
         if self.is_alone() { self } else { self.alone() }
     }
 
-    /// Gives it a cluster that `found` starts.
-    pub fn on(mut self, found: impl AsyncFn() -> Result<Cluster> + Send + Sync + 'static) -> Self {
-        let found = Arc::new(found);
-        self.founder = Some(Arc::new(move || {
-            let found = found.clone();
-            async move { found().await }.boxed_local()
+    /// Gives it a cluster of its own, which `start` starts.
+    pub fn on(mut self, start: impl AsyncFn() -> Result<Cluster> + Send + Sync + 'static) -> Self {
+        let start = Arc::new(start);
+        self.own_cluster = Some(Arc::new(move || {
+            let start = start.clone();
+            async move { start().await }.boxed_local()
         }));
         self
     }
 
     /// Whether it needs a cluster of its own.
     pub fn is_alone(&self) -> bool {
-        self.founder.is_some()
+        self.own_cluster.is_some()
     }
 
-    /// Starts a cluster that it can play on.
-    pub async fn found(&self) -> Result<Cluster> {
-        match &self.founder {
-            Some(found) => found().await,
+    /// Starts a cluster that it can run on.
+    pub async fn start_cluster(&self) -> Result<Cluster> {
+        match &self.own_cluster {
+            Some(start) => start().await,
             None => Cluster::start().await,
         }
     }
 
-    /// Plays the script alone, for a caller that does the judging.
-    pub async fn perform(&self, stage: &Stage) -> Result<()> {
-        (self.script)(stage.clone()).await
+    /// Runs only the script, for a caller that checks the safety rule itself.
+    pub async fn run_script(&self, env: &TestEnv) -> Result<()> {
+        (self.script)(env.clone()).await
     }
 
     /// Checks the safety rule once.
-    pub async fn judge(&self, stage: &Stage) -> Result<()> {
-        (self.rule)(stage.clone()).await.context("the safety rule is broken")
+    pub async fn check_rule(&self, env: &TestEnv) -> Result<()> {
+        (self.rule)(env.clone()).await.context("the safety rule is broken")
     }
 
-    /// Plays the script, checking the rule throughout and at the end.
-    pub async fn play(&self, stage: &Stage) -> Result<()> {
-        let vigil = async {
+    /// Runs the script, checking the rule throughout and at the end.
+    pub async fn run(&self, env: &TestEnv) -> Result<()> {
+        let monitor = async {
             loop {
                 tokio::time::sleep(RULE_INTERVAL).await;
-                match self.judge(stage).await {
-                    // A script may take the apiserver away. The check at the end allows no such excuse.
+                match self.check_rule(env).await {
+                    // A script may stop the apiserver, so failed requests are ignored here. The check at the end does
+                    // not ignore them.
                     Err(error) if !error.chain().any(|cause| cause.is::<kube::Error>()) => return Err(error),
                     _ => {}
                 }
@@ -115,13 +116,13 @@ impl Scenario {
         };
         let run = async {
             tokio::select! {
-                result = self.perform(stage) => result?,
-                result = vigil => return result,
-                () = leaks::harvest(stage) => {}
+                result = self.run_script(env) => result?,
+                result = monitor => return result,
+                () = leaks::collect_secrets(env) => {}
             }
-            self.judge(stage).await?;
-            stage.inspect().await
+            self.check_rule(env).await?;
+            env.check_invariants().await
         };
-        run.await.map_err(|error| anyhow!("{error:#}\n{}", stage.evidence()))
+        run.await.map_err(|error| anyhow!("{error:#}\n{}", env.diagnostics()))
     }
 }

@@ -8,29 +8,29 @@ use reqwest::{Body, Certificate, Method, RequestBuilder, StatusCode};
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Stage, until};
+use crate::{TestEnv, until};
 
 const VERSION: &str = "flowcontrol.apiserver.k8s.io/v1";
 
-/// Throttling of the service accounts of one stage. The apiserver's `Retry-After` starts at 1 s, and grows up to 32 s
+/// Throttling of the service accounts of one test. The apiserver's `Retry-After` starts at 1 s, and grows up to 32 s
 /// while requests go on arriving.
 #[must_use]
 pub struct Throttling<'a> {
-    stage: &'a Stage,
+    env: &'a TestEnv,
     user: User,
     _seat: AbortOnDropHandle<()>,
 }
 
 impl<'a> Throttling<'a> {
     /// Throttles these verbs on these resources, where `*` is any, and waits until that is in force.
-    pub async fn start(stage: &'a Stage, verbs: &[&str], resources: &[&str]) -> Result<Self> {
-        let (cluster, name, user) = (stage.cluster(), stage.namespace(), User::of(stage)?);
+    pub async fn start(env: &'a TestEnv, verbs: &[&str], resources: &[&str]) -> Result<Self> {
+        let (cluster, name, user) = (env.cluster(), env.namespace(), User::of(env)?);
         let binding = json!({
             "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "RoleBinding", "metadata": {"name": user.name},
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
             "subjects": [{"kind": "User", "name": user.name}],
         });
-        stage.objects("rbac.authorization.k8s.io/v1/rolebindings").apply(&binding).await?;
+        env.objects("rbac.authorization.k8s.io/v1/rolebindings").apply(&binding).await?;
         let limited = json!({
             "nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"},
         });
@@ -60,16 +60,16 @@ impl<'a> Throttling<'a> {
         })
         .await?;
         let _seat = AbortOnDropHandle::new(tokio::spawn(user.clone().occupy_seat()));
-        // The first 429 may be owed to another's request, before the seat was ours.
+        // The first 429 may be caused by another client's request, before ours has taken the seat.
         for _ in 0..2 {
             user.is_answered(StatusCode::TOO_MANY_REQUESTS).await?;
         }
-        Ok(Self { stage, user, _seat })
+        Ok(Self { env, user, _seat })
     }
 
     /// Ends it, and waits until the apiserver answers again.
     pub async fn end(self) -> Result<()> {
-        self.stage.cluster().objects(&format!("{VERSION}/flowschemas")).delete(self.stage.namespace()).await?;
+        self.env.cluster().objects(&format!("{VERSION}/flowschemas")).delete(self.env.namespace()).await?;
         self.user.is_answered(StatusCode::OK).await
     }
 }
@@ -84,8 +84,8 @@ struct User {
 }
 
 impl User {
-    fn of(stage: &Stage) -> Result<Self> {
-        let (cluster, namespace) = (stage.cluster(), stage.namespace());
+    fn of(env: &TestEnv) -> Result<Self> {
+        let (cluster, namespace) = (env.cluster(), env.namespace());
         let authority = Certificate::from_pem(cluster.credentials.authority.certificate().as_bytes())?;
         Ok(Self {
             name: format!("occupier-{namespace}"),

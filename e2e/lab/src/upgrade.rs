@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use json_patch::PatchOperation;
 use serde_json::{Map, Value, json};
 
-use crate::{Objects, Stage, history};
+use crate::{Objects, TestEnv, history};
 
 /// The objects of `deploy/FILE`, as the last release has it.
 pub async fn example<const N: usize>(file: &str) -> Result<[Value; N]> {
@@ -16,9 +16,9 @@ pub async fn example<const N: usize>(file: &str) -> Result<[Value; N]> {
     objects.try_into().map_err(|found: Vec<_>| anyhow::anyhow!("{file} has {} objects, not {N}", found.len()))
 }
 
-/// Stops the stage's controllers as a rollout does, and reads what they leave in these collections.
-pub async fn stop(stage: &Stage, collections: impl IntoIterator<Item = Objects>) -> Result<Stored> {
-    for controller in stage.controllers() {
+/// Stops the test's controllers as a rollout does, and reads what they leave in these collections.
+pub async fn stop(env: &TestEnv, collections: impl IntoIterator<Item = Objects>) -> Result<Stored> {
+    for controller in env.controllers() {
         controller.process().terminate().await?;
     }
     let collections = Vec::from_iter(collections);
@@ -52,13 +52,13 @@ impl Stored {
 async fn read(collections: &[Objects]) -> Result<Value> {
     let mut all = Map::new();
     for objects in collections {
-        all.insert(objects.plural().to_owned(), objects.list().await?.into_iter().map(essence).collect());
+        all.insert(objects.plural().to_owned(), objects.list().await?.into_iter().map(comparable).collect());
     }
     Ok(all.into())
 }
 
 /// An object by its name, without the apiserver's bookkeeping and the wording of its conditions.
-fn essence(mut object: Value) -> (String, Value) {
+fn comparable(mut object: Value) -> (String, Value) {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     for field in ["resourceVersion", "managedFields"] {
         object["metadata"][field].take();
@@ -72,20 +72,20 @@ fn essence(mut object: Value) -> (String, Value) {
     (text(&object["metadata"]["name"]), object)
 }
 
-/// The path and the story of each difference but a new field.
+/// The path and a description of each difference but a new field.
 fn changes(before: &Value, after: &Value) -> Vec<(String, String)> {
     let is_new_field = |operation: &PatchOperation| {
         let parent = operation.path().parent().filter(|parent| parent.count() > 1);
         let is_in_map = parent.and_then(|parent| before.pointer(parent.as_str())).is_some_and(Value::is_object);
         matches!(operation, PatchOperation::Add(_)) && is_in_map
     };
-    let tell = |operation: &PatchOperation| {
+    let describe = |operation: &PatchOperation| {
         let path = operation.path().to_string();
         let [was, is] = [before, after].map(|all| all.pointer(&path).unwrap_or(&Value::Null));
-        let story = format!("{was} became {is}");
-        (path, story)
+        let description = format!("{was} became {is}");
+        (path, description)
     };
-    json_patch::diff(before, after).iter().filter(|operation| !is_new_field(operation)).map(tell).collect()
+    json_patch::diff(before, after).iter().filter(|operation| !is_new_field(operation)).map(describe).collect()
 }
 
 #[cfg(test)]
@@ -98,7 +98,7 @@ mod tests {
         let before = json!({"metadata": metadata, "status": {"id": 1, "conditions": [ready]}});
         let mut after = before.clone();
         json_patch::merge(&mut after, &patch);
-        let [before, after] = [before, after].map(|object| json!({"kinds": Value::from_iter([essence(object)])}));
+        let [before, after] = [before, after].map(|object| json!({"kinds": Value::from_iter([comparable(object)])}));
         changes(&before, &after).into_iter().map(|(path, _)| path).collect()
     }
 

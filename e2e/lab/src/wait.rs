@@ -6,28 +6,28 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 /// Long enough for an overloaded machine: only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Repeats `check` until it succeeds. After two minutes, fails with its last error.
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    until_within(PATIENCE, what, check).await
+    until_within(TIMEOUT, what, check).await
 }
 
 /// [`until`], with another deadline.
-pub async fn until_within<T>(patience: Duration, what: &str, mut check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+pub async fn until_within<T>(timeout: Duration, what: &str, mut check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let mut began = Instant::now();
     loop {
         match check().await {
             Ok(value) => return Ok(value),
-            Err(error) if began.elapsed() > patience => {
-                return Err(error.context(format!("waited {} s for {what}", patience.as_secs())));
+            Err(error) if began.elapsed() > timeout => {
+                return Err(error.context(format!("waited {} s for {what}", timeout.as_secs())));
             }
-            // The longer the wait has been, the less a prompt answer is worth.
+            // Polls less often as the wait grows.
             Err(_) => {
-                let pause = (began.elapsed() / 8).clamp(Duration::from_millis(40), Duration::from_millis(500));
-                tokio::time::sleep(pause).await;
-                if let Ok(intermission) = INTERMISSION.try_with(Intermission::clone) {
-                    began += intermission.sit_out().await;
+                let delay = (began.elapsed() / 8).clamp(Duration::from_millis(40), Duration::from_millis(500));
+                tokio::time::sleep(delay).await;
+                if let Ok(script_pause) = PAUSE.try_with(ScriptPause::clone) {
+                    began += script_pause.wait_if_paused().await;
                 }
             }
         }
@@ -35,50 +35,50 @@ pub async fn until_within<T>(patience: Duration, what: &str, mut check: impl Asy
 }
 
 tokio::task_local! {
-    static INTERMISSION: Intermission;
+    static PAUSE: ScriptPause;
 }
 
-/// Halts a script where it waits anyway, and so has no request in flight.
+/// Pauses a script inside [`until`], where it has no request in flight.
 #[derive(Clone, Default)]
-pub struct Intermission(watch::Sender<Halt>);
+pub struct ScriptPause(watch::Sender<PauseState>);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Halt {
+enum PauseState {
     #[default]
-    None,
-    Asked,
-    Made,
+    Running,
+    Requested,
+    Paused,
     /// The script has ended.
-    Needless,
+    Finished,
 }
 
-impl Intermission {
-    /// Runs a script that may be halted.
-    pub async fn allow<T>(&self, script: impl Future<Output = T>) -> T {
-        let result = INTERMISSION.scope(self.clone(), script).await;
-        self.0.send_replace(Halt::Needless);
+impl ScriptPause {
+    /// Runs a script that may be paused.
+    pub async fn scope<T>(&self, script: impl Future<Output = T>) -> T {
+        let result = PAUSE.scope(self.clone(), script).await;
+        self.0.send_replace(PauseState::Finished);
         result
     }
 
-    /// Halts the script at its next wait, does `work`, and lets it go on.
-    pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
-        self.change(Halt::None, Halt::Asked);
+    /// Pauses the script at its next wait, does `work`, and lets it go on.
+    pub async fn while_paused<T>(&self, work: impl Future<Output = T>) -> T {
+        self.change(PauseState::Running, PauseState::Requested);
         // The sender lives in `self`, so the channel cannot close.
-        let _ = self.0.subscribe().wait_for(|halt| *halt != Halt::Asked).await;
+        let _ = self.0.subscribe().wait_for(|state| *state != PauseState::Requested).await;
         let result = work.await;
-        self.change(Halt::Made, Halt::None);
+        self.change(PauseState::Paused, PauseState::Running);
         result
     }
 
-    /// Returns how long it took, which does not count against the script's patience.
-    async fn sit_out(&self) -> Duration {
+    /// Waits out a pause, if one is requested. Returns its length, which does not count towards the script's timeout.
+    async fn wait_if_paused(&self) -> Duration {
         let began = Instant::now();
-        self.change(Halt::Asked, Halt::Made);
-        let _ = self.0.subscribe().wait_for(|halt| *halt != Halt::Made).await;
+        self.change(PauseState::Requested, PauseState::Paused);
+        let _ = self.0.subscribe().wait_for(|state| *state != PauseState::Paused).await;
         began.elapsed()
     }
 
-    fn change(&self, from: Halt, to: Halt) {
-        self.0.send_modify(|halt| *halt = if *halt == from { to } else { *halt });
+    fn change(&self, from: PauseState, to: PauseState) {
+        self.0.send_modify(|state| *state = if *state == from { to } else { *state });
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use fs_err as fs;
 
 /// What is measured, and how much it may grow. An allocator settles slowly, and a counter's series appears with its
-/// first use. Under load, descriptors show the latency of the last minutes, so they are judged at rest.
+/// first use. Under load, descriptors show the latency of the last minutes, so they are compared at rest.
 const MEASURES: [(&str, f64); 3] = [("memory in MiB", 1.0), ("descriptors", f64::INFINITY), ("metric series", 3.0)];
 
 /// One reading of each of [`MEASURES`].

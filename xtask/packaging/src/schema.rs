@@ -38,7 +38,7 @@ fn of(setting: &Setting) -> Value {
         (["namespaces" | "ignoreNamespaces"], _) => {
             list_of(json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}))
         }
-        // A wildcard would be granted as one.
+        // A wildcard here would become a wildcard in the RBAC rules.
         (["encryptedResources"], _) => list_of(json!({"type": "string", "pattern": "^[a-z0-9][-a-z0-9.]*$"})),
         (["reloader", "ignore"], _) => list_of(json!({"type": "string"})),
         ([.., "extraArgs"], _) => list_of(json!({"type": ["string", "number"]})),

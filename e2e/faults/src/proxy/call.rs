@@ -1,20 +1,20 @@
-//! What a request is, in words that are the same in every run.
+//! Classifies a request, and gives it a label that is the same in every run.
 
 use http::{Method, Uri};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Nature {
+pub enum CallClass {
     Read,
     Watch,
     /// Anything but a GET or a test attestation, so a login too.
     Write,
-    /// The upkeep of a controller's own Lease.
+    /// A request for the Lease of a controller's leader election.
     Election,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Call {
-    pub nature: Nature,
+    pub class: CallClass,
     /// Such as `list:pods`, `put:trustees/status` or `get:/v2/os/blobs/ID`.
     pub label: String,
 }
@@ -31,17 +31,17 @@ impl Call {
             rest => rest,
         };
         let watches = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
-        let call = |nature, verb: &str, what: &str| Self { nature, label: format!("{verb}:{what}") };
-        let (verb, nature) = (method.as_str().to_lowercase(), Nature::of(method));
+        let call = |class, verb: &str, what: &str| Self { class, label: format!("{verb}:{what}") };
+        let (verb, class) = (method.as_str().to_lowercase(), CallClass::of(method));
         match rest {
             [] => Self::to_other(method, uri),
-            [resource] if watches => call(Nature::Watch, "watch", resource),
-            [resource] if nature == Nature::Read => call(nature, "list", resource),
-            // On these, releases settle which of them serves a namespace.
-            ["leases", name] if name.ends_with(".handover.dev") => call(nature, &verb, "leases"),
-            ["leases", ..] => call(Nature::Election, &verb, "leases"),
-            [resource, _, part] => call(nature, &verb, &format!("{resource}/{part}")),
-            [resource, ..] => call(nature, &verb, resource),
+            [resource] if watches => call(CallClass::Watch, "watch", resource),
+            [resource] if class == CallClass::Read => call(class, "list", resource),
+            // These Leases decide which release serves a namespace. They are not for leader election.
+            ["leases", name] if name.ends_with(".handover.dev") => call(class, &verb, "leases"),
+            ["leases", ..] => call(CallClass::Election, &verb, "leases"),
+            [resource, _, part] => call(class, &verb, &format!("{resource}/{part}")),
+            [resource, ..] => call(class, &verb, resource),
         }
     }
 
@@ -65,12 +65,12 @@ impl Call {
             uri.path().split('/').map(|segment| if is_id(segment) { "ID" } else { segment }).collect();
         // Trustee keeps nothing of an attestation but a session, and pcr-store makes them at rest.
         let attests = ["/kbs/v0/auth", "/kbs/v0/attest"].contains(&uri.path());
-        let nature = if attests { Nature::Read } else { Nature::of(method) };
-        Self { nature, label: format!("{}:{}", method.as_str().to_lowercase(), path.join("/")) }
+        let class = if attests { CallClass::Read } else { CallClass::of(method) };
+        Self { class, label: format!("{}:{}", method.as_str().to_lowercase(), path.join("/")) }
     }
 }
 
-impl Nature {
+impl CallClass {
     fn of(method: &Method) -> Self {
         if [Method::GET, Method::HEAD].contains(method) { Self::Read } else { Self::Write }
     }
@@ -82,21 +82,21 @@ mod tests {
 
     #[test]
     fn a_label_has_no_name_in_it() {
-        for (request, nature, label) in [
-            ("GET /api/v1/namespaces/a/pods?limit=1", Nature::Read, "list:pods"),
-            ("GET /api/v1/namespaces/a/pods?&watch=true", Nature::Watch, "watch:pods"),
-            ("GET /api/v1/namespaces/a", Nature::Read, "get:namespaces"),
-            ("GET /apis/apps/v1", Nature::Read, "get:/apis/apps/v1"),
-            ("PUT /apis/g/v1/namespaces/a/trustees/main/status", Nature::Write, "put:trustees/status"),
-            ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/ours", Nature::Election, "put:leases"),
-            ("PATCH /apis/g/v1/namespaces/a/leases/cert-rotation.handover.dev", Nature::Write, "patch:leases"),
-            ("GET /apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Nature::Read, "list:leases"),
-            ("POST /kbs/v0/attest", Nature::Read, "post:/kbs/v0/attest"),
-            ("DELETE /v3/users/0123456789abcdef0123456789abcdef", Nature::Write, "delete:/v3/users/ID"),
+        for (request, class, label) in [
+            ("GET /api/v1/namespaces/a/pods?limit=1", CallClass::Read, "list:pods"),
+            ("GET /api/v1/namespaces/a/pods?&watch=true", CallClass::Watch, "watch:pods"),
+            ("GET /api/v1/namespaces/a", CallClass::Read, "get:namespaces"),
+            ("GET /apis/apps/v1", CallClass::Read, "get:/apis/apps/v1"),
+            ("PUT /apis/g/v1/namespaces/a/trustees/main/status", CallClass::Write, "put:trustees/status"),
+            ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/ours", CallClass::Election, "put:leases"),
+            ("PATCH /apis/g/v1/namespaces/a/leases/cert-rotation.handover.dev", CallClass::Write, "patch:leases"),
+            ("GET /apis/coordination.k8s.io/v1/namespaces/kube-system/leases", CallClass::Read, "list:leases"),
+            ("POST /kbs/v0/attest", CallClass::Read, "post:/kbs/v0/attest"),
+            ("DELETE /v3/users/0123456789abcdef0123456789abcdef", CallClass::Write, "delete:/v3/users/ID"),
         ] {
             let (method, uri) = request.split_once(' ').unwrap();
             let call = Call::to_apiserver(&method.parse().unwrap(), &uri.parse().unwrap());
-            assert_eq!(call, Call { nature, label: label.to_owned() });
+            assert_eq!(call, Call { class, label: label.to_owned() });
         }
     }
 }

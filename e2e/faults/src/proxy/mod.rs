@@ -1,14 +1,14 @@
 //! The proxy between the controllers of one run and all that they call. It listens and connects on loopback only.
 //!
-//! Writes pass one at a time, so that each has a number and the judge sees the state that each one leaves.
+//! Writes pass one at a time, so that each has a number and the oracle sees the state that each one leaves.
 
 mod call;
+mod connection;
 mod journal;
 mod refusal;
 mod relay;
 mod throttling;
 mod watches;
-mod wire;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -22,7 +22,7 @@ use std::{
 use anyhow::{Result, ensure};
 use futures::future::BoxFuture;
 use handover_lab::{
-    Stage,
+    TestEnv,
     route::{Route, Upstream},
 };
 use handover_runtime::lock;
@@ -32,8 +32,8 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use self::connection::{Target, Tls};
 pub use self::journal::Journal;
-use self::wire::{Gate, Tls};
 use crate::fault::{Fault, Kind};
 
 /// Short, as the successor of a frozen leader waits it out. A leader that loses it to a busy machine is started again.
@@ -41,17 +41,17 @@ const LEASE: Duration = Duration::from_secs(9);
 
 /// What the proxy asks of the run while it holds a write. Controllers are numbered in the order of their start.
 #[derive(Debug)]
-pub enum Cue {
-    /// The write with this label has been made.
-    Judge(String),
+pub enum Action {
+    /// Check the safety rule: the write with this label has been made.
+    CheckRule(String),
     Kill(usize),
     Freeze(usize),
     Recreate,
     RestartApiserver,
 }
 
-/// Each cue is answered with whether there was anything to do it to.
-pub type Cues = mpsc::UnboundedReceiver<(Cue, oneshot::Sender<bool>)>;
+/// Each action is answered with whether it found anything to act on.
+pub type Actions = mpsc::UnboundedReceiver<(Action, oneshot::Sender<bool>)>;
 
 #[derive(Clone)]
 pub struct Proxy(Arc<Shared>);
@@ -59,13 +59,13 @@ pub struct Proxy(Arc<Shared>);
 struct Shared {
     fault: Option<Fault>,
     journal: Mutex<Journal>,
-    cues: mpsc::UnboundedSender<(Cue, oneshot::Sender<bool>)>,
-    turn_to_write: tokio::sync::Mutex<()>,
-    /// Every read shares this, so that all can be held up.
+    actions: mpsc::UnboundedSender<(Action, oneshot::Sender<bool>)>,
+    write_lock: tokio::sync::Mutex<()>,
+    /// Each read holds this lock for reading, so taking it for writing blocks them all.
     reading: RwLock<()>,
-    /// Changes when the fault strikes the watches.
-    jolt: watch::Sender<()>,
-    /// Has a token for each call or watch on which the fault is still at work.
+    /// Tells the open watches that a watch fault is injected.
+    watch_fault: watch::Sender<()>,
+    /// Has a token for each call or watch that the fault still affects.
     unfinished: TaskTracker,
     thaw: CancellationToken,
     waking: AtomicBool,
@@ -74,15 +74,15 @@ struct Shared {
 }
 
 impl Proxy {
-    pub fn new(fault: Option<Fault>) -> (Self, Cues) {
-        let (cues, receiver) = mpsc::unbounded_channel();
+    pub fn new(fault: Option<Fault>) -> (Self, Actions) {
+        let (actions, receiver) = mpsc::unbounded_channel();
         let shared = Shared {
             fault,
             journal: Mutex::default(),
-            cues,
-            turn_to_write: Default::default(),
+            actions,
+            write_lock: Default::default(),
             reading: RwLock::default(),
-            jolt: watch::Sender::default(),
+            watch_fault: watch::Sender::default(),
             unfinished: TaskTracker::new(),
             thaw: CancellationToken::new(),
             waking: AtomicBool::new(false),
@@ -101,13 +101,13 @@ impl Proxy {
         self.0.unfinished.is_empty().then(|| lock(&self.0.journal).attempts.len())
     }
 
-    /// Does `work` while no read passes.
-    pub async fn unseen<T>(&self, work: impl Future<Output = T>) -> T {
+    /// Does `work` while all reads are blocked.
+    pub async fn with_reads_blocked<T>(&self, work: impl Future<Output = T>) -> T {
         let _alone = self.0.reading.write().await;
         work.await
     }
 
-    /// Lets the frozen leader's last write arrive. Until `awake` ends, news of the Lease is slow to come.
+    /// Lets the frozen leader's last write arrive. Until `awake` ends, requests for the Lease are delayed.
     pub async fn thaw<T>(&self, awake: impl Future<Output = T>) -> T {
         self.0.thaw.cancel();
         self.0.waking.store(true, Ordering::Relaxed);
@@ -126,27 +126,27 @@ impl Proxy {
         tokio::spawn(async move { drop(task.await) });
     }
 
-    async fn cue(&self, cue: Cue) -> Result<bool> {
-        let (done, answer) = oneshot::channel();
-        self.0.cues.send((cue, done))?;
-        Ok(answer.await?)
+    async fn request(&self, action: Action) -> Result<bool> {
+        let (done, reply) = oneshot::channel();
+        self.0.actions.send((action, done))?;
+        Ok(reply.await?)
     }
 }
 
 impl Route for Proxy {
-    fn to<'a>(&'a self, stage: &'a Stage, upstream: Upstream) -> BoxFuture<'a, Result<SocketAddr>> {
+    fn to<'a>(&'a self, env: &'a TestEnv, upstream: Upstream) -> BoxFuture<'a, Result<SocketAddr>> {
         Box::pin(async move {
-            let gate = match upstream {
+            let target = match upstream {
                 Upstream::ApiServer(server) => {
-                    let tls = Tls::under(&stage.cluster().credentials.authority)?;
-                    Gate { server, tls: Some(tls), caller: self.0.callers.fetch_add(1, Ordering::Relaxed) }
+                    let tls = Tls::under(&env.cluster().credentials.authority)?;
+                    Target { server, tls: Some(tls), caller: self.0.callers.fetch_add(1, Ordering::Relaxed) }
                 }
-                Upstream::Http(server) => Gate { server, tls: None, caller: 0 },
+                Upstream::Http(server) => Target { server, tls: None, caller: 0 },
             };
-            ensure!(gate.server.ip().is_loopback(), "{} is not on loopback", gate.server);
+            ensure!(target.server.ip().is_loopback(), "{} is not on loopback", target.server);
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
             let address = listener.local_addr()?;
-            self.spawn(wire::listen(self.clone(), listener, Arc::new(gate)));
+            self.spawn(connection::listen(self.clone(), listener, Arc::new(target)));
             Ok(address)
         })
     }
@@ -159,7 +159,7 @@ impl Route for Proxy {
         self.0.fault.as_ref().is_some_and(|fault| fault.kind == Kind::FrozenLeader).then_some(LEASE)
     }
 
-    fn spare(&self, spared: bool) {
-        lock(&self.0.journal).spared = spared;
+    fn suspend_faults(&self, suspended: bool) {
+        lock(&self.0.journal).faults_suspended = suspended;
     }
 }

@@ -1,4 +1,4 @@
-//! A refusal that lasts, and what a controller owes its users meanwhile: few tries, and a word about the cause.
+//! A 403 that lasts, and the checks that the controller backs off and reports the cause.
 
 use std::{
     collections::BTreeMap,
@@ -7,12 +7,13 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::call::{Call, Nature};
+use super::call::{Call, CallClass};
 
 pub const SPAN: Duration = Duration::from_secs(30);
-/// What the proxy's refusals say.
+/// The message of the errors that the proxy injects.
 pub const MESSAGE: &str = "the fault proxy says so";
-/// The back-off for a failure makes 9 tries in that span, and the one for a refusal 5.
+/// The most tries for one object in [`SPAN`]. The back-off for a failure would make 9, and the one for a refusal makes
+/// 5.
 const MOST_TRIES: usize = 8;
 /// Several blocked resources may read one Secret or list, or create objects under one path.
 const MOST_SHARED_TRIES: usize = 3 * MOST_TRIES;
@@ -31,26 +32,27 @@ impl Refusal {
     }
 
     /// Whether this call is refused.
-    pub fn strikes(&mut self, call: &Call, path: &str, now: Instant) -> bool {
+    pub fn refuses(&mut self, call: &Call, path: &str, now: Instant) -> bool {
         let is_refused = *call == self.call && now < self.began + SPAN;
         *self.tries.entry(path.to_owned()).or_default() += usize::from(is_refused);
         is_refused
     }
 
     /// `reported` is every Event and status that the controllers wrote.
-    pub fn judge(&self, reported: &str) -> Result<()> {
-        let Call { nature, label } = &self.call;
+    pub fn check(&self, reported: &str) -> Result<()> {
+        let Call { class, label } = &self.call;
         // Events of all objects share a path, and none is tried twice.
         if label == "post:events" {
             return Ok(());
         }
-        let most = if *nature == Nature::Write && !label.starts_with("post:") { MOST_TRIES } else { MOST_SHARED_TRIES };
+        let most =
+            if *class == CallClass::Write && !label.starts_with("post:") { MOST_TRIES } else { MOST_SHARED_TRIES };
         let busy = self.tries.iter().find(|(_, tries)| **tries > most);
         ensure!(busy.is_none(), "{label} does not back off; in {SPAN:?} there were these tries: {busy:?}");
-        // A report cannot tell of its own refusal.
+        // A refused status or report cannot itself carry the error.
         let is_report = label.ends_with("/status") || label.ends_with(":keyringreports");
-        let is_told = *nature != Nature::Write || is_report || reported.contains(MESSAGE);
-        ensure!(is_told, "{label} was refused for {SPAN:?}, and no Event or status says so");
+        let is_reported = *class != CallClass::Write || is_report || reported.contains(MESSAGE);
+        ensure!(is_reported, "{label} was refused for {SPAN:?}, and no Event or status says so");
         Ok(())
     }
 }
@@ -61,13 +63,13 @@ mod tests {
 
     #[test]
     fn a_refused_write_must_back_off_and_be_reported() {
-        let (call, now) = (Call { nature: Nature::Write, label: "patch:secrets".to_owned() }, Instant::now());
+        let (call, now) = (Call { class: CallClass::Write, label: "patch:secrets".to_owned() }, Instant::now());
         let mut refusal = Refusal::of(&call, now);
-        (0..MOST_TRIES).for_each(|_| assert!(refusal.strikes(&call, "/a", now) && refusal.strikes(&call, "/b", now)));
-        assert!(!refusal.strikes(&call, "/a", now + SPAN));
-        refusal.judge(MESSAGE).unwrap();
-        assert!(refusal.judge("all is well").unwrap_err().to_string().contains("no Event or status"));
-        refusal.strikes(&call, "/a", now);
-        assert!(refusal.judge(MESSAGE).unwrap_err().to_string().contains("does not back off"));
+        (0..MOST_TRIES).for_each(|_| assert!(refusal.refuses(&call, "/a", now) && refusal.refuses(&call, "/b", now)));
+        assert!(!refusal.refuses(&call, "/a", now + SPAN));
+        refusal.check(MESSAGE).unwrap();
+        assert!(refusal.check("all is well").unwrap_err().to_string().contains("no Event or status"));
+        refusal.refuses(&call, "/a", now);
+        assert!(refusal.check(MESSAGE).unwrap_err().to_string().contains("does not back off"));
     }
 }

@@ -1,4 +1,4 @@
-//! One request on its way, and what each fault does to it.
+//! Relays one request, and injects the fault into it.
 
 use std::{
     io,
@@ -15,54 +15,56 @@ use serde_json::{Value, json};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{
-    Cue, Proxy,
-    call::{Call, Nature},
+    Action, Proxy,
+    call::{Call, CallClass},
+    connection::{BODY_LIMIT, Connection},
     refusal::{self, Refusal},
     throttling::{self, Throttling},
-    wire::{BODY_LIMIT, Line},
 };
 use crate::fault::Kind;
 
 /// Long enough for a leader that wakes to act on its old plan, unless it knows by itself that its term is over.
 const SLOW_LEASE: Duration = Duration::from_secs(1);
 
-pub enum Outcome {
+pub enum Answer {
     Reply(Response<Body>),
-    Silence(TaskTrackerToken),
+    Hang(TaskTrackerToken),
 }
 
 impl Proxy {
-    pub(super) async fn relay(&self, line: &Line, request: Request<Bytes>) -> Result<Outcome> {
-        let classify = if line.gate.tls.is_some() { Call::to_apiserver } else { Call::to_other };
+    pub(super) async fn relay(&self, connection: &Connection, request: Request<Bytes>) -> Result<Answer> {
+        let classify = if connection.target.tls.is_some() { Call::to_apiserver } else { Call::to_other };
         let call = classify(request.method(), request.uri());
-        match call.nature {
-            Nature::Election => {
+        match call.class {
+            CallClass::Election => {
                 if self.0.waking.load(Ordering::Relaxed) {
                     tokio::time::sleep(SLOW_LEASE).await;
                 }
-                line.send(request).await.map(Outcome::Reply)
+                connection.send(request).await.map(Answer::Reply)
             }
-            _ if self.throttles(line, &call, &request) => too_many_requests(),
-            Nature::Read | Nature::Watch => self.read(line, &call, request).await,
-            Nature::Write => self.write(line, &call, request).await,
+            _ if self.throttles(connection, &call, &request) => too_many_requests(),
+            CallClass::Read | CallClass::Watch => self.read(connection, &call, request).await,
+            CallClass::Write => self.write(connection, &call, request).await,
         }
     }
 
-    fn throttles(&self, line: &Line, call: &Call, request: &Request<Bytes>) -> bool {
+    fn throttles(&self, connection: &Connection, call: &Call, request: &Request<Bytes>) -> bool {
         let mut journal = lock(&self.0.journal);
-        let Some(throttling) = journal.throttling.as_mut().filter(|_| line.gate.tls.is_some()) else { return false };
+        let Some(throttling) = journal.throttling.as_mut().filter(|_| connection.target.tls.is_some()) else {
+            return false;
+        };
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
         let event = body["metadata"]["name"].as_str().filter(|_| call.label == "post:events");
-        throttling.strikes(
-            format!("{} {} {}", line.gate.caller, call.label, request.uri().path()),
+        throttling.throttles(
+            format!("{} {} {}", connection.target.caller, call.label, request.uri().path()),
             event,
             Instant::now(),
         )
     }
 
-    fn strike(&self, line: &Line, call: &Call, path: &str) -> Option<Kind> {
+    fn inject(&self, connection: &Connection, call: &Call, path: &str) -> Option<Kind> {
         let (fault, mut journal) = (self.0.fault.as_ref()?, lock(&self.0.journal));
-        let kind = journal.strike(fault, call, line.gate.caller);
+        let kind = journal.inject(fault, call, connection.target.caller);
         if !fault.kind.lasts() {
             return kind;
         }
@@ -70,70 +72,71 @@ impl Proxy {
             journal.refusal = Some(Refusal::of(call, Instant::now()));
             self.spawn(self.0.unfinished.track_future(tokio::time::sleep(refusal::SPAN)));
         }
-        (!journal.spared && journal.refusal.as_mut()?.strikes(call, path, Instant::now())).then_some(fault.kind)
+        (!journal.faults_suspended && journal.refusal.as_mut()?.refuses(call, path, Instant::now()))
+            .then_some(fault.kind)
     }
 
-    /// The outcome of the faults under which the server never sees the request.
-    fn withhold(&self, kind: Option<Kind>) -> Option<Outcome> {
+    /// The answer, for the faults under which the server never sees the request.
+    fn withhold(&self, kind: Option<Kind>) -> Option<Answer> {
         let (code, reason) = match kind? {
             Kind::Write409 => (StatusCode::CONFLICT, "Conflict"),
             Kind::Write429 | Kind::Read429 => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Kind::Write500 | Kind::Read500 => (StatusCode::INTERNAL_SERVER_ERROR, "InternalError"),
             Kind::RefusedWrites | Kind::RefusedReads => (StatusCode::FORBIDDEN, "Forbidden"),
-            Kind::HungWrite | Kind::HungRead => return Some(Outcome::Silence(self.0.unfinished.token())),
+            Kind::HungWrite | Kind::HungRead => return Some(Answer::Hang(self.0.unfinished.token())),
             _ => return None,
         };
         let mut response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
         if code == StatusCode::TOO_MANY_REQUESTS {
             response = response.header(header::RETRY_AFTER, 1);
         }
-        response.body(failure(code, reason).to_string().into()).ok().map(Outcome::Reply)
+        response.body(failure(code, reason).to_string().into()).ok().map(Answer::Reply)
     }
 
-    async fn read(&self, line: &Line, call: &Call, request: Request<Bytes>) -> Result<Outcome> {
+    async fn read(&self, connection: &Connection, call: &Call, request: Request<Bytes>) -> Result<Answer> {
         let _shared = self.0.reading.read().await;
         {
             let mut journal = lock(&self.0.journal);
-            if !journal.spared {
+            if !journal.faults_suspended {
                 journal.reads.insert(call.label.clone());
             }
         }
-        let kind = self.strike(line, call, request.uri().path());
-        if let Some(outcome) = self.withhold(kind) {
-            return Ok(outcome);
+        let kind = self.inject(connection, call, request.uri().path());
+        if let Some(answer) = self.withhold(kind) {
+            return Ok(answer);
         }
-        let (head, body) = line.send(request).await?.into_parts();
-        let body = if call.nature == Nature::Watch && head.status.is_success() {
+        let (head, body) = connection.send(request).await?.into_parts();
+        let body = if call.class == CallClass::Watch && head.status.is_success() {
             self.follow(&call.label, body)
         } else if kind == Some(Kind::BrokenRead) {
             half_of(&to_bytes(body, BODY_LIMIT).await?)
         } else {
             body
         };
-        Ok(Outcome::Reply(Response::from_parts(head, body)))
+        Ok(Answer::Reply(Response::from_parts(head, body)))
     }
 
-    async fn write(&self, line: &Line, call: &Call, mut request: Request<Bytes>) -> Result<Outcome> {
-        let (caller, content) = (line.gate.caller, request.body().clone());
+    async fn write(&self, connection: &Connection, call: &Call, mut request: Request<Bytes>) -> Result<Answer> {
+        let (caller, content) = (connection.target.caller, request.body().clone());
         if caller == 0 && !has_precondition(call, &request) && !call.is_login() {
             lock(&self.0.journal).unconditional.push(call.label.clone());
         }
-        let mut turn = self.0.turn_to_write.lock().await;
+        let mut guard = self.0.write_lock.lock().await;
         let counts = lock(&self.0.journal).counts(call, caller, &content);
-        let kind = counts.then(|| self.strike(line, call, request.uri().path())).flatten();
-        if let Some(outcome) = self.withhold(kind) {
-            return Ok(outcome);
+        let kind = counts.then(|| self.inject(connection, call, request.uri().path())).flatten();
+        if let Some(answer) = self.withhold(kind) {
+            return Ok(answer);
         }
         let mut _late = None;
         match kind {
             Some(Kind::KillBefore) => {
-                self.cue(Cue::Kill(caller)).await?;
+                self.request(Action::Kill(caller)).await?;
                 bail!("the caller was killed");
             }
             Some(Kind::Throttled) => {
                 lock(&self.0.journal).throttling = Some(Throttling::new(Instant::now()));
                 self.spawn(self.0.unfinished.track_future(tokio::time::sleep(throttling::SPAN * 2)));
-                self.throttles(line, call, &request);
+                self.throttles(connection, call, &request);
                 return too_many_requests();
             }
             Some(Kind::UndoneWrite) => {
@@ -144,33 +147,33 @@ impl Proxy {
                 *request.uri_mut() = request.uri().path().parse()?;
                 *request.body_mut() = nothing.to_string().into();
             }
-            Some(kind) if kind.strikes_watches() => self.0.jolt.send_replace(()),
-            Some(Kind::Recreated) if !self.cue(Cue::Recreate).await? => lock(&self.0.journal).struck.clear(),
-            Some(Kind::ApiserverRestart) => _ = self.cue(Cue::RestartApiserver).await?,
+            Some(kind) if kind.affects_watches() => self.0.watch_fault.send_replace(()),
+            Some(Kind::Recreated) if !self.request(Action::Recreate).await? => lock(&self.0.journal).injected.clear(),
+            Some(Kind::ApiserverRestart) => _ = self.request(Action::RestartApiserver).await?,
             Some(Kind::FrozenLeader) => {
-                self.cue(Cue::Freeze(caller)).await?;
+                self.request(Action::Freeze(caller)).await?;
                 // Only the apiserver has preconditions by which a write that is this late could be refused.
-                if line.gate.tls.is_some() {
-                    drop(turn);
+                if connection.target.tls.is_some() {
+                    drop(guard);
                     self.0.thaw.cancelled().await;
                     _late = Some(self.0.unfinished.token());
-                    turn = self.0.turn_to_write.lock().await;
+                    guard = self.0.write_lock.lock().await;
                 }
             }
             _ => {}
         }
-        let (head, body) = line.send(request).await?.into_parts();
+        let (head, body) = connection.send(request).await?.into_parts();
         let body = to_bytes(body, BODY_LIMIT).await?;
         lock(&self.0.journal).note_write(call, caller, &content, head.status.as_u16());
-        self.cue(Cue::Judge(call.label.clone())).await?;
+        self.request(Action::CheckRule(call.label.clone())).await?;
         if kind == Some(Kind::KillAfter) {
-            self.cue(Cue::Kill(caller)).await?;
+            self.request(Action::Kill(caller)).await?;
         }
-        drop(turn);
+        drop(guard);
         if matches!(kind, Some(Kind::KillAfter | Kind::LostReply)) {
             bail!("the reply is lost");
         }
-        Ok(Outcome::Reply(Response::from_parts(head, body.into())))
+        Ok(Answer::Reply(Response::from_parts(head, body.into())))
     }
 }
 
@@ -190,10 +193,10 @@ pub fn failure(code: StatusCode, reason: &str) -> Value {
 }
 
 /// As the apiserver's own: plain text.
-fn too_many_requests() -> Result<Outcome> {
+fn too_many_requests() -> Result<Answer> {
     let head = Response::builder().status(StatusCode::TOO_MANY_REQUESTS);
     let head = head.header(header::RETRY_AFTER, throttling::SPAN.as_secs());
-    Ok(Outcome::Reply(head.body("Too many requests, please try again later.\n".into())?))
+    Ok(Answer::Reply(head.body("Too many requests, please try again later.\n".into())?))
 }
 
 fn half_of(content: &Bytes) -> Body {

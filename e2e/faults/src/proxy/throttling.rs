@@ -1,4 +1,5 @@
-//! An apiserver that answers 429 to everything for a while, and what a controller owes it and its users meanwhile.
+//! An apiserver that answers 429 to everything for a while, and the checks that the controller honours `Retry-After`
+//! and loses no Event.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,7 +29,7 @@ impl Throttling {
     }
 
     /// Whether this request is throttled. `event` is the name of the Event that it creates, if any.
-    pub fn strikes(&mut self, request: String, event: Option<&str>, now: Instant) -> bool {
+    pub fn throttles(&mut self, request: String, event: Option<&str>, now: Instant) -> bool {
         if self.asked.get(&request).is_some_and(|first| (*first + IN_FLIGHT..*first + SPAN).contains(&now)) {
             self.early.insert(request.clone());
         }
@@ -42,7 +43,7 @@ impl Throttling {
         is_throttled
     }
 
-    pub fn judge(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         ensure!(self.early.is_empty(), "these were repeated before their Retry-After: {:?}", self.early);
         ensure!(self.events.is_empty(), "these Events were throttled, and never published: {:?}", self.events);
         Ok(())
@@ -57,11 +58,11 @@ mod tests {
     fn a_throttled_request_must_wait_and_a_throttled_event_must_come_again() {
         let now = Instant::now();
         let mut throttling = Throttling::new(now);
-        assert!(throttling.strikes("POST /events".to_owned(), Some("a"), now));
-        assert!(throttling.judge().unwrap_err().to_string().contains("never published"));
-        assert!(!throttling.strikes("POST /events".to_owned(), Some("a"), now + SPAN));
-        throttling.judge().unwrap();
-        throttling.strikes("POST /events".to_owned(), None, now + IN_FLIGHT);
-        assert!(throttling.judge().unwrap_err().to_string().contains("before their Retry-After"));
+        assert!(throttling.throttles("POST /events".to_owned(), Some("a"), now));
+        assert!(throttling.check().unwrap_err().to_string().contains("never published"));
+        assert!(!throttling.throttles("POST /events".to_owned(), Some("a"), now + SPAN));
+        throttling.check().unwrap();
+        throttling.throttles("POST /events".to_owned(), None, now + IN_FLIGHT);
+        assert!(throttling.check().unwrap_err().to_string().contains("before their Retry-After"));
     }
 }

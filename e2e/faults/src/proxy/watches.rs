@@ -1,4 +1,4 @@
-//! A watch on its way: event by event, so that events can be held back, repeated or lost.
+//! Relays a watch event by event, so that events can be delayed, repeated or lost.
 
 use std::time::Duration;
 
@@ -31,19 +31,19 @@ impl Proxy {
     pub(super) fn follow(&self, label: &str, events: Body) -> Body {
         let (out, receiver) = mpsc::unbounded_channel();
         let watch = Watch { proxy: self.clone(), label: label.to_owned(), out, past: Vec::new() };
-        self.spawn(watch.pass(events, self.0.jolt.subscribe()));
+        self.spawn(watch.pass(events, self.0.watch_fault.subscribe()));
         Body::from_stream(UnboundedReceiverStream::new(receiver))
     }
 }
 
 impl Watch {
-    async fn pass(mut self, events: Body, mut jolt: watch::Receiver<()>) -> Result<()> {
+    async fn pass(mut self, events: Body, mut watch_fault: watch::Receiver<()>) -> Result<()> {
         let (mut chunks, mut buffer) = (events.into_data_stream(), Vec::new());
         loop {
             let chunk = tokio::select! {
                 biased;
                 () = self.out.closed() => return Ok(()),
-                _ = jolt.changed() => if self.suffer().await? { continue } else { return Ok(()) },
+                _ = watch_fault.changed() => if self.inject().await? { continue } else { return Ok(()) },
                 chunk = chunks.next() => chunk.context("the watch has ended")?,
             };
             match chunk {
@@ -62,8 +62,8 @@ impl Watch {
         }
     }
 
-    /// Returns whether the watch goes on. The server's events wait in the connection meanwhile.
-    async fn suffer(&self) -> Result<bool> {
+    /// Injects the fault, and returns whether the watch goes on. The server's events wait in the connection meanwhile.
+    async fn inject(&self) -> Result<bool> {
         let fault = self.proxy.0.fault.as_ref().context("there is no fault")?;
         let _unfinished = self.proxy.0.unfinished.token();
         let delay = Duration::from_millis((DELAY_MILLIS.start + fault.draw(&self.label) % DELAY_MILLIS.len()) as u64);

@@ -38,8 +38,8 @@ fn uncovered(wanted: BTreeSet<String>, chains: &[Chain]) -> impl Iterator<Item =
             ["metadata", "annotations", key] => key.to_owned(),
             _ => format!("{}.{}", chain.kind(), field.path.join(".")),
         };
-        let faults = field.faults.iter().map(|(value, _)| value);
-        field.values.iter().chain(faults).for_each(|value| given(value, &path, &mut covered));
+        let invalid = field.invalid.iter().map(|(value, _)| value);
+        field.values.iter().chain(invalid).for_each(|value| given(value, &path, &mut covered));
     }
     wanted.into_iter().filter(move |path| !covered.contains(path))
 }

@@ -17,9 +17,9 @@ pub use self::{
 };
 use crate::{Objects, until};
 
-/// What the chains need to know of one controller.
+/// How the chains create and observe the objects of one controller.
 #[allow(async_fn_in_trait, reason = "scenarios stay on one thread")]
-pub trait Ground {
+pub trait Driver {
     /// Where the object of this kind and name lives.
     fn collection(&self, kind: &str, name: &str) -> Objects;
 
@@ -29,8 +29,8 @@ pub trait Ground {
     /// All that the controller has made of the object, without what is random. An error while it is not done.
     async fn observe(&self, kind: &str, name: &str) -> Result<Value>;
 
-    /// What the controller has to say against the object.
-    async fn complaints(&self, kind: &str, name: &str) -> Result<String> {
+    /// The errors that the controller reports about the object. By default, its conditions.
+    async fn reported_errors(&self, kind: &str, name: &str) -> Result<String> {
         Ok(Value::from(conditions_of(&self.collection(kind, name).get(name).await?)?).to_string())
     }
 
@@ -48,110 +48,111 @@ pub fn conditions_of(object: &Value) -> Result<Vec<String>> {
     Ok(list.iter().map(|c| format!("{}={} {}: {}", c.type_, c.status, c.reason, c.message)).collect())
 }
 
-/// Walks all the chains. The fresh objects are made while the others are broken, so these must not hold them up.
-pub async fn walk(ground: &impl Ground, chains: &[Chain]) -> Result<()> {
-    let named = |prefix: &str| -> Vec<Link<'_, _>> {
+/// Runs all the chains. The fresh objects are created while the others are invalid, which shows that an invalid object
+/// blocks no other.
+pub async fn run(driver: &impl Driver, chains: &[Chain]) -> Result<()> {
+    let named = |prefix: &str| -> Vec<ChainObject<'_, _>> {
         (chains.iter().enumerate())
-            .map(|(index, chain)| Link { ground, chain, name: format!("{prefix}-{}-{index:02}", chain.tag()) })
+            .map(|(index, chain)| ChainObject { driver, chain, name: format!("{prefix}-{}-{index:02}", chain.tag()) })
             .collect()
     };
-    let (links, twins) = (named("chain"), named("fresh"));
-    for link in &links {
-        link.create(&link.chain.start()).await?;
+    let (objects, fresh_objects) = (named("chain"), named("fresh"));
+    for object in &objects {
+        object.create(&object.chain.start()).await?;
     }
-    edit(ground, &links).await?;
-    for link in &links {
-        link.spoil().await?;
+    edit(driver, &objects).await?;
+    for object in &objects {
+        object.apply_invalid().await?;
     }
-    for twin in &twins {
-        twin.create(&twin.chain.end()).await?;
+    for object in &fresh_objects {
+        object.create(&object.chain.end()).await?;
     }
-    let fresh = states(ground, &twins).await?;
-    for link in &links {
-        link.apply(&link.chain.end()).await?;
+    let fresh = states(driver, &fresh_objects).await?;
+    for object in &objects {
+        object.apply(&object.chain.end()).await?;
     }
-    ground.catch_up().await?;
-    for (link, fresh) in links.iter().zip(&fresh) {
-        link.becomes("after its repair, as a fresh start", fresh).await?;
+    driver.catch_up().await?;
+    for (object, fresh) in objects.iter().zip(&fresh) {
+        object.becomes("after its repair, as a fresh start", fresh).await?;
     }
     Ok(())
 }
 
-/// Walks a chain of an object that exists already and has no equal. It is deleted and created anew for the fresh start.
-pub async fn walk_alone(ground: &impl Ground, chain: &Chain, name: &str) -> Result<()> {
-    let link = Link { ground, chain, name: name.to_owned() };
-    link.apply(&chain.start()).await?;
-    edit(ground, std::slice::from_ref(&link)).await?;
-    link.spoil().await?;
-    link.apply(&chain.end()).await?;
-    let repaired = link.state("after its repair", |_| Ok(())).await?;
-    ground.collection(chain.kind(), name).delete(name).await?;
-    link.create(&chain.end()).await?;
-    link.becomes("on a fresh start, as after its repair", &repaired).await
+/// Runs a chain on a singleton that exists already. For the fresh start it is deleted and created again.
+pub async fn run_singleton(driver: &impl Driver, chain: &Chain, name: &str) -> Result<()> {
+    let object = ChainObject { driver, chain, name: name.to_owned() };
+    object.apply(&chain.start()).await?;
+    edit(driver, std::slice::from_ref(&object)).await?;
+    object.apply_invalid().await?;
+    object.apply(&chain.end()).await?;
+    let repaired = object.state("after its repair", |_| Ok(())).await?;
+    driver.collection(chain.kind(), name).delete(name).await?;
+    object.create(&chain.end()).await?;
+    object.becomes("on a fresh start, as after its repair", &repaired).await
 }
 
-/// Sets, changes and removes.
-async fn edit<G: Ground>(ground: &G, links: &[Link<'_, G>]) -> Result<()> {
-    let start = states(ground, links).await?;
+/// Sets, changes and removes each chain's fields, and checks the effect of each step.
+async fn edit<D: Driver>(driver: &D, objects: &[ChainObject<'_, D>]) -> Result<()> {
+    let start = states(driver, objects).await?;
     let mut before = start.clone();
     for (step, least_effect, manifest) in
         [("set", Effect::Once, Chain::set as fn(&Chain) -> Value), ("changed", Effect::Twice, Chain::changed)]
     {
-        for link in links {
-            link.apply(&manifest(link.chain)).await?;
+        for object in objects {
+            object.apply(&manifest(object.chain)).await?;
         }
-        ground.catch_up().await?;
-        for (link, before) in links.iter().zip(&mut before) {
+        driver.catch_up().await?;
+        for (object, before) in objects.iter().zip(&mut before) {
             let has_effect = |state: &Value| {
-                ensure!(link.chain.effect < least_effect || state != before, "it is still {state}");
+                ensure!(object.chain.effect < least_effect || state != before, "it is still {state}");
                 Ok(())
             };
-            *before = link.state(&format!("once {step}"), has_effect).await?;
+            *before = object.state(&format!("once {step}"), has_effect).await?;
         }
     }
-    for link in links {
-        link.apply(&link.chain.removed()).await?;
+    for object in objects {
+        object.apply(&object.chain.removed()).await?;
     }
-    ground.catch_up().await?;
-    for (link, start) in links.iter().zip(&start).filter(|(link, _)| !link.chain.one_way) {
-        link.becomes("once removed, as at its start", start).await?;
+    driver.catch_up().await?;
+    for (object, start) in objects.iter().zip(&start).filter(|(object, _)| !object.chain.one_way) {
+        object.becomes("once removed, as at its start", start).await?;
     }
     Ok(())
 }
 
-async fn states<G: Ground>(ground: &G, links: &[Link<'_, G>]) -> Result<Vec<Value>> {
-    ground.catch_up().await?;
+async fn states<D: Driver>(driver: &D, objects: &[ChainObject<'_, D>]) -> Result<Vec<Value>> {
+    driver.catch_up().await?;
     let mut states = Vec::new();
-    for link in links {
-        states.push(link.state("at its start", |_| Ok(())).await?);
+    for object in objects {
+        states.push(object.state("at its start", |_| Ok(())).await?);
     }
     Ok(states)
 }
 
-/// A chain, and the object that walks it.
-struct Link<'a, G> {
-    ground: &'a G,
+/// A chain, and the object that it edits.
+struct ChainObject<'a, D> {
+    driver: &'a D,
     chain: &'a Chain,
     name: String,
 }
 
-impl<G: Ground> Link<'_, G> {
-    fn own(&self, manifest: &Value) -> Result<Value> {
+impl<D: Driver> ChainObject<'_, D> {
+    fn with_name(&self, manifest: &Value) -> Result<Value> {
         Ok(serde_json::from_str(&manifest.to_string().replace('$', &self.name))?)
     }
 
     async fn create(&self, manifest: &Value) -> Result<()> {
-        self.ground.create(&self.name, &self.own(manifest)?).await.with_context(|| self.chain.to_string())
+        self.driver.create(&self.name, &self.with_name(manifest)?).await.with_context(|| self.chain.to_string())
     }
 
     async fn apply(&self, manifest: &Value) -> Result<()> {
-        self.ground.collection(self.chain.kind(), &self.name).apply(&self.own(manifest)?).await.map(drop)
+        self.driver.collection(self.chain.kind(), &self.name).apply(&self.with_name(manifest)?).await.map(drop)
     }
 
     /// Waits for a state that passes `check`.
     async fn state(&self, when: &str, check: impl Fn(&Value) -> Result<()>) -> Result<Value> {
         until(&format!("{} ({}) {when}", self.name, self.chain), async || {
-            let state = self.ground.observe(self.chain.kind(), &self.name).await?;
+            let state = self.driver.observe(self.chain.kind(), &self.name).await?;
             let state = serde_json::from_str(&state.to_string().replace(&self.name, "$"))?;
             check(&state).map(|()| state)
         })
@@ -166,17 +167,17 @@ impl<G: Ground> Link<'_, G> {
         self.state(when, is_equal).await.map(drop)
     }
 
-    /// Tries each bad value in turn. The apiserver or the controller must name its fault.
-    async fn spoil(&self) -> Result<()> {
-        for (manifest, complaint) in self.chain.spoilt() {
-            let what = format!("the complaint {complaint:?} of {} ({})", self.name, self.chain);
+    /// Applies each invalid value in turn. The apiserver or the controller must report the expected error.
+    async fn apply_invalid(&self) -> Result<()> {
+        for (manifest, expected) in self.chain.invalid_manifests() {
+            let what = format!("the error {expected:?} of {} ({})", self.name, self.chain);
             if let Err(refusal) = self.apply(&manifest).await {
-                ensure!(format!("{refusal:#}").contains(complaint), "{what} is not in: {refusal:#}");
+                ensure!(format!("{refusal:#}").contains(expected), "{what} is not in: {refusal:#}");
                 continue;
             }
-            until(&what, async || match self.ground.complaints(self.chain.kind(), &self.name).await? {
-                said if said.contains(complaint) => Ok(()),
-                said => bail!("there is only {said}"),
+            until(&what, async || match self.driver.reported_errors(self.chain.kind(), &self.name).await? {
+                reported if reported.contains(expected) => Ok(()),
+                reported => bail!("there is only {reported}"),
             })
             .await?;
         }

@@ -1,4 +1,4 @@
-//! How chains are written down.
+//! The tables that describe chains: the fields, their values, and their invalid values.
 
 use std::fmt;
 
@@ -10,34 +10,34 @@ use serde_json::{Value, json};
 pub struct Field {
     pub(super) path: Vec<&'static str>,
     pub(super) values: [Value; 2],
-    pub(super) faults: Vec<(Value, &'static str)>,
+    pub(super) invalid: Vec<(Value, &'static str)>,
 }
 
 impl Field {
-    /// The field at a dotted path below `spec`. A value of the wrong type is among its bad ones.
+    /// The field at a dotted path below `spec`. A value of the wrong type is added to its invalid ones.
     pub fn spec(path: &'static str, set: impl Into<Value>, change: impl Into<Value>) -> Self {
         let (path, values) = (Vec::from_iter(["spec"].into_iter().chain(path.split('.'))), [set.into(), change.into()]);
-        let misfit = if values[0].is_array() { json!(true) } else { json!([true]) };
-        Self { faults: vec![(misfit, path[path.len() - 1])], path, values }
+        let wrong_type = if values[0].is_array() { json!(true) } else { json!([true]) };
+        Self { invalid: vec![(wrong_type, path[path.len() - 1])], path, values }
     }
 
-    /// A switch below `spec`, which is turned on and then off.
+    /// A boolean below `spec`, which is set to true and then to false.
     pub fn switch(path: &'static str) -> Self {
         Self::spec(path, true, false)
     }
 
     /// An annotation.
     pub fn annotation(key: &'static str, set: &str, change: &str) -> Self {
-        Self { path: vec!["metadata", "annotations", key], values: [set.into(), change.into()], faults: Vec::new() }
+        Self { path: vec!["metadata", "annotations", key], values: [set.into(), change.into()], invalid: Vec::new() }
     }
 
-    /// Adds a bad value, and words that the complaint about it must have.
-    pub fn broken(mut self, value: impl Into<Value>, complaint: &'static str) -> Self {
-        self.faults.push((value.into(), complaint));
+    /// Adds an invalid value, and words that the error about it must contain.
+    pub fn broken(mut self, value: impl Into<Value>, expected: &'static str) -> Self {
+        self.invalid.push((value.into(), expected));
         self
     }
 
-    /// Adds an odd value that nobody has reason to complain of.
+    /// Adds an unusual value, for which no error is expected.
     pub fn odd(self, value: impl Into<Value>) -> Self {
         self.broken(value, "")
     }
@@ -99,7 +99,7 @@ impl Chain {
         self.base["kind"].as_str().unwrap_or_default()
     }
 
-    /// Tells the objects of one kind from those of another.
+    /// The initials of the kind, which keep the objects' names apart.
     pub(super) fn tag(&self) -> String {
         self.kind().matches(char::is_uppercase).collect::<String>().to_lowercase()
     }
@@ -124,20 +124,20 @@ impl Chain {
         self.with(self.one_way.into())
     }
 
-    /// The manifests with one bad value each, and the complaint that each deserves.
-    pub(super) fn spoilt(&self) -> impl Iterator<Item = (Value, &'static str)> {
+    /// The manifests with one invalid value each, and the words that each one's error must contain.
+    pub(super) fn invalid_manifests(&self) -> impl Iterator<Item = (Value, &'static str)> {
         self.fields.iter().flat_map(move |field| {
-            field.faults.iter().map(move |(value, complaint)| {
+            field.invalid.iter().map(move |(value, expected)| {
                 let mut manifest = self.removed();
                 field.put(&mut manifest, value);
-                (manifest, *complaint)
+                (manifest, *expected)
             })
         })
     }
 
-    fn with(&self, turn: usize) -> Value {
+    fn with(&self, index: usize) -> Value {
         let mut manifest = self.start();
-        self.fields.iter().for_each(|field| field.put(&mut manifest, &field.values[turn]));
+        self.fields.iter().for_each(|field| field.put(&mut manifest, &field.values[index]));
         manifest
     }
 }

@@ -1,4 +1,4 @@
-//! What the controllers asked of the apiserver, by its own account.
+//! The controllers' requests, from the apiserver's audit log.
 
 use std::{ops::Range, path::Path};
 
@@ -48,7 +48,7 @@ impl Request {
         !["get", "list", "watch"].contains(&self.verb.as_str())
     }
 
-    /// Whether it is a watch or concerns a Lease: the upkeep that goes on while nothing happens.
+    /// Whether it is a watch or concerns a Lease: the requests that an idle controller still makes.
     pub fn is_upkeep(&self) -> bool {
         self.verb == "watch" || self.resource == "leases"
     }

@@ -28,7 +28,8 @@ pub struct Cluster {
     pub address: SocketAddr,
     /// Its keys and tokens.
     pub credentials: Arc<Credentials>,
-    /// What the caller of [`Cluster::around`] assembled, for its scenarios to find and to end with the cluster.
+    /// The components that the caller of [`Cluster::around`] started. Its scenarios find them here, and they are
+    /// dropped with the cluster.
     pub parts: http::Extensions,
     client: Client,
     own: Option<ControlPlane>,
@@ -84,7 +85,7 @@ impl Cluster {
             &format!("--controllers={CONTROLLERS}"),
         ]);
         let manager = self.sandbox.start("kube-controller-manager", &mut command)?;
-        // It has no port to ask, so we look for the first of its work.
+        // It serves no health endpoint here, so an aggregated role is the sign that it runs.
         let roles = self.objects("rbac.authorization.k8s.io/v1/clusterroles");
         let aggregated = async || {
             anyhow::ensure!(roles.get("view").await?["rules"].is_array(), "no role is aggregated yet");

@@ -35,9 +35,10 @@ impl Containerfile {
     }
 
     fn parse(text: &str, checkout: &Path, name: &str) -> Result<Self> {
-        let (_, stage) = text.rsplit_once("\nFROM scratch\n").context("its last stage is not FROM scratch")?;
+        let (_, instructions) = text.rsplit_once("\nFROM scratch\n").context("its last stage is not FROM scratch")?;
         let (mut config, mut copies) = (json!({}), Vec::new());
-        for line in stage.replace("\\\n", " ").lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        for line in instructions.replace("\\\n", " ").lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+        {
             match line.split_once(' ').unwrap_or((line, "")) {
                 ("USER", user) => config["User"] = user.into(),
                 ("ENV", variable) if config["Env"].is_null() => config["Env"] = json!([variable]),

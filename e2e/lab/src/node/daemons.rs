@@ -79,7 +79,7 @@ impl Programs {
             "volumePluginDir": file("flex"), "resolvConf": "", "clusterDomain": "cluster.local", "clusterDNS": [ADDRESS],
             "tlsCertFile": file("server.crt"), "tlsPrivateKeyFile": file("server.key"),
             "authentication": {"x509": {"clientCAFile": file("ca.crt")}}, "authorization": {"mode": "AlwaysAllow"},
-            // No image could be pulled again, and a full disk is the machine's affair.
+            // No image could be pulled again, and a full disk on the host must not evict pods.
             "imageGCHighThresholdPercent": 100,
             "evictionHard": {"memory.available": "100Mi", "nodefs.available": "0%", "imagefs.available": "0%"},
         });

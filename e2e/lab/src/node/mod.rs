@@ -1,9 +1,9 @@
 //! A cluster of one real node: the control plane, the scheduler, kube-proxy, CoreDNS, a kubelet and containerd.
 //!
-//! It needs root, and runs only in a process that [`enclose`] started. It pulls no image.
+//! It needs root, and runs only in a process that [`run_isolated`] started. It pulls no image.
 
 mod daemons;
-mod enclosure;
+mod isolation;
 
 use std::{
     net::Ipv4Addr,
@@ -16,7 +16,7 @@ use kube::Client;
 use serde_json::json;
 use tokio::sync::Mutex;
 
-pub use self::enclosure::{check_machine, enclose, which};
+pub use self::isolation::{check_machine, run_isolated, which};
 use crate::{
     Objects, Process, Sandbox,
     cluster::{ApiServer, Credentials, Etcd, audit},
@@ -32,7 +32,7 @@ pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
 const PORT: u16 = 6443;
 
-/// A running node. It ends with its enclosure.
+/// A running node. It ends with its namespaces.
 pub struct Node {
     /// An administrator's kubeconfig.
     pub kubeconfig: PathBuf,
@@ -47,7 +47,7 @@ pub struct Node {
 impl Node {
     /// Starts it, and waits until it runs pods.
     pub async fn start() -> Result<Self> {
-        let cgroup = enclosure::cgroup()?;
+        let cgroup = isolation::cgroup()?;
         let (programs, sandbox) = (daemons::Programs::fetch().await?, Sandbox::new()?);
         // The static pods of the machine itself must not start here.
         if Path::new(MANIFESTS).exists() {
@@ -126,7 +126,7 @@ impl Node {
 /// The control plane's usual credentials, what a kubelet needs on top, and an administrator's kubeconfig.
 fn credentials(sandbox: &Sandbox) -> Result<(Credentials, PathBuf)> {
     let credentials = Credentials::new(sandbox)?;
-    // One certificate serves the apiserver and the kubelet, and is the one's passport to the other.
+    // One certificate serves the apiserver and the kubelet, and is the apiserver's client certificate for the kubelet.
     let server = credentials.authority.issue(&["127.0.0.1", &ADDRESS.to_string(), "10.96.0.1"])?;
     sandbox.write("server.crt", server.certificate)?;
     sandbox.write("server.key", server.key)?;

@@ -1,4 +1,4 @@
-//! The runbook and the manual lean on their links, so each must lead to a file and a heading.
+//! The runbook and the manual rely on their links, so each must lead to a file and a heading.
 
 #![cfg(test)]
 

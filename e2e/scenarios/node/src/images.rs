@@ -14,7 +14,7 @@ use crate::NAMES;
 
 /// Where the charts look for their images unless told otherwise.
 pub const REGISTRY: &str = "localhost/handover";
-/// The most that a shipped image may weigh, compressed.
+/// The largest compressed size of a shipped image, in bytes.
 const LIMIT: usize = 15_000_000;
 
 #[derive(clap::Args)]

@@ -1,18 +1,18 @@
 //! The images, and the charts on a real node, behind `cargo xtask image`, `test --node` and `node`.
 //!
-//! A run has two halves. The first builds and downloads, and writes a [`Plan`]. The second plays it: on our own node
-//! in a second process, inside namespaces that have no network, or on an existing cluster.
+//! A run has two halves. The first builds and downloads, and writes a [`Plan`]. The second runs it: on our own node in
+//! a second process, inside namespaces that have no network, or on an existing cluster.
 
 mod chart;
+mod fixture;
 mod images;
 mod jobs;
 mod plan;
+mod prometheus;
 mod relay;
 mod release;
 mod suite;
 mod upgrade;
-mod venue;
-mod watching;
 
 use std::{
     env,
@@ -31,8 +31,8 @@ use handover_lab::{
 };
 
 use crate::{
+    fixture::Fixture,
     plan::{Plan, TestArgs},
-    venue::Venue,
 };
 
 #[derive(Parser)]
@@ -40,7 +40,7 @@ use crate::{
 enum Task {
     /// Build image archives that ctr, podman and docker can load.
     Image(images::ImageArgs),
-    /// Install the images and charts on a real node, and put them to work.
+    /// Install the images and charts on a real node, and test them.
     Test(TestArgs),
     /// Start a real node, and run a command beside it with KUBECONFIG, kubectl and helm. It has no terminal or network.
     Node {
@@ -49,9 +49,9 @@ enum Task {
         command: Vec<String>,
     },
     #[command(hide = true)]
-    EnclosedTest { plan: PathBuf },
+    IsolatedTest { plan: PathBuf },
     #[command(hide = true)]
-    EnclosedNode {
+    IsolatedNode {
         dir: PathBuf,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
@@ -61,17 +61,17 @@ enum Task {
 async fn test(args: TestArgs) -> Result<()> {
     let sandbox = Sandbox::new()?;
     if let Some(existing) = args.existing()? {
-        let venue = Venue::existing(existing).await?;
-        return Plan::prepare(&args, &sandbox).await?.play(&venue).await;
+        let fixture = Fixture::existing(existing).await?;
+        return Plan::prepare(&args, &sandbox).await?.run(&fixture).await;
     }
     node::check_machine().context("this machine cannot run a node; --existing-cluster uses one such as kind")?;
     let plan = sandbox.write("plan.json", serde_json::to_string(&Plan::prepare(&args, &sandbox).await?)?)?;
-    enclose(&sandbox, &["enclosed-test", &plan.to_string_lossy()]).await
+    run_isolated(&sandbox, &["isolated-test", &plan.to_string_lossy()]).await
 }
 
-async fn enclose(sandbox: &Sandbox, args: &[&str]) -> Result<()> {
+async fn run_isolated(sandbox: &Sandbox, args: &[&str]) -> Result<()> {
     clients().await?;
-    node::enclose(sandbox, &env::current_exe()?, args).await
+    node::run_isolated(sandbox, &env::current_exe()?, args).await
 }
 
 /// The folders of kubectl and Helm.
@@ -98,14 +98,14 @@ fn main() -> ExitCode {
             Task::Test(args) => test(args).await,
             Task::Node { command } => {
                 let dir = env::current_dir()?.display().to_string();
-                let args = ["enclosed-node", &dir].into_iter().chain(command.iter().map(String::as_str));
-                enclose(&Sandbox::new()?, &Vec::from_iter(args)).await
+                let args = ["isolated-node", &dir].into_iter().chain(command.iter().map(String::as_str));
+                run_isolated(&Sandbox::new()?, &Vec::from_iter(args)).await
             }
-            Task::EnclosedTest { plan } => {
+            Task::IsolatedTest { plan } => {
                 let plan: Plan = serde_json::from_str(&fs::read_to_string(plan)?)?;
-                plan.play(&Venue::own().await?).await
+                plan.run(&Fixture::own().await?).await
             }
-            Task::EnclosedNode { dir, command } => beside_node(dir, &command).await,
+            Task::IsolatedNode { dir, command } => beside_node(dir, &command).await,
         }
     })
 }

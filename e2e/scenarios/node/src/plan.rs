@@ -16,11 +16,11 @@ use handover_lab::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    NAMES, jobs,
+    NAMES,
+    fixture::{Existing, Fixture},
+    jobs, prometheus,
     release::Release,
     suite, upgrade,
-    venue::{Existing, Venue},
-    watching,
 };
 
 const PROMETHEUS: Package = Package {
@@ -34,7 +34,7 @@ pub struct TestArgs {
     /// Ship the optimised binaries in this folder [default: debug builds].
     #[arg(long, value_name = "DIR")]
     binaries: Option<PathBuf>,
-    /// Play one part of the suite: a chart alone, or all four together.
+    /// Run one part of the suite: a chart alone, or all four together.
     #[arg(long, value_name = "PART", value_parser = [&NAMES[..], &[suite::TOGETHER]].concat())]
     only: Option<String>,
     /// Install this commit, and upgrade from it.
@@ -69,12 +69,12 @@ pub struct Plan {
     pub release: Release,
     /// The release to upgrade from.
     pub former: Option<Release>,
-    /// The parts of the suite to play.
+    /// The parts of the suite to run.
     pub parts: Vec<String>,
     pub helm_3: PathBuf,
     pub helm_4: PathBuf,
     /// The archives of images that are not ours.
-    fixtures: Vec<PathBuf>,
+    test_images: Vec<PathBuf>,
 }
 
 impl Plan {
@@ -94,37 +94,41 @@ impl Plan {
         let all = NAMES.into_iter().chain((!args.packaged).then_some(suite::TOGETHER)).map(str::to_owned);
         let parts = args.only.clone().map_or_else(|| all.collect(), |part| vec![part]);
 
-        let fixture = |reference: &str, program: &Path, name: &str| {
+        let test_image = |reference: &str, program: &Path, name: &str| {
             let archive = sandbox.dir().join(name).with_extension("tar");
             Image::of_program(reference, program, &Path::new("/").join(name))?.write(&archive, false)?;
             anyhow::Ok(archive)
         };
-        let mut fixtures = vec![fixture(jobs::OPENSSL, &node::which("openssl")?, "openssl")?];
+        let mut test_images = vec![test_image(jobs::OPENSSL, &node::which("openssl")?, "openssl")?];
         if former.is_none() && parts.iter().any(|part| part == suite::TOGETHER) {
-            fixtures.push(fixture(watching::IMAGE, &PROMETHEUS.install().await?.join("prometheus"), "prometheus")?);
+            test_images.push(test_image(
+                prometheus::IMAGE,
+                &PROMETHEUS.install().await?.join("prometheus"),
+                "prometheus",
+            )?);
         }
-        Ok(Self { release, former, parts, helm_3, helm_4, fixtures })
+        Ok(Self { release, former, parts, helm_3, helm_4, test_images })
     }
 
-    pub async fn play(&self, venue: &Venue) -> Result<()> {
+    pub async fn run(&self, fixture: &Fixture) -> Result<()> {
         let ours = self.former.iter().chain([&self.release]).flat_map(Release::archives);
-        for archive in ours.chain(&self.fixtures) {
-            venue.load(archive).await?;
+        for archive in ours.chain(&self.test_images) {
+            fixture.load(archive).await?;
         }
-        venue.say("The cluster is ready, and has the images.");
-        let played = async {
-            venue.create_namespace(jobs::CONTROLLERS).await?;
+        fixture.say("The cluster is ready, and has the images.");
+        let result = async {
+            fixture.create_namespace(jobs::CONTROLLERS).await?;
             match &self.former {
-                Some(former) => upgrade::play(venue, self, former).await?,
-                None => suite::play(venue, self).await?,
+                Some(former) => upgrade::run(fixture, self, former).await?,
+                None => suite::run(fixture, self).await?,
             }
-            venue.clear().await
+            fixture.clear().await
         };
-        if let Err(error) = played.await {
-            eprintln!("{}", venue.evidence().await);
+        if let Err(error) = result.await {
+            eprintln!("{}", fixture.diagnostics().await);
             return Err(error);
         }
-        venue.say("Passed. No namespace, definition or finalizer of ours is left.");
+        fixture.say("Passed. No namespace, definition or finalizer of ours is left.");
         Ok(())
     }
 }

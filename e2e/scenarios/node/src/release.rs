@@ -24,7 +24,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 pub struct Release {
     components: BTreeMap<String, Component>,
-    /// The folder `deploy`, for one who has a checkout.
+    /// The folder `deploy`, if the release comes from a checkout.
     pub deploy: Option<PathBuf>,
 }
 

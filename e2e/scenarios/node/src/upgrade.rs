@@ -6,21 +6,21 @@ use serde_json::Value;
 
 use crate::{
     chart::Installed,
+    fixture::{Fixture, names},
     jobs,
     plan::Plan,
     release::Release,
     suite::{self, Jobs},
-    venue::{Venue, names},
 };
 
-pub async fn play(venue: &Venue, plan: &Plan, former: &Release) -> Result<()> {
-    venue.say("== The earlier commit, with a handover behind each controller");
-    let mut jobs = jobs::all(venue).await?;
-    let mut charts = suite::set_up(venue, &plan.helm_4, former, &mut jobs, "upgrade", 1).await?;
+pub async fn run(fixture: &Fixture, plan: &Plan, former: &Release) -> Result<()> {
+    fixture.say("== The earlier commit, with a handover behind each controller");
+    let mut jobs = jobs::all(fixture).await?;
+    let mut charts = suite::set_up(fixture, &plan.helm_4, former, &mut jobs, "upgrade", 1).await?;
     hand_over(&mut jobs).await?;
     let before = states(&jobs).await?;
 
-    venue.say("== One chart at a time");
+    fixture.say("== One chart at a time");
     for index in 0..charts.len() {
         let (name, mut others) = (jobs[index].name(), pods(&charts).await?);
         charts[index].upgrade(plan.release.component(name)).await?;
@@ -30,20 +30,20 @@ pub async fn play(venue: &Venue, plan: &Plan, former: &Release) -> Result<()> {
         for ((job, was), is) in jobs.iter().zip(&before).zip(states(&jobs).await?) {
             ensure!(is == *was, "upgrading {name} changed the state of {}\nfrom {was}\n  to {is}", job.name());
         }
-        venue.say(format!("{name}: upgraded. No workload rolled, no hold was lost, and no value changed."));
+        fixture.say(format!("{name}: upgraded. No workload rolled, no hold was lost, and no value changed."));
     }
 
     // Each handover counts all rolls so far, so it also finds one that the upgrade caused late.
-    venue.say("== The new controllers on the old state, with the KMS plugin a version behind");
+    fixture.say("== The new controllers on the old state, with the KMS plugin a version behind");
     hand_over(&mut jobs).await?;
-    suite::inspect(&charts).await?;
-    suite::take_down(venue, &mut jobs[1..], &charts[1..]).await?;
+    suite::check_invariants(&charts).await?;
+    suite::tear_down(fixture, &mut jobs[1..], &charts[1..]).await?;
 
-    venue.say("== What no chart installs");
+    fixture.say("== What no chart installs");
     for job in &mut jobs {
         job.upgrade_the_rest(&plan.release).await?;
     }
-    suite::take_down(venue, &mut jobs[..1], &charts[..1]).await
+    suite::tear_down(fixture, &mut jobs[..1], &charts[..1]).await
 }
 
 async fn hand_over(jobs: &mut Jobs<'_>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use handover_lab::{
-    Scenario, Stage, chart, output,
+    Scenario, TestEnv, chart, output,
     programs::{self, HELM_3},
     scenarios, until,
 };
@@ -30,28 +30,28 @@ pub fn all() -> Vec<Scenario> {
     all.into_iter().map(Scenario::alone).collect()
 }
 
-async fn releases_come_and_go_with_helm_3(stage: &Stage) -> Result<()> {
-    come_and_go(&Helm::v3(stage).await?).await
+async fn releases_come_and_go_with_helm_3(env: &TestEnv) -> Result<()> {
+    come_and_go(&Helm::v3(env).await?).await
 }
 
-async fn releases_come_and_go_with_helm_4(stage: &Stage) -> Result<()> {
-    come_and_go(&Helm::v4(stage).await?).await
+async fn releases_come_and_go_with_helm_4(env: &TestEnv) -> Result<()> {
+    come_and_go(&Helm::v4(env).await?).await
 }
 
-async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3(stage: &Stage) -> Result<()> {
-    outrun_and_finish(&Helm::v3(stage).await?).await
+async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_3(env: &TestEnv) -> Result<()> {
+    outrun_and_finish(&Helm::v3(env).await?).await
 }
 
-async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4(stage: &Stage) -> Result<()> {
-    outrun_and_finish(&Helm::v4(stage).await?).await
+async fn an_upgrade_finishes_an_install_that_outran_its_crd_with_helm_4(env: &TestEnv) -> Result<()> {
+    outrun_and_finish(&Helm::v4(env).await?).await
 }
 
-async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stage) -> Result<()> {
-    let cluster = stage.cluster();
+async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(env: &TestEnv) -> Result<()> {
+    let cluster = env.cluster();
     let releases = [
-        (Helm::v3(stage).await?, "cert-rotation"),
-        (Helm::v4(stage).await?, "ac-finalizer"),
-        (Helm::v4(stage).await?, "pcr-store"),
+        (Helm::v3(env).await?, "cert-rotation"),
+        (Helm::v4(env).await?, "ac-finalizer"),
+        (Helm::v4(env).await?, "pcr-store"),
     ];
     for namespace in ["kept", "gone", "stuck"] {
         cluster.create_namespace(namespace).await?;
@@ -61,8 +61,8 @@ async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stag
     for (helm, name) in &releases {
         helm.put(&format!("one/{name}"), &chart::dir(name), &["--wait", "--set=namespaces={kept,gone,stuck}"]).await?;
     }
-    stage.kubectl(&["delete", "namespace", "stuck", "--wait=false"], "").await?;
-    stage.kubectl(&["delete", "namespace", "gone"], "").await?;
+    env.kubectl(&["delete", "namespace", "stuck", "--wait=false"], "").await?;
+    env.kubectl(&["delete", "namespace", "gone"], "").await?;
     let roles = cluster.objects_in("stuck", "rbac.authorization.k8s.io/v1/roles");
     until("the Roles to go", async || roles.list().await?.is_empty().then_some(()).context("some are left")).await?;
     for (helm, name) in &releases {
@@ -70,7 +70,7 @@ async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stag
         let may_watch = async |scope| {
             let account = format!("--as=system:serviceaccount:one:{name}");
             let kind = if *name == "pcr-store" { "approvedimages.attestation.handover.dev" } else { "pods" };
-            stage.kubectl(&["auth", "can-i", "watch", kind, scope, &account], "").await.is_ok()
+            env.kubectl(&["auth", "can-i", "watch", kind, scope, &account], "").await.is_ok()
         };
         let notes = helm.put(&release, &chart, &["--reuse-values"]).await?;
         ensure!(notes.contains("no rights there: gone, stuck."), "{notes}");
@@ -82,21 +82,21 @@ async fn a_release_is_upgraded_though_listed_namespaces_are_deleted(stage: &Stag
 }
 
 pub struct Helm<'a> {
-    stage: &'a Stage,
+    env: &'a TestEnv,
     program: PathBuf,
 }
 
 impl<'a> Helm<'a> {
-    pub async fn v3(stage: &'a Stage) -> Result<Self> {
-        Ok(Self { stage, program: HELM_3.install().await?.join("helm") })
+    pub async fn v3(env: &'a TestEnv) -> Result<Self> {
+        Ok(Self { env, program: HELM_3.install().await?.join("helm") })
     }
 
-    pub async fn v4(stage: &'a Stage) -> Result<Self> {
-        Ok(Self { stage, program: programs::path("helm").await? })
+    pub async fn v4(env: &'a TestEnv) -> Result<Self> {
+        Ok(Self { env, program: programs::path("helm").await? })
     }
 
     pub async fn run(&self, namespace: &str, args: &[&str]) -> Result<String> {
-        let mut command = self.stage.cluster().command(&self.program, namespace)?;
+        let mut command = self.env.cluster().command(&self.program, namespace)?;
         command.args(args).args(["--namespace", namespace]);
         output(command, "").await.with_context(|| format!("helm {args:?} in {namespace}"))
     }
@@ -121,7 +121,7 @@ impl<'a> Helm<'a> {
 
 async fn come_and_go(helm: &Helm<'_>) -> Result<()> {
     for name in NAMES {
-        helm.stage.say(name);
+        helm.env.say(name);
         let chart = chart::dir(name);
         helm.run("one", &["lint", "--strict", &chart.to_string_lossy()]).await?;
         let releases = [format!("one/{name}"), format!("two/{name}"), format!("one/other-{name}")];
@@ -132,7 +132,7 @@ async fn come_and_go(helm: &Helm<'_>) -> Result<()> {
             helm.remove(&releases[0]).await?;
         }
         let selector = format!("--selector=app.kubernetes.io/name={name}");
-        let left = helm.stage.kubectl(&["get", KINDS, "--all-namespaces", &selector, "--output=name"], "").await?;
+        let left = helm.env.kubectl(&["get", KINDS, "--all-namespaces", &selector, "--output=name"], "").await?;
         ensure!(left.is_empty(), "uninstalling left {left}");
     }
     profiles_that_a_hook_left_are_taken_over(helm).await
@@ -143,34 +143,35 @@ async fn profiles_that_a_hook_left_are_taken_over(helm: &Helm<'_>) -> Result<()>
     let chart = chart::dir("ac-finalizer");
     helm.install("one/brief", &chart).await?;
     helm.remove("one/brief").await?;
-    follow(helm.stage, &helm.put("two/lasting", &chart, &[]).await?).await?;
+    follow(helm.env, &helm.put("two/lasting", &chart, &[]).await?).await?;
     let changed = ["--set=profiles.extra.heat.spec.readyCondition=Other"];
     let notes = helm.put("two/lasting", &chart, &changed).await?;
     ensure!(notes.matches("kubectl patch").count() <= 1, "an unchanged profile is to be patched: {notes}");
-    follow(helm.stage, &notes).await?;
-    let profile = helm.stage.cluster().objects(PROFILES).get("heat").await?;
+    follow(helm.env, &notes).await?;
+    let profile = helm.env.cluster().objects(PROFILES).get("heat").await?;
     ensure!(profile["spec"]["readyCondition"] == "Other", "{profile}");
     Ok(())
 }
 
-/// Without `--wait`, the profiles' hook may run before their kind is served. A rival for its name makes that certain.
+/// Without `--wait`, the profiles' hook may run before their kind is served. A CRD with a conflicting name makes that
+/// certain.
 async fn outrun_and_finish(helm: &Helm<'_>) -> Result<()> {
-    let (cluster, chart) = (helm.stage.cluster(), chart::dir("ac-finalizer"));
-    let (rival, release) = ("rivals.credentials.handover.dev", "one/hasty");
-    let names = json!({"kind": "Rival", "plural": "rivals", "shortNames": ["consumerprofile"]});
+    let (cluster, chart) = (helm.env.cluster(), chart::dir("ac-finalizer"));
+    let (conflicting, release) = ("conflicts.credentials.handover.dev", "one/hasty");
+    let names = json!({"kind": "Conflict", "plural": "conflicts", "shortNames": ["consumerprofile"]});
     let version =
         json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
     let crd = json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": rival},
+        "metadata": {"name": conflicting},
         "spec": {"group": "credentials.handover.dev", "scope": "Cluster", "names": names, "versions": [version]},
     });
     cluster.install_crd(&crd).await?;
     refused(helm.put(release, &chart, &[]).await, r#"no matches for kind "ConsumerProfile""#)?;
 
-    cluster.objects(CRDS).delete(rival).await?;
-    until("the kind to be served", async || helm.stage.kubectl(&["get", "consumerprofiles"], "").await).await?;
+    cluster.objects(CRDS).delete(conflicting).await?;
+    until("the kind to be served", async || helm.env.kubectl(&["get", "consumerprofiles"], "").await).await?;
     helm.run("one", &["upgrade", "hasty", &chart.to_string_lossy(), "--reuse-values", "--wait"]).await?;
     let shipped: Value = handover_packaging::read_yaml("charts/ac-finalizer/profiles.yaml")?;
     let made = cluster.objects(PROFILES).list().await?.len();
@@ -179,11 +180,11 @@ async fn outrun_and_finish(helm: &Helm<'_>) -> Result<()> {
 }
 
 /// Runs the commands with which a release's notes take objects over.
-async fn follow(stage: &Stage, notes: &str) -> Result<()> {
+async fn follow(env: &TestEnv, notes: &str) -> Result<()> {
     for command in notes.lines().filter_map(|line| line.trim().strip_prefix("kubectl ")) {
         let words: Vec<_> = command.split(' ').map(|word| word.trim_matches('\'')).collect();
         if ["annotate", "patch"].contains(&words[0]) {
-            stage.kubectl(&words, "").await?;
+            env.kubectl(&words, "").await?;
         }
     }
     Ok(())
@@ -191,15 +192,15 @@ async fn follow(stage: &Stage, notes: &str) -> Result<()> {
 
 /// Leaves the first release installed.
 async fn three_releases_stand_apart(helm: &Helm<'_>, name: &str, releases: &[String; 3]) -> Result<()> {
-    let (stage, chart) = (helm.stage, chart::dir(name));
+    let (env, chart) = (helm.env, chart::dir(name));
     let notes = helm.install(&releases[0], &chart).await?;
     ensure!(notes.contains("kubectl ") && !notes.contains("owns and upgrades"), "{notes}");
-    crate::examples::apply_inline(stage, &notes).await?;
+    crate::examples::apply_inline(env, &notes).await?;
     // Null takes a key away, as `--reuse-values` does with the keys that the former release lacked.
     helm.put(&releases[0], &chart, &["--set=podMonitor=null,prometheusRule=null,extraEnv=null,volumes=null"]).await?;
     if name == "ac-finalizer" {
         helm.run("one", &["rollback", name, "1"]).await?;
-        stage.cluster().objects(PROFILES).get("heat").await.context("a rollback took the profiles away")?;
+        env.cluster().objects(PROFILES).get("heat").await.context("a rollback took the profiles away")?;
         helm.put(&releases[0], &chart, &[]).await?;
     }
 
@@ -207,7 +208,7 @@ async fn three_releases_stand_apart(helm: &Helm<'_>, name: &str, releases: &[Str
     let profiles = if name == "ac-finalizer" { ",consumerprofiles" } else { "" };
     let (kinds, columns) =
         (format!("{KINDS},crds{profiles}"), "--output=custom-columns=:kind,:metadata.name,:metadata.uid");
-    let present = async || stage.kubectl(&["get", &kinds, "--all-namespaces", &selector, columns], "").await;
+    let present = async || env.kubectl(&["get", &kinds, "--all-namespaces", &selector, columns], "").await;
     let before = present().await?;
     for release in &releases[1..] {
         let all = "--set=replicaCount=2,podDisruptionBudget.enabled=true,networkPolicy.enabled=true";
@@ -228,10 +229,9 @@ async fn three_releases_stand_apart(helm: &Helm<'_>, name: &str, releases: &[Str
 
 /// Leaves no release installed.
 async fn definitions_upgrade_and_stay(helm: &Helm<'_>, name: &str, release: &str) -> Result<()> {
-    let (stage, chart) = (helm.stage, chart::dir(name));
-    let definitions = async || {
-        stage.cluster().objects(CRDS).list_where(&format!("labelSelector=app.kubernetes.io/name={name}")).await
-    };
+    let (env, chart) = (helm.env, chart::dir(name));
+    let definitions =
+        async || env.cluster().objects(CRDS).list_where(&format!("labelSelector=app.kubernetes.io/name={name}")).await;
     let count = fs::read_dir(chart.join("crd"))?.count();
     let all_are_of = async |version: &str| -> Result<bool> {
         let is_of = |crd: &&Value| crd["spec"]["names"]["shortNames"].to_string().contains(version);
@@ -243,22 +243,22 @@ async fn definitions_upgrade_and_stay(helm: &Helm<'_>, name: &str, release: &str
     helm.put(release, &later, &[]).await?;
     ensure!(all_are_of("later").await?, "an upgrade did not reach the definitions");
 
-    let (objects, example) = example_of(stage, name)?;
+    let (objects, example) = example_of(env, name)?;
     objects.create(&example).await?;
     helm.remove(release).await?;
     ensure!(objects.list().await?.len() == 1, "uninstalling deleted the user's {}", example["kind"]);
 
-    stage.say("A release of another name takes the definitions over as its notes say.");
-    let heir = format!("two/heir-{name}");
-    let notes = helm.put(&heir, &latest, &[]).await?;
+    env.say("A release of another name takes the definitions over as its notes say.");
+    let successor = format!("two/next-{name}");
+    let notes = helm.put(&successor, &latest, &[]).await?;
     ensure!(all_are_of("later").await?, "it changed definitions that were not its own");
-    follow(stage, &notes).await?;
-    helm.put(&heir, &latest, &["--set=crds.keep=false"]).await?;
-    ensure!(all_are_of("latest").await?, "the heir's upgrade did not reach the definitions");
+    follow(env, &notes).await?;
+    helm.put(&successor, &latest, &["--set=crds.keep=false"]).await?;
+    ensure!(all_are_of("latest").await?, "the successor's upgrade did not reach the definitions");
     if name == "ac-finalizer" {
-        ensure!(stage.cluster().objects(PROFILES).find("heat").await?.is_some(), "the heir has no profiles");
+        ensure!(env.cluster().objects(PROFILES).find("heat").await?.is_some(), "the successor has no profiles");
     }
-    helm.remove(&heir).await?;
+    helm.remove(&successor).await?;
     until("the definitions to go", async || definitions().await?.is_empty().then_some(()).context("some are left"))
         .await
 }
@@ -278,11 +278,11 @@ async fn version_of(chart: &Path, folder: &Path, version: &str) -> Result<PathBu
     Ok(later)
 }
 
-pub fn example_of(stage: &Stage, name: &str) -> Result<(handover_lab::Objects, Value)> {
+pub fn example_of(env: &TestEnv, name: &str) -> Result<(handover_lab::Objects, Value)> {
     let (objects, file) = match name {
-        "ac-finalizer" => (stage.objects("credentials.handover.dev/v1alpha1/credentialguards"), "examples/guard"),
-        "kms-hsm" => (stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions"), "etcd-encryption"),
-        _ => (stage.objects("attestation.handover.dev/v1alpha1/trustees"), "examples/external-trustee"),
+        "ac-finalizer" => (env.objects("credentials.handover.dev/v1alpha1/credentialguards"), "examples/guard"),
+        "kms-hsm" => (env.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions"), "etcd-encryption"),
+        _ => (env.objects("attestation.handover.dev/v1alpha1/trustees"), "examples/external-trustee"),
     };
     Ok((objects, handover_packaging::read_yaml(&format!("deploy/{name}/{file}.yaml"))?))
 }

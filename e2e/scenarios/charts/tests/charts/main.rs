@@ -10,7 +10,7 @@ mod rollback;
 mod values;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::Stage;
+use handover_lab::TestEnv;
 use serde_json::{Value, json};
 
 fn main() -> std::process::ExitCode {
@@ -29,7 +29,7 @@ fn main() -> std::process::ExitCode {
 }
 
 /// Nothing here changes trust material, so there is no safety rule to watch.
-async fn no_rule(_: &Stage) -> Result<()> {
+async fn no_rule(_: &TestEnv) -> Result<()> {
     Ok(())
 }
 
@@ -49,9 +49,9 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// Has the apiserver validate and admit a manifest, and store nothing.
-async fn dry_run(stage: &Stage, manifest: &str) -> Result<()> {
+async fn dry_run(env: &TestEnv, manifest: &str) -> Result<()> {
     let apply = ["apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"];
-    stage.kubectl(&apply, manifest).await.map(drop)
+    env.kubectl(&apply, manifest).await.map(drop)
 }
 
 /// Several objects as one manifest.
@@ -59,16 +59,16 @@ fn stream<'a>(objects: impl IntoIterator<Item = &'a Value>) -> String {
     objects.into_iter().map(|object| format!("---\n{object}\n")).collect()
 }
 
-/// Makes the stage's namespace refuse any pod that is not at the restricted Pod Security level.
-async fn restrict(stage: &Stage) -> Result<()> {
+/// Makes the test's namespace refuse any pod that is not at the restricted Pod Security level.
+async fn restrict(env: &TestEnv) -> Result<()> {
     let label = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
-    stage.cluster().objects("v1/namespaces").patch(stage.namespace(), &label).await?;
+    env.cluster().objects("v1/namespaces").patch(env.namespace(), &label).await?;
     let unrestricted = json!({"containers": [{"name": "any", "image": "any"}]});
-    handover_lab::until("Pod Security", async || refused(admit(stage, &unrestricted).await, "restricted")).await
+    handover_lab::until("Pod Security", async || refused(admit(env, &unrestricted).await, "restricted")).await
 }
 
 /// Pod Security only warns about a workload, so it is asked about the pod.
-async fn admit(stage: &Stage, spec: &Value) -> Result<()> {
-    dry_run(stage, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}).to_string())
+async fn admit(env: &TestEnv, spec: &Value) -> Result<()> {
+    dry_run(env, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}).to_string())
         .await
 }

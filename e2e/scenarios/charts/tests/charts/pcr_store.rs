@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, chart, history, scenarios, until, workspace::root};
+use handover_lab::{Scenario, TestEnv, chart, history, scenarios, until, workspace::root};
 use handover_packaging::{bundle, read_yaml};
 use serde_json::{Value, json};
 
@@ -26,9 +26,9 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Waits until the service account `pcr-store` of `namespace` has all of those rights in another, or none.
-async fn may_deploy(stage: &Stage, namespace: &str, wanted: bool) -> Result<()> {
+async fn may_deploy(env: &TestEnv, namespace: &str, wanted: bool) -> Result<()> {
     let user = format!("system:serviceaccount:{namespace}:pcr-store");
-    let reviews = stage.cluster().objects("authorization.k8s.io/v1/subjectaccessreviews");
+    let reviews = env.cluster().objects("authorization.k8s.io/v1/subjectaccessreviews");
     for (right, wanted) in [("get secrets", true)].into_iter().chain(RIGHTS.map(|right| (right, wanted))) {
         let (verb, resource) = right.split_once(' ').context("no verb")?;
         let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
@@ -43,11 +43,11 @@ async fn may_deploy(stage: &Stage, namespace: &str, wanted: bool) -> Result<()> 
     Ok(())
 }
 
-async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(stage: &Stage) -> Result<()> {
-    let (chart, own) = (chart::dir("pcr-store").display().to_string(), stage.namespace());
-    let upgrade = async |flag: &str| stage.helm(&["upgrade", "pcr-store", &chart, "--reuse-values", flag]).await;
-    stage.helm(&["install", "pcr-store", &chart]).await?;
-    may_deploy(stage, own, false).await?;
+async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(env: &TestEnv) -> Result<()> {
+    let (chart, own) = (chart::dir("pcr-store").display().to_string(), env.namespace());
+    let upgrade = async |flag: &str| env.helm(&["upgrade", "pcr-store", &chart, "--reuse-values", flag]).await;
+    env.helm(&["install", "pcr-store", &chart]).await?;
+    may_deploy(env, own, false).await?;
     for flag in [
         format!("--set=extraEnv[0].name=RELATED_IMAGE_TRUSTEE,extraEnv[0].value={IMAGE}"),
         format!("--set=extraArgs={{--trustee-image={IMAGE}}}"),
@@ -56,14 +56,14 @@ async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(stage: &Stage) 
         refused(upgrade(&flag).await, "to trusteeImage")?;
     }
     upgrade(&format!("--set=trusteeImage={IMAGE}")).await?;
-    may_deploy(stage, own, true).await?;
+    may_deploy(env, own, true).await?;
     upgrade("--set=managedTrustees.enabled=false").await?;
-    may_deploy(stage, own, false).await?;
+    may_deploy(env, own, false).await?;
 
-    stage.say("The plain manifests have them in a folder of their own, and the bundle always.");
-    let apply = async |folder: &Path| stage.kubectl(&["apply", &format!("--kustomize={}", folder.display())], "").await;
+    env.say("The plain manifests have them in a folder of their own, and the bundle always.");
+    let apply = async |folder: &Path| env.kubectl(&["apply", &format!("--kustomize={}", folder.display())], "").await;
     apply(&root().join("deploy/pcr-store")).await?;
-    may_deploy(stage, "pcr-store-system", false).await?;
+    may_deploy(env, "pcr-store-system", false).await?;
     let (guide, folder) = (fs_err::read_to_string(root().join("docs/pcr-store-managed.md"))?, tempfile::tempdir()?);
     let mut blocks = guide.split("```").filter_map(|block| block.strip_prefix("yaml\n"));
     let kustomization = blocks.find(|block| block.starts_with("resources:")).context("the guide has none")?;
@@ -71,8 +71,8 @@ async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(stage: &Stage) 
     fs_err::create_dir(folder.path().join("own"))?;
     fs_err::write(folder.path().join("own/kustomization.yaml"), kustomization)?;
     apply(&folder.path().join("own")).await?;
-    may_deploy(stage, "pcr-store-system", true).await?;
-    let deployment = stage.cluster().objects_in("pcr-store-system", "apps/v1/deployments").get("pcr-store").await?;
+    may_deploy(env, "pcr-store-system", true).await?;
+    let deployment = env.cluster().objects_in("pcr-store-system", "apps/v1/deployments").get("pcr-store").await?;
     ensure!(deployment["spec"]["template"]["spec"]["containers"][0]["env"][0]["name"] == "RELATED_IMAGE_TRUSTEE");
     let version: Value = read_yaml(&format!("{}/manifests/pcr-store.clusterserviceversion.yaml", bundle::DIR))?;
     let mut rules = items(&version["spec"]["install"]["spec"]["permissions"][0]["rules"]);
@@ -80,10 +80,10 @@ async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(stage: &Stage) 
     Ok(())
 }
 
-async fn the_rights_to_deploy_a_trustee_go_with_an_upgrade_that_has_no_image(stage: &Stage) -> Result<()> {
+async fn the_rights_to_deploy_a_trustee_go_with_an_upgrade_that_has_no_image(env: &TestEnv) -> Result<()> {
     let released = chart::dir_in(&history::last_release().await?.root, "pcr-store").display().to_string();
-    stage.helm(&["install", "pcr-store", &released, "--set=crds.enabled=false"]).await?;
-    may_deploy(stage, stage.namespace(), true).await?;
-    stage.helm(&["upgrade", "pcr-store", &chart::dir("pcr-store").display().to_string(), "--reuse-values"]).await?;
-    may_deploy(stage, stage.namespace(), false).await
+    env.helm(&["install", "pcr-store", &released, "--set=crds.enabled=false"]).await?;
+    may_deploy(env, env.namespace(), true).await?;
+    env.helm(&["upgrade", "pcr-store", &chart::dir("pcr-store").display().to_string(), "--reuse-values"]).await?;
+    may_deploy(env, env.namespace(), false).await
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, history, scenarios, until, workspace::root};
+use handover_lab::{Scenario, TestEnv, history, scenarios, until, workspace::root};
 use handover_packaging::{NAMES, bundle, objects};
 use serde_json::{Value, json};
 
@@ -16,32 +16,32 @@ pub fn all() -> Vec<Scenario> {
     alone.chain(scenarios![no_rule => the_bundle_holds_together_and_names_every_image]).collect()
 }
 
-async fn kustomize_installs_all_four_and_their_examples_apply(stage: &Stage) -> Result<()> {
-    kustomize(stage, root()).await?;
-    examples::apply_all(stage, root()).await
+async fn kustomize_installs_all_four_and_their_examples_apply(env: &TestEnv) -> Result<()> {
+    kustomize(env, root()).await?;
+    examples::apply_all(env, root()).await
 }
 
-async fn the_examples_of_the_last_release_apply_after_an_upgrade(stage: &Stage) -> Result<()> {
+async fn the_examples_of_the_last_release_apply_after_an_upgrade(env: &TestEnv) -> Result<()> {
     let released = &history::last_release().await?.root;
-    kustomize(stage, released).await?;
-    kustomize(stage, root()).await?;
-    examples::apply_all(stage, released).await
+    kustomize(env, released).await?;
+    kustomize(env, root()).await?;
+    examples::apply_all(env, released).await
 }
 
 /// Installs the plain manifests of the commit whose top folder is `root`.
-async fn kustomize(stage: &Stage, root: &Path) -> Result<()> {
+async fn kustomize(env: &TestEnv, root: &Path) -> Result<()> {
     let apply = async |folder: &str| {
         let folder = format!("--kustomize={}", root.join("deploy").join(folder).display());
-        stage.kubectl(&["apply", "--validate=strict", "--warnings-as-errors", &folder], "").await
+        env.kubectl(&["apply", "--validate=strict", "--warnings-as-errors", &folder], "").await
     };
     for name in NAMES {
         apply(name).await?;
     }
-    stage.kubectl(&["wait", "--for=condition=Established", "--timeout=120s", "crds", "--all"], "").await?;
+    env.kubectl(&["wait", "--for=condition=Established", "--timeout=120s", "crds", "--all"], "").await?;
     until("the profiles to be accepted", async || apply("ac-finalizer/profiles").await).await?;
     until("a pod of each controller", async || {
         let query = "labelSelector=app.kubernetes.io/component=controller";
-        let pods = stage.cluster().objects("v1/pods").list_where(query).await?;
+        let pods = env.cluster().objects("v1/pods").list_where(query).await?;
         ensure!(pods.len() == NAMES.len(), "there are {}", pods.len());
         Ok(())
     })
@@ -49,7 +49,7 @@ async fn kustomize(stage: &Stage, root: &Path) -> Result<()> {
 }
 
 /// OLM is not run. This does by hand what it would do with the bundle's parts.
-async fn the_bundle_holds_together_and_names_every_image(stage: &Stage) -> Result<()> {
+async fn the_bundle_holds_together_and_names_every_image(env: &TestEnv) -> Result<()> {
     let [image, trustee_image] =
         ["a", "b"].map(|digit| format!("registry.example/{digit}@sha256:{}", digit.repeat(64)));
     let wanted = json!([image, trustee_image]);
@@ -78,12 +78,12 @@ async fn the_bundle_holds_together_and_names_every_image(stage: &Stage) -> Resul
     let shown: Value = serde_json::from_str(version["metadata"]["annotations"]["alm-examples"].as_str().unwrap_or(""))?;
     ensure!(owned.iter().all(|it| items(&shown).any(|example| example["kind"] == it["kind"])), "a kind has no example");
 
-    restrict(stage).await?;
-    admit(stage, pod).await?;
+    restrict(env).await?;
+    admit(env, pod).await?;
     let metadata = json!({"name": deployment["name"], "labels": deployment["label"]});
     let made = [
         json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment["spec"]}),
         json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": metadata, "rules": permission["rules"]}),
     ];
-    dry_run(stage, &stream(made.iter().chain(&crds))).await
+    dry_run(env, &stream(made.iter().chain(&crds))).await
 }

@@ -1,7 +1,7 @@
 //! A rollback to the last release's chart, in which ac-finalizer's profiles were not marked to be kept.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, chart, scenarios, workspace::Profile};
+use handover_lab::{Scenario, TestEnv, chart, scenarios, workspace::Profile};
 use handover_packaging::NAMES;
 
 use crate::{
@@ -20,15 +20,15 @@ pub fn all() -> Vec<Scenario> {
     all.into_iter().map(Scenario::upgrading).collect()
 }
 
-async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(stage: &Stage) -> Result<()> {
-    let helm = Helm::v4(stage).await?;
-    let schemas = async || stage.kubectl(&["get", "crds", "--output=jsonpath={.items[*].spec.versions}"], "").await;
+async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(env: &TestEnv) -> Result<()> {
+    let helm = Helm::v4(env).await?;
+    let schemas = async || env.kubectl(&["get", "crds", "--output=jsonpath={.items[*].spec.versions}"], "").await;
     for name in NAMES {
         let (release, chart) = (format!("one/{name}"), chart::dir(name));
         helm.install(&release, &chart::dir_in(Profile::LastRelease.root().await?, name)).await?;
         let former = schemas().await?;
         helm.put(&release, &chart, &["--reuse-values"]).await?;
-        let example = chart.join("crd").exists().then(|| example_of(stage, name)).transpose()?;
+        let example = chart.join("crd").exists().then(|| example_of(env, name)).transpose()?;
         if let Some((objects, example)) = &example {
             objects.create(example).await?;
         }
@@ -42,20 +42,20 @@ async fn a_rollback_takes_the_schemas_back_and_keeps_the_resources(stage: &Stage
     Ok(())
 }
 
-async fn a_rollback_keeps_the_profiles_with_helm_3(stage: &Stage) -> Result<()> {
-    roll_back(stage, &Helm::v3(stage).await?).await
+async fn a_rollback_keeps_the_profiles_with_helm_3(env: &TestEnv) -> Result<()> {
+    roll_back(env, &Helm::v3(env).await?).await
 }
 
-async fn a_rollback_keeps_the_profiles_with_helm_4(stage: &Stage) -> Result<()> {
-    roll_back(stage, &Helm::v4(stage).await?).await
+async fn a_rollback_keeps_the_profiles_with_helm_4(env: &TestEnv) -> Result<()> {
+    roll_back(env, &Helm::v4(env).await?).await
 }
 
-async fn roll_back(stage: &Stage, helm: &Helm<'_>) -> Result<()> {
+async fn roll_back(env: &TestEnv, helm: &Helm<'_>) -> Result<()> {
     let (chart, former) = (chart::dir(NAME), chart::dir_in(Profile::LastRelease.root().await?, NAME));
-    let profiles = async || stage.kubectl(&["get", "consumerprofiles", "--output=name"], "").await;
+    let profiles = async || env.kubectl(&["get", "consumerprofiles", "--output=name"], "").await;
     let has_new_schema = async || {
         let crd = ["get", "crd", "credentialguards.credentials.handover.dev", "--output=json"];
-        anyhow::Ok(stage.kubectl(&crd, "").await?.contains("firstExpiry"))
+        anyhow::Ok(env.kubectl(&crd, "").await?.contains("firstExpiry"))
     };
     helm.install("one/first", &former).await?;
     helm.put("one/first", &former, &[]).await?;

@@ -1,7 +1,7 @@
 //! Values that must be taken, and values that must be refused.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, chart, scenarios};
+use handover_lab::{Scenario, TestEnv, chart, scenarios};
 use handover_packaging::{NAMES, helm::find, read_yaml};
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-async fn ordinary_values_reach_objects_that_the_apiserver_takes(stage: &Stage) -> Result<()> {
+async fn ordinary_values_reach_objects_that_the_apiserver_takes(env: &TestEnv) -> Result<()> {
     let on_pod = json!({
         "imagePullSecrets": [{"name": "login"}],
         "priorityClassName": "system-cluster-critical",
@@ -49,9 +49,9 @@ async fn ordinary_values_reach_objects_that_the_apiserver_takes(stage: &Stage) -
     let on_pod = on_pod.as_object().into_iter().flatten();
     on_pod.clone().for_each(|(key, value)| values[key] = value.clone());
     for name in NAMES {
-        let mut objects = chart::render(stage, name, &values).await?;
+        let mut objects = chart::render(env, name, &values).await?;
         objects.retain(|object| object["kind"] != "ConsumerProfile");
-        dry_run(stage, &stream(&objects)).await?;
+        dry_run(env, &stream(&objects)).await?;
 
         let deployment = &find(&objects, "Deployment")?["spec"];
         let (metadata, pod) = (&deployment["template"]["metadata"], &deployment["template"]["spec"]);
@@ -82,9 +82,9 @@ async fn ordinary_values_reach_objects_that_the_apiserver_takes(stage: &Stage) -
     Ok(())
 }
 
-async fn wrong_values_are_refused_by_name(stage: &Stage) -> Result<()> {
+async fn wrong_values_are_refused_by_name(env: &TestEnv) -> Result<()> {
     for name in NAMES {
-        refused(chart::render(stage, name, &json!({"replicas": 2})).await, "replicas")?;
+        refused(chart::render(env, name, &json!({"replicas": 2})).await, "replicas")?;
     }
     let (on, off) = (json!({"enabled": true}), json!({"enabled": false}));
     for (name, values, cause) in [
@@ -102,14 +102,14 @@ async fn wrong_values_are_refused_by_name(stage: &Stage) -> Result<()> {
         ("kms-hsm", json!({"encryptedResources": ["*.*"]}), "encryptedResources"),
         ("kms-hsm", json!({"agent": {"socket": "/a"}}), "socket"),
     ] {
-        refused(chart::render(stage, name, &values).await, cause)?;
+        refused(chart::render(env, name, &values).await, cause)?;
     }
     Ok(())
 }
 
-async fn the_extras_are_off_until_asked_for(stage: &Stage) -> Result<()> {
+async fn the_extras_are_off_until_asked_for(env: &TestEnv) -> Result<()> {
     for name in NAMES {
-        let objects = chart::render(stage, name, &json!({"rbac": {"create": false}})).await?;
+        let objects = chart::render(env, name, &json!({"rbac": {"create": false}})).await?;
         let extras = ["ServiceMonitor", "PodMonitor", "PrometheusRule", "NetworkPolicy", "PodDisruptionBudget"];
         for kind in extras.into_iter().chain(["Role", "ClusterRole"]) {
             ensure!(find(&objects, kind).is_err(), "{name} has a {kind}");
@@ -122,16 +122,16 @@ async fn the_extras_are_off_until_asked_for(stage: &Stage) -> Result<()> {
 }
 
 /// No network plugin runs here, so this reads the policies as the apiserver stores them.
-async fn a_network_policy_admits_only_the_scrapers_that_are_named(stage: &Stage) -> Result<()> {
+async fn a_network_policy_admits_only_the_scrapers_that_are_named(env: &TestEnv) -> Result<()> {
     let scrapers = json!([{"podSelector": {"matchLabels": {"app": "prometheus"}}}]);
     let admitted = json!([{"from": scrapers, "ports": [{"port": "admin", "protocol": "TCP"}]}]);
     for name in NAMES {
         for (from, ingress) in [(&scrapers, &admitted), (&json!([]), &Value::Null), (&Value::Null, &Value::Null)] {
             let values = json!({"networkPolicy": {"enabled": true, "metricsFrom": from}});
-            let objects = chart::render(stage, name, &values).await?;
+            let objects = chart::render(env, name, &values).await?;
             find(&objects, "NetworkPolicy")?;
             for policy in of_kind(&objects, "NetworkPolicy") {
-                let stored = stage.objects("networking.k8s.io/v1/networkpolicies").apply(policy).await?;
+                let stored = env.objects("networking.k8s.io/v1/networkpolicies").apply(policy).await?;
                 ensure!(
                     stored["spec"]["policyTypes"][0] == "Ingress" && stored["spec"]["ingress"] == *ingress,
                     "{stored}"
@@ -139,15 +139,15 @@ async fn a_network_policy_admits_only_the_scrapers_that_are_named(stage: &Stage)
             }
         }
         let unscraped = json!({"networkPolicy": {"enabled": true}, "serviceMonitor": {"enabled": true}});
-        refused(chart::render(stage, name, &unscraped).await, "networkPolicy.metricsFrom")?;
+        refused(chart::render(env, name, &unscraped).await, "networkPolicy.metricsFrom")?;
     }
     Ok(())
 }
 
-async fn each_monitor_finds_its_own_pods_and_their_port(stage: &Stage) -> Result<()> {
+async fn each_monitor_finds_its_own_pods_and_their_port(env: &TestEnv) -> Result<()> {
     for (name, monitor) in NAMES.into_iter().flat_map(|name| [(name, "serviceMonitor"), (name, "podMonitor")]) {
         let values = json!({monitor: {"enabled": true, "labels": {"prometheus": "main"}}});
-        let objects = chart::render(stage, name, &values).await?;
+        let objects = chart::render(env, name, &values).await?;
         let mut pods: Vec<Value> = vec![read_yaml("deploy/kms-hsm/static-pod.yaml")?];
         for workload in of_kind(&objects, "Deployment").chain(of_kind(&objects, "DaemonSet")) {
             let mut pod = workload["spec"]["template"].clone();

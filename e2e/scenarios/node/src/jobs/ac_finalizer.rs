@@ -9,12 +9,12 @@ use handover_lab::{
 };
 use serde_json::{Value, json};
 
-use super::{Job, Site, object, secret, workload::Workload};
+use super::{Job, Scope, object, secret, workload::Workload};
 use crate::{
     chart::Installed,
+    fixture::{Fixture, expect, gone, is_ready, items, text},
     relay::Relay,
     release::Release,
-    venue::{Venue, expect, gone, is_ready, items, text},
 };
 
 const API: &str = "credentials.handover.dev/v1alpha1";
@@ -22,22 +22,22 @@ const API: &str = "credentials.handover.dev/v1alpha1";
 const CLOUD: &str = "cloud";
 
 pub struct Credentials<'a> {
-    venue: &'a Venue,
-    site: Site,
+    fixture: &'a Fixture,
+    scope: Scope,
     keystone: &'static Keystone,
     relay: Relay,
     user: User,
 }
 
 impl<'a> Credentials<'a> {
-    pub async fn new(venue: &'a Venue) -> Result<Self> {
+    pub async fn new(fixture: &'a Fixture) -> Result<Self> {
         let keystone = Keystone::shared().await?;
-        let (relay, user) = (Relay::start(venue.host, keystone.address).await?, keystone.create_user().await?);
-        Ok(Self { venue, site: Site::default(), keystone, relay, user })
+        let (relay, user) = (Relay::start(fixture.host, keystone.address).await?, keystone.create_user().await?);
+        Ok(Self { fixture, scope: Scope::default(), keystone, relay, user })
     }
 
     fn objects(&self, plural: &str) -> Objects {
-        self.venue.objects(&self.site.namespace, &format!("{API}/{plural}"))
+        self.fixture.objects(&self.scope.namespace, &format!("{API}/{plural}"))
     }
 
     fn resources(&self) -> Objects {
@@ -45,16 +45,16 @@ impl<'a> Credentials<'a> {
     }
 
     fn secrets(&self) -> Objects {
-        self.venue.objects(&self.site.namespace, "v1/secrets")
+        self.fixture.objects(&self.scope.namespace, "v1/secrets")
     }
 
     /// The consumer of a Secret such as keystone-operator makes, and that of the issuer's.
     fn consumers(&self) -> [Workload<'_>; 2] {
-        ["guarded", "issued"].map(|name| Workload::new(self.venue, &self.site.namespace, "Deployment", name))
+        ["guarded", "issued"].map(|name| Workload::new(self.fixture, &self.scope.namespace, "Deployment", name))
     }
 
     fn guarded_secret(&self) -> String {
-        format!("credential-{}", self.site.round)
+        format!("credential-{}", self.scope.round)
     }
 
     /// Moves the guarded consumer to this round's Secret, and then deletes that. From then on only the hold keeps it,
@@ -65,7 +65,7 @@ impl<'a> Credentials<'a> {
         secret["metadata"]["labels"] = json!({"application-credentials": "true"});
         self.secrets().create(&secret).await?;
         consumer.apply(&name, &["-nocert"], json!({})).await?;
-        consumer.settled(self.site.round + 1).await?;
+        consumer.settled(self.scope.round + 1).await?;
         expect(&self.secrets(), &name, "held", |secret| secret["metadata"]["finalizers"].is_array()).await?;
         self.secrets().delete(&name).await?;
         self.secrets().get(&name).await.map(drop)
@@ -75,7 +75,7 @@ impl<'a> Credentials<'a> {
     /// that Keystone has no other. Returns its ID.
     async fn in_use(&self) -> Result<String> {
         let [_, consumer] = self.consumers();
-        let pod = consumer.settled(self.site.round + 1).await?.concat();
+        let pod = consumer.settled(self.scope.round + 1).await?.concat();
         let (id, secret) = (consumer.read(&pod, "AC_ID").await?, consumer.read(&pod, "AC_SECRET").await?);
         until("Keystone to have one credential", async || {
             let found = self.keystone.credentials(&self.user).await?;
@@ -108,8 +108,8 @@ impl Job for Credentials<'_> {
         json!({"issuer": {"enabled": true}})
     }
 
-    async fn prepare(&mut self, site: &str, release: &Release) -> Result<()> {
-        (self.site, self.user) = (Site::new(site, release, self.name()), self.keystone.create_user().await?);
+    async fn prepare(&mut self, namespace: &str, release: &Release) -> Result<()> {
+        (self.scope, self.user) = (Scope::new(namespace, release, self.name()), self.keystone.create_user().await?);
         let (url, User { name, password, .. }) = (format!("http://{}", self.relay.address), &self.user);
         let auth = json!({"auth_url": url, "username": name, "password": password, "project_name": name});
         let clouds = json!({"clouds": {"openstack": {"auth": auth}}}).to_string();
@@ -129,27 +129,29 @@ impl Job for Credentials<'_> {
         tokio::try_join!(self.move_guarded(), self.in_use()).map(drop)
     }
 
-    async fn hand_over(&mut self, victim: Option<&Installed<'_>>) -> Result<()> {
+    async fn hand_over(&mut self, disrupted: Option<&Installed<'_>>) -> Result<()> {
         let (old_secret, old) = (self.guarded_secret(), self.in_use().await?);
         self.secrets().get(&old_secret).await?;
-        if let Some(victim) = victim {
+        if let Some(disrupted) = disrupted {
             let kill = async {
                 let made = self.keystone.credentials(&self.user).await?.len();
                 let status = self.resources().get(CLOUD).await?["status"].take();
                 ensure!(made == 2 && status["current"]["id"] == old, "{made} credentials, and the status {status}");
-                victim.kill_leader().await
+                disrupted.kill_leader().await
             };
-            victim.succeeded(&self.relay.withhold("POST /v3/users/", self.renew(&old), kill).await?).await?;
-            self.venue.say("ac-finalizer: killed the leader after Keystone made a credential, and before its answer.");
+            disrupted.wait_for_failover(&self.relay.withhold("POST /v3/users/", self.renew(&old), kill).await?).await?;
+            self.fixture
+                .say("ac-finalizer: killed the leader after Keystone made a credential, and before its answer.");
         } else {
             self.renew(&old).await?;
         }
-        self.site.round += 1;
+        self.scope.round += 1;
         let ((), new) = tokio::try_join!(self.move_guarded(), self.in_use())?;
         ensure!(new != old, "the credential is still {old}");
         gone(&self.secrets(), &old_secret).await?;
         self.is_settled().await?;
-        self.venue.say("ac-finalizer: consumers rolled once; the old Secret is released, the old credential revoked.");
+        self.fixture
+            .say("ac-finalizer: consumers rolled once; the old Secret is released, the old credential revoked.");
         Ok(())
     }
 
@@ -159,27 +161,27 @@ impl Job for Credentials<'_> {
             let secret = self.secrets().get(name).await?;
             state[name] = json!([secret["metadata"]["uid"], secret["metadata"]["finalizers"], secret["data"]]);
         }
-        let holds = self.site.ask(self.venue, &["holds", "-n", &self.site.namespace]).await?;
+        let holds = self.scope.cli_json(self.fixture, &["holds", "-n", &self.scope.namespace]).await?;
         ensure!(!items(&holds).is_empty(), "nothing is held");
         state["holds"] = items(&holds).iter().map(|hold| json!([hold["secret"], hold["holder"]])).collect();
         state["consumers"] = json!([self.consumers()[0].state().await?, self.consumers()[1].state().await?]);
         Ok(state)
     }
 
-    async fn wind_down(&mut self) -> Result<()> {
-        let (namespace, orphan) = (&self.site.namespace, r#"--patch={"spec":{"deletionPolicy":"Orphan"}}"#);
+    async fn before_uninstall(&mut self) -> Result<()> {
+        let (namespace, orphan) = (&self.scope.namespace, r#"--patch={"spec":{"deletionPolicy":"Orphan"}}"#);
         let resources = "applicationcredentials.credentials.handover.dev";
-        self.venue.kubectl(namespace, &["patch", resources, CLOUD, "--type=merge", orphan]).await?;
-        self.venue.delete_all(&format!("credentialguards.credentials.handover.dev,{resources}")).await?;
+        self.fixture.kubectl(namespace, &["patch", resources, CLOUD, "--type=merge", orphan]).await?;
+        self.fixture.delete_all(&format!("credentialguards.credentials.handover.dev,{resources}")).await?;
         until("`ac-finalizer holds` to list nothing", async || {
-            let holds = self.site.ask(self.venue, &["holds"]).await?;
+            let holds = self.scope.cli_json(self.fixture, &["holds"]).await?;
             ensure!(holds == json!([]), "it lists {holds}");
             Ok(())
         })
         .await
     }
 
-    async fn outlives(&self) -> Result<()> {
+    async fn check_after_uninstall(&self) -> Result<()> {
         let held = self.secrets().list().await?.into_iter().find(|secret| secret["metadata"]["finalizers"].is_array());
         ensure!(held.is_none(), "{} is still held", text(&held.unwrap_or_default()["metadata"]["name"]));
         self.secrets().get(CLOUD).await?;

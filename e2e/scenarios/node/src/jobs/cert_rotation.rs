@@ -5,11 +5,11 @@ use async_trait::async_trait;
 use handover_lab::{pki::Authority, until};
 use serde_json::{Value, json};
 
-use super::{Job, Site, secret, workload::Workload};
+use super::{Job, Scope, secret, workload::Workload};
 use crate::{
     chart::Installed,
+    fixture::{Fixture, expect, text},
     release::Release,
-    venue::{Venue, expect, text},
 };
 
 const SERVER: &str = "server";
@@ -17,20 +17,20 @@ const RECORD: &str = "cert-rotation.handover.dev/record";
 const DELAY: &str = "cert-rotation.handover.dev/delay";
 
 pub struct Certificates<'a> {
-    venue: &'a Venue,
-    site: Site,
+    fixture: &'a Fixture,
+    scope: Scope,
     authority: Authority,
     /// The latest certificate, as PEM.
     certificate: String,
 }
 
 impl<'a> Certificates<'a> {
-    pub fn new(venue: &'a Venue) -> Result<Self> {
-        Ok(Self { venue, site: Site::default(), authority: Authority::new()?, certificate: String::new() })
+    pub fn new(fixture: &'a Fixture) -> Result<Self> {
+        Ok(Self { fixture, scope: Scope::default(), authority: Authority::new()?, certificate: String::new() })
     }
 
     fn server(&self) -> Workload<'_> {
-        Workload::new(self.venue, &self.site.namespace, "DaemonSet", SERVER)
+        Workload::new(self.fixture, &self.scope.namespace, "DaemonSet", SERVER)
     }
 
     async fn issue(&mut self) -> Result<()> {
@@ -38,12 +38,12 @@ impl<'a> Certificates<'a> {
         let mut secret = secret("tls", json!({"tls.crt": identity.certificate, "tls.key": identity.key}));
         secret["type"] = "kubernetes.io/tls".into();
         self.certificate = identity.certificate;
-        self.venue.objects(&self.site.namespace, "v1/secrets").apply(&secret).await.map(drop)
+        self.fixture.objects(&self.scope.namespace, "v1/secrets").apply(&secret).await.map(drop)
     }
 
     /// Checks that the server has rolled once in each round, and shows the latest certificate in a handshake.
     async fn serves_the_latest(&self) -> Result<()> {
-        for pod in self.server().settled(self.site.round + 1).await? {
+        for pod in self.server().settled(self.scope.round + 1).await? {
             let handshake = self.server().openssl(&pod, &["s_client", "-connect", "127.0.0.1:8443"]).await?;
             ensure!(handshake.contains(&self.certificate), "{pod} serves another certificate: {handshake}");
         }
@@ -53,7 +53,7 @@ impl<'a> Certificates<'a> {
     async fn is_current(&self) -> Result<()> {
         self.serves_the_latest().await?;
         until("`cert-rotation status` to say current", async || {
-            let rows = self.site.ask(self.venue, &["status", "--namespace", &self.site.namespace]).await?;
+            let rows = self.scope.cli_json(self.fixture, &["status", "--namespace", &self.scope.namespace]).await?;
             ensure!(rows[0]["state"] == "current", "it says {rows}");
             Ok(())
         })
@@ -71,8 +71,8 @@ impl Job for Certificates<'_> {
         "cert-rotation"
     }
 
-    async fn prepare(&mut self, site: &str, release: &Release) -> Result<()> {
-        self.site = Site::new(site, release, self.name());
+    async fn prepare(&mut self, namespace: &str, release: &Release) -> Result<()> {
+        self.scope = Scope::new(namespace, release, self.name());
         self.issue().await
     }
 
@@ -82,25 +82,25 @@ impl Job for Certificates<'_> {
         self.is_current().await
     }
 
-    async fn hand_over(&mut self, victim: Option<&Installed<'_>>) -> Result<()> {
-        if let Some(victim) = victim {
+    async fn hand_over(&mut self, disrupted: Option<&Installed<'_>>) -> Result<()> {
+        if let Some(disrupted) = disrupted {
             // The roll stays owed until the leader is dead, however slow the machine.
             self.delay("1h").await?;
             let before = self.server().state().await?;
             self.issue().await?;
             let is_owed = |server: &Value| text(&server["metadata"]["annotations"][RECORD]).contains("\"pending\"");
             expect(&self.server().objects, SERVER, "owed a roll", is_owed).await?;
-            victim.succeeded(&victim.kill_leader().await?).await?;
+            disrupted.wait_for_failover(&disrupted.kill_leader().await?).await?;
             ensure!(self.server().state().await? == before, "the server rolled before the leader was killed");
-            self.venue.say("cert-rotation: killed the leader between recording a change and rolling for it.");
+            self.fixture.say("cert-rotation: killed the leader between recording a change and rolling for it.");
             self.delay("1s").await?;
         } else {
             self.issue().await?;
         }
-        self.site.round += 1;
+        self.scope.round += 1;
         self.is_current().await?;
-        self.venue.told(&self.site.namespace, SERVER, "CertRotated", self.site.round).await?;
-        self.venue.say("cert-rotation: the DaemonSet rolled once, and its TLS server shows the new certificate.");
+        self.fixture.expect_events(&self.scope.namespace, SERVER, "CertRotated", self.scope.round).await?;
+        self.fixture.say("cert-rotation: the DaemonSet rolled once, and its TLS server shows the new certificate.");
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl Job for Certificates<'_> {
         self.server().state().await
     }
 
-    async fn outlives(&self) -> Result<()> {
+    async fn check_after_uninstall(&self) -> Result<()> {
         self.serves_the_latest().await
     }
 }

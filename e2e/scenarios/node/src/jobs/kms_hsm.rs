@@ -15,11 +15,11 @@ use kms_hsm::key::Key;
 use kms_hsm_scenarios::site::Site as Vault;
 use serde_json::{Value, json};
 
-use super::{Job, Site, secret};
+use super::{Job, Scope, secret};
 use crate::{
     chart::Installed,
+    fixture::{Fixture, expect, is_ready, items, name, text},
     release::Release,
-    venue::{Venue, expect, is_ready, items, name, text},
 };
 
 const NAME: &str = "kms-hsm";
@@ -28,11 +28,11 @@ const VAULT: &str = "example.vault.azure.net";
 const ENCRYPTION: &str = "/etc/kubernetes/encryption/encryption-config.yaml";
 const SECRETS: usize = 30;
 
-pub async fn job(venue: &Venue) -> Result<Box<dyn Job + '_>> {
-    let Some(node) = venue.node() else { return Ok(Box::new(ControllerOnly(venue))) };
+pub async fn job(fixture: &Fixture) -> Result<Box<dyn Job + '_>> {
+    let Some(node) = fixture.node() else { return Ok(Box::new(ControllerOnly(fixture))) };
     let vault = Vault::double(VAULT).await?;
     let key = new_version(&vault).await?;
-    Ok(Box::new(Encryption { venue, node, site: Site::default(), vault, key, is_encrypted: false }))
+    Ok(Box::new(Encryption { fixture, node, scope: Scope::default(), vault, key, is_encrypted: false }))
 }
 
 /// A version that expires, though not before 2100, so that there is an expiry to report.
@@ -43,9 +43,9 @@ async fn new_version(vault: &Vault) -> Result<Key> {
 }
 
 struct Encryption<'a> {
-    venue: &'a Venue,
+    fixture: &'a Fixture,
     node: &'a Node,
-    site: Site,
+    scope: Scope,
     vault: Vault,
     key: Key,
     is_encrypted: bool,
@@ -53,15 +53,16 @@ struct Encryption<'a> {
 
 impl Encryption<'_> {
     fn resources(&self) -> Objects {
-        self.venue.all("kms.handover.dev/v1alpha1/etcdencryptions")
+        self.fixture.all("kms.handover.dev/v1alpha1/etcdencryptions")
     }
 
     async fn config(&self, file: &str) -> Result<String> {
         let args = ["config", &self.key.to_string(), "--api-servers=1", "--stage=write", "--only", file];
-        self.venue.run(&self.site.binary, &args, "").await
+        self.fixture.run(&self.scope.binary, &args, "").await
     }
 
-    /// Puts a release's static pod in place, and waits until it is ready. It gains only the way to the double.
+    /// Puts a release's static pod in place, and waits until it is ready. Only the variables that point it at the
+    /// double are added.
     async fn run_plugin(&self, release: &Release) -> Result<()> {
         let manifest = match &release.deploy {
             Some(deploy) => fs::read_to_string(deploy.join("kms-hsm/static-pod.yaml"))?,
@@ -78,7 +79,7 @@ impl Encryption<'_> {
         put("/etc/kms-hsm/ca.pem", azure.authority())?;
         put(&format!("{}/kms-hsm.yaml", node::MANIFESTS), &pod.to_string())?;
         let runs = |pod: &Value| is_ready(pod) && pod["status"]["containerStatuses"][0]["image"] == image;
-        let pods = self.venue.objects("kube-system", "v1/pods");
+        let pods = self.fixture.objects("kube-system", "v1/pods");
         expect(&pods, &format!("kms-hsm-{}", node::NAME), "ready", runs).await.map(drop)
     }
 
@@ -89,16 +90,17 @@ impl Encryption<'_> {
     /// Each Secret as etcd has it: how often it was written, and its bytes.
     async fn stored(&self) -> Result<BTreeMap<String, (u64, String)>> {
         let args = ["--endpoints", &self.node.etcd.url(), "get", "--prefix", "/registry/secrets/", "--write-out=json"];
-        let answer: Value = serde_json::from_str(&self.venue.run(programs::path("etcdctl").await?, &args, "").await?)?;
+        let answer: Value =
+            serde_json::from_str(&self.fixture.run(programs::path("etcdctl").await?, &args, "").await?)?;
         let decode = |field: &Value| anyhow::Ok(String::from_utf8_lossy(&BASE64.decode(text(field))?).into_owned());
         let entry =
             |it: &Value| Ok((decode(&it["key"])?, (it["version"].as_u64().unwrap_or(0), decode(&it["value"])?)));
         items(&answer["kvs"]).iter().map(entry).collect()
     }
 
-    /// The same, of this job's own.
+    /// [`Self::stored`], for this job's Secrets alone.
     async fn ours(&self) -> Result<Vec<(u64, String)>> {
-        let folder = format!("/registry/secrets/{}/", self.site.namespace);
+        let folder = format!("/registry/secrets/{}/", self.scope.namespace);
         let all = self.stored().await?.into_iter();
         let ours = Vec::from_iter(all.filter(|(path, _)| path.starts_with(&folder)).map(|(_, stored)| stored));
         ensure!(ours.len() == SECRETS, "etcd has {} of our Secrets", ours.len());
@@ -119,9 +121,9 @@ impl Encryption<'_> {
 
     /// Checks that every Secret of the cluster can be read, and that ours have their content.
     async fn are_readable(&self) -> Result<()> {
-        let all = self.venue.all("v1/secrets").list().await?;
+        let all = self.fixture.all("v1/secrets").list().await?;
         let is_intact = |secret: &&Value| {
-            secret["metadata"]["namespace"] == self.site.namespace
+            secret["metadata"]["namespace"] == self.scope.namespace
                 && secret["data"]["name"] == BASE64.encode(name(secret))
         };
         ensure!(all.iter().filter(is_intact).count() == SECRETS, "a Secret is lost or changed");
@@ -133,18 +135,18 @@ impl Encryption<'_> {
     }
 
     /// Kills the leader when some of our Secrets are rewritten and some are not.
-    async fn interrupt(&self, victim: &Installed<'_>) -> Result<()> {
+    async fn interrupt(&self, disrupted: &Installed<'_>) -> Result<()> {
         let rewritten =
             async || anyhow::Ok(self.ours().await?.iter().filter(|(_, value)| value.contains(&self.key.id())).count());
         let is_migrating = |resource: &Value| resource["status"]["phase"] == "Migrating";
         expect(&self.resources(), "cluster", "migrating", is_migrating).await?;
         handover_lab::until("a rewrite", async || (rewritten().await? > 0).then_some(()).context("none yet")).await?;
-        let former = victim.kill_leader().await?;
+        let former = disrupted.kill_leader().await?;
         let count = rewritten().await?;
         ensure!(count < SECRETS, "the rewrite was over before the leader was killed");
-        self.venue.say(format!("kms-hsm: killed the leader with {count} of {SECRETS} Secrets rewritten."));
+        self.fixture.say(format!("kms-hsm: killed the leader with {count} of {SECRETS} Secrets rewritten."));
         self.edit(json!({"rewritesPerSecond": 100})).await?;
-        victim.succeeded(&former).await
+        disrupted.wait_for_failover(&former).await
     }
 }
 
@@ -168,10 +170,10 @@ impl Job for Encryption<'_> {
         json!({"writeDrain": "5s"})
     }
 
-    async fn prepare(&mut self, site: &str, release: &Release) -> Result<()> {
-        self.site = Site::new(site, release, NAME);
+    async fn prepare(&mut self, namespace: &str, release: &Release) -> Result<()> {
+        self.scope = Scope::new(namespace, release, NAME);
         for name in (0..SECRETS).map(|number| format!("secret-{number}")) {
-            self.venue.objects(site, "v1/secrets").create(&secret(&name, json!({"name": name}))).await?;
+            self.fixture.objects(namespace, "v1/secrets").create(&secret(&name, json!({"name": name}))).await?;
         }
         if !std::mem::replace(&mut self.is_encrypted, true) {
             put("/etc/kms-hsm/azure.json", &fs::read_to_string(&self.vault.config)?)?;
@@ -179,7 +181,7 @@ impl Job for Encryption<'_> {
             self.run_plugin(release).await?;
             put(ENCRYPTION, &self.config("encryption-config.yaml").await?)?;
             self.restart_apiserver().await?;
-            self.venue.say("kms-hsm: the plugin runs as a static pod, and the apiserver encrypts through it.");
+            self.fixture.say("kms-hsm: the plugin runs as a static pod, and the apiserver encrypts through it.");
         }
         Ok(())
     }
@@ -189,14 +191,14 @@ impl Job for Encryption<'_> {
         self.completed().await.map(drop)
     }
 
-    async fn hand_over(&mut self, victim: Option<&Installed<'_>>) -> Result<()> {
+    async fn hand_over(&mut self, disrupted: Option<&Installed<'_>>) -> Result<()> {
         let before = self.ours().await?;
         self.key = new_version(&self.vault).await?;
-        let pace = if victim.is_some() { 1 } else { 100 };
-        self.edit(json!({"rewritesPerSecond": pace, "azure": {"activeKey": {"keyVersion": self.key.version()}}}))
+        let rate = if disrupted.is_some() { 1 } else { 100 };
+        self.edit(json!({"rewritesPerSecond": rate, "azure": {"activeKey": {"keyVersion": self.key.version()}}}))
             .await?;
-        if let Some(victim) = victim {
-            self.interrupt(victim).await?;
+        if let Some(disrupted) = disrupted {
+            self.interrupt(disrupted).await?;
         }
         let status = self.completed().await?;
         let rotations = items(&status["history"]).iter().filter(|it| it["to"] == self.key.to_string()).count();
@@ -210,7 +212,7 @@ impl Job for Encryption<'_> {
             is_ready(resource) && !items(&resource["status"]["keys"]).iter().any(is_held)
         };
         expect(&self.resources(), "cluster", "sure of the configuration", is_proven).await?;
-        self.venue.say("kms-hsm: the rotation is Completed, and etcd has each Secret once more, under the new key.");
+        self.fixture.say("kms-hsm: the rotation is Completed, and etcd has each Secret once more, under the new key.");
         Ok(())
     }
 
@@ -225,19 +227,19 @@ impl Job for Encryption<'_> {
         self.run_plugin(to).await?;
         self.restart_apiserver().await?;
         self.are_readable().await?;
-        self.venue.say("kms-hsm: with the new plugin and a restarted apiserver, every Secret is readable.");
+        self.fixture.say("kms-hsm: with the new plugin and a restarted apiserver, every Secret is readable.");
         Ok(())
     }
 
-    async fn outlives(&self) -> Result<()> {
-        self.venue.objects(&self.site.namespace, "v1/secrets").create(&secret("later", json!({"a": "b"}))).await?;
-        self.venue.objects(&self.site.namespace, "v1/secrets").delete("later").await?;
+    async fn check_after_uninstall(&self) -> Result<()> {
+        self.fixture.objects(&self.scope.namespace, "v1/secrets").create(&secret("later", json!({"a": "b"}))).await?;
+        self.fixture.objects(&self.scope.namespace, "v1/secrets").delete("later").await?;
         self.are_readable().await
     }
 }
 
-/// On another's cluster we cannot touch the apiserver, so the chart's controller has nothing to do.
-struct ControllerOnly<'a>(&'a Venue);
+/// On an existing cluster we cannot touch the apiserver, so the chart's controller has nothing to do.
+struct ControllerOnly<'a>(&'a Fixture);
 
 #[async_trait(?Send)]
 impl Job for ControllerOnly<'_> {
@@ -267,7 +269,7 @@ impl Job for ControllerOnly<'_> {
         Ok(Value::Null)
     }
 
-    async fn outlives(&self) -> Result<()> {
+    async fn check_after_uninstall(&self) -> Result<()> {
         Ok(())
     }
 }

@@ -11,13 +11,13 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 pub use self::workload::{OPENSSL, restricted};
-use crate::{chart::Installed, release::Release, venue::Venue};
+use crate::{chart::Installed, fixture::Fixture, release::Release};
 
 /// The namespace of the releases.
 pub const CONTROLLERS: &str = "handover-suite";
 
-/// A job goes through `prepare`, `begin`, any number of `hand_over`s, `wind_down` and `outlives`, and may then start
-/// again.
+/// One controller's test on the node. It goes through `prepare`, `begin`, any number of `hand_over`s,
+/// `before_uninstall` and `check_after_uninstall`, and may then start again.
 #[async_trait(?Send)]
 pub trait Job {
     /// The controller's name.
@@ -33,15 +33,15 @@ pub trait Job {
         json!({})
     }
 
-    /// What comes before the chart. `site` is a new namespace for the job's objects.
-    async fn prepare(&mut self, site: &str, release: &Release) -> Result<()>;
+    /// Sets up what must exist before the chart is installed. `namespace` is a new one for the job's objects.
+    async fn prepare(&mut self, namespace: &str, release: &Release) -> Result<()>;
 
-    /// Gives the controller something to look after, and waits until it does.
+    /// Creates objects for the controller to manage, and waits until it has reconciled them.
     async fn begin(&mut self) -> Result<()>;
 
-    /// Goes from the old to the new, and checks that this happened exactly once. With a `victim`, its leader is
-    /// killed while the work is seen to be unfinished.
-    async fn hand_over(&mut self, victim: Option<&Installed<'_>>) -> Result<()>;
+    /// Goes from the old to the new, and checks that this happened exactly once. With `disrupted`, that release's
+    /// leader is killed while the work is seen to be unfinished.
+    async fn hand_over(&mut self, disrupted: Option<&Installed<'_>>) -> Result<()>;
 
     /// All that an upgrade must leave as it is.
     async fn state(&self) -> Result<Value>;
@@ -52,41 +52,41 @@ pub trait Job {
     }
 
     /// The steps of docs/install.md that come before `helm uninstall`.
-    async fn wind_down(&mut self) -> Result<()> {
+    async fn before_uninstall(&mut self) -> Result<()> {
         Ok(())
     }
 
     /// Checks what docs/install.md promises after `helm uninstall`.
-    async fn outlives(&self) -> Result<()>;
+    async fn check_after_uninstall(&self) -> Result<()>;
 }
 
 /// The four jobs. kms-hsm's is first, as it restarts the apiserver.
-pub async fn all(venue: &Venue) -> Result<Vec<Box<dyn Job + '_>>> {
+pub async fn all(fixture: &Fixture) -> Result<Vec<Box<dyn Job + '_>>> {
     Ok(vec![
-        kms_hsm::job(venue).await?,
-        Box::new(cert_rotation::Certificates::new(venue)?),
-        Box::new(ac_finalizer::Credentials::new(venue).await?),
-        Box::new(pcr_store::Measurements::new(venue).await?),
+        kms_hsm::job(fixture).await?,
+        Box::new(cert_rotation::Certificates::new(fixture)?),
+        Box::new(ac_finalizer::Credentials::new(fixture).await?),
+        Box::new(pcr_store::Measurements::new(fixture).await?),
     ])
 }
 
-/// Where a job is at work, and with which binary for its commands.
+/// The namespace that a job uses now, and the binary for its commands.
 #[derive(Default)]
-struct Site {
+struct Scope {
     namespace: String,
     binary: std::path::PathBuf,
     /// How many handovers there have been here.
     round: u32,
 }
 
-impl Site {
+impl Scope {
     fn new(namespace: &str, release: &Release, name: &str) -> Self {
         Self { namespace: namespace.to_owned(), binary: release.component(name).binary.clone(), round: 0 }
     }
 
-    /// Runs one of the controller's commands for people, and parses what it prints with `-o json`.
-    async fn ask(&self, venue: &Venue, args: &[&str]) -> Result<Value> {
-        Ok(serde_json::from_str(&venue.run(&self.binary, &[args, &["-o", "json"]].concat(), "").await?)?)
+    /// Runs one of the controller's CLI commands, and parses what it prints with `-o json`.
+    async fn cli_json(&self, fixture: &Fixture, args: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&fixture.run(&self.binary, &[args, &["-o", "json"]].concat(), "").await?)?)
     }
 }
 

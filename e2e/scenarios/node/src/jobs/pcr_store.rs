@@ -9,19 +9,19 @@ use pcr_store_scenarios::fixtures::image::Distribution;
 use serde_json::{Value, json};
 use trustee_double::{Config, Double, Kind, Storage, admin::Admin};
 
-use super::{Job, Site, object, secret};
+use super::{Job, Scope, object, secret};
 use crate::{
     chart::Installed,
+    fixture::{Fixture, expect, gone, is_ready, items},
     relay::Relay,
     release::Release,
-    venue::{Venue, expect, gone, is_ready, items},
 };
 
 const API: &str = "attestation.handover.dev/v1alpha1";
 
 pub struct Measurements<'a> {
-    venue: &'a Venue,
-    site: Site,
+    fixture: &'a Fixture,
+    scope: Scope,
     distribution: Distribution,
     registry: Registry,
     relay: Relay,
@@ -35,14 +35,14 @@ async fn empty_trustee(host: Ipv4Addr, admin: &Admin, storage: &Storage) -> Resu
 }
 
 impl<'a> Measurements<'a> {
-    pub async fn new(venue: &'a Venue) -> Result<Self> {
-        let (registry, admin) = (Registry::start(&venue.sandbox).await?, Admin::generate()?);
-        let relay = Relay::start(venue.host, registry.address).await?;
+    pub async fn new(fixture: &'a Fixture) -> Result<Self> {
+        let (registry, admin) = (Registry::start(&fixture.sandbox).await?, Admin::generate()?);
+        let relay = Relay::start(fixture.host, registry.address).await?;
         let storage = Storage::new(Kind::Memory)?;
-        let trustee = empty_trustee(venue.host, &admin, &storage).await?;
+        let trustee = empty_trustee(fixture.host, &admin, &storage).await?;
         Ok(Self {
-            venue,
-            site: Site::default(),
+            fixture,
+            scope: Scope::default(),
             distribution: Distribution::new()?,
             registry,
             relay,
@@ -53,7 +53,7 @@ impl<'a> Measurements<'a> {
     }
 
     fn objects(&self, plural: &str) -> Objects {
-        self.venue.objects(&self.site.namespace, &format!("{API}/{plural}"))
+        self.fixture.objects(&self.scope.namespace, &format!("{API}/{plural}"))
     }
 
     fn images(&self) -> Objects {
@@ -61,14 +61,14 @@ impl<'a> Measurements<'a> {
     }
 
     fn image_name(&self) -> String {
-        format!("os-{}", self.site.round)
+        format!("os-{}", self.scope.round)
     }
 
     /// Pushes and approves this round's image, and keeps a copy to predict from.
     async fn approve(&self) -> Result<()> {
-        let image = self.distribution.image(1, self.site.round)?;
+        let image = self.distribution.image(1, self.scope.round)?;
         image.push(&self.registry).await?;
-        image.write(&self.venue.sandbox.dir().join(self.image_name()))?;
+        image.write(&self.fixture.sandbox.dir().join(self.image_name()))?;
         let spec =
             json!({"image": format!("{}/{}", self.relay.address, image.name()), "platformRefs": [{"name": "lab"}]});
         self.images().create(&object(API, "ApprovedImage", &self.image_name(), spec)).await.map(drop)
@@ -76,14 +76,14 @@ impl<'a> Measurements<'a> {
 
     /// Gives the Trustee a Service, so that the controller has to resolve a name from its bare image. Returns its URL.
     async fn expose_trustee(&self) -> Result<String> {
-        let (namespace, address) = (&self.site.namespace, self.trustee.address);
+        let (namespace, address) = (&self.scope.namespace, self.trustee.address);
         let service = object("v1", "Service", "trustee", json!({"ports": [{"port": 8080}]}));
-        self.venue.objects(namespace, "v1/services").create(&service).await?;
+        self.fixture.objects(namespace, "v1/services").create(&service).await?;
         let endpoints = json!({
             "metadata": {"name": "trustee", "labels": {"kubernetes.io/service-name": "trustee"}}, "addressType": "IPv4",
             "endpoints": [{"addresses": [address.ip()]}], "ports": [{"name": "", "port": address.port()}],
         });
-        self.venue.objects(namespace, "discovery.k8s.io/v1/endpointslices").create(&endpoints).await?;
+        self.fixture.objects(namespace, "discovery.k8s.io/v1/endpointslices").create(&endpoints).await?;
         Ok(format!("http://trustee.{namespace}:8080"))
     }
 
@@ -93,7 +93,7 @@ impl<'a> Measurements<'a> {
 
     /// Checks that the Trustee holds the PCR 4 that `pcr-store predict` gives this round's image, and no other.
     async fn trusts_only_the_latest(&self) -> Result<()> {
-        let predicted = self.site.ask(self.venue, &["predict", &format!("oci:{}", self.image_name())]).await?;
+        let predicted = self.scope.cli_json(self.fixture, &["predict", &format!("oci:{}", self.image_name())]).await?;
         let pcr = items(&predicted["pcrs"]).iter().find(|pcr| pcr["id"] == 4).context("no PCR 4 is predicted")?;
         let held = self.reference_value("tpm_pcr4").await?;
         ensure!(held == json!([pcr["value"]]), "the Trustee holds {held}, not {}", pcr["value"]);
@@ -111,11 +111,11 @@ impl Job for Measurements<'_> {
         json!({"insecureRegistries": [self.relay.address]})
     }
 
-    async fn prepare(&mut self, site: &str, release: &Release) -> Result<()> {
-        self.site = Site::new(site, release, self.name());
-        self.trustee = empty_trustee(self.venue.host, &self.admin, &self.storage).await?;
+    async fn prepare(&mut self, namespace: &str, release: &Release) -> Result<()> {
+        self.scope = Scope::new(namespace, release, self.name());
+        self.trustee = empty_trustee(self.fixture.host, &self.admin, &self.storage).await?;
         let key = secret("trustee-auth", json!({"private.key": self.admin.private}));
-        self.venue.objects(site, "v1/secrets").create(&key).await.map(drop)
+        self.fixture.objects(namespace, "v1/secrets").create(&key).await.map(drop)
     }
 
     async fn begin(&mut self) -> Result<()> {
@@ -128,17 +128,17 @@ impl Job for Measurements<'_> {
         self.trusts_only_the_latest().await
     }
 
-    async fn hand_over(&mut self, victim: Option<&Installed<'_>>) -> Result<()> {
+    async fn hand_over(&mut self, disrupted: Option<&Installed<'_>>) -> Result<()> {
         let old = self.image_name();
-        self.site.round += 1;
+        self.scope.round += 1;
         let new = self.image_name();
-        if let Some(victim) = victim {
+        if let Some(disrupted) = disrupted {
             let kill = async {
                 ensure!(self.images().get(&new).await?["status"]["pcrs"].is_null(), "{new} has its values already");
-                victim.kill_leader().await
+                disrupted.kill_leader().await
             };
-            victim.succeeded(&self.relay.withhold("GET /v2/os/blobs/", self.approve(), kill).await?).await?;
-            self.venue.say("pcr-store: killed the leader in the middle of a pull.");
+            disrupted.wait_for_failover(&self.relay.withhold("GET /v2/os/blobs/", self.approve(), kill).await?).await?;
+            self.fixture.say("pcr-store: killed the leader in the middle of a pull.");
         } else {
             self.approve().await?;
         }
@@ -148,8 +148,8 @@ impl Job for Measurements<'_> {
         self.trusts_only_the_latest().await?;
         let committed = items(&image["status"]["conditions"]).iter().find(|it| it["type"] == "Committed");
         let reason = committed.and_then(|it| it["reason"].as_str()).context("it is ready and not committed")?;
-        self.venue.told(&self.site.namespace, &new, reason, 1).await?;
-        self.venue.say("pcr-store: the new image was committed once, and the Trustee double holds its value alone.");
+        self.fixture.expect_events(&self.scope.namespace, &new, reason, 1).await?;
+        self.fixture.say("pcr-store: the new image was committed once, and the Trustee double holds its value alone.");
         Ok(())
     }
 
@@ -164,12 +164,14 @@ impl Job for Measurements<'_> {
         Ok(state)
     }
 
-    async fn wind_down(&mut self) -> Result<()> {
-        self.venue.delete_all("trustees.attestation.handover.dev").await?;
-        self.venue.delete_all("approvedimages.attestation.handover.dev,attestationkeys.attestation.handover.dev").await
+    async fn before_uninstall(&mut self) -> Result<()> {
+        self.fixture.delete_all("trustees.attestation.handover.dev").await?;
+        self.fixture
+            .delete_all("approvedimages.attestation.handover.dev,attestationkeys.attestation.handover.dev")
+            .await
     }
 
-    async fn outlives(&self) -> Result<()> {
+    async fn check_after_uninstall(&self) -> Result<()> {
         let held = self.reference_value("tpm_pcr4").await?;
         ensure!(items(&held).len() == 1, "uninstalling left the Trustee with {held}");
         Ok(())

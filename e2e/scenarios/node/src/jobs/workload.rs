@@ -6,7 +6,7 @@ use handover_lab::{Objects, until};
 use serde_json::{Value, json};
 
 use super::object;
-use crate::venue::{Venue, is_ready, name, names, text};
+use crate::fixture::{Fixture, is_ready, name, names, text};
 
 pub const OPENSSL: &str = "localhost/handover/openssl:1";
 
@@ -22,16 +22,16 @@ pub fn restricted(mut container: Value, volumes: Value) -> Value {
 
 pub struct Workload<'a> {
     pub objects: Objects,
-    venue: &'a Venue,
+    fixture: &'a Fixture,
     namespace: &'a str,
     kind: &'static str,
     name: &'static str,
 }
 
 impl<'a> Workload<'a> {
-    pub fn new(venue: &'a Venue, namespace: &'a str, kind: &'static str, name: &'static str) -> Self {
-        let objects = venue.objects(namespace, &format!("apps/v1/{}s", kind.to_lowercase()));
-        Self { objects, venue, namespace, kind, name }
+    pub fn new(fixture: &'a Fixture, namespace: &'a str, kind: &'static str, name: &'static str) -> Self {
+        let objects = fixture.objects(namespace, &format!("apps/v1/{}s", kind.to_lowercase()));
+        Self { objects, fixture, namespace, kind, name }
     }
 
     /// Runs a TLS server on port 8443, with `secret` in `/secret`. It reads its files once, as it starts.
@@ -70,7 +70,7 @@ impl<'a> Workload<'a> {
     }
 
     async fn pods(&self) -> Result<Vec<Value>> {
-        self.venue.objects(self.namespace, "v1/pods").list_where(&format!("labelSelector=app={}", self.name)).await
+        self.fixture.objects(self.namespace, "v1/pods").list_where(&format!("labelSelector=app={}", self.name)).await
     }
 
     /// Its template and its very pods, which any roll would change.
@@ -83,7 +83,7 @@ impl<'a> Workload<'a> {
 
     /// Runs `openssl` in a pod.
     pub async fn openssl(&self, pod: &str, args: &[&str]) -> Result<String> {
-        self.venue.kubectl(self.namespace, &[&["exec", pod, "--", "/openssl"], args].concat()).await
+        self.fixture.kubectl(self.namespace, &[&["exec", pod, "--", "/openssl"], args].concat()).await
     }
 
     /// A key of the Secret, as a pod has it.

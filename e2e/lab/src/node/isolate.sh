@@ -1,5 +1,5 @@
 #!/bin/sh
-# The first process of the node's namespaces. Usage: enclose.sh NAME ADDRESS CGROUP COMMAND...
+# The first process of the node's namespaces. Usage: isolate.sh NAME ADDRESS CGROUP COMMAND...
 set -eu
 name=$1 address=$2 cgroup=$3
 shift 3

@@ -1,4 +1,5 @@
-//! Connections. Each of a controller's gets one of its own to the server, as kms-hsm's survey relies on that.
+//! The proxy's connections. Each one from a controller gets its own to the server, because kms-hsm relies on a
+//! connection staying with one apiserver.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -24,15 +25,15 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{Proxy, relay::Outcome};
+use super::{Proxy, relay::Answer};
 
 /// Far above the largest image layer or list of any scenario.
 pub const BODY_LIMIT: usize = 64 << 20;
 
-/// The way of one controller to one server.
-pub struct Gate {
+/// The server behind one listener, and the number of the controller that calls it.
+pub struct Target {
     pub server: SocketAddr,
-    /// Only the apiserver speaks it.
+    /// Only the apiserver uses TLS.
     pub tls: Option<Tls>,
     pub caller: usize,
 }
@@ -54,13 +55,13 @@ impl Tls {
     }
 }
 
-/// The server's side of one connection.
-pub struct Line {
-    pub gate: Arc<Gate>,
+/// The connection to the server that belongs to one connection from a controller.
+pub struct Connection {
+    pub target: Arc<Target>,
     sender: Mutex<Option<SendRequest<Body>>>,
 }
 
-impl Line {
+impl Connection {
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Body>> {
         let mut kept = self.sender.lock().await;
         let is_open = match kept.as_mut() {
@@ -75,53 +76,53 @@ impl Line {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let socket = TcpStream::connect(self.gate.server).await?;
+        let socket = TcpStream::connect(self.target.server).await?;
         socket.set_nodelay(true)?;
-        match &self.gate.tls {
-            Some(tls) => speak(tls.connector.connect(self.gate.server.ip().into(), socket).await?).await,
-            None => speak(socket).await,
+        match &self.target.tls {
+            Some(tls) => start_http(tls.connector.connect(self.target.server.ip().into(), socket).await?).await,
+            None => start_http(socket).await,
         }
     }
 }
 
-async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>> {
+async fn start_http(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Body>> {
     let (sender, connection) = handshake(TokioIo::new(stream)).await?;
-    // It ends with the sender and the last reply.
+    // The task ends once the sender is dropped and the last reply is read.
     tokio::spawn(connection);
     Ok(sender)
 }
 
-pub async fn listen(proxy: Proxy, listener: TcpListener, gate: Arc<Gate>) {
+pub async fn listen(proxy: Proxy, listener: TcpListener, target: Arc<Target>) {
     while let Ok((socket, _)) = listener.accept().await {
-        let line = Arc::new(Line { gate: gate.clone(), sender: Mutex::default() });
-        proxy.spawn(accept(proxy.clone(), socket, line));
+        let connection = Arc::new(Connection { target: target.clone(), sender: Mutex::default() });
+        proxy.spawn(accept(proxy.clone(), socket, connection));
     }
 }
 
-async fn accept(proxy: Proxy, socket: TcpStream, line: Arc<Line>) -> Result<()> {
+async fn accept(proxy: Proxy, socket: TcpStream, connection: Arc<Connection>) -> Result<()> {
     socket.set_nodelay(true)?;
-    match &line.gate.tls {
-        Some(tls) => serve(proxy, tls.acceptor.accept(socket).await?, line.clone()).await,
-        None => serve(proxy, socket, line).await,
+    match &connection.target.tls {
+        Some(tls) => serve(proxy, tls.acceptor.accept(socket).await?, connection.clone()).await,
+        None => serve(proxy, socket, connection).await,
     }
 }
 
-async fn serve(proxy: Proxy, stream: impl AsyncRead + AsyncWrite + Unpin, line: Arc<Line>) -> Result<()> {
-    let service = service_fn(|request| answer(proxy.clone(), line.clone(), request));
+async fn serve(proxy: Proxy, stream: impl AsyncRead + AsyncWrite + Unpin, connection: Arc<Connection>) -> Result<()> {
+    let service = service_fn(|request| handle(proxy.clone(), connection.clone(), request));
     Ok(http1::Builder::new().serve_connection(TokioIo::new(stream), service).await?)
 }
 
 /// An error breaks the connection.
-async fn answer(proxy: Proxy, line: Arc<Line>, request: Request<Incoming>) -> Result<Response<Body>> {
+async fn handle(proxy: Proxy, connection: Arc<Connection>, request: Request<Incoming>) -> Result<Response<Body>> {
     let (head, body) = request.into_parts();
     let request = Request::from_parts(head, to_bytes(Body::new(body), BODY_LIMIT).await?);
-    let (done, outcome) = oneshot::channel();
-    // A request that has left goes on when its sender dies.
+    let (done, answer) = oneshot::channel();
+    // In a task of its own, so that the request still reaches the server if the controller is killed.
     let relay = proxy.clone();
-    proxy.spawn(async move { done.send(relay.relay(&line, request).await).is_ok() });
-    match outcome.await?? {
-        Outcome::Reply(response) => Ok(response),
+    proxy.spawn(async move { done.send(relay.relay(&connection, request).await).is_ok() });
+    match answer.await?? {
+        Answer::Reply(response) => Ok(response),
         // This future is dropped when the controller gives up, and with it the token.
-        Outcome::Silence(_unfinished) => std::future::pending().await,
+        Answer::Hang(_unfinished) => std::future::pending().await,
     }
 }

@@ -10,11 +10,11 @@ use crate::{
     fault::{Fault, Kind},
 };
 
-pub enum Verdict {
-    /// With the label of the call that was struck.
+pub enum Outcome {
+    /// With the label of the call into which the fault was injected.
     Passed(String),
     Failed(anyhow::Error),
-    /// The run ended before it came to the fault's place. That shows nothing.
+    /// The run ended before it reached the injection point. That shows nothing.
     Missed,
     /// The time was up.
     NotRun,
@@ -29,30 +29,30 @@ struct Counts {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Results {
     counts: BTreeMap<(Controller, Kind), Counts>,
     failures: Vec<String>,
 }
 
-impl Tally {
-    pub fn add(&mut self, controller: Controller, scenario: &str, fault: &Fault, verdict: Verdict, took: Duration) {
+impl Results {
+    pub fn add(&mut self, controller: Controller, scenario: &str, fault: &Fault, outcome: Outcome, took: Duration) {
         let command = format!("cargo xtask test --faults {controller} --scenario {scenario} {fault}");
         let (counts, seconds) = (self.counts.entry((controller, fault.kind)).or_default(), took.as_secs());
-        match verdict {
-            Verdict::Passed(call) => {
+        match outcome {
+            Outcome::Passed(call) => {
                 counts.passed += 1;
                 println!("passed {seconds:3} s  {command}  # {call}");
             }
-            Verdict::Missed => {
+            Outcome::Missed => {
                 counts.missed += 1;
                 println!("missed {seconds:3} s  {command}");
             }
-            Verdict::Failed(error) => {
+            Outcome::Failed(error) => {
                 counts.failed += 1;
                 println!("FAILED {seconds:3} s  {command}\n{error:#}\n");
                 self.failures.push(command);
             }
-            Verdict::NotRun => counts.not_run += 1,
+            Outcome::NotRun => counts.not_run += 1,
         }
     }
 
@@ -61,8 +61,8 @@ impl Tally {
         self.failures.push(format!("{controller} {scenario}, with no fault"));
     }
 
-    /// Prints the table. The number of writes varies a little, so only where `all_must_strike` is a miss an error.
-    pub fn conclude(&self, all_must_strike: bool) -> Result<()> {
+    /// Prints the table. The number of writes varies a little, so only where `all_must_inject` is a miss an error.
+    pub fn conclude(&self, all_must_inject: bool) -> Result<()> {
         let mut table = TabWriter::new(Vec::new());
         writeln!(table, "CONTROLLER\tFAULT\tPASSED\tFAILED\tMISSED\tNOT RUN")?;
         for ((controller, kind), Counts { passed, failed, missed, not_run }) in &self.counts {
@@ -70,8 +70,11 @@ impl Tally {
         }
         println!("\n{}", String::from_utf8(table.into_inner()?)?);
         ensure!(self.failures.is_empty(), "these runs failed:\n{}", self.failures.join("\n"));
-        ensure!(self.counts.values().any(|counts| counts.passed > 0), "no fault struck, so nothing was shown");
-        ensure!(!all_must_strike || self.counts.values().all(|counts| counts.missed == 0), "a fault never struck");
+        ensure!(self.counts.values().any(|counts| counts.passed > 0), "no fault was injected, so nothing was shown");
+        ensure!(
+            !all_must_inject || self.counts.values().all(|counts| counts.missed == 0),
+            "a fault was never injected"
+        );
         Ok(())
     }
 }

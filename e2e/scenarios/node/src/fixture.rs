@@ -1,4 +1,4 @@
-//! The cluster that a run plays on: our own node, or one that the user names.
+//! The cluster that the suite runs on: our own node, or one that the user names.
 
 use std::{
     ffi::OsStr,
@@ -20,8 +20,8 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-/// On every namespace that the suite makes.
-const MARK: &str = "handover.dev/suite";
+/// The label on every namespace that the suite makes.
+const LABEL: &str = "handover.dev/suite";
 const CRDS: &str = "apiextensions.k8s.io/v1/customresourcedefinitions";
 /// Longer than any `--timeout` that we give a command.
 const COMMAND_DEADLINE: Duration = Duration::from_secs(360);
@@ -39,7 +39,7 @@ enum Cluster {
     Existing(Existing),
 }
 
-pub struct Venue {
+pub struct Fixture {
     /// The address at which pods reach this process.
     pub host: Ipv4Addr,
     pub client: Client,
@@ -50,7 +50,7 @@ pub struct Venue {
     began: Instant,
 }
 
-impl Venue {
+impl Fixture {
     pub async fn own() -> Result<Self> {
         let (began, node) = (Instant::now(), Node::start().await?);
         let (client, kubeconfig) = (node.client().await, node.kubeconfig.clone());
@@ -65,16 +65,16 @@ impl Venue {
         let file = Kubeconfig::read_from(&kubeconfig).context("KUBECONFIG must name one file")?;
         let client = Client::try_from(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?)?;
         let cluster = Cluster::Existing(existing);
-        let venue = Self { host, client, sandbox: Sandbox::new()?, kubeconfig, cluster, began: Instant::now() };
-        let mut found = venue.definitions().await?;
+        let fixture = Self { host, client, sandbox: Sandbox::new()?, kubeconfig, cluster, began: Instant::now() };
+        let mut found = fixture.definitions().await?;
         let ours = "labelSelector=app.kubernetes.io/part-of=handover";
-        found.extend(names(&venue.all("apps/v1/deployments").list_where(ours).await?));
-        found.extend(venue.namespaces().await?);
+        found.extend(names(&fixture.all("apps/v1/deployments").list_where(ours).await?));
+        found.extend(fixture.namespaces().await?);
         ensure!(found.is_empty(), "the suite needs a cluster without Handover, and this one has {}", found.join(", "));
-        Ok(venue)
+        Ok(fixture)
     }
 
-    /// Our own node, if that is where we are.
+    /// Our own node, or `None` on an existing cluster.
     pub fn node(&self) -> Option<&Node> {
         match &self.cluster {
             Cluster::Own(node) => Some(node),
@@ -139,14 +139,14 @@ impl Venue {
 
     /// Makes a namespace that admits only pods of the restricted Pod Security level.
     pub async fn create_namespace(&self, name: &str) -> Result<()> {
-        let labels = json!({MARK: "true", "pod-security.kubernetes.io/enforce": "restricted"});
+        let labels = json!({LABEL: "true", "pod-security.kubernetes.io/enforce": "restricted"});
         self.all("v1/namespaces").create(&json!({"metadata": {"name": name, "labels": labels}})).await?;
         let accounts = self.objects(name, "v1/serviceaccounts");
         until("the default account", async || accounts.get("default").await.map(drop)).await
     }
 
     /// Waits until an object has exactly `count` Events with this reason.
-    pub async fn told(&self, namespace: &str, object: &str, reason: &str, count: u32) -> Result<()> {
+    pub async fn expect_events(&self, namespace: &str, object: &str, reason: &str, count: u32) -> Result<()> {
         let events = self.objects(namespace, "events.k8s.io/v1/events");
         let query = format!("fieldSelector=regarding.name={object},reason={reason}");
         until(&format!("{count} Events {reason} on {object}"), async || {
@@ -158,7 +158,7 @@ impl Venue {
     }
 
     async fn namespaces(&self) -> Result<Vec<String>> {
-        Ok(names(&self.all("v1/namespaces").list_where(&format!("labelSelector={MARK}")).await?))
+        Ok(names(&self.all("v1/namespaces").list_where(&format!("labelSelector={LABEL}")).await?))
     }
 
     /// The names of our CRDs.
@@ -182,8 +182,8 @@ impl Venue {
         Ok(())
     }
 
-    /// What a failed run leaves to go on: the pods, the warnings, and the ends of our logs.
-    pub async fn evidence(&self) -> String {
+    /// For a failure's message: the pods, the warning Events, and the last lines of our logs.
+    pub async fn diagnostics(&self) -> String {
         let logs = ["logs", "--selector=app.kubernetes.io/name", "--prefix", "--tail=25", "--ignore-errors"];
         let mut text = String::new();
         for (namespace, args) in [

@@ -6,24 +6,24 @@ use anyhow::Result;
 use tokio::sync::OnceCell;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-/// One run's part. A run that ends without arriving drops it, and holds nobody up.
-pub struct Ticket {
-    absent: TaskTrackerToken,
+/// One run's handle on the barrier. A run that ends without reaching it drops the handle, and so blocks no other.
+pub struct Participant {
+    pending: TaskTrackerToken,
     done: Arc<OnceCell<()>>,
 }
 
-pub fn tickets(count: usize) -> Vec<Ticket> {
+pub fn participants(count: usize) -> Vec<Participant> {
     let (tracker, done) = (TaskTracker::new(), Arc::<OnceCell<()>>::default());
-    let tickets = (0..count).map(|_| Ticket { absent: tracker.token(), done: done.clone() }).collect();
+    let participants = (0..count).map(|_| Participant { pending: tracker.token(), done: done.clone() }).collect();
     tracker.close();
-    tickets
+    participants
 }
 
-impl Ticket {
+impl Participant {
     /// Waits for all the others. Then one of them does its `work`, and all go on.
-    pub async fn meet(self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let tracker = self.absent.task_tracker().clone();
-        drop(self.absent);
+    pub async fn wait_then(self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let tracker = self.pending.task_tracker().clone();
+        drop(self.pending);
         tracker.wait().await;
         self.done.get_or_try_init(|| work).await.copied()
     }

@@ -1,4 +1,4 @@
-//! The namespaces and the cgroup that keep a node apart from the machine.
+//! The namespaces and the cgroup that isolate a node from the machine.
 
 use std::{
     env,
@@ -13,9 +13,9 @@ use fs_err as fs;
 use super::{ADDRESS, NAME, daemons};
 use crate::Sandbox;
 
-/// Set inside the enclosure, to the name of its cgroup.
+/// Set inside the node's namespaces, to the name of its cgroup.
 const CGROUP: &str = "LAB_NODE_CGROUP";
-/// What `enclose.sh` covers with empty folders.
+/// The folders over which `isolate.sh` mounts empty ones.
 const COVERED: [&str; 3] = ["/run", "/var/lib", "/var/log"];
 /// The programs that the machine must have, and their Debian packages.
 const TOOLS: [(&str, &str); 7] = [
@@ -28,8 +28,9 @@ const TOOLS: [(&str, &str); 7] = [
     ("mount", "mount"),
 ];
 
-/// Waits for the end of its input, however we die. A cgroup can be removed only once its processes have gone.
-const SWEEPER: &str = r#"read -r _; for _ in $(seq 120); do
+/// Removes the cgroup when its stdin closes, which happens however this process ends. It retries, because a cgroup can
+/// be removed only once its processes have gone.
+const CGROUP_CLEANUP: &str = r#"read -r _; for _ in $(seq 120); do
     find /sys/fs/cgroup/*/"$1" -depth -type d -exec rmdir {} +
     ls -d /sys/fs/cgroup/*/"$1" || exit 0; sleep 0.5
 done"#;
@@ -57,9 +58,9 @@ pub fn check_machine() -> Result<()> {
         let covered = COVERED.iter().any(|covered| dir.starts_with(covered));
         ensure!(!covered, "a node cannot see {}, as it has its own {}", dir.display(), COVERED.join(", "));
     }
-    let mut trial = Command::new("unshare");
-    let trial = trial.args(NAMESPACES).arg("true").output()?;
-    ensure!(trial.status.success(), "a node needs namespaces: {}", String::from_utf8_lossy(&trial.stderr));
+    let mut probe = Command::new("unshare");
+    let probe = probe.args(NAMESPACES).arg("true").output()?;
+    ensure!(probe.status.success(), "a node needs namespaces: {}", String::from_utf8_lossy(&probe.stderr));
     Ok(())
 }
 
@@ -67,33 +68,34 @@ const NAMESPACES: [&str; 8] = ["--net", "--mount", "--uts", "--ipc", "--pid", "-
 
 /// Runs `program` in new namespaces, where it can start a [`super::Node`] and has no way out to any network. Nothing of
 /// them is left afterwards, even if this process is killed.
-pub async fn enclose(sandbox: &Sandbox, program: &Path, args: &[&str]) -> Result<()> {
+pub async fn run_isolated(sandbox: &Sandbox, program: &Path, args: &[&str]) -> Result<()> {
     check_machine()?;
     daemons::Programs::fetch().await?;
     let cgroup = sandbox.dir().file_name().context("the sandbox has no name")?;
-    let mut sweeper = Command::new("sh");
-    sweeper.args(["-c", SWEEPER, "sh"]).arg(cgroup).process_group(0);
-    let _sweeper = Sweeper(sweeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+    let mut cleanup = Command::new("sh");
+    cleanup.args(["-c", CGROUP_CLEANUP, "sh"]).arg(cgroup).process_group(0);
+    let _cleanup = CgroupCleanup(cleanup.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
 
     let mut unshare = sandbox.command("unshare");
-    unshare.args(NAMESPACES).arg("sh").arg(sandbox.write("enclose.sh", include_str!("enclose.sh"))?);
+    unshare.args(NAMESPACES).arg("sh").arg(sandbox.write("isolate.sh", include_str!("isolate.sh"))?);
     unshare.args([NAME, &ADDRESS.to_string()]).arg(cgroup).arg(program).args(args).current_dir(sandbox.dir());
-    // Sandboxes in there lie in ours, which is removed from out here, where nothing is mounted in it.
+    // The isolated process makes its sandboxes inside ours, and keeps them. Ours is removed from outside its mount
+    // namespace, where nothing is mounted in it.
     unshare.env(CGROUP, cgroup).env("TMPDIR", sandbox.dir()).env("LAB_KEEP", "1");
     let status = tokio::process::Command::from(unshare).status().await.context("cannot run unshare")?;
     ensure!(status.success(), "the run on the node ended with {status}");
     Ok(())
 }
 
-/// The cgroup of the enclosure that this process is in.
+/// The node's cgroup. Fails unless [`run_isolated`] started this process.
 pub(super) fn cgroup() -> Result<String> {
-    let is_enclosed = fs::read_to_string("/proc/1/cmdline")?.contains("/enclose.sh\0");
-    env::var(CGROUP).ok().filter(|_| is_enclosed).context("a node starts only in namespaces of its own")
+    let is_isolated = fs::read_to_string("/proc/1/cmdline")?.contains("/isolate.sh\0");
+    env::var(CGROUP).ok().filter(|_| is_isolated).context("a node starts only in namespaces of its own")
 }
 
-struct Sweeper(Child);
+struct CgroupCleanup(Child);
 
-impl Drop for Sweeper {
+impl Drop for CgroupCleanup {
     fn drop(&mut self) {
         // Waiting closes its input first.
         let _ = self.0.wait();
@@ -103,7 +105,7 @@ impl Drop for Sweeper {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn outside_an_enclosure_there_is_no_cgroup_for_a_node() {
+    fn outside_its_namespaces_there_is_no_cgroup_for_a_node() {
         assert!(super::cgroup().unwrap_err().to_string().contains("namespaces of its own"));
     }
 }

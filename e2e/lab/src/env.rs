@@ -1,4 +1,4 @@
-//! Where one run of a scenario plays: a namespace, a narrator, and the controllers started there.
+//! The environment of one run of a scenario: a namespace, the controllers started there, and a log of its steps.
 
 use std::{
     net::SocketAddr,
@@ -25,37 +25,43 @@ const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
 
 const LOG: &str = "a log";
 
-/// One run of a scenario. Cheap to clone.
+/// The environment of one run of a scenario. Cheap to clone.
 #[derive(Clone)]
-pub struct Stage(Arc<Parts>);
+pub struct TestEnv(Arc<Parts>);
 
 struct Parts {
     namespace: String,
     route: Arc<dyn Route>,
-    narrated: bool,
-    notes: Mutex<Notes>,
+    verbose: bool,
+    recorded: Mutex<Recorded>,
     cluster: Arc<Cluster>,
 }
 
 #[derive(Default)]
-struct Notes {
-    story: Vec<String>,
+struct Recorded {
+    steps: Vec<String>,
     controllers: Vec<Controller>,
-    neighbours: Vec<Stage>,
+    neighbours: Vec<TestEnv>,
     secrets: Secrets,
     suggestions: Vec<String>,
     forbidden_expected: bool,
     state: http::Extensions,
 }
 
-impl Stage {
-    /// Makes the namespace. With `narrated`, what the scenario says is printed.
-    pub async fn new(cluster: Arc<Cluster>, namespace: &str, route: Arc<dyn Route>, narrated: bool) -> Result<Self> {
+impl TestEnv {
+    /// Makes the namespace. With `verbose`, [`Self::say`] prints at once.
+    pub async fn new(cluster: Arc<Cluster>, namespace: &str, route: Arc<dyn Route>, verbose: bool) -> Result<Self> {
         cluster.create_namespace(namespace).await?;
-        Ok(Self(Arc::new(Parts { namespace: namespace.to_owned(), route, narrated, notes: Mutex::default(), cluster })))
+        Ok(Self(Arc::new(Parts {
+            namespace: namespace.to_owned(),
+            route,
+            verbose,
+            recorded: Mutex::default(),
+            cluster,
+        })))
     }
 
-    /// A second tenant: another namespace of the same cluster. What it conceals is searched for too.
+    /// A second tenant: another namespace of the same cluster. Its registered secrets are searched for too.
     pub async fn neighbour(&self, suffix: &str) -> Result<Self> {
         self.neighbour_by(suffix, self.0.route.clone()).await
     }
@@ -64,16 +70,16 @@ impl Stage {
     pub async fn neighbour_by(&self, suffix: &str, route: Arc<dyn Route>) -> Result<Self> {
         let namespace = format!("{}-{suffix}", self.namespace());
         let neighbour = Self::new(self.0.cluster.clone(), &namespace, route, false).await?;
-        lock(&self.0.notes).neighbours.push(neighbour.clone());
+        lock(&self.0.recorded).neighbours.push(neighbour.clone());
         Ok(neighbour)
     }
 
-    /// The cluster, which other stages may share.
+    /// The cluster, which other tests may share.
     pub fn cluster(&self) -> &Cluster {
         &self.0.cluster
     }
 
-    /// This stage's namespace. Its name is unique in the cluster, so it can also name cluster-scoped objects.
+    /// This test's namespace. Its name is unique in the cluster, so it can also name cluster-scoped objects.
     pub fn namespace(&self) -> &str {
         &self.0.namespace
     }
@@ -94,16 +100,16 @@ impl Stage {
     }
 
     /// Whether this run goes through the fault proxy. A kill resets counters and may lose an Event, so a script then
-    /// relies on neither. The safety rule is then asked after every write, and may skip no turn.
+    /// relies on neither. The safety rule is then checked after every write, and may not skip a check.
     pub fn has_faults(&self) -> bool {
         self.0.route.has_faults()
     }
 
-    /// Does what only sets the scene: no fault strikes meanwhile, and no write is counted.
-    pub async fn spared<T>(&self, setting: impl Future<Output = T>) -> T {
-        self.0.route.spare(true);
-        let result = setting.await;
-        self.0.route.spare(false);
+    /// Runs a test's setup: no fault is injected meanwhile, and no write is counted.
+    pub async fn without_faults<T>(&self, setup: impl Future<Output = T>) -> T {
+        self.0.route.suspend_faults(true);
+        let result = setup.await;
+        self.0.route.suspend_faults(false);
         result
     }
 
@@ -111,56 +117,56 @@ impl Stage {
         self.0.route.lease()
     }
 
-    /// Tells what happens next, or what was just seen. The demo prints it, and so does a failed test.
+    /// Logs what happens next, or what was just seen. The demo prints it, and so does a failed test.
     pub fn say(&self, line: impl Into<String>) {
         let line = line.into();
-        if self.0.narrated {
+        if self.0.verbose {
             println!("  {line}");
         }
-        lock(&self.0.notes).story.push(line);
+        lock(&self.0.recorded).steps.push(line);
     }
 
     /// Adds a line to the things to try that `demo --keep` prints.
     pub fn suggest(&self, line: impl Into<String>) {
-        lock(&self.0.notes).suggestions.push(line.into());
+        lock(&self.0.recorded).suggestions.push(line.into());
     }
 
-    /// Names a secret. The run fails if it turns up in a controller's log or metrics, an Event or a status.
-    pub fn conceal(&self, secret: impl AsRef<[u8]>) {
-        lock(&self.0.notes).secrets.add(secret.as_ref());
+    /// Registers a secret. The run fails if it turns up in a controller's log or metrics, an Event or a status.
+    pub fn register_secret(&self, secret: impl AsRef<[u8]>) {
+        lock(&self.0.recorded).secrets.add(secret.as_ref());
     }
 
     /// Says that this scenario withholds a right on purpose. Otherwise any refusal by RBAC fails the run.
     pub fn expect_forbidden(&self) {
-        lock(&self.0.notes).forbidden_expected = true;
+        lock(&self.0.recorded).forbidden_expected = true;
     }
 
-    /// This run's one value of a type: what the script and its safety rule both need to know.
+    /// State that the script and its safety rule share: one value of each type, created on first use.
     pub fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        lock(&self.0.notes).state.get_or_insert_default::<Arc<T>>().clone()
+        lock(&self.0.recorded).state.get_or_insert_default::<Arc<T>>().clone()
     }
 
-    /// Writes a scratch file of this stage's own.
+    /// Writes a scratch file of this test's own.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
         self.cluster().sandbox.write(&format!("{}/{name}", self.namespace()), content)
     }
 
     /// Runs `kubectl` as the administrator, in the namespace.
     pub async fn kubectl(&self, args: &[&str], input: &str) -> Result<String> {
-        self.run(programs::path("kubectl").await?, args, input).await
+        self.run_command(programs::path("kubectl").await?, args, input).await
     }
 
     /// Runs `helm` as the administrator, in the namespace.
     pub async fn helm(&self, args: &[&str]) -> Result<String> {
-        self.run(programs::path("helm").await?, args, "").await
+        self.run_command(programs::path("helm").await?, args, "").await
     }
 
     /// Runs a command of one of our binaries as the administrator, in the namespace.
     pub async fn cli(&self, name: &str, args: &[&str], input: &str) -> Result<String> {
-        self.run(workspace::binary(name, Profile::Debug).await?, args, input).await
+        self.run_command(workspace::binary(name, Profile::Debug).await?, args, input).await
     }
 
-    async fn run(&self, program: PathBuf, args: &[&str], input: &str) -> Result<String> {
+    async fn run_command(&self, program: PathBuf, args: &[&str], input: &str) -> Result<String> {
         let mut command = self.cluster().command(program, self.namespace())?;
         command.args(args);
         let ended = tokio::time::timeout(COMMAND_DEADLINE, output(command, input)).await;
@@ -175,37 +181,37 @@ impl Stage {
         Ok(events.iter().filter_map(|event| event["note"].as_str().map(str::to_owned)).collect())
     }
 
-    /// The finished requests of this stage's controllers, by the apiserver's audit log.
+    /// The finished requests of this test's controllers, by the apiserver's audit log.
     pub fn requests(&self) -> Result<Vec<Request>> {
         self.cluster().requests(self.namespace())
     }
 
     /// The controllers that were started here.
     pub fn controllers(&self) -> Vec<Controller> {
-        lock(&self.0.notes).controllers.clone()
+        lock(&self.0.recorded).controllers.clone()
     }
 
-    pub(crate) fn enlist(&self, controller: &Controller) {
-        lock(&self.0.notes).controllers.push(controller.clone());
+    pub(crate) fn add_controller(&self, controller: &Controller) {
+        lock(&self.0.recorded).controllers.push(controller.clone());
     }
 
     pub(crate) fn suggestions(&self) -> Vec<String> {
-        lock(&self.0.notes).suggestions.clone()
+        lock(&self.0.recorded).suggestions.clone()
     }
 
-    /// What holds at the end of every scenario: no right was missing, nothing panicked, no secret leaked, and no
-    /// outside text brought a control character into a log, an Event or a condition.
-    pub async fn inspect(&self) -> Result<()> {
+    /// Checks what must hold at the end of every scenario: no right was missing, nothing panicked, no secret leaked,
+    /// and no outside text brought a control character into a log, an Event or a condition.
+    pub async fn check_invariants(&self) -> Result<()> {
         let refused = self.requests()?.into_iter().find(|request| request.forbidden);
-        ensure!(refused.is_none() || lock(&self.0.notes).forbidden_expected, "the chart lacks a right: {refused:?}");
+        ensure!(refused.is_none() || lock(&self.0.recorded).forbidden_expected, "the chart lacks a right: {refused:?}");
         let published = self.published().await?;
         ensure!(!published.iter().any(|(_, text)| text.contains("panicked at")), "a controller panicked");
         let notes = self.requests()?.into_iter().filter_map(|request| serde_json::from_str(&request.published).ok());
         let logs = published.iter().filter(|(place, _)| *place == LOG).flat_map(|(_, log)| log.split('\n'));
         let raw = notes.flat_map(messages).chain(logs.map(str::to_owned)).find(|text| text.contains(char::is_control));
         ensure!(raw.is_none(), "a control character was published: {raw:?}");
-        let neighbours = lock(&self.0.notes).neighbours.clone();
-        neighbours.iter().chain([self]).try_for_each(|stage| lock(&stage.0.notes).secrets.ensure_absent(&published))
+        let neighbours = lock(&self.0.recorded).neighbours.clone();
+        neighbours.iter().chain([self]).try_for_each(|env| lock(&env.0.recorded).secrets.ensure_absent(&published))
     }
 
     /// All that the controllers ever wrote or logged, killed ones included, and the metrics of those that still run.
@@ -222,7 +228,7 @@ impl Stage {
     }
 
     /// The kubeconfig of a new service account with every right. Unlike the administrator, it is audited.
-    pub async fn all_powerful(&self, account: &str) -> Result<PathBuf> {
+    pub async fn cluster_admin_kubeconfig(&self, account: &str) -> Result<PathBuf> {
         let subject = format!("--serviceaccount={}:{account}", self.namespace());
         self.kubectl(&["create", "serviceaccount", account], "").await?;
         self.kubectl(&["create", "clusterrolebinding", account, "--clusterrole=cluster-admin", &subject], "").await?;
@@ -231,17 +237,17 @@ impl Stage {
         self.write(&format!("{account}.kubeconfig"), kubeconfig.to_string())
     }
 
-    /// What was said, and the ends of the controllers' logs.
-    pub fn evidence(&self) -> String {
-        let mut lines = if self.0.narrated { Vec::new() } else { lock(&self.0.notes).story.clone() };
+    /// For a failure's message: the logged steps, and the last lines of the controllers' logs.
+    pub fn diagnostics(&self) -> String {
+        let mut lines = if self.0.verbose { Vec::new() } else { lock(&self.0.recorded).steps.clone() };
         lines.extend(self.controllers().iter().map(|controller| controller.process().tail()));
         lines.join("\n")
     }
 
-    /// Ends the controllers and drops the run's state, even if a clone of the stage lives on somewhere.
-    pub fn strike(&self) {
-        let notes = std::mem::take(&mut *lock(&self.0.notes));
-        notes.controllers.iter().for_each(|controller| controller.process().kill());
+    /// Ends the controllers and drops the run's state, even if a clone of the environment still exists.
+    pub fn tear_down(&self) {
+        let recorded = std::mem::take(&mut *lock(&self.0.recorded));
+        recorded.controllers.iter().for_each(|controller| controller.process().kill());
     }
 }
 

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use crate::{
     NAMES,
     chart::Installed,
+    fixture::{Fixture, items, text},
     jobs::{CONTROLLERS, restricted},
     suite::Jobs,
-    venue::{Venue, items, text},
 };
 
 pub const IMAGE: &str = "localhost/handover/prometheus:1";
@@ -27,17 +27,22 @@ const ABSENT: [(&str, &str); 4] = [
     ("handover_kms_idle", "its one release serves the resource"),
     ("handover_pcr_store_trustee_repairs_total", "the Trustee never loses its values here"),
     ("handover_ac_held_expiry_timestamp_seconds", "it is about keystone-operator's resources, and that does not run"),
-    ("handover_ac_issuer_errors_total", "no pass of the issuer need fail"),
+    ("handover_ac_issuer_errors_total", "no reconcile of the issuer need fail"),
 ];
 
 pub struct Prometheus<'a> {
-    venue: &'a Venue,
+    fixture: &'a Fixture,
     deploy: &'a Path,
 }
 
 impl<'a> Prometheus<'a> {
     /// Starts it, and waits until it scrapes everything.
-    pub async fn start(venue: &'a Venue, deploy: &'a Path, jobs: &Jobs<'_>, charts: &[Installed<'_>]) -> Result<Self> {
+    pub async fn start(
+        fixture: &'a Fixture,
+        deploy: &'a Path,
+        jobs: &Jobs<'_>,
+        charts: &[Installed<'_>],
+    ) -> Result<Self> {
         let (mut scrapes, mut files) = (Vec::new(), json!({}));
         for (index, (job, chart)) in jobs.iter().zip(charts).enumerate() {
             // Half of the charts are found by each kind of monitor.
@@ -55,7 +60,7 @@ impl<'a> Prometheus<'a> {
             json!({"global": global, "rule_files": ["*.rules"], "scrape_configs": scrapes}).to_string().into();
 
         let metadata = json!({"name": POD});
-        let create = async |resource: &str, object: Value| venue.objects(CONTROLLERS, resource).create(&object).await;
+        let create = async |resource: &str, object: Value| fixture.objects(CONTROLLERS, resource).create(&object).await;
         create("v1/configmaps", json!({"metadata": metadata, "data": files})).await?;
         create("v1/serviceaccounts", json!({"metadata": metadata})).await?;
         for namespace in BTreeSet::from_iter(charts.iter().map(|chart| chart.namespace)) {
@@ -63,7 +68,7 @@ impl<'a> Prometheus<'a> {
                 "metadata": metadata, "roleRef": {"kind": "ClusterRole", "name": "view"},
                 "subjects": [{"kind": "ServiceAccount", "name": POD, "namespace": CONTROLLERS}],
             });
-            venue.objects(namespace, &format!("{RBAC}/rolebindings")).create(&binding).await?;
+            fixture.objects(namespace, &format!("{RBAC}/rolebindings")).create(&binding).await?;
         }
         let container = json!({
             "image": IMAGE, "args": ["--config.file=/config/config", "--storage.tsdb.path=/data"],
@@ -74,7 +79,7 @@ impl<'a> Prometheus<'a> {
         spec["serviceAccountName"] = POD.into();
         create("v1/pods", json!({"metadata": metadata, "spec": spec})).await?;
 
-        let prometheus = Self { venue, deploy };
+        let prometheus = Self { fixture, deploy };
         prometheus.scrapes_all().await?;
         Ok(prometheus)
     }
@@ -82,7 +87,7 @@ impl<'a> Prometheus<'a> {
     async fn get(&self, path: &str, parameters: &[(&str, &str)]) -> Result<Value> {
         let url = reqwest::Url::parse_with_params("http://prometheus", parameters)?;
         let path = format!("/api/v1/{path}?{}", url.query().unwrap_or_default());
-        let mut answer: Value = serde_json::from_str(&self.venue.get(CONTROLLERS, POD, 9090, &path).await?)?;
+        let mut answer: Value = serde_json::from_str(&self.fixture.get(CONTROLLERS, POD, 9090, &path).await?)?;
         ensure!(answer["status"] == "success", "Prometheus answered {answer}");
         Ok(answer["data"].take())
     }
@@ -95,7 +100,7 @@ impl<'a> Prometheus<'a> {
     /// Waits until the targets are both replicas of each controller, the agent and the plugin, and all are up.
     async fn scrapes_all(&self) -> Result<()> {
         let mut wanted = [NAMES, NAMES].concat();
-        wanted.extend(self.venue.node().map(|_| ["kms-hsm-agent", "kms-hsm-plugin"]).into_iter().flatten());
+        wanted.extend(self.fixture.node().map(|_| ["kms-hsm-agent", "kms-hsm-plugin"]).into_iter().flatten());
         wanted.sort_unstable();
         until("Prometheus to scrape everything", async || {
             let data = self.get("targets", &[("state", "active")]).await?;
@@ -114,11 +119,11 @@ impl<'a> Prometheus<'a> {
     pub async fn check(&self) -> Result<()> {
         self.scrapes_all().await?;
         let rules = until("every alert to be evaluated and quiet", async || self.quiet_alerts().await).await?;
-        self.venue
+        self.fixture
             .say(format!("Prometheus scrapes every pod of ours, and none of {rules} alerts is pending or firing."));
         for name in NAMES {
-            if name == "kms-hsm" && self.venue.node().is_none() {
-                self.venue.skip("kms-hsm's dashboard");
+            if name == "kms-hsm" && self.fixture.node().is_none() {
+                self.fixture.skip("kms-hsm's dashboard");
                 continue;
             }
             self.check_dashboard(name).await.with_context(|| format!("the dashboard of {name}"))?;
@@ -130,11 +135,11 @@ impl<'a> Prometheus<'a> {
         let data = self.get("rules", &[]).await?;
         ensure!(items(&data["groups"]).len() == NAMES.len(), "it has loaded {data}");
         let mut rules = Vec::from_iter(items(&data["groups"]).iter().flat_map(|group| items(&group["rules"])));
-        // Where there is no plugin, agent or EtcdEncryption, the alerts about them are right to speak up.
+        // Where there is no plugin, agent or EtcdEncryption, the alerts about them fire correctly.
         let needs_node = |rule: &Value| text(&rule["query"]).contains("kms-hsm-") || rule["name"] == "HandoverKmsIdle";
-        rules.retain(|rule| self.venue.node().is_some() || !needs_node(rule));
-        let loud = rules.iter().find(|rule| rule["health"] != "ok" || rule["state"] != "inactive");
-        ensure!(loud.is_none(), "{}", json!(loud));
+        rules.retain(|rule| self.fixture.node().is_some() || !needs_node(rule));
+        let active = rules.iter().find(|rule| rule["health"] != "ok" || rule["state"] != "inactive");
+        ensure!(active.is_none(), "{}", json!(active));
         Ok(rules.len())
     }
 
@@ -143,22 +148,22 @@ impl<'a> Prometheus<'a> {
         let releases = self.releases(&dashboard).await?;
         let queries = Vec::from_iter(queries(&dashboard).into_iter().map(|query| query.replace("$release", &releases)));
         ensure!(!queries.is_empty(), "it has no query");
-        let excuse = |query: &str| ABSENT.iter().find(|(metric, _)| query.contains(metric));
+        let known_absent = |query: &str| ABSENT.iter().find(|(metric, _)| query.contains(metric));
         // A rate needs two scrapes of the new leader.
-        let excused = until("every query to return data", async || {
+        let absent = until("every query to return data", async || {
             let mut empty = Vec::new();
             for query in &queries {
                 if self.query(query).await?.is_empty() {
                     empty.push(query);
                 }
             }
-            let excused = empty.iter().map(|query| excuse(query)).collect::<Option<Vec<_>>>();
-            excused.with_context(|| format!("these are empty: {empty:#?}"))
+            let absent = empty.iter().map(|query| known_absent(query)).collect::<Option<Vec<_>>>();
+            absent.with_context(|| format!("these are empty: {empty:#?}"))
         })
         .await?;
-        let (all, full) = (queries.len(), queries.len() - excused.len());
-        self.venue.say(format!("{name}: all {all} queries of its dashboard run, and {full} return data."));
-        excused.iter().for_each(|(metric, why)| self.venue.say(format!("  {metric} is empty: {why}.")));
+        let (all, full) = (queries.len(), queries.len() - absent.len());
+        self.fixture.say(format!("{name}: all {all} queries of its dashboard run, and {full} return data."));
+        absent.iter().for_each(|(metric, why)| self.fixture.say(format!("  {metric} is empty: {why}.")));
         Ok(())
     }
 

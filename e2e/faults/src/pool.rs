@@ -1,4 +1,5 @@
-//! Where runs play: side by side on one cluster, or one after another on a cluster that their scenario founds.
+//! The clusters for the runs: one that they share concurrently, and those that a scenario starts for itself, which take
+//! one run at a time.
 
 use std::sync::{
     Arc, Mutex,
@@ -12,24 +13,25 @@ use tokio::{runtime::Handle, sync::Semaphore};
 
 use crate::run::{Record, Run};
 
-/// Namespaces are not deleted, and each run reads the whole audit log.
+/// After this many runs the shared cluster is replaced: namespaces are not deleted, and each run reads the whole audit
+/// log.
 const RUNS_ON_A_CLUSTER: usize = 120;
 
-pub struct Venue {
+pub struct ClusterPool {
     /// One for each run that the shared cluster takes at a time.
-    pub seats: Semaphore,
-    /// One for each cluster that scenarios may found.
-    pub own_seats: Semaphore,
+    pub slots: Semaphore,
+    /// One for each cluster that scenarios may start for themselves.
+    pub own_slots: Semaphore,
     shared: tokio::sync::Mutex<Option<(Arc<Cluster>, usize)>>,
     /// Clusters that a passed run has left, by its scenario.
     idle: Mutex<Vec<(&'static str, Arc<Cluster>)>>,
     runs: AtomicUsize,
 }
 
-impl Venue {
-    pub fn new(seats: usize, own_seats: usize) -> Self {
-        let (seats, own_seats) = (Semaphore::new(seats), Semaphore::new(own_seats));
-        Self { seats, own_seats, shared: Default::default(), idle: Mutex::default(), runs: AtomicUsize::new(0) }
+impl ClusterPool {
+    pub fn new(slots: usize, own_slots: usize) -> Self {
+        let (slots, own_slots) = (Semaphore::new(slots), Semaphore::new(own_slots));
+        Self { slots, own_slots, shared: Default::default(), idle: Mutex::default(), runs: AtomicUsize::new(0) }
     }
 
     /// The cluster for the next `runs` runs.
@@ -38,7 +40,7 @@ impl Venue {
             let idle = lock(&self.idle).extract_if(.., |(name, _)| *name == scenario.name).next();
             return match idle {
                 Some((_, cluster)) => Ok(cluster),
-                None => scenario.found().await.map(Arc::new),
+                None => scenario.start_cluster().await.map(Arc::new),
             };
         }
         let mut shared = self.shared.lock().await;
@@ -50,12 +52,12 @@ impl Venue {
         Ok(cluster)
     }
 
-    pub async fn play(&self, run: Run, cluster: Arc<Cluster>) -> Result<Record> {
+    pub async fn run(&self, run: Run, cluster: Arc<Cluster>) -> Result<Record> {
         // All of one length, so that none is a part of another.
         let namespace = format!("run-{:06}", self.runs.fetch_add(1, Ordering::Relaxed));
-        let (scenario, runtime, stage) = (run.subject.scenario.clone(), Handle::current(), cluster.clone());
+        let (scenario, runtime, for_run) = (run.case.scenario.clone(), Handle::current(), cluster.clone());
         // A script cannot move between threads, so each has its own.
-        let record = tokio::task::spawn_blocking(move || runtime.block_on(run.play(stage, &namespace))).await??;
+        let record = tokio::task::spawn_blocking(move || runtime.block_on(run.execute(for_run, &namespace))).await??;
         lock(&self.idle).extend(scenario.is_alone().then_some((scenario.name, cluster)));
         Ok(record)
     }
