@@ -1,10 +1,14 @@
-//! Keeps the code in the shape that `docs/development/architecture.md` describes.
+//! Keeps the code in the shape that `docs/architecture.md` describes.
 
 #![cfg(test)]
 
 mod imports;
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use imports::{Crate, Name};
 
@@ -24,7 +28,7 @@ const IMPURE: [&[&str]; 9] = [
     &["fs_err"],
 ];
 
-fn folder(name: &str) -> std::path::PathBuf {
+fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates").join(name)
 }
 
@@ -34,8 +38,8 @@ fn manifest(name: &str) -> toml::Table {
 
 /// The crates of this workspace that `name` is built from.
 fn our_dependencies(name: &str) -> Vec<String> {
-    let is_ours = |name: &String| name.starts_with("handover-") || folder(name).exists();
-    manifest(name)["dependencies"].as_table().unwrap().keys().cloned().filter(is_ours).collect()
+    let is_ours = |name: &&String| name.starts_with("handover-") || folder(name).exists();
+    manifest(name)["dependencies"].as_table().unwrap().keys().filter(is_ours).cloned().collect()
 }
 
 /// The index in [`LAYERS`] of each top module.
