@@ -4,11 +4,13 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{
+    api::{
+        annotations::{Annotations, Input, RECORD, ReloaderArgs, Rules},
+        record::Record,
+    },
     material::{Material, Values, Verdict},
-    optin::{ReloaderArgs, Rules, Subject},
-    plan::tests::world::{B, World},
-    record::Record,
-    workload::{Annotations, Kind},
+    rotation::model::{B, Model},
+    workload::Kind,
 };
 
 /// Text is a certificate, a key and a CA, between NUL bytes. Other input is the first two as DER, split at `|||`.
@@ -32,14 +34,14 @@ pub fn annotations(input: &str) {
     let pod = json!({"volumes": [{"name": "a", "secret": {"secretName": "tls"}}], "containers": [{}]});
     let Ok(template) = &serde_json::from_value(json!({"metadata": {}, "spec": pod})) else { unreachable!() };
     let reloader = ReloaderArgs { reloader_annotations: true, ..ReloaderArgs::default() };
-    let subject = Subject { namespace: "ns", kind: Kind::Deployment, annotations, template, borrows_template: false };
-    let Some(opt_in) = (Rules { reloader, ..Rules::default() }).read(&subject) else { return };
+    let input = Input { namespace: "ns", kind: Kind::Deployment, annotations, template, borrows_template: false };
+    let Some(opt_in) = (Rules { reloader, ..Rules::default() }).read(&input) else { return };
     opt_in.resolve(&());
 
-    let mut world = World::new();
-    world.policy = opt_in.policy;
-    world.record = annotations.get(crate::annotation::RECORD).and_then(|text| Record::parse(text));
-    world.reconcile();
-    let record = world.wait(5).write(B).reconcile().record;
-    assert_eq!(Record::parse(&json!(record).to_string()), Some(record), "we cannot read our own record");
+    let mut model = Model::new();
+    model.policy = opt_in.policy;
+    model.record = annotations.get(RECORD).and_then(|text| Record::parse(text));
+    model.reconcile();
+    let Some(record) = model.wait(5).write(B).reconcile().record else { unreachable!() };
+    assert_eq!(Record::parse(&json!(record).to_string()).as_ref(), Some(&*record), "we cannot read our own record");
 }

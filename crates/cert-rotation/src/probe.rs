@@ -24,11 +24,11 @@ const DEADLINE: Duration = Duration::from_secs(3);
 
 /// The digest of the leaf that is served at `address`, or why none was.
 pub async fn served_leaf(address: SocketAddr, server_name: Option<&str>) -> Result<Digest, String> {
-    let witness = Arc::new(Witness::default());
+    let recorder = Arc::new(LeafRecorder::default());
     let builder =
         ClientConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| error.to_string())?;
-    let mut config = builder.dangerous().with_custom_certificate_verifier(witness.clone()).with_no_client_auth();
+    let mut config = builder.dangerous().with_custom_certificate_verifier(recorder.clone()).with_no_client_auth();
     // A resumed session would show the certificate of its first handshake.
     config.resumption = Resumption::disabled();
     let name = server_name.and_then(|name| ServerName::try_from(name.to_owned()).ok()).unwrap_or(address.ip().into());
@@ -36,8 +36,8 @@ pub async fn served_leaf(address: SocketAddr, server_name: Option<&str>) -> Resu
         let socket = TcpStream::connect(address).await?;
         TlsConnector::from(Arc::new(config)).connect(name, socket).await?.shutdown().await
     };
-    // A server that wants a client certificate ends the handshake, but has shown its own by then.
-    match (tokio::time::timeout(DEADLINE, handshake).await, witness.0.get()) {
+    // A server that wants a client certificate ends the handshake, but has sent its own by then.
+    match (tokio::time::timeout(DEADLINE, handshake).await, recorder.0.get()) {
         (_, Some(leaf)) => Ok(*leaf),
         (Ok(Err(error)), None) => Err(error.to_string()),
         _ => Err("no answer in time".to_owned()),
@@ -45,9 +45,9 @@ pub async fn served_leaf(address: SocketAddr, server_name: Option<&str>) -> Resu
 }
 
 #[derive(Debug, Default)]
-struct Witness(std::sync::OnceLock<Digest>);
+struct LeafRecorder(std::sync::OnceLock<Digest>);
 
-impl ServerCertVerifier for Witness {
+impl ServerCertVerifier for LeafRecorder {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,

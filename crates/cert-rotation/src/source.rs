@@ -5,12 +5,17 @@ use std::{fmt, str::FromStr, sync::Arc};
 use aws_lc_rs::hmac;
 use handover_common::hash;
 use handover_runtime::whole_second;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::material::{Digest, Material, Values};
+
+/// A watch can fall silent without failing, so no roll rests on a reading older than this.
+const TRUSTED_FOR: SignedDuration = SignedDuration::from_secs(30);
+/// Two readings of the apiserver's clock differ by less than this.
+pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, clap::ValueEnum)]
 pub enum SourceKind {
@@ -93,7 +98,7 @@ pub struct DigestKey {
 }
 
 impl DigestKey {
-    /// The value of the key's Secret that holds it.
+    /// The value of the key's Secret that contains it.
     pub const FIELD: &str = "key";
     pub const LENGTH: usize = 32;
 
@@ -141,20 +146,6 @@ impl From<ConfigMap> for Object {
     }
 }
 
-impl Object {
-    /// Reads one from the cluster.
-    pub async fn get(client: kube::Client, namespace: &str, id: &SourceId) -> kube::Result<Option<Self>> {
-        Ok(match id.kind {
-            SourceKind::Secret => {
-                kube::Api::<Secret>::namespaced(client, namespace).get_opt(&id.name).await?.map(Self::from)
-            }
-            SourceKind::ConfigMap => {
-                kube::Api::<ConfigMap>::namespaced(client, namespace).get_opt(&id.name).await?.map(Self::from)
-            }
-        })
-    }
-}
-
 /// The digests that need the [`DigestKey`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Keyed {
@@ -167,11 +158,11 @@ pub struct Keyed {
 
 /// A write to a source, by the apiserver's clock and counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Write {
-    /// In whole seconds. `None` if the object does not tell.
+pub struct LastWrite {
+    /// In whole seconds. `None` if the object does not say.
     pub at: Option<Timestamp>,
     /// A resourceVersion that the write was no later than.
-    pub revision: Option<u64>,
+    pub version: Option<u64>,
     /// It was the object's creation.
     pub first: bool,
     /// How many of the values in question it left that are not empty.
@@ -187,12 +178,17 @@ pub struct Content {
     /// By the apiserver's clock, and not before the last write.
     pub read_at: Timestamp,
     /// The last write that may have changed the material.
-    pub material_write: Write,
+    pub material_write: LastWrite,
     /// The last write that may have changed any value.
-    pub any_write: Write,
+    pub any_write: LastWrite,
 }
 
 impl Content {
+    /// Whether a roll may rest on this reading.
+    pub fn is_recent(&self, now: Timestamp) -> bool {
+        now.duration_since(self.read_at) < TRUSTED_FOR
+    }
+
     /// Reduces an object. `before` is the last reading of that name, and `now` the time of this one.
     pub fn read(object: &Object, key: Option<&DigestKey>, before: Option<&Self>, now: Timestamp) -> Self {
         // A ConfigMap's files are configuration, whatever certificates they quote.
@@ -229,18 +225,18 @@ impl Content {
 
 /// The time in `managedFields` also moves with labels, and stands still when a key is removed. An earlier reading
 /// corrects both.
-fn refine(told: Write, before: Write, unchanged: bool, now: Timestamp) -> Write {
+fn refine(reported: LastWrite, before: LastWrite, unchanged: bool, now: Timestamp) -> LastWrite {
     if unchanged {
         before
-    } else if told.at <= before.at || told.values < before.values {
-        Write { at: Some(whole_second(now)).max(before.at), first: false, ..told }
+    } else if reported.at <= before.at || reported.values < before.values {
+        LastWrite { at: Some(whole_second(now)).max(before.at), first: false, ..reported }
     } else {
-        told
+        reported
     }
 }
 
 /// The last write by a manager that owns one of the values that matter.
-fn last_write(Object { meta, values, .. }: &Object, now: Timestamp, matters: impl Fn(&str) -> bool) -> Write {
+fn last_write(Object { meta, values, .. }: &Object, now: Timestamp, matters: impl Fn(&str) -> bool) -> LastWrite {
     let owns_values = |fields: &serde_json::Value| {
         (["f:data", "f:stringData", "f:binaryData"].iter().filter_map(|map| fields[map].as_object()))
             .any(|map| map.keys().filter_map(|field| field.strip_prefix("f:")).any(&matters))
@@ -253,10 +249,10 @@ fn last_write(Object { meta, values, .. }: &Object, now: Timestamp, matters: imp
         .max();
     let at = if entries.is_empty() && written.is_none() { None } else { written.max(created) };
     // A restore may bring the dates of a clock that was ahead. They tell nothing.
-    let at = at.filter(|at| at.duration_since(now) <= crate::record::CLOCK_SLACK);
-    let revision = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
+    let at = at.filter(|at| at.duration_since(now) <= CLOCK_SLACK);
+    let version = meta.resource_version.as_ref().and_then(|version| version.parse().ok());
     let values = values.iter().filter(|(key, value)| matters(key) && !value.is_empty()).count();
-    Write { at, revision, first: at.is_some() && at == created, values: values.try_into().unwrap_or(u16::MAX) }
+    LastWrite { at, version, first: at.is_some() && at == created, values: values.try_into().unwrap_or(u16::MAX) }
 }
 
 #[cfg(test)]

@@ -69,6 +69,7 @@ fn a_bad_manifest_is_explained_without_quoting_the_key() {
         ("kind: ConfigMap".to_owned(), "only {\"ConfigMap\"}"),
         ("kind: Secret".to_owned(), "no certificate material"),
         (KEY.to_owned(), "pass it as --cert"),
+        (format!("\u{feff}{KEY}"), "pass it as --cert"),
         (
             yaml().replace("tls.key", "tls.kye").replace("metadata", "type: kubernetes.io/tls\nmetadata"),
             "a TLS Secret without tls.key",

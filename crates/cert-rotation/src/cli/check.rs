@@ -13,8 +13,9 @@ use serde::Serialize;
 
 use super::manifest::{self, Candidate};
 use crate::{
+    cluster::contents,
     material::{Cause, Material, Values, Verdict},
-    source::{Object, SourceId, SourceKind},
+    source::{SourceId, SourceKind},
 };
 
 const NO_MATERIAL: &str = "no-material";
@@ -59,7 +60,7 @@ struct Judgement {
 
 pub async fn run(args: Args) -> Result<()> {
     let secrets = gather(&args).await?;
-    // Only now has the apiserver, if one was asked, told its time.
+    // Only now has the apiserver, if one was asked, given us its time.
     let now = clock::now();
     let judgements: Vec<Judgement> = secrets.into_iter().map(|secret| judge(secret, now)).collect();
     let rows = judgements.iter().map(|judgement| {
@@ -84,7 +85,7 @@ async fn gather(args: &Args) -> Result<Vec<Candidate>> {
         let client = process::connect(&args.cluster).await?;
         let namespace = args.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let id = SourceId::new(SourceKind::Secret, name.strip_prefix("secret/").unwrap_or(name));
-        let object = Object::get(client, &namespace, &id).await.with_context(|| format!("cannot read {id}"))?;
+        let object = contents::read(client, &namespace, &id).await?;
         let object = object
             .with_context(|| format!("there is no {id} in {namespace}; see --namespace, or --filename for a file"))?;
         return Ok(vec![Candidate { name: id.to_string(), is_tls: false, values: object.values }]);

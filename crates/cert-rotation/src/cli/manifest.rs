@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_runtime::bounded;
+use handover_runtime::{bounded, text};
 use serde_json::Value;
 
 use crate::material::Values;
@@ -32,11 +32,12 @@ pub struct Candidate {
 
 /// The Secrets in a manifest, of which there must be one.
 pub fn secrets(bytes: &[u8]) -> Result<Vec<Candidate>> {
-    ensure!(!bytes.trim_ascii_start().starts_with(b"-----BEGIN"), "it is a PEM file: pass it as --cert, with --key");
+    let text = text::decode(bytes).ok().context("it is not UTF-8 or UTF-16 text")?;
+    ensure!(!text.trim_ascii_start().starts_with("-----BEGIN"), "it is a PEM file: pass it as --cert, with --key");
     let budget = serde_saphyr::budget! { max_documents: MOST_NODES, max_nodes: MOST_NODES, max_events: 3 * MOST_NODES };
     let options = serde_saphyr::options! { budget: budget };
     // The parser's own message quotes the lines around the fault, which may be a private key.
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text(bytes)?, options).map_err(|error| {
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
         if matches!(error.without_snippet(), serde_saphyr::Error::Budget { .. }) {
             return anyhow::anyhow!("it has too many values, or nests them too deeply");
         }
@@ -60,19 +61,6 @@ pub fn secrets(bytes: &[u8]) -> Result<Vec<Candidate>> {
     ensure!(!kinds.is_empty(), "it holds no object with a `kind`");
     ensure!(kinds.contains("Secret"), "it holds no object of the kind Secret, only {kinds:?}");
     objects.filter(|object| object["kind"] == "Secret").map(secret).collect()
-}
-
-/// Windows PowerShell redirects kubectl's output as UTF-16, which kubectl reads back.
-fn text(bytes: &[u8]) -> Result<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.context("it is not UTF-8 or UTF-16 text")
 }
 
 fn values(secret: &Value) -> Result<Values> {

@@ -3,8 +3,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures::{StreamExt, stream};
+use handover_common::conditions::Because;
 use handover_runtime::{
     calls, clock,
     output::{OutputArgs, causes},
@@ -17,13 +18,16 @@ use kube::{Api, Client, Resource, api::ApiResource};
 use serde::Serialize;
 
 use crate::{
-    annotation,
-    gate::Admission,
-    optin::{OptIn, ReloaderArgs, Rules},
-    plan::{Pace, Plan, Reason, Report, Snapshot, Source, SourceReport, State, plan},
-    record::Record,
-    source::{Content, DigestKey, Object},
-    workload::{Kind, Pod, Workload, WorkloadId},
+    api::{
+        Finding, Reason, Report, SourceReport, State, Workload,
+        annotations::{self, OptIn, ReloaderArgs, Rules},
+        record::Record,
+    },
+    cluster::contents,
+    limiter::Admission,
+    rotation::{Intervals, Plan, Snapshot, Source, plan},
+    source::{Content, DigestKey},
+    workload::{Kind, Pod, WorkloadId},
 };
 
 #[derive(Debug, clap::Args)]
@@ -61,18 +65,18 @@ struct Row {
 pub async fn run(args: Args) -> Result<()> {
     let client = process::connect(&args.cluster).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-    let cluster = Cluster { client, namespace: (!args.all_namespaces).then_some(namespace) };
-    let (workloads, unlisted) = cluster.workloads().await;
+    let reader = Reader { client, namespace: (!args.all_namespaces).then_some(namespace) };
+    let (workloads, unlisted) = reader.workloads().await;
     let mut pods: BTreeMap<WorkloadId, Vec<Pod>> = BTreeMap::new();
-    for (owner, pod) in cluster.list(&ApiResource::erase::<PodKind>(&()), Pod::parse).await? {
+    for (owner, pod) in reader.list(&ApiResource::erase::<PodKind>(&()), Pod::parse).await? {
         pods.entry(owner).or_default().push(pod);
     }
     let rows = stream::iter(&workloads)
-        .map(|(id, workload)| cluster.row(id, workload, pods.get(id).map_or(&[], Vec::as_slice)));
+        .map(|(id, workload)| reader.row(id, workload, pods.get(id).map_or(&[], Vec::as_slice)));
     let rows: Vec<Row> = rows.buffered(16).collect().await;
     if rows.is_empty() && unlisted.is_none() {
-        let place = cluster.namespace.map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
-        eprintln!("No workload is followed in {place}. Opt one in with {}auto=true.", annotation::PREFIX);
+        let scope = reader.namespace.map_or("any namespace".to_owned(), |name| format!("the namespace {name}"));
+        eprintln!("No workload is followed in {scope}. Opt one in with {}auto=true.", annotations::PREFIX);
     }
     let header = [
         "NAMESPACE",
@@ -90,13 +94,13 @@ pub async fn run(args: Args) -> Result<()> {
     unlisted.map_or(Ok(()), Err)
 }
 
-struct Cluster {
+struct Reader {
     client: Client,
     /// `None` for all.
     namespace: Option<String>,
 }
 
-impl Cluster {
+impl Reader {
     async fn list<T>(&self, resource: &ApiResource, parse: impl Fn(&RawManifest) -> Option<T>) -> Result<Vec<T>> {
         let api: Api<RawManifest> = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
@@ -117,9 +121,9 @@ impl Cluster {
         let (mut workloads, mut unlisted) = (BTreeMap::new(), None);
         for kind in Kind::ALL {
             let parse = |object: &RawManifest| {
-                let ours = Workload::parse(kind, object, &Rules::default(), annotation::HASH)?;
+                let ours = Workload::parse(kind, object, &Rules::default(), annotations::HASH)?;
                 let workload = if ours.annotated {
-                    Workload::parse(kind, object, &with_reloader, annotation::HASH)?
+                    Workload::parse(kind, object, &with_reloader, annotations::HASH)?
                 } else {
                     ours
                 };
@@ -128,7 +132,7 @@ impl Cluster {
             match self.list(&kind.resource(), parse).await {
                 Ok(found) => workloads.extend(found),
                 // Rights are checked before existence, so this is also what most people get without Argo.
-                Err(error) if kind == Kind::Rollout && is_forbidden(&error) => {
+                Err(error) if kind == Kind::Rollout && calls::status_code(error.as_ref()) == Some(403) => {
                     eprintln!("Argo Rollouts are left out: you may not list them.");
                 }
                 Err(error) => _ = unlisted.get_or_insert(error),
@@ -139,17 +143,16 @@ impl Cluster {
 
     async fn row(&self, id: &WorkloadId, workload: &Workload, pods: &[Pod]) -> Row {
         let opt_in = workload.opt_in.clone().unwrap_or_default();
-        let report = match self.sources(id, &opt_in, workload.record.as_deref()).await {
-            Ok(sources) => report(workload, &opt_in, &sources, pods),
-            Err(error) => {
-                let is_throttled = calls::throttled_for(error.as_ref()).is_some();
-                let reason = if is_throttled { Reason::Throttled } else { Reason::SourceUnreadable };
-                let message = causes(error.as_ref());
-                let sources = workload.record.as_ref().map(|record| record.expiries(pods)).unwrap_or_default();
-                Report { reason, message, occasion: None, pods: pods.len(), old_pods: pods.len(), sources }
-            }
-        };
-        Row::new(id, report, workload.record.as_deref().and_then(Record::claimant), opt_in.complaints)
+        let record = workload.record.as_deref();
+        let sources = self.sources(id, &opt_in, record).await;
+        let report = sources.and_then(|sources| report(id, workload, sources, pods)).unwrap_or_else(|error| {
+            let is_throttled = calls::throttled_for(error.as_ref()).is_some();
+            let reason = if is_throttled { Reason::Throttled } else { Reason::SourceUnreadable };
+            let finding = reason.because(causes(error.as_ref()));
+            let sources = record.map(|record| record.expiries(pods)).unwrap_or_default();
+            Report { finding, event_key: None, pods: pods.len(), old_pods: pods.len(), sources }
+        });
+        Row::new(id, report, record.and_then(Record::release), opt_in.warnings)
     }
 
     async fn sources(&self, id: &WorkloadId, opt_in: &OptIn, record: Option<&Record>) -> Result<Vec<Source>> {
@@ -162,8 +165,7 @@ impl Cluster {
         };
         let mut sources = Vec::new();
         for follow in record.map_or_else(|| opt_in.resolve(&()), |record| opt_in.recorded(record).collect()) {
-            let object = Object::get(self.client.clone(), &id.key.namespace, &follow.id).await;
-            let object = object.with_context(|| format!("cannot read {}", follow.id))?;
+            let object = contents::read(self.client.clone(), &id.key.namespace, &follow.id).await?;
             let content = object.map(|object| Arc::new(Content::read(&object, Some(&key), None, clock::latest())));
             sources.push(Source { follow, content });
         }
@@ -178,49 +180,35 @@ impl Cluster {
 }
 
 /// Plans as the controller would, with the record standing in for what only the controller knows.
-fn report(workload: &Workload, opt_in: &OptIn, sources: &[Source], pods: &[Pod]) -> Report {
+fn report(id: &WorkloadId, workload: &Workload, sources: Vec<Source>, pods: &[Pod]) -> Result<Report> {
     let record = workload.record.as_deref();
-    let finding = record.and_then(|record| record.finding);
+    let recorded = record.and_then(|record| record.finding);
     // The stamp may be under another key than the default.
-    let stamped = record.and_then(|record| record.roll.as_ref()?.stamp.as_deref());
-    let snapshot = Snapshot {
-        pace: &Pace::default(),
-        policy: &opt_in.policy,
-        record,
-        undone: false,
-        stamp: stamped.filter(|_| finding != Some(Reason::StampReverted)),
-        progress: workload.progress,
-        sources,
-        pods,
-        active_at: Timestamp::UNIX_EPOCH,
-        served: None,
-        admission: match finding {
-            Some(Reason::HeldBack) => Admission::HeldBack("its new content failed".to_owned()),
-            _ => Admission::Queued,
-        },
-        key_secret: "",
+    let stamped = record.and_then(|record| record.roll.as_ref()?.stamp.clone());
+    let stamp = stamped.filter(|_| recorded != Some(Reason::StampReverted));
+    let workload = Workload { stamp, opt_in: Some(workload.opt_in.clone().unwrap_or_default()), ..workload.clone() };
+    let admission = Some(match recorded {
+        Some(Reason::HeldBack) => Admission::HeldBack("its new content failed".to_owned()),
+        _ => Admission::Queued,
+    });
+    let (intervals, has_sources) = (Intervals::default(), !sources.is_empty());
+    let snapshot =
+        Snapshot { admission, ..Snapshot::offline(&intervals, id.clone(), workload, sources, pods.to_vec()) };
+    let Plan::Update(update) = plan(&snapshot, clock::now()) else { bail!("only the controller can plan for it") };
+    let is_pending = update.record.is_some_and(|planned| planned.pending.is_some());
+    let finding = match record {
+        None if has_sources => Reason::NotAdopted
+            .because("it has no record: does a controller serve this namespace, and does admission keep it?"),
+        Some(record) if update.roll.is_some() || (record.pending.is_none() && is_pending) => Reason::NotRecorded
+            .because("a roll is due, and is not recorded yet: does the controller run, and may it write?"),
+        _ => return Ok(update.report),
     };
-    let Plan { record: planned, roll, report, .. } = plan(&snapshot, clock::now());
-    let (reason, message) = match record {
-        None if !planned.sources.is_empty() => (
-            Reason::NotAdopted,
-            "it has no record: does a controller serve this namespace, and does admission keep it?",
-        ),
-        Some(record) if roll.is_some() || (record.pending.is_none() && planned.pending.is_some()) => {
-            (Reason::NotRecorded, "a roll is due, and is not recorded yet: does the controller run, and may it write?")
-        }
-        _ => return report,
-    };
-    Report { reason, message: message.to_owned(), ..report }
-}
-
-fn is_forbidden(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.is_forbidden())
+    Ok(Report { finding, ..update.report })
 }
 
 impl Row {
     fn new(id: &WorkloadId, report: Report, served_by: Option<&str>, warnings: Vec<String>) -> Self {
-        let Report { reason, message, pods, old_pods, sources, .. } = report;
+        let Report { finding: Finding { reason, message }, pods, old_pods, sources, .. } = report;
         let (namespace, name) = (id.key.namespace.clone(), id.key.name.clone());
         Self {
             namespace,

@@ -49,7 +49,7 @@ pub struct Leaf {
     pub expires: Timestamp,
 }
 
-/// What is kept of certificate material. It holds no key.
+/// What is kept of certificate material. It contains no key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Material {
     /// Of the decoded material, so that encoding it anew changes nothing. `None` if it is broken: such a value may be
@@ -66,7 +66,7 @@ pub struct Material {
 }
 
 impl Material {
-    /// Reads the material in `values`, if they hold any.
+    /// Reads the material in `values`, if they contain any.
     pub fn find(values: &Values) -> Option<Self> {
         let has = |key| values.contains_key(key);
         // Istio's names are also those of ordinary API credentials, so one of the two must be PEM.
@@ -177,14 +177,14 @@ impl Material {
 
     /// Certificates, keys and revocation lists under any names. Nothing says which belong together.
     fn loose(values: &Values) -> Option<Self> {
-        let holding: Vec<_> = values.iter().filter(|(_, value)| trust_material(value).next().is_some()).collect();
-        let parts = holding.iter().map(|(key, value)| Digest::of([key.as_bytes(), bundle_digest(value).as_ref()]));
-        let form = match holding.iter().find(|(_, value)| pem::parse(value).damaged) {
+        let with_pem: Vec<_> = values.iter().filter(|(_, value)| trust_material(value).next().is_some()).collect();
+        let parts = with_pem.iter().map(|(key, value)| Digest::of([key.as_bytes(), bundle_digest(value).as_ref()]));
+        let form = match with_pem.iter().find(|(_, value)| pem::parse(value).damaged) {
             Some((key, _)) => Verdict::CannotTell(format!("a PEM block in {key} is damaged")),
             None => Verdict::Good,
         };
         let digest = Some(Digest::of(parts));
-        (!holding.is_empty()).then_some(Self { digest, canary: None, leaf: None, form, covers: Vec::new() })
+        (!with_pem.is_empty()).then_some(Self { digest, canary: None, leaf: None, form, covers: Vec::new() })
     }
 }
 
@@ -198,7 +198,7 @@ fn certificate(der: &[u8]) -> Option<X509Certificate<'_>> {
 }
 
 fn validity(certificate: &X509Certificate<'_>) -> Option<(Timestamp, Timestamp)> {
-    // "No expiry" is written as the last second of the year 9999, a day beyond what jiff can hold.
+    // "No expiry" is written as the last second of the year 9999, a day beyond what jiff can represent.
     let time = |seconds: i64| Timestamp::from_second(seconds.min(Timestamp::MAX.as_second())).ok();
     let validity = certificate.validity();
     Some((time(validity.not_before.timestamp())?, time(validity.not_after.timestamp())?))

@@ -36,7 +36,7 @@ impl Block<'_> {
     }
 }
 
-/// What a value holds.
+/// What a value contains.
 #[derive(Default)]
 pub struct Pem<'a> {
     pub blocks: Vec<Block<'a>>,

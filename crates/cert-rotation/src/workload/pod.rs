@@ -10,21 +10,21 @@ use handover_runtime::{cache::Key, egress, workload::RawManifest};
 use jiff::{SignedDuration, Timestamp};
 use kube::Resource;
 
-use super::{Kind, WorkloadId, references};
+use super::{Kind, WorkloadId, references::references};
 use crate::source::SourceId;
 
-/// A kubelet takes a pod on within this time of its binding, unless its clock is wrong.
-const PICKUP: SignedDuration = SignedDuration::from_secs(10);
+/// A kubelet starts a pod within this time of its binding, unless its clock is wrong.
+const LONGEST_START_DELAY: SignedDuration = SignedDuration::from_secs(10);
 
 /// A pod of a kind of workload that we roll, unless it has ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pod {
     /// The start of its UID: enough to tell it from the pods of its workload that were created in the same second.
-    pub tag: u32,
+    pub uid_prefix: u32,
     /// By the apiserver's clock, and before it can have read anything.
     pub created: Timestamp,
     /// The resourceVersion of its creation, if we saw that happen.
-    pub born: Option<u64>,
+    pub created_version: Option<u64>,
     /// When it was known to have its volumes or to run, by the same clock. `None` while it may still wait for a source.
     pub started: Option<Timestamp>,
     pub address: Option<IpAddr>,
@@ -39,9 +39,19 @@ pub struct Pod {
 
 impl Pod {
     /// A running pod of which nothing is known but when it was created.
-    pub fn supposed(created: Timestamp) -> Self {
-        let (born, started, address) = (None, Some(created), None);
-        Self { tag: 0, created, born, started, address, ready: true, never_ready: false, deleted: None, uses: None }
+    pub fn assumed(created: Timestamp) -> Self {
+        let (created_version, started, address) = (None, Some(created), None);
+        Self {
+            uid_prefix: 0,
+            created,
+            created_version,
+            started,
+            address,
+            ready: true,
+            never_ready: false,
+            deleted: None,
+            uses: None,
+        }
     }
 
     /// Whether it is known not to refer to this source.
@@ -76,7 +86,10 @@ impl Pod {
         // The apiserver dates the binding, and the kubelet everything after it.
         let bound =
             status.condition("PodScheduled").and_then(|condition| condition.last_transition_time).unwrap_or(created);
-        let skew = status.start_time.map(|taken_on| taken_on.duration_since(bound)).filter(|skew| skew.abs() > PICKUP);
+        let skew = status
+            .start_time
+            .map(|start_time| start_time.duration_since(bound))
+            .filter(|skew| skew.abs() > LONGEST_START_DELAY);
         let corrected = |time: Option<Timestamp>| Some(time?.checked_sub(skew.unwrap_or_default()).unwrap_or(created));
         let started = (status.container_statuses.iter().chain(&status.init_container_statuses))
             .filter_map(|c| if c.restart_count > 0 { Some(created) } else { corrected(c.started_at()) })
@@ -84,13 +97,17 @@ impl Pod {
             .min();
         let condition = status.condition("Ready");
         let ready = status.true_condition("Ready").is_some();
-        // The kubelet first says "not ready" as it takes the pod on. A later date means that it was ready in between.
+        // The kubelet first says "not ready" as it starts the pod. A later date means that it was ready in between.
         let flipped = (condition.and_then(|condition| condition.last_transition_time).zip(status.start_time))
-            .is_some_and(|(flipped, taken_on)| flipped.duration_since(taken_on) > SignedDuration::from_secs(5));
+            .is_some_and(|(flipped, start_time)| flipped.duration_since(start_time) > SignedDuration::from_secs(5));
         let pod = Self {
-            tag: meta.uid.as_ref().and_then(|uid| u32::from_str_radix(uid.get(..8)?, 16).ok()).unwrap_or_default(),
+            uid_prefix: meta
+                .uid
+                .as_ref()
+                .and_then(|uid| u32::from_str_radix(uid.get(..8)?, 16).ok())
+                .unwrap_or_default(),
             created,
-            born: None,
+            created_version: None,
             started,
             address: status.pod_ip.parse().ok(),
             ready,

@@ -7,7 +7,7 @@ use handover_lab::{
 };
 use serde_json::json;
 
-use crate::scene::{App, NAME, Pair, Scene, in_days, rule, server};
+use crate::fixture::{App, Fixture, NAME, Pair, in_days, rule, server};
 
 /// What the act is about.
 pub const TITLE: &str = "cert-rotation: a renewal rolls the workload, and a broken certificate does not";
@@ -18,42 +18,42 @@ pub fn act() -> Scenario {
 }
 
 async fn script(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     server::run_in_pods(stage);
-    scene.write("web-tls", &Pair::until(in_days(10))?).await?;
-    scene.deploy([App::new("web", "web-tls").spec("replicas", json!(3)).with("tls-port", "8443")]).await?;
+    fixture.write("web-tls", &Pair::until(in_days(10))?).await?;
+    fixture.deploy([App::new("web", "web-tls").spec("replicas", json!(3)).with("tls-port", "8443")]).await?;
     stage.say(
         "The Deployment web has 3 pods. Each read the Secret web-tls at its start; the certificate has 10 days left.",
     );
 
     stage.controller(NAME).start().await?;
-    scene.state("web", "Served").await?;
-    scene.has_rolled("web", 0).await?;
+    fixture.state("web", "Served").await?;
+    fixture.has_rolled("web", 0).await?;
     stage.say("cert-rotation starts, with only its chart's rights. It adopts web and restarts nothing.");
 
     stage.say("The certificate is renewed.");
-    let renewed = scene.renew("web-tls").await?;
-    stage.say(format!("  Event CertRotated: {}", scene.event("web", "CertRotated", &renewed.hash()[..8]).await?));
-    scene.lands("web", 1).await?;
-    stage.say(format!("  Event PodsCurrent: {}", scene.event("web", "PodsCurrent", "Served").await?));
+    let renewed = fixture.renew("web-tls").await?;
+    stage.say(format!("  Event CertRotated: {}", fixture.event("web", "CertRotated", &renewed.hash()[..8]).await?));
+    fixture.completes_roll("web", 1).await?;
+    stage.say(format!("  Event PodsCurrent: {}", fixture.event("web", "PodsCurrent", "Served").await?));
 
     stage.say("Someone stores a certificate with the wrong key.");
-    scene.spoil("web-tls", &Pair::mismatched()?).await?;
-    scene.state("web", "Rejected").await?;
-    stage.say(format!("  Event CertRejected: {}", scene.event("web", "CertRejected", "KeyMismatch").await?));
-    scene.has_rolled("web", 1).await?;
+    fixture.write_unusable("web-tls", &Pair::mismatched()?).await?;
+    fixture.state("web", "Rejected").await?;
+    stage.say(format!("  Event CertRejected: {}", fixture.event("web", "CertRejected", "KeyMismatch").await?));
+    fixture.has_rolled("web", 1).await?;
     stage.say("  The pods stay on the certificate that works.");
 
     stage.say("The Secret is repaired with a new pair.");
-    scene.write("web-tls", &Pair::until(in_days(180))?).await?;
-    scene.lands("web", 2).await?;
-    scene.status("web", "Served").await?;
+    fixture.write("web-tls", &Pair::until(in_days(180))?).await?;
+    fixture.completes_roll("web", 2).await?;
+    fixture.status("web", "Served").await?;
     stage.say("  web rolls once more, and `cert-rotation status` shows that it landed:");
     stage.cli(NAME, &["status"], "").await?.lines().for_each(|line| stage.say(format!("  {line}")));
 
     stage.suggest(format!("{} status", workspace::binary(NAME, Profile::Debug).await?.display()));
     stage.suggest(r#"kubectl patch secret web-tls -p '{"stringData": {"tls.key": "oops"}}'"#);
     stage.suggest("kubectl events --for deployment/web");
-    stage.suggest(format!("curl -s {}/metrics | grep cert_rotation", scene.controller()?.admin_url()));
+    stage.suggest(format!("curl -s {}/metrics | grep cert_rotation", fixture.controller()?.admin_url()));
     Ok(())
 }

@@ -13,7 +13,7 @@ use crate::{
         releases::a_release_asks_takes_over_and_answers,
     },
     demo,
-    scene::{Scene, rule},
+    fixture::{Fixture, rule},
 };
 
 /// The main scenarios, for the fault runs.
@@ -29,29 +29,29 @@ pub fn subjects() -> Vec<Subject> {
 
 /// Not before the adoption: a pod that is older than a source that was never seen is rightly in doubt for good.
 fn sources(stage: &Stage) -> Vec<Objects> {
-    if !Scene::on(stage).all_are_adopted() {
+    if !Fixture::on(stage).all_are_adopted() {
         return Vec::new();
     }
     vec![stage.objects("v1/secrets"), stage.objects("v1/configmaps")]
 }
 
 async fn end_state(stage: &Stage) -> Result<Value> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let mut workloads = Vec::new();
-    for name in scene.names() {
-        let workload = scene.get(&name).await?;
-        let record = scene.record(&name).await?;
-        let pods = scene.pods(&name).await?;
+    for name in fixture.names() {
+        let workload = fixture.get(&name).await?;
+        let record = fixture.record(&name).await?;
+        let pods = fixture.pods(&name).await?;
         workloads.push(json!({
             "name": name,
-            "rolls": scene.rolls(&name).await?,
+            "rolls": fixture.rolls(&name).await?,
             "template": workload["spec"]["template"]["metadata"]["annotations"],
             "pods": pods.iter().map(|pod| &pod["metadata"]["annotations"]).collect::<Vec<_>>(),
             "record": {"pending": record["pending"], "stamp": record["roll"]["stamp"], "landed": record["roll"]["landed"]},
             "servedBy": record["servedBy"],
-            "current": scene.metric("workload_state", &name, &[("state", "current")]).await?,
+            "current": fixture.metric("workload_state", &name, &[("state", "current")]).await?,
         }));
     }
-    let secrets: Vec<Value> = scene.secrets().list().await?.iter().map(|s| s["metadata"]["name"].clone()).collect();
+    let secrets: Vec<Value> = fixture.secrets().list().await?.iter().map(|s| s["metadata"]["name"].clone()).collect();
     Ok(json!({"workloads": workloads, "secrets": secrets}))
 }

@@ -5,7 +5,7 @@ mod cases;
 pub mod churn;
 pub mod demo;
 mod faults;
-mod scene;
+mod fixture;
 mod upgrade;
 
 use handover_lab::Scenario;
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Scenario> {
         storms::all,
         neighbours::all,
         following::all,
-        wire::all,
+        probes::all,
         switching::all,
         material::all,
         limits::all,

@@ -5,21 +5,21 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{Scenario, Stage, scenarios, upgrade, workspace::Profile};
 use serde_json::json;
 
-use crate::scene::{App, Pair, Scene, next_second, rule};
+use crate::fixture::{App, Fixture, Pair, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule => an_upgrade_rolls_nothing_and_keeps_what_is_owed].into_iter().map(Scenario::upgrading).collect()
 }
 
 async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     // As a chart with no values has it, so the Lease is handed over too.
-    let launch = scene.launch().cluster_wide().default_value("leaderElection");
+    let launch = fixture.launch().cluster_wide().default_value("leaderElection");
     let set_password = async |password: &str| {
-        scene.give_cause("password");
+        fixture.give_cause("password");
         let (metadata, data) = (json!({"name": "password"}), json!({"value": STANDARD.encode(password)}));
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data});
-        scene.secrets().apply(&secret).await
+        fixture.secrets().apply(&secret).await
     };
 
     stage.say("The last release stamps two workloads, one of them under its key, and holds two others back.");
@@ -31,20 +31,20 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
         App::new("paused", "paused").with("paused", "true"),
         App::new("broken", "broken"),
     ];
-    scene.open(launch.clone().profile(Profile::LastRelease), apps).await?;
+    fixture.open(launch.clone().profile(Profile::LastRelease), apps).await?;
     next_second().await?;
-    scene.renew("web").await?;
+    fixture.renew("web").await?;
     set_password("second").await?;
-    let owed = scene.renew("paused").await?;
-    scene.spoil("broken", &Pair::mismatched()?).await?;
-    scene.lands("web", 1).await?;
-    scene.lands("db", 1).await?;
+    let owed = fixture.renew("paused").await?;
+    fixture.write_unusable("broken", &Pair::mismatched()?).await?;
+    fixture.completes_roll("web", 1).await?;
+    fixture.completes_roll("db", 1).await?;
     let settled = async || {
         let states = [("web", "current"), ("db", "current"), ("adopted", "current")];
         for (name, state) in states.into_iter().chain([("paused", "Paused"), ("broken", "Rejected")]) {
-            scene.state(name, state).await?;
+            fixture.state(name, state).await?;
         }
-        scene.catch_up().await
+        fixture.catch_up().await
     };
     settled().await?;
     let kinds = ["apps/v1/deployments", "apps/v1/statefulsets", "apps/v1/daemonsets", "v1/pods", "v1/secrets"];
@@ -52,7 +52,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
 
     let mut records = Vec::new();
     for name in ["web", "db", "adopted", "paused", "broken"] {
-        records.push((name, scene.record(name).await?));
+        records.push((name, fixture.record(name).await?));
     }
 
     stage.say("Today's program finds each in the same state, signs each record, and changes no stamp, key or pod.");
@@ -61,7 +61,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     // A status is Kubernetes' own here, and catching up rolls the sentinel.
     stored.ensure_kept(&["/status", "/sentinel", "~1record", "/metadata/generation"]).await?;
     for (name, mut wanted) in records {
-        let found = scene.record(name).await?;
+        let found = fixture.record(name).await?;
         wanted["servedBy"] = format!("{0}/{0}-cert-rotation-key", stage.namespace()).into();
         wanted["serial"] = wanted["serial"].as_u64().map(|serial| serial + 1).into();
         if found["roll"]["landed"] == true {
@@ -71,26 +71,26 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     }
 
     stage.say("The roll that was owed is made, and each further change rolls once.");
-    scene.annotate("paused", "paused", None).await?;
-    scene.stamped("paused", &owed).await?;
+    fixture.annotate("paused", "paused", None).await?;
+    fixture.stamped("paused", &owed).await?;
     set_password("third").await?;
     for name in ["web", "adopted", "broken"] {
-        let pair = scene.renew(name).await?;
-        scene.stamped(name, &pair).await?;
+        let pair = fixture.renew(name).await?;
+        fixture.stamped(name, &pair).await?;
     }
     for (name, rolls) in [("web", 2), ("db", 2), ("adopted", 1), ("paused", 1), ("broken", 1)] {
-        scene.lands(name, rolls).await?;
+        fixture.completes_roll(name, rolls).await?;
     }
 
     stage.say("After a rollback the last release reads the signed records, and rolls just what changed meanwhile.");
     controller.process().terminate().await?;
-    let signed = scene.record("adopted").await?;
+    let signed = fixture.record("adopted").await?;
     set_password("fourth").await?;
-    scene.renew("web").await?;
+    fixture.renew("web").await?;
     launch.profile(Profile::LastRelease).start().await?;
     for (name, rolls) in [("web", 3), ("db", 3), ("adopted", 1), ("paused", 1), ("broken", 1)] {
-        scene.lands(name, rolls).await?;
+        fixture.completes_roll(name, rolls).await?;
     }
-    ensure!(scene.record("adopted").await? == signed, "a record at rest was written");
+    ensure!(fixture.record("adopted").await? == signed, "a record at rest was written");
     Ok(())
 }

@@ -19,7 +19,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use crate::scene::{App, Pair};
+use crate::fixture::{App, Pair};
 
 pub const PATIENCE: Duration = Duration::from_secs(1800);
 
@@ -30,7 +30,7 @@ struct Seen {
 }
 
 #[derive(Default)]
-struct Sightings {
+struct TemplateChanges {
     deployments: HashMap<Key, Seen>,
     rolls: usize,
 }
@@ -41,7 +41,7 @@ pub struct Load {
     pub stage: Stage,
     /// The Deployments, each named as its Secret, by turns from every namespace.
     pub apps: Vec<Key>,
-    sightings: Arc<Mutex<Sightings>>,
+    changes: Arc<Mutex<TemplateChanges>>,
     _watch: JoinSet<()>,
 }
 
@@ -75,9 +75,9 @@ impl Load {
 
         let apps =
             (0..100).flat_map(|n| namespaces.iter().map(move |namespace| Key::new(namespace, &format!("app-{n}"))));
-        let (sightings, mut watch) = (Arc::<Mutex<Sightings>>::default(), JoinSet::new());
-        watch.spawn(follow(Api::all(cluster.client()), sightings.clone()));
-        let load = Self { apps: apps.collect(), stage, sightings, _watch: watch };
+        let (changes, mut watch) = (Arc::<Mutex<TemplateChanges>>::default(), JoinSet::new());
+        watch.spawn(follow(Api::all(cluster.client()), changes.clone()));
+        let load = Self { apps: apps.collect(), stage, changes, _watch: watch };
         load.settled().await?;
         Ok(load)
     }
@@ -85,7 +85,7 @@ impl Load {
     /// Waits until every Deployment has finished its rollout.
     pub async fn settled(&self) -> Result<()> {
         until_within(PATIENCE, "the Deployments to settle", async || {
-            let settled = lock(&self.sightings).deployments.values().filter(|seen| seen.settled).count();
+            let settled = lock(&self.changes).deployments.values().filter(|seen| seen.settled).count();
             ensure!(settled == self.apps.len(), "{settled} have");
             Ok(())
         })
@@ -94,7 +94,7 @@ impl Load {
 
     /// How many template changes there have been in all.
     pub fn rolls(&self) -> usize {
-        lock(&self.sightings).rolls
+        lock(&self.changes).rolls
     }
 
     /// Renews the Secrets of `apps` one after another, and returns the time from the first write to the last roll.
@@ -105,8 +105,8 @@ impl Load {
             self.stage.cluster().objects_in(&app.namespace, "v1/secrets").patch(&app.name, &patch).await?;
         }
         until_within(PATIENCE, "the rolls", async || {
-            let sightings = lock(&self.sightings);
-            let delay = |app| sightings.deployments.get(app)?.rolled_at?.checked_duration_since(began);
+            let changes = lock(&self.changes);
+            let delay = |app| changes.deployments.get(app)?.rolled_at?.checked_duration_since(began);
             apps.iter()
                 .try_fold(Duration::ZERO, |last, app| Some(last.max(delay(app)?)))
                 .context("some have not rolled")
@@ -124,18 +124,18 @@ impl Load {
     }
 }
 
-async fn follow(api: Api<Deployment>, sightings: Arc<Mutex<Sightings>>) {
+async fn follow(api: Api<Deployment>, changes: Arc<Mutex<TemplateChanges>>) {
     let mut deployments = watcher(api, watcher::Config::default()).default_backoff().applied_objects().boxed();
     while let Some(event) = deployments.next().await {
         let Ok(Deployment { metadata, spec, status }) = event else { continue };
         let (template, status) = (spec.map(|spec| spec.template), status.unwrap_or_default());
         let settled = status.observed_generation == metadata.generation
             && [status.replicas, status.updated_replicas, status.available_replicas] == [Some(1); 3];
-        let mut sightings = lock(&sightings);
-        let before = sightings.deployments.remove(&Key::of(&metadata));
+        let mut changes = lock(&changes);
+        let before = changes.deployments.remove(&Key::of(&metadata));
         let has_rolled = before.as_ref().is_some_and(|before| before.template != template);
         let rolled_at = if has_rolled { Some(Instant::now()) } else { before.and_then(|before| before.rolled_at) };
-        sightings.rolls += usize::from(has_rolled);
-        sightings.deployments.insert(Key::of(&metadata), Seen { template, rolled_at, settled });
+        changes.rolls += usize::from(has_rolled);
+        changes.deployments.insert(Key::of(&metadata), Seen { template, rolled_at, settled });
     }
 }

@@ -17,7 +17,7 @@ use handover_runtime::output::OutputArgs;
 use serde_json::{Map, Value, json};
 
 use self::load::{Load, PATIENCE};
-use crate::scene::NAME;
+use crate::fixture::NAME;
 
 const SINGLES: usize = 30;
 const BURST: usize = 200;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, Pair, RECORD, Scene, rule};
+use crate::fixture::{App, Fixture, HASH, Pair, RECORD, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
@@ -23,62 +23,62 @@ fn remove(object: &mut Value, annotations: &str, key: &str) {
 }
 
 async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let controller = scene.open(scene.launch().default_value("settle"), [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    let controller = fixture.open(fixture.launch().default_value("settle"), [App::new("web", "web")]).await?;
     let webhook = Webhook::install(stage, "deployments", |web| remove(web, "/metadata/annotations", RECORD)).await?;
-    scene.patch("web", json!({"metadata": {"labels": {"edited": "yes"}}})).await?;
-    scene.event("web", "RecordReverted", "an admission webhook or policy removes").await?;
+    fixture.patch("web", json!({"metadata": {"labels": {"edited": "yes"}}})).await?;
+    fixture.event("web", "RecordReverted", "an admission webhook or policy removes").await?;
     for rolls in 1..=2 {
-        scene.renew("web").await?;
-        scene.lands("web", rolls).await?;
+        fixture.renew("web").await?;
+        fixture.completes_roll("web", rolls).await?;
     }
-    ensure!(scene.get("web").await?["metadata"]["annotations"][RECORD].is_null());
+    ensure!(fixture.get("web").await?["metadata"]["annotations"][RECORD].is_null());
 
     stage.say("It goes on after a restart, and stores its record once that is let through.");
     controller.restart(stage).await?;
-    scene.state("web", "current").await?;
+    fixture.state("web", "current").await?;
     drop(webhook);
-    scene.status("web", "StartedAfterChange").await?;
-    scene.renew("web").await?;
-    scene.lands("web", 3).await
+    fixture.status("web", "StartedAfterChange").await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 3).await
 }
 
 async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     let _webhook = Webhook::install(stage, "deployments", |web| {
         remove(web, "/metadata/annotations", RECORD);
         remove(web, "/spec/template/metadata/annotations", HASH);
     })
     .await?;
     for _ in 0..2 {
-        let pair = scene.renew("web").await?;
+        let pair = fixture.renew("web").await?;
         until("the renewal to be seen", async || {
-            let expires = scene.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
+            let expires = fixture.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
             (expires == Some(pair.expires.as_second() as f64)).then_some(()).context("it is not")
         })
         .await?;
-        scene.state("web", "StampReverted").await?;
+        fixture.state("web", "StampReverted").await?;
     }
     ensure!(stage.events("web", "CertRotated").await?.is_empty(), "it tells of rolls that changed nothing");
-    scene.event("web", "PodsStale", "StampReverted").await.map(drop)
+    fixture.event("web", "PodsStale", "StampReverted").await.map(drop)
 }
 
 async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.renew("web").await?;
+    let fixture = Fixture::on(stage);
+    fixture.renew("web").await?;
     // The apiserver allows 256 KiB of annotations. A StatefulSet, as a Deployment's are copied to its ReplicaSets.
-    scene.deploy([App::of_kind("StatefulSet", "web", "web").annotated("notes", &"x".repeat(262_000))]).await?;
-    let controller = scene.launch().default_value("settle").start().await?;
-    scene.event("web", "RollWaiting", "Too long").await?;
-    scene.state("web", "WriteRefused").await?;
+    fixture.deploy([App::of_kind("StatefulSet", "web", "web").annotated("notes", &"x".repeat(262_000))]).await?;
+    let controller = fixture.launch().default_value("settle").start().await?;
+    fixture.event("web", "RollWaiting", "Too long").await?;
+    fixture.state("web", "WriteRefused").await?;
 
     stage.say("Changes to the workload call for a reconcile each, and not for a write each.");
     let count = async || controller.metric("handover_reconciles_total", &[]).await.map(Option::unwrap_or_default);
     let (goal, mut edits) = (count().await? + 25.0, 0);
     until("25 reconciles", async || {
         edits += 1;
-        scene.patch("web", json!({"metadata": {"labels": {"edit": edits.to_string()}}})).await?;
+        fixture.patch("web", json!({"metadata": {"labels": {"edit": edits.to_string()}}})).await?;
         (count().await? >= goal).then_some(()).context("there are fewer")
     })
     .await?;
@@ -87,19 +87,19 @@ async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Sta
     ensure!((1..=7).contains(&refused), "it was refused {refused} times");
 
     stage.say("A refused record hides no broken certificate.");
-    scene.spoil("web", &Pair::mismatched()?).await?;
-    scene.event("web", "CertRejected", "KeyMismatch").await?;
-    scene.state("web", "Rejected").await?;
+    fixture.write_unusable("web", &Pair::mismatched()?).await?;
+    fixture.event("web", "CertRejected", "KeyMismatch").await?;
+    fixture.state("web", "Rejected").await?;
 
-    scene.renew("web").await?;
-    scene.lands("web", 1).await?;
-    scene.event("web", "RecordReverted", "is refused").await.map(drop)
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
+    fixture.event("web", "RecordReverted", "is refused").await.map(drop)
 }
 
 async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let apps = ["web", "other"].map(|name| App::new(name, name));
-    scene.open(scene.launch().value("maxRollouts", json!(1)), apps).await?;
+    fixture.open(fixture.launch().value("maxRollouts", json!(1)), apps).await?;
     // No template may lack its labels, so validation refuses each stamp of web, and lets its record through.
     let webhook = Webhook::install(stage, "deployments", |app| {
         if app["metadata"]["name"] == "web" && app["spec"]["template"]["metadata"]["annotations"][HASH].is_string() {
@@ -108,25 +108,25 @@ async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
     })
     .await?;
     let began = Instant::now();
-    scene.renew("web").await?;
-    scene.event("web", "RollWaiting", "WriteRefused").await?;
+    fixture.renew("web").await?;
+    fixture.event("web", "RollWaiting", "WriteRefused").await?;
 
     stage.say("Another workload takes the place. web queues to try again, and is still reported as refused.");
-    scene.jam(&["other"]);
-    scene.stamped("other", &scene.renew("other").await?).await?;
+    fixture.keep_unready(&["other"]);
+    fixture.stamped("other", &fixture.renew("other").await?).await?;
     until("web to queue", async || {
-        let record = scene.get("web").await?["metadata"]["annotations"][RECORD].to_string();
+        let record = fixture.get("web").await?["metadata"]["annotations"][RECORD].to_string();
         record.contains("pending").then_some(()).context("it has not")
     })
     .await?;
-    scene.state("web", "WriteRefused").await?;
+    fixture.state("web", "WriteRefused").await?;
 
     stage.say("Further changes do not end its back-off.");
     stage.objects("apps/v1/deployments").delete("other").await?;
     for _ in 0..10 {
-        let expires = scene.renew("web").await?.expires.as_second() as f64;
+        let expires = fixture.renew("web").await?.expires.as_second() as f64;
         until("the renewal to be seen", async || {
-            let seen = scene.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
+            let seen = fixture.metric("stored_expiry_timestamp_seconds", "web", &[]).await?;
             (seen == Some(expires)).then_some(()).context("it is not")
         })
         .await?;
@@ -135,16 +135,16 @@ async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
     ensure!(refused < 10 * (began.elapsed().as_secs() / 60 + 1), "it was refused {refused} times");
     ensure!(stage.events("web", "RollWaiting").await?.len() == 1, "it tells of the refusal again and again");
     drop(webhook);
-    scene.lands("web", 1).await
+    fixture.completes_roll("web", 1).await
 }
 
 /// Every scenario ends with a search for control characters in the log and in Events.
 async fn outside_text_forges_no_line(stage: &Stage) -> Result<()> {
     const FORGED: &str = "a\nFORGED \u{1b}[2J";
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let app = App::new("web", "web").with("secrets", FORGED).with("delay", FORGED).with("window", FORGED);
-    let controller = scene.open(scene.launch(), [app]).await?;
-    scene.event("web", "InvalidAnnotation", "FORGED").await?;
+    let controller = fixture.open(fixture.launch(), [app]).await?;
+    fixture.event("web", "InvalidAnnotation", "FORGED").await?;
     let error = stage.cli("cert-rotation", &["check", "--filename", FORGED], "").await.err().context("it passes")?;
     for text in [controller.process().log(), stage.cli("cert-rotation", &["status"], "").await?, error.to_string()] {
         ensure!(text.contains("FORGED") && !text.contains("\nFORGED") && !text.contains('\u{1b}'), "{text}");

@@ -9,7 +9,7 @@ use handover_lab::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, NAME, PREFIX, Pair, RECORD, Scene, next_second, rule, server};
+use crate::fixture::{App, Fixture, HASH, NAME, PREFIX, Pair, RECORD, next_second, rule, server};
 
 const RELOADER_AUTO: &str = "reloader.stakater.com/auto";
 const SEARCH: &str = "reloader.stakater.com/search";
@@ -25,19 +25,19 @@ async fn every_annotation_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> 
     let ours = cert_rotation::WORKLOAD_ANNOTATIONS.map(|key| format!("{PREFIX}{key}"));
     chain::ensure_complete(NAME, &chains, &ours, &[RECORD, HASH, "cert-rotation.handover.dev/restarted-at"])?;
 
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     for name in ["tls-a", "tls-b"] {
-        scene.renew(name).await?;
+        fixture.renew(name).await?;
     }
     let metadata = json!({"name": "plain", "annotations": {MATCH: "true"}});
-    scene.secrets().create(&json!({"metadata": metadata, "stringData": {"a": "b"}})).await?;
+    fixture.secrets().create(&json!({"metadata": metadata, "stringData": {"a": "b"}})).await?;
     for name in ["bundle", "settings"] {
         stage.objects("v1/configmaps").create(&json!({"metadata": {"name": name}, "data": {"a": "b"}})).await?;
     }
     server::run_in_pods(stage);
-    scene.launch().value("reloader", json!({"enabled": true})).start().await?;
+    fixture.launch().value("reloader", json!({"enabled": true})).start().await?;
     next_second().await?;
-    chain::walk(&scene, &chains).await
+    chain::walk(&fixture, &chains).await
 }
 
 fn chain(app: App, field: Field) -> Chain {
@@ -124,7 +124,7 @@ fn foreign() -> Vec<Chain> {
     ]
 }
 
-impl Ground for Scene {
+impl Ground for Fixture {
     fn collection(&self, kind: &str, _: &str) -> Objects {
         if kind == "Secret" { self.secrets() } else { self.stage.objects("apps/v1/deployments") }
     }

@@ -8,7 +8,7 @@ use handover_lab::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::scene::{App, NAME, Pair, Scene, next_second, rule, second_of};
+use crate::fixture::{App, Fixture, NAME, Pair, next_second, rule, second_of};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
@@ -27,46 +27,48 @@ async fn a_removed_root_rolls_once_with_a_clock_that_is_ahead(stage: &Stage) -> 
 }
 
 async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let controller = scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     controller.process().terminate().await?;
-    scene.renew("web").await?;
-    let mut fields = scene.secrets().get("web").await?["metadata"]["managedFields"].take();
+    fixture.renew("web").await?;
+    let mut fields = fixture.secrets().get("web").await?["metadata"]["managedFields"].take();
     fields[0]["manager"] = "restored".into();
     fields[0]["time"] = json!(second_of(Timestamp::now() + SignedDuration::from_hours(24)));
-    scene.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
+    fixture.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
     controller.restart(stage).await?;
-    scene.lands("web", 1).await?;
-    scene.renew("web").await?;
-    scene.lands("web", 2).await
+    fixture.completes_roll("web", 1).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 2).await
 }
 
 /// A removal leaves no date in the Secret, so the controller has to date it.
 async fn remove_roots(stage: &Stage, offset: i64) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let root = || Ok::<_, anyhow::Error>(String::from_utf8(Pair::new()?.certificate)?);
     let roots = json!({"a.crt": root()?, "b.crt": root()?, "c.crt": root()?});
-    scene.secrets().create(&json!({"metadata": {"name": "roots"}, "stringData": roots})).await?;
+    fixture.secrets().create(&json!({"metadata": {"name": "roots"}, "stringData": roots})).await?;
     next_second().await?;
-    let controller = scene.open(scene.launch().wrong_clock(offset), [App::new("web", "roots")]).await?;
+    let controller = fixture.open(fixture.launch().wrong_clock(offset), [App::new("web", "roots")]).await?;
     let remove = async |key: &str| {
-        scene.give_cause("roots");
-        scene.secrets().patch("roots", &json!({"data": {key: null}})).await
+        fixture.give_cause("roots");
+        fixture.secrets().patch("roots", &json!({"data": {key: null}})).await
     };
     remove("a.crt").await?;
-    scene.lands("web", 1).await?;
+    fixture.completes_roll("web", 1).await?;
 
     stage.say("The next is removed while the controller is down, and `status` has the same wrong clock.");
     controller.process().terminate().await?;
     remove("b.crt").await?;
     ensure!(command(stage, offset, &["status"]).await?["reason"] == "NotRecorded");
     controller.restart(stage).await?;
-    scene.lands("web", 2).await?;
+    fixture.completes_roll("web", 2).await?;
     ensure!(command(stage, offset, &["status"]).await?["state"] == "current");
 
     stage.say("A certificate that is valid by the apiserver's clock alone is good.");
     let now = Timestamp::now();
-    scene.write("brief", &Pair::valid(now - SignedDuration::from_mins(1), now + SignedDuration::from_mins(4))?).await?;
+    fixture
+        .write("brief", &Pair::valid(now - SignedDuration::from_mins(1), now + SignedDuration::from_mins(4))?)
+        .await?;
     ensure!(command(stage, offset, &["check", "brief"]).await?["verdict"] == "good");
     Ok(())
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, Pair, Scene, in_days, next_second, rule};
+use crate::fixture::{App, Fixture, HASH, Pair, in_days, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     let mut all = scenarios![rule =>
@@ -22,13 +22,13 @@ pub fn all() -> Vec<Scenario> {
 }
 
 async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let old = Pair::until(in_days(5))?;
-    scene.write("tls", &old).await?;
+    fixture.write("tls", &old).await?;
     let set = |name, strategy| {
         App::of_kind("StatefulSet", name, "tls").spec("replicas", json!(2)).spec("updateStrategy", strategy)
     };
-    scene
+    fixture
         .deploy([
             App::of_kind("DaemonSet", "on-delete", "tls").spec("updateStrategy", json!({"type": "OnDelete"})),
             set("partition", json!({"type": "RollingUpdate", "rollingUpdate": {"partition": 1}})),
@@ -36,51 +36,51 @@ async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage)
             App::new("stalled", "tls"),
         ])
         .await?;
-    scene.patch("paused", json!({"spec": {"paused": true}})).await?;
-    scene.patch("stalled", json!({"spec": {"progressDeadlineSeconds": 2}})).await?;
-    scene.jam(&["stalled"]);
-    scene.launch().start().await?;
+    fixture.patch("paused", json!({"spec": {"paused": true}})).await?;
+    fixture.patch("stalled", json!({"spec": {"progressDeadlineSeconds": 2}})).await?;
+    fixture.keep_unready(&["stalled"]);
+    fixture.launch().start().await?;
     let cases =
         [("on-delete", "OnDelete"), ("partition", "Partition"), ("paused", "RolloutPaused"), ("stalled", "Stalled")];
     for (name, _) in cases {
-        scene.state(name, "current").await?;
+        fixture.state(name, "current").await?;
     }
 
-    let new = scene.renew("tls").await?;
+    let new = fixture.renew("tls").await?;
     for (name, reason) in cases {
-        scene.stamped(name, &new).await?;
-        scene.event(name, "PodsStale", reason).await?;
-        let row = scene.status(name, reason).await?;
+        fixture.stamped(name, &new).await?;
+        fixture.event(name, "PodsStale", reason).await?;
+        let row = fixture.status(name, reason).await?;
         let source =
             json!({"source": "secret/tls", "storedExpiry": new.expires, "inUseExpiry": old.expires, "rejected": null});
         ensure!(row["state"] == "stale" && row["sources"] == json!([source]), "{row}");
         for (metric, pair) in [("in_use_expiry_timestamp_seconds", &old), ("stored_expiry_timestamp_seconds", &new)] {
             ensure!(
-                scene.metric(metric, name, &[]).await? == Some(pair.expires.as_second() as f64),
+                fixture.metric(metric, name, &[]).await? == Some(pair.expires.as_second() as f64),
                 "{metric} of {name}"
             );
         }
     }
-    ensure!(scene.metric("old_pods", "on-delete", &[]).await? == Some(1.0));
-    ensure!(scene.get("paused").await?["spec"]["paused"] == true);
+    ensure!(fixture.metric("old_pods", "on-delete", &[]).await? == Some(1.0));
+    ensure!(fixture.get("paused").await?["spec"]["paused"] == true);
 
     stage.say("Their owners let the pods go.");
     stage.kubectl(&["delete", "--wait=false", "pods", "--selector=app=on-delete"], "").await?;
-    scene.patch("partition", json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 0}}}})).await?;
-    scene.patch("paused", json!({"spec": {"paused": false}})).await?;
-    scene.jam(&[]);
+    fixture.patch("partition", json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 0}}}})).await?;
+    fixture.patch("paused", json!({"spec": {"paused": false}})).await?;
+    fixture.keep_unready(&[]);
     for (name, _) in cases {
-        scene.lands(name, 1).await?;
+        fixture.completes_roll(name, 1).await?;
         ensure!(
-            scene.metric("in_use_expiry_timestamp_seconds", name, &[]).await? == Some(new.expires.as_second() as f64)
+            fixture.metric("in_use_expiry_timestamp_seconds", name, &[]).await? == Some(new.expires.as_second() as f64)
         );
     }
     Ok(())
 }
 
 async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_is_gone(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     let kubelet = &stage.cluster().kubelet;
     kubelet.behave(stage.namespace(), |pod| {
         match (pod.name_any().starts_with("web"), pod.annotations().contains_key(HASH)) {
@@ -89,9 +89,9 @@ async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_i
             (true, true) => Behaviour::Slow(std::time::Duration::from_secs(2)),
         }
     });
-    scene.renew("web").await?;
+    fixture.renew("web").await?;
     until("the old pod to be terminating", async || {
-        scene
+        fixture
             .pods("web")
             .await?
             .into_iter()
@@ -99,68 +99,68 @@ async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_i
             .context("it is not")
     })
     .await?;
-    scene.catch_up().await?;
-    let row = scene.status("web", "Rollout").await?;
+    fixture.catch_up().await?;
+    let row = fixture.status("web", "Rollout").await?;
     ensure!(row["pods"] == 2 && row["oldPods"] == 1, "{row}");
-    scene.state("web", "rolling").await?;
-    scene.jam(&[]);
-    scene.lands("web", 1).await
+    fixture.state("web", "rolling").await?;
+    fixture.keep_unready(&[]);
+    fixture.completes_roll("web", 1).await
 }
 
 async fn adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let cases =
         [("doubtful", "StartedBeforeLastWrite", "PodsUnknown"), ("outdated", "PredatesCertificate", "PodsStale")];
     for (name, ..) in cases {
-        scene.renew(name).await?;
-        scene.deploy([App::new(name, name)]).await?;
+        fixture.renew(name).await?;
+        fixture.deploy([App::new(name, name)]).await?;
     }
     next_second().await?;
-    scene.renew("doubtful").await?;
-    scene.write("outdated", &Pair::valid(Timestamp::now(), in_days(90))?).await?;
-    scene.launch().start().await?;
+    fixture.renew("doubtful").await?;
+    fixture.write("outdated", &Pair::valid(Timestamp::now(), in_days(90))?).await?;
+    fixture.launch().start().await?;
     for (name, reason, event) in cases {
-        scene.event(name, event, reason).await?;
-        ensure!(scene.status(name, reason).await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
+        fixture.event(name, event, reason).await?;
+        ensure!(fixture.status(name, reason).await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
     }
-    scene.stays_at(&["doubtful", "outdated"], 0).await?;
+    fixture.stays_at(&["doubtful", "outdated"], 0).await?;
 
     for (name, ..) in cases {
-        scene.annotate(name, "roll", Some("1")).await?;
-        scene.lands(name, 1).await?;
-        scene.annotate(name, "roll", Some("2")).await?;
+        fixture.annotate(name, "roll", Some("1")).await?;
+        fixture.completes_roll(name, 1).await?;
+        fixture.annotate(name, "roll", Some("2")).await?;
     }
-    scene.stays_at(&["doubtful", "outdated"], 1).await
+    fixture.stays_at(&["doubtful", "outdated"], 1).await
 }
 
 async fn restoring_the_old_certificate_ends_a_stuck_rollout(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let working = scene.renew("tls").await?;
-    scene.deploy([App::new("web", "tls").spec("replicas", json!(3))]).await?;
-    scene.launch().start().await?;
-    scene.state("web", "current").await?;
+    let fixture = Fixture::on(stage);
+    let working = fixture.renew("tls").await?;
+    fixture.deploy([App::new("web", "tls").spec("replicas", json!(3))]).await?;
+    fixture.launch().start().await?;
+    fixture.state("web", "current").await?;
     let fatal = Pair::new()?;
     let hash = fatal.hash();
     stage.cluster().kubelet.behave(stage.namespace(), move |pod| {
         if pod.annotations().get(HASH) == Some(&hash) { Behaviour::Stuck } else { Behaviour::Ready }
     });
-    scene.write("tls", &fatal).await?;
-    until("the stuck pod", async || (scene.pods("web").await?.len() == 4).then_some(()).context("none yet")).await?;
-    scene.write("tls", &working).await?;
-    scene.lands("web", 2).await
+    fixture.write("tls", &fatal).await?;
+    until("the stuck pod", async || (fixture.pods("web").await?.len() == 4).then_some(()).context("none yet")).await?;
+    fixture.write("tls", &working).await?;
+    fixture.completes_roll("web", 2).await
 }
 
 async fn pods_that_still_mount_another_secret_are_not_current(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.renew("next").await?;
+    let fixture = Fixture::on(stage);
+    fixture.renew("next").await?;
     let app = App::of_kind("StatefulSet", "web", "web").spec("updateStrategy", json!({"type": "OnDelete"}));
-    scene.open(scene.launch(), [app]).await?;
+    fixture.open(fixture.launch(), [app]).await?;
     let volumes = json!([{"name": "web", "secret": {"secretName": "next"}}]);
-    scene.patch("web", json!({"spec": {"template": {"spec": {"volumes": volumes}}}})).await?;
-    scene.state("web", "OnDelete").await?;
-    ensure!(scene.status("web", "OnDelete").await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
+    fixture.patch("web", json!({"spec": {"template": {"spec": {"volumes": volumes}}}})).await?;
+    fixture.state("web", "OnDelete").await?;
+    ensure!(fixture.status("web", "OnDelete").await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
     stage.kubectl(&["delete", "--wait=false", "pod", "web-0"], "").await?;
-    scene.lands("web", 1).await
+    fixture.completes_roll("web", 1).await
 }
 
 /// Argo's controller does not run here. This CRD has the shape that we read, and the script plays the controller.
@@ -180,8 +180,8 @@ fn rollout_crd() -> Value {
 }
 
 /// Gives a Rollout one new pod in place of any it has, and reports on it as Argo would.
-async fn play_argo(scene: &Scene, name: &str, hash: &str, phase: &str) -> Result<()> {
-    let (stage, rollout) = (&scene.stage, scene.get(name).await?);
+async fn play_argo(fixture: &Fixture, name: &str, hash: &str, phase: &str) -> Result<()> {
+    let (stage, rollout) = (&fixture.stage, fixture.get(name).await?);
     let (sets, mut template) = (stage.objects("apps/v1/replicasets"), rollout["spec"]["template"].clone());
     stage.kubectl(&["delete", "--wait=false", "replicasets", "--selector", &format!("app={name}")], "").await?;
     template["metadata"]["labels"]["rollouts-pod-template-hash"] = hash.into();
@@ -189,12 +189,12 @@ async fn play_argo(scene: &Scene, name: &str, hash: &str, phase: &str) -> Result
     let metadata = json!({"name": format!("{name}-{hash}"), "labels": labels});
     sets.create(&json!({"metadata": metadata, "spec": {"selector": {"matchLabels": labels}, "template": template}}))
         .await?;
-    scene.state(name, "current").await?;
+    fixture.state(name, "current").await?;
     until("its pod", async || {
-        scene.pods(name).await?.into_iter().find(|pod| pod["metadata"]["labels"] == *labels).context("none yet")
+        fixture.pods(name).await?.into_iter().find(|pod| pod["metadata"]["labels"] == *labels).context("none yet")
     })
     .await?;
-    let generation = scene.get(name).await?["metadata"]["generation"].to_string();
+    let generation = fixture.get(name).await?["metadata"]["generation"].to_string();
     let status = json!({"observedGeneration": generation, "replicas": 1, "updatedReplicas": 1, "phase": phase});
     stage
         .objects("argoproj.io/v1alpha1/rollouts")
@@ -204,10 +204,10 @@ async fn play_argo(scene: &Scene, name: &str, hash: &str, phase: &str) -> Result
 }
 
 async fn argo_rollouts_are_followed_once_their_crd_arrives(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let rollouts = stage.objects("argoproj.io/v1alpha1/rollouts");
-    let everywhere = scene.launch().cluster_wide().start().await?;
-    scene.renew("tls").await?;
+    let everywhere = fixture.launch().cluster_wide().start().await?;
+    fixture.renew("tls").await?;
     next_second().await?;
     stage.cluster().install_crd(&rollout_crd()).await?;
     let rollout = |name| App::of_kind("Rollout", name, "tls");
@@ -216,36 +216,36 @@ async fn argo_rollouts_are_followed_once_their_crd_arrives(stage: &Stage) -> Res
         rollout("canary").with("strategy", "restart"),
         rollout("odd").spec("replicas", json!("many")),
     ] {
-        scene.expect(&app);
+        fixture.expect(&app);
         rollouts.create(&app.0).await?;
     }
-    scene.event("odd", "InvalidAnnotation", "shape").await?;
-    play_argo(&scene, "plain", "v1", "Healthy").await?;
-    play_argo(&scene, "canary", "v1", "Paused").await?;
+    fixture.event("odd", "InvalidAnnotation", "shape").await?;
+    play_argo(&fixture, "plain", "v1", "Healthy").await?;
+    play_argo(&fixture, "canary", "v1", "Paused").await?;
 
-    let pair = scene.renew("tls").await?;
-    scene.stamped("plain", &pair).await?;
-    scene.event("canary", "CertRotated", "secret/tls").await?;
-    let restart_at: Timestamp = serde_json::from_value(scene.get("canary").await?["spec"]["restartAt"].take())?;
+    let pair = fixture.renew("tls").await?;
+    fixture.stamped("plain", &pair).await?;
+    fixture.event("canary", "CertRotated", "secret/tls").await?;
+    let restart_at: Timestamp = serde_json::from_value(fixture.get("canary").await?["spec"]["restartAt"].take())?;
     let created: Timestamp =
-        serde_json::from_value(scene.pods("canary").await?[0]["metadata"]["creationTimestamp"].clone())?;
+        serde_json::from_value(fixture.pods("canary").await?[0]["metadata"]["creationTimestamp"].clone())?;
     ensure!(created < restart_at, "Argo would keep the old pod");
-    scene.has_rolled("canary", 0).await?;
+    fixture.has_rolled("canary", 0).await?;
     for name in ["plain", "canary"] {
-        scene.state(name, "rolling").await?;
-        play_argo(&scene, name, "v2", "Healthy").await?;
-        scene.status(name, "StartedAfterChange").await?;
+        fixture.state(name, "rolling").await?;
+        play_argo(&fixture, name, "v2", "Healthy").await?;
+        fixture.status(name, "StartedAfterChange").await?;
     }
 
     stage.say("With Roles alone they are found too. When the CRD goes, the controller stays ready.");
     everywhere.process().kill();
-    let confined = scene.launch().start().await?;
-    scene.state("plain", "current").await?;
+    let confined = fixture.launch().start().await?;
+    fixture.state("plain", "current").await?;
     stage.kubectl(&["delete", "--wait=false", "crd", "rollouts.argoproj.io"], "").await?;
     until("their series to go", async || {
-        scene.metric("workload_state", "plain", &[]).await?.is_none().then_some(()).context("they stay")
+        fixture.metric("workload_state", "plain", &[]).await?.is_none().then_some(()).context("they stay")
     })
     .await?;
-    scene.catch_up().await?;
+    fixture.catch_up().await?;
     confined.ready().await
 }

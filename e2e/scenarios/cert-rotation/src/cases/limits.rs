@@ -7,7 +7,7 @@ use handover_lab::{
     workspace::{self, Profile},
 };
 
-use crate::scene::{App, NAME, Pair, Scene, rule};
+use crate::fixture::{App, Fixture, NAME, Pair, rule};
 
 /// With the rest of a Secret, about all that the apiserver takes.
 const LARGE: usize = 1_000_000;
@@ -17,12 +17,12 @@ pub fn all() -> Vec<Scenario> {
 }
 
 async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let launch = scene.launch().value("reloader", serde_json::json!({"enabled": true}));
-    let controller = scene.open(launch, [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    let launch = fixture.launch().value("reloader", serde_json::json!({"enabled": true}));
+    let controller = fixture.open(launch, [App::new("web", "web")]).await?;
     excess::survives(&controller.process(), async {
-        annotations(&scene).await?;
-        material(&scene).await
+        annotations(&fixture).await?;
+        material(&fixture).await
     })
     .await?;
 
@@ -36,7 +36,7 @@ async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Resul
     Ok(())
 }
 
-async fn annotations(scene: &Scene) -> Result<()> {
+async fn annotations(fixture: &Fixture) -> Result<()> {
     let many = |form: &str| Vec::from_iter((0..10_000).map(|number| format!("{form}{number}"))).join(",");
     let reload = "secret.reloader.stakater.com/reload";
     let bare = |name| App::bare("Deployment", name).spec("replicas", 0.into());
@@ -50,14 +50,14 @@ async fn annotations(scene: &Scene) -> Result<()> {
         (bare("pattern").annotated(reload, "((a{1000}){1000}){1000}"), "InvalidAnnotation", "size limit"),
         (bare("nesting").annotated(reload, &"(".repeat(200_000)), "InvalidAnnotation", "is no pattern"),
     ];
-    scene.deploy(cases.iter().map(|(app, ..)| app.clone())).await?;
+    fixture.deploy(cases.iter().map(|(app, ..)| app.clone())).await?;
     for (app, reason, words) in &cases {
-        scene.event(app.name(), reason, words).await?;
+        fixture.event(app.name(), reason, words).await?;
     }
-    scene.annotate("web", "record", Some(&"[".repeat(200_000))).await
+    fixture.annotate("web", "record", Some(&"[".repeat(200_000))).await
 }
 
-async fn material(scene: &Scene) -> Result<()> {
+async fn material(fixture: &Fixture) -> Result<()> {
     let good = Pair::new()?;
     let block =
         |label: &str, der: &[u8]| format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", STANDARD.encode(der));
@@ -67,11 +67,11 @@ async fn material(scene: &Scene) -> Result<()> {
         (Pair::raw(block("CERTIFICATE", &nested), good.key.clone()), "not an X.509 certificate"),
         (Pair::raw(good.certificate.clone(), block("PRIVATE KEY", &nested)), "not PKCS#1"),
     ] {
-        scene.spoil("web", &pair).await?;
-        scene.event("web", "CertRejected", words).await?;
+        fixture.write_unusable("web", &pair).await?;
+        fixture.event("web", "CertRejected", words).await?;
     }
-    scene.stage.say("A good chain is taken however long it is.");
+    fixture.stage.say("A good chain is taken however long it is.");
     let chain = good.certificate.repeat(LARGE / good.certificate.len());
-    scene.write("web", &Pair::raw(chain, good.key)).await?;
-    scene.lands("web", 1).await
+    fixture.write("web", &Pair::raw(chain, good.key)).await?;
+    fixture.completes_roll("web", 1).await
 }

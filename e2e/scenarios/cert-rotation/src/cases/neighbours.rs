@@ -1,82 +1,82 @@
-//! Other tools write the same workloads. We add no roll to theirs, and never fight them.
+//! Other tools write the same workloads. We add no roll to theirs, and never undo their writes.
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Scenario, Stage, scenarios, until};
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, NAME, Pair, RECORD, Scene, rule};
+use crate::fixture::{App, Fixture, HASH, NAME, Pair, RECORD, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
         helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough,
         both_kinds_of_apply_keep_the_stamp,
         replace_rolls_once_by_itself_and_we_add_none,
-        rollout_undo_is_not_fought,
+        rollout_undo_is_left_alone,
         an_operator_that_reverts_the_workload_is_given_up_on,
     ]
 }
 
 async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let app =
         App::new("web", "tls").spec("replicas", json!(2)).template_annotated("checksum", "{{ .Values.checksum }}");
     let chart = stage.write("chart/Chart.yaml", "{apiVersion: v2, name: web, version: 1.0.0}")?.with_file_name("");
     stage.write("chart/templates/app.yaml", app.0.to_string())?;
     let upgrade = async |pair: &Pair, checksum: &str| {
         stage.write("chart/templates/tls.yaml", pair.secret("tls").to_string())?;
-        scene.give_cause("tls");
+        fixture.give_cause("tls");
         stage
             .helm(&["upgrade", "--install", "web", &chart.to_string_lossy(), "--set", &format!("checksum={checksum}")])
             .await
     };
-    scene.expect(&app);
+    fixture.expect(&app);
     upgrade(&Pair::new()?, "a").await?;
-    scene.rolled_out("web").await?;
+    fixture.rolled_out("web").await?;
     // Helm writes the Secret first. The settling time is what lets us see its template follow.
-    scene.launch().value("settle", json!("5s")).start().await?;
-    scene.state("web", "current").await?;
+    fixture.launch().value("settle", json!("5s")).start().await?;
+    fixture.state("web", "current").await?;
 
     stage.say("An upgrade that changes only the Secret is ours to roll, and the next one leaves our stamp.");
     let pair = Pair::new()?;
     upgrade(&pair, "a").await?;
-    scene.lands("web", 1).await?;
+    fixture.completes_roll("web", 1).await?;
     upgrade(&pair, "a").await?;
-    scene.has_rolled("web", 1).await?;
+    fixture.has_rolled("web", 1).await?;
 
     stage.say("An upgrade that changes both rolls by itself, however long that takes.");
-    scene.jam(&["web"]);
+    fixture.keep_unready(&["web"]);
     upgrade(&Pair::new()?, "b").await?;
-    scene.event("web", "PodsRolling", "OtherRollout").await?;
-    scene.catch_up().await?;
-    scene.jam(&[]);
-    scene.lands("web", 2).await?;
-    scene.stamped("web", &pair).await
+    fixture.event("web", "PodsRolling", "OtherRollout").await?;
+    fixture.catch_up().await?;
+    fixture.keep_unready(&[]);
+    fixture.completes_roll("web", 2).await?;
+    fixture.stamped("web", &pair).await
 }
 
 async fn both_kinds_of_apply_keep_the_stamp(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.renew("tls").await?;
+    let fixture = Fixture::on(stage);
+    fixture.renew("tls").await?;
     let cases = [("client", "--server-side=false"), ("server", "--server-side=true")];
     let apply = async |app: App, how| stage.kubectl(&["apply", how, "--filename=-"], &app.0.to_string()).await;
-    scene.launch().start().await?;
+    fixture.launch().start().await?;
     for (name, how) in cases {
-        scene.expect(&App::new(name, "tls"));
+        fixture.expect(&App::new(name, "tls"));
         apply(App::new(name, "tls"), how).await?;
-        scene.lands(name, 0).await?;
+        fixture.completes_roll(name, 0).await?;
     }
-    let pair = scene.renew("tls").await?;
+    let pair = fixture.renew("tls").await?;
     for (name, how) in cases {
-        scene.lands(name, 1).await?;
+        fixture.completes_roll(name, 1).await?;
         apply(App::new(name, "tls").spec("replicas", json!(2)), how).await?;
-        scene.lands(name, 1).await?;
+        fixture.completes_roll(name, 1).await?;
         apply(App::new(name, "tls").container("image", json!("app.example.test/app:2")), how).await?;
-        scene.lands(name, 2).await?;
-        scene.stamped(name, &pair).await?;
+        fixture.completes_roll(name, 2).await?;
+        fixture.stamped(name, &pair).await?;
     }
-    scene.stays_at(&["client", "server"], 2).await?;
+    fixture.stays_at(&["client", "server"], 2).await?;
 
     stage.say("Flux removes what kubectl's managers own, and Argo CD can be told to ignore ours: we own two fields.");
-    let workload = scene.get("server").await?;
+    let workload = fixture.get("server").await?;
     let managers = workload["metadata"]["managedFields"].as_array().context("no managedFields")?;
     let ours = &managers.iter().find(|entry| entry["manager"] == NAME).context("we own nothing")?["fieldsV1"];
     let owned = json!({
@@ -88,69 +88,70 @@ async fn both_kinds_of_apply_keep_the_stamp(stage: &Stage) -> Result<()> {
 }
 
 async fn replace_rolls_once_by_itself_and_we_add_none(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let app = App::new("web", "web").spec("replicas", json!(2));
-    let controller = scene.open(scene.launch(), [app.clone()]).await?;
+    let controller = fixture.open(fixture.launch(), [app.clone()]).await?;
     for (is_down, rolls) in [(false, 1), (true, 3)] {
-        scene.renew("web").await?;
-        scene.lands("web", rolls).await?;
+        fixture.renew("web").await?;
+        fixture.completes_roll("web", rolls).await?;
         if is_down {
             controller.process().kill();
-            crate::scene::next_second().await?;
+            crate::fixture::next_second().await?;
         }
         stage.kubectl(&["replace", "--filename=-"], &app.0.to_string()).await?;
         if is_down {
             controller.restart(stage).await?;
         }
-        scene.lands("web", rolls + 1).await?;
-        scene.stays_at(&["web"], rolls + 1).await?;
-        ensure!(scene.get("web").await?["metadata"]["annotations"][RECORD].is_string(), "the record was not rebuilt");
+        fixture.completes_roll("web", rolls + 1).await?;
+        fixture.stays_at(&["web"], rolls + 1).await?;
+        ensure!(fixture.get("web").await?["metadata"]["annotations"][RECORD].is_string(), "the record was not rebuilt");
     }
     Ok(())
 }
 
-async fn rollout_undo_is_not_fought(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let controller = scene.open(scene.launch(), ["web", "stuck"].map(|name| App::new(name, name))).await?;
+async fn rollout_undo_is_left_alone(stage: &Stage) -> Result<()> {
+    let fixture = Fixture::on(stage);
+    let controller = fixture.open(fixture.launch(), ["web", "stuck"].map(|name| App::new(name, name))).await?;
     let undo = async |name: &str| stage.kubectl(&["rollout", "undo", &format!("deployment/{name}")], "").await;
 
     stage
         .say("After a finished rollout, undo starts new pods, which have the new certificate whatever the stamp says.");
-    scene.renew("web").await?;
-    scene.lands("web", 1).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
     undo("web").await?;
-    scene.lands("web", 2).await?;
+    fixture.completes_roll("web", 2).await?;
     stage.say("That holds when the old record comes back while we are down.");
-    scene.renew("web").await?;
-    scene.lands("web", 3).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 3).await?;
     controller.process().kill();
-    crate::scene::next_second().await?;
+    crate::fixture::next_second().await?;
     undo("web").await?;
     controller.restart(stage).await?;
-    scene.lands("web", 4).await?;
+    fixture.completes_roll("web", 4).await?;
 
     stage.say("Undoing a stuck rollout keeps the old pods. That is the user's choice; we say what it means.");
-    scene.state("stuck", "current").await?;
-    scene.jam(&["stuck"]);
-    scene.renew("stuck").await?;
-    until("the stuck pod", async || (scene.pods("stuck").await?.len() == 2).then_some(()).context("none yet")).await?;
+    fixture.state("stuck", "current").await?;
+    fixture.keep_unready(&["stuck"]);
+    fixture.renew("stuck").await?;
+    until("the stuck pod", async || (fixture.pods("stuck").await?.len() == 2).then_some(()).context("none yet"))
+        .await?;
     undo("stuck").await?;
-    scene.event("stuck", "PodsStale", "StampReverted").await?;
-    scene.status("stuck", "StampReverted").await?;
-    scene.stays_at(&["stuck"], 2).await?;
-    scene.has_rolled("web", 4).await
+    fixture.event("stuck", "PodsStale", "StampReverted").await?;
+    fixture.status("stuck", "StampReverted").await?;
+    fixture.stays_at(&["stuck"], 2).await?;
+    fixture.has_rolled("web", 4).await
 }
 
 async fn an_operator_that_reverts_the_workload_is_given_up_on(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.open(scene.launch(), [App::new("web", "web")]).await?;
-    // With Ready pods the rollout could finish before the revert, and there would be nothing left to fight over.
-    scene.jam(&["web"]);
-    (0..2).for_each(|_| scene.give_cause("web"));
-    scene.renew("web").await?;
+    let fixture = Fixture::on(stage);
+    fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
+    // With Ready pods the rollout could finish before the revert, and there would be nothing left to revert.
+    fixture.keep_unready(&["web"]);
+    (0..2).for_each(|_| fixture.give_cause("web"));
+    fixture.renew("web").await?;
     let revert = async |patch: &Value, reason: &str, words: &str| {
         until("the controller to give up", async || {
-            scene.patch("web", patch.clone()).await?;
+            fixture.patch("web", patch.clone()).await?;
             let notes = stage.events("web", reason).await?;
             notes.into_iter().find(|note| note.contains(words)).context("it has not")
         })
@@ -162,8 +163,8 @@ async fn an_operator_that_reverts_the_workload_is_given_up_on(stage: &Stage) -> 
 
     stage.say("An operator that erases the record as well must not keep us writing either.");
     revert(&json!({"metadata": {"annotations": {RECORD: null}}}), "RecordReverted", "keeps erasing").await?;
-    scene.annotate("web", "record", None).await?;
-    scene.stays_at(&["web"], tries * 2).await?;
-    ensure!(scene.get("web").await?["metadata"]["annotations"][RECORD].is_null());
-    scene.state("web", "StampReverted").await
+    fixture.annotate("web", "record", None).await?;
+    fixture.stays_at(&["web"], tries * 2).await?;
+    ensure!(fixture.get("web").await?["metadata"]["annotations"][RECORD].is_null());
+    fixture.state("web", "StampReverted").await
 }

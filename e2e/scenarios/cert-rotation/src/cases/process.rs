@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::scene::{App, NAME, Scene, rule};
+use crate::fixture::{App, Fixture, NAME, rule};
 
 pub fn all() -> Vec<Scenario> {
     let alone = scenarios![rule =>
@@ -47,7 +47,7 @@ async fn the_chart_passes_lint_and_a_strict_dry_run(stage: &Stage) -> Result<()>
 }
 
 async fn roles_alone_suffice_for_a_list_of_namespaces(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let (second, third) = (format!("{}-second", stage.namespace()), format!("{}-third", stage.namespace()));
     for namespace in [&second, &third] {
         stage.cluster().create_namespace(namespace).await?;
@@ -59,19 +59,19 @@ async fn roles_alone_suffice_for_a_list_of_namespaces(stage: &Stage) -> Result<(
         objects.iter().all(|object| !object["kind"].to_string().contains("Cluster")),
         "it asks for cluster-wide rights"
     );
-    let launch = scene.launch().value("namespaces", namespaces).value("ignoreNamespaces", json!([third]));
-    scene.open(launch, [App::new("web", "web")]).await?;
-    scene.state(&second, "SourceMissing").await?;
-    scene.renew("web").await?;
-    scene.lands("web", 1).await?;
-    ensure!(scene.metric("workload_state", &third, &[]).await?.is_none(), "an ignored namespace is followed");
+    let launch = fixture.launch().value("namespaces", namespaces).value("ignoreNamespaces", json!([third]));
+    fixture.open(launch, [App::new("web", "web")]).await?;
+    fixture.state(&second, "SourceMissing").await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
+    ensure!(fixture.metric("workload_state", &third, &[]).await?.is_none(), "an ignored namespace is followed");
     Ok(())
 }
 
 async fn a_missing_right_is_named_by_readiness(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let scene = Scene::on(stage);
-    let launch = scene.launch().value("rbac", json!({"create": false})).value("log", json!({"format": "json"}));
+    let fixture = Fixture::on(stage);
+    let launch = fixture.launch().value("rbac", json!({"create": false})).value("log", json!({"format": "json"}));
     let controller = launch.spawn().await?;
     until("a log line that names the right", async || {
         let lines: Vec<Value> =
@@ -91,8 +91,8 @@ async fn a_missing_right_is_named_by_readiness(stage: &Stage) -> Result<()> {
 
 async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let scene = Scene::on(stage);
-    let controller = scene.open(scene.launch(), [App::new("web", "web")]).await?;
+    let fixture = Fixture::on(stage);
+    let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     let (roles, name) =
         (stage.objects("rbac.authorization.k8s.io/v1/roles"), format!("{0}-{NAME}:{0}", stage.namespace()));
     let rules = roles.get(&name).await?["rules"].take();
@@ -105,38 +105,38 @@ async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()
     })
     .await?;
 
-    scene.renew("web").await?;
+    fixture.renew("web").await?;
     until("two failed writes", async || {
         let errors = controller.metric("handover_reconciles_total", &[("result", "error")]).await?;
         errors.filter(|errors| *errors >= 2.0).context("not yet")
     })
     .await?;
     ensure!(stage.events("web", "CertRotated").await?.is_empty());
-    scene.state("web", "WriteRefused").await?;
-    scene.event("web", "RollWaiting", "cannot patch resource").await?;
-    ensure!(scene.metric("old_pods", "web", &[]).await? == Some(1.0));
+    fixture.state("web", "WriteRefused").await?;
+    fixture.event("web", "RollWaiting", "cannot patch resource").await?;
+    ensure!(fixture.metric("old_pods", "web", &[]).await? == Some(1.0));
     roles.patch(&name, &json!({"rules": rules})).await?;
-    scene.lands("web", 1).await?;
-    scene.event("web", "CertRotated", "secret/web").await.map(drop)
+    fixture.completes_roll("web", 1).await?;
+    fixture.event("web", "CertRotated", "secret/web").await.map(drop)
 }
 
 async fn one_replica_works_and_another_takes_over_from_a_frozen_or_stopped_one(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let replica = |lease: &str| scene.launch().default_value("leaderElection").env("HANDOVER_LEASE_DURATION", lease);
+    let fixture = Fixture::on(stage);
+    let replica = |lease: &str| fixture.launch().default_value("leaderElection").env("HANDOVER_LEASE_DURATION", lease);
     let leads =
         async |replica: &Controller| Ok::<_, anyhow::Error>(replica.metric("handover_leader", &[]).await? == Some(1.0));
-    let first = scene.open(replica("12s"), [App::new("web", "web")]).await?;
+    let first = fixture.open(replica("12s"), [App::new("web", "web")]).await?;
     let second = replica("2m").start().await?;
-    let pair = scene.renew("web").await?;
-    scene.stamped("web", &pair).await?;
-    scene.rolled_out("web").await?;
+    let pair = fixture.renew("web").await?;
+    fixture.stamped("web", &pair).await?;
+    fixture.rolled_out("web").await?;
     ensure!(leads(&first).await? && !leads(&second).await?);
     ensure!(second.metric("handover_reconciles_total", &[]).await?.is_none(), "the standby works");
 
     stage.say("The leader freezes, and a change comes while nobody leads.");
     first.process().signal(Signal::STOP)?;
-    scene.renew("web").await?;
-    scene.lands("web", 2).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 2).await?;
     let patches = || Ok::<_, anyhow::Error>(stage.requests()?.iter().filter(|request| request.verb == "patch").count());
     let before = patches()?;
     first.process().signal(Signal::CONT)?;
@@ -147,19 +147,19 @@ async fn one_replica_works_and_another_takes_over_from_a_frozen_or_stopped_one(s
     ensure!(second.process().terminate().await?.success());
     let lease = stage.objects("coordination.k8s.io/v1/leases").get(&format!("{}-{NAME}", stage.namespace())).await?;
     ensure!(lease["spec"]["holderIdentity"].is_null(), "{lease}");
-    scene.renew("web").await?;
+    fixture.renew("web").await?;
     replica("2m").start().await?;
-    scene.lands("web", 3).await
+    fixture.completes_roll("web", 3).await
 }
 
 async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let secrets = scene.secrets();
+    let fixture = Fixture::on(stage);
+    let secrets = fixture.secrets();
     let release = async |n| {
         secrets.create(&json!({"metadata": {"name": format!("release-{n}")}, "stringData": {"v": "1"}})).await
     };
     stream::iter(0..600).map(release).buffer_unordered(8).try_for_each(async |_| Ok(())).await?;
-    let controller = scene.open(scene.launch().cluster_wide(), [App::new("web", "web")]).await?;
+    let controller = fixture.open(fixture.launch().cluster_wide(), [App::new("web", "web")]).await?;
     let calls = || {
         Ok::<Vec<Request>, anyhow::Error>(
             stage.requests()?.into_iter().filter(|request| !request.is_upkeep()).collect(),
@@ -177,8 +177,8 @@ async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: 
     ensure!(start.iter().filter(|request| request.verb == "get").count() == 1, "it reads Secrets that nobody follows");
 
     secrets.patch("release-1", &json!({"stringData": {"v": "2"}})).await?;
-    scene.renew("web").await?;
-    scene.lands("web", 1).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
     until("just the requests for one change", async || {
         let made = calls()?.into_iter().skip(start.len()).filter(|request| request.code != 409);
         let made: Vec<String> = made.map(|request| format!("{} {}", request.verb, request.resource)).collect();
@@ -192,8 +192,8 @@ async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: 
     let unready = until("readiness to fail", async || controller.get("/readyz").await.err().context("it passes"));
     stage.cluster().without_apiserver(async { unready.await.and(controller.get("/healthz").await) }).await?;
     controller.ready().await?;
-    let pair = scene.renew("web").await?;
-    scene.stamped("web", &pair).await
+    let pair = fixture.renew("web").await?;
+    fixture.stamped("web", &pair).await
 }
 
 /// cert-rotation has no finalizer, but the shared helper's preconditions are the apiserver's to enforce.

@@ -6,14 +6,14 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Controller, Launch, Scenario, Stage, route::Direct, scenarios, until, workspace::Profile};
 use serde_json::json;
 
-use crate::scene::{App, NAME, RECORD, Scene, next_second, rule};
+use crate::fixture::{App, Fixture, NAME, RECORD, next_second, rule};
 
 const LEASES: &str = "coordination.k8s.io/v1/leases";
 const LEASE: &str = "cert-rotation.handover.dev";
 
 pub fn all() -> Vec<Scenario> {
-    let upgrading = scenarios![rule => a_release_that_knows_of_no_others_is_not_fought];
-    let alone = scenarios![rule => two_cluster_wide_releases_never_fight_and_one_succeeds_the_other];
+    let upgrading = scenarios![rule => a_release_that_knows_of_no_others_is_left_alone];
+    let alone = scenarios![rule => two_cluster_wide_releases_never_overwrite_each_other_and_one_succeeds_the_other];
     let shared = scenarios![rule =>
         one_release_serves_and_the_other_takes_over_when_it_is_gone,
         a_release_asks_takes_over_and_answers,
@@ -30,37 +30,37 @@ fn release(home: &Stage) -> String {
     format!("{0}/{0}-{NAME}-key", home.namespace())
 }
 
-/// A release that lives in `home` and serves the scene's namespace, with Roles alone.
-fn launch(scene: &Scene, home: &Stage) -> Launch {
-    home.controller(NAME).value("namespaces", json!([scene.stage.namespace()])).value("settle", json!("0s"))
+/// A release that lives in `home` and serves the fixture's namespace, with Roles alone.
+fn launch(fixture: &Fixture, home: &Stage) -> Launch {
+    home.controller(NAME).value("namespaces", json!([fixture.stage.namespace()])).value("settle", json!("0s"))
 }
 
-fn taking_over_after(scene: &Scene, patience: &str) -> Launch {
-    scene.launch().env("HANDOVER_TAKEOVER_AFTER", patience)
+fn taking_over_after(fixture: &Fixture, takeover_after: &str) -> Launch {
+    fixture.launch().env("HANDOVER_TAKEOVER_AFTER", takeover_after)
 }
 
 /// Deploys workloads that each name a Secret of their own name with a keystore, and has `old` adopt them.
-async fn open(scene: &Scene, old: Launch, names: &[&str]) -> Result<Controller> {
+async fn open(fixture: &Fixture, old: Launch, names: &[&str]) -> Result<Controller> {
     for name in names {
         let values = json!({"keystore.jks": "first", "truststore.jks": "first"});
-        scene.secrets().create(&json!({"metadata": {"name": name}, "stringData": values})).await?;
+        fixture.secrets().create(&json!({"metadata": {"name": name}, "stringData": values})).await?;
     }
     next_second().await?;
-    scene.deploy(names.iter().map(|name| App::bare("Deployment", name).mounting(name).with("secrets", name))).await?;
+    fixture.deploy(names.iter().map(|name| App::bare("Deployment", name).mounting(name).with("secrets", name))).await?;
     let controller = old.start().await?;
-    until("the adoption", async || scene.all_are_adopted().then_some(()).context("not yet")).await?;
+    until("the adoption", async || fixture.all_are_adopted().then_some(()).context("not yet")).await?;
     next_second().await?;
     Ok(controller)
 }
 
-async fn change(scene: &Scene, name: &str, keystore: &str) -> Result<()> {
-    scene.give_cause(name);
-    scene.secrets().patch(name, &json!({"stringData": {"keystore.jks": keystore}})).await.map(drop)
+async fn change(fixture: &Fixture, name: &str, keystore: &str) -> Result<()> {
+    fixture.give_cause(name);
+    fixture.secrets().patch(name, &json!({"stringData": {"keystore.jks": keystore}})).await.map(drop)
 }
 
-async fn rolls(scene: &Scene, name: &str, times: usize) -> Result<()> {
-    until(&format!("roll {times} of {name}"), async || scene.has_rolled(name, times).await).await?;
-    scene.rolled_out(name).await
+async fn rolls(fixture: &Fixture, name: &str, times: usize) -> Result<()> {
+    until(&format!("roll {times} of {name}"), async || fixture.has_rolled(name, times).await).await?;
+    fixture.rolled_out(name).await
 }
 
 fn patches(home: &Stage, resource: &str) -> Result<usize> {
@@ -68,32 +68,33 @@ fn patches(home: &Stage, resource: &str) -> Result<usize> {
 }
 
 async fn one_release_serves_and_the_other_takes_over_when_it_is_gone(stage: &Stage) -> Result<()> {
-    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+    let (fixture, home) = (Fixture::on(stage), stage.neighbour("old").await?);
     let reloaded = App::bare("Deployment", "reloaded").annotated("secret.reloader.stakater.com/reload", "web");
-    scene.deploy([reloaded]).await?;
-    let old = open(&scene, launch(&scene, &home).value("reloader", json!({"enabled": true})), &["web", "api"]).await?;
+    fixture.deploy([reloaded]).await?;
+    let old =
+        open(&fixture, launch(&fixture, &home).value("reloader", json!({"enabled": true})), &["web", "api"]).await?;
     ensure!(patches(&home, "leases")? == 0, "a release that is alone writes a Lease");
 
     stage.say("A second release, which does not follow Reloader's annotations, stands by and writes no workload.");
-    taking_over_after(&scene, "8s").start().await?;
-    scene.state("web", "OtherRelease").await?;
-    let note = scene.event("web", "PodsUnknown", "OtherRelease").await?;
+    taking_over_after(&fixture, "8s").start().await?;
+    fixture.state("web", "OtherRelease").await?;
+    let note = fixture.event("web", "PodsUnknown", "OtherRelease").await?;
     ensure!(!note.contains(home.namespace()), "an Event names another namespace: {note}");
-    ensure!(scene.status("web", "StartedAfterChange").await?["servedBy"] == release(&home));
-    change(&scene, "api", "second").await?;
-    rolls(&scene, "api", 1).await?;
+    ensure!(fixture.status("web", "StartedAfterChange").await?["servedBy"] == release(&home));
+    change(&fixture, "api", "second").await?;
+    rolls(&fixture, "api", 1).await?;
     until("two answers", async || (patches(&home, "leases")? >= 2).then_some(()).context("not yet")).await?;
     ensure!(patches(stage, "deployments")? == 0, "the second release wrote");
-    ensure!(scene.record("web").await?["serial"] == 1, "a workload at rest was written");
+    ensure!(fixture.record("web").await?["serial"] == 1, "a workload at rest was written");
 
     stage.say("The first is killed, and a keystore changes before the second has noticed.");
     old.process().kill();
-    scene.give_cause("api");
-    scene.secrets().patch("api", &json!({"data": {"truststore.jks": null}})).await?;
-    scene.lands("api", 2).await?;
-    scene.state("web", "current").await?;
-    scene.event("web", "TakenOver", "does not answer").await?;
-    ensure!(scene.status("web", "StartedAfterChange").await?["servedBy"] == release(stage));
+    fixture.give_cause("api");
+    fixture.secrets().patch("api", &json!({"data": {"truststore.jks": null}})).await?;
+    fixture.completes_roll("api", 2).await?;
+    fixture.state("web", "current").await?;
+    fixture.event("web", "TakenOver", "does not answer").await?;
+    ensure!(fixture.status("web", "StartedAfterChange").await?["servedBy"] == release(stage));
 
     stage.say("The first comes back, and it is the one that stands by now.");
     old.restart(&home).await?;
@@ -102,41 +103,41 @@ async fn one_release_serves_and_the_other_takes_over_when_it_is_gone(stage: &Sta
         old.metric("handover_cert_rotation_workload_state", &labels).await?.context("not yet")
     })
     .await?;
-    change(&scene, "web", "second").await?;
-    scene.lands("web", 1).await?;
-    rolls(&scene, "reloaded", 1).await?;
-    ensure!(scene.record("web").await?["servedBy"] == release(stage));
-    ensure!(scene.record("reloaded").await?["servedBy"] == release(&home));
+    change(&fixture, "web", "second").await?;
+    fixture.completes_roll("web", 1).await?;
+    rolls(&fixture, "reloaded", 1).await?;
+    ensure!(fixture.record("web").await?["servedBy"] == release(stage));
+    ensure!(fixture.record("reloaded").await?["servedBy"] == release(&home));
     home.inspect().await
 }
 
 /// Waits until the record names the release that lives in `home`.
-async fn served_by(scene: &Scene, name: &str, home: &Stage) -> Result<()> {
+async fn served_by(fixture: &Fixture, name: &str, home: &Stage) -> Result<()> {
     until(&format!("{} to serve {name}", release(home)), async || {
-        (scene.record(name).await?["servedBy"] == release(home)).then_some(()).context("it does not")
+        (fixture.record(name).await?["servedBy"] == release(home)).then_some(()).context("it does not")
     })
     .await
 }
 
-async fn two_cluster_wide_releases_never_fight_and_one_succeeds_the_other(stage: &Stage) -> Result<()> {
-    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
+async fn two_cluster_wide_releases_never_overwrite_each_other_and_one_succeeds_the_other(stage: &Stage) -> Result<()> {
+    let (fixture, home) = (Fixture::on(stage), stage.neighbour("old").await?);
     let with_defaults = |launch: Launch| launch.cluster_wide().default_value("leaderElection");
-    let old = open(&scene, with_defaults(launch(&scene, &home)), &["web", "edited", "labelled"]).await?;
-    with_defaults(taking_over_after(&scene, "8s")).start().await?;
-    scene.state("edited", "OtherRelease").await?;
+    let old = open(&fixture, with_defaults(launch(&fixture, &home)), &["web", "edited", "labelled"]).await?;
+    with_defaults(taking_over_after(&fixture, "8s")).start().await?;
+    fixture.state("edited", "OtherRelease").await?;
 
     stage.say("Someone edits a record: it names the second release, and has a serial that cannot rise.");
-    let mut record = scene.record("edited").await?;
+    let mut record = fixture.record("edited").await?;
     record["serial"] = u64::MAX.into();
     for owner in [&home, stage] {
         record["servedBy"] = release(owner).into();
-        scene.patch("edited", json!({"metadata": {"annotations": {RECORD: record.to_string()}}})).await?;
+        fixture.patch("edited", json!({"metadata": {"annotations": {RECORD: record.to_string()}}})).await?;
         // A later change goes through the first release.
-        let times = scene.rolls("web").await? + 1;
-        change(&scene, "web", &times.to_string()).await?;
-        rolls(&scene, "web", times).await?;
+        let times = fixture.rolls("web").await? + 1;
+        change(&fixture, "web", &times.to_string()).await?;
+        rolls(&fixture, "web", times).await?;
     }
-    scene.state("edited", "current").await?;
+    fixture.state("edited", "current").await?;
     until("the first to stand by", async || {
         let labels = [("workload", "edited"), ("reason", "OtherRelease")];
         old.metric("handover_cert_rotation_workload_state", &labels).await?.context("not yet")
@@ -147,27 +148,28 @@ async fn two_cluster_wide_releases_never_fight_and_one_succeeds_the_other(stage:
 
     stage.say("The first is uninstalled. The second reads its key, and so rolls just what has changed.");
     old.process().terminate().await?;
-    change(&scene, "web", "last").await?;
-    scene.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    change(&fixture, "web", "last").await?;
+    fixture.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
     for (name, rolls) in [("web", 3), ("edited", 0), ("labelled", 0)] {
-        scene.lands(name, rolls).await?;
-        served_by(&scene, name, stage).await?;
+        fixture.completes_roll(name, rolls).await?;
+        served_by(&fixture, name, stage).await?;
     }
     home.inspect().await
 }
 
 /// Faults strike the new release alone.
 pub async fn a_release_asks_takes_over_and_answers(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let home = stage.neighbour_by("old", Arc::new(Direct)).await?;
-    let old = open(&scene, launch(&scene, &home).env("HANDOVER_TAKEOVER_AFTER", "1h"), &["changed", "same"]).await?;
+    let old =
+        open(&fixture, launch(&fixture, &home).env("HANDOVER_TAKEOVER_AFTER", "1h"), &["changed", "same"]).await?;
     old.process().terminate().await?;
-    change(&scene, "changed", "second").await?;
-    scene.secrets().patch("same", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
-    taking_over_after(&scene, "5s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    change(&fixture, "changed", "second").await?;
+    fixture.secrets().patch("same", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    taking_over_after(&fixture, "5s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
     for (name, rolls) in [("changed", 1), ("same", 0)] {
-        scene.lands(name, rolls).await?;
-        served_by(&scene, name, stage).await?;
+        fixture.completes_roll(name, rolls).await?;
+        served_by(&fixture, name, stage).await?;
     }
 
     stage.say("The old release comes back. It answers the question that is still open, and asks one itself.");
@@ -183,10 +185,10 @@ pub async fn a_release_asks_takes_over_and_answers(stage: &Stage) -> Result<()> 
 }
 
 async fn a_release_that_may_not_ask_stands_by_and_says_why(stage: &Stage) -> Result<()> {
-    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
-    let old = open(&scene, launch(&scene, &home), &["web", "api"]).await?;
-    taking_over_after(&scene, "8s").start().await?;
-    scene.event("web", "PodsUnknown", "takes over once").await?;
+    let (fixture, home) = (Fixture::on(stage), stage.neighbour("old").await?);
+    let old = open(&fixture, launch(&fixture, &home), &["web", "api"]).await?;
+    taking_over_after(&fixture, "8s").start().await?;
+    fixture.event("web", "PodsUnknown", "takes over once").await?;
 
     stage.say("The second release loses its right to the Lease, and then the first goes.");
     stage.expect_forbidden();
@@ -197,109 +199,109 @@ async fn a_release_that_may_not_ask_stands_by_and_says_why(stage: &Stage) -> Res
         rules.as_array().into_iter().flatten().filter(|rule| rule["resources"][0] != "leases").collect();
     roles.patch(&role, &json!({"rules": others})).await?;
     for name in ["web", "api"] {
-        scene.event(name, "PodsUnknown", "forbidden").await?;
+        fixture.event(name, "PodsUnknown", "forbidden").await?;
     }
     old.process().terminate().await?;
-    change(&scene, "web", "second").await?;
+    change(&fixture, "web", "second").await?;
     let refused =
         || Ok::<_, anyhow::Error>(stage.requests()?.iter().filter(|r| r.forbidden && r.verb == "get").count());
     let before = refused()?;
     until("two more tries", async || (refused()? >= before + 2).then_some(()).context("not yet")).await?;
-    scene.state("web", "OtherRelease").await?;
+    fixture.state("web", "OtherRelease").await?;
     ensure!(patches(stage, "deployments")? == 0, "a refusal was taken for silence");
 
     stage.say("With the right back, it takes over.");
     roles.patch(&role, &json!({"rules": rules})).await?;
-    scene.lands("api", 0).await?;
-    scene.state("web", "StartedBeforeLastWrite").await
+    fixture.completes_roll("api", 0).await?;
+    fixture.state("web", "StartedBeforeLastWrite").await
 }
 
 /// Has a release adopt four workloads and stop. Then two sources change, one gains a label, and one stays.
-async fn move_out(scene: &Scene) -> Result<Stage> {
-    let home = scene.stage.neighbour("old").await?;
-    let old = open(scene, launch(scene, &home), &["changed", "reduced", "labelled", "same"]).await?;
+async fn move_out(fixture: &Fixture) -> Result<Stage> {
+    let home = fixture.stage.neighbour("old").await?;
+    let old = open(fixture, launch(fixture, &home), &["changed", "reduced", "labelled", "same"]).await?;
     old.process().terminate().await?;
-    change(scene, "changed", "second").await?;
-    scene.give_cause("reduced");
-    scene.secrets().patch("reduced", &json!({"data": {"truststore.jks": null}})).await?;
-    scene.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+    change(fixture, "changed", "second").await?;
+    fixture.give_cause("reduced");
+    fixture.secrets().patch("reduced", &json!({"data": {"truststore.jks": null}})).await?;
+    fixture.secrets().patch("labelled", &json!({"metadata": {"labels": {"a": "b"}}})).await?;
     Ok(home)
 }
 
 async fn a_move_rolls_just_what_changed_meanwhile(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    let home = move_out(&scene).await?;
+    let fixture = Fixture::on(stage);
+    let home = move_out(&fixture).await?;
     // As with a ClusterRole, it may read the key that the old release has left behind.
-    taking_over_after(&scene, "1s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    taking_over_after(&fixture, "1s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
     for (name, rolls) in [("changed", 1), ("reduced", 1), ("labelled", 0), ("same", 0)] {
-        scene.lands(name, rolls).await?;
+        fixture.completes_roll(name, rolls).await?;
     }
 
     stage.say("Its own key is deleted while it runs, which leaves no doubt either.");
-    let key = scene.record("labelled").await?["sources"][0]["key"].take();
-    scene.secrets().delete(&format!("{}-{NAME}-key", stage.namespace())).await?;
+    let key = fixture.record("labelled").await?["sources"][0]["key"].take();
+    fixture.secrets().delete(&format!("{}-{NAME}-key", stage.namespace())).await?;
     until("the new key", async || {
-        (scene.record("labelled").await?["sources"][0]["key"] != key).then_some(()).context("not yet")
+        (fixture.record("labelled").await?["sources"][0]["key"] != key).then_some(()).context("not yet")
     })
     .await?;
-    scene.stays_at(&["labelled", "same"], 0).await?;
-    scene.state("labelled", "current").await
+    fixture.stays_at(&["labelled", "same"], 0).await?;
+    fixture.state("labelled", "current").await
 }
 
 async fn a_move_without_the_former_key_rolls_or_warns(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    move_out(&scene).await?;
-    taking_over_after(&scene, "1s").start().await?;
-    scene.lands("reduced", 1).await?;
-    scene.lands("same", 0).await?;
-    scene.state("changed", "StartedBeforeLastWrite").await?;
+    let fixture = Fixture::on(stage);
+    move_out(&fixture).await?;
+    taking_over_after(&fixture, "1s").start().await?;
+    fixture.completes_roll("reduced", 1).await?;
+    fixture.completes_roll("same", 0).await?;
+    fixture.state("changed", "StartedBeforeLastWrite").await?;
     until("a Warning", async || {
         let query = "fieldSelector=regarding.name=changed,type=Warning";
         let events = stage.objects("events.k8s.io/v1/events").list_where(query).await?;
         events.iter().any(|event| event["note"].to_string().contains("secret/changed")).then_some(()).context("none")
     })
     .await?;
-    scene.stays_at(&["labelled", "same"], 0).await?;
-    scene.annotate("changed", "roll", Some("1")).await?;
-    scene.lands("changed", 1).await
+    fixture.stays_at(&["labelled", "same"], 0).await?;
+    fixture.annotate("changed", "roll", Some("1")).await?;
+    fixture.completes_roll("changed", 1).await
 }
 
 async fn a_restored_record_is_taken_over_from_a_release_that_does_not_exist(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.open(taking_over_after(&scene, "1s"), [App::new("web", "web")]).await?;
-    let mut record = scene.record("web").await?;
+    let fixture = Fixture::on(stage);
+    fixture.open(taking_over_after(&fixture, "1s"), [App::new("web", "web")]).await?;
+    let mut record = fixture.record("web").await?;
     record["servedBy"] = "another-cluster/cert-rotation-key".into();
-    scene.deploy([App::new("copy", "web").annotated(RECORD, &record.to_string())]).await?;
-    scene.lands("copy", 0).await?;
-    served_by(&scene, "copy", stage).await?;
-    scene.renew("web").await?;
-    scene.lands("copy", 1).await
+    fixture.deploy([App::new("copy", "web").annotated(RECORD, &record.to_string())]).await?;
+    fixture.completes_roll("copy", 0).await?;
+    served_by(&fixture, "copy", stage).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("copy", 1).await
 }
 
-async fn a_release_that_knows_of_no_others_is_not_fought(stage: &Stage) -> Result<()> {
-    let (scene, home) = (Scene::on(stage), stage.neighbour("old").await?);
-    let old = open(&scene, launch(&scene, &home).profile(Profile::LastRelease), &["web"]).await?;
+async fn a_release_that_knows_of_no_others_is_left_alone(stage: &Stage) -> Result<()> {
+    let (fixture, home) = (Fixture::on(stage), stage.neighbour("old").await?);
+    let old = open(&fixture, launch(&fixture, &home).profile(Profile::LastRelease), &["web"]).await?;
 
     stage.say("The last release does not answer, and writes over the one try to take its workload.");
-    taking_over_after(&scene, "8s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
-    scene.event("web", "TakenOver", "").await?;
-    scene.state("web", "OtherRelease").await?;
-    change(&scene, "web", "second").await?;
-    rolls(&scene, "web", 1).await?;
+    taking_over_after(&fixture, "8s").value("namespaces", json!([stage.namespace(), home.namespace()])).start().await?;
+    fixture.event("web", "TakenOver", "").await?;
+    fixture.state("web", "OtherRelease").await?;
+    change(&fixture, "web", "second").await?;
+    rolls(&fixture, "web", 1).await?;
     let written = stage.requests()?.into_iter().filter(|request| request.resource == "deployments");
     ensure!(written.filter(|request| request.is_write() && request.code == 200).count() == 1, "it fights");
 
     stage.say("A certificate needs no key, so the last release has no cause to write first. One of the two rolls.");
-    scene.renew("tls").await?;
-    scene.deploy([App::new("plain", "tls")]).await?;
-    until("the adoption", async || scene.all_are_adopted().then_some(()).context("not yet")).await?;
-    scene.renew("tls").await?;
-    rolls(&scene, "plain", 1).await?;
+    fixture.renew("tls").await?;
+    fixture.deploy([App::new("plain", "tls")]).await?;
+    until("the adoption", async || fixture.all_are_adopted().then_some(()).context("not yet")).await?;
+    fixture.renew("tls").await?;
+    rolls(&fixture, "plain", 1).await?;
 
     stage.say("It is uninstalled, and the next change is left undone until the new release takes over.");
     old.process().terminate().await?;
-    change(&scene, "web", "third").await?;
-    scene.renew("tls").await?;
-    scene.lands("web", 2).await?;
-    scene.lands("plain", 2).await
+    change(&fixture, "web", "third").await?;
+    fixture.renew("tls").await?;
+    fixture.completes_roll("web", 2).await?;
+    fixture.completes_roll("plain", 2).await
 }

@@ -5,7 +5,7 @@ use handover_common::hash::{sha256_fields, sha256_hex};
 use handover_lab::{Scenario, Stage, scenarios, until};
 use serde_json::{Value, json};
 
-use crate::scene::{App, HASH, RECORD, Scene, next_second, rule};
+use crate::fixture::{App, Fixture, HASH, RECORD, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
@@ -23,15 +23,15 @@ fn deployment(name: &str) -> App {
 }
 
 /// Creates or updates a Secret or ConfigMap with one value.
-async fn put(scene: &Scene, kind: &str, metadata: Value, value: &str) -> Result<()> {
+async fn put(fixture: &Fixture, kind: &str, metadata: Value, value: &str) -> Result<()> {
     let field = if kind == "Secret" { "stringData" } else { "data" };
     let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: {"value": value}});
-    scene.give_cause(metadata["name"].as_str().unwrap_or_default());
-    scene.stage.objects(&format!("v1/{}s", kind.to_lowercase())).apply(&object).await.map(drop)
+    fixture.give_cause(metadata["name"].as_str().unwrap_or_default());
+    fixture.stage.objects(&format!("v1/{}s", kind.to_lowercase())).apply(&object).await.map(drop)
 }
 
 async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamps(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let marked = |name: &str, mark: &str| json!({"name": name, "annotations": {format!("reloader.stakater.com/{mark}"): "true"}});
     let sources = [
         ("Secret", json!({"name": "db"})),
@@ -41,7 +41,7 @@ async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamp
         ("ConfigMap", json!({"name": "settings"})),
     ];
     for (kind, metadata) in &sources {
-        put(&scene, kind, metadata.clone(), "one").await?;
+        put(&fixture, kind, metadata.clone(), "one").await?;
     }
     next_second().await?;
     let (old_variable, settings) =
@@ -64,45 +64,45 @@ async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamp
             .annotated("secrets.exclude.reloader.stakater.com/reload", "db"),
         deployment("unmatched").mounting("db").annotated("reloader.stakater.com/search", "true"),
     ];
-    scene.deploy(rolling.iter().chain(&staying).cloned()).await?;
-    scene.launch().value("reloader", json!({"enabled": true})).start().await?;
+    fixture.deploy(rolling.iter().chain(&staying).cloned()).await?;
+    fixture.launch().value("reloader", json!({"enabled": true})).start().await?;
     let mut templates = Vec::new();
     for name in rolling.iter().map(App::name) {
-        scene.lands(name, 0).await?;
-        templates.push(scene.get(name).await?["spec"]["template"].take());
+        fixture.completes_roll(name, 0).await?;
+        templates.push(fixture.get(name).await?["spec"]["template"].take());
     }
 
-    (0..2).for_each(|_| scene.give_cause("pattern"));
+    (0..2).for_each(|_| fixture.give_cause("pattern"));
     for (kind, metadata) in &sources {
-        put(&scene, kind, metadata.clone(), "two").await?;
+        put(&fixture, kind, metadata.clone(), "two").await?;
     }
     for (name, mut template) in rolling.iter().map(App::name).zip(templates) {
-        scene.lands(name, 1).await?;
-        let now = scene.get(name).await?["spec"]["template"].take();
+        fixture.completes_roll(name, 1).await?;
+        let now = fixture.get(name).await?["spec"]["template"].take();
         template["metadata"]["annotations"][HASH] = now["metadata"]["annotations"][HASH].clone();
         ensure!(now == template, "more than our stamp changed in {now}");
-        scene.status(name, "StartedAfterChange").await?;
+        fixture.status(name, "StartedAfterChange").await?;
     }
-    scene.stays_at(&staying.each_ref().map(App::name), 0).await?;
+    fixture.stays_at(&staying.each_ref().map(App::name), 0).await?;
 
     stage.say("A Secret that only a pattern names is remembered while it is gone.");
-    scene.secrets().delete("api-eu").await?;
-    scene.catch_up().await?;
-    put(&scene, "Secret", json!({"name": "api-eu"}), "three").await?;
-    scene.lands("pattern", 2).await
+    fixture.secrets().delete("api-eu").await?;
+    fixture.catch_up().await?;
+    put(&fixture, "Secret", json!({"name": "api-eu"}), "three").await?;
+    fixture.completes_roll("pattern", 2).await
 }
 
 async fn a_malformed_annotation_warns_and_harms_nothing_else(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let odd =
         App::new("odd", "odd").annotated("secret.reloader.stakater.com/reload", "(unclosed").with("delay", "soon");
     let apps = [odd.with("record", "not JSON"), App::new("web", "web")];
-    scene.open(scene.launch().value("reloader", json!({"enabled": true})), apps).await?;
-    scene.event("odd", "InvalidAnnotation", "(unclosed").await?;
-    scene.event("odd", "InvalidAnnotation", "delay is \"soon\"").await?;
+    fixture.open(fixture.launch().value("reloader", json!({"enabled": true})), apps).await?;
+    fixture.event("odd", "InvalidAnnotation", "(unclosed").await?;
+    fixture.event("odd", "InvalidAnnotation", "delay is \"soon\"").await?;
     for name in ["odd", "web"] {
-        scene.renew(name).await?;
-        scene.lands(name, 1).await?;
+        fixture.renew(name).await?;
+        fixture.completes_roll(name, 1).await?;
     }
     ensure!(stage.events("odd", "InvalidAnnotation").await?.len() == 2, "a Warning was repeated");
     ensure!(stage.events("web", "InvalidAnnotation").await?.is_empty());
@@ -111,58 +111,58 @@ async fn a_malformed_annotation_warns_and_harms_nothing_else(stage: &Stage) -> R
 
 async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(stage: &Stage) -> Result<()> {
     const PASSWORD: &str = "correct-horse";
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     stage.conceal(PASSWORD);
-    let set = async |password| put(&scene, "Secret", json!({"name": "db"}), password).await;
+    let set = async |password| put(&fixture, "Secret", json!({"name": "db"}), password).await;
     let annotations = async || {
-        let mut workload = scene.get("web").await?;
+        let mut workload = fixture.get("web").await?;
         Ok::<_, anyhow::Error>((
             workload["metadata"]["annotations"][RECORD].take(),
             workload["spec"]["template"]["metadata"]["annotations"][HASH].take(),
         ))
     };
     set("first").await?;
-    scene.deploy([deployment("web").mounting("db").annotated(AUTO, "true")]).await?;
-    scene.launch().value("reloader", json!({"enabled": true})).start().await?;
-    scene.state("web", "current").await?;
+    fixture.deploy([deployment("web").mounting("db").annotated(AUTO, "true")]).await?;
+    fixture.launch().value("reloader", json!({"enabled": true})).start().await?;
+    fixture.state("web", "current").await?;
     set(PASSWORD).await?;
-    scene.lands("web", 1).await?;
+    fixture.completes_roll("web", 1).await?;
     let (record, stamp) = annotations().await?;
     let framed: String = sha256_fields(["value", PASSWORD]).iter().map(|byte| format!("{byte:02x}")).collect();
     for guess in [sha256_hex(PASSWORD), sha256_hex(format!("value={PASSWORD}")), framed] {
         ensure!(!format!("{record}{stamp}").contains(&guess[..16]), "an unkeyed digest is published");
     }
 
-    scene.secrets().delete(&format!("{}-cert-rotation-key", stage.namespace())).await?;
+    fixture.secrets().delete(&format!("{}-cert-rotation-key", stage.namespace())).await?;
     until("a record under a new key", async || {
         (annotations().await?.0 != record).then_some(()).context("it is the old one")
     })
     .await?;
-    scene.stays_at(&["web"], 1).await?;
-    scene.state("web", "current").await?;
+    fixture.stays_at(&["web"], 1).await?;
+    fixture.state("web", "current").await?;
 
     stage.say("The same password in the same Secret now gives another stamp, so the stamp depends on the key.");
     for (password, rolls) in [("second", 2), (PASSWORD, 3)] {
         set(password).await?;
-        scene.lands("web", rolls).await?;
+        fixture.completes_roll("web", rolls).await?;
     }
     ensure!(annotations().await?.1 != stamp);
     Ok(())
 }
 
 async fn reloaders_scope_flags_leave_out_what_they_did(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let sources = [("Secret", "chosen", "yes"), ("Secret", "unchosen", "no"), ("ConfigMap", "settings", "yes")];
     let write = async |value| {
         for (kind, name, label) in sources {
-            put(&scene, kind, json!({"name": name, "labels": {"reload": label}}), value).await?;
+            put(&fixture, kind, json!({"name": name, "labels": {"reload": label}}), value).await?;
         }
         Ok::<_, anyhow::Error>(())
     };
     write("one").await?;
     let config = deployment("config").volume("settings", json!({"configMap": {"name": "settings"}}));
     let refusing = deployment("refusing").mounting("chosen").annotated("example.test/auto", "false");
-    scene
+    fixture
         .deploy([
             deployment("chosen").mounting("chosen"),
             deployment("unchosen").mounting("unchosen"),
@@ -174,15 +174,15 @@ async fn reloaders_scope_flags_leave_out_what_they_did(stage: &Stage) -> Result<
         "enabled": true, "autoReloadAll": true, "ignore": ["configMaps"], "resourceLabelSelector": "reload:yes",
         "rename": {AUTO: "example.test/auto"},
     });
-    let launch = scene.launch().value("reloader", reloader).value("namespaceSelector", json!("followed=yes"));
+    let launch = fixture.launch().value("reloader", reloader).value("namespaceSelector", json!("followed=yes"));
     let controller = launch.start().await?;
     until("a first look", async || controller.metric("handover_reconciles_total", &[]).await?.context("none yet"))
         .await?;
-    ensure!(scene.metric("workload_state", "chosen", &[]).await?.is_none(), "the namespace is not selected yet");
+    ensure!(fixture.metric("workload_state", "chosen", &[]).await?.is_none(), "the namespace is not selected yet");
     stage.kubectl(&["label", "namespace", stage.namespace(), "followed=yes"], "").await?;
 
-    scene.state("chosen", "current").await?;
+    fixture.state("chosen", "current").await?;
     write("two").await?;
-    scene.lands("chosen", 1).await?;
-    scene.stays_at(&["unchosen", "config", "refusing"], 0).await
+    fixture.completes_roll("chosen", 1).await?;
+    fixture.stays_at(&["unchosen", "config", "refusing"], 0).await
 }

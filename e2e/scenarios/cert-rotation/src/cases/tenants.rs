@@ -5,7 +5,7 @@ use handover_lab::{Scenario, Stage, scenarios, until};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::scene::{App, NAME, Pair, Scene, in_days, next_second, rule};
+use crate::fixture::{App, Fixture, NAME, Pair, in_days, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     // A watch outlives its right by up to two minutes. A restart of the apiserver ends it at once.
@@ -16,11 +16,11 @@ pub fn all() -> Vec<Scenario> {
 
 async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let (scene, other) = (Scene::on(stage), Scene::on(&stage.neighbour("other").await?));
+    let (fixture, other) = (Fixture::on(stage), Fixture::on(&stage.neighbour("other").await?));
     let (here, there) = (stage.namespace(), other.stage.namespace());
     other.renew("theirs").await?;
     other.deploy([App::new("theirs", "theirs")]).await?;
-    let launch = scene.launch().value("namespaces", json!([here, there])).default_value("leaderElection");
+    let launch = fixture.launch().value("namespaces", json!([here, there])).default_value("leaderElection");
     let launch = launch.env("HANDOVER_LEASE_DURATION", "5m").value("reloader", json!({"enabled": true}));
     let settings = json!({"metadata": {"name": "settings"}, "data": {"a": "b"}});
     stage.objects("v1/configmaps").create(&settings).await?;
@@ -30,8 +30,8 @@ async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage
         App::of_kind("DaemonSet", "agent", "agent"),
         App::new("configured", "configured").with("configmaps", "settings"),
     ];
-    let controller = scene.open(launch, apps).await?;
-    scene.state("theirs", "current").await?;
+    let controller = fixture.open(launch, apps).await?;
+    fixture.state("theirs", "current").await?;
 
     stage.say("One namespace loses its RoleBinding, and the other its rights to DaemonSets and ConfigMaps.");
     let name = format!("{here}-{NAME}:{here}");
@@ -42,12 +42,12 @@ async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage
     roles.patch(&name, &json!({"rules": serde_json::from_str::<Value>(&fewer)?})).await?;
     stage.cluster().without_apiserver(async { Ok(()) }).await?;
     for unseen in ["theirs", "agent", "configured"] {
-        scene.state(unseen, "NotWatched").await?;
+        fixture.state(unseen, "NotWatched").await?;
     }
-    scene.renew("configured").await?;
-    scene.renew("web").await?;
-    scene.lands("web", 1).await?;
-    scene.has_rolled("configured", 0).await?;
+    fixture.renew("configured").await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
+    fixture.has_rolled("configured", 0).await?;
     for (resource, namespace, up) in [("pods", here, 1.0), ("daemonsets", here, 0.0), ("pods", there, 0.0)] {
         let labels = [("resource", resource), ("watched_namespace", namespace)];
         ensure!(controller.metric("handover_watch_up", &labels).await? == Some(up), "{labels:?} is not {up}");
@@ -57,37 +57,37 @@ async fn a_namespace_or_kind_that_cannot_be_watched_stops_no_other(stage: &Stage
     stage.cluster().objects("v1/namespaces").delete(there).await?;
     controller.process().terminate().await?;
     controller.restart(stage).await?;
-    scene.renew("web").await?;
-    scene.lands("web", 2).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 2).await?;
     let readiness = controller.get("/readyz").await?;
     ensure!(readiness.contains(&format!("pods in {there}")), "{readiness}");
     roles.patch(&name, &json!({"rules": rules})).await?;
-    scene.lands("configured", 1).await?;
-    scene.state("agent", "current").await
+    fixture.completes_roll("configured", 1).await?;
+    fixture.state("agent", "current").await
 }
 
 async fn stuck_rollouts_in_one_namespace_let_no_certificate_expire_in_another(stage: &Stage) -> Result<()> {
-    let (scene, other) = (Scene::on(stage), Scene::on(&stage.neighbour("other").await?));
+    let (fixture, other) = (Fixture::on(stage), Fixture::on(&stage.neighbour("other").await?));
     let stuck: Vec<String> = (0..11).map(|number| format!("stuck-{number}")).collect();
     let stuck: Vec<&str> = stuck.iter().map(String::as_str).collect();
-    scene.write("shared", &Pair::until(in_days(2))?).await?;
-    scene.deploy(stuck.iter().map(|name| App::new(name, "shared"))).await?;
+    fixture.write("shared", &Pair::until(in_days(2))?).await?;
+    fixture.deploy(stuck.iter().map(|name| App::new(name, "shared"))).await?;
     other.write("relaxed", &Pair::until(in_days(30))?).await?;
     other.write("urgent", &Pair::until(Timestamp::now() + SignedDuration::from_mins(14))?).await?;
     other.deploy(["relaxed", "urgent"].map(|name| App::new(name, name))).await?;
-    let controller = scene.launch().value("namespaces", json!([stage.namespace(), other.stage.namespace()]));
+    let controller = fixture.launch().value("namespaces", json!([stage.namespace(), other.stage.namespace()]));
     let controller = controller.start().await?;
     for name in stuck.iter().chain(&["relaxed", "urgent"]) {
-        scene.state(name, "current").await?;
+        fixture.state(name, "current").await?;
     }
 
-    scene.jam(&stuck);
-    scene.renew("shared").await?;
+    fixture.keep_unready(&stuck);
+    fixture.renew("shared").await?;
     let queued = until("ten to take every place, and one to queue", async || {
         let rolls = controller.metric("handover_cert_rotation_rolls_total", &[]).await?;
         ensure!(rolls == Some(10.0), "{rolls:?} have rolled");
         for name in &stuck {
-            if scene.metric("workload_state", name, &[("reason", "Queued")]).await?.is_some() {
+            if fixture.metric("workload_state", name, &[("reason", "Queued")]).await?.is_some() {
                 return Ok(*name);
             }
         }
@@ -95,16 +95,16 @@ async fn stuck_rollouts_in_one_namespace_let_no_certificate_expire_in_another(st
     })
     .await?;
     other.renew("relaxed").await?;
-    scene.state("relaxed", "Queued").await?;
+    fixture.state("relaxed", "Queued").await?;
     other.stamped("urgent", &other.renew("urgent").await?).await?;
     other.rolled_out("urgent").await?;
     other.has_rolled("relaxed", 0).await?;
 
     stage.say("The first free place goes to the namespace that has none, though its certificate expires later.");
-    other.jam(&["relaxed"]);
+    other.keep_unready(&["relaxed"]);
     let freed = stuck.iter().find(|name| **name != queued).context("there is only one")?;
     stage.objects("apps/v1/deployments").delete(freed).await?;
-    scene.state("relaxed", "Rollout").await?;
-    scene.state(queued, "Queued").await?;
-    scene.has_rolled(queued, 0).await
+    fixture.state("relaxed", "Rollout").await?;
+    fixture.state(queued, "Queued").await?;
+    fixture.has_rolled(queued, 0).await
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, scenarios, throttle::Throttling, until};
 use serde_json::json;
 
-use crate::scene::{App, Pair, Scene, next_second, rule};
+use crate::fixture::{App, Fixture, Pair, next_second, rule};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
@@ -19,11 +19,11 @@ pub fn all() -> Vec<Scenario> {
 
 /// Breaks the Secret `tls`, and waits until each workload's Warning is in the log and the apiserver has throttled one.
 async fn warn_in_vain(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.spoil("tls", &Pair::mismatched()?).await?;
+    let fixture = Fixture::on(stage);
+    fixture.write_unusable("tls", &Pair::mismatched()?).await?;
     until("the Warnings to be tried", async || {
-        let logged = scene.controller()?.process().log().matches("CertRejected").count();
-        ensure!(logged >= scene.names().len(), "{logged} are logged");
+        let logged = fixture.controller()?.process().log().matches("CertRejected").count();
+        ensure!(logged >= fixture.names().len(), "{logged} are logged");
         ensure!(stage.requests()?.iter().any(|request| request.code == 429), "none was throttled");
         Ok(())
     })
@@ -31,24 +31,24 @@ async fn warn_in_vain(stage: &Stage) -> Result<()> {
 }
 
 async fn throttled_warnings_arrive_late_and_once(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.renew("tls").await?;
-    scene.open(scene.launch(), (0..20).map(|number| App::new(&format!("web-{number}"), "tls"))).await?;
+    let fixture = Fixture::on(stage);
+    fixture.renew("tls").await?;
+    fixture.open(fixture.launch(), (0..20).map(|number| App::new(&format!("web-{number}"), "tls"))).await?;
     let throttling = Throttling::start(stage, &["create"], &["events"]).await?;
     warn_in_vain(stage).await?;
     throttling.end().await?;
-    for name in scene.names() {
-        scene.event(&name, "CertRejected", "secret/tls").await?;
+    for name in fixture.names() {
+        fixture.event(&name, "CertRejected", "secret/tls").await?;
         ensure!(stage.events(&name, "CertRejected").await?.len() == 1, "{name} is warned twice");
     }
     Ok(())
 }
 
 async fn a_leader_that_throttling_stops_publishes_its_warnings_first(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
-    scene.renew("tls").await?;
-    let launch = scene.launch().value("leaderElection", json!({"enabled": true}));
-    let controller = scene.open(launch, [App::new("web", "tls")]).await?;
+    let fixture = Fixture::on(stage);
+    fixture.renew("tls").await?;
+    let launch = fixture.launch().value("leaderElection", json!({"enabled": true}));
+    let controller = fixture.open(launch, [App::new("web", "tls")]).await?;
     let throttling = Throttling::start(stage, &["create", "update"], &["events", "leases"]).await?;
     warn_in_vain(stage).await?;
     until("the term to end", async || {
@@ -57,7 +57,7 @@ async fn a_leader_that_throttling_stops_publishes_its_warnings_first(stage: &Sta
     })
     .await?;
     throttling.end().await?;
-    scene.event("web", "CertRejected", "secret/tls").await?;
+    fixture.event("web", "CertRejected", "secret/tls").await?;
     until("it to stop", async || {
         ensure!(controller.process().exit_status().is_some(), "it runs");
         Ok(())
@@ -67,56 +67,57 @@ async fn a_leader_that_throttling_stops_publishes_its_warnings_first(stage: &Sta
 }
 
 async fn a_throttled_read_is_called_that_and_clears_nothing(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     let kept = App::of_kind("StatefulSet", "kept", "kept").spec("updateStrategy", json!({"type": "OnDelete"}));
-    let controller = scene.open(scene.launch(), [App::new("web", "web"), kept, App::new("broken", "broken")]).await?;
-    scene.renew("kept").await?;
-    scene.spoil("broken", &Pair::mismatched()?).await?;
-    scene.state("kept", "OnDelete").await?;
-    scene.state("broken", "Rejected").await?;
-    let expiry = async || scene.metric("in_use_expiry_timestamp_seconds", "web", &[]).await;
+    let controller =
+        fixture.open(fixture.launch(), [App::new("web", "web"), kept, App::new("broken", "broken")]).await?;
+    fixture.renew("kept").await?;
+    fixture.write_unusable("broken", &Pair::mismatched()?).await?;
+    fixture.state("kept", "OnDelete").await?;
+    fixture.state("broken", "Rejected").await?;
+    let expiry = async || fixture.metric("in_use_expiry_timestamp_seconds", "web", &[]).await;
     let before = expiry().await?;
 
     let throttling = Throttling::start(stage, &["get"], &["secrets"]).await?;
     let began = Instant::now();
-    scene.renew("web").await?;
-    for name in scene.names() {
-        scene.secrets().patch(&name, &json!({"metadata": {"labels": {"a": "b"}}})).await?;
-        scene.event(&name, "PodsUnknown", "Throttled: ").await?;
+    fixture.renew("web").await?;
+    for name in fixture.names() {
+        fixture.secrets().patch(&name, &json!({"metadata": {"labels": {"a": "b"}}})).await?;
+        fixture.event(&name, "PodsUnknown", "Throttled: ").await?;
     }
     for (name, reason) in [("web", "Throttled"), ("kept", "OnDelete"), ("broken", "Rejected")] {
-        scene.state(name, reason).await?;
+        fixture.state(name, reason).await?;
     }
     ensure!(before.is_some() && expiry().await? == before, "the expiry is gone");
-    ensure!(scene.metric("rejected", "broken", &[]).await? == Some(1.0));
+    ensure!(fixture.metric("rejected", "broken", &[]).await? == Some(1.0));
     // `Retry-After` is a second at the least.
     let throttled = stage.requests()?.iter().filter(|request| request.code == 429).count() as u64;
     ensure!(throttled <= 3 * (began.elapsed().as_secs() + 1), "{throttled} requests were throttled");
 
     stage.say("After a restart, the expiry comes from the record.");
     controller.restart(stage).await?;
-    scene.state("web", "Throttled").await?;
+    fixture.state("web", "Throttled").await?;
     ensure!(expiry().await? == before, "the expiry is gone");
     throttling.end().await?;
-    scene.lands("web", 1).await
+    fixture.completes_roll("web", 1).await
 }
 
 async fn a_throttled_watch_or_roll_is_called_that(stage: &Stage) -> Result<()> {
-    let scene = Scene::on(stage);
+    let fixture = Fixture::on(stage);
     stage.objects("v1/configmaps").create(&json!({"metadata": {"name": "settings"}, "data": {"a": "b"}})).await?;
     next_second().await?;
     let apps = [App::new("web", "web"), App::new("configured", "configured").with("configmaps", "settings")];
-    let controller = scene.open(scene.launch(), apps).await?;
+    let controller = fixture.open(fixture.launch(), apps).await?;
     let throttling = Throttling::start(stage, &["list"], &["configmaps"]).await?;
     controller.restart(stage).await?;
-    scene.state("configured", "Throttled").await?;
-    scene.state("web", "current").await?;
+    fixture.state("configured", "Throttled").await?;
+    fixture.state("web", "current").await?;
     throttling.end().await?;
-    scene.state("configured", "current").await?;
+    fixture.state("configured", "current").await?;
 
     let throttling = Throttling::start(stage, &["patch"], &["deployments"]).await?;
-    scene.renew("web").await?;
-    scene.state("web", "Throttled").await?;
+    fixture.renew("web").await?;
+    fixture.state("web", "Throttled").await?;
     throttling.end().await?;
-    scene.lands("web", 1).await
+    fixture.completes_roll("web", 1).await
 }
