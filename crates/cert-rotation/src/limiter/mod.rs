@@ -1,8 +1,8 @@
 //! Limits rollouts: how many run at once, in which order, and none onto a content that keeps failing.
 //!
 //! The limiter stores nothing in the cluster. Each plan gives its workload's [`SlotStatus`], so after a restart the
-//! limiter is complete again once every workload has been reconciled. Until then a namespace waits for its own workloads
-//! alone, and those of other namespaces that may be rolling count against the cap.
+//! limiter is complete again once every workload has been reconciled. Until then a namespace waits for its own
+//! workloads alone, and those of other namespaces that may be rolling count against the cap.
 
 mod fair_queue;
 mod slot;

@@ -28,7 +28,7 @@ impl OlderRelease {
         Self { retry, last_write: seen, idle_since: None }
     }
 
-    /// Returns when to try again for the workload: after the back-off, or once a change has gone unrecorded for too long.
+    /// Returns when to try again for the workload: after the back-off, or once a change is left unrecorded too long.
     pub fn observe(&mut self, seen: Observation, takeover_after: Duration, now: Instant) -> Instant {
         if seen.0 != self.last_write.0 {
             (self.last_write, self.idle_since) = (seen, None);

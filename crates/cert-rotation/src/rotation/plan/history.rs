@@ -117,8 +117,8 @@ fn adopt(source: &Source, pods: &[Pod], now: Timestamp) -> History {
     }
 }
 
-/// Carries a history over to a new key or scope, under which its digests cannot be compared. The latest revision is of the
-/// present content if the source has not been written since. `None` if we cannot tell: the pods are then in doubt.
+/// Carries a history over to a new key or scope, under which its digests cannot be compared. The latest revision is of
+/// the present content if the source has not been written since. `None` if we cannot tell: the pods are then in doubt.
 fn rebase(mut history: History, source: &Source, pods: &[Pod]) -> Option<History> {
     let basis = (source.follow.scope, source.key());
     if source.content.is_none() || basis == (history.scope, history.key) {

@@ -121,6 +121,8 @@ async fn rollout_undo_is_left_alone(stage: &Stage) -> Result<()> {
     undo("web").await?;
     fixture.completes_roll("web", 2).await?;
     stage.say("That holds when the old record comes back while we are down.");
+    // A record that ends in the second of the next write cannot date that write, and in doubt a pod is old.
+    crate::fixture::next_second().await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 3).await?;
     controller.process().kill();
