@@ -45,6 +45,7 @@ use jiff::Timestamp;
 
 use self::{
     planner::{MOST_TRIES, Planner, TimedFinding, after},
+    pod_states::PodStates,
     update::Decision,
 };
 pub use self::{
@@ -108,7 +109,8 @@ pub fn plan(snapshot: &Snapshot<'_>, now: Timestamp) -> Plan {
     let Some(sources) = &snapshot.sources else { return Plan::Gather(Evidence::Sources) };
     let pods = planner::pods_to_judge(snapshot, workload.progress);
     let (record, has_changed) = history::updated_record(snapshot, workload, sources, &pods, now);
-    let planner = &Planner::new(snapshot, workload, &opt_in.policy, sources, &record, &pods, now);
+    let states = PodStates::new(sources, &record.sources, &pods);
+    let planner = &Planner { snapshot, workload, policy: &opt_in.policy, sources, record: &record, states, now };
     let decide = |decision| Plan::Update(update::build(planner, decision));
 
     // New pods would start with every source, so one that is unusable blocks the rolls for all.

@@ -31,8 +31,7 @@ pub fn updated_record(
 ) -> (Record, bool) {
     let mut record = snapshot.record.as_deref().cloned().unwrap_or_default();
     record.correct_future_times(now);
-    let probe = workload.opt_in.as_ref().and_then(|opt_in| opt_in.policy.probe.as_deref());
-    let probed = probe.zip(snapshot.served());
+    let probed = workload.opt_in.as_ref().and_then(|opt_in| opt_in.policy.probe.as_deref()).zip(snapshot.served());
     let (histories, changes): (Vec<_>, Vec<bool>) =
         sources.iter().map(|source| update(&record, source, pods, probed, now)).unzip();
     record.key_secret = histories.iter().any(|history| history.key.is_some()).then(|| snapshot.release.into());

@@ -54,27 +54,7 @@ pub struct Planner<'a> {
     pub now: Timestamp,
 }
 
-impl<'a> Planner<'a> {
-    pub fn new(
-        snapshot: &'a Snapshot<'a>,
-        workload: &'a Workload,
-        policy: &'a Policy,
-        sources: &'a [Source],
-        record: &'a Record,
-        pods: &'a [Pod],
-        now: Timestamp,
-    ) -> Self {
-        Self {
-            snapshot,
-            workload,
-            policy,
-            sources,
-            record,
-            states: PodStates::new(sources, &record.sources, pods),
-            now,
-        }
-    }
-
+impl Planner<'_> {
     /// Whether the annotation `roll` has a value that we have not handled.
     pub fn is_requested(&self) -> bool {
         self.policy.request.is_some() && self.policy.request != self.record.request
