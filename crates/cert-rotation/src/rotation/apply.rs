@@ -54,6 +54,8 @@ pub async fn apply(context: &Context<'_>, snapshot: &mut Snapshot<'_>, plan: &Pl
             context.update_limiter(|limiter| limiter.report(&snapshot.id, SlotStatus::default()));
         }
         (Plan::Forget { erase_record, .. }, workload) => {
+            // First, so that its series never outlive its record.
+            context.metrics.forget(&snapshot.id);
             context.update_limiter(|limiter| limiter.report(&snapshot.id, SlotStatus::default()));
             if let Some(workload) = workload.filter(|_| *erase_record) {
                 patch(context, &snapshot.id, &workload, json!({RECORD: null}), None).await?;

@@ -24,9 +24,6 @@ pub async fn report(
     plan: Plan,
     result: Result<Applied, Error>,
 ) -> Result<Next, Error> {
-    if matches!(plan, Plan::Forget { .. } | Plan::StandBy { .. }) {
-        context.metrics.forget(&snapshot.id);
-    }
     let applied = match result {
         Ok(applied) => applied,
         Err(error) => {
@@ -41,6 +38,7 @@ pub async fn report(
             next
         }
         Plan::StandBy { reason, next } => {
+            context.metrics.forget(&snapshot.id);
             overrule(context, snapshot, None, reason);
             let event = events::stand_by(reason, snapshot);
             publish(context, snapshot, event).await;
