@@ -3,12 +3,11 @@
 use std::io::Cursor;
 
 use crate::{
-    backup,
-    cli::census::Census,
+    envelope::{self, Algorithm, Sealed},
+    etcd::backup,
+    inventory::Inventory,
     key::Key,
     keyring::Keyring,
-    plugin::envelope::{self, Sealed},
-    vault::Algorithm,
 };
 
 /// The input is tried as a keyring file, as a key's URL, and as each part of what an apiserver stores.
@@ -31,10 +30,10 @@ pub fn stored(input: &[u8]) {
 
 /// The input is tried as an etcd backup.
 pub fn snapshot(input: &[u8]) {
-    let (mut census, mut shown) = (Census::new("/registry", None), 0);
+    let (mut inventory, mut shown) = (Inventory::new("/registry", None), 0);
     _ = backup::scan(Cursor::new(input), |value| {
         shown += value.path.len() + value.bytes.len();
         assert!(shown <= input.len(), "a part of the file was counted twice");
-        census.add(&value)
+        inventory.add(&value)
     });
 }

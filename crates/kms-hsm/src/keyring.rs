@@ -3,18 +3,12 @@
 //! A keyring only grows. A retired key stays listed, so that enabling it in the vault is all that an old backup
 //! needs; what ends a key's use is its owner disabling it there.
 
-use std::{io, path::Path};
-
-use anyhow::Context;
-use handover_runtime::bounded;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{encoding::Encoding, file, key::Key};
+use crate::{encoding::Encoding, key::Key};
 
 const FORMAT_VERSION: i32 = 1;
-/// More than a status can hold, which is where keyrings come from.
-const LARGEST_FILE: usize = 4 << 20;
 
 /// The keys of every plugin in a cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -43,10 +37,10 @@ pub struct Keyring {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Regression {
     /// It is not newer.
-    #[error("its epoch, {offered}, is not above {held}")]
+    #[error("its epoch, {offered}, is not above {current}")]
     Epoch {
         /// The epoch in use.
-        held: i64,
+        current: i64,
         /// The epoch on offer.
         offered: i64,
     },
@@ -82,7 +76,7 @@ impl Keyring {
 
     /// Whether it can decrypt with `key`.
     pub fn contains(&self, key: &Key) -> bool {
-        self.keys().any(|held| held == key)
+        self.keys().any(|listed| listed == key)
     }
 
     /// Lets it decrypt with `key`.
@@ -92,7 +86,7 @@ impl Keyring {
         }
     }
 
-    /// Records that `key`, unless it is the write key, has had its turn.
+    /// Records that `key`, unless it is the write key, never encrypts again.
     pub fn supersede(&mut self, key: &Key) {
         if *key != self.write && !self.superseded.contains(key) {
             let spelled = self.take_read(key);
@@ -111,13 +105,13 @@ impl Keyring {
 
     /// Keeps the spelling that is already listed, because data may carry its hash.
     fn take_read(&mut self, key: &Key) -> Key {
-        self.read.iter().position(|held| held == key).map_or_else(|| key.clone(), |index| self.read.remove(index))
+        self.read.iter().position(|listed| listed == key).map_or_else(|| key.clone(), |index| self.read.remove(index))
     }
 
     /// Whether `next` is safe to use in place of this keyring. The agent and the plugin both ask.
     pub fn admits(&self, next: &Self) -> Result<(), Regression> {
         if next.epoch <= self.epoch {
-            return Err(Regression::Epoch { held: self.epoch, offered: next.epoch });
+            return Err(Regression::Epoch { current: self.epoch, offered: next.epoch });
         }
         if let Some(key) = self.keys().find(|key| !next.contains(key)) {
             return Err(Regression::Drops(Box::new(key.clone())));
@@ -130,7 +124,7 @@ impl Keyring {
 
     /// Parses the file's text.
     pub fn parse(text: &str) -> anyhow::Result<Self> {
-        let keyring: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        let keyring: Self = serde_json::from_str(text)?;
         anyhow::ensure!(keyring.version == FORMAT_VERSION, "format version {} is unknown", keyring.version);
         anyhow::ensure!(keyring.epoch > 0, "the epoch must be at least 1");
         anyhow::ensure!(!keyring.superseded.contains(&keyring.write), "the write key is also listed as superseded");
@@ -141,23 +135,6 @@ impl Keyring {
     /// The file's text.
     pub fn to_json(&self) -> serde_json::Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")
-    }
-
-    /// Reads the file. `None` means that it does not exist.
-    pub fn load(path: &Path) -> anyhow::Result<Option<Self>> {
-        let parse = |bytes: Option<Vec<u8>>| {
-            Self::parse(str::from_utf8(&bytes.with_context(|| format!("it has over {} MiB", LARGEST_FILE >> 20))?)?)
-        };
-        match fs_err::File::open(path).and_then(|file| bounded::read(file, LARGEST_FILE)) {
-            Ok(bytes) => parse(bytes).map(Some).with_context(|| format!("{} is no keyring", path.display())),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    /// Replaces the file in one step that survives a power cut.
-    pub fn store(&self, path: &Path) -> anyhow::Result<()> {
-        file::replace(path, self.to_json()?.as_bytes())
     }
 }
 
@@ -174,12 +151,12 @@ mod tests {
 
     #[test]
     fn a_successor_is_newer_keeps_every_key_and_never_goes_back() {
-        let held = rotated();
-        assert_eq!(held.admits(&Keyring { epoch: 4, ..rotated() }), Ok(()));
-        assert_eq!(held.admits(&rotated()), Err(Regression::Epoch { held: 3, offered: 3 }));
-        assert_eq!(held.admits(&Keyring::new(4, example("2"))), Err(Regression::Drops(example("1").into())));
+        let current = rotated();
+        assert_eq!(current.admits(&Keyring { epoch: 4, ..rotated() }), Ok(()));
+        assert_eq!(current.admits(&rotated()), Err(Regression::Epoch { current: 3, offered: 3 }));
+        assert_eq!(current.admits(&Keyring::new(4, example("2"))), Err(Regression::Drops(example("1").into())));
         let back = Keyring { read: vec![example("2")], ..Keyring::new(4, example("1")) };
-        assert_eq!(held.admits(&back), Err(Regression::Reuses(example("1").into())));
+        assert_eq!(current.admits(&back), Err(Regression::Reuses(example("1").into())));
     }
 
     #[test]
@@ -188,17 +165,6 @@ mod tests {
         keyring.promote(&example("ab"));
         assert_eq!(keyring.write.id(), example("AB").id());
         assert_eq!((keyring.read, keyring.superseded), (vec![], vec![example("1"), example("2")]));
-    }
-
-    #[test]
-    fn the_file_round_trips_and_survives_an_editor() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("keyring.json");
-        assert_eq!(Keyring::load(&path).unwrap(), None);
-        rotated().store(&path).unwrap();
-        assert_eq!(Keyring::load(&path).unwrap(), Some(rotated()));
-        let edited = format!("\u{feff}{}", rotated().to_json().unwrap().replace('\n', "\r\n"));
-        assert_eq!(Keyring::parse(&edited).unwrap(), rotated());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{encoding::Encoding, key::Key, keyring::Keyring, vault::Cause};
+use crate::{cause::Cause, encoding::Encoding, key::Key, keyring::Keyring};
 
 /// What a plugin really does.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,7 +28,7 @@ pub struct PluginReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<EncodingReport>,
     /// The keys that it has tried.
-    pub trials: Vec<Trial>,
+    pub trials: Vec<KeyCheck>,
     /// The newest version of the write key, if the agent asked for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub newest: Option<Key>,
@@ -52,12 +52,12 @@ pub struct EncodingReport {
     pub flag: Option<Encoding>,
     /// The keys under which it has met the other encoding.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub strays: Vec<Stray>,
+    pub strays: Vec<EncodingMismatch>,
 }
 
 /// A data key that was decrypted, or had been wrapped, in another encoding than the one being written.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Stray {
+pub struct EncodingMismatch {
     /// The key's URL.
     pub key: Key,
     /// When the last one was, by the node's clock.
@@ -87,16 +87,16 @@ impl PluginReport {
         self.flagged.as_ref().or(self.fallback.as_ref())
     }
 
-    /// The trial of `key`.
-    pub fn trial(&self, key: &Key) -> Option<&Trial> {
-        self.trials.iter().find(|trial| trial.key == *key)
+    /// How the last check of `key` ended.
+    pub fn key_check(&self, key: &Key) -> Option<&KeyCheck> {
+        self.trials.iter().find(|check| check.key == *key)
     }
 }
 
 /// The outcome of wrapping and unwrapping random bytes with a key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Trial {
+pub struct KeyCheck {
     /// The key's URL.
     pub key: Key,
     /// Why it failed. Absent if it worked.

@@ -3,13 +3,12 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use handover_runtime::{bounded, output::causes};
+use handover_runtime::bounded;
 use serde::{Deserialize, Serialize};
-use tracing::warn;
 
 use crate::{
     api::{KeyStatus, OutsideUse},
-    file,
+    files,
     report::KeyUse,
 };
 
@@ -17,38 +16,36 @@ const LARGEST_FILE: usize = 4 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Uses {
+pub(super) struct UseLog {
     /// The last use of each key on this node.
     pub last: Vec<KeyUse>,
     /// What the controller has found, by the key's URL.
     pub outside: BTreeMap<String, OutsideUse>,
 }
 
-impl Uses {
+impl UseLog {
     /// A file that is missing or damaged has nothing to add to what the plugin and the status know.
     pub(super) fn load(path: &Path) -> Self {
         let bytes = fs_err::File::open(path).and_then(|file| bounded::read(file, LARGEST_FILE)).ok().flatten();
         bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
     }
 
-    /// Takes in what the plugin has `counted` and what the status says of its `keys`, and stores any change.
-    pub(super) fn update(&mut self, path: &Path, counted: &[KeyUse], keys: &[KeyStatus]) {
-        let before = self.clone();
-        self.last.retain(|former| counted.iter().all(|latest| latest.key != former.key));
-        self.last.extend_from_slice(counted);
-        self.last.sort_by_cached_key(|latest| latest.key.to_string());
+    pub(super) fn store(&self, path: &Path) -> anyhow::Result<()> {
+        files::replace(path, &serde_json::to_vec(self)?)
+    }
+
+    /// The same, with what the plugin has `counted` and what the status says of its `keys`.
+    pub(super) fn updated(&self, counted: &[KeyUse], keys: &[KeyStatus]) -> Self {
+        let Self { mut last, mut outside } = self.clone();
+        last.retain(|former| counted.iter().all(|latest| latest.key != former.key));
+        last.extend_from_slice(counted);
+        last.sort_by_cached_key(|latest| latest.key.to_string());
         for (url, found) in keys.iter().filter_map(|key| Some((key.url.to_string(), key.outside_use.as_ref()?))) {
-            if self.outside.get(&url).is_none_or(|known| known.at < found.at) {
-                self.outside.insert(url, found.clone());
+            if outside.get(&url).is_none_or(|known| known.at < found.at) {
+                outside.insert(url, found.clone());
             }
         }
-        if *self == before {
-            return;
-        }
-        let stored = serde_json::to_vec(self).map_err(Into::into).and_then(|bytes| file::replace(path, &bytes));
-        if let Err(error) = stored {
-            warn!(error = causes(error.as_ref()), "the keys' uses are reported, but will not outlast a restart");
-        }
+        Self { last, outside }
     }
 }
 
@@ -65,8 +62,8 @@ mod tests {
         let path = folder.path().join("keyring.json.uses");
         let used = |key, count| KeyUse { key: example(key), count, last_used_at: Timestamp::MAX, failed: false };
         for counted in [&[used("1", 5), used("2", 5)][..], &[], &[used("1", 1)]] {
-            Uses::load(&path).update(&path, counted, &[]);
+            UseLog::load(&path).updated(counted, &[]).store(&path).unwrap();
         }
-        assert_eq!(Uses::load(&path).last, [used("1", 1), used("2", 5)]);
+        assert_eq!(UseLog::load(&path).last, [used("1", 1), used("2", 5)]);
     }
 }

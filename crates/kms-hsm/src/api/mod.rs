@@ -16,13 +16,14 @@ pub use self::status::*;
 use crate::{
     encoding::Encoding,
     encryption_config::EncryptionConfig,
-    key::{Cloud, InvalidName, Key, Vault, VaultType},
+    key::{
+        InvalidName, Key,
+        azure::{Cloud, Vault, VaultType},
+    },
     keyring::Keyring,
     report::PluginReport,
 };
 
-/// The API group.
-pub const GROUP: &str = "kms.handover.dev";
 /// The name of the one `EtcdEncryption` in a cluster.
 pub const NAME: &str = "cluster";
 /// The field manager of our writes.
@@ -34,17 +35,6 @@ const AZURE_NAME: &str = "^[A-Za-z0-9-]+$";
 /// Both CRDs.
 pub fn crds() -> [CustomResourceDefinition; 2] {
     [EtcdEncryption::crd(), KeyringReport::crd()]
-}
-
-/// Whether `name` may be among the encrypted resources.
-pub fn check_resource(name: &str) -> Result<(), String> {
-    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
-        return Err(format!("{name:?} is not the name of one resource, such as secrets or widgets.example.com"));
-    }
-    if name.ends_with(GROUP) || name == "leases.coordination.k8s.io" {
-        return Err(format!("{name} must stay readable without a key"));
-    }
-    Ok(())
 }
 
 /// Which key encrypts etcd.
@@ -102,6 +92,37 @@ pub struct EncryptionSpec {
     pub azure: AzureSpec,
 }
 
+impl EncryptionSpec {
+    /// The field that names the key store and its keys.
+    pub fn store_field(&self) -> &'static str {
+        "spec.azure"
+    }
+
+    /// The key to write with.
+    pub fn active_key(&self) -> Result<Key, InvalidName> {
+        self.azure.key(&self.azure.active_key)
+    }
+
+    /// A further key to read with.
+    pub fn backup_key(&self) -> Result<Option<Key>, InvalidName> {
+        let backup = self.azure.backup_key.as_ref().map(|reference| self.azure.key(reference)).transpose()?;
+        if let Some(backup) = &backup {
+            self.active_key()?.azure().check_backup(backup.azure())?;
+        }
+        Ok(backup)
+    }
+
+    /// Whether to rotate to each new version of the active key.
+    pub fn follows_versions(&self) -> bool {
+        self.azure.follow_versions
+    }
+
+    /// The encoding to enforce, if the spec names one.
+    pub fn encoding(&self) -> Option<Encoding> {
+        self.azure.ciphertext_encoding
+    }
+}
+
 fn default_resources() -> Vec<String> {
     vec!["secrets".to_owned()]
 }
@@ -154,6 +175,7 @@ impl AzureSpec {
     pub fn key(&self, reference: &KeyRef) -> Result<Key, InvalidName> {
         Vault::new(Cloud::named(&self.cloud)?, self.key_vault_type, &reference.key_vault_name)?
             .key(&reference.key_name, &reference.key_version)
+            .map(Key::from)
     }
 }
 
@@ -218,6 +240,16 @@ pub struct ReportSpec {
 }
 
 impl ReportSpec {
+    /// The keyring that the node's plugin serves.
+    pub fn served(&self) -> Option<&Keyring> {
+        self.plugin.as_ref()?.keyring.as_ref()
+    }
+
+    /// What the agent or else the plugin complains of.
+    pub fn any_problem(&self) -> Option<&String> {
+        self.problem.as_ref().or_else(|| self.plugin.as_ref()?.keyring_problem.as_ref())
+    }
+
     /// When it was made, by the node's clock. That is all that a report without `nodeTime` knows of.
     pub fn by_node_clock(&self) -> Timestamp {
         self.node_time.unwrap_or(self.reported_at)

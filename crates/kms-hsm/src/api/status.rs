@@ -67,7 +67,7 @@ pub struct EncryptionStatus {
     pub progress: Option<Progress>,
     /// Each apiserver's counters when they were last read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub api_servers: Vec<Witness>,
+    pub api_servers: Vec<Baseline>,
     /// Resources that an apiserver was seen to keep under KMS, and that `spec.resources` lacks.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
@@ -80,6 +80,18 @@ pub struct EncryptionStatus {
     /// The last five finished rotations, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<Rotation>,
+}
+
+impl EncryptionStatus {
+    /// Drops the proof and the pass that rests on it, so that both are made again.
+    pub fn void_proof(&mut self) {
+        (self.proof, self.progress) = (None, None);
+    }
+
+    /// Takes back since when the `concerned` keys have been unused, so that their retention starts again.
+    pub fn restart_retention(&mut self, concerned: impl Fn(&Key) -> bool) {
+        self.keys.iter_mut().filter(|key| concerned(&key.url)).for_each(|key| key.unused_since = None);
+    }
 }
 
 /// HyperShift's names for the stages of a rotation.
@@ -179,6 +191,13 @@ pub enum KeyState {
     Unused,
     /// Neither live data nor a retained backup needs it.
     Retired,
+}
+
+impl KeyState {
+    /// Whether live data may need the key, or is about to.
+    pub fn is_needed(self) -> bool {
+        !matches!(self, Self::Unverified | Self::Unused | Self::Retired)
+    }
 }
 
 /// One node.
@@ -286,7 +305,7 @@ pub struct Refusal {
 /// How often one apiserver process has used anything but the write key, by key id hash or by resource and prefix.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Witness {
+pub struct Baseline {
     /// The name of its identity Lease.
     pub lease: String,
     /// Its `process_start_time_seconds`.

@@ -11,15 +11,13 @@ use handover_runtime::output::{Format, OutputArgs, print};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{
-    census::{Census, Row, Storage},
-    readers::{Missing, Readers},
-    source::SourceArgs,
-};
+use super::source::SourceArgs;
 use crate::{
-    backup::{Place, Summary},
+    encryption_config::readers::Missing,
+    etcd::backup::Summary,
+    files,
+    inventory::{Inventory, Place, Row, Storage},
     key::Key,
-    keyring::Keyring,
 };
 
 /// The arguments of `audit`.
@@ -49,7 +47,7 @@ pub struct AuditArgs {
 /// Whether a backup holds plaintext of a resource that should be encrypted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-enum Plaintext {
+enum Exposure {
     Found,
     Unknown,
     None,
@@ -68,18 +66,19 @@ struct Need<'a> {
 pub(super) async fn run(args: &AuditArgs) -> anyhow::Result<()> {
     // It would match nothing, and so let any plaintext pass.
     ensure!(!args.resources.iter().any(|name| name.contains('*')), "--resources takes no wildcard; name each resource");
-    let load = |path: &PathBuf| Keyring::load(path)?.with_context(|| format!("{} does not exist", path.display()));
+    let load =
+        |path: &PathBuf| files::load_keyring(path)?.with_context(|| format!("{} does not exist", path.display()));
     let snapshot = args.source.snapshot.as_deref();
     let can_deny = snapshot.is_some() || !args.deny_plaintext;
     ensure!(can_deny, "--deny-plaintext needs --snapshot, as etcd does not serve its freed pages");
-    let readers = args.encryption_config.as_deref().map(Readers::load).transpose()?;
-    let mut census = Census::new(&args.source.prefix, args.keyring.as_ref().map(load).transpose()?.as_ref());
-    let folder = census.folder().to_owned();
-    let summary = args.source.scan(&folder, |value| census.add(value)).await?;
-    for resource in args.resources.iter().filter(|resource| !census.protect(resource)) {
+    let readers = args.encryption_config.as_deref().map(files::load_readers).transpose()?;
+    let mut inventory = Inventory::new(&args.source.prefix, args.keyring.as_ref().map(load).transpose()?.as_ref());
+    let folder = inventory.folder().to_owned();
+    let summary = args.source.scan(&folder, |value| inventory.add(value)).await?;
+    for resource in args.resources.iter().filter(|resource| !inventory.protect(resource)) {
         eprintln!("warning: no value of {} was found; check its spelling in --resources", one_line(resource));
     }
-    let mut rows = census.rows()?;
+    let mut rows = inventory.rows()?;
     let missing = readers.map(|readers| readers.missing(&rows));
     rows.retain(|row| args.all || row.is_protected);
     match snapshot {
@@ -128,7 +127,7 @@ fn report_backup(
     rows: &[Row],
     missing: Option<&[Missing]>,
 ) -> anyhow::Result<()> {
-    let (needs, (plaintext, finding)) = (needs(rows), judge(rows, unknown_pages));
+    let (needs, (plaintext, finding)) = (needs(rows), exposure(rows, unknown_pages));
     let live = rows.iter().filter(|row| row.place == Some(Place::Live) && !row.storage.is_damaged());
     let providers: BTreeSet<&str> = live.map(|row| row.storage.provider.as_str()).collect();
 
@@ -152,7 +151,7 @@ fn report_backup(
         lines.push(format!("Plaintext: {finding}"));
         print_lines(lines)?;
     }
-    ensure!(!args.deny_plaintext || plaintext == Plaintext::None, "plaintext in {}: {finding}", file.display());
+    ensure!(!args.deny_plaintext || plaintext == Exposure::None, "plaintext in {}: {finding}", file.display());
     Ok(())
 }
 
@@ -197,8 +196,8 @@ impl Need<'_> {
     }
 }
 
-/// The verdict, and the same in words with what to do next.
-fn judge(rows: &[Row], unknown_pages: u64) -> (Plaintext, String) {
+/// Whether there is any, and the same in words with what to do next.
+fn exposure(rows: &[Row], unknown_pages: u64) -> (Exposure, String) {
     const COMPACT: &str = "compact etcd, defragment each member, and take a new backup";
     let exposed = || rows.iter().filter(|row| row.is_protected && row.storage.is_plaintext());
     let count = |place| exposed().filter(|row| row.place == Some(place)).map(|row| row.count).sum::<u64>();
@@ -206,12 +205,12 @@ fn judge(rows: &[Row], unknown_pages: u64) -> (Plaintext, String) {
     if live + history + freed > 0 {
         let first = if live > 0 { "finish the encryption, " } else { "" };
         let counts = format!("{live} live, {history} in history, {freed} in freed pages");
-        (Plaintext::Found, format!("found ({counts}); {first}{COMPACT}"))
+        (Exposure::Found, format!("found ({counts}); {first}{COMPACT}"))
     } else if unknown_pages > 0 {
         let cause = format!("freed pages with a part of a value that cannot be identified: {unknown_pages}");
-        (Plaintext::Unknown, format!("unknown ({cause}); {COMPACT} at once"))
+        (Exposure::Unknown, format!("unknown ({cause}); {COMPACT} at once"))
     } else {
-        (Plaintext::None, "none".to_owned())
+        (Exposure::None, "none".to_owned())
     }
 }
 

@@ -6,14 +6,15 @@ use anyhow::Context;
 use handover_common::duration;
 use handover_runtime::{clock, output::OutputArgs};
 use jiff::Timestamp;
-use prometheus::Registry;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::subject::{Subject, SubjectArgs};
+use super::subject::{PluginParser, SubjectArgs};
 use crate::{
+    cause::Cause,
+    envelope::Algorithm,
     key::Key,
-    vault::{Algorithm, Attributes, Cause, VaultError, Vaults},
+    store::{KeyInfo, KeyStore, StoreError, Version},
 };
 
 const EXPIRY_WARNING: Duration = Duration::from_secs(30 * 86_400);
@@ -32,57 +33,57 @@ pub struct CheckArgs {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Verdict<'a> {
+struct CheckOutput<'a> {
     key: &'a Key,
     key_id: String,
     fingerprint: String,
     hypershift_provider_name: String,
     usable: bool,
     cause: Option<Cause>,
-    checks: Vec<Finding>,
+    checks: Vec<CheckRow>,
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct CheckRow {
     check: &'static str,
     result: &'static str,
     detail: String,
 }
 
-pub(super) async fn run(args: &CheckArgs) -> anyhow::Result<()> {
-    let Subject { key, config_file_path, route, .. } = args.subject.load()?;
-    let key = &key.context("pass KEY_URL, or the plugin's arguments after --")?;
-    let vaults = Vaults::new(vec![key.vault.clone()], &config_file_path, &route, &Registry::new())?;
+pub(super) async fn run(args: &CheckArgs, parser: PluginParser) -> anyhow::Result<()> {
+    let subject = args.subject.load(parser)?;
+    let key = subject.key.as_ref().context("pass KEY_URL, or the plugin's arguments after --")?;
+    let store: &dyn KeyStore = &subject.store(key)?;
     let deadline = Instant::now() + args.timeout;
-    let (trial, attributes) = tokio::join!(vaults.try_key(key, None, deadline), vaults.attributes(key, deadline));
+    let (checked, attributes) =
+        tokio::join!(store.check(key, None, deadline), store.describe(key, Version::Exact, deadline));
 
-    let verdict = Verdict {
+    let output = CheckOutput {
         key,
         key_id: key.id(),
         fingerprint: key.fingerprint(),
-        hypershift_provider_name: key.provider_name(),
-        usable: trial.is_ok(),
-        cause: trial.as_ref().err().map(|error| error.cause),
-        checks: findings(key, &trial, &attributes, clock::local()),
+        hypershift_provider_name: key.azure().provider_name(),
+        usable: checked.is_ok(),
+        cause: checked.as_ref().err().map(|error| error.cause),
+        checks: rows(key, &checked, &attributes, clock::local()),
     };
-    let rows = verdict.checks.iter().map(|found| [found.check.into(), found.result.into(), found.detail.clone()]);
-    args.output.print(&verdict, ["CHECK", "RESULT", "DETAIL"], rows)?;
-    Ok(trial.map(drop)?)
+    let rows = output.checks.iter().map(|found| [found.check.into(), found.result.into(), found.detail.clone()]);
+    args.output.print(&output, ["CHECK", "RESULT", "DETAIL"], rows)?;
+    Ok(checked.map(drop)?)
 }
 
-fn findings(
+fn rows(
     key: &Key,
-    trial: &Result<Algorithm, VaultError>,
-    attributes: &Result<Attributes, VaultError>,
+    checked: &Result<Algorithm, StoreError>,
+    attributes: &Result<KeyInfo, StoreError>,
     now: Timestamp,
-) -> Vec<Finding> {
-    let place = format!("{} {} in {}", key.vault.type_, key.vault.name(), key.vault.cloud.name);
-    let vault = match trial.as_ref().map_err(|error| error.cause) {
+) -> Vec<CheckRow> {
+    let vault = match checked.as_ref().map_err(|error| error.cause) {
         Err(Cause::BlockedByFirewall | Cause::SignInFailed) => "failed",
         Err(cause) if !cause.is_definite() => "unknown",
         _ => "ok",
     };
-    let round_trip = match trial {
+    let round_trip = match checked {
         Ok(algorithm) => ("ok", format!("encrypts and decrypts with {}", algorithm.name())),
         Err(error) => ("failed", error.cause.to_string()),
     };
@@ -92,7 +93,7 @@ fn findings(
         Ok(Some(end)) => ("warning", format!("{end}; from then on an apiserver cannot start")),
         Err(error) => ("unknown", format!("cannot read the key's attributes: {}", error.cause)),
     };
-    [("vault", (vault, place)), ("round trip", round_trip), ("expiry", expiry)]
-        .map(|(check, (result, detail))| Finding { check, result, detail })
+    [("vault", (vault, key.store_name())), ("round trip", round_trip), ("expiry", expiry)]
+        .map(|(check, (result, detail))| CheckRow { check, result, detail })
         .into()
 }

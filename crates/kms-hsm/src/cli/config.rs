@@ -8,11 +8,16 @@ use handover_common::one_line;
 use handover_runtime::output::print;
 use serde_json::json;
 
-use super::providers::{Present, Provider, Stage, USUAL_NAME};
 use crate::{
     VERSION,
-    encryption_config::resource_name,
-    key::{Key, VaultType},
+    encryption_config::{
+        check_resource,
+        merge::{ExistingConfig, Stage},
+        providers::{Provider, USUAL_NAME},
+        resource_name,
+    },
+    files::read_encryption_config,
+    key::{Key, azure::VaultType},
     keyring::Keyring,
 };
 
@@ -98,10 +103,10 @@ pub(super) fn run(args: &ConfigArgs) -> anyhow::Result<()> {
     Ok(print(&text)?)
 }
 
-fn resources(args: &ConfigArgs, present: Option<&Present>) -> anyhow::Result<Vec<String>> {
+fn resources(args: &ConfigArgs, present: Option<&ExistingConfig>) -> anyhow::Result<Vec<String>> {
     let wanted: Vec<String> = args.resources.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
     for name in &wanted {
-        crate::api::check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
+        check_resource(name).map_err(anyhow::Error::msg).context("in --resources")?;
     }
     let wanted: Vec<String> = wanted.iter().map(|name| resource_name(name)).collect();
     let mut resources = match present {
@@ -117,17 +122,21 @@ fn resources(args: &ConfigArgs, present: Option<&Present>) -> anyhow::Result<Vec
 /// The files that were asked for.
 fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
     let (key, named) = (&args.key, args.provider_name.as_deref());
-    let present = args.from.as_deref().map(|path| Present::load(path, named, args.socket_of.as_deref())).transpose()?;
+    let load = |path: &PathBuf| {
+        ExistingConfig::parse(read_encryption_config(path)?, named, args.socket_of.as_deref())
+            .with_context(|| format!("cannot merge with {}", path.display()))
+    };
+    let (azure, present) = (key.azure(), args.from.as_ref().map(load).transpose()?);
     let provider_name = present.as_ref().map_or(named.unwrap_or(USUAL_NAME), |present| &present.provider_name);
     ensure!(!provider_name.is_empty() && !provider_name.contains(':'), "--provider-name must be a name with no colon");
     let is_wanted = |name: &str| args.only.as_ref().is_none_or(|only| only == name);
     ensure!(
-        present.as_ref().is_none_or(Present::uses_our_socket) || !FOR_OUR_SOCKET.into_iter().any(is_wanted),
+        present.as_ref().is_none_or(ExistingConfig::uses_our_socket) || !FOR_OUR_SOCKET.into_iter().any(is_wanted),
         "--from has the provider {provider_name} at another socket than that of our static pod, which no apiserver \
          would call; put our plugin in the place of that one, as docs/kms-hsm-adoption.md says, and use --only for \
          {ENCRYPTION_CONFIG}, keyring.json or etcd-encryption.yaml"
     );
-    if let Some(other) = present.as_ref().and_then(Present::other_plugin) {
+    if let Some(other) = present.as_ref().and_then(ExistingConfig::other_plugin) {
         eprintln!(
             "warning: the provider {provider_name} is new, and calls our static pod; if our plugin has the socket of \
              {0}, pass --provider-name {0}, or --socket-of {0} to change the name",
@@ -138,9 +147,8 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
     let mut keyring = Keyring::new(1, key.clone());
     let mut other_vaults = BTreeSet::new();
     for old in &args.old_key {
-        let is_alike = (old.vault.cloud, old.vault.type_) == (key.vault.cloud, key.vault.type_);
-        ensure!(is_alike, "--old-key {old} is in another cloud or type of vault than {key}");
-        other_vaults.extend((old.vault != key.vault).then(|| old.vault.name()));
+        ensure!(old.can_rotate_to(key), "--old-key {old} is in another cloud or type of vault than {key}");
+        other_vaults.extend((old.azure().vault != azure.vault).then(|| old.azure().vault.name()));
         keyring.supersede(old);
     }
     let allowed = other_vaults.iter().map(|name| format!("\n        - --allow-vault={name}"));
@@ -154,13 +162,13 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
         ("PROVIDER_NAME", json!(provider_name).to_string()),
         ("IMAGE", json!(args.image).to_string()),
         ("API_SERVERS", args.api_servers.to_string()),
-        ("CLOUD", key.vault.cloud.name.to_owned()),
-        ("VAULT_TYPE", key.vault.type_.to_string()),
-        ("IS_HSM", (key.vault.type_ == VaultType::ManagedHsm).to_string()),
-        ("VAULT", key.vault.name().to_owned()),
+        ("CLOUD", azure.vault.cloud.name.to_owned()),
+        ("VAULT_TYPE", azure.vault.type_.to_string()),
+        ("IS_HSM", (azure.vault.type_ == VaultType::ManagedHsm).to_string()),
+        ("VAULT", azure.vault.name().to_owned()),
         ("OTHER_VAULTS", allowed.collect()),
-        ("KEY_NAME", key.name().to_owned()),
-        ("KEY_VERSION", key.version().to_owned()),
+        ("KEY_NAME", azure.name().to_owned()),
+        ("KEY_VERSION", azure.version().to_owned()),
     ];
     let fill = |template: &'static str| -> String {
         let value = |part| values.iter().find(|(name, _)| *name == part).map_or(part, |(_, value)| value.as_str());

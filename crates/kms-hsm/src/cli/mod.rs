@@ -1,21 +1,22 @@
 //! The command line.
 
+mod agent;
 mod audit;
-pub(crate) mod census;
 mod check;
 mod config;
-mod etcd;
-mod export;
-mod providers;
-mod readers;
+mod keyring;
+mod plugin;
 mod revert;
+mod run;
 mod source;
 mod subject;
+
+use std::ffi::OsString;
 
 use clap::Parser;
 use handover_runtime::output::print;
 
-use crate::{agent, api, plugin, rotation};
+use crate::api;
 
 /// Encrypts etcd with Azure Key Vault or Managed HSM, and rotates the key without restarting an apiserver.
 #[derive(Debug, Parser)]
@@ -26,13 +27,13 @@ pub enum Command {
     /// Keep this node's keyring file current, and report what its plugin does.
     Agent(agent::AgentArgs),
     /// Run the controller, which drives rotations.
-    Run(rotation::ControllerArgs),
+    Run(run::ControllerArgs),
     /// Try a key with this machine's credential, and name what is wrong.
     Check(check::CheckArgs),
     /// Print the files that set a cluster up for a key.
     Config(config::ConfigArgs),
     /// Export the cluster's keyring, for a node that joins or is restored.
-    Keyring(export::KeyringArgs),
+    Keyring(keyring::KeyringArgs),
     /// Count what etcd or a backup of it holds, by key. It only reads, and decrypts nothing.
     Audit(audit::AuditArgs),
     /// Check that Azure's plugin, OpenShift's or HyperShift can read all that is stored, and print its settings.
@@ -53,16 +54,20 @@ impl Command {
         match self {
             Self::Plugin(args) => Box::pin(plugin::run(&args)).await,
             Self::Agent(args) => Box::pin(agent::run(&args)).await,
-            Self::Run(args) => Box::pin(rotation::run(&args)).await,
-            Self::Check(args) => Box::pin(check::run(&args)).await,
+            Self::Run(args) => Box::pin(run::run(&args)).await,
+            Self::Check(args) => Box::pin(check::run(&args, parse_plugin)).await,
             Self::Config(args) => config::run(&args),
-            Self::Keyring(args) => Box::pin(export::run(&args)).await,
+            Self::Keyring(args) => Box::pin(keyring::run(&args)).await,
             Self::Audit(args) => Box::pin(audit::run(&args)).await,
-            Self::CheckRevert(args) => Box::pin(revert::run(&args)).await,
+            Self::CheckRevert(args) => Box::pin(revert::run(&args, parse_plugin)).await,
             Self::Crds => {
                 let documents: Result<Vec<_>, _> = api::crds().iter().map(serde_saphyr::to_string).collect();
                 Ok(print(&documents?.join("---\n"))?)
             }
         }
     }
+}
+
+fn parse_plugin(words: Vec<OsString>) -> Result<Option<Box<plugin::PluginArgs>>, clap::Error> {
+    Ok(if let Command::Plugin(args) = Command::try_parse_from(words)? { Some(args) } else { None })
 }

@@ -4,8 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::etcd::EtcdArgs;
-use crate::backup::{self, Place, Summary, Value};
+use crate::{
+    etcd::{
+        backup::{self, Summary},
+        client::EtcdArgs,
+    },
+    inventory::{Place, Value},
+};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct SourceArgs {

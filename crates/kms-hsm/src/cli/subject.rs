@@ -1,18 +1,20 @@
-//! What `check` and `check-revert` look at: a key and the way to it, named one by one or by the plugin's arguments.
+//! What `check` and `check-revert` examine: a key and the way to it, named one by one or by the plugin's arguments.
 
 use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use clap::Parser;
+use prometheus::Registry;
 
-use super::Command;
+use super::plugin::{PluginArgs, from_go_syntax};
 use crate::{
+    azure::{AzureConfig, AzureStore, RouteArgs},
     key::Key,
-    plugin::{PluginArgs, from_go_syntax},
-    vault::{AzureConfig, RouteArgs},
 };
 
 const REFUSED: &str = "the plugin would not serve with these arguments";
+
+/// The program's own parser. `None` is the command line of another command than `plugin`.
+pub(super) type PluginParser = fn(Vec<OsString>) -> Result<Option<Box<PluginArgs>>, clap::Error>;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct SubjectArgs {
@@ -39,8 +41,8 @@ pub(super) struct Subject {
 }
 
 impl SubjectArgs {
-    pub(super) fn load(&self) -> anyhow::Result<Subject> {
-        let plugin = (!self.plugin.is_empty()).then(|| parse(&self.plugin).context(REFUSED)).transpose()?;
+    pub(super) fn load(&self, parser: PluginParser) -> anyhow::Result<Subject> {
+        let plugin = (!self.plugin.is_empty()).then(|| parse(parser, &self.plugin).context(REFUSED)).transpose()?;
         let (path, route) =
             plugin.as_ref().map_or((&self.config_file_path, &self.route), |it| (&it.config_file_path, &it.route));
         // The file comes first, as it may describe the key's cloud.
@@ -50,18 +52,25 @@ impl SubjectArgs {
             Some(plugin) => Some(plugin.preflight(cloud).context(REFUSED)?),
             None => self.key_url.as_deref().map(str::parse).transpose()?,
         };
-        if let Some(other) = key.as_ref().map(|key| key.vault.cloud.name) {
+        if let Some(other) = key.as_ref().map(|key| key.azure().vault.cloud.name) {
             ensure!(other == cloud.name, "the key is in {other}, but {} names {}", path.display(), cloud.name);
         }
         Ok(Subject { key, config_file_path: path.clone(), azure, route: route.clone(), plugin })
     }
 }
 
+impl Subject {
+    /// A client for the store that has `key`.
+    pub(super) fn store(&self, key: &Key) -> anyhow::Result<AzureStore> {
+        AzureStore::new(vec![key.azure().vault.clone()], &self.config_file_path, &self.route, &Registry::new())
+    }
+}
+
 /// Reads them as the plugin's process would.
-fn parse(words: &[OsString]) -> anyhow::Result<Box<PluginArgs>> {
-    match Command::try_parse_from(from_go_syntax([&["kms-hsm".into()], words].concat())) {
-        Ok(Command::Plugin(args)) => Ok(args),
-        Ok(_) => bail!("they are those of another command"),
+fn parse(parser: PluginParser, words: &[OsString]) -> anyhow::Result<Box<PluginArgs>> {
+    match parser(from_go_syntax([&["kms-hsm".into()], words].concat())) {
+        Ok(Some(args)) => Ok(args),
+        Ok(None) => bail!("they are those of another command"),
         Err(error) => {
             // The usage that follows the first paragraph is the plugin's, and would mislead here.
             let why = error.to_string();

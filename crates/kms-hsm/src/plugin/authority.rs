@@ -1,4 +1,4 @@
-//! Mends the `:authority` header of the apiserver's requests.
+//! Corrects the `:authority` header of the apiserver's requests.
 //!
 //! The KMS v1 client, and the v2 client of older apiservers, send the socket's path there. That is no host name, so
 //! our HTTP/2 library resets the stream, and it has no setting to be lenient. Each connection therefore passes through
@@ -28,8 +28,8 @@ const END_HEADERS: u8 = 0x4;
 const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 
-/// Returns the server's end of `client`'s connection. `held` is dropped when that ends.
-pub(super) fn mend(client: UnixStream, held: impl Send + 'static) -> DuplexStream {
+/// Returns the server's end of `client`'s connection. `guard` is dropped when that ends.
+pub(super) fn relay(client: UnixStream, guard: impl Send + 'static) -> DuplexStream {
     let (server, relay) = tokio::io::duplex(FRAME_LIMIT);
     tokio::spawn(async move {
         let ((requests, mut to_client), (mut replies, to_server)) = (client.into_split(), tokio::io::split(relay));
@@ -37,7 +37,7 @@ pub(super) fn mend(client: UnixStream, held: impl Send + 'static) -> DuplexStrea
             result = forward(BufReader::new(requests), to_server) => result,
             result = tokio::io::copy(&mut replies, &mut to_client) => result.map(drop),
         };
-        drop(held);
+        drop(guard);
         if let Some(error) = ended.err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
             debug!(%error, "closed a connection");
         }
@@ -144,7 +144,7 @@ mod tests {
 
     use super::*;
 
-    fn relay(frames: Vec<(u8, u8, Vec<u8>)>) -> Vec<Frame> {
+    fn relayed(frames: Vec<(u8, u8, Vec<u8>)>) -> Vec<Frame> {
         let (mut input, mut output) = (vec![0; PREFACE_LENGTH], Vec::new());
         for (type_, flags, payload) in frames {
             block_on(Frame { type_, flags, stream: [0, 0, 0, 1], payload }.write(&mut input)).unwrap();
@@ -160,7 +160,7 @@ mod tests {
         let headers = [(&b":authority"[..], &b"/opt/azurekms.socket"[..]), (b"grpc-timeout", b"3S")];
         // The second block refers to the table that the first one filled.
         let (first, second) = (encoder.encode(headers), encoder.encode(headers));
-        let frames = relay(vec![
+        let frames = relayed(vec![
             (HEADERS, PADDED | PRIORITY, [&[2], &[0; 5][..], &first[..4], &[0; 2]].concat()),
             (CONTINUATION, END_HEADERS, first[4..].to_vec()),
             (0, END_STREAM, b"data".to_vec()),
@@ -178,7 +178,7 @@ mod tests {
 
         #[test]
         fn noise_ends_the_connection_or_comes_out_well_formed(flags: u8, payload in vec(any::<u8>(), 0..12)) {
-            for frame in relay(vec![(HEADERS, flags | END_HEADERS, payload)]) {
+            for frame in relayed(vec![(HEADERS, flags | END_HEADERS, payload)]) {
                 prop_assert!(Decoder::new().decode(&frame.payload).is_ok());
             }
         }

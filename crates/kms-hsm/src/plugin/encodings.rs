@@ -20,34 +20,34 @@ use tracing::{info, warn};
 
 use crate::{
     encoding::Encoding,
-    file,
+    files,
     key::Key,
     keyring::Keyring,
-    report::{EncodingReport, Stray},
+    report::{EncodingMismatch, EncodingReport},
 };
 
-/// How long after an apiserver's start its decryptions may be held. It polls within 60 s, and again 10 s later.
-const LONGEST_HOLD: SignedDuration = SignedDuration::from_mins(2);
+/// How long after an apiserver's start its decryptions may be delayed. It polls within 60 s, and again 10 s later.
+const LONGEST_DELAY: SignedDuration = SignedDuration::from_mins(2);
 /// An apiserver caches a failed health check for this long. All its providers on this socket poll within it.
-const DETOUR_STEP: Duration = Duration::from_secs(3);
+const RESEED_STEP: Duration = Duration::from_secs(3);
 /// A time in the record is no finer, so that a burst of calls writes the file once.
 const TIME_STEP: SignedDuration = SignedDuration::from_secs(10);
 
 pub(super) struct Encodings {
     flag: Option<Encoding>,
     file: PathBuf,
-    state: Mutex<State>,
+    state: Mutex<EncodingState>,
     shown: IntGaugeVec,
-    strays: IntCounter,
+    mismatches: IntCounter,
 }
 
 /// What must outlast a restart under a running apiserver, which will not ask for the same data again.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Record {
+struct EncodingFile {
     openshift: bool,
     seed: Option<Seed>,
-    strays: Vec<Stray>,
+    strays: Vec<EncodingMismatch>,
 }
 
 /// The last KMS v2 seed that was wrapped.
@@ -56,9 +56,9 @@ struct Record {
 struct Seed {
     key_id: String,
     encoding: Encoding,
-    /// Absent if it was for a rotation: that apiserver is serving, so its reads must not be held.
+    /// Absent if it was for a rotation: that apiserver is serving, so its reads must not be delayed.
     started_at: Option<Timestamp>,
-    /// Whether it has been counted as a stray.
+    /// Whether it has been counted as a mismatch.
     noted: bool,
 }
 
@@ -70,25 +70,26 @@ enum Source {
     Assumed,
 }
 
+/// Which key id `Status` gives, and since when, to make an apiserver wrap a new seed.
 #[derive(Debug, Clone, Copy)]
-enum Detour {
-    Out(Instant),
-    Back(Instant),
+enum Reseed {
+    InterimId(Instant),
+    TrueId(Instant),
 }
 
 #[derive(Default)]
-struct State {
-    record: Record,
+struct EncodingState {
+    record: EncodingFile,
     announced: Option<(Encoding, Source)>,
     /// The key id at this process's first `Status`. A seed under any other is for a rotation.
     first_id: Option<String>,
-    detour: Option<Detour>,
+    reseed: Option<Reseed>,
     /// Whether stored data has been met, or a write without that has been warned of.
     needs_no_warning: bool,
 }
 
 /// How to wrap a seed.
-pub(super) struct Wrapping {
+pub(super) struct SeedWrapping {
     pub key_id: String,
     pub encoding: Encoding,
 }
@@ -98,11 +99,11 @@ impl Encodings {
     pub(super) fn new(flag: Option<Encoding>, socket: &Path, registry: &Registry) -> prometheus::Result<Self> {
         let file = socket.with_added_extension("encoding");
         let shown = Opts::new("handover_kms_ciphertext_encoding", "1 for the encoding being written, and its source.");
-        let strays = IntCounter::new("handover_kms_other_encoding_total", "Data keys met in the other encoding.");
+        let mismatches = IntCounter::new("handover_kms_other_encoding_total", "Data keys met in the other encoding.");
         Ok(Self {
-            state: Mutex::new(State { record: load(&file), ..State::default() }),
+            state: Mutex::new(EncodingState { record: load(&file), ..EncodingState::default() }),
             shown: register(registry, IntGaugeVec::new(shown, &["encoding", "source"]))?,
-            strays: register(registry, strays)?,
+            mismatches: register(registry, mismatches)?,
             flag,
             file,
         })
@@ -117,21 +118,21 @@ impl Encodings {
     pub(super) fn polled(&self, keyring: &Keyring, now: Instant) -> Option<String> {
         self.with(keyring, |state, encoding| {
             state.first_id.get_or_insert_with(|| keyring.write_id());
-            state.detour = state.wrong_seed(keyring, encoding).is_some().then(|| Detour::next(state.detour, now));
-            state.detour_id(keyring, encoding)
+            state.reseed = state.wrong_seed(keyring, encoding).is_some().then(|| Reseed::next(state.reseed, now));
+            state.interim_id(keyring, encoding)
         })
     }
 
     /// `Encrypt` must give the key id that `Status` gave.
-    pub(super) fn wrapping(&self, keyring: &Keyring) -> Wrapping {
-        self.with(keyring, |state, encoding| Wrapping {
-            key_id: state.detour_id(keyring, encoding).unwrap_or_else(|| keyring.write_id()),
+    pub(super) fn wrapping(&self, keyring: &Keyring) -> SeedWrapping {
+        self.with(keyring, |state, encoding| SeedWrapping {
+            key_id: state.interim_id(keyring, encoding).unwrap_or_else(|| keyring.write_id()),
             encoding,
         })
     }
 
-    /// Notes a seed before its client has it. One of a detour does not count: its reply may be lost.
-    pub(super) fn wrapped(&self, keyring: &Keyring, how: &Wrapping) {
+    /// Notes a seed before its client has it. One under the interim id does not count: its reply may be lost.
+    pub(super) fn wrapped(&self, keyring: &Keyring, how: &SeedWrapping) {
         if how.key_id != keyring.write_id() {
             return;
         }
@@ -141,7 +142,7 @@ impl Encodings {
             let started_at = is_start.then(|| coarse_now(before.and_then(|seed| seed.started_at)));
             let (key_id, encoding) = (how.key_id.clone(), how.encoding);
             state.record.seed = Some(Seed { key_id, encoding, started_at, noted: false });
-            state.detour = None;
+            state.reseed = None;
         });
     }
 
@@ -160,20 +161,20 @@ impl Encodings {
     }
 
     /// Takes in a stored data key that `key` has decrypted.
-    pub(super) fn met(&self, keyring: &Keyring, key: &Key, stored: Encoding) {
+    pub(super) fn learn(&self, keyring: &Keyring, key: &Key, stored: Encoding) {
         self.with(keyring, |state, encoding| match state.announced {
             _ if stored == encoding => state.needs_no_warning = true,
             // Only OpenShift's fork writes that unasked. Azure's may be our own guess, so it decides nothing.
             Some((_, Source::Assumed)) => state.record.openshift = true,
-            _ => self.stray(state, keyring, key, stored),
+            _ => self.note_mismatch(state, keyring, key, stored),
         });
     }
 
     /// Whether an apiserver that has just started would write with a seed in the wrong encoding.
-    pub(super) fn holds_reads(&self, keyring: &Keyring) -> bool {
+    pub(super) fn delays_reads(&self, keyring: &Keyring) -> bool {
         self.with(keyring, |state, encoding| {
             let started_at = state.wrong_seed(keyring, encoding).and_then(|seed| seed.started_at);
-            started_at.is_some_and(|at| clock::local().duration_since(at).abs() < LONGEST_HOLD)
+            started_at.is_some_and(|at| clock::local().duration_since(at).abs() < LONGEST_DELAY)
         })
     }
 
@@ -183,7 +184,7 @@ impl Encodings {
     }
 
     /// Does `work` with the encoding in force, and stores what has changed.
-    fn with<T>(&self, keyring: &Keyring, work: impl FnOnce(&mut State, Encoding) -> T) -> T {
+    fn with<T>(&self, keyring: &Keyring, work: impl FnOnce(&mut EncodingState, Encoding) -> T) -> T {
         let mut state = lock(&self.state);
         let before = state.record.clone();
         let encoding = self.choose(&mut state, keyring);
@@ -191,14 +192,14 @@ impl Encodings {
         self.choose(&mut state, keyring);
         if state.record != before {
             let bytes = serde_json::to_vec(&state.record).map_err(Into::into);
-            if let Err(error) = bytes.and_then(|bytes| file::replace(&self.file, &bytes)) {
+            if let Err(error) = bytes.and_then(|bytes| files::replace(&self.file, &bytes)) {
                 warn!(error = causes(error.as_ref()), "a restart will forget the encoding; pass --ciphertext-encoding");
             }
         }
         result
     }
 
-    fn choose(&self, state: &mut State, keyring: &Keyring) -> Encoding {
+    fn choose(&self, state: &mut EncodingState, keyring: &Keyring) -> Encoding {
         let (encoding, source) = match (keyring.encoding, self.flag) {
             (Some(encoding), _) => (encoding, Source::Keyring),
             (None, Some(encoding)) => (encoding, Source::Flag),
@@ -211,7 +212,7 @@ impl Encodings {
         }
         if let Some(seed) = state.wrong_seed(keyring, encoding).filter(|seed| !seed.noted).cloned() {
             warn!(wrapped = %seed.encoding, "the apiserver's seed is in the other encoding; having it wrap a new one");
-            self.stray(state, keyring, &keyring.write, seed.encoding);
+            self.note_mismatch(state, keyring, &keyring.write, seed.encoding);
             state.record.seed = Some(Seed { noted: true, ..seed });
         }
         encoding
@@ -238,11 +239,11 @@ impl Encodings {
     }
 
     /// Data in the other encoding is expected while the controller rewrites it.
-    fn stray(&self, state: &mut State, keyring: &Keyring, key: &Key, stored: Encoding) {
+    fn note_mismatch(&self, state: &mut EncodingState, keyring: &Keyring, key: &Key, stored: Encoding) {
         if keyring.interim {
             return;
         }
-        self.strays.inc();
+        self.mismatches.inc();
         let strays = &mut state.record.strays;
         let before = strays.iter().position(|known| known.key == *key);
         let before_at = before.and_then(|index| strays.get(index)).map(|known| known.at);
@@ -254,30 +255,33 @@ impl Encodings {
                  --ciphertext-encoding, or have the controller rewrite the data"
             );
             strays.retain(|known| known.key != *key);
-            strays.push(Stray { key: key.clone(), at });
+            strays.push(EncodingMismatch { key: key.clone(), at });
         }
     }
 }
 
-impl State {
+impl EncodingState {
     /// A seed under another key id is replaced anyway.
     fn wrong_seed(&self, keyring: &Keyring, encoding: Encoding) -> Option<&Seed> {
         self.record.seed.as_ref().filter(|seed| seed.encoding != encoding && seed.key_id == keyring.write_id())
     }
 
-    fn detour_id(&self, keyring: &Keyring, encoding: Encoding) -> Option<String> {
-        let is_out = matches!(self.detour, Some(Detour::Out(_))) && self.wrong_seed(keyring, encoding).is_some();
-        is_out.then(|| keyring.write.interim_id(encoding))
+    fn interim_id(&self, keyring: &Keyring, encoding: Encoding) -> Option<String> {
+        let is_interim =
+            matches!(self.reseed, Some(Reseed::InterimId(_))) && self.wrong_seed(keyring, encoding).is_some();
+        is_interim.then(|| keyring.write.interim_id(encoding))
     }
 }
 
-impl Detour {
+impl Reseed {
     /// It begins again if the true id has brought no new seed, as when the apiserver never took the interim one.
     fn next(last: Option<Self>, now: Instant) -> Self {
         match last {
-            Some(step @ (Self::Out(since) | Self::Back(since))) if now.duration_since(since) < DETOUR_STEP => step,
-            Some(Self::Out(_)) => Self::Back(now),
-            Some(Self::Back(_)) | None => Self::Out(now),
+            Some(step @ (Self::InterimId(since) | Self::TrueId(since))) if now.duration_since(since) < RESEED_STEP => {
+                step
+            }
+            Some(Self::InterimId(_)) => Self::TrueId(now),
+            Some(Self::TrueId(_)) | None => Self::InterimId(now),
         }
     }
 }
@@ -287,9 +291,9 @@ fn coarse_now(before: Option<Timestamp>) -> Timestamp {
     before.filter(|before| now.duration_since(*before).abs() < TIME_STEP).unwrap_or(now)
 }
 
-fn load(file: &Path) -> Record {
+fn load(file: &Path) -> EncodingFile {
     let record = match fs_err::read(file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Record::default(),
+        Err(error) if error.kind() == ErrorKind::NotFound => return EncodingFile::default(),
         read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
     };
     record
@@ -302,12 +306,12 @@ mod tests {
     use super::*;
     use crate::key::example;
 
-    struct Node {
+    struct TestNode {
         folder: tempfile::TempDir,
         keyring: Keyring,
     }
 
-    impl Node {
+    impl TestNode {
         fn new() -> Self {
             Self { folder: tempfile::tempdir().unwrap(), keyring: Keyring::new(0, example("1")) }
         }
@@ -317,13 +321,13 @@ mod tests {
         }
 
         /// An apiserver's poll, which has a seed wrapped if it holds none under the key id that it is given.
-        fn poll(&self, plugin: &Encodings, held: &mut Option<Wrapping>, now: Instant) {
+        fn poll(&self, plugin: &Encodings, seed: &mut Option<SeedWrapping>, now: Instant) {
             let id = plugin.polled(&self.keyring, now).unwrap_or_else(|| self.keyring.write_id());
-            if held.as_ref().is_none_or(|held| held.key_id != id) {
+            if seed.as_ref().is_none_or(|seed| seed.key_id != id) {
                 let how = plugin.wrapping(&self.keyring);
                 assert_eq!(how.key_id, id);
                 plugin.wrapped(&self.keyring, &how);
-                *held = Some(how);
+                *seed = Some(how);
             }
         }
     }
@@ -331,45 +335,45 @@ mod tests {
     #[test]
     fn a_wrong_seed_is_replaced_whenever_the_plugin_restarts_or_a_reply_is_lost() {
         for (restart_at, lost_at) in (0..4).flat_map(|restart| (0..4).map(move |lost| (restart, lost))) {
-            let (node, mut held, mut now) = (Node::new(), None, Instant::now());
+            let (node, mut seed, mut now) = (TestNode::new(), None, Instant::now());
             let mut plugin = node.start();
-            node.poll(&plugin, &mut held, now);
-            plugin.met(&node.keyring, &example("1"), Encoding::Openshift);
-            for turn in 0..8 {
-                let is_wrong = held.as_ref().is_some_and(|held| held.encoding == Encoding::Azure);
-                assert!(!is_wrong || plugin.holds_reads(&node.keyring), "{restart_at} {lost_at} {turn}");
-                if turn == restart_at {
+            node.poll(&plugin, &mut seed, now);
+            plugin.learn(&node.keyring, &example("1"), Encoding::Openshift);
+            for poll in 0..8 {
+                let is_wrong = seed.as_ref().is_some_and(|seed| seed.encoding == Encoding::Azure);
+                assert!(!is_wrong || plugin.delays_reads(&node.keyring), "{restart_at} {lost_at} {poll}");
+                if poll == restart_at {
                     plugin = node.start();
                 }
-                now += DETOUR_STEP;
-                if turn == lost_at {
+                now += RESEED_STEP;
+                if poll == lost_at {
                     plugin.polled(&node.keyring, now);
                 } else {
-                    node.poll(&plugin, &mut held, now);
+                    node.poll(&plugin, &mut seed, now);
                 }
             }
-            let held = held.unwrap();
-            assert_eq!((held.key_id, held.encoding), (example("1").id(), Encoding::Openshift));
-            assert!(!plugin.holds_reads(&node.keyring));
+            let seed = seed.unwrap();
+            assert_eq!((seed.key_id, seed.encoding), (example("1").id(), Encoding::Openshift));
+            assert!(!plugin.delays_reads(&node.keyring));
         }
     }
 
     #[test]
-    fn reads_are_held_neither_for_long_nor_after_a_rotation() {
-        let (mut node, mut held) = (Node::new(), None);
+    fn reads_are_delayed_neither_for_long_nor_after_a_rotation() {
+        let (mut node, mut seed) = (TestNode::new(), None);
         let plugin = node.start();
-        node.poll(&plugin, &mut held, Instant::now());
-        plugin.met(&node.keyring, &example("1"), Encoding::Openshift);
-        assert!(plugin.holds_reads(&node.keyring));
-        lock(&plugin.state).record.seed.as_mut().unwrap().started_at = Some(clock::local() - LONGEST_HOLD);
-        assert!(!plugin.holds_reads(&node.keyring));
+        node.poll(&plugin, &mut seed, Instant::now());
+        plugin.learn(&node.keyring, &example("1"), Encoding::Openshift);
+        assert!(plugin.delays_reads(&node.keyring));
+        lock(&plugin.state).record.seed.as_mut().unwrap().started_at = Some(clock::local() - LONGEST_DELAY);
+        assert!(!plugin.delays_reads(&node.keyring));
 
-        (node, held) = (Node::new(), None);
+        (node, seed) = (TestNode::new(), None);
         let plugin = node.start();
-        node.poll(&plugin, &mut held, Instant::now());
+        node.poll(&plugin, &mut seed, Instant::now());
         node.keyring.promote(&example("2"));
-        node.poll(&plugin, &mut held, Instant::now());
-        plugin.met(&node.keyring, &example("1"), Encoding::Openshift);
-        assert!(!plugin.holds_reads(&node.keyring) && plugin.polled(&node.keyring, Instant::now()).is_some());
+        node.poll(&plugin, &mut seed, Instant::now());
+        plugin.learn(&node.keyring, &example("1"), Encoding::Openshift);
+        assert!(!plugin.delays_reads(&node.keyring) && plugin.polled(&node.keyring, Instant::now()).is_some());
     }
 }

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status, service::Routes};
 use tracing::{debug, warn};
 use zeroize::Zeroizing;
 
-use super::{refusal::Refusal, service::Service};
+use super::{error::CallError, service::Service, v1::KmsV1};
 use crate::{
     VERSION,
     proto::{
@@ -29,30 +29,40 @@ const MESSAGE_LIMIT: usize = 128 * 1024;
 type Reply<T> = Result<Response<T>, Status>;
 
 #[derive(Clone)]
-struct Front {
+struct Handlers {
     service: Arc<Service>,
+    v1: Arc<KmsV1>,
     seconds: HistogramVec,
 }
 
-pub(super) fn routes(service: Arc<Service>, registry: &Registry) -> anyhow::Result<Routes> {
+pub(super) fn routes(service: Arc<Service>, v1: KmsV1, registry: &Registry) -> anyhow::Result<Routes> {
     let seconds = HistogramOpts::new("handover_kms_request_duration_seconds", "How long a KMS call takes.");
-    let front = Front { service, seconds: register(registry, HistogramVec::new(seconds, &["operation", "code"]))? };
-    let v2 = v2::key_management_service_server::KeyManagementServiceServer::new(front.clone());
-    let v1 = v1::key_management_service_server::KeyManagementServiceServer::new(front.clone());
+    let handlers = Handlers {
+        service,
+        v1: Arc::new(v1),
+        seconds: register(registry, HistogramVec::new(seconds, &["operation", "code"]))?,
+    };
+    let v2 = v2::key_management_service_server::KeyManagementServiceServer::new(handlers.clone());
+    let v1 = v1::key_management_service_server::KeyManagementServiceServer::new(handlers.clone());
     Ok(Routes::new(v2.max_decoding_message_size(MESSAGE_LIMIT))
         .add_service(v1.max_decoding_message_size(MESSAGE_LIMIT))
-        .add_service(ReporterServer::new(front).max_decoding_message_size(MESSAGE_LIMIT)))
+        .add_service(ReporterServer::new(handlers).max_decoding_message_size(MESSAGE_LIMIT)))
 }
 
-impl Front {
-    async fn observe<T>(&self, operation: &str, uid: &str, call: impl Future<Output = Result<T, Refusal>>) -> Reply<T> {
+impl Handlers {
+    async fn observe<T>(
+        &self,
+        operation: &str,
+        uid: &str,
+        call: impl Future<Output = Result<T, CallError>>,
+    ) -> Reply<T> {
         let began = Instant::now();
         let result = call.await;
-        let code = result.as_ref().map_or_else(|refusal| refusal.code, |_| tonic::Code::Ok);
+        let code = result.as_ref().map_or_else(|error| error.code, |_| tonic::Code::Ok);
         self.seconds.with_label_values(&[operation, &format!("{code:?}")]).observe(began.elapsed().as_secs_f64());
         match &result {
             Ok(_) => debug!(operation, uid, "served"),
-            Err(refusal) => warn!(operation, uid, reason = refusal.reason, error = refusal.detail, "failed"),
+            Err(error) => warn!(operation, uid, reason = error.reason, error = error.detail, "failed"),
         }
         Ok(Response::new(result?))
     }
@@ -80,7 +90,7 @@ fn parse_timeout(text: &str) -> Option<Duration> {
 }
 
 #[tonic::async_trait]
-impl v2::key_management_service_server::KeyManagementService for Front {
+impl v2::key_management_service_server::KeyManagementService for Handlers {
     async fn status(&self, request: Request<v2::StatusRequest>) -> Reply<v2::StatusResponse> {
         self.observe("status", "", self.service.poll(open(request).1)).await
     }
@@ -98,7 +108,7 @@ impl v2::key_management_service_server::KeyManagementService for Front {
 }
 
 #[tonic::async_trait]
-impl v1::key_management_service_server::KeyManagementService for Front {
+impl v1::key_management_service_server::KeyManagementService for Handlers {
     async fn version(&self, _: Request<v1::VersionRequest>) -> Reply<v1::VersionResponse> {
         Ok(Response::new(v1::VersionResponse {
             version: "v1beta1".to_owned(),
@@ -110,19 +120,19 @@ impl v1::key_management_service_server::KeyManagementService for Front {
     async fn encrypt(&self, request: Request<v1::EncryptRequest>) -> Reply<v1::EncryptResponse> {
         let (request, deadline) = open(request);
         let plaintext = Zeroizing::new(request.plain);
-        let reply = self.observe("encrypt_v1", "", self.service.encrypt_v1(&plaintext, deadline)).await?;
+        let reply = self.observe("encrypt_v1", "", self.v1.encrypt(&plaintext, deadline)).await?;
         Ok(reply.map(|cipher| v1::EncryptResponse { cipher }))
     }
 
     async fn decrypt(&self, request: Request<v1::DecryptRequest>) -> Reply<v1::DecryptResponse> {
         let (request, deadline) = open(request);
-        let reply = self.observe("decrypt_v1", "", self.service.decrypt_v1(&request.cipher, deadline)).await?;
+        let reply = self.observe("decrypt_v1", "", self.v1.decrypt(&request.cipher, deadline)).await?;
         Ok(reply.map(|plaintext| v1::DecryptResponse { plain: plaintext.to_vec() }))
     }
 }
 
 #[tonic::async_trait]
-impl Reporter for Front {
+impl Reporter for Handlers {
     async fn report(&self, request: Request<ReportRequest>) -> Reply<ReportResponse> {
         let (request, deadline) = open(request);
         let keys = request.keys.iter().filter_map(|url| url.parse().ok()).collect();

@@ -12,20 +12,20 @@ use http::{StatusCode, Uri, header::CONTENT_TYPE};
 use prometheus::{IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::time::Instant;
 
-use super::{PluginArgs, service::Service, socket::Socket};
+use super::{options::Options, service::Service, socket::Socket};
 use crate::VERSION;
 
 const SOCKET_LOST: &str = "SocketLost";
 
 /// Binds both ports, and serves them for as long as the process lives.
 pub(super) async fn serve(
-    args: &PluginArgs,
+    options: &Options,
     service: &Arc<Service>,
     socket: &Arc<Socket>,
     registry: Registry,
 ) -> anyhow::Result<()> {
-    listen(args.health_address(), "--healthz-port", health(args, service.clone(), socket.clone())).await?;
-    listen(args.metrics_address()?, "--metrics-addr", metrics(service.clone(), socket.clone(), registry)?).await
+    listen(options.health_address, "--healthz-port", health(options, service.clone(), socket.clone())).await?;
+    listen(options.metrics_address, "--metrics-addr", metrics(service.clone(), socket.clone(), registry)?).await
 }
 
 async fn listen(address: SocketAddr, flag: &str, routes: Router) -> anyhow::Result<()> {
@@ -35,8 +35,8 @@ async fn listen(address: SocketAddr, flag: &str, routes: Router) -> anyhow::Resu
     Ok(())
 }
 
-fn health(args: &PluginArgs, service: Arc<Service>, socket: Arc<Socket>) -> Router {
-    let (liveness, timeout) = (args.healthz_path.clone(), args.healthz_timeout);
+fn health(options: &Options, service: Arc<Service>, socket: Arc<Socket>) -> Router {
+    let (liveness, timeout) = (options.liveness_path.clone(), options.intervals.check_deadline);
     // As in Go, a path that ends in a slash stands for all below it.
     let is_liveness = move |path: &str| {
         path == liveness || (liveness.ends_with('/') && path.starts_with(&liveness) && path != "/readyz")
@@ -47,13 +47,13 @@ fn health(args: &PluginArgs, service: Arc<Service>, socket: Arc<Socket>) -> Rout
         path if is_liveness(path) && !socket.is_reachable() && !socket.has_clients() => {
             (StatusCode::SERVICE_UNAVAILABLE, SOCKET_LOST.to_owned())
         }
-        // A restart does not mend a vault, and in a sidecar it may take the apiserver down too.
+        // A restart does not repair a key store, and in a sidecar it may take the apiserver down too.
         path if is_liveness(path) => (StatusCode::OK, "ok".to_owned()),
         "/readyz" if !socket.is_reachable() => (StatusCode::SERVICE_UNAVAILABLE, SOCKET_LOST.to_owned()),
         "/readyz" => match service.status(Instant::now() + timeout).await {
             Ok(status) if status.healthz == "ok" => (StatusCode::OK, status.healthz),
             Ok(status) => (StatusCode::SERVICE_UNAVAILABLE, status.healthz),
-            Err(refusal) => (StatusCode::SERVICE_UNAVAILABLE, refusal.reason),
+            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.reason),
         },
         _ => (StatusCode::NOT_FOUND, String::new()),
     })

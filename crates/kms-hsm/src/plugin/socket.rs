@@ -21,7 +21,7 @@ use crate::proto::abstract_name;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Whoever can read the folder can lock it, so a lock that lasts is no plugin's, and must not keep us from serving.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A file's device and inode. No other file gets those of a socket while it is listened on.
 type FileId = (u64, u64);
@@ -30,30 +30,30 @@ pub(super) struct Socket {
     path: PathBuf,
     file: Mutex<FileId>,
     /// Why it could not be made again.
-    obstacle: Mutex<Option<String>>,
+    problem: Mutex<Option<String>>,
     listening: AbortHandle,
-    clients: Client,
+    clients: ConnectionGuard,
 }
 
-/// Held for as long as a connection is open.
-pub(super) type Client = Arc<()>;
+/// Kept for as long as a connection is open.
+pub(super) type ConnectionGuard = Arc<()>;
 
 impl Socket {
     /// Listens on `path`, and keeps the socket there for as long as its connections are asked for.
     pub(super) async fn claim(
         path: &Path,
-    ) -> anyhow::Result<(Arc<Self>, impl Stream<Item = io::Result<(UnixStream, Client)>> + use<>)> {
+    ) -> anyhow::Result<(Arc<Self>, impl Stream<Item = io::Result<(UnixStream, ConnectionGuard)>> + use<>)> {
         let (listener, file) = listen(path).await?;
         let (listening, registration) = AbortHandle::new_pair();
-        let (path, clients) = (path.to_owned(), Client::default());
-        let socket = Arc::new(Self { path, file: file.into(), obstacle: None.into(), listening, clients });
+        let (path, clients) = (path.to_owned(), ConnectionGuard::default());
+        let socket = Arc::new(Self { path, file: file.into(), problem: None.into(), listening, clients });
         let mut checks = interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let next = |(socket, mut listener, mut checks): (Arc<Self>, UnixListener, tokio::time::Interval)| async move {
             let accepted = loop {
                 tokio::select! {
                     accepted = listener.accept() => break accepted,
-                    _ = checks.tick() => socket.mend(&mut listener).await,
+                    _ = checks.tick() => socket.restore(&mut listener).await,
                 }
             };
             Some((accepted.map(|(connection, _)| (connection, socket.clients.clone())), (socket, listener, checks)))
@@ -80,9 +80,9 @@ impl Socket {
     }
 
     /// Connections that are open go on, whatever becomes of the file.
-    async fn mend(&self, listener: &mut UnixListener) {
+    async fn restore(&self, listener: &mut UnixListener) {
         if self.is_reachable() {
-            *lock(&self.obstacle) = None;
+            *lock(&self.problem) = None;
             return;
         }
         let listened = async {
@@ -92,12 +92,12 @@ impl Socket {
         };
         match listened.await {
             Ok((new, file)) => {
-                (*listener, *lock(&self.file), *lock(&self.obstacle)) = (new, file, None);
+                (*listener, *lock(&self.file), *lock(&self.problem)) = (new, file, None);
                 info!(socket = %self.path.display(), "the socket was removed or replaced; made it again");
             }
             Err(error) => {
                 let error = causes(error.as_ref());
-                if lock(&self.obstacle).replace(error.clone()).as_ref() != Some(&error) {
+                if lock(&self.problem).replace(error.clone()).as_ref() != Some(&error) {
                     warn!(%error, "the socket is lost, and cannot be made again yet");
                 }
             }
@@ -120,7 +120,7 @@ async fn listen(path: &Path) -> anyhow::Result<(UnixListener, FileId)> {
         let listener = UnixListener::bind(name).with_context(|| format!("cannot listen on {}", path.display()))?;
         return Ok((listener, FileId::default()));
     }
-    let (_turn, shown) = (take_turn(folder_of(path)).await, path.display());
+    let (_lock, shown) = (lock_folder(folder_of(path)).await, path.display());
     match fs_err::symlink_metadata(path) {
         Ok(found) if found.file_type().is_socket() => match UnixStream::connect(path).await {
             Ok(_) => bail!("another process is serving {shown}; stop it first"),
@@ -141,8 +141,8 @@ async fn listen(path: &Path) -> anyhow::Result<(UnixListener, FileId)> {
 }
 
 /// Locks `folder`. Of two plugins that found the same dead socket, the second would else remove the first's new one.
-async fn take_turn(folder: &Path) -> Option<std::fs::File> {
-    let (folder, deadline) = (std::fs::File::open(folder).ok()?, Instant::now() + LOCK_PATIENCE);
+async fn lock_folder(folder: &Path) -> Option<std::fs::File> {
+    let (folder, deadline) = (std::fs::File::open(folder).ok()?, Instant::now() + LOCK_TIMEOUT);
     while matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)) && Instant::now() < deadline {
         sleep(Duration::from_millis(20)).await;
     }

@@ -1,4 +1,4 @@
-//! Counts the decryptions that clients ask for, whoever they are. The plugin's own trials are not among them.
+//! Counts the decryptions that clients ask for, whoever they are. The plugin's own checks are not among them.
 
 use std::sync::Mutex;
 
@@ -17,7 +17,7 @@ impl Uses {
         uses.push(KeyUse { key: key.clone(), count: before.saturating_add(1), last_used_at: clock::local(), failed });
     }
 
-    /// Uses of the write key hold nothing, and would only make the report change.
+    /// Uses of the write key block no retirement, and would only make the report change.
     pub(super) fn except(&self, write: Option<&Key>) -> Vec<KeyUse> {
         lock(&self.0).iter().filter(|known| Some(&known.key) != write).cloned().collect()
     }

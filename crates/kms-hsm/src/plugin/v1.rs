@@ -1,6 +1,10 @@
 //! KMS v1. It stores no key id, and with its padding a vault may answer a wrong key with noise of any length.
 
-use std::{collections::HashMap, sync::Mutex, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use handover_runtime::lock;
@@ -8,15 +12,17 @@ use tokio::time::{Instant, timeout};
 use tonic::Code;
 
 use super::{
-    envelope::Sealed,
-    refusal::Refusal,
+    error::CallError,
+    options::Options,
     service::Service,
     writers::{Writers, is_marked},
 };
 use crate::{
+    cause::Cause,
+    envelope::{Algorithm, Plaintext, Sealed},
     key::Key,
     keyring::Keyring,
-    vault::{Algorithm, Cause, Plaintext, VaultError},
+    store::StoreError,
 };
 
 /// The size of the keys that an apiserver has us wrap.
@@ -29,10 +35,11 @@ const SELF_EVIDENT_LENGTH: usize = 16;
 const SEAL_TRIES: usize = 32;
 const SILENT_FOR: Duration = Duration::from_secs(60);
 
-type Answer = Result<Plaintext, VaultError>;
+type Answer = Result<Plaintext, StoreError>;
 
-/// What KMS v1 remembers.
-pub(super) struct V1 {
+/// The KMS v1 calls, and what they remember.
+pub(super) struct KmsV1 {
+    service: Arc<Service>,
     writers: Mutex<Writers>,
     /// The key of the last value in OpenShift's encoding.
     last: Mutex<Option<Key>>,
@@ -40,22 +47,16 @@ pub(super) struct V1 {
     silent: Mutex<HashMap<[String; 2], Instant>>,
 }
 
-impl V1 {
-    pub(super) fn new(flagged: Option<Key>, chosen: Option<Key>) -> Self {
-        Self { writers: Writers::new(flagged, chosen).into(), last: Mutex::default(), silent: Mutex::default() }
-    }
-}
-
 /// A stored value.
-struct Value {
+struct V1Value {
     sealed: Sealed,
     /// OpenShift's encoding stores the ciphertext raw, and has text inside it.
     holds_text: bool,
 }
 
-impl Value {
-    fn parse(stored: &[u8]) -> Result<Self, Refusal> {
-        let sealed = Sealed::parse(Algorithm::RsaPkcs1, stored).map_err(|why| Refusal::of(Cause::BadRequest, why))?;
+impl V1Value {
+    fn parse(stored: &[u8]) -> Result<Self, CallError> {
+        let sealed = Sealed::parse(Algorithm::RsaPkcs1, stored).map_err(|why| CallError::of(Cause::BadRequest, why))?;
         Ok(Self { holds_text: sealed.ciphertext == stored, sealed })
     }
 
@@ -73,36 +74,41 @@ fn is_missing(answer: &Answer) -> bool {
     answer.as_ref().is_err_and(|error| !error.cause.is_definite())
 }
 
-fn refusal(reason: &str, detail: String) -> Refusal {
-    Refusal { code: Code::FailedPrecondition, reason: reason.to_owned(), detail }
+fn refusal(reason: &str, detail: String) -> CallError {
+    CallError { code: Code::FailedPrecondition, reason: reason.to_owned(), detail }
 }
 
-impl Service {
+impl KmsV1 {
+    pub(super) fn new(service: Arc<Service>, options: &Options) -> Self {
+        let writers = Writers::new(options.flagged.clone(), options.v1_key.clone()).into();
+        Self { service, writers, last: Mutex::default(), silent: Mutex::default() }
+    }
+
     /// An apiserver checks a v1 provider's health by encrypting, so serving v1 reads takes this too.
-    pub(super) async fn encrypt_v1(&self, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, Refusal> {
-        let keyring = self.keyring()?;
+    pub(super) async fn encrypt(&self, plaintext: &[u8], deadline: Instant) -> Result<Vec<u8>, CallError> {
+        let keyring = self.service.keyring()?;
         let key = &keyring.write;
-        if self.health.check(key, deadline).await? == Algorithm::AesKeyWrap {
-            return Err(Refusal::of(
+        if self.service.health.check(key, deadline).await? == Algorithm::AesKeyWrap {
+            return Err(CallError::of(
                 Cause::UnsupportedKeyType,
                 format!("key {key} is an AES key, and KMS v1 needs RSA"),
             ));
         }
         if plaintext != PING {
-            self.encodings.writing_v1(&keyring);
+            self.service.encodings.writing_v1(&keyring);
         }
         for _ in 0..SEAL_TRIES {
-            let stored = self.seal(key, Algorithm::RsaPkcs1, plaintext, deadline).await?;
-            let value = Value::parse(&stored)?;
+            let stored = self.service.seal(key, Algorithm::RsaPkcs1, plaintext, deadline).await?;
+            let value = V1Value::parse(&stored)?;
             if value.is_proven_by(plaintext) {
                 return Ok(stored);
             }
             if plaintext.len() != DATA_KEY_LENGTH {
                 let detail = "this is no data key of 32 bytes, and could not be told from noise when it is read";
                 let readable = self.refuses_wrong_keys(key, &value, deadline).await?;
-                return if readable { Ok(stored) } else { Err(Refusal::of(Cause::BadRequest, detail)) };
+                return if readable { Ok(stored) } else { Err(CallError::of(Cause::BadRequest, detail)) };
             }
-            if self.is_unrivalled(&keyring, &value, deadline).await? {
+            if self.is_unambiguous(&keyring, &value, deadline).await? {
                 return Ok(stored);
             }
         }
@@ -110,68 +116,73 @@ impl Service {
     }
 
     /// Whether no other key could pass for the one that wrote `value`, and a reader can see that we made sure.
-    async fn is_unrivalled(&self, keyring: &Keyring, value: &Value, deadline: Instant) -> Result<bool, VaultError> {
-        let pair = |rival: &Key| [keyring.write.id(), rival.id()];
-        let is_silent = |rival: &Key| lock(&self.v1.silent).get(&pair(rival)).is_some_and(|end| *end > Instant::now());
-        let mut rivals = lock(&self.v1.writers).keys(keyring);
-        rivals.retain(|key| *key != keyring.write && !is_silent(key));
-        if !rivals.is_empty() && !is_marked(&value.sealed.ciphertext) {
+    async fn is_unambiguous(&self, keyring: &Keyring, value: &V1Value, deadline: Instant) -> Result<bool, StoreError> {
+        let pair = |other: &Key| [keyring.write.id(), other.id()];
+        let is_silent = |other: &Key| lock(&self.silent).get(&pair(other)).is_some_and(|end| *end > Instant::now());
+        let mut others = lock(&self.writers).keys(keyring);
+        others.retain(|key| *key != keyring.write && !is_silent(key));
+        if !others.is_empty() && !is_marked(&value.sealed.ciphertext) {
             return Ok(false);
         }
         // A ciphertext above a key's modulus is refused by any vault.
         let below_any_modulus = value.sealed.ciphertext.first().is_some_and(|byte| *byte < 0x80);
-        let answers = join_all(rivals.iter().map(|rival| self.open(rival, &value.sealed, deadline))).await;
-        for (rival, error) in
-            rivals.iter().zip(&answers).filter_map(|(key, answer)| Some((key, answer.as_ref().err()?)))
+        let answers = join_all(others.iter().map(|other| self.service.open(other, &value.sealed, deadline))).await;
+        for (other, error) in
+            others.iter().zip(&answers).filter_map(|(key, answer)| Some((key, answer.as_ref().err()?)))
         {
             if !error.cause.is_definite() {
                 return Err(error.clone());
             }
             if error.cause != Cause::BadRequest || below_any_modulus {
-                lock(&self.v1.silent).insert(pair(rival), Instant::now() + SILENT_FOR);
+                lock(&self.silent).insert(pair(other), Instant::now() + SILENT_FOR);
             }
         }
         Ok(!answers.iter().any(is_data_key))
     }
 
     /// Whether `key` refuses a damaged copy of `value`. If so, it makes no noise, and its answers are all real.
-    async fn refuses_wrong_keys(&self, key: &Key, value: &Value, deadline: Instant) -> Result<bool, VaultError> {
+    async fn refuses_wrong_keys(&self, key: &Key, value: &V1Value, deadline: Instant) -> Result<bool, StoreError> {
         let mut damaged = value.sealed.ciphertext.clone();
         damaged.last_mut().into_iter().for_each(|byte| *byte ^= 1);
-        match self.vaults.decrypt(key, Algorithm::RsaPkcs1, &damaged, deadline).await {
+        match self.service.store.decrypt(key, Algorithm::RsaPkcs1, &damaged, deadline).await {
             Ok(_) => Ok(false),
             Err(error) if error.cause == Cause::BadRequest => Ok(true),
             Err(error) => Err(error),
         }
     }
 
-    pub(super) async fn decrypt_v1(&self, ciphertext: &[u8], deadline: Instant) -> Result<Plaintext, Refusal> {
-        let keyring = self.keys.current_or_flagged()?;
-        let value = Value::parse(ciphertext)?;
+    pub(super) async fn decrypt(&self, ciphertext: &[u8], deadline: Instant) -> Result<Plaintext, CallError> {
+        let keyring = self.service.keys.current_or_flagged()?;
+        let value = V1Value::parse(ciphertext)?;
         let (key, plain) = self.search(&keyring, &value, deadline).await?;
         if *plain != PING {
-            self.met(&key, &value.sealed, deadline).await?;
-            self.uses.count(&key, false);
+            self.service.learn_encoding(&key, &value.sealed, deadline).await?;
+            self.service.uses.count(&key, false);
             if value.holds_text {
-                *lock(&self.v1.last) = Some(key);
+                *lock(&self.last) = Some(key);
             }
         }
         Ok(plain)
     }
 
     /// Asks the likeliest key, and then all the others at once.
-    async fn search(&self, keyring: &Keyring, value: &Value, deadline: Instant) -> Result<(Key, Plaintext), Refusal> {
-        let (keys, mut answers) = (lock(&self.v1.writers).keys(keyring), Vec::new());
+    async fn search(
+        &self,
+        keyring: &Keyring,
+        value: &V1Value,
+        deadline: Instant,
+    ) -> Result<(Key, Plaintext), CallError> {
+        let (keys, mut answers) = (lock(&self.writers).keys(keyring), Vec::new());
         let likeliest =
-            if value.holds_text { lock(&self.v1.last).clone() } else { lock(&self.v1.writers).favourite(keyring) };
+            if value.holds_text { lock(&self.last).clone() } else { lock(&self.writers).preferred(keyring) };
         if let Some(key) = likeliest {
             // A vault that does not answer must leave time for the others. Its call goes on, and is joined below.
-            let patience = deadline.saturating_duration_since(Instant::now()) / 2;
-            match timeout(patience, self.open(&key, &value.sealed, deadline)).await {
+            let timeout_for_one = deadline.saturating_duration_since(Instant::now()) / 2;
+            match timeout(timeout_for_one, self.service.open(&key, &value.sealed, deadline)).await {
                 Ok(Ok(plain)) if value.is_proven_by(&plain) => return Ok((key, plain)),
                 Ok(Ok(plain))
                     if plain.len() == DATA_KEY_LENGTH
-                        && lock(&self.v1.writers).accepts(&key, &value.sealed.ciphertext) =>
+                        && lock(&self.writers).accepts(&key, &value.sealed.ciphertext) =>
                 {
                     return Ok((key, plain));
                 }
@@ -181,7 +192,7 @@ impl Service {
         }
         let mut asked: FuturesUnordered<_> = (keys.iter())
             .filter(|key| answers.iter().all(|(answered, _)| answered != *key))
-            .map(|key| async move { (key.clone(), self.open(key, &value.sealed, deadline).await) })
+            .map(|key| async move { (key.clone(), self.service.open(key, &value.sealed, deadline).await) })
             .collect();
         while let Some(answer) = asked.next().await {
             match answer {
@@ -200,13 +211,13 @@ impl Service {
     fn choose(
         &self,
         keyring: &Keyring,
-        value: &Value,
+        value: &V1Value,
         answers: &[(Key, Answer)],
-    ) -> Result<Option<(Key, Plaintext)>, Refusal> {
+    ) -> Result<Option<(Key, Plaintext)>, CallError> {
         let candidates: Vec<_> =
             answers.iter().filter(|(_, answer)| is_data_key(answer) || is_missing(answer)).collect();
         let tied: Vec<Key> = candidates.iter().map(|(key, _)| key.clone()).collect();
-        let mut writers = lock(&self.v1.writers);
+        let mut writers = lock(&self.writers);
         let winner = match candidates[..] {
             [] => return Ok(None),
             [(key, Ok(_))] if !writers.accepts(key, &value.sealed.ciphertext) => {
@@ -214,7 +225,7 @@ impl Service {
                 return Err(no_key_decrypts(answers, &format!("; {why}, so pass --v1-key if it did write this one")));
             }
             [only] => Some(only),
-            _ => writers.settle(keyring, &tied).and_then(|winner| answers.iter().find(|(key, _)| key == winner)),
+            _ => writers.break_tie(keyring, &tied).and_then(|winner| answers.iter().find(|(key, _)| key == winner)),
         };
         let Some((key, answer)) = winner.or_else(|| answers.iter().find(|(_, answer)| is_missing(answer))) else {
             let keys = tied.iter().map(Key::to_string).collect::<Vec<_>>().join(" and ");
@@ -227,22 +238,22 @@ impl Service {
     /// A client other than an apiserver may have wrapped any length, which only a vault without noise can vouch for.
     async fn other_length(
         &self,
-        value: &Value,
+        value: &V1Value,
         answers: Vec<(Key, Answer)>,
         deadline: Instant,
-    ) -> Result<(Key, Plaintext), Refusal> {
+    ) -> Result<(Key, Plaintext), CallError> {
         for (key, answer) in &answers {
             let Ok(plain) = answer else { continue };
             if !plain.is_empty() && self.refuses_wrong_keys(key, value, deadline).await? {
                 return Ok((key.clone(), plain.clone()));
             }
-            lock(&self.v1.writers).met_stray();
+            lock(&self.writers).note_unreadable();
         }
         Err(no_key_decrypts(&answers, ""))
     }
 }
 
-fn no_key_decrypts(answers: &[(Key, Answer)], more: &str) -> Refusal {
+fn no_key_decrypts(answers: &[(Key, Answer)], more: &str) -> CallError {
     let reasons = answers.iter().map(|(key, answer)| match answer {
         Ok(_) => format!("key {key}: the result is no data key"),
         Err(error) => error.to_string(),

@@ -20,12 +20,12 @@ pub(super) struct Writers {
     flagged: Option<Key>,
     /// The user's answer to every tie.
     chosen: Option<Key>,
-    holding: Vec<Key>,
+    with_data: Vec<Key>,
     unchecked: Vec<Key>,
     /// Whether a value was met that no key opened, and that drew noise.
-    strays: bool,
+    saw_unreadable: bool,
     /// The last answer since then that had the length of a data key.
-    witness: Option<(Key, Vec<u8>)>,
+    last_candidate: Option<(Key, Vec<u8>)>,
 }
 
 impl Writers {
@@ -41,39 +41,39 @@ impl Writers {
     }
 
     /// The writer among `tied`, which are oldest first, unless more than one may be.
-    pub(super) fn settle<'a>(&self, keyring: &Keyring, tied: &'a [Key]) -> Option<&'a Key> {
+    pub(super) fn break_tie<'a>(&self, keyring: &Keyring, tied: &'a [Key]) -> Option<&'a Key> {
         if let Some(chosen) = tied.iter().find(|key| self.chosen.as_ref() == Some(key)) {
             return Some(chosen);
         }
         // A key that only reads is either staged or a former one, so its place says nothing of its age.
         let contests =
-            |key: &Key| self.unchecked.contains(key) || (self.holding.contains(key) && keyring.read.contains(key));
+            |key: &Key| self.unchecked.contains(key) || (self.with_data.contains(key) && keyring.read.contains(key));
         let presumed = self.flagged.as_ref().filter(|_| !tied.iter().any(contests));
-        let mut holders = tied.iter().filter(|key| self.holding.contains(key) || presumed == Some(key));
-        holders.next().filter(|_| !holders.any(contests))
+        let mut with_data = tied.iter().filter(|key| self.with_data.contains(key) || presumed == Some(key));
+        with_data.next().filter(|_| !with_data.any(contests))
     }
 
-    /// The key that would win any tie, so that a data key from it needs no second opinion.
-    pub(super) fn favourite(&self, keyring: &Keyring) -> Option<Key> {
-        self.settle(keyring, &self.keys(keyring)).filter(|key| self.is_known(key)).cloned()
+    /// The key that would win any tie, so that a data key from it is taken without asking the others.
+    pub(super) fn preferred(&self, keyring: &Keyring) -> Option<Key> {
+        self.break_tie(keyring, &self.keys(keyring)).filter(|key| self.is_known(key)).cloned()
     }
 
     fn is_known(&self, key: &Key) -> bool {
-        self.holding.contains(key) || self.chosen.as_ref() == Some(key)
+        self.with_data.contains(key) || self.chosen.as_ref() == Some(key)
     }
 
     /// Whether to take 32 bytes that only `key` gave for a data key, and learns from it.
     ///
-    /// Where a key is missing or disabled, another's noise has no rival. So once a stray value was met, a key that is
+    /// Where a key is missing or disabled, another's noise may be the only answer. So after an unreadable value, a key that is
     /// not known to hold data must open two values in a row.
     pub(super) fn accepts(&mut self, key: &Key, ciphertext: &[u8]) -> bool {
-        if self.strays && !self.is_known(key) {
-            let before = self.witness.replace((key.clone(), ciphertext.to_vec()));
+        if self.saw_unreadable && !self.is_known(key) {
+            let before = self.last_candidate.replace((key.clone(), ciphertext.to_vec()));
             if !before.is_some_and(|(same, other)| same == *key && other != ciphertext) {
                 return false;
             }
         }
-        for (list, belongs) in [(&mut self.holding, true), (&mut self.unchecked, !is_marked(ciphertext))] {
+        for (list, belongs) in [(&mut self.with_data, true), (&mut self.unchecked, !is_marked(ciphertext))] {
             if belongs && !list.contains(key) {
                 list.push(key.clone());
             }
@@ -82,8 +82,8 @@ impl Writers {
     }
 
     /// Notes a value that drew only noise.
-    pub(super) fn met_stray(&mut self) {
-        (self.strays, self.witness) = (true, None);
+    pub(super) fn note_unreadable(&mut self) {
+        (self.saw_unreadable, self.last_candidate) = (true, None);
     }
 }
 
@@ -113,7 +113,7 @@ mod tests {
         ] {
             let mut writers = Writers::new(flagged.map(example), None);
             met.iter().for_each(|(key, last)| assert!(writers.accepts(&example(key), &[*last])));
-            assert_eq!(writers.settle(keyring, &writers.keys(keyring)), expected.map(example).as_ref(), "{case}");
+            assert_eq!(writers.break_tie(keyring, &writers.keys(keyring)), expected.map(example).as_ref(), "{case}");
         }
     }
 }

@@ -1,45 +1,89 @@
-//! The decision: given what is known, which keyring the nodes should have, what is proven, and what to do next.
+//! Decides which keyring the nodes should have, what is proven of the data, and when a key is safe to disable.
+//!
+//! # When a key is safe to disable
+//!
+//! Only when it is `Retired`, which `retirement` alone says, anew in every reconcile. All of this must be true:
+//!
+//! 1. It is not the write key, nor about to be.
+//! 2. All live data is verified, right now, to be under the write key: `Planner::advance` gets to its end.
+//! 3. No plugin has been asked to decrypt with it since the last reconcile.
+//! 4. It has been unused for `spec.backupRetention`, so that no backup needs it. Any use starts that time again.
+//! 5. It has no [`Blocker`].
+//!
+//! Whatever cannot be read counts against the key.
+//!
+//! # How the data comes to be verified
+//!
+//! 1. **Stage.** Every plugin wraps and unwraps with the new key, then gets a keyring that reads with it.
+//! 2. **Promote.** Once all of them serve that keyring, the key becomes the write key. A canary write through each
+//!    apiserver must show up under it in that apiserver's own metrics.
+//! 3. **Rewrite.** Every object is patched with `{}`.
+//! 4. **Verify.** Passes repeat until one, begun after earlier writes have landed, settles every object while no
+//!    apiserver restarts, joins, or counts a single read or write under another key. Any of those voids it later too.
+//!
+//! A change of encoding takes steps 2 to 4 twice; `conversion` says why.
 
-use jiff::Timestamp;
+mod configuration;
+mod conversion;
+mod keyrings;
+pub(super) mod members;
+mod proof;
+mod summary;
+mod target;
+#[cfg(test)]
+mod tests;
+mod uses;
+pub mod warnings;
 
+use std::time::Duration;
+
+use handover_common::conditions::Because;
+use jiff::{SignedDuration, Timestamp};
+
+pub use self::uses::new_uses;
+use self::{members::Members, target::Wanted, warnings::Expiry};
 use super::{
-    conversion,
-    describe::{Findings, describe},
-    evidence::{Roll, Snapshot, Survey, metric_hash},
-    hold::{Hold, Reason, list},
-    loaded,
-    members::{Members, served},
-    merge::merge,
-    proof::{self, Goal},
-    target::{Wanted, turn},
-    uses,
+    reason::{Finding, Reason, list},
+    snapshot::Snapshot,
 };
 use crate::{
-    api::{EncryptionStatus, KeyState, KeyStatus, Progress, Proof, Rotation},
+    api::{EncryptionStatus, KeyState, KeyStatus, OutsideUse, Progress, Proof, Rotation},
+    apiserver::{Scrape, metric_hash},
     key::Key,
     keyring::Keyring,
+    report::PluginReport,
 };
 
-const HISTORY_LENGTH: usize = 5;
+const DELETE_REPORTS_AFTER: SignedDuration = SignedDuration::from_hours(7 * 24);
 
 /// A decision.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Plan {
-    /// The status to store. The agents take the keyring from it.
+    /// The keyring, the proof and each key's state. `status::describe` adds the parts that only people read.
     pub status: EncryptionStatus,
-    /// The reason of its `Ready` condition.
-    pub reason: Reason,
+    /// What keeps keys from being retired, apart from time.
+    pub blockers: Vec<(Key, Blocker)>,
+    /// Whether all live data is under the wanted key, or why not.
+    pub up_to_date: Finding,
+    /// The same, unless a key that is needed does not work.
+    pub ready: Finding,
+    /// When the write key expires.
+    pub expiry: Expiry,
+    /// The nodes whose reports are to be deleted.
+    pub expired_reports: Vec<String>,
     /// What to do.
-    pub next: Next,
+    pub step: Step,
+    /// When this was decided.
+    pub now: Timestamp,
 }
 
 /// What the controller should do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Next {
-    /// Look again later.
+pub enum Step {
+    /// Nothing.
     Wait,
     /// Read every apiserver's metrics, and plan again with them.
-    Survey {
+    Scrape {
         /// Whether to write through each apiserver as well.
         canary: bool,
     },
@@ -49,155 +93,208 @@ pub enum Next {
     Retry,
 }
 
-/// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
-pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
-    let wanted = Wanted::parse(&snapshot.spec, now);
-    let members = Members::of(&snapshot.roll, now);
-    let mut status = own_status(snapshot);
-    let mut findings = Findings::default();
-    let mut next = Next::Wait;
-    let outcome = wanted.as_ref().map_err(Hold::clone).and_then(|wanted| {
-        let (status, findings, next) = (&mut status, &mut findings, &mut next);
-        Planner { snapshot, wanted, members: &members, now, status, findings, next, failure: None }.advance()
-    });
-    findings.hold = outcome.err();
-    let reason = describe(&mut status, snapshot, wanted.as_ref().ok(), &members, &findings, now);
-    Plan { status, reason, next }
+/// Why a key is not retired, however long it has been unused.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Blocker {
+    /// Another client of a plugin has used it, and `spec.outsideDataRewrittenAt` is not later.
+    OutsideUse(OutsideUse),
+    /// An apiserver is not proven to run with an EncryptionConfiguration that has only `spec.resources` under KMS.
+    ConfigurationUnproven(String),
+    /// The plugins on these nodes do not count uses, so one would go unseen.
+    UsesNotCounted(Vec<String>),
+    /// The plugins on these nodes would write with it if they lost their keyring.
+    Fallback(Vec<String>),
+    /// This field of the spec names it.
+    NamedBySpec(String),
 }
 
-/// A status that was restored onto a new resource has missed whatever happened since its backup, and may be of another
-/// cluster. What it holds against a key stands, and what it claims does not.
-fn own_status(snapshot: &Snapshot) -> EncryptionStatus {
-    let mut status = snapshot.status.clone();
-    let is_restored = match status.observed_uid {
-        Some(_) => status.observed_uid != snapshot.uid,
-        // An earlier release noted no UID.
-        None => status.keys.iter().filter_map(|key| key.unused_since).any(|since| Some(since) < snapshot.created),
+/// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
+pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let (wanted, members) = (Wanted::parse(&snapshot.spec, now), &Members::of(&snapshot.membership, now));
+    let mut planner = Planner::new(snapshot, members, now);
+    let unverified = wanted.as_ref().map_err(Finding::clone).and_then(|wanted| planner.advance(wanted)).err();
+    let (keys, blockers) = planner.key_states(wanted.as_ref().ok(), unverified.is_none());
+
+    let Planner { mut status, step, target, objection, all_can_read, .. } = planner;
+    (status.keys, status.phase) = (keys, summary::phase(&status, target.as_ref(), all_can_read));
+    // An objection comes first, since no wait ends it.
+    let up_to_date = objection.or(unverified).unwrap_or_else(|| summary::verified(&status, target.as_ref()));
+    let ready = warnings::broken_key(&status, members)
+        .or_else(|| warnings::unrefuted_warning(snapshot, members, &up_to_date))
+        .unwrap_or_else(|| up_to_date.clone());
+    let expiry = warnings::expiry(&status, wanted.as_ref().ok(), members, now);
+    let reports = snapshot.membership.reports.iter();
+    let expired = reports.filter(|(_, report)| now.duration_since(report.reported_at) > DELETE_REPORTS_AFTER);
+    let expired_reports = expired.map(|(node, _)| node.clone()).collect();
+    Plan { status, blockers, up_to_date, ready, expiry, expired_reports, step, now }
+}
+
+/// All that bears on a key that does not write.
+#[derive(Debug)]
+struct Evidence {
+    /// Whether every object of `spec.resources` is proven, as of now, to be under the write key.
+    verified: bool,
+    /// Whether a plugin has been asked for it since the last reconcile.
+    just_used: bool,
+    /// Since when it has been known to be unused.
+    unused_since: Option<Timestamp>,
+    /// Absent if the spec makes no sense.
+    retention: Option<Duration>,
+    blockers: Vec<Blocker>,
+}
+
+/// The key's state, since when it is unused, and when its retention ends.
+fn retirement(key: &Evidence, now: Timestamp) -> (KeyState, Option<Timestamp>, Option<Timestamp>) {
+    let needed = key.just_used || key.blockers.iter().any(|blocker| matches!(blocker, Blocker::OutsideUse(_)));
+    let unused_since = key.unused_since.or((key.verified && !needed).then_some(now));
+    let retires_at = unused_since.zip(key.retention).and_then(|(since, kept)| since.checked_add(kept).ok());
+    let state = if needed || unused_since.is_none() {
+        KeyState::ReadOnly
+    } else if !key.verified {
+        KeyState::Unverified
+    } else if key.blockers.is_empty() && retires_at.is_some_and(|end| end <= now) {
+        KeyState::Retired
+    } else {
+        KeyState::Unused
     };
-    if is_restored {
-        (status.proof, status.progress) = (None, None);
-        status.keys.iter_mut().for_each(|key| key.unused_since = None);
-    }
-    EncryptionStatus { observed_uid: snapshot.uid.clone(), ..status }
+    (state, unused_since, retires_at)
 }
 
 struct Planner<'a> {
     snapshot: &'a Snapshot,
-    wanted: &'a Wanted,
     members: &'a Members<'a>,
     now: Timestamp,
-    status: &'a mut EncryptionStatus,
-    findings: &'a mut Findings,
-    next: &'a mut Next,
-    /// A failure to decrypt that this turn's survey has shown.
-    failure: Option<Hold>,
+    status: EncryptionStatus,
+    step: Step,
+    /// The key that is to become the write key.
+    target: Option<Key>,
+    /// Why the spec's key is not followed. The data is verified under the write key all the same.
+    objection: Option<Finding>,
+    all_can_read: bool,
+    /// Why `spec.resources` is not proven to be all that the apiservers encrypt.
+    configuration_gap: Option<String>,
+    /// A failure to decrypt that this scrape has shown.
+    failure: Option<Finding>,
 }
 
 impl<'a> Planner<'a> {
-    /// Walks the steps in order and stops at the first that does not hold. `Ok` means that all of them do.
-    fn advance(&mut self) -> Result<(), Hold> {
-        let spec = &self.snapshot.spec;
-        if let Some(why) = &self.snapshot.roll.gap {
-            let coming = |key: &&KeyStatus| matches!(key.state, KeyState::Pending | KeyState::Staged);
-            self.findings.target = self.status.keys.iter().find(coming).map(|key| key.url.clone());
-            let reason = if self.snapshot.roll.throttled { Reason::Throttled } else { Reason::EvidenceUnavailable };
-            return Err(reason.because(why));
+    fn new(snapshot: &'a Snapshot, members: &'a Members<'a>, now: Timestamp) -> Self {
+        let (status, step) = (own_status(snapshot), Step::Wait);
+        let (target, objection, all_can_read, configuration_gap, failure) = Default::default();
+        Self { snapshot, members, now, status, step, target, objection, all_can_read, configuration_gap, failure }
+    }
+
+    /// The status of every key, and the blockers of those that do not write.
+    fn key_states(&self, wanted: Option<&Wanted>, verified: bool) -> (Vec<KeyStatus>, Vec<(Key, Blocker)>) {
+        let (mut keys, mut blockers) = (Vec::new(), Vec::new());
+        let Some(keyring) = &self.status.keyring else { return (keys, blockers) };
+        for key in keyring.keys().chain(self.target.iter().filter(|target| !keyring.contains(target))) {
+            let [stored, known] =
+                [&self.snapshot.status, &self.status].map(|it| it.keys.iter().find(|it| it.url == *key));
+            let outside_use = known.and_then(|known| known.outside_use.clone());
+            let (state, unused_since, retires_at) = if *key == keyring.write {
+                (KeyState::Active, None, None)
+            } else if self.target.as_ref() == Some(key) {
+                (if keyring.contains(key) { KeyState::Staged } else { KeyState::Pending }, None, None)
+            } else {
+                let evidence = Evidence {
+                    verified,
+                    just_used: stored.is_some_and(|it| !new_uses(it, &self.snapshot.membership.reports).is_empty()),
+                    unused_since: known.and_then(|known| known.unused_since),
+                    retention: wanted.map(|wanted| wanted.retention),
+                    blockers: self.blockers(key, outside_use.as_ref(), wanted),
+                };
+                blockers.extend(evidence.blockers.iter().map(|blocker| (key.clone(), blocker.clone())));
+                retirement(&evidence, self.now)
+            };
+            keys.push(KeyStatus {
+                url: key.clone(),
+                fingerprint: key.fingerprint(),
+                state,
+                unused_since,
+                retires_at,
+                once_retired: state == KeyState::Retired || known.is_some_and(|known| known.once_retired),
+                held_by: None,
+                expires_at: warnings::expiry_date(key, self.members).unwrap_or_else(|| known?.expires_at),
+                last_uses: known.map(|known| known.last_uses.clone()).unwrap_or_default(),
+                outside_use,
+            });
         }
-        self.track_resources();
-        let keyring = self.learn_keyring(&self.snapshot.roll)?;
-        self.doubt(&keyring);
-        self.choose_target(&keyring);
-        conversion::take_in(&mut self.status.conversion, &keyring, self.members);
-        self.status.conversion.last_strays.retain(|node, _| self.snapshot.roll.reports.contains_key(node));
+        (keys, blockers)
+    }
+
+    fn blockers(&self, key: &Key, outside_use: Option<&OutsideUse>, wanted: Option<&Wanted>) -> Vec<Blocker> {
+        let nodes_where = |concerned: &dyn Fn(&PluginReport) -> bool| {
+            let nodes = self.members.plugins().filter(|(_, plugin)| concerned(plugin));
+            Some(Vec::from_iter(nodes.map(|(node, _)| node.to_owned()))).filter(|nodes| !nodes.is_empty())
+        };
+        let blockers = [
+            outside_use.cloned().map(Blocker::OutsideUse),
+            self.configuration_gap.clone().map(Blocker::ConfigurationUnproven),
+            nodes_where(&|plugin| plugin.uses.is_none()).map(Blocker::UsesNotCounted),
+            nodes_where(&|plugin| plugin.fallback.as_ref() == Some(key)).map(Blocker::Fallback),
+            wanted.and_then(|wanted| wanted.field_naming(key)).map(Blocker::NamedBySpec),
+        ];
+        blockers.into_iter().flatten().collect()
+    }
+
+    /// Takes the steps in order, and stops at the first that is not done. `Ok` means that all live data is verified.
+    fn advance(&mut self, wanted: &Wanted) -> Result<(), Finding> {
+        let (Snapshot { spec, membership, api_servers, .. }, members) = (self.snapshot, self.members);
+        if let Some(why) = &membership.gap {
+            let coming = |key: &&KeyStatus| matches!(key.state, KeyState::Pending | KeyState::Staged);
+            self.target = self.status.keys.iter().find(coming).map(|key| key.url.clone());
+            return Err(if membership.throttled { Reason::Throttled } else { Reason::EvidenceUnavailable }.because(why));
+        }
+        self.track_resources(wanted);
+        let keyring = keyrings::learn(&mut self.status, self.snapshot, wanted, members, self.now)?;
+        self.void_outdated_proof(wanted, &keyring);
+        (self.target, self.objection) = target::choose(&mut self.status, wanted, &keyring, members);
+        conversion::take_in(&mut self.status.conversion, &keyring, members);
+        self.status.conversion.last_strays.retain(|node, _| membership.reports.contains_key(node));
         if spec.suspend {
             return Err(Reason::Suspended.because("spec.suspend is set"));
         }
-        self.members.all_present(spec.api_servers)?;
-        let encoding = conversion::wanted(spec.azure.ciphertext_encoding, &keyring, self.members)?;
-        self.members.all_serve(&keyring)?;
+        members.all_present(*api_servers)?;
+        let encoding = conversion::wanted(wanted.encoding, &keyring, members)?;
+        members.all_serve(&keyring)?;
 
         if let Some(interim) = conversion::begin(encoding, &self.status.conversion, &keyring) {
             // A new key id stops the writes unless the key works. If it does not, a rotation goes first.
-            match self.members.all_use(&keyring.write) {
-                Ok(()) => return Err(self.convert(&interim)),
-                Err(hold) if self.findings.target.is_none() => return Err(hold),
+            match members.all_use(&keyring.write) {
+                Ok(()) => return Err(conversion::switch_to(&mut self.status, &interim)),
+                Err(finding) if self.target.is_none() => return Err(finding),
                 Err(_) => {}
             }
         }
-        if let Some(target) = self.findings.target.clone() {
-            self.members.all_use(&target)?;
-            self.survey(&keyring, false)?;
-            return Err(self.stage_or_promote(keyring, &target));
+        if let Some(target) = self.target.clone() {
+            members.all_use(&target)?;
+            self.take_scrape(wanted, &keyring, false)?;
+            // A key that is staged becomes the write key now.
+            self.target.take_if(|target| keyring.contains(target));
+            return Err(keyrings::stage_or_promote(&mut self.status, keyring, &target, self.now));
         }
         if self.status.progress.as_ref().is_some_and(|progress| !progress.pending.is_empty()) {
-            return Err(self.rewrite());
+            return Err(self.rewrite(wanted));
         }
-        let survey = self.survey(&keyring, self.status.proof.is_none())?;
-        self.prove_promotion(&keyring, survey)?;
-        self.verify(&keyring)?;
+        let scrape = self.take_scrape(wanted, &keyring, self.status.proof.is_none())?;
+        self.prove_promotion(wanted, &keyring, scrape)?;
+        self.verify(wanted, &keyring)?;
         if keyring.interim {
-            self.members.all_use(&keyring.write)?;
-            return Err(self.convert(&Keyring { epoch: keyring.epoch.saturating_add(1), interim: false, ..keyring }));
+            members.all_use(&keyring.write)?;
+            let plain = Keyring { epoch: keyring.epoch.saturating_add(1), interim: false, ..keyring };
+            return Err(conversion::switch_to(&mut self.status, &plain));
         }
-        self.members.flags_agree(&keyring, self.findings.target.as_ref())
-    }
-
-    /// Begins one of the two halves of a change of encoding.
-    fn convert(&mut self, keyring: &Keyring) -> Hold {
-        self.publish(keyring);
-        self.status.conversion.due = false;
-        let (encoding, id) = (list(keyring.encoding), if keyring.interim { "an interim" } else { "the plain" });
-        Reason::WaitingForNodes.because(format!("the nodes are switching to the {encoding} encoding under {id} key id"))
+        members.flags_agree(&keyring, self.target.as_ref())
     }
 
     /// A resource that leaves the spec is still encrypted, and a restarted apiserver's metrics may not show that.
-    fn track_resources(&mut self) {
-        let EncryptionStatus { proof, undeclared_resources, unchecked_resources, .. } = &mut *self.status;
+    fn track_resources(&mut self, wanted: &Wanted) {
+        let EncryptionStatus { proof, undeclared_resources, unchecked_resources, .. } = &mut self.status;
         undeclared_resources.extend(proof.iter().flat_map(|proof| &proof.resources).cloned());
         for lacking in [undeclared_resources, unchecked_resources] {
-            lacking.retain(|resource| !self.wanted.resources.contains(resource));
+            lacking.retain(|resource| !wanted.resources.contains(resource));
         }
-    }
-
-    /// Makes the published keyring a successor of every node's own, and one that reads with the backup key.
-    fn learn_keyring(&mut self, roll: &Roll) -> Result<Keyring, Hold> {
-        let published = self.status.keyring.clone();
-        let attendance = self.members.all_present(self.snapshot.spec.api_servers);
-        if published.is_none() {
-            // A node that has not reported may be the only one that knows a key.
-            attendance.clone()?;
-            if roll.reports.values().all(|report| served(report).is_none() && report.unserved.is_none()) {
-                // The spec's key is about to be the first write key, and a mistyped one could not be taken back.
-                self.members.all_use(&self.wanted.active)?;
-            }
-        }
-        let may_switch = |from: &Key, to: &Key| attendance.is_ok() && self.members.can_switch(from, to);
-        let mut keyring = merge(published.as_ref(), roll, &self.wanted.active, may_switch);
-        if published.as_ref() != Some(&keyring) {
-            // The nodes have a past that the status did not know of, so nothing that it says of the data stands.
-            self.status.keys.iter_mut().for_each(|key| key.unused_since = None);
-            if let Some(former) = published.map(|former| former.write).filter(|former| *former != keyring.write) {
-                self.begin_rotation(&former, &keyring.write);
-            }
-            self.publish(&keyring);
-        }
-        let backup = self.wanted.backup.as_ref().filter(|_| self.wanted.fits(&keyring).is_ok());
-        if let Some(backup) = backup.filter(|backup| !keyring.contains(backup)) {
-            keyring.add(backup);
-            keyring.epoch = keyring.epoch.saturating_add(1);
-            self.publish(&keyring);
-        }
-        Ok(keyring)
-    }
-
-    fn publish(&mut self, keyring: &Keyring) {
-        self.status.keyring = Some(keyring.clone());
-        self.void();
-    }
-
-    fn void(&mut self) {
-        self.status.proof = None;
-        self.status.progress = None;
     }
 
     fn verify_again(&mut self) {
@@ -207,124 +304,81 @@ impl<'a> Planner<'a> {
     }
 
     /// Voids the proof if the spec, the reports or the Leases show that it no longer covers the cluster.
-    fn doubt(&mut self, keyring: &Keyring) {
+    fn void_outdated_proof(&mut self, wanted: &Wanted, keyring: &Keyring) {
         let Members { reports, leases, .. } = self.members;
-        let writers: Vec<&Key> = reports.iter().filter_map(|(_, report)| Some(&served(report)?.write)).collect();
-        // No survey is made while a node is astray, and its apiserver's counters may be gone before the next one.
-        self.status.keys.iter_mut().filter(|key| writers.contains(&&key.url)).for_each(|key| key.unused_since = None);
+        let writers: Vec<&Key> = reports.iter().filter_map(|(_, report)| Some(&report.served()?.write)).collect();
+        // No scrape is made while a node is behind, and its apiserver's counters may be gone before the next one.
+        self.status.restart_retention(|key| writers.contains(&key));
         let Some(proof) = &self.status.proof else { return };
-        let holds = proof.provider_name == self.snapshot.spec.provider_name
-            && proof.resources == self.wanted.resources
+        let is_current = proof.provider_name == wanted.provider
+            && proof.resources == wanted.resources
             && reports.iter().all(|(name, _)| proof.nodes.iter().any(|known| known == name))
             && writers.iter().all(|key| **key == keyring.write)
             && leases.iter().all(|lease| self.status.api_servers.iter().any(|known| known.lease == lease.name));
-        if !holds {
-            self.void();
+        if !is_current {
+            self.status.void_proof();
         }
     }
 
-    fn choose_target(&mut self, keyring: &Keyring) {
-        let desired = self.wanted.key(self.status, keyring, self.members);
-        // A rotation that has written nothing yet is called off by naming the write key again.
-        // That is also the answer while the plugins differ on the newest version, which calls nothing off.
-        let followed = |to: &Key| self.wanted.follow && to.is_sibling(&keyring.write);
-        let called_off = |to: &Key| desired.as_ref() == Ok(&keyring.write) && *to != keyring.write && !followed(to);
-        let lapsed = |to: &Key| keyring.superseded.contains(to) || called_off(to);
-        self.status.rotation.take_if(|rotation| lapsed(&rotation.to));
-        self.findings.objection = desired.clone().err();
-        let under_way = self.status.rotation.as_ref().map(|rotation| &rotation.to);
-        let turn = turn(desired.ok(), under_way, keyring, self.members);
-        (self.findings.target, self.status.queued_key) = (turn.target, turn.queued);
-    }
-
-    fn begin_rotation(&mut self, from: &Key, to: &Key) {
-        let (from, to) = (Some(from.clone()), to.clone());
-        self.status.rotation = Some(Rotation { from, to, started_at: self.now, completed_at: None });
-    }
-
-    /// The caller has seen every plugin serve `keyring`, so a key that is in it can be read on every node.
-    fn stage_or_promote(&mut self, mut keyring: Keyring, target: &Key) -> Hold {
-        if self.status.rotation.as_ref().is_none_or(|rotation| rotation.to != *target) {
-            self.begin_rotation(&keyring.write, target);
-        }
-        let message = if keyring.contains(target) {
-            keyring.promote(target);
-            self.findings.target = None;
-            format!("the nodes are switching to {target}")
-        } else {
-            keyring.add(target);
-            format!("the nodes are learning to read with {target}")
-        };
-        keyring.epoch = keyring.epoch.saturating_add(1);
-        self.publish(&keyring);
-        Reason::WaitingForNodes.because(message)
-    }
-
-    fn goal<'k>(&self, keyring: &'k Keyring) -> Goal<'k>
-    where
-        'a: 'k,
-    {
-        Goal { provider: &self.snapshot.spec.provider_name, resources: &self.wanted.resources, keyring }
-    }
-
-    /// Asks for a survey, or takes in the one at hand. What a part of it disproves counts even if the rest is missing.
-    fn survey(&mut self, keyring: &Keyring, canary: bool) -> Result<&'a Survey, Hold> {
-        let Some(survey) = &self.snapshot.survey else {
-            *self.next = Next::Survey { canary };
+    /// Asks for a scrape, or takes in the snapshot's. What a part of it disproves counts even if the rest is missing.
+    fn take_scrape(&mut self, wanted: &Wanted, keyring: &Keyring, canary: bool) -> Result<&'a Scrape, Finding> {
+        let Some(scrape) = &self.snapshot.scrape else {
+            self.step = Step::Scrape { canary };
             return Err(Reason::WaitingForApiServers.because("reading the apiservers' metrics"));
         };
-        let leases = &self.members.leases;
-        let seen = proof::identify(leases, survey);
-        let movement = self.goal(keyring).compare(&mut self.status.api_servers, &seen);
-        if movement.voids_promotion {
-            self.void();
+        let (leases, goal) = (&self.members.leases, wanted.goal(keyring));
+        let seen = proof::identify(leases, scrape);
+        let changes = goal.compare(&mut self.status.api_servers, &seen);
+        if changes.voids_promotion {
+            self.status.void_proof();
         }
-        movement.old_uses.iter().for_each(|label| self.restart_retention(label));
+        changes.old_uses.iter().for_each(|label| self.note_old_use(label));
         // A failure names no key, and is common while a node boots, so the plugins' counts say whose retention it ends.
-        self.failure = movement.failure;
-        if !movement.old_uses.is_empty() || self.failure.is_some() {
+        self.failure = changes.failure;
+        if !changes.old_uses.is_empty() || self.failure.is_some() {
             self.verify_again();
         }
-        let undeclared = proof::under_kms(survey).filter(|resource| !self.wanted.resources.contains(resource));
+        let undeclared = proof::under_kms(scrape).filter(|resource| !wanted.resources.contains(resource));
         self.status.undeclared_resources.extend(undeclared.cloned());
-        self.findings.configuration_gap =
-            loaded::gap(&seen, &self.members.reports, &self.wanted.resources, &mut self.status.unchecked_resources);
+        self.configuration_gap =
+            configuration::gap(&seen, &self.members.reports, &wanted.resources, &mut self.status.unchecked_resources);
 
-        proof::gate(leases, survey, &self.snapshot.spec.provider_name)?;
+        proof::all_scraped(leases, scrape, &wanted.provider)?;
         let known = self.status.api_servers.len();
-        self.status.api_servers.retain(|witness| leases.iter().any(|lease| lease.name == witness.lease));
+        self.status.api_servers.retain(|baseline| leases.iter().any(|lease| lease.name == baseline.lease));
         if self.status.api_servers.len() != known {
             // An apiserver has left, and took the record of its last writes with it.
-            self.void();
+            self.status.void_proof();
         }
-        let rewritten_at = self.wanted.outside_data_rewritten_at;
-        if uses::take_in(self.status, &self.snapshot.roll, self.members, survey, rewritten_at) {
+        let rewritten_at = wanted.outside_data_rewritten_at;
+        if uses::take_in(&mut self.status, &self.snapshot.membership, self.members, scrape, rewritten_at) {
             self.verify_again();
         }
-        Ok(survey)
+        Ok(scrape)
     }
 
     /// A key that was just used may be in today's backup. A use that names no known key could be of any.
-    fn restart_retention(&mut self, label: &str) {
+    fn note_old_use(&mut self, label: &str) {
         let named = |key: &Key| key.every_id().any(|id| metric_hash(&id) == label);
         let known = self.status.keys.iter().any(|key| named(&key.url));
-        self.status.keys.iter_mut().filter(|key| !known || named(&key.url)).for_each(|key| key.unused_since = None);
+        self.status.restart_retention(|key| !known || named(key));
     }
 
-    fn prove_promotion(&mut self, keyring: &Keyring, survey: &Survey) -> Result<(), Hold> {
+    /// Proves, by a canary, that every apiserver writes every resource with the write key.
+    fn prove_promotion(&mut self, wanted: &Wanted, keyring: &Keyring, scrape: &Scrape) -> Result<(), Finding> {
         if self.status.proof.is_some() {
             return Ok(());
         }
         self.members.all_use(&keyring.write)?;
-        let seen = proof::identify(&self.members.leases, survey);
+        let (seen, goal) = (proof::identify(&self.members.leases, scrape), wanted.goal(keyring));
         // All must read every resource before any is told to write it.
-        seen.iter().try_for_each(|(lease, visit)| self.goal(keyring).covered_by(lease, visit))?;
-        self.findings.all_can_read = true;
-        seen.iter().try_for_each(|(lease, visit)| self.goal(keyring).written_by(lease, visit))?;
+        seen.iter().try_for_each(|(lease, server)| goal.covered_by(lease, server))?;
+        self.all_can_read = true;
+        seen.iter().try_for_each(|(lease, server)| goal.written_by(lease, server))?;
         self.status.proof = Some(Proof {
             since: self.now,
-            provider_name: self.snapshot.spec.provider_name.clone(),
-            resources: self.wanted.resources.clone(),
+            provider_name: wanted.provider.clone(),
+            resources: wanted.resources.clone(),
             nodes: self.members.names().map(str::to_owned).collect(),
             passes: 0,
             verified_at: None,
@@ -332,35 +386,32 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn rewrite(&mut self) -> Hold {
-        *self.next = Next::Rewrite;
+    fn rewrite(&mut self, wanted: &Wanted) -> Finding {
+        self.step = Step::Rewrite;
         match self.status.progress.as_ref().and_then(|progress| progress.error.as_ref()) {
             Some(why) => Reason::ListFailed.because(why),
-            None => Reason::Rewriting.because(format!("rewriting and checking {}", list(&self.wanted.resources))),
+            None => Reason::Rewriting.because(format!("rewriting and checking {}", list(&wanted.resources))),
         }
     }
 
-    /// Judges the pass that has ended, or begins one. The survey has already discarded a pass that met an old key.
-    fn verify(&mut self, keyring: &Keyring) -> Result<(), Hold> {
-        let Some(proof) = &mut self.status.proof else { return Err(self.rewrite()) };
+    /// Judges the pass that has ended, or begins one. The scrape has already discarded a pass that met an old key.
+    fn verify(&mut self, wanted: &Wanted, keyring: &Keyring) -> Result<(), Finding> {
+        let Some(proof) = &mut self.status.proof else { return Err(self.rewrite(wanted)) };
         if let Some(progress) = self.status.progress.as_ref().filter(|progress| !progress.refusals.is_empty()) {
-            *self.next = Next::Retry;
-            return Err(progress
-                .error
-                .as_ref()
-                .map_or_else(|| refused(progress), |why| Reason::ListFailed.because(why)));
+            self.step = Step::Retry;
+            return Err(summary::refused(progress));
         }
         // The declared resources get their one pass, but nothing can be verified.
         if proof.passes > 0 && !self.status.undeclared_resources.is_empty() {
             proof.verified_at = None;
             self.status.progress = None;
-            self.status.keys.iter_mut().for_each(|key| key.unused_since = None);
+            self.status.restart_retention(|_| true);
             return Err(Reason::UndeclaredResource.because(format!(
                 "the apiservers also keep {} under KMS; add that to spec.resources",
                 list(&self.status.undeclared_resources)
             )));
         }
-        // No pass can verify while they go on. The first one still rewrites what can be read.
+        // No pass can verify while decryptions fail. The first one still rewrites what can be read.
         if let Some(failure) = self.failure.take().filter(|_| proof.passes > 0) {
             return Err(failure);
         }
@@ -371,40 +422,35 @@ impl<'a> Planner<'a> {
             proof.verified_at = Some(self.now);
             let first = Rotation { from: None, to: keyring.write.clone(), started_at: proof.since, completed_at: None };
             if !keyring.interim {
-                self.record(first);
+                keyrings::complete_rotation(&mut self.status, first, self.now);
+                self.target = self.status.queued_key.take().or(self.target.take());
             }
             return Ok(());
         }
         let drained = proof.since.checked_add(self.snapshot.write_drain).is_ok_and(|end| end <= self.now);
         if proof.passes > 0 && !drained {
-            return Err(
-                Reason::Draining.because("waiting for writes under an old key to land before checking the data")
-            );
+            let why = "waiting for writes under an old key to land before checking the data";
+            return Err(Reason::Draining.because(why));
         }
         proof.passes = proof.passes.saturating_add(1);
-        let pending = self.wanted.resources.clone();
+        let pending = wanted.resources.clone();
         self.status.progress = Some(Progress { conclusive: drained, pending, ..Progress::default() });
-        Err(self.rewrite())
-    }
-
-    /// Moves the rotation to the history. A cluster's first verification is entered as `first`.
-    fn record(&mut self, first: Rotation) {
-        let history = &mut self.status.history;
-        if let Some(rotation) = self.status.rotation.take().or(history.is_empty().then_some(first)) {
-            history.insert(0, Rotation { completed_at: Some(self.now), ..rotation });
-            history.truncate(HISTORY_LENGTH);
-        }
-        if let Some(queued) = self.status.queued_key.take() {
-            self.findings.target = Some(queued);
-        }
+        Err(self.rewrite(wanted))
     }
 }
 
-fn refused(progress: &Progress) -> Hold {
-    let named = progress.refusals.iter().map(|refusal| {
-        let namespace = refusal.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
-        format!("{} {namespace}{}", refusal.resource, refusal.name)
-    });
-    let why = progress.refusals.first().map(|refusal| refusal.message.as_str()).unwrap_or_default();
-    Reason::ObjectsRefused.because(format!("cannot rewrite {}: {why}", list(named)))
+/// A status that was restored onto a new resource has missed whatever happened since its backup, and may be of another
+/// cluster. Its evidence against a key is kept, and its claims are dropped.
+fn own_status(snapshot: &Snapshot) -> EncryptionStatus {
+    let mut status = snapshot.status.clone();
+    let is_restored = match status.observed_uid {
+        Some(_) => status.observed_uid != snapshot.uid,
+        // An earlier release noted no UID.
+        None => status.keys.iter().filter_map(|key| key.unused_since).any(|since| Some(since) < snapshot.created),
+    };
+    if is_restored {
+        status.void_proof();
+        status.restart_retention(|_| true);
+    }
+    EncryptionStatus { observed_uid: snapshot.uid.clone(), ..status }
 }

@@ -4,20 +4,24 @@ use handover_common::conditions;
 use jiff::SignedDuration;
 use kms_hsm::{
     api::{KEY_EXPIRING, KeyState, Phase, UP_TO_DATE},
+    apiserver::{ApiServerMetrics, metric_hash},
+    cause::Cause,
+    heartbeat::Member,
     report::Failure,
-    rotation::{
-        Reason,
-        evidence::{Member, Roll, Visit, metric_hash},
-    },
-    vault::Cause,
+    rotation::{Membership, Reason},
 };
 
 use crate::{fixtures::*, sim::Sim};
 
 const TEN_MINUTES: SignedDuration = SignedDuration::from_mins(10);
 
-fn throttle(roll: &mut Roll) {
-    *roll = Roll { gap: Some("429".to_owned()), throttled: true, leases: roll.leases.clone(), ..Roll::default() };
+fn throttle(membership: &mut Membership) {
+    *membership = Membership {
+        gap: Some("429".to_owned()),
+        throttled: true,
+        leases: membership.leases.clone(),
+        ..Membership::default()
+    };
 }
 
 fn reason<'a>(sim: &'a Sim, type_: &str) -> &'a str {
@@ -26,23 +30,23 @@ fn reason<'a>(sim: &'a Sim, type_: &str) -> &'a str {
 
 #[test]
 fn a_warning_outlasts_whatever_hides_its_cause() {
-    let blind_spots: [fn(&mut Roll); 3] = [
+    let gaps: [fn(&mut Membership); 3] = [
         throttle,
-        |roll| roll.reports.clear(),
-        |roll| roll.reports.values_mut().for_each(|report| report.reported_at = START),
+        |membership| membership.reports.clear(),
+        |membership| membership.reports.values_mut().for_each(|report| report.reported_at = START),
     ];
-    for blind in blind_spots {
+    for gap in gaps {
         let mut sim = Sim::new();
-        sim.tamper = Box::new(|roll| {
-            let trial = &mut plugin(roll, "b").trials[0];
-            trial.expires_at = Some(START + DAY * 2);
-            trial.failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
+        sim.change = Box::new(|membership| {
+            let check = &mut plugin(membership, "b").trials[0];
+            check.expires_at = Some(START + DAY * 2);
+            check.failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
         });
         sim.settles_on(Reason::KeyUnusable, "node b");
-        sim.tamper = Box::new(blind);
+        sim.change = Box::new(gap);
         sim.settles_on(Reason::KeyUnusable, "node b");
         assert_eq!(reason(&sim, KEY_EXPIRING), "ExpiresSoon");
-        sim.tamper = Box::new(|_| {});
+        sim.change = Box::new(|_| {});
         sim.settles_on(Reason::Verified, "v0");
         assert_eq!(reason(&sim, KEY_EXPIRING), "NoExpiry");
     }
@@ -52,13 +56,13 @@ fn a_warning_outlasts_whatever_hides_its_cause() {
 fn throttling_ends_neither_a_stall_nor_a_phase() {
     let mut sim = Sim::rotated();
     sim.want(0).settles_on(Reason::KeyReused, "v0");
-    sim.tamper = Box::new(throttle);
+    sim.change = Box::new(throttle);
     sim.settles_on(Reason::KeyReused, "v0");
     assert_eq!((reason(&sim, UP_TO_DATE), sim.state(0)), (conditions::THROTTLED, KeyState::Unverified));
 
     let mut sim = Sim::new();
-    sim.want(1).turn();
-    sim.tamper = Box::new(throttle);
+    sim.want(1).reconcile();
+    sim.change = Box::new(throttle);
     sim.settles_on(Reason::Throttled, "429");
     assert_eq!(
         (sim.status().phase, sim.state(1), sim.status().nodes.len()),
@@ -70,16 +74,16 @@ fn throttling_ends_neither_a_stall_nor_a_phase() {
 fn a_member_with_a_wrong_clock_counts_while_its_heartbeats_arrive() {
     for off in [TEN_MINUTES, -TEN_MINUTES] {
         let mut sim = Sim::new();
-        let skew = move |roll: &mut Roll| {
-            roll.leases[1].renewed += off;
-            roll.reports.get_mut("b").unwrap().reported_at += off;
+        let skew = move |membership: &mut Membership| {
+            membership.leases[1].renewed += off;
+            membership.reports.get_mut("b").unwrap().reported_at += off;
         };
-        sim.tamper = Box::new(move |roll| {
-            skew(roll);
-            roll.heard = [Member::Agent("b".to_owned()), Member::ApiServer("apiserver-b".to_owned())].into();
+        sim.change = Box::new(move |membership| {
+            skew(membership);
+            membership.heard = [Member::Agent("b".to_owned()), Member::ApiServer("apiserver-b".to_owned())].into();
         });
         sim.want(1).settles_on(Reason::Verified, "v1");
-        sim.tamper = Box::new(skew);
+        sim.change = Box::new(skew);
         sim.settles_on(Reason::MembersDisagree, "stale reports: b");
     }
 }
@@ -90,10 +94,10 @@ fn a_use_is_judged_by_the_clusters_clock() {
         for (seconds_later, state) in [(1, KeyState::Retired), (15, KeyState::ReadOnly)] {
             let mut sim = Sim::rotated();
             let at = sim.now + SignedDuration::from_secs(seconds_later) + off;
-            sim.visits[0].ahead = off;
-            sim.visits[0].counters.last_reads.insert(metric_hash(&key(0).id()), (sim.now + off).as_second());
+            sim.servers[0].ahead = off;
+            sim.servers[0].counters.last_reads.insert(metric_hash(&key(0).id()), (sim.now + off).as_second());
             sim.snapshot.status = Default::default();
-            sim.tamper = Box::new(move |roll| plugin(roll, "a").uses = one_use(0, at, false));
+            sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
             sim.settles_on(Reason::Verified, "v1");
             assert_eq!(sim.state(0), state, "{off} {seconds_later}");
         }
@@ -106,9 +110,10 @@ fn an_apiservers_start_is_compared_with_its_own_nodes_clock() {
     for (off, started, state) in [(hours(5), hours(4), KeyState::Retired), (hours(-1), -TEN_MINUTES, KeyState::Unused)]
     {
         let mut sim = Sim::rotated();
-        sim.visits[1] = Visit { started: (sim.now + started).as_second().to_string(), config_hash: None, ..visit("b") };
-        sim.tamper = Box::new(move |roll| {
-            let report = roll.reports.get_mut("b").unwrap();
+        sim.servers[1] =
+            ApiServerMetrics { started: (sim.now + started).as_second().to_string(), config_hash: None, ..server("b") };
+        sim.change = Box::new(move |membership| {
+            let report = membership.reports.get_mut("b").unwrap();
             report.node_time = Some(report.reported_at + off);
         });
         sim.settles_on(Reason::Verified, "v1");

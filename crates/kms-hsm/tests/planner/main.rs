@@ -1,12 +1,10 @@
-//! Tests of the real `plan`: named cases, and searches of every interleaving of a small cluster.
+//! Tests of the real `plan`, on a simulated cluster. The scenarios' target `model` has the exhaustive searches.
 
 #![cfg(test)]
 
 mod cases;
-mod claims;
 mod disturbances;
 mod encodings;
 mod fixtures;
-mod model;
 mod retirement;
 mod sim;

@@ -5,12 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kms_hsm::{
     api::{EncryptionStatus, KeyState},
+    apiserver::{ApiServerMetrics, metric_hash, prefix},
+    cause::Cause,
     report::Failure,
-    rotation::{
-        Reason,
-        evidence::{Roll, Visit, metric_hash, prefix},
-    },
-    vault::Cause,
+    rotation::{Membership, Reason},
 };
 
 use crate::{fixtures::*, sim::Sim};
@@ -18,13 +16,14 @@ use crate::{fixtures::*, sim::Sim};
 /// Every apiserver runs with a file that has these resources.
 fn configure(sim: &mut Sim, resources: &[&str]) {
     let file = config(resources);
-    sim.visits.iter_mut().for_each(|visit| visit.config_hash = Some(file.hash.clone()));
-    sim.tamper =
-        Box::new(move |roll| roll.reports.values_mut().for_each(|it| it.encryption_config = Some(file.clone())));
+    sim.servers.iter_mut().for_each(|server| server.config_hash = Some(file.hash.clone()));
+    sim.change = Box::new(move |membership| {
+        membership.reports.values_mut().for_each(|it| it.encryption_config = Some(file.clone()))
+    });
 }
 
 #[track_caller]
-fn is_held(sim: &mut Sim, by: &str) {
+fn is_blocked(sim: &mut Sim, by: &str) {
     sim.settles_on(Reason::Verified, "v1");
     assert!(sim.state(0) == KeyState::Unused && sim.held_by(0).contains(by), "{:?}", sim.status().keys[0]);
 }
@@ -36,15 +35,15 @@ fn retires(sim: &mut Sim) {
 }
 
 #[test]
-fn a_configured_resource_that_no_series_shows_holds_the_key_until_it_is_declared() {
+fn a_configured_resource_that_no_series_shows_blocks_the_key_until_it_is_declared() {
     let mut sim = Sim::new();
     configure(&mut sim, &["secrets", WIDGETS]);
-    is_held(sim.want(1), "widgets.example.com under KMS, unchecked; add that to spec.resources");
+    is_blocked(sim.want(1), "widgets.example.com under KMS, unchecked; add that to spec.resources");
     configure(&mut sim, &["secrets"]);
-    is_held(&mut sim, WIDGETS);
+    is_blocked(&mut sim, WIDGETS);
     sim.snapshot.spec.resources.push(WIDGETS.to_owned());
-    for visit in &mut sim.visits {
-        visit.counters.writes.by_prefix.insert((WIDGETS.to_owned(), prefix(PROVIDER)), 1);
+    for server in &mut sim.servers {
+        server.counters.writes.by_prefix.insert((WIDGETS.to_owned(), prefix(PROVIDER)), 1);
     }
     retires(&mut sim);
 }
@@ -54,61 +53,77 @@ fn no_list_of_names_covers_a_wildcard() {
     for wildcard in ["*.*", "*.", "*.example.com"] {
         let mut sim = Sim::rotated();
         configure(&mut sim, &["secrets", wildcard]);
-        is_held(&mut sim, "replace each wildcard");
+        is_blocked(&mut sim, "replace each wildcard");
     }
 }
 
 #[test]
 fn without_proof_of_the_loaded_configuration_a_key_says_what_it_needs_and_keeps_its_clock() {
-    let cases: [(fn(&mut Roll), _); 3] = [
-        (|roll| roll.reports.values_mut().for_each(|it| it.encryption_config = None), "--encryption-config"),
+    let cases: [(fn(&mut Membership), _); 3] = [
         (
-            |roll| roll.reports.values_mut().for_each(|it| it.encryption_config = Some(config(&["secrets."]))),
+            |membership| membership.reports.values_mut().for_each(|it| it.encryption_config = None),
+            "--encryption-config",
+        ),
+        (
+            |membership| {
+                membership.reports.values_mut().for_each(|it| it.encryption_config = Some(config(&["secrets."])))
+            },
             "apiserver a runs with another",
         ),
-        (|roll| plugin(roll, "b").uses = None, "on b does not count uses"),
+        (|membership| plugin(membership, "b").uses = None, "on b does not count uses"),
     ];
-    for (tamper, need) in cases {
+    for (change, need) in cases {
         let mut sim = Sim::rotated();
         let keys = sim.status().keys.clone();
-        sim.tamper = Box::new(tamper);
-        is_held(&mut sim, need);
-        sim.tamper = Box::new(|_| {});
-        sim.turn();
+        sim.change = Box::new(change);
+        is_blocked(&mut sim, need);
+        sim.change = Box::new(|_| {});
+        sim.reconcile();
         assert_eq!(sim.status().keys, keys);
     }
 }
 
 #[test]
 fn without_the_metric_only_a_start_after_the_files_last_change_is_proof() {
-    fn edit(roll: &mut Roll, node: &str, at: Timestamp) {
-        roll.reports.get_mut(node).unwrap().encryption_config.as_mut().unwrap().changed_at = at;
+    fn edit(membership: &mut Membership, node: &str, at: Timestamp) {
+        membership.reports.get_mut(node).unwrap().encryption_config.as_mut().unwrap().changed_at = at;
     }
-    fn rename(roll: &mut Roll) {
-        roll.leases[1].host = Some("b.internal".to_owned());
+    fn rename(membership: &mut Membership) {
+        membership.leases[1].host = Some("b.internal".to_owned());
     }
-    let cases: [(fn(&mut Roll), _); 8] = [
+    let cases: [(fn(&mut Membership), _); 8] = [
         (|_| {}, None),
-        (|roll| edit(roll, "b", START), Some("apiserver b has not started since")),
-        (|roll| roll.reports.get_mut("b").unwrap().encryption_config = None, Some("node b shows no")),
+        (|membership| edit(membership, "b", START), Some("apiserver b has not started since")),
+        (|membership| membership.reports.get_mut("b").unwrap().encryption_config = None, Some("node b shows no")),
         (
-            |roll| roll.reports.get_mut("b").unwrap().encryption_config.as_mut().unwrap().entries.clear(),
+            |membership| membership.reports.get_mut("b").unwrap().encryption_config.as_mut().unwrap().entries.clear(),
             Some("apiserver b runs with another"),
         ),
-        (|roll| roll.reports.get_mut("b").unwrap().encryption_config = Some(config(&["secrets."])), None),
+        (|membership| membership.reports.get_mut("b").unwrap().encryption_config = Some(config(&["secrets."])), None),
         (rename, None),
-        (|roll| (rename(roll), edit(roll, "b", START)).1, Some("apiserver b.internal has not started since")),
         (
-            |roll| (rename(roll), roll.reports.get_mut("a").unwrap().encryption_config = Some(config(&["secrets."]))).1,
+            |membership| (rename(membership), edit(membership, "b", START)).1,
+            Some("apiserver b.internal has not started since"),
+        ),
+        (
+            |membership| {
+                (
+                    rename(membership),
+                    membership.reports.get_mut("a").unwrap().encryption_config = Some(config(&["secrets."])),
+                )
+                    .1
+            },
             Some("any of a, b"),
         ),
     ];
-    for (tamper, need) in cases {
+    for (change, need) in cases {
         let mut sim = Sim::rotated();
-        sim.visits = NODES.map(|node| Visit { started: "1.8e+09".to_owned(), config_hash: None, ..visit(node) }).into();
-        sim.tamper = Box::new(tamper);
+        sim.servers = NODES
+            .map(|node| ApiServerMetrics { started: "1.8e+09".to_owned(), config_hash: None, ..server(node) })
+            .into();
+        sim.change = Box::new(change);
         match need {
-            Some(need) => is_held(&mut sim, need),
+            Some(need) => is_blocked(&mut sim, need),
             None => retires(&mut sim),
         }
     }
@@ -118,15 +133,15 @@ fn without_the_metric_only_a_start_after_the_files_last_change_is_proof() {
 fn a_report_from_before_an_apiservers_start_does_not_show_its_file() {
     let mut sim = Sim::rotated();
     let started = (sim.now + DAY).as_second().to_string();
-    sim.visits[1] = Visit { started, config_hash: None, ..visit("b") };
-    is_held(&mut sim, "node b has not reported since");
+    sim.servers[1] = ApiServerMetrics { started, config_hash: None, ..server("b") };
+    is_blocked(&mut sim, "node b has not reported since");
 }
 
 #[test]
 fn a_failed_decryption_of_an_undeclared_resource_takes_ready_and_the_key_back() {
     let mut sim = Sim::rotated();
-    sim.visits[1].counters.failed_reads.insert((WIDGETS.to_owned(), prefix(PROVIDER)), 41);
-    sim.turn();
+    sim.servers[1].counters.failed_reads.insert((WIDGETS.to_owned(), prefix(PROVIDER)), 41);
+    sim.reconcile();
     assert_eq!((sim.reason, sim.state(0)), (Reason::UndeclaredResource, KeyState::ReadOnly));
 }
 
@@ -135,8 +150,8 @@ fn failed_decryptions_withhold_ready_while_they_go_on_and_the_plugin_names_the_k
     let mut sim = Sim::rotated();
     let keys = sim.status().keys.clone();
     let fail = |sim: &mut Sim| {
-        *sim.visits[1].counters.failed_reads.entry(("secrets".to_owned(), prefix(PROVIDER))).or_default() += 1;
-        sim.turn();
+        *sim.servers[1].counters.failed_reads.entry(("secrets".to_owned(), prefix(PROVIDER))).or_default() += 1;
+        sim.reconcile();
         (sim.reason, sim.state(0))
     };
     // As while a node boots, and its plugin is not yet there.
@@ -145,19 +160,19 @@ fn failed_decryptions_withhold_ready_while_they_go_on_and_the_plugin_names_the_k
     assert_eq!(sim.status().keys, keys);
 
     let at = sim.now;
-    sim.tamper = Box::new(move |roll| {
-        plugin(roll, "b").uses = one_use(0, at, true);
-        plugin(roll, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
+    sim.change = Box::new(move |membership| {
+        plugin(membership, "b").uses = one_use(0, at, true);
+        plugin(membership, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
     });
     assert_eq!(fail(&mut sim), (Reason::KeyUnreadable, KeyState::ReadOnly));
     assert_eq!((sim.status().keys[0].unused_since, &sim.status().keys[0].outside_use), (None, &None));
 }
 
 #[test]
-fn a_use_that_no_apiserver_counts_holds_the_key_until_the_user_has_dealt_with_it() {
+fn a_use_that_no_apiserver_counts_blocks_the_key_until_the_user_has_dealt_with_it() {
     let mut sim = Sim::rotated();
     let at = sim.now;
-    sim.tamper = Box::new(move |roll| plugin(roll, "b").uses = one_use(0, at, false));
+    sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, false));
     for rewritten_at in [None, Some(at - DAY)] {
         sim.snapshot.spec.outside_data_rewritten_at = rewritten_at.map(|time| time.to_string());
         sim.settles_on(Reason::Verified, "v1");
@@ -174,14 +189,14 @@ fn a_use_while_the_controller_was_down_ends_both_claims_and_costs_one_pass() {
     // An apiserver that once failed to decrypt, as while its node booted, explains no later failure.
     for (failed, failed_long_ago) in [(false, false), (true, false), (false, true), (true, true)] {
         let mut sim = Sim::rotated();
-        let failures = &mut sim.visits[0].counters.failed_reads;
+        let failures = &mut sim.servers[0].counters.failed_reads;
         failures.extend(failed_long_ago.then(|| (("secrets".to_owned(), prefix(PROVIDER)), 1)));
         retires(&mut sim);
         let passes = sim.status().proof.as_ref().unwrap().passes;
         let use_it = |sim: &mut Sim| {
             let at = sim.now;
-            sim.tamper = Box::new(move |roll| plugin(roll, "b").uses = one_use(0, at, failed));
-            sim.turn();
+            sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, failed));
+            sim.reconcile();
             (sim.reason, sim.state(0))
         };
         assert_eq!(use_it(&mut sim), (Reason::Rewriting, KeyState::ReadOnly), "{failed} {failed_long_ago}");
@@ -196,7 +211,7 @@ fn a_use_while_the_controller_was_down_ends_both_claims_and_costs_one_pass() {
 fn a_time_in_the_future_excuses_no_use() {
     let mut sim = Sim::rotated();
     let at = sim.now;
-    sim.tamper = Box::new(move |roll| plugin(roll, "b").uses = one_use(0, at, false));
+    sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, false));
     // As from a local time with a `Z` after it.
     sim.snapshot.spec.outside_data_rewritten_at = Some((at + DAY / 12).to_string());
     sim.settles_on(Reason::InvalidSpec, "spec.outsideDataRewrittenAt: it is in the future");
@@ -208,9 +223,9 @@ fn a_use_after_the_apiservers_last_read_is_anothers_even_with_no_status_to_compa
     for (seconds_later, state) in [(1, KeyState::Retired), (10, KeyState::ReadOnly)] {
         let mut sim = Sim::rotated();
         let at = sim.now + Duration::from_secs(seconds_later);
-        sim.visits[0].counters.last_reads.insert(metric_hash(&key(0).id()), sim.now.as_second());
+        sim.servers[0].counters.last_reads.insert(metric_hash(&key(0).id()), sim.now.as_second());
         sim.snapshot.status = EncryptionStatus::default();
-        sim.tamper = Box::new(move |roll| plugin(roll, "a").uses = one_use(0, at, false));
+        sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
         sim.settles_on(Reason::Verified, "v1");
         assert_eq!(sim.state(0), state);
     }
@@ -221,9 +236,9 @@ fn an_apiservers_own_use_only_starts_the_retention_again_in_whichever_order_it_i
     for lag in [0, 1, 10] {
         let mut sim = Sim::rotated();
         let at = sim.now;
-        count(&mut sim.visits[0].counters.reads, &key(0));
-        (0..lag).for_each(|_| sim.turn());
-        sim.tamper = Box::new(move |roll| plugin(roll, "a").uses = one_use(0, at, false));
+        count(&mut sim.servers[0].counters.reads, &key(0));
+        (0..lag).for_each(|_| sim.reconcile());
+        sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
         retires(&mut sim);
         assert!(sim.status().keys[0].unused_since > Some(at));
     }
@@ -231,15 +246,18 @@ fn an_apiservers_own_use_only_starts_the_retention_again_in_whichever_order_it_i
 
 #[test]
 fn what_one_node_shows_counts_while_another_cannot_be_seen() {
-    let blind_spots: [fn(&mut Roll); 2] =
-        [|roll| roll.gap = Some("a report cannot be read".to_owned()), |roll| _ = roll.reports.remove("a")];
-    for blind in blind_spots {
+    let gaps: [fn(&mut Membership); 2] = [
+        |membership| membership.gap = Some("a report cannot be read".to_owned()),
+        |membership| _ = membership.reports.remove("a"),
+    ];
+    for gap in gaps {
         let mut sim = Sim::rotated();
         let at = sim.now;
-        sim.tamper = Box::new(move |roll| {
-            blind(roll);
-            plugin(roll, "b").uses = one_use(0, at, true);
-            plugin(roll, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
+        sim.change = Box::new(move |membership| {
+            gap(membership);
+            plugin(membership, "b").uses = one_use(0, at, true);
+            plugin(membership, "b").trials[0].failure =
+                Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
         });
         sim.settles_on(Reason::KeyUnreadable, "node b");
         assert!(sim.status().nodes.iter().any(|node| node.name == "b" && node.current));
@@ -257,9 +275,9 @@ fn a_restored_resource_claims_nothing_that_it_inherited() {
         retires(&mut sim);
         (sim.snapshot.uid, sim.snapshot.created) = (Some("restored".to_owned()), Some(sim.now));
         restore(&mut sim.snapshot.status);
-        sim.turn();
+        sim.reconcile();
         assert!(sim.reason != Reason::Verified && sim.state(0) == KeyState::ReadOnly);
-        is_held(&mut sim, "");
+        is_blocked(&mut sim, "");
     }
 }
 
@@ -267,10 +285,10 @@ fn a_restored_resource_claims_nothing_that_it_inherited() {
 fn a_claim_shows_when_it_was_last_confirmed() {
     let mut sim = Sim::rotated();
     sim.now += Duration::from_secs(300);
-    sim.turn();
+    sim.reconcile();
     let confirmed = Some(sim.now);
     assert_eq!(sim.status().keys_checked_at, confirmed);
-    sim.visits.pop();
+    sim.servers.pop();
     sim.settles_on(Reason::ApiServerUnreachable, "b");
     assert_eq!(sim.status().keys_checked_at, confirmed);
 }

@@ -6,30 +6,27 @@ use handover_common::conditions;
 use jiff::Timestamp;
 use kms_hsm::{
     api::{EncryptionStatus, KeyState, Phase},
+    apiserver::{ApiServerMetrics, Scrape},
     key::Key,
     keyring::Keyring,
-    rotation::{
-        Next, Reason, Snapshot,
-        evidence::{Roll, Survey, Visit},
-        plan,
-    },
+    rotation::{Membership, Reason, Snapshot, plan::Step},
 };
 
 use crate::fixtures::*;
 
 /// Changes the reports and Leases on their way to the planner.
-pub type Tamper = Box<dyn Fn(&mut Roll)>;
+pub type Override = Box<dyn Fn(&mut Membership)>;
 
 pub struct Sim {
     pub snapshot: Snapshot,
     pub now: Timestamp,
     pub served: [Keyring; 2],
-    pub visits: Vec<Visit>,
+    pub servers: Vec<ApiServerMetrics>,
     pub object: Key,
     /// The key id of that object, while it is not the plain one.
     interim_id: Option<String>,
     pub reason: Reason,
-    pub tamper: Tamper,
+    pub change: Override,
     /// Whether the second apiserver keeps this key, whatever its plugin says.
     pub stuck_on: Option<Key>,
     /// A further resource that each apiserver's configuration lists, with `identity` first.
@@ -39,7 +36,7 @@ pub struct Sim {
 impl Sim {
     /// A cluster that is adopted and verified under key 0.
     pub fn new() -> Self {
-        let (status, roll) = (EncryptionStatus::default(), Roll::default());
+        let (status, membership) = (EncryptionStatus::default(), Membership::default());
         let mut sim = Self {
             snapshot: Snapshot {
                 created: None,
@@ -47,17 +44,18 @@ impl Sim {
                 generation: Some(1),
                 spec: spec(0),
                 status,
-                roll,
-                survey: None,
+                api_servers: 2,
+                membership,
+                scrape: None,
                 write_drain: DRAIN,
             },
             now: START,
             served: [0; 2].map(|epoch| Keyring::new(epoch, key(0))),
-            visits: NODES.map(visit).into(),
+            servers: NODES.map(server).into(),
             object: key(0),
             interim_id: None,
             reason: Reason::Verified,
-            tamper: Box::new(|_| {}),
+            change: Box::new(|_| {}),
             stuck_on: None,
             in_the_clear: [None; 2],
         };
@@ -96,50 +94,52 @@ impl Sim {
             .unwrap_or_default()
     }
 
-    pub fn turn(&mut self) {
+    pub fn reconcile(&mut self) {
         self.now += Duration::from_secs(20);
-        for held in &mut self.served {
-            if let Some(wanted) = self.snapshot.status.keyring.as_ref().filter(|wanted| held.admits(wanted).is_ok()) {
-                *held = wanted.clone();
+        for served in &mut self.served {
+            if let Some(wanted) = self.snapshot.status.keyring.as_ref().filter(|wanted| served.admits(wanted).is_ok()) {
+                *served = wanted.clone();
             }
         }
-        let reports =
-            NODES.iter().zip(&self.served).map(|(node, held)| ((*node).into(), report(Some(held.clone()), self.now)));
-        let mut roll = Roll {
+        let reports = NODES
+            .iter()
+            .zip(&self.served)
+            .map(|(node, served)| ((*node).into(), report(Some(served.clone()), self.now)));
+        let mut membership = Membership {
             reports: reports.collect(),
             leases: NODES.map(|node| lease(node, self.now)).into(),
-            ..Roll::default()
+            ..Membership::default()
         };
-        (self.tamper)(&mut roll);
-        (self.snapshot.roll, self.snapshot.survey) = (roll, None);
-        let mut decided = plan(&self.snapshot, self.now);
-        if let Next::Survey { canary } = decided.next {
+        (self.change)(&mut membership);
+        (self.snapshot.membership, self.snapshot.scrape) = (membership, None);
+        let mut decided = decide(&self.snapshot, self.now);
+        if let Step::Scrape { canary } = decided.step {
             let keys = [self.served[0].write_id(), self.stuck_on.as_ref().map_or(self.served[1].write_id(), Key::id)];
-            for ((visit, key), clear) in self.visits.iter_mut().zip(keys).zip(self.in_the_clear) {
-                visit.canary = canary.then(|| Ok(visit.counters.clone()));
+            for ((server, key), clear) in self.servers.iter_mut().zip(keys).zip(self.in_the_clear) {
+                server.canary = canary.then(|| Ok(server.counters.clone()));
                 if canary {
-                    count_id(&mut visit.counters.writes, &key);
+                    count_id(&mut server.counters.writes, &key);
                     if let Some(resource) = clear {
-                        *visit.counters.writes.by_prefix.entry((resource.to_owned(), String::new())).or_default() += 1;
+                        *server.counters.writes.by_prefix.entry((resource.to_owned(), String::new())).or_default() += 1;
                     }
                 }
             }
-            self.snapshot.survey = Some(Survey { visits: self.visits.clone(), ..Survey::default() });
-            decided = plan(&self.snapshot, self.now);
+            self.snapshot.scrape = Some(Scrape { servers: self.servers.clone(), ..Scrape::default() });
+            decided = decide(&self.snapshot, self.now);
         }
-        if decided.next == Next::Rewrite {
-            count_id(&mut self.visits[0].counters.reads, &self.interim_id.take().unwrap_or(self.object.id()));
+        if decided.step == Step::Rewrite {
+            count_id(&mut self.servers[0].counters.reads, &self.interim_id.take().unwrap_or(self.object.id()));
             self.interim_id = self.served[0].interim.then(|| self.served[0].write_id());
             self.object = self.served[0].write.clone();
             decided.status.progress.as_mut().unwrap().pending.clear();
         }
         conditions::check(&decided.status.conditions, Some(1)).unwrap();
-        (self.snapshot.status, self.reason) = (decided.status, decided.reason);
+        (self.snapshot.status, self.reason) = (decided.status, decided.ready.reason);
     }
 
     pub fn until(&mut self, phase: Phase) {
         let reached = (0..40).any(|_| {
-            self.turn();
+            self.reconcile();
             self.status().phase == phase
         });
         assert!(reached, "{:#?}", self.status());
@@ -147,7 +147,7 @@ impl Sim {
 
     #[track_caller]
     pub fn settles_on(&mut self, reason: Reason, mention: &str) {
-        (0..40).for_each(|_| self.turn());
+        (0..40).for_each(|_| self.reconcile());
         let ready = &self.status().conditions[0];
         assert!(self.reason == reason && ready.message.contains(mention), "{ready:?}");
     }

@@ -21,12 +21,12 @@ impl Balancer {
     pub(crate) async fn start() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (address, backends) = (listener.local_addr()?, Arc::<Mutex<VecDeque<SocketAddr>>>::default());
-        let turns = backends.clone();
+        let reconciles = backends.clone();
         let task = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                let mut turns = lock(&turns);
-                if let Some(backend) = turns.pop_front() {
-                    turns.push_back(backend);
+                let mut reconciles = lock(&reconciles);
+                if let Some(backend) = reconciles.pop_front() {
+                    reconciles.push_back(backend);
                     tokio::spawn(forward(client, backend));
                 }
             }

@@ -12,18 +12,18 @@ use kms_hsm::{api::EncryptionStatus, key::Key};
 use serde_json::json;
 
 use crate::{
+    fixture::Fixture,
     handover::Handover,
     plugin::{DATA_KEY, Plugin, key_flags},
-    rig::Rig,
-    site::Site,
     traffic,
+    vault::TestVault,
 };
 
 const HOST: &str = "prod.vault.azure.net";
 const CALLS: usize = 2000;
 const WRITERS: usize = 32;
 const WRITES: usize = 100;
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The benchmark's flags.
 #[derive(Debug, clap::Args)]
@@ -54,25 +54,25 @@ fn show(what: &str, figure: String) {
 }
 
 async fn plugin() -> Result<()> {
-    let site = Site::double(HOST).await?;
-    let key = site.new_version().await?;
-    site.vault(|vault| vault.calls.clear())?;
-    let plugin = Plugin::start(&site, "bench", &key_flags(&key), Profile::Release).await?;
+    let vault = TestVault::double(HOST).await?;
+    let key = vault.new_version().await?;
+    vault.inspect(|vault| vault.calls.clear())?;
+    let plugin = Plugin::start(&vault, "bench", &key_flags(&key), Profile::Release).await?;
     for _ in 0..20 {
         ensure!(plugin.status().await?.healthz == "ok", "the plugin is unhealthy");
         plugin.probe("/healthz").await?;
         plugin.probe("/readyz").await?;
     }
     let (challenges, calls): (Vec<_>, Vec<_>) =
-        site.vault(|vault| vault.calls.iter().map(|call| call.status).partition(|status| *status == 401))?;
+        vault.inspect(|vault| vault.calls.iter().map(|call| call.status).partition(|status| *status == 401))?;
     let figure = format!("{}, and {} sign-in challenge (target 2)", calls.len(), challenges.len());
     show("vault calls from start, for 20 Status calls and 20 probes", figure);
 
     let stored = plugin.encrypt().await?;
-    let raw = site.operate(&key, "encrypt", "RSA-OAEP-256", DATA_KEY).await?;
+    let raw = vault.operate(&key, "encrypt", "RSA-OAEP-256", DATA_KEY).await?;
     let (mut direct, mut through) = (Vec::new(), Vec::new());
     for _ in 0..CALLS {
-        direct.push(timed(site.operate(&key, "decrypt", "RSA-OAEP-256", &raw)).await?);
+        direct.push(timed(vault.operate(&key, "decrypt", "RSA-OAEP-256", &raw)).await?);
         through.push(timed(async { Ok(plugin.decrypt(&stored).await?) }).await?);
     }
     let [direct, through] = [direct, through].map(|mut times| {
@@ -83,7 +83,7 @@ async fn plugin() -> Result<()> {
     show("added to a vault call, median", figure);
     show("plugin's peak memory", format!("{:.1} MiB (target 12)", plugin.process.usage()?.peak_mib));
 
-    site.vault(|vault| vault.delay = Duration::from_millis(100))?;
+    vault.inspect(|vault| vault.delay = Duration::from_millis(100))?;
     let writer = async |_| {
         for _ in 0..WRITES {
             plugin.encrypt_v1(DATA_KEY).await?;
@@ -102,7 +102,7 @@ async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Duration> {
 }
 
 async fn rewrite(args: &BenchArgs) -> Result<()> {
-    let cluster = Rig::encrypted(Site::double(HOST).await?, 1, Profile::Release).await?;
+    let cluster = Fixture::encrypted(TestVault::double(HOST).await?, 1, Profile::Release).await?;
     let stage = &Stage::new(cluster.into(), "bench", std::sync::Arc::new(Direct), false).await?;
     let handover = &Handover::adopt(stage).await?;
     handover.edit(json!({"rewritesPerSecond": 0})).await?;
@@ -113,7 +113,7 @@ async fn rewrite(args: &BenchArgs) -> Result<()> {
         // Each side starts with every Secret stale, and is checked to have left none.
         let key = switch_key(handover).await?;
         theirs = theirs.min(timed(kubectl_replace(stage, &kubeconfig)).await?);
-        handover.rig.all_under("secrets", &key).await?;
+        handover.fixture.all_under("secrets", &key).await?;
         ours = ours.min(our_pass(stage, handover).await?);
     }
     let (ours, theirs) = (ours.as_secs_f64(), theirs.as_secs_f64());
@@ -131,7 +131,7 @@ async fn rewrite(args: &BenchArgs) -> Result<()> {
 
 /// Rotates up to the moment when the apiserver writes with a new key, and kills the controller before it rewrites.
 async fn switch_key(handover: &Handover) -> Result<Key> {
-    let key = handover.rig.site.new_version().await?;
+    let key = handover.fixture.vault.new_version().await?;
     // One object a second is next to none, should the controller get that far.
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
     handover.want(&key).await?;
@@ -162,15 +162,15 @@ async fn our_pass(stage: &Stage, handover: &Handover) -> Result<Duration> {
         let passes = status.proof.as_ref().map_or(0, |proof| proof.passes);
         passes > 1 || status.progress.as_ref().is_none_or(|progress| progress.pending.is_empty())
     };
-    until_within(PATIENCE, "the pass", async || handover.until("its end", ended).await).await?;
+    until_within(TIMEOUT, "the pass", async || handover.until("its end", ended).await).await?;
     let time = began.elapsed();
     completed(handover).await?;
-    let audit = handover.rig.site.cli(&["audit", "--endpoints", &handover.rig.etcd_url()]).await?;
+    let audit = handover.fixture.vault.cli(&["audit", "--endpoints", &handover.fixture.etcd_url()]).await?;
     let only_row = audit.lines().nth(1).filter(|_| audit.lines().count() == 2);
-    ensure!(only_row.context("several keys are in use")?.contains(key.version()), "{audit}");
+    ensure!(only_row.context("several keys are in use")?.contains(key.azure().version()), "{audit}");
     Ok(time)
 }
 
 async fn completed(handover: &Handover) -> Result<()> {
-    until_within(PATIENCE, "the rotation", async || handover.held("Verified", "").await).await.map(drop)
+    until_within(TIMEOUT, "the rotation", async || handover.ready_says("Verified", "").await).await.map(drop)
 }

@@ -6,15 +6,15 @@ use anyhow::Result;
 use handover_lab::{Cluster, Launch, Stage, churn::Churn, workspace::Profile};
 
 use crate::{
+    fixture::Fixture,
     handover::{Handover, nothing_is_lost},
-    rig::Rig,
-    site::Site,
     traffic,
+    vault::TestVault,
 };
 
 /// The encrypted cluster that it needs.
 pub async fn cluster() -> Result<Cluster> {
-    Rig::encrypted(Site::double("prod.vault.azure.net").await?, 1, Profile::Debug).await
+    Fixture::encrypted(TestVault::double("prod.vault.azure.net").await?, 1, Profile::Debug).await
 }
 
 /// In each round the key is rotated, and every Secret is read back.
@@ -26,17 +26,17 @@ impl Churn for Rotations {
     const NAME: &'static str = "kms-hsm";
     const PACE: Duration = Duration::from_secs(30);
 
-    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self> {
+    async fn start(stage: &Stage, adjust: impl Fn(Launch) -> Launch) -> Result<Self> {
         traffic::seed(stage, 0..30).await?;
-        let handover = Handover::install_as(stage, &["secrets"], dress).await?;
+        let handover = Handover::install_as(stage, &["secrets"], adjust).await?;
         handover.resources.create(&handover.manifest().await?).await?;
-        handover.verified(&handover.rig.first_key).await?;
+        handover.verified(&handover.fixture.first_key).await?;
         Ok(Self(handover, stage.clone()))
     }
 
     async fn round(&mut self, _: u32) -> Result<()> {
         let Self(handover, stage) = self;
-        let key = handover.rig.site.new_version().await?;
+        let key = handover.fixture.vault.new_version().await?;
         handover.want(&key).await?;
         handover.verified(&key).await?;
         traffic::verify(stage).await?;
@@ -44,7 +44,7 @@ impl Churn for Rotations {
     }
 
     async fn other_processes(stage: &Stage) -> Result<Vec<(String, u32, String)>> {
-        let plugin = Rig::of(stage)?.nodes[0].plugin()?;
+        let plugin = Fixture::of(stage)?.nodes[0].plugin()?;
         Ok(vec![("plugin".to_owned(), plugin.process.pid(), plugin.metrics().await?)])
     }
 }

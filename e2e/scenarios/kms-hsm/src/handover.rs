@@ -11,19 +11,19 @@ use handover_lab::{Controller, Launch, Objects, Stage, until, until_within, work
 use handover_runtime::lock;
 use kms_hsm::{
     api::{EncryptionStatus, EtcdEncryption, KeyState, KeyStatus, Phase},
+    files::load_keyring,
     key::Key,
-    keyring::Keyring,
 };
 use serde_json::{Value, json};
 
-use crate::{rig::Rig, traffic::Ledger};
+use crate::{fixture::Fixture, traffic::Ledger};
 
 /// An apiserver may take a minute to poll its plugin, and the machine may be busy.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const RULE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Handover {
-    pub rig: Arc<Rig>,
+    pub fixture: Arc<Fixture>,
     pub controller: Controller,
     pub agents: Vec<Controller>,
     pub resources: Objects,
@@ -35,7 +35,7 @@ pub(crate) fn resources(stage: &Stage) -> Objects {
 }
 
 pub(crate) fn reference(key: &Key) -> Value {
-    json!({"keyVaultName": key.vault.name(), "keyName": key.name(), "keyVersion": key.version()})
+    json!({"keyVaultName": key.azure().vault.name(), "keyName": key.azure().name(), "keyVersion": key.azure().version()})
 }
 
 pub(crate) fn state_of(status: &EncryptionStatus, key: &Key) -> Option<KeyState> {
@@ -48,34 +48,34 @@ impl Handover {
         Self::install_as(stage, encrypted, |launch| launch).await
     }
 
-    /// The same, with `dress` applied to each launch, as each installs the chart's rights.
+    /// The same, with `adjust` applied to each launch, as each installs the chart's rights.
     pub(crate) async fn install_as(
         stage: &Stage,
         encrypted: &[&str],
-        dress: impl Fn(Launch) -> Launch,
+        adjust: impl Fn(Launch) -> Launch,
     ) -> Result<Self> {
-        let rig = Rig::of(stage)?;
+        let fixture = Fixture::of(stage)?;
         let launch = || -> Launch {
             let launch = stage.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
-            dress(launch.value("writeDrain", "5s".into()).profile(rig.profile()))
+            adjust(launch.value("writeDrain", "5s".into()).profile(fixture.profile()))
         };
         let controller = launch().start().await?;
         let mut agents = Vec::new();
-        for node in &rig.nodes {
+        for node in &fixture.nodes {
             let keyring = format!("--keyring={}", node.keyring.display());
             let socket = format!("--plugin-addr=unix://{}", node.socket.display());
             let mut agent = launch().role("DaemonSet", &["agent", &keyring, &socket, "--node-name", &node.name]);
-            if !matches!(rig.profile(), Profile::LastRelease) {
+            if !matches!(fixture.profile(), Profile::LastRelease) {
                 agent = agent.args(&[&format!("--encryption-config={}", node.encryption.display())]);
             }
             agents.push(agent.start().await?);
         }
-        Ok(Self { rig, controller, agents, resources: resources(stage), stage: stage.clone() })
+        Ok(Self { fixture, controller, agents, resources: resources(stage), stage: stage.clone() })
     }
 
     /// The resource that `kms-hsm config` prints, but with no retention to wait out.
     pub(crate) async fn manifest(&self) -> Result<Value> {
-        let mut resource: Value = serde_saphyr::from_str(&self.rig.config("etcd-encryption.yaml", &[]).await?)?;
+        let mut resource: Value = serde_saphyr::from_str(&self.fixture.config("etcd-encryption.yaml", &[]).await?)?;
         resource["spec"]["backupRetention"] = "0s".into();
         Ok(resource)
     }
@@ -84,7 +84,7 @@ impl Handover {
     pub(crate) async fn adopt(stage: &Stage) -> Result<Self> {
         let handover = Self::install(stage, &["secrets"]).await?;
         handover.resources.create(&handover.manifest().await?).await?;
-        handover.verified(&handover.rig.first_key).await?;
+        handover.verified(&handover.fixture.first_key).await?;
         Ok(handover)
     }
 
@@ -109,11 +109,11 @@ impl Handover {
             ensure!(accept(&status), "the status is {}", json!(status));
             Ok(status)
         };
-        until_within(PATIENCE, what, check).await
+        until_within(TIMEOUT, what, check).await
     }
 
     /// Waits until `Ready` has this reason, with a message that mentions `culprit`.
-    pub(crate) async fn held(&self, reason: &str, culprit: &str) -> Result<EncryptionStatus> {
+    pub(crate) async fn ready_says(&self, reason: &str, culprit: &str) -> Result<EncryptionStatus> {
         let is_it = |status: &EncryptionStatus| {
             status.conditions[0].reason == reason && status.conditions[0].message.contains(culprit)
         };
@@ -124,22 +124,22 @@ impl Handover {
 
     /// Waits until the controller says that all data is under `key`, and checks that against etcd.
     pub(crate) async fn verified(&self, key: &Key) -> Result<EncryptionStatus> {
-        let status = self.held("Verified", &key.to_string()).await?;
+        let status = self.ready_says("Verified", &key.to_string()).await?;
         ensure!(status.phase == Phase::Completed, "verified in phase {:?}", status.phase);
-        self.rig.all_under("secrets", key).await?;
+        self.fixture.all_under("secrets", key).await?;
         Ok(status)
     }
 
-    /// Waits until `key` is in `state`, and what holds it mentions `holder`.
-    pub(crate) async fn key_is(&self, key: &Key, state: KeyState, holder: &str) -> Result<EncryptionStatus> {
+    /// Waits until `key` is in `state`, and its `heldBy` mentions `blocker`.
+    pub(crate) async fn key_is(&self, key: &Key, state: KeyState, blocker: &str) -> Result<EncryptionStatus> {
         let is_it = |known: &KeyStatus| {
-            known.url == *key && known.state == state && known.held_by.as_deref().unwrap_or_default().contains(holder)
+            known.url == *key && known.state == state && known.held_by.as_deref().unwrap_or_default().contains(blocker)
         };
-        self.until(&format!("{key} to be {state:?} ({holder})"), |status| status.keys.iter().any(is_it)).await
+        self.until(&format!("{key} to be {state:?} ({blocker})"), |status| status.keys.iter().any(is_it)).await
     }
 
     /// Waits for an Event with this reason.
-    pub(crate) async fn told(&self, reason: &str) -> Result<()> {
+    pub(crate) async fn has_event(&self, reason: &str) -> Result<()> {
         let (events, query) =
             (self.stage.cluster().objects("events.k8s.io/v1/events"), format!("fieldSelector=reason={reason}"));
         until(reason, async || events.list_where(&query).await?.first().map(drop).context("there is no Event")).await
@@ -149,7 +149,7 @@ impl Handover {
     pub(crate) async fn events_name_nothing(&self) -> Result<Vec<String>> {
         let mut events = self.stage.cluster().objects_in("default", "events.k8s.io/v1/events").list().await?;
         events.retain(|event| event["regarding"]["kind"] == "EtcdEncryption");
-        let private = [self.rig.site.host.as_str(), &self.rig.nodes[0].name, self.stage.namespace(), "seed-"];
+        let private = [self.fixture.vault.host.as_str(), &self.fixture.nodes[0].name, self.stage.namespace(), "seed-"];
         let telling = events.iter().find(|event| private.iter().any(|name| event["note"].to_string().contains(name)));
         ensure!(telling.is_none() && !events.is_empty(), "{telling:?} among {} Events", events.len());
         Ok(events.iter().filter_map(|event| Some(event["reason"].as_str()?.to_owned())).collect())
@@ -163,7 +163,7 @@ impl Handover {
             ensure!(accept(&report["spec"]["plugin"]), "the report is {report}");
             Ok(())
         };
-        until_within(PATIENCE, "a report", check).await
+        until_within(TIMEOUT, "a report", check).await
     }
 
     pub(crate) fn stop(&self) {
@@ -180,17 +180,17 @@ impl Handover {
     /// Restarts etcd, the plugins and the apiservers, so that no cache can hide a lost key.
     pub(crate) async fn restart_cold(&self) -> Result<()> {
         self.stop();
-        self.rig.restart_etcd(None).await?;
-        for node in &self.rig.nodes {
-            self.rig.restart_plugin(node).await?;
+        self.fixture.restart_etcd(None).await?;
+        for node in &self.fixture.nodes {
+            self.fixture.restart_plugin(node).await?;
         }
-        self.rig.start_apiservers().await?;
+        self.fixture.start_apiservers().await?;
         self.resume().await
     }
 }
 
 #[derive(Default)]
-struct LastLook(Mutex<Option<Instant>>);
+struct LastCheck(Mutex<Option<Instant>>);
 
 /// The safety rule: no read or write fails, every node's keyring reads every value in etcd, and no value of any
 /// resource is under a key that is reported as retired, or as unused with only time to wait for.
@@ -198,19 +198,19 @@ pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
     if let Some(failure) = lock(&stage.state::<Ledger>().failure).clone() {
         bail!("a reader or writer failed: {failure}");
     }
-    let last_look = stage.state::<LastLook>();
-    if !stage.has_faults() && lock(&last_look.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
+    let last_check = stage.state::<LastCheck>();
+    if !stage.has_faults() && lock(&last_check.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
         return Ok(());
     }
-    *lock(&last_look.0) = Some(Instant::now());
-    let rig = Rig::of(stage)?;
+    *lock(&last_check.0) = Some(Instant::now());
+    let fixture = Fixture::of(stage)?;
     let claims = async || -> Result<Vec<Value>> {
         let resource = resources(stage).find("cluster").await?.unwrap_or_default();
         Ok(resource["status"]["keys"].as_array().cloned().unwrap_or_default())
     };
     let before = claims().await?;
     // While etcd is stopped there is nothing to judge.
-    let Ok(mut values) = rig.raw_below("").await else { return Ok(()) };
+    let Ok(mut values) = fixture.raw_below("").await else { return Ok(()) };
     values.retain(|_, value| value.starts_with("k8s:enc:kms:v2:"));
     for claim in claims().await?.iter().filter(|claim| before.contains(claim)) {
         let id = serde_json::from_value::<Key>(claim["url"].clone())?.id();
@@ -219,11 +219,11 @@ pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
             Some("Unused" | "Retired") => "/",
             _ => continue,
         };
-        let stray = values.iter().find(|(path, value)| path.starts_with(covered) && value.contains(&id));
-        ensure!(stray.is_none(), "{:?} belies {claim}", stray.map(|(path, _)| path));
+        let misplaced = values.iter().find(|(path, value)| path.starts_with(covered) && value.contains(&id));
+        ensure!(misplaced.is_none(), "{:?} contradicts {claim}", misplaced.map(|(path, _)| path));
     }
-    for node in &rig.nodes {
-        let Some(keyring) = Keyring::load(&node.keyring)? else { continue };
+    for node in &fixture.nodes {
+        let Some(keyring) = load_keyring(&node.keyring)? else { continue };
         let ids: Vec<String> = keyring.keys().map(Key::id).collect();
         for (path, value) in &values {
             ensure!(ids.iter().any(|id| value.contains(id)), "{} cannot read {path}", node.name);

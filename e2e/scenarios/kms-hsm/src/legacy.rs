@@ -17,27 +17,27 @@ use tokio::{net::UnixListener, sync::oneshot, task::JoinHandle};
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
-use crate::site::Site;
+use crate::vault::TestVault;
 
 const ALGORITHM: &str = "RSA-OAEP-256";
 
 /// Azure/kubernetes-kms or OpenShift's fork: one key, and one encoding.
 struct AzurePlugin {
-    site: Arc<Site>,
+    vault: Arc<TestVault>,
     key: Key,
     encoding: Encoding,
 }
 
 pub(crate) struct Running(oneshot::Sender<()>, JoinHandle<Result<(), tonic::transport::Error>>);
 
-pub(crate) fn start(site: &Arc<Site>, key: &Key, socket: &Path) -> Result<Running> {
-    start_as(Encoding::Azure, site, key, socket)
+pub(crate) fn start(vault: &Arc<TestVault>, key: &Key, socket: &Path) -> Result<Running> {
+    start_as(Encoding::Azure, vault, key, socket)
 }
 
-pub(crate) fn start_as(encoding: Encoding, site: &Arc<Site>, key: &Key, socket: &Path) -> Result<Running> {
+pub(crate) fn start_as(encoding: Encoding, vault: &Arc<TestVault>, key: &Key, socket: &Path) -> Result<Running> {
     fs_err::remove_file(socket).ok();
     let incoming = UnixListenerStream::new(UnixListener::bind(socket)?);
-    let service = KeyManagementServiceServer::new(AzurePlugin { site: site.clone(), key: key.clone(), encoding });
+    let service = KeyManagementServiceServer::new(AzurePlugin { vault: vault.clone(), key: key.clone(), encoding });
     let (stop, stopped) = oneshot::channel();
     let server = tonic::transport::Server::builder().add_service(service);
     Ok(Running(stop, tokio::spawn(server.serve_with_incoming_shutdown(incoming, async { _ = stopped.await }))))
@@ -57,7 +57,7 @@ impl AzurePlugin {
     }
 
     async fn operate(&self, operation: &str, value: &[u8]) -> Result<Vec<u8>, Status> {
-        self.site
+        self.vault
             .operate(&self.key, operation, ALGORITHM, value)
             .await
             .map_err(|error| Status::unknown(error.to_string()))

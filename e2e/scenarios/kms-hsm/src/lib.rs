@@ -3,16 +3,16 @@
 mod balancer;
 pub mod bench;
 pub mod churn;
-pub mod enclosure;
+mod fixture;
 mod handover;
 mod legacy;
+pub mod netns;
 mod peer;
 pub mod plugin;
-mod rig;
 mod scenarios;
-pub mod site;
 mod traffic;
 mod upgrade;
+pub mod vault;
 mod widgets;
 
 pub use self::scenarios::{all, demo, subjects, with_peer};

@@ -17,28 +17,30 @@ use kms_hsm::{
 };
 
 use crate::{
-    enclosure::Enclosure,
+    fixture::Fixture,
     legacy,
+    netns::NetworkNamespace,
     plugin::{DATA_KEY, request},
-    rig::Rig,
 };
 
-pub(crate) fn program() -> Option<PathBuf> {
-    env::var_os("AZURE_KMS").filter(|path| !path.is_empty()).map(PathBuf::from)
-}
+pub(crate) const VARIABLE: &str = "AZURE_KMS";
 
 /// The arguments that HyperShift gives a sidecar, with our paths.
-pub(crate) fn arguments(rig: &Rig, key: &Key) -> Vec<String> {
+pub(crate) fn arguments(fixture: &Fixture, key: &Key) -> Vec<String> {
     let usual = ["--healthz-port=8787", "--metrics-addr=8095", "--healthz-path=/healthz", "-v=1"];
-    let named = [("keyvault-name", key.vault.name()), ("key-name", key.name()), ("key-version", key.version())];
+    let named = [
+        ("keyvault-name", key.azure().vault.name()),
+        ("key-name", key.azure().name()),
+        ("key-version", key.azure().version()),
+    ];
     let named = named.map(|(flag, value)| format!("--{flag}={value}"));
-    named.into_iter().chain(paths(rig)).chain(usual.map(str::to_owned)).collect()
+    named.into_iter().chain(paths(fixture)).chain(usual.map(str::to_owned)).collect()
 }
 
-fn paths(rig: &Rig) -> [String; 2] {
+fn paths(fixture: &Fixture) -> [String; 2] {
     [
-        format!("--listen-addr=unix://{}", rig.nodes[0].socket.display()),
-        format!("--config-file-path={}", rig.site.config.display()),
+        format!("--listen-addr=unix://{}", fixture.nodes[0].socket.display()),
+        format!("--config-file-path={}", fixture.vault.config.display()),
     ]
 }
 
@@ -50,8 +52,8 @@ pub(crate) enum Peer {
 
 impl Peer {
     /// Starts it on the first node's socket, and returns the encoding that it writes.
-    pub(crate) async fn serve(&mut self, rig: &Rig, arguments: &[String]) -> Result<Encoding> {
-        rig.nodes[0].plugin().iter().for_each(|plugin| plugin.process.kill());
+    pub(crate) async fn serve(&mut self, fixture: &Fixture, arguments: &[String]) -> Result<Encoding> {
+        fixture.nodes[0].plugin().iter().for_each(|plugin| plugin.process.kill());
         let running = match self {
             Self::Real(socket) => {
                 socket.give_to_peer(arguments).await?;
@@ -59,11 +61,11 @@ impl Peer {
             }
             Self::Double(running) => running,
         };
-        ensure!(paths(rig).iter().all(|path| arguments.contains(path)), "{arguments:?} name other paths");
+        ensure!(paths(fixture).iter().all(|path| arguments.contains(path)), "{arguments:?} name other paths");
         let flag = |name| arguments.iter().find_map(|it| it.strip_prefix(&format!("--{name}="))).unwrap_or_default();
         let [vault, name, version] = ["keyvault-name", "key-name", "key-version"].map(flag);
         let key = format!("https://{vault}.vault.azure.net/keys/{name}/{version}").parse()?;
-        *running = Some(legacy::start_as(Encoding::Openshift, &rig.site, &key, &rig.nodes[0].socket)?);
+        *running = Some(legacy::start_as(Encoding::Openshift, &fixture.vault, &key, &fixture.nodes[0].socket)?);
         Ok(Encoding::Openshift)
     }
 
@@ -78,20 +80,20 @@ impl Peer {
 
 /// The first node's socket, and whichever program serves it.
 pub(crate) struct Socket {
-    rig: Arc<Rig>,
+    fixture: Arc<Fixture>,
     serving: Option<Process>,
-    enclosure: Enclosure,
+    netns: NetworkNamespace,
 }
 
 impl Socket {
-    pub(crate) async fn new(rig: &Arc<Rig>) -> Result<Self> {
-        Ok(Self { rig: rig.clone(), serving: None, enclosure: Enclosure::new(&rig.site).await? })
+    pub(crate) async fn new(fixture: &Arc<Fixture>) -> Result<Self> {
+        Ok(Self { fixture: fixture.clone(), serving: None, netns: NetworkNamespace::new(&fixture.vault).await? })
     }
 
     pub(crate) async fn give_to_peer(&mut self, arguments: &[String]) -> Result<()> {
         // It deletes whatever is at its socket's path, and its defaults are paths of the machine.
-        ensure!(paths(&self.rig).iter().all(|path| arguments.contains(path)), "{arguments:?} leave the sandbox");
-        self.give_to("peer", program().context("AZURE_KMS is not set")?, arguments).await
+        ensure!(paths(&self.fixture).iter().all(|path| arguments.contains(path)), "{arguments:?} leave the sandbox");
+        self.give_to("peer", env::var_os(VARIABLE).context("AZURE_KMS is not set")?.into(), arguments).await
     }
 
     pub(crate) async fn give_to_ours(&mut self, arguments: &[String]) -> Result<()> {
@@ -100,8 +102,8 @@ impl Socket {
 
     async fn give_to(&mut self, name: &str, program: PathBuf, arguments: &[String]) -> Result<()> {
         self.vacate();
-        let process = self.enclosure.start(name, &program, arguments).await?;
-        let client = KeyManagementServiceClient::new(proto::channel(&self.rig.nodes[0].socket));
+        let process = self.netns.start(name, &program, arguments).await?;
+        let client = KeyManagementServiceClient::new(proto::channel(&self.fixture.nodes[0].socket));
         process.ready(async || Ok(client.clone().status(request(StatusRequest {})).await.map(drop)?)).await?;
         self.serving = Some(process);
         Ok(())
@@ -113,7 +115,7 @@ impl Socket {
 
     /// What the serving program writes, by the length of its ciphertext under a 2048-bit key.
     pub(crate) async fn encoding(&self) -> Result<Encoding> {
-        let mut client = KeyManagementServiceClient::new(proto::channel(&self.rig.nodes[0].socket));
+        let mut client = KeyManagementServiceClient::new(proto::channel(&self.fixture.nodes[0].socket));
         let answer = client.encrypt(request(EncryptRequest { plaintext: DATA_KEY.into(), uid: "test".into() })).await?;
         match answer.into_inner().ciphertext.len() {
             342 => Ok(Encoding::Azure),

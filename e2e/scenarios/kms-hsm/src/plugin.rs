@@ -10,7 +10,7 @@ use kms_hsm::{
 };
 use tonic::{Request, Status, transport::Channel};
 
-use crate::site::Site;
+use crate::vault::TestVault;
 
 /// What an apiserver would have wrapped.
 pub const DATA_KEY: &[u8; 32] = b"thirty-two bytes of data key....";
@@ -35,7 +35,7 @@ pub struct Plugin {
 
 /// The flags that name `key`, with one dash as Go allows.
 pub fn key_flags(key: &Key) -> Vec<String> {
-    vec![format!("-key-name={}", key.name()), "-key-version".to_owned(), key.version().to_owned()]
+    vec![format!("-key-name={}", key.azure().name()), "-key-version".to_owned(), key.azure().version().to_owned()]
 }
 
 /// A request with the usual deadline.
@@ -47,20 +47,20 @@ pub fn request<T>(message: T) -> Request<T> {
 
 impl Plugin {
     /// Starts one on the socket `NAME.sock`, and waits until it is alive.
-    pub async fn start(site: &Site, name: &str, flags: &[String], profile: Profile) -> Result<Self> {
+    pub async fn start(vault: &TestVault, name: &str, flags: &[String], profile: Profile) -> Result<Self> {
         let (health_port, metrics_port) = (free_port()?, free_port()?);
-        let socket = site.sandbox.dir().join(format!("{name}.sock"));
-        let mut command = site.command(profile).await?;
+        let socket = vault.sandbox.dir().join(format!("{name}.sock"));
+        let mut command = vault.command(profile).await?;
         // There is no `plugin` before the flags: this is how the image of the existing plugin is run.
-        command.arg("--config-file-path").arg(&site.config).args([
+        command.arg("--config-file-path").arg(&vault.config).args([
             format!("--listen-addr=unix://{}", socket.display()),
-            format!("--keyvault-name={}", site.host.split('.').next().unwrap_or_default()),
-            format!("--managed-hsm={}", site.host.contains(".managedhsm.")),
+            format!("--keyvault-name={}", vault.host.split('.').next().unwrap_or_default()),
+            format!("--managed-hsm={}", vault.host.contains(".managedhsm.")),
             format!("--healthz-port={health_port}"),
             format!("--metrics-addr={metrics_port}"),
             "--bind-address=127.0.0.1".to_owned(),
         ]);
-        let process = site.sandbox.start(&format!("plugin-{name}"), command.args(flags))?;
+        let process = vault.sandbox.start(&format!("plugin-{name}"), command.args(flags))?;
         let (client, v1) = (Client::new(proto::channel(&socket)), ClientV1::new(proto::channel(&socket)));
         let plugin = Self { client, v1, process, socket, health_port, metrics_port };
         plugin.process.ready(async || plugin.probe("/healthz").await.map(drop)).await?;

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use vault_double::Azure;
 
-use crate::rig::Rig;
+use crate::fixture::Fixture;
 
 const PAUSE: Duration = Duration::from_millis(300);
 /// Every Secret's content begins with this, so that a leak is easy to find.
@@ -80,12 +80,12 @@ async fn expect(secrets: &Objects, name: &str, content: &str) -> Result<()> {
 /// Reads every Secret through every apiserver, and compares it with the ledger.
 pub(crate) async fn verify(stage: &Stage) -> Result<usize> {
     let contents = lock(&stage.state::<Ledger>().contents).clone();
-    let rig = Rig::of(stage)?;
-    rig.site.azure().into_iter().flat_map(Azure::secrets).for_each(|secret| stage.conceal(secret));
-    for node in &rig.nodes {
-        // The site searches this file. A plugin that is not ours has no such port.
+    let fixture = Fixture::of(stage)?;
+    fixture.vault.azure().into_iter().flat_map(Azure::secrets).for_each(|secret| stage.conceal(secret));
+    for node in &fixture.nodes {
+        // The vault searches this file. A plugin that is not ours has no such port.
         if let Ok(metrics) = async { node.plugin()?.metrics().await }.await {
-            rig.site.sandbox.write(&format!("plugin-{}.metrics", node.name), metrics)?;
+            fixture.vault.sandbox.write(&format!("plugin-{}.metrics", node.name), metrics)?;
         }
         let secrets = node.objects(stage.namespace(), "v1/secrets")?;
         secrets.list().await?;
@@ -104,8 +104,8 @@ pub(crate) struct Traffic {
 
 impl Traffic {
     pub(crate) fn start(stage: &Stage) -> Result<Self> {
-        let rig = Rig::of(stage)?;
-        let routes = rig.nodes.iter().map(|node| node.objects(stage.namespace(), "v1/secrets"));
+        let fixture = Fixture::of(stage)?;
+        let routes = fixture.nodes.iter().map(|node| node.objects(stage.namespace(), "v1/secrets"));
         let (routes, ledger, stop) = (routes.collect::<Result<_>>()?, stage.state(), CancellationToken::new());
         Ok(Self { task: tokio::spawn(flow(routes, ledger, stop.clone())), stop })
     }

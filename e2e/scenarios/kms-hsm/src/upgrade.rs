@@ -7,36 +7,36 @@ use kms_hsm::api::KeyState;
 use serde_json::json;
 
 use crate::{
+    fixture::Fixture,
     handover::{Handover, resources, state_of},
-    rig::Rig,
     traffic,
 };
 
-/// The rig must have been founded with the last release.
+/// The fixture must have been founded with the last release.
 pub(crate) async fn an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything(stage: &Stage) -> Result<()> {
     stage.say("The last release rotates the key, and cannot move one Secret off the old one.");
     traffic::seed(stage, 0..20).await?;
-    let (rig, released) = (Rig::of(stage)?, Handover::adopt(stage).await?);
-    let (node, first, second) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
+    let (fixture, released) = (Fixture::of(stage)?, Handover::adopt(stage).await?);
+    let (node, first, second) = (&fixture.nodes[0], &fixture.first_key, &fixture.vault.new_version().await?);
     let webhooks = traffic::guard(stage, "seed-000003").await?;
     released.edit(json!({"backupRetention": "720h"})).await?;
     released.want(second).await?;
-    released.held("ObjectsRefused", "seed-000003").await?;
+    released.ready_says("ObjectsRefused", "seed-000003").await?;
     let stored = upgrade::stop(stage, [resources(stage)]).await?;
-    let (keyring, ciphertext) = (fs_err::read(&node.keyring)?, rig.raw("secrets").await?);
+    let (keyring, ciphertext) = (fs_err::read(&node.keyring)?, fixture.raw("secrets").await?);
     for key in [first, second] {
         ensure!(ciphertext.values().any(|value| value.contains(&key.id())), "nothing is under {key}");
     }
     let untouched = async || {
         ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was rewritten");
-        let now = rig.raw("secrets").await?;
+        let now = fixture.raw("secrets").await?;
         let rewritten = ciphertext.iter().find(|&(path, value)| now.get(path) != Some(value));
         ensure!(rewritten.is_none(), "{:?} was rewritten", rewritten.map(|(path, _)| path));
         traffic::verify(stage).await
     };
 
     stage.say("The chart is upgraded first. Today's controller and agent change nothing.");
-    *lock(&rig.profile) = Profile::Debug;
+    *lock(&fixture.profile) = Profile::Debug;
     let today = Handover::install(stage, &["secrets"]).await?;
     today.agents[0].counts("handover_kms_agent_syncs_total", &[("result", "ok")], 2).await?;
     today.controller.counts("handover_kms_reconciles_total", &[("result", "ok")], 3).await?;
@@ -46,15 +46,15 @@ pub(crate) async fn an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everyt
 
     stage.say("Today's plugin starts from the keyring file alone, and decrypts for an apiserver with empty caches.");
     today.stop();
-    rig.restart_plugin(node).await?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_plugin(node).await?;
+    fixture.restart_apiserver(node).await?;
     untouched().await?;
 
     stage.say("The inherited rotation ends, and another follows.");
     webhooks.delete("guard").await?;
     today.resume().await?;
     today.verified(second).await?;
-    let third = rig.site.new_version().await?;
+    let third = fixture.vault.new_version().await?;
     today.want(&third).await?;
     let status = today.verified(&third).await?;
     for key in [first, second] {
@@ -64,29 +64,29 @@ pub(crate) async fn an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everyt
 }
 
 /// The last release retired keys on the word of `spec.resources` alone.
-pub(crate) async fn an_upgrade_holds_a_retired_key_until_it_is_proven_again(stage: &Stage) -> Result<()> {
+pub(crate) async fn an_upgrade_blocks_a_retired_key_until_it_is_proven_again(stage: &Stage) -> Result<()> {
     stage.say("The last release retires a key, which is then disabled.");
     traffic::seed(stage, 0..5).await?;
-    let (rig, released) = (Rig::of(stage)?, Handover::adopt(stage).await?);
-    let (node, old, new) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
+    let (fixture, released) = (Fixture::of(stage)?, Handover::adopt(stage).await?);
+    let (node, old, new) = (&fixture.nodes[0], &fixture.first_key, &fixture.vault.new_version().await?);
     released.want(new).await?;
     let retired = released.key_is(old, KeyState::Retired, "").await?;
-    rig.site.update(old, json!({"enabled": false})).await?;
+    fixture.vault.update(old, json!({"enabled": false})).await?;
     let stored = upgrade::stop(stage, [resources(stage)]).await?;
 
     stage.say("Today's agent finds no file where it looks, and the plugin is still the old one.");
     let aside = node.encryption.with_extension("aside");
     fs_err::rename(&node.encryption, &aside)?;
-    *lock(&rig.profile) = Profile::Debug;
+    *lock(&fixture.profile) = Profile::Debug;
     let today = Handover::install(stage, &["secrets"]).await?;
     today.key_is(old, KeyState::Unused, "--encryption-config").await?;
     today.key_is(old, KeyState::Unused, "does not count uses").await?;
-    today.told("KeyHeld").await?;
+    today.has_event("KeyHeld").await?;
     stored.ensure_kept(&["/keys/0/state"]).await?;
 
     stage.say("With both in place it is retired again, with no new pass and no new retention.");
     fs_err::rename(&aside, &node.encryption)?;
-    rig.restart_plugin(node).await?;
+    fixture.restart_plugin(node).await?;
     let again = today.key_is(old, KeyState::Retired, "").await?;
     ensure!((again.keys, again.proof) == (retired.keys, retired.proof), "something began again");
     traffic::verify(stage).await.map(drop)
@@ -95,21 +95,22 @@ pub(crate) async fn an_upgrade_holds_a_retired_key_until_it_is_proven_again(stag
 /// The last release's chart takes the CRDs' schemas back, and the plugin, which is no part of it, stays.
 pub(crate) async fn a_rollback_and_a_second_upgrade_lose_no_key(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..5).await?;
-    let (rig, today) = (Rig::of(stage)?, Handover::adopt(stage).await?);
-    let (first, second, third) = (&rig.first_key, &rig.site.new_version().await?, &rig.site.new_version().await?);
+    let (fixture, today) = (Fixture::of(stage)?, Handover::adopt(stage).await?);
+    let (first, second, third) =
+        (&fixture.first_key, &fixture.vault.new_version().await?, &fixture.vault.new_version().await?);
     today.want(second).await?;
     today.key_is(first, KeyState::Retired, "").await?;
 
     stage.say("The last release takes over what today's has stored, and rotates the key.");
     today.stop();
-    *lock(&rig.profile) = Profile::LastRelease;
+    *lock(&fixture.profile) = Profile::LastRelease;
     let released = Handover::install(stage, &["secrets"]).await?;
     released.want(third).await?;
     let status = released.verified(third).await?;
     ensure!(status.observed_uid.is_none() && status.keys.len() == 3, "{status:?}");
 
     released.stop();
-    *lock(&rig.profile) = Profile::Debug;
+    *lock(&fixture.profile) = Profile::Debug;
     let today = Handover::install(stage, &["secrets"]).await?;
     today.until("today's status", |status| status.observed_uid.is_some()).await?;
     for key in [first, second] {

@@ -4,17 +4,17 @@ use anyhow::Result;
 use handover_lab::{Objects, Stage};
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::fixture::Fixture;
 
 pub(crate) const WIDGETS: &str = "widgets.example.com";
 
 /// Restarts the apiservers with widgets among the encrypted resources, and creates the widget `w`.
 pub(crate) async fn encrypt_one(stage: &Stage) -> Result<Objects> {
-    let rig = Rig::of(stage)?;
-    for node in &rig.nodes {
-        rig.set_up(node, &["--resources", &format!("secrets,{WIDGETS}")]).await?;
+    let fixture = Fixture::of(stage)?;
+    for node in &fixture.nodes {
+        fixture.set_up(node, &["--resources", &format!("secrets,{WIDGETS}")]).await?;
     }
-    rig.start_apiservers().await?;
+    fixture.start_apiservers().await?;
     let version =
         json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
     let names = json!({"kind": "Widget", "plural": "widgets"});

@@ -1,7 +1,7 @@
 //! Runs kms-hsm's scenarios as tests.
 
-use kms_hsm_scenarios::{all, enclosure, with_peer};
+use kms_hsm_scenarios::{all, netns, with_peer};
 
 fn main() -> std::process::ExitCode {
-    enclosure::relay().unwrap_or_else(|| handover_lab::harness::test([all(), with_peer()].concat()))
+    netns::relay().unwrap_or_else(|| handover_lab::harness::test([all(), with_peer()].concat()))
 }

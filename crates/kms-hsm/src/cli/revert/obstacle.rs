@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::census::Row;
+use crate::inventory::Row;
 
 pub(super) const WAIT: &str = "kubectl wait etcdencryption/cluster --for=condition=Ready --timeout=30m";
 
 /// Something that would leave a value unread, or the peer unable to start.
 #[derive(Debug, Serialize)]
 pub(super) struct Obstacle {
-    pub reason: Reason,
+    pub reason: ObstacleKind,
     pub problem: String,
     /// What removes it.
     pub step: String,
@@ -20,7 +20,7 @@ pub(super) struct Obstacle {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) enum Reason {
+pub(super) enum ObstacleKind {
     NotSettled,
     OtherConfiguration,
     VaultNotSupported,
@@ -38,7 +38,7 @@ pub(super) enum Reason {
     Damaged,
 }
 
-impl Reason {
+impl ObstacleKind {
     pub(super) fn because(self, problem: impl Into<String>, step: impl Into<String>) -> Obstacle {
         Obstacle { reason: self, problem: problem.into(), step: step.into(), commands: Vec::new() }
     }

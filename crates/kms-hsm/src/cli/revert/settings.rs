@@ -7,12 +7,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
+    facts::Facts,
     hypershift::{hypershift_resources, reference},
-    judge::Facts,
 };
 use crate::{
-    cli::providers::{Entry, HYPERSHIFT_ENDPOINT, Provider, render},
-    key::{Key, VaultType},
+    encryption_config::providers::{Entry, HYPERSHIFT_ENDPOINT, Provider, render},
+    key::{Key, azure::VaultType},
 };
 
 /// The endpoint and the health and metrics ports of HyperShift's sidecars, the active key's first.
@@ -21,7 +21,7 @@ const SIDECARS: [(&str, u16, u16); 2] =
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Settings {
+pub(super) struct PeerSettings {
     arguments: Vec<String>,
     /// Those of HyperShift's second sidecar.
     backup_arguments: Option<Vec<String>>,
@@ -32,7 +32,7 @@ pub(super) struct Settings {
     notes: Vec<String>,
 }
 
-impl Settings {
+impl PeerSettings {
     pub(super) fn of(facts: &Facts, azure_json: &Path, proxy: Option<&Url>) -> Self {
         let (peer, key) = (facts.peer, facts.key);
         let mut settings = if peer.is_hypershift() {
@@ -80,12 +80,12 @@ impl Settings {
             arguments(key, own.into_iter().chain(fixed.map(str::to_owned)))
         });
         let providers = sidecars().map(|(key, (endpoint, ..))| {
-            Provider::kms(facts.hypershift_version(), &key.provider_name(), endpoint, Some("35s"))
+            Provider::kms(facts.hypershift_version(), &key.azure().provider_name(), endpoint, Some("35s"))
         });
         let providers = providers.chain([Provider::identity()]).collect();
         let mut azure = json!({"activeKey": reference(key), "backupKey": backup.map(reference)});
-        if key.vault.type_ == VaultType::ManagedHsm {
-            azure["keyVaultType"] = json!(key.vault.type_);
+        if key.azure().vault.type_ == VaultType::ManagedHsm {
+            azure["keyVaultType"] = json!(key.azure().vault.type_);
         }
         let mut notes = vec![
             "Patch the HostedCluster, and put this configuration in the Secret kas-secret-encryption-config, before \
@@ -131,7 +131,11 @@ fn proxy_mode(proxy: &Url) -> [String; 3] {
 }
 
 fn arguments(key: &Key, rest: impl IntoIterator<Item = String>) -> Vec<String> {
-    let named = [("keyvault-name", key.vault.name()), ("key-name", key.name()), ("key-version", key.version())];
-    let hsm = (key.vault.type_ == VaultType::ManagedHsm).then(|| "--managed-hsm".to_owned());
+    let named = [
+        ("keyvault-name", key.azure().vault.name()),
+        ("key-name", key.azure().name()),
+        ("key-version", key.azure().version()),
+    ];
+    let hsm = (key.azure().vault.type_ == VaultType::ManagedHsm).then(|| "--managed-hsm".to_owned());
     named.into_iter().map(|(flag, value)| format!("--{flag}={value}")).chain(rest).chain(hsm).collect()
 }

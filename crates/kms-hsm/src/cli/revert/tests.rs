@@ -1,13 +1,11 @@
 use clap::Parser;
 use serde_json::{Value as Json, json};
 
-use super::{Reason::*, *};
+use super::{ObstacleKind::*, *};
 use crate::{
-    cli::{
-        census::{Storage, Wrapping},
-        providers::Entry,
-    },
     encoding::Encoding,
+    encryption_config::providers::Entry,
+    inventory::{Storage, Wrapping},
     key::example,
 };
 
@@ -24,12 +22,12 @@ fn peer(flags: &str) -> Peer {
     Flags::parse_from(["check-revert", "--to"].into_iter().chain(flags.split(' '))).peer
 }
 
-fn reasons(obstacles: &[Obstacle]) -> Vec<Reason> {
+fn reasons(obstacles: &[Obstacle]) -> Vec<ObstacleKind> {
     obstacles.iter().map(|obstacle| obstacle.reason).collect()
 }
 
 /// A cluster that has rotated from version 1 to 2, and is Ready.
-struct Cluster {
+struct Fixture {
     /// As `VERSION:NAME`, with the socket after a space if it is another.
     providers: Vec<String>,
     rows: Vec<Row>,
@@ -47,10 +45,10 @@ fn row(resource: &str, provider: &str, key: Option<Key>, wrapping: Wrapping) -> 
 }
 
 fn named(version: &str, key: &str) -> String {
-    format!("{version}:{}", example(key).provider_name())
+    format!("{version}:{}", example(key).azure().provider_name())
 }
 
-impl Cluster {
+impl Fixture {
     fn under(provider: &str, wrapping: Wrapping) -> Self {
         let time = "2026-01-01T00:00:00Z";
         let ready = json!({"type": "Ready", "status": "True", "reason": "", "message": "", "lastTransitionTime": time});
@@ -82,7 +80,7 @@ impl Cluster {
         self
     }
 
-    fn judged<T>(&self, flags: &str, look: impl FnOnce(&Facts) -> T) -> T {
+    fn checked<T>(&self, flags: &str, check: impl FnOnce(&Facts) -> T) -> T {
         let providers = self.providers.iter().map(|text| {
             let (name, socket) = text.split_once(' ').unwrap_or((text, "a"));
             json!({"kms": {"apiVersion": name[..2], "name": name[3..], "endpoint": format!("unix:///{socket}")}})
@@ -90,24 +88,24 @@ impl Cluster {
         let entry = json!({"resources": ["secrets"], "providers": Vec::from_iter(providers)});
         let file = json!({"kind": "EncryptionConfiguration", "resources": [entry]}).to_string();
         let readers = Readers { entries: Entry::all_of(file.as_bytes()).unwrap() };
-        let (mut record, bytes) = (Record::default(), self.resource.to_string());
+        let (mut stored, bytes) = (StoredResources::default(), self.resource.to_string());
         let path = b"/registry/kms.handover.dev/etcdencryptions/cluster";
         if !self.resource.is_null() {
-            record
+            stored
                 .add("/registry/", &Value { path, bytes: bytes.as_bytes(), place: Place::Live, whole: true })
                 .unwrap();
         }
         let (key, keyring) = (example("2"), self.keyring.clone());
-        let provider = plugins_provider(&readers, &record, &self.rows, &key).unwrap();
+        let provider = plugins_provider(&readers, &stored, &self.rows, &key).unwrap();
         let (peer, keyrings, rows) = (&peer(flags), &[keyring], &self.rows);
-        look(&Facts {
+        check(&Facts {
             peer,
             key: &key,
             keyrings,
             knows_flags: self.knows_flags,
             flagged_encoding: self.flagged_encoding,
             rows,
-            record: &record,
+            stored: &stored,
             readers: &readers,
             file: "f",
             provider: &provider,
@@ -117,21 +115,21 @@ impl Cluster {
 
 #[test]
 fn each_obstacle_in_the_data_and_the_resource_is_named() {
-    let (azure, old, new) = (|| Cluster::under("v2:p", AZURE), || Some(example("1")), || Some(example("2")));
-    let hosted = || Cluster::under(&named("v2", "2"), OPENSHIFT);
+    let (azure, old, new) = (|| Fixture::under("v2:p", AZURE), || Some(example("1")), || Some(example("2")));
+    let hosted = || Fixture::under(&named("v2", "2"), OPENSHIFT);
     let backup = || row("secrets", &named("v2", "1"), old(), OPENSHIFT);
     let rotation = json!({"to": example("3"), "startedAt": "2026-01-01T00:00:00Z"});
     let (shouted, interim) =
         (example("2").to_string().replace("etcd", "ETCD"), example("2").interim_id(Encoding::Azure));
     let shouted = shouted.parse().unwrap();
-    let alone = |provider| Cluster {
+    let alone = |provider| Fixture {
         resource: Json::Null,
         keyring: Keyring::new(1, example("2")),
-        ..Cluster::under(provider, AZURE)
+        ..Fixture::under(provider, AZURE)
     };
     let forked = || alone("v2:p").with(|it| it.rows[0].storage.wrapping = Some(OPENSHIFT));
-    let half_way = |it: &mut Cluster| (it.keyring.encoding, it.keyring.interim) = (Some(Encoding::Azure), true);
-    let cases: Vec<(Cluster, &str, &[Reason])> = vec![
+    let half_way = |it: &mut Fixture| (it.keyring.encoding, it.keyring.interim) = (Some(Encoding::Azure), true);
+    let cases: Vec<(Fixture, &str, &[ObstacleKind])> = vec![
         (azure(), "azure", &[]),
         (azure(), "openshift --release 4.18 --lower-case-key-id", &[]),
         (azure(), "openshift --release 4.18", &[]),
@@ -141,7 +139,7 @@ fn each_obstacle_in_the_data_and_the_resource_is_named() {
             "azure",
             &[OtherEncoding],
         ),
-        (Cluster::under("v2:p", Wrapping::Aes), "azure", &[KeyNotRsa]),
+        (Fixture::under("v2:p", Wrapping::Aes), "azure", &[KeyNotRsa]),
         (azure().with(|it| it.rows[0].storage.wrapping = None), "azure", &[Damaged]),
         (azure().with(|it| it.rows[0] = row("secrets", "v2:p", Some(shouted), AZURE)), "azure", &[KeySpelling]),
         (azure().with(|it| it.rows[0].storage.key_id = Some(interim)), "azure", &[InterimKeyId]),
@@ -168,17 +166,17 @@ fn each_obstacle_in_the_data_and_the_resource_is_named() {
         (azure().with(|it| it.resource["spec"]["azure"]["followVersions"] = true.into()), "azure", &[NotSettled]),
         (azure().with(|it| it.resource["metadata"]["generation"] = 3.into()), "azure", &[NotSettled]),
         (azure().with(|it| it.resource["status"]["conditions"][0]["status"] = "False".into()), "azure", &[NotSettled]),
-        (Cluster::under("v1:p", AZURE), "azure", &[]),
-        (Cluster::under("v1:p", AZURE).with(|it| it.resource["status"]["history"] = json!([])), "azure", &[KeyUnknown]),
+        (Fixture::under("v1:p", AZURE), "azure", &[]),
+        (Fixture::under("v1:p", AZURE).with(|it| it.resource["status"]["history"] = json!([])), "azure", &[KeyUnknown]),
         (hosted(), "hypershift --release 4.22", &[]),
-        (Cluster::under(&named("v2", "1"), OPENSHIFT), "hypershift --release 4.22", &[ProviderName]),
-        (Cluster::under(&named("v2", "1"), OPENSHIFT), "hypershift --release 4.19", &[ProviderName]),
+        (Fixture::under(&named("v2", "1"), OPENSHIFT), "hypershift --release 4.22", &[ProviderName]),
+        (Fixture::under(&named("v2", "1"), OPENSHIFT), "hypershift --release 4.19", &[ProviderName]),
         (hosted().with(|it| it.providers.insert(0, "v2:p".into())), "hypershift --release 4.22", &[ProviderName]),
         (hosted().and(backup(), ""), "hypershift --release 4.21", &[]),
         (hosted().and(backup(), ""), "hypershift --release 4.22", &[OtherKey, ProviderName]),
-        (Cluster::under(&named("v2", "2"), AZURE), "hypershift --release 4.18", &[ProviderName]),
-        (Cluster::under(&named("v1", "2"), AZURE), "hypershift --release 4.18", &[]),
-        (Cluster::under(&named("v1", "2"), OPENSHIFT), "hypershift --release 4.20", &[]),
+        (Fixture::under(&named("v2", "2"), AZURE), "hypershift --release 4.18", &[ProviderName]),
+        (Fixture::under(&named("v1", "2"), AZURE), "hypershift --release 4.18", &[]),
+        (Fixture::under(&named("v1", "2"), OPENSHIFT), "hypershift --release 4.20", &[]),
         (
             hosted().with(|it| it.rows.push(row("events", &named("v2", "2"), new(), OPENSHIFT))),
             "hypershift --release 4.22",
@@ -186,7 +184,7 @@ fn each_obstacle_in_the_data_and_the_resource_is_named() {
         ),
     ];
     for (number, (cluster, flags, expected)) in cases.into_iter().enumerate() {
-        let obstacles = cluster.judged(flags, |facts| facts.obstacles());
+        let obstacles = cluster.checked(flags, checks::obstacles);
         assert_eq!(reasons(&obstacles), expected, "case {number}, {flags}: {obstacles:#?}");
     }
 }
@@ -194,9 +192,9 @@ fn each_obstacle_in_the_data_and_the_resource_is_named() {
 #[test]
 fn a_former_key_under_its_own_name_becomes_hypershifts_backup_key() {
     let backup = row("secrets", &named("v2", "1"), Some(example("1")), OPENSHIFT);
-    let cluster = Cluster::under(&named("v2", "2"), OPENSHIFT).and(backup, "");
+    let cluster = Fixture::under(&named("v2", "2"), OPENSHIFT).and(backup, "");
     let settings =
-        cluster.judged("hypershift --release 4.20", |facts| json!(Settings::of(facts, Path::new("x"), None)));
+        cluster.checked("hypershift --release 4.20", |facts| json!(PeerSettings::of(facts, Path::new("x"), None)));
     let azure = &settings["hostedCluster"]["spec"]["secretEncryption"]["kms"]["azure"];
     assert_eq!([&azure["activeKey"]["keyVersion"], &azure["backupKey"]["keyVersion"]], ["2", "1"]);
     assert_eq!(settings["backupArguments"][3], "--listen-addr=unix:///opt/azurekmsbackup.socket");
@@ -209,7 +207,7 @@ fn a_former_key_under_its_own_name_becomes_hypershifts_backup_key() {
 fn the_vault_the_cloud_and_the_login_must_be_the_peers() {
     let certificate = |has_password| Login::Certificate { path: "c".into(), has_password };
     let (public, hsm, secret) = ("vault.azure.net", "managedhsm.azure.net", Login::ClientSecret);
-    let cases: [(&str, &str, &str, &Login, &[Reason]); 16] = [
+    let cases: [(&str, &str, &str, &Login, &[ObstacleKind]); 16] = [
         ("azure", public, "", &secret, &[]),
         ("azure", public, "AzureChinaCloud", &secret, &[VaultNotSupported]),
         ("azure", hsm, "azurecloud", &Login::ManagedIdentity, &[]),
@@ -235,17 +233,17 @@ fn the_vault_the_cloud_and_the_login_must_be_the_peers() {
     ];
     for (flags, suffix, cloud, login, expected) in cases {
         let key = format!("https://prod.{suffix}/keys/etcd/1").parse().unwrap();
-        let obstacles = judge::access(&peer(flags), &key, Access { cloud, login, is_pem: false, is_proxied: false });
+        let obstacles = checks::access(&peer(flags), &key, Access { cloud, login, is_pem: false, is_proxied: false });
         assert_eq!(reasons(&obstacles), expected, "{flags} {suffix} {cloud} {login:?}");
     }
-    let judged = |flags, login, is_pem, is_proxied| {
-        reasons(&judge::access(&peer(flags), &example("1"), Access { cloud: "", login, is_pem, is_proxied }))
+    let checked = |flags, login, is_pem, is_proxied| {
+        reasons(&checks::access(&peer(flags), &example("1"), Access { cloud: "", login, is_pem, is_proxied }))
     };
     let pkcs12 = certificate(true);
-    assert_eq!(judged("azure", &pkcs12, true, false), [LoginNotSupported]);
-    assert_eq!(judged("openshift --release 4.18", &secret, false, true), []);
+    assert_eq!(checked("azure", &pkcs12, true, false), [LoginNotSupported]);
+    assert_eq!(checked("openshift --release 4.18", &secret, false, true), []);
     for flags in ["openshift --release 4.19", "hypershift --release 4.18"] {
-        assert_eq!(judged(flags, &secret, false, true), [VaultNotSupported]);
+        assert_eq!(checked(flags, &secret, false, true), [VaultNotSupported]);
     }
     assert_eq!(
         ["4.22", "5.0"].map(|it| peer(&format!("openshift --release {it}")).knows_workload_identity()),

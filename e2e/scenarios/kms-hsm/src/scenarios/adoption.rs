@@ -9,10 +9,10 @@ use kms_hsm::api::{KeyState, Phase};
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::{Fixture, PROVIDER},
     handover::{Handover, state_of},
     legacy,
     plugin::key_flags,
-    rig::{PROVIDER, Rig},
     traffic::{self, Traffic},
 };
 
@@ -25,44 +25,44 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     let widget =
         widgets.create(&json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}})).await?;
     stage.objects("v1/serviceaccounts").create(&json!({"metadata": {"name": "unlisted"}})).await?;
-    let rig = Rig::of(stage)?;
+    let fixture = Fixture::of(stage)?;
     let resources = RESOURCES.join(",");
-    for node in &rig.nodes {
-        rig.set_up(node, &["--stage=read", "--resources", &resources]).await?;
+    for node in &fixture.nodes {
+        fixture.set_up(node, &["--stage=read", "--resources", &resources]).await?;
     }
 
     stage.say("Stage one: each apiserver learns to read. Only node-a has restarted so far.");
-    rig.restart_apiserver(&rig.nodes[0]).await?;
+    fixture.restart_apiserver(&fixture.nodes[0]).await?;
     let handover = Handover::install(stage, &[&RESOURCES[..], &["serviceaccounts"]].concat()).await?;
     handover.resources.create(&handover.manifest().await?).await?;
-    let status = handover.held("ProviderNotConfigured", "node-b").await?;
+    let status = handover.ready_says("ProviderNotConfigured", "node-b").await?;
     ensure!(status.phase == Phase::ReadOnlyDeploy, "the phase is {:?}", status.phase);
-    rig.restart_apiserver(&rig.nodes[1]).await?;
-    handover.held("ResourceNotEncrypted", "writes secrets as identity").await?;
-    ensure!(rig.raw("secrets").await?.values().all(|value| !value.starts_with("k8s:enc:")), "stage one encrypted");
+    fixture.restart_apiserver(&fixture.nodes[1]).await?;
+    handover.ready_says("ResourceNotEncrypted", "writes secrets as identity").await?;
+    ensure!(fixture.raw("secrets").await?.values().all(|value| !value.starts_with("k8s:enc:")), "stage one encrypted");
     handover.edit(json!({"resources": ["secrets", "serviceaccounts", "widgets.example.com"]})).await?;
-    handover.held("ResourceNotEncrypted", "lacks serviceaccounts").await?;
+    handover.ready_says("ResourceNotEncrypted", "lacks serviceaccounts").await?;
     handover.edit(json!({"resources": RESOURCES})).await?;
-    handover.held("ResourceNotEncrypted", "every apiserver has the provider").await?;
+    handover.ready_says("ResourceNotEncrypted", "every apiserver has the provider").await?;
     handover.edit(json!({"resources": ["secrets"]})).await?;
 
     stage.say("Stage two: each apiserver starts to write. Until both do, nothing is rewritten.");
-    rig.set_up(&rig.nodes[0], &["--stage=write", "--resources", &resources]).await?;
-    rig.restart_apiserver(&rig.nodes[0]).await?;
+    fixture.set_up(&fixture.nodes[0], &["--stage=write", "--resources", &resources]).await?;
+    fixture.restart_apiserver(&fixture.nodes[0]).await?;
     let traffic = Traffic::start(stage)?;
-    let status = handover.held("ResourceNotEncrypted", "node-b writes secrets as identity").await?;
+    let status = handover.ready_says("ResourceNotEncrypted", "node-b writes secrets as identity").await?;
     ensure!(status.progress.is_none(), "a pass began while node-b wrote plaintext");
     traffic.stop().await?;
-    rig.set_up(&rig.nodes[1], &["--stage=write", "--resources", &resources]).await?;
-    rig.restart_apiserver(&rig.nodes[1]).await?;
+    fixture.set_up(&fixture.nodes[1], &["--stage=write", "--resources", &resources]).await?;
+    fixture.restart_apiserver(&fixture.nodes[1]).await?;
 
     let traffic = Traffic::start(stage)?;
     stage.objects("v1/configmaps").create(&json!({"metadata": {"name": "settings"}})).await?;
-    handover.held("UndeclaredResource", "configmaps").await?;
+    handover.ready_says("UndeclaredResource", "configmaps").await?;
     handover.edit(json!({"resources": RESOURCES})).await?;
-    handover.verified(&rig.first_key).await?;
+    handover.verified(&fixture.first_key).await?;
     for folder in ["configmaps", "example.com/widgets"] {
-        rig.all_under(folder, &rig.first_key).await?;
+        fixture.all_under(folder, &fixture.first_key).await?;
     }
     let after = widgets.get("w").await?;
     ensure!(after["metadata"]["generation"] == widget["metadata"]["generation"], "the widget changed: {after}");
@@ -74,8 +74,9 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
 /// The steps of docs/kms-hsm-adoption.md, on a file with two entries and a wildcard, as Windows saves it.
 pub(super) async fn a_local_key_is_kept_through_both_stages(stage: &Stage) -> Result<()> {
     const MOVED: [&str; 2] = ["secrets", "configmaps"];
-    let rig = Rig::of(stage)?;
-    let (node, url, keys) = (&rig.nodes[0], rig.first_key.to_string(), [1, 2, 3].map(|byte| BASE64.encode([byte; 32])));
+    let fixture = Fixture::of(stage)?;
+    let (node, url, keys) =
+        (&fixture.nodes[0], fixture.first_key.to_string(), [1, 2, 3].map(|byte| BASE64.encode([byte; 32])));
     keys.iter().for_each(|key| stage.conceal(key));
     let [cbc, gcm, boxed] = &keys;
     let present = format!(
@@ -96,32 +97,32 @@ resources:
 "
     );
     fs_err::write(&node.encryption, present.replace('\n', "\r\n"))?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 0..10).await?;
     let others = ["v1/configmaps", "v1/serviceaccounts"].map(|resource| stage.objects(resource));
     for objects in &others {
         objects.create(&json!({"metadata": {"name": "before"}})).await?;
     }
     let is_under = async |path: &str, prefix: &str| {
-        let values = rig.raw(&format!("{path}/{}", stage.namespace())).await?;
+        let values = fixture.raw(&format!("{path}/{}", stage.namespace())).await?;
         ensure!(!values.is_empty() && values.values().all(|value| value.starts_with(prefix)), "{path} is not {prefix}");
         Ok(())
     };
     let from = node.encryption.to_string_lossy();
-    let config = async |flags: &[&str]| rig.site.cli(&[&["config", &url], flags].concat()).await;
+    let config = async |flags: &[&str]| fixture.vault.cli(&[&["config", &url], flags].concat()).await;
     for (flags, cause) in [(&[][..], "needs --stage"), (&["--from", &from, "--stage", "write"], "--stage read first")] {
         let refusal = config(flags).await.err().with_context(|| format!("{flags:?} printed a file"))?.to_string();
         ensure!(refusal.contains(cause) && !refusal.contains(cbc), "{refusal}");
     }
     let roll_out = async |name: &str, flag: &str| {
-        let folder = rig.site.sandbox.dir().join(name);
+        let folder = fixture.vault.sandbox.dir().join(name);
         config(&["--from", &from, "--stage", name, flag, "--out-dir", &folder.to_string_lossy()]).await?;
         let file = folder.join("encryption-config.yaml");
         ensure!(fs_err::metadata(&file)?.mode() & 0o077 == 0, "others can read the local keys");
-        rig.put(node, &fs_err::read_to_string(file)?).await?;
+        fixture.put(node, &fs_err::read_to_string(file)?).await?;
         let again = config(&["--from", &from, "--stage", name, "--only", "encryption-config.yaml"]).await?;
         ensure!(again == fs_err::read_to_string(&node.encryption)?, "a second run changed the file");
-        rig.restart_apiserver(node).await?;
+        fixture.restart_apiserver(node).await?;
         traffic::verify(stage).await?;
         for objects in &others {
             objects.get("before").await?;
@@ -135,15 +136,15 @@ resources:
     let resource = fs_err::read_to_string(roll_out("read", "--api-servers=1").await?.join("etcd-encryption.yaml"))?;
     let handover = Handover::install(stage, &MOVED).await?;
     stage.kubectl(&["apply", "-f-"], &resource).await?;
-    handover.held("ResourceNotEncrypted", "every apiserver has the provider").await?;
+    handover.ready_says("ResourceNotEncrypted", "every apiserver has the provider").await?;
     is_under("secrets", "k8s:enc:aescbc:v1:key1:").await?;
     is_under("configmaps", "k8s:enc:aesgcm:v1:key2:").await?;
 
     stage.say("Stage two: it writes with the key, and the controller moves the data.");
     roll_out("write", "--only=encryption-config.yaml").await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
-    handover.verified(&rig.first_key).await?;
-    rig.all_under("configmaps", &rig.first_key).await?;
+    handover.verified(&fixture.first_key).await?;
+    fixture.all_under("configmaps", &fixture.first_key).await?;
     traffic::verify(stage).await.map(drop)
 }
 
@@ -157,20 +158,20 @@ struct Backup {
 impl Backup {
     const WIDGET: &str = "w1dg3t";
 
-    async fn take(rig: &Rig) -> Result<Self> {
-        rig.back_up().await?;
-        let bytes = fs_err::read(rig.site.sandbox.dir().join("snapshot.db"))?;
+    async fn take(fixture: &Fixture) -> Result<Self> {
+        fixture.back_up().await?;
+        let bytes = fs_err::read(fixture.vault.sandbox.dir().join("snapshot.db"))?;
         let text = String::from_utf8_lossy(&bytes);
-        let output = Self::check(rig, &["-o", "json", "--resources=widgets.example.com"]).await?;
-        let table = Self::check(rig, &["--all"]).await?;
+        let output = Self::check(fixture, &["-o", "json", "--resources=widgets.example.com"]).await?;
+        let table = Self::check(fixture, &["--all"]).await?;
         ensure!(![&output, &table].iter().any(|text| text.contains("s3cr3t") || text.contains(Self::WIDGET)));
         let (secrets, widgets) = (text.matches("s3cr3t-").count(), text.matches(Self::WIDGET).count());
         Ok(Self { audit: serde_json::from_str(&output)?, secrets, widgets })
     }
 
-    async fn check(rig: &Rig, flags: &[&str]) -> Result<String> {
-        let file = rig.site.sandbox.dir().join("snapshot.db");
-        rig.site.cli(&[&["audit", "--snapshot", &file.to_string_lossy()], flags].concat()).await
+    async fn check(fixture: &Fixture, flags: &[&str]) -> Result<String> {
+        let file = fixture.vault.sandbox.dir().join("snapshot.db");
+        fixture.vault.cli(&[&["audit", "--snapshot", &file.to_string_lossy()], flags].concat()).await
     }
 
     /// The plaintext values of `resource` that are live, in history and in freed pages.
@@ -188,16 +189,16 @@ impl Backup {
         self.audit["needs"].as_array().into_iter().flatten().map(|need| (name(need), need["live"] != 0)).collect()
     }
 
-    async fn compact(&self, rig: &Rig) -> Result<()> {
-        rig.etcdctl(&["compact", "--physical", &self.audit["revision"].to_string()]).await
+    async fn compact(&self, fixture: &Fixture) -> Result<()> {
+        fixture.etcdctl(&["compact", "--physical", &self.audit["revision"].to_string()]).await
     }
 }
 
 pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: &Stage) -> Result<()> {
     const ENCRYPTED: [&str; 2] = ["secrets", "widgets.example.com"];
     const LOCAL: &str = "aescbc:v1:local";
-    let rig = Rig::of(stage)?;
-    let (node, first) = (&rig.nodes[0], &rig.first_key);
+    let fixture = Fixture::of(stage)?;
+    let (node, first) = (&fixture.nodes[0], &fixture.first_key);
     traffic::seed(stage, 0..60).await?;
     let large = BASE64.encode(format!("{}s3cr3t-large", "far from its first page ".repeat(20_000)));
     stage.objects("v1/secrets").create(&json!({"metadata": {"name": "large"}, "data": {"value": large}})).await?;
@@ -205,73 +206,75 @@ pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: 
     let metadata = json!({"name": "w", "annotations": {"note": Backup::WIDGET}});
     let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata});
     stage.objects("example.com/v1/widgets").create(&widget).await?;
-    let backup = Backup::take(&rig).await?;
+    let backup = Backup::take(&fixture).await?;
     ensure!(backup.plaintext("secrets")[..2] == [61, 0] && backup.needs() == json!({}), "{}", backup.audit);
     ensure!(backup.plaintext(ENCRYPTED[1])[..2] == [1, 0], "{}", backup.audit);
 
     stage.say("Some Secrets are written under a local key. Then everything is encrypted with ours.");
     let local = json!({"aescbc": {"keys": [{"name": "local", "secret": BASE64.encode([7; 32])}]}});
     let (ours, identity) = (node.provider("v2", PROVIDER), json!({"identity": {}}));
-    rig.set_up(node, &[]).await?;
+    fixture.set_up(node, &[]).await?;
     node.configure(&ENCRYPTED, &[local.clone(), ours.clone(), identity.clone()])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 60..70).await?;
-    let backup = Backup::take(&rig).await?;
+    let backup = Backup::take(&fixture).await?;
     ensure!(backup.needs() == json!({LOCAL: true}), "{}", backup.audit);
     node.configure(&ENCRYPTED, &[ours, local, identity])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     let handover = Handover::install(stage, &ENCRYPTED).await?;
     let mut resource = handover.manifest().await?;
     resource["spec"]["resources"] = json!(ENCRYPTED);
     handover.resources.create(&resource).await?;
     handover.verified(first).await?;
-    let backup = Backup::take(&rig).await?;
+    let backup = Backup::take(&fixture).await?;
     stage.say(format!("It is Ready, and a search of a backup finds {} Secrets' values.", backup.secrets));
     ensure!(backup.secrets >= 61 && backup.plaintext("secrets")[..2] == [0, 61], "{}", backup.audit);
     ensure!(backup.widgets >= 1 && backup.plaintext(ENCRYPTED[1])[..2] == [0, 1], "{}", backup.audit);
     ensure!(backup.needs() == json!({LOCAL: false, first.to_string(): true}), "{}", backup.audit);
 
-    backup.compact(&rig).await?;
-    let backup = Backup::take(&rig).await?;
+    backup.compact(&fixture).await?;
+    let backup = Backup::take(&fixture).await?;
     let [live, history, freed] = backup.plaintext("secrets");
     stage.say(format!("After compaction the search finds {}, and `audit` {freed} in freed pages.", backup.secrets));
     ensure!(backup.secrets > 0 && live + history == 0 && freed > 0, "{}", backup.audit);
     ensure!(backup.needs() == json!({first.to_string(): true}), "{}", backup.audit);
-    let refusal = Backup::check(&rig, &["--deny-plaintext"]).await.err().context("the check passed")?;
+    let refusal = Backup::check(&fixture, &["--deny-plaintext"]).await.err().context("the check passed")?;
     ensure!(refusal.to_string().contains("defragment each member"), "{refusal}");
 
     stage.say("After defragmentation nothing is left, although the cluster goes on writing.");
     let traffic = Traffic::start(stage)?;
-    rig.etcdctl(&["defrag", "--command-timeout=2m"]).await?;
+    fixture.etcdctl(&["defrag", "--command-timeout=2m"]).await?;
     traffic::seed(stage, 70..90).await?;
-    let backup = Backup::take(&rig).await?;
+    let backup = Backup::take(&fixture).await?;
     traffic.stop().await?;
     ensure!(backup.secrets + backup.widgets == 0 && backup.audit["plaintext"] == "none", "{}", backup.audit);
-    let table = Backup::check(&rig, &["--deny-plaintext"]).await?;
+    let table = Backup::check(&fixture, &["--deny-plaintext"]).await?;
     ensure!(!table.contains(LOCAL), "{table}");
 
     stage.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
-    let second = rig.site.new_version().await?;
+    let second = fixture.vault.new_version().await?;
     handover.want(&second).await?;
     handover.verified(&second).await?;
-    let table = Backup::check(&rig, &[]).await?;
-    ensure!(table.contains(&format!("Needs: kms:v2:{PROVIDER} {first} (")) && !table.contains(second.version()));
-    let backup = Backup::take(&rig).await?;
+    let table = Backup::check(&fixture, &[]).await?;
+    ensure!(
+        table.contains(&format!("Needs: kms:v2:{PROVIDER} {first} (")) && !table.contains(second.azure().version())
+    );
+    let backup = Backup::take(&fixture).await?;
     ensure!(backup.needs() == json!({first.to_string(): false, second.to_string(): true}), "{}", backup.audit);
     traffic::verify(stage).await.map(drop)
 }
 
 pub(super) async fn an_apiserver_starts_on_a_socket_that_was_made_again(stage: &Stage) -> Result<()> {
-    let rig = Rig::of(stage)?;
-    let node = &rig.nodes[0];
-    rig.set_up(node, &[]).await?;
-    rig.restart_apiserver(node).await?;
+    let fixture = Fixture::of(stage)?;
+    let node = &fixture.nodes[0];
+    fixture.set_up(node, &[]).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 0..10).await?;
     fs_err::remove_file(&node.socket)?;
     // The new apiserver has no connection and no cached key.
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 10..20).await?;
-    rig.all_under("secrets", &rig.first_key).await?;
+    fixture.all_under("secrets", &fixture.first_key).await?;
     traffic::verify(stage).await.map(drop)
 }
 
@@ -288,27 +291,27 @@ fn widget_crd() -> Value {
 }
 
 pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &Stage) -> Result<()> {
-    let rig = Rig::of(stage)?;
-    let (node, old) = (&rig.nodes[0], &rig.first_key);
-    let (ours, hypershifts) = (node.provider("v2", PROVIDER), node.provider("v2", &old.provider_name()));
+    let fixture = Fixture::of(stage)?;
+    let (node, old) = (&fixture.nodes[0], &fixture.first_key);
+    let (ours, hypershifts) = (node.provider("v2", PROVIDER), node.provider("v2", &old.azure().provider_name()));
     let (v1, identity) = (node.provider("v1", "azurekmsv1"), json!({"identity": {}}));
 
     stage.say("A double of Azure's plugin writes under HyperShift's provider name.");
-    let azure = legacy::start(&rig.site, old, &node.socket)?;
+    let azure = legacy::start(&fixture.vault, old, &node.socket)?;
     node.configure(&["secrets"], &[hypershifts.clone(), identity.clone()])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 0..10).await?;
     let handover = Handover::install(stage, &["secrets"]).await?;
     let mut resource = handover.manifest().await?;
-    resource["spec"]["providerName"] = old.provider_name().into();
+    resource["spec"]["providerName"] = old.azure().provider_name().into();
     handover.resources.create(&resource).await?;
-    handover.held("PluginTooOld", "node-a").await?;
+    handover.ready_says("PluginTooOld", "node-a").await?;
 
     stage.say("Ours takes its socket and its flags under the running apiserver.");
     let traffic = Traffic::start(stage)?;
     azure.stop().await?;
-    rig.restart_plugin_with(node, key_flags(old)).await?;
-    handover.held("Verified", old.version()).await?;
+    fixture.restart_plugin_with(node, key_flags(old)).await?;
+    handover.ready_says("Verified", old.azure().version()).await?;
     let (plugin, apiserver) = (node.plugin()?, node.apiserver()?);
     until("the apiserver to poll our plugin", async || {
         apiserver.get("/readyz").await?;
@@ -320,37 +323,39 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &St
 
     stage.say("Data from the days of KMS v1 and of OpenShift's encoding joins that of Azure's plugin.");
     handover.stop();
-    rig.restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=openshift".into()]].concat()).await?;
+    fixture
+        .restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=openshift".into()]].concat())
+        .await?;
     node.configure(&["secrets"], &[v1.clone(), hypershifts.clone(), identity.clone()])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 10..20).await?;
-    ensure!(rig.raw("secrets").await?.values().any(|value| value.starts_with("k8s:enc:kms:v1:")), "nothing is v1");
+    ensure!(fixture.raw("secrets").await?.values().any(|value| value.starts_with("k8s:enc:kms:v1:")), "nothing is v1");
 
     stage.say("All of it moves to one provider. The old plugin can still read the result.");
-    rig.restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=azure".into()]].concat()).await?;
+    fixture.restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=azure".into()]].concat()).await?;
     node.configure(&["secrets"], &[ours.clone(), hypershifts, v1, identity])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     handover.edit(json!({"providerName": PROVIDER})).await?;
     handover.resume().await?;
     handover.verified(old).await?;
     handover.stop();
     node.plugin()?.process.kill();
-    let azure = legacy::start(&rig.site, old, &node.socket)?;
+    let azure = legacy::start(&fixture.vault, old, &node.socket)?;
     node.configure(&["secrets"], &[ours])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::verify(stage).await?;
     azure.stop().await?;
 
     stage
-        .say("After a rotation, the key in the plugin's flags is held until the plugin can no longer fall back to it.");
-    rig.restart_plugin_with(node, key_flags(old)).await?;
+        .say("After a rotation, the key in the plugin's flags is kept until the plugin can no longer fall back to it.");
+    fixture.restart_plugin_with(node, key_flags(old)).await?;
     handover.resume().await?;
-    let new = rig.site.new_version().await?;
+    let new = fixture.vault.new_version().await?;
     handover.want(&new).await?;
     let status = handover.verified(&new).await?;
     ensure!(state_of(&status, old) == Some(KeyState::Unused), "a fallback key is retirable");
     ensure!(status.keys[0].held_by.as_ref().is_some_and(|why| why.contains("node-a")), "{:?}", status.keys);
-    rig.restart_plugin(node).await?;
+    fixture.restart_plugin(node).await?;
     handover.until("the retirement", |status| state_of(status, old) == Some(KeyState::Retired)).await?;
     traffic::verify(stage).await.map(drop)
 }

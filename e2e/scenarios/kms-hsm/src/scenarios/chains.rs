@@ -8,8 +8,8 @@ use handover_lab::{
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::PROVIDER,
     handover::{Handover, reference},
-    rig::PROVIDER,
     traffic,
 };
 
@@ -19,8 +19,8 @@ const OURS: [&str; 2] = ["KeyringReport", "kms.handover.dev/canary"];
 pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..5).await?;
     let handover = &Handover::install(stage, &["secrets"]).await?;
-    let (site, mut base) = (&handover.rig.site, handover.manifest().await?);
-    let version = async || anyhow::Ok(reference(&site.new_version().await?));
+    let (vault, mut base) = (&handover.fixture.vault, handover.manifest().await?);
+    let version = async || anyhow::Ok(reference(&vault.new_version().await?));
     let [backup, other_backup, second, third] =
         [version().await?, version().await?, version().await?, version().await?];
     let mistyped = |field: &str| {
@@ -48,11 +48,12 @@ pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Resul
     stage.say("A report that cannot be read may be of a node with an old key.");
     let reports = stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
     let (version, spec) = ("kms.handover.dev/v1alpha1", json!({"reportedAt": "yesterday"}));
-    let stray = json!({"apiVersion": version, "kind": "KeyringReport", "metadata": {"name": "stray"}, "spec": spec});
-    reports.create(&stray).await?;
-    handover.held("EvidenceUnavailable", "KeyringReport stray").await?;
-    reports.delete("stray").await?;
-    handover.held("Verified", "").await?;
+    let unreadable =
+        json!({"apiVersion": version, "kind": "KeyringReport", "metadata": {"name": "unreadable"}, "spec": spec});
+    reports.create(&unreadable).await?;
+    handover.ready_says("EvidenceUnavailable", "KeyringReport unreadable").await?;
+    reports.delete("unreadable").await?;
+    handover.ready_says("Verified", "").await?;
     traffic::verify(stage).await.map(drop)
 }
 
@@ -88,7 +89,7 @@ impl Ground for Handover {
         let resource = self.resources.get(name).await?;
         let (status, conditions) = (&resource["status"], conditions_of(&resource)?);
         ensure!(conditions[0].starts_with("Ready=True"), "{conditions:?}");
-        self.rig.all_under("secrets", &serde_json::from_value(status["keyring"]["write"].clone())?).await?;
+        self.fixture.all_under("secrets", &serde_json::from_value(status["keyring"]["write"].clone())?).await?;
         let keys = status["keys"].as_array().into_iter().flatten();
         let keys = Value::from_iter(keys.map(|key| (key["url"].to_string(), json!([key["state"], key["heldBy"]]))));
         Ok(json!([conditions, status["phase"], keys, status["undeclaredResources"]]))

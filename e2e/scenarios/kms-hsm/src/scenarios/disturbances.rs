@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use kms_hsm::api::{EncryptionStatus, KEY_EXPIRING, KeyState};
 use serde_json::json;
 
-use crate::{handover::Handover, rig::Rig, traffic};
+use crate::{fixture::Fixture, handover::Handover, traffic};
 
 const SYNCS: &str = "handover_kms_agent_syncs_total";
 const EXPIRY: &str = "handover_kms_key_expiry_timestamp_seconds";
@@ -17,7 +17,7 @@ const EXPIRY: &str = "handover_kms_key_expiry_timestamp_seconds";
 /// Lets the write key expire in ten days, and waits for the warning.
 async fn warn_of_expiry(handover: &Handover) -> Result<()> {
     let end = Timestamp::now().as_second() + 10 * 86_400;
-    handover.rig.site.update(&handover.rig.first_key, json!({"exp": end})).await?;
+    handover.fixture.vault.update(&handover.fixture.first_key, json!({"exp": end})).await?;
     handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await.map(drop)
 }
 
@@ -41,21 +41,21 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     stage.say("The list of the nodes' reports gets 429.");
     let throttling = Throttling::start(stage, &["list"], &["keyringreports"]).await?;
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
-    still_warns(handover, &handover.held("Throttled", "KeyringReports").await?).await?;
-    handover.told("Throttled").await?;
+    still_warns(handover, &handover.ready_says("Throttled", "KeyringReports").await?).await?;
+    handover.has_event("Throttled").await?;
     let has_details = |line: &str| line.contains("WARN") && line.contains("cannot list the KeyringReports");
     ensure!(handover.controller.process().log().lines().any(has_details), "the log has no warning with the details");
     throttling.end().await?;
 
     stage.say("So does the canary, and then every patch in the middle of a pass.");
     let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
-    let new = &handover.rig.site.new_version().await?;
+    let new = &handover.fixture.vault.new_version().await?;
     handover.want(new).await?;
-    handover.held("Throttled", "canary").await?;
+    handover.ready_says("Throttled", "canary").await?;
     throttling.end().await?;
-    handover.held("Rewriting", "").await?;
+    handover.ready_says("Rewriting", "").await?;
     let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
-    let progress = handover.held("Throttled", "cannot rewrite secrets").await?.progress.context("no pass")?;
+    let progress = handover.ready_says("Throttled", "cannot rewrite secrets").await?.progress.context("no pass")?;
     ensure!(progress.refused == 0 && progress.error.is_none(), "the data is blamed: {progress:?}");
     throttling.end().await?;
     handover.edit(json!({"rewritesPerSecond": 100})).await?;
@@ -67,11 +67,11 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     traffic::verify(stage).await.map(drop)
 }
 
-pub(super) async fn a_throttled_agent_holds_the_rotation_and_stays_ready(stage: &Stage) -> Result<()> {
+pub(super) async fn a_throttled_agent_blocks_the_rotation_and_stays_ready(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..5).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (node, agent) = (&handover.rig.nodes[0], &handover.agents[0]);
-    let (keyring, new) = (fs_err::read(&node.keyring)?, &handover.rig.site.new_version().await?);
+    let (node, agent) = (&handover.fixture.nodes[0], &handover.agents[0]);
+    let (keyring, new) = (fs_err::read(&node.keyring)?, &handover.fixture.vault.new_version().await?);
     let waits = async |keyring: &[u8]| {
         agent.counts(SYNCS, &[("result", "error")], 2).await?;
         ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was changed");
@@ -86,7 +86,7 @@ pub(super) async fn a_throttled_agent_holds_the_rotation_and_stays_ready(stage: 
     handover.verified(new).await?;
 
     stage.say("Then it cannot read the resource, which it does not take for one that is gone.");
-    handover.key_is(&handover.rig.first_key, KeyState::Retired, "").await?;
+    handover.key_is(&handover.fixture.first_key, KeyState::Retired, "").await?;
     let keyring = fs_err::read(&node.keyring)?;
     let throttling = Throttling::start(stage, &["get"], &["etcdencryptions"]).await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
@@ -103,20 +103,20 @@ pub(super) async fn a_throttled_agent_holds_the_rotation_and_stays_ready(stage: 
 
 /// Starts the plugin and the agent with a clock that is `seconds` ahead, and the controller with one as far behind.
 async fn with_wrong_clocks(stage: &Stage, seconds: i64) -> Result<Handover> {
-    let (rig, is_controller) = (Rig::of(stage)?, AtomicBool::new(true));
-    rig.site.set_clock(seconds).await?;
-    rig.restart_plugin(&rig.nodes[0]).await?;
+    let (fixture, is_controller) = (Fixture::of(stage)?, AtomicBool::new(true));
+    fixture.vault.set_clock(seconds).await?;
+    fixture.restart_plugin(&fixture.nodes[0]).await?;
     let offset = || if is_controller.swap(false, Ordering::Relaxed) { -seconds } else { seconds };
     Handover::install_as(stage, &["secrets"], |launch| launch.wrong_clock(offset())).await
 }
 
-pub(super) async fn wrong_clocks_neither_hold_a_key_nor_free_one(stage: &Stage) -> Result<()> {
+pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(stage: &Stage) -> Result<()> {
     stage.say("The node's clock is ten minutes ahead, and an apiserver with empty caches reads with the first key.");
     traffic::seed(stage, 0..5).await?;
     let handover = with_wrong_clocks(stage, 600).await?;
-    let rig = handover.rig.clone();
-    let (node, old, new) = (&rig.nodes[0], &rig.first_key, &rig.site.new_version().await?);
-    rig.restart_apiserver(node).await?;
+    let fixture = handover.fixture.clone();
+    let (node, old, new) = (&fixture.nodes[0], &fixture.first_key, &fixture.vault.new_version().await?);
+    fixture.restart_apiserver(node).await?;
     traffic::verify(stage).await?;
     let (theirs, began) = (node.plugin()?.encrypt().await?, Timestamp::now());
     let mut resource = handover.manifest().await?;
@@ -138,7 +138,7 @@ pub(super) async fn wrong_clocks_neither_hold_a_key_nor_free_one(stage: &Stage) 
     handover.edit(json!({"backupRetention": "0s"})).await?;
     handover.key_is(old, KeyState::Retired, "").await?;
 
-    stage.say("Another client's use holds the key, although its stamp is from before the data was verified.");
+    stage.say("Another client's use blocks the key, although its stamp is from before the data was verified.");
     until("the use to be another's", async || {
         node.plugin()?.decrypt(&theirs).await?;
         let keys = handover.resources.get("cluster").await?["status"]["keys"].take();
@@ -157,16 +157,16 @@ pub(super) async fn a_second_release_stands_by_and_takes_over(stage: &Stage) -> 
     traffic::seed(stage, 0..5).await?;
     let elected = |launch: Launch| launch.default_value("leaderElection");
     let first = Handover::install_as(stage, &["secrets"], elected).await?;
-    let site = &first.rig.site;
+    let vault = &first.fixture.vault;
     first.resources.create(&first.manifest().await?).await?;
-    first.verified(&first.rig.first_key).await?;
+    first.verified(&first.fixture.first_key).await?;
 
     stage.say("A second release, in another namespace, leaves a whole rotation to the first.");
     let moved = stage.neighbour("moved").await?;
     let second = Handover::install_as(&moved, &["secrets"], elected).await?;
     shows(&second.controller, "handover_kms_idle", &[("reason", "ServedElsewhere")]).await?;
-    second.told("ServedElsewhere").await?;
-    let key = &site.new_version().await?;
+    second.has_event("ServedElsewhere").await?;
+    let key = &vault.new_version().await?;
     first.want(key).await?;
     first.verified(key).await?;
     let mut writes = moved.requests()?;
@@ -176,7 +176,7 @@ pub(super) async fn a_second_release_stands_by_and_takes_over(stage: &Stage) -> 
 
     stage.say("The first is killed, and leaves its Lease behind. The second rotates the key.");
     first.stop();
-    let key = &site.new_version().await?;
+    let key = &vault.new_version().await?;
     second.want(key).await?;
     let served_by = second.verified(key).await?.served_by.unwrap_or_default();
     ensure!(served_by.starts_with(&format!("{}/", moved.namespace())), "it is served by {served_by}");
@@ -188,7 +188,7 @@ pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) ->
     const RESOURCES: &str = "etcdencryptions.kms.handover.dev";
     traffic::seed(stage, 0..5).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (node, agent) = (&handover.rig.nodes[0], &handover.agents[0]);
+    let (node, agent) = (&handover.fixture.nodes[0], &handover.agents[0]);
     warn_of_expiry(handover).await?;
     let keyring = fs_err::read(&node.keyring)?;
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
@@ -208,7 +208,7 @@ pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) ->
     stage.say("The reports' CRD is deleted, and then the resource's as well.");
     delete(REPORTS).await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
-    let status = handover.held("EvidenceUnavailable", "their CRD is missing").await?;
+    let status = handover.ready_says("EvidenceUnavailable", "their CRD is missing").await?;
     ensure!(conditions::is_true(&status.conditions, KEY_EXPIRING), "the warning went with the reports");
     ensure!(handover.controller.metric(EXPIRY, &[]).await?.is_some(), "so did its metric");
     delete(RESOURCES).await?;
@@ -226,5 +226,5 @@ pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) ->
     restore().await?;
     let resource = handover.manifest().await?;
     until("the kind to be served", async || handover.resources.create(&resource).await).await?;
-    handover.verified(&handover.rig.first_key).await.map(drop)
+    handover.verified(&handover.fixture.first_key).await.map(drop)
 }

@@ -1,6 +1,6 @@
 //! A rotation that is cheap enough to be played under every fault.
 //!
-//! An apiserver takes longer to start than all else in a run, so the runs follow one another on one rig of one node.
+//! An apiserver takes longer to start than all else in a run, so the runs follow one another on one cluster of one node.
 //! Each begins where a passed run ends: with all data proven to be under the write key.
 
 use anyhow::{Context, Result, ensure};
@@ -8,12 +8,12 @@ use handover_lab::{Scenario, Stage, Subject};
 use kms_hsm::{
     api::{EtcdEncryption, KeyState},
     encoding::Encoding,
+    files::load_keyring,
     key::Key,
-    keyring::Keyring,
 };
 use serde_json::{Value, json};
 
-use super::{KEY_VAULT, Profile, Rig, Site, encodings::stored};
+use super::{Fixture, KEY_VAULT, Profile, TestVault, encodings::stored};
 use crate::{
     handover::{Handover, nothing_is_lost, resources, state_of},
     traffic,
@@ -23,27 +23,27 @@ use crate::{
 pub fn subjects() -> Vec<Subject> {
     let scenario =
         Scenario::new("one_more_rotation_retires_the_key", one_more_rotation_retires_the_key, nothing_is_lost)
-            .on(async || Rig::encrypted(Site::double(KEY_VAULT).await?, 1, Profile::Debug).await);
+            .on(async || Fixture::encrypted(TestVault::double(KEY_VAULT).await?, 1, Profile::Debug).await);
     let subject = Subject::new(scenario, 20, |stage| vec![resources(stage)], end_state);
     let conversion = Scenario::new("one_more_change_of_encoding", one_more_change_of_encoding, nothing_is_lost)
-        .on(async || Rig::encrypted(Site::double(KEY_VAULT).await?, 1, Profile::Debug).await);
+        .on(async || Fixture::encrypted(TestVault::double(KEY_VAULT).await?, 1, Profile::Debug).await);
     let conversion = Subject::new(conversion, 20, |stage| vec![resources(stage)], converted_state);
-    [subject, conversion].map(|it| it.restarting(async |stage| Rig::of(stage)?.start_apiservers().await)).into()
+    [subject, conversion].map(|it| it.restarting(async |stage| Fixture::of(stage)?.start_apiservers().await)).into()
 }
 
 async fn one_more_change_of_encoding(stage: &Stage) -> Result<()> {
     let (handover, key) = stage.spared(take_over(stage)).await?;
     handover.controller.restart(stage).await?;
-    let [azure, _] = stored(&handover.rig).await?;
+    let [azure, _] = stored(&handover.fixture).await?;
     let other = if azure > 0 { Encoding::Openshift } else { Encoding::Azure };
     handover.edit(json!({"azure": {"ciphertextEncoding": other}})).await?;
-    handover.held("Verified", &format!("{key}, in the {other} encoding")).await?;
-    let [azure, openshift] = stored(&handover.rig).await?;
+    handover.ready_says("Verified", &format!("{key}, in the {other} encoding")).await?;
+    let [azure, openshift] = stored(&handover.fixture).await?;
     ensure!(0 == if other == Encoding::Azure { openshift } else { azure }, "not all is in {other}");
     traffic::verify(stage).await.map(drop)
 }
 
-/// The runs go to one encoding and the other by turns, so this leaves out the messages, which name it.
+/// The runs go to one encoding and the other by reconciles, so this leaves out the messages, which name it.
 async fn converted_state(stage: &Stage) -> Result<Value> {
     let mut state = end_state(stage).await?;
     state["conditions"].as_array_mut().into_iter().flatten().for_each(|condition| condition["message"] = Value::Null);
@@ -52,9 +52,9 @@ async fn converted_state(stage: &Stage) -> Result<Value> {
 
 async fn one_more_rotation_retires_the_key(stage: &Stage) -> Result<()> {
     let (handover, old) = stage.spared(take_over(stage)).await?;
-    // The proxy plans no fault for a watch that was opened while the scene was set.
+    // The proxy plans no fault for a watch that was opened during the set-up.
     handover.controller.restart(stage).await?;
-    let new = handover.rig.site.new_version().await?;
+    let new = handover.fixture.vault.new_version().await?;
     handover.want(&new).await?;
     handover.verified(&new).await?;
     handover.until("the old key to retire", |status| state_of(status, &old) == Some(KeyState::Retired)).await?;
@@ -72,16 +72,16 @@ async fn take_over(stage: &Stage) -> Result<(Handover, Key)> {
     if handover.resources.find("cluster").await?.is_none() {
         handover.resources.create(&handover.manifest().await?).await?;
     }
-    let key = Keyring::load(&handover.rig.nodes[0].keyring)?.context("the node has no keyring")?.write;
+    let key = load_keyring(&handover.fixture.nodes[0].keyring)?.context("the node has no keyring")?.write;
     handover.verified(&key).await?;
     Ok((handover, key))
 }
 
 async fn end_state(stage: &Stage) -> Result<Value> {
-    let rig = Rig::of(stage)?;
+    let fixture = Fixture::of(stage)?;
     let resource: EtcdEncryption = serde_json::from_value(resources(stage).get("cluster").await?)?;
     let status = resource.status.context("there is no status")?;
-    let file = Keyring::load(&rig.nodes[0].keyring)?.context("the node has no keyring")?;
+    let file = load_keyring(&fixture.nodes[0].keyring)?.context("the node has no keyring")?;
     let needed = status.keys.iter().filter(|key| key.state != KeyState::Retired);
     Ok(json!({
         "phase": status.phase,
@@ -90,6 +90,6 @@ async fn end_state(stage: &Stage) -> Result<Value> {
         "unfinished": [json!(status.rotation), json!(status.queued_key)],
         "the node writes with": file.write,
         "the node has the wanted keyring": status.keyring.as_ref() == Some(&file),
-        "values under that key": rig.all_under("secrets", &file.write).await?,
+        "values under that key": fixture.all_under("secrets", &file.write).await?,
     }))
 }

@@ -15,20 +15,20 @@ mod swap;
 mod waiting;
 
 use anyhow::Result;
-use handover_lab::{Cluster, Scenario, scenarios, workspace::Profile};
+use handover_lab::{Cluster, Scenario, need::Need, scenarios, workspace::Profile};
 
 pub use self::faults::subjects;
 use self::{
     adoption::*, chains::*, disturbances::*, encodings::*, obstacles::*, operation::*, retirement::*, rotation::*,
     waiting::*,
 };
-use crate::{handover::nothing_is_lost, rig::Rig, site::Site, upgrade::*};
+use crate::{fixture::Fixture, handover::nothing_is_lost, peer, upgrade::*, vault::TestVault};
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
 const MANAGED_HSM: &str = "prod.managedhsm.azure.net";
 
 async fn encrypted(host: &str, nodes: u8) -> Result<Cluster> {
-    Rig::encrypted(Site::any(host).await?, nodes, Profile::Debug).await
+    Fixture::encrypted(TestVault::any(host).await?, nodes, Profile::Debug).await
 }
 
 fn on(
@@ -56,8 +56,8 @@ pub fn all() -> Vec<Scenario> {
         obstacles_are_named_and_nothing_is_claimed_past_them,
         new_versions_are_followed_and_a_failing_key_is_announced,
         throttling_is_named_and_clears_no_warning,
-        a_throttled_agent_holds_the_rotation_and_stays_ready,
-        wrong_clocks_neither_hold_a_key_nor_free_one,
+        a_throttled_agent_blocks_the_rotation_and_stays_ready,
+        wrong_clocks_neither_block_a_key_nor_free_one,
         a_second_release_stands_by_and_takes_over,
         no_node_drops_a_key_while_a_crd_is_missing,
     ];
@@ -74,7 +74,7 @@ pub fn all() -> Vec<Scenario> {
     ];
     let upgrades = scenarios![nothing_is_lost =>
         an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything,
-        an_upgrade_holds_a_retired_key_until_it_is_proven_again,
+        an_upgrade_blocks_a_retired_key_until_it_is_proven_again,
     ];
     use self::{going_back::*, restore::*};
     let ways_back = scenarios![nothing_is_lost =>
@@ -95,10 +95,6 @@ pub fn all() -> Vec<Scenario> {
 
 /// The scenarios that need the program in `AZURE_KMS`. It never meets a real vault.
 pub fn with_peer() -> Vec<Scenario> {
-    if crate::peer::program().is_none() {
-        eprintln!("skipped: the swaps with a real plugin, as AZURE_KMS names neither Azure's nor OpenShift's");
-        return Vec::new();
-    }
     use self::{going_back::*, swap::*};
     let swaps = scenarios![nothing_is_lost =>
         the_real_peer_reads_all_after_a_rotation_under_hypershifts_names,
@@ -107,17 +103,17 @@ pub fn with_peer() -> Vec<Scenario> {
         the_peers_arguments_are_enough_to_swap_and_go_back_under_kms_v2,
         the_peers_arguments_are_enough_to_swap_and_go_back_under_kms_v1,
     ];
-    on(plaintext_beside_the_double, swaps).collect()
+    on(plaintext_beside_the_double, swaps).map(|scenario| scenario.needs(Need::Variable(peer::VARIABLE))).collect()
 }
 
 async fn plaintext_beside_the_double() -> Result<Cluster> {
-    Rig::new(Site::double(KEY_VAULT).await?, 1, Profile::Debug).await?.boot().await
+    Fixture::new(TestVault::double(KEY_VAULT).await?, 1, Profile::Debug).await?.boot().await
 }
 
 async fn released() -> Result<Cluster> {
-    Rig::encrypted(Site::any(KEY_VAULT).await?, 1, Profile::LastRelease).await
+    Fixture::encrypted(TestVault::any(KEY_VAULT).await?, 1, Profile::LastRelease).await
 }
 
 async fn plaintext(nodes: u8) -> Result<Cluster> {
-    Rig::new(Site::any(KEY_VAULT).await?, nodes, Profile::Debug).await?.boot().await
+    Fixture::new(TestVault::any(KEY_VAULT).await?, nodes, Profile::Debug).await?.boot().await
 }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::Stage;
 use kms_hsm::{
     api::{KeyState, Phase},
-    key::{Key, VaultType},
-    keyring::Keyring,
+    files::load_keyring,
+    key::{Key, azure::VaultType},
 };
 use serde_json::{Value, json};
 
@@ -17,29 +17,29 @@ use crate::{
 pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..30).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (site, first) = (&handover.rig.site, &handover.rig.first_key);
+    let (vault, first) = (&handover.fixture.vault, &handover.fixture.first_key);
     let traffic = Traffic::start(stage)?;
     the_apiserver_refuses_bad_specs(handover).await?;
 
-    let curve = site.create(&json!({"kty": "EC-HSM"})).await?;
+    let curve = vault.create(&json!({"kty": "EC-HSM"})).await?;
     handover.want(&curve).await?;
-    let status = handover.held("KeyUnusable", "UnsupportedKeyType").await?;
+    let status = handover.ready_says("KeyUnusable", "UnsupportedKeyType").await?;
     ensure!(status.keyring.is_some_and(|keyring| !keyring.contains(&curve)), "an EC key entered the keyring");
 
     stage.say("A webhook that is down guards one Secret.");
     let webhooks = traffic::guard(stage, "seed-000003").await?;
-    let second = site.new_version().await?;
+    let second = vault.new_version().await?;
     handover.want(&second).await?;
-    let status = handover.held("ObjectsRefused", &format!("secrets {}/seed-000003", stage.namespace())).await?;
+    let status = handover.ready_says("ObjectsRefused", &format!("secrets {}/seed-000003", stage.namespace())).await?;
     ensure!(status.phase == Phase::Migrating && state_of(&status, first) == Some(KeyState::ReadOnly), "{status:?}");
-    let left = handover.rig.raw("secrets").await?.into_values().filter(|value| value.contains(&first.id())).count();
+    let left = handover.fixture.raw("secrets").await?.into_values().filter(|value| value.contains(&first.id())).count();
     ensure!(left == 1, "{left} Secrets are under the old key, and only one is guarded");
 
     stage.say("The old key is disabled too early, and a third key arrives.");
-    site.update(first, json!({"enabled": false})).await?;
-    handover.held("KeyUnreadable", &format!("{first}: KeyDisabled")).await?;
-    site.update(first, json!({"enabled": true})).await?;
-    let third = site.new_version().await?;
+    vault.update(first, json!({"enabled": false})).await?;
+    handover.ready_says("KeyUnreadable", &format!("{first}: KeyDisabled")).await?;
+    vault.update(first, json!({"enabled": true})).await?;
+    let third = vault.new_version().await?;
     handover.want(&third).await?;
     handover.until("the queue", |status| status.queued_key.as_ref() == Some(&third)).await?;
 
@@ -53,7 +53,7 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     ensure!([first, &second].iter().all(|key| state_of(&status, key) == Some(KeyState::Retired)), "{status:?}");
 
     handover.want(&second).await?;
-    let status = handover.held("KeyReused", second.version()).await?;
+    let status = handover.ready_says("KeyReused", second.azure().version()).await?;
     ensure!(state_of(&status, &third) == Some(KeyState::Active), "the cluster went back");
     ensure!(handover.events_name_nothing().await?.contains(&"ObjectsRefused".to_owned()), "the refusal had no Event");
     ensure!(handover.controller.process().log().contains("seed-000003"), "the log lacks the details");
@@ -62,11 +62,11 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
 }
 
 fn other_type(key: &Key) -> &'static str {
-    if key.vault.type_ == VaultType::KeyVault { "ManagedHSM" } else { "KeyVault" }
+    if key.azure().vault.type_ == VaultType::KeyVault { "ManagedHSM" } else { "KeyVault" }
 }
 
 async fn the_apiserver_refuses_bad_specs(handover: &Handover) -> Result<()> {
-    let key = &handover.rig.first_key;
+    let key = &handover.fixture.first_key;
     let elsewhere = json!({"keyVaultName": "elsewhere", "keyName": "k", "keyVersion": "1"});
     for (spec, refusal) in [
         (json!({"azure": {"keyVaultType": other_type(key)}}), "keyVaultType is immutable"),
@@ -81,7 +81,7 @@ async fn the_apiserver_refuses_bad_specs(handover: &Handover) -> Result<()> {
     }
     // Leaving the field out means KeyVault, which is a change exactly if it was ManagedHSM.
     let omitted = handover.edit(json!({"azure": {"keyVaultType": null}})).await;
-    ensure!(omitted.is_ok() == (key.vault.type_ == VaultType::KeyVault), "{omitted:?}");
+    ensure!(omitted.is_ok() == (key.azure().vault.type_ == VaultType::KeyVault), "{omitted:?}");
     let mut second = handover.manifest().await?;
     second["metadata"]["name"] = "second".into();
     ensure!(handover.resources.create(&second).await.is_err(), "a second resource was accepted");
@@ -90,15 +90,16 @@ async fn the_apiserver_refuses_bad_specs(handover: &Handover) -> Result<()> {
 
 async fn recreate_with_another_type(stage: &Stage, handover: &Handover, write: &Key) -> Result<()> {
     stage.say("The resource is deleted, and made again with another type of vault and no word of the old keys.");
-    let (first, path) = (&handover.rig.first_key, &handover.rig.nodes[0].keyring);
-    let before = Keyring::load(path)?;
+    let (first, path) = (&handover.fixture.first_key, &handover.fixture.nodes[0].keyring);
+    let before = load_keyring(path)?;
     handover.resources.delete("cluster").await?;
     handover.reported("node-a", |plugin| plugin["trials"].as_array().is_some_and(|trials| trials.len() == 1)).await?;
-    ensure!(Keyring::load(path)? == before, "the agent touched the file with no resource");
+    ensure!(load_keyring(path)? == before, "the agent touched the file with no resource");
     let mut resource = handover.manifest().await?;
     resource["spec"]["azure"]["keyVaultType"] = other_type(first).into();
     handover.resources.create(&resource).await?;
-    let keyring = handover.held("KeyVaultTypeChanged", write.version()).await?.keyring.context("no keyring")?;
+    let keyring =
+        handover.ready_says("KeyVaultTypeChanged", write.azure().version()).await?.keyring.context("no keyring")?;
     ensure!(keyring.write == *write && keyring.contains(first), "a key was dropped: {keyring:?}");
     Ok(())
 }

@@ -5,8 +5,9 @@ use handover_common::conditions;
 use handover_lab::{Stage, chart, until};
 use kms_hsm::{
     api::{KEY_EXPIRING, KeyState, Progress},
+    files::load_keyring,
     keyring::Keyring,
-    rotation::rewrite,
+    rotation::apply::rewrite,
 };
 use serde_json::{Value, json};
 
@@ -18,15 +19,15 @@ use crate::{
 pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..30).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (rig, old) = (&handover.rig, &handover.rig.first_key);
+    let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
     the_manifests_are_valid(stage, handover).await?;
     a_pass_outlives_its_cursor_and_its_objects(stage, handover).await?;
 
     stage.say("The key will expire in ten days.");
     let end = jiff::Timestamp::now().as_second() + 10 * 86_400;
-    rig.site.update(old, json!({"exp": end})).await?;
+    fixture.vault.update(old, json!({"exp": end})).await?;
     handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await?;
-    handover.told(KEY_EXPIRING).await?;
+    handover.has_event(KEY_EXPIRING).await?;
     until("its metric", async || {
         let shown = handover.controller.metric("handover_kms_key_expiry_timestamp_seconds", &[]).await?;
         ensure!(shown == Some(end as f64), "the metric is {shown:?}");
@@ -37,7 +38,7 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     stage.say("The vault makes a new version, as its rotation policy would.");
     let traffic = Traffic::start(stage)?;
     handover.edit(json!({"backupRetention": "30d", "azure": {"followVersions": true}})).await?;
-    let new = rig.site.new_version().await?;
+    let new = fixture.vault.new_version().await?;
     let status = handover.verified(&new).await?;
     traffic.stop().await?;
     ensure!(state_of(&status, old) == Some(KeyState::Unused), "a key that backups need is retirable");
@@ -46,15 +47,15 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     let exported = stage.write("joining-node/placeholder", "")?.with_file_name("new-folder/keyring.json");
     stage.cli("kms-hsm", &["keyring", "--file", &exported.to_string_lossy()], "").await?;
     let printed = Keyring::parse(&stage.cli("kms-hsm", &["keyring"], "").await?)?;
-    ensure!(Keyring::load(&exported)? == status.keyring && Some(printed) == status.keyring, "the export differs");
+    ensure!(load_keyring(&exported)? == status.keyring && Some(printed) == status.keyring, "the export differs");
 
     stage.say("The write key is disabled. The apiserver stays alive, is no longer ready, and recovers.");
-    let apiserver = rig.nodes[0].apiserver()?;
-    rig.site.update(&new, json!({"enabled": false})).await?;
-    handover.held("KeyUnusable", "KeyDisabled").await?;
+    let apiserver = fixture.nodes[0].apiserver()?;
+    fixture.vault.update(&new, json!({"enabled": false})).await?;
+    handover.ready_says("KeyUnusable", "KeyDisabled").await?;
     until("readiness to fail", async || apiserver.get("/readyz").await.err().context("it is ready")).await?;
     apiserver.get("/livez").await?;
-    rig.site.update(&new, json!({"enabled": true})).await?;
+    fixture.vault.update(&new, json!({"enabled": true})).await?;
     apiserver.ready().await?;
     handover.verified(&new).await?;
 
@@ -75,7 +76,7 @@ async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<(
         values["fullnameOverride"] = "second".into();
         chart::verify(stage, "kms-hsm", &values).await?;
     }
-    let values = serde_saphyr::from_str(&handover.rig.config("chart-values.yaml", &[]).await?)?;
+    let values = serde_saphyr::from_str(&handover.fixture.config("chart-values.yaml", &[]).await?)?;
     let objects = chart::render(stage, "kms-hsm", &values).await?;
     let (agent, folder) = (chart::pod_spec(&objects, "DaemonSet")?, "/etc/kubernetes/encryption");
     let has = |list: &Value, wanted: Value| list.as_array().is_some_and(|list| list.contains(&wanted));
@@ -86,10 +87,10 @@ async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<(
             && has(&agent["volumes"], json!({"name": name, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}})),
         "the agent cannot read the apiserver's file: {agent}"
     );
-    let pod = handover.rig.config("static-pod.yaml", &[]).await?;
+    let pod = handover.fixture.config("static-pod.yaml", &[]).await?;
     stage.kubectl(&["create", "--namespace=kube-system", "--dry-run=server", "--validate=strict", "-f-"], &pod).await?;
 
-    let patch = stage.write("patch.yaml", handover.rig.config("kube-apiserver+json.yaml", &[]).await?)?;
+    let patch = stage.write("patch.yaml", handover.fixture.config("kube-apiserver+json.yaml", &[]).await?)?;
     let container = json!({"name": "a", "image": "a", "command": ["kube-apiserver"], "volumeMounts": []});
     let spec = json!({"containers": [container], "volumes": []});
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec}).to_string();
@@ -105,9 +106,9 @@ async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<(
 async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Handover) -> Result<()> {
     let (client, secrets) = (stage.cluster().client(), stage.objects("v1/secrets"));
     secrets.create(&json!({"metadata": {"name": "vanishing"}})).await?;
-    let listed = i64::try_from(handover.rig.raw("secrets").await?.len())?;
+    let listed = i64::try_from(handover.fixture.raw("secrets").await?.len())?;
     let mut progress = Progress { pending: vec!["secrets".to_owned()], ..Progress::default() };
-    rewrite::step(&client, &mut progress, 1).await?;
+    rewrite(&client, &mut progress, 1).await?;
     ensure!(progress.cursor.is_some() && progress.settled == 2, "the rate was not kept: {progress:?}");
     secrets.delete("vanishing").await?;
 
@@ -115,7 +116,7 @@ async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Ha
     let mut lost = Progress { cursor: Some("damaged".to_owned()), settled: 0, ..progress };
     for (pass, expected) in [(&mut resumed, listed), (&mut lost, listed - 1)] {
         while !pass.pending.is_empty() && pass.error.is_none() {
-            rewrite::step(&client, pass, 0).await?;
+            rewrite(&client, pass, 0).await?;
         }
         ensure!(pass.settled == expected && pass.refused == 0 && pass.error.is_none(), "{pass:?}, not {expected}");
     }

@@ -6,31 +6,31 @@ use serde_json::json;
 
 use super::swap::all_forty_are_read;
 use crate::{
-    rig::{PROVIDER, Rig},
+    fixture::{Fixture, PROVIDER},
     traffic,
 };
 
 const REFUSAL: &str = "no matching prefix found";
 
 pub(super) async fn a_restore_needs_the_provider_that_audit_names(stage: &Stage) -> Result<()> {
-    let rig = Rig::of(stage)?;
-    let (node, snapshot) = (&rig.nodes[0], rig.site.sandbox.dir().join("snapshot.db"));
+    let fixture = Fixture::of(stage)?;
+    let (node, snapshot) = (&fixture.nodes[0], fixture.vault.sandbox.dir().join("snapshot.db"));
     let audit = async |source: &str| {
-        rig.site.cli(&["audit", source, &format!("--encryption-config={}", node.encryption.display())]).await
+        fixture.vault.cli(&["audit", source, &format!("--encryption-config={}", node.encryption.display())]).await
     };
-    let (live, backup) = (format!("--endpoints={}", rig.etcd_url()), format!("--snapshot={}", snapshot.display()));
-    rig.set_up(node, &["--provider-name=former"]).await?;
-    rig.restart_apiserver(node).await?;
+    let (live, backup) = (format!("--endpoints={}", fixture.etcd_url()), format!("--snapshot={}", snapshot.display()));
+    fixture.set_up(node, &["--provider-name=former"]).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 0..40).await?;
-    rig.back_up().await?;
-    ensure!(rig.site.cli(&["audit", &backup]).await?.contains("\nProviders: kms:v2:former ("));
+    fixture.back_up().await?;
+    ensure!(fixture.vault.cli(&["audit", &backup]).await?.contains("\nProviders: kms:v2:former ("));
     ensure!(audit(&backup).await?.contains("\nMissing: no provider\n"));
 
     stage.say("The data moves to another provider. Only then may the former one go.");
     let both = [node.provider("v2", PROVIDER), node.provider("v2", "former"), json!({"identity": {}})];
     node.configure(&["secrets"], &both)?;
-    rig.restart_apiserver(node).await?;
-    rig.set_up(node, &[]).await?;
+    fixture.restart_apiserver(node).await?;
+    fixture.set_up(node, &[]).await?;
     let early = audit(&live).await.err().context("the provider could go before its data had")?.to_string();
     ensure!(early.contains("lacks kms:v2:former"), "{early}");
     stage.kubectl(&["replace", "-f-"], &stage.kubectl(&["get", "secrets", "-ojson"], "").await?).await?;
@@ -39,12 +39,12 @@ pub(super) async fn a_restore_needs_the_provider_that_audit_names(stage: &Stage)
     stage.say("The backup is restored under that file.");
     let report = audit(&backup).await.err().context("audit missed the provider")?.to_string();
     ensure!(report.contains("\nMissing: kms:v2:former (40 live, 0 in history) of secrets") && report.contains(REFUSAL));
-    rig.restore().await?;
+    fixture.restore().await?;
     let former = node.apiserver()?;
     let logs_it = async || former.process.log().contains(REFUSAL).then_some(()).context("it has not yet");
     ensure!(logs_it().await.is_err(), "the apiserver failed before the restore");
     tokio::select! {
-        started = rig.restart_apiserver(node) => bail!("the apiserver's start ended with {started:?}"),
+        started = fixture.restart_apiserver(node) => bail!("the apiserver's start ended with {started:?}"),
         logged = until("the apiserver to fail on the backup", logs_it) => logged?,
     }
 

@@ -10,9 +10,9 @@ use kms_hsm::{
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::Fixture,
     handover::{Handover, state_of},
     plugin::DATA_KEY,
-    rig::Rig,
     traffic,
     widgets::{self, WIDGETS},
 };
@@ -23,8 +23,8 @@ const LOCAL_KEY: &str = "YSBsb2NhbCBrZXkgdGhhdCBzdGF5cyBvbiBub2RlIGE=";
 
 pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..5).await?;
-    let (rig, widgets) = (Rig::of(stage)?, widgets::encrypt_one(stage).await?);
-    let (node, old) = (&rig.nodes[0], &rig.first_key);
+    let (fixture, widgets) = (Fixture::of(stage)?, widgets::encrypt_one(stage).await?);
+    let (node, old) = (&fixture.nodes[0], &fixture.first_key);
 
     stage.say("The apiserver restarts, with a local key and the former kind in its file, and nobody reads the widget.");
     stage.conceal(LOCAL_KEY);
@@ -33,36 +33,36 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
     let file = file.replace("apiserver.config.k8s.io/v1", "v1").replace("EncryptionConfiguration", "EncryptionConfig");
     fs_err::write(&node.encryption, &file)?;
     let handover = &Handover::install(stage, &["secrets", WIDGETS]).await?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     handover.resources.create(&handover.manifest().await?).await?;
-    let new = &rig.site.new_version().await?;
+    let new = &fixture.vault.new_version().await?;
     handover.verified(old).await?;
     handover.want(new).await?;
     handover.verified(new).await?;
     handover.key_is(old, KeyState::Unused, WIDGETS).await?;
-    rig.all_under("example.com/widgets", old).await?;
+    fixture.all_under("example.com/widgets", old).await?;
     let metrics = node.apiserver()?.get("/metrics").await?;
     let names_widgets = |line: &str| line.starts_with("apiserver_storage_transformation") && line.contains(WIDGETS);
     ensure!(!metrics.lines().any(names_widgets), "the widget was read after all");
 
     stage.say("The key is disabled all the same, and the widget is asked for.");
-    rig.site.update(old, json!({"enabled": false})).await?;
+    fixture.vault.update(old, json!({"enabled": false})).await?;
     ensure!(widgets.get("w").await.is_err(), "the widget was read without its key");
-    handover.held("KeyUnreadable", &format!("{old}: KeyDisabled")).await?;
+    handover.ready_says("KeyUnreadable", &format!("{old}: KeyDisabled")).await?;
     handover.key_is(old, KeyState::ReadOnly, "").await?;
-    handover.told("KeyNeededAgain").await?;
+    handover.has_event("KeyNeededAgain").await?;
     let status = handover.until("the failures", |status| status.undeclared_resources.contains(WIDGETS)).await?;
     ensure!(status.api_servers[0].failed_reads.contains_key(WIDGETS), "{:?}", status.api_servers);
 
     stage.say("With the key enabled and the resource declared, the widget moves and the key retires.");
-    rig.site.update(old, json!({"enabled": true})).await?;
+    fixture.vault.update(old, json!({"enabled": true})).await?;
     until("the widget", async || widgets.get("w").await).await?;
     handover.edit(json!({"resources": ["secrets", WIDGETS]})).await?;
     handover.key_is(old, KeyState::Retired, "").await?;
-    rig.all_under("example.com/widgets", new).await?;
+    fixture.all_under("example.com/widgets", new).await?;
 
     only_a_loaded_file_is_proof(handover, &file).await?;
-    rig.site.update(old, json!({"enabled": false})).await?;
+    fixture.vault.update(old, json!({"enabled": false})).await?;
     handover.restart_cold().await?;
     widgets.get("w").await?;
     traffic::verify(stage).await.map(drop)
@@ -70,7 +70,7 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
 
 /// An apiserver before 1.34, which `K8S_BIN` can name, gives no hash and must start after the file's last change.
 async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<()> {
-    let (rig, node, old) = (&handover.rig, &handover.rig.nodes[0], &handover.rig.first_key);
+    let (fixture, node, old) = (&handover.fixture, &handover.fixture.nodes[0], &handover.fixture.first_key);
     let version: Value = serde_json::from_str(&node.apiserver()?.get("/version").await?)?;
     let gives_hash = version["minor"].as_str() >= Some("34");
     let (metrics, hash) = (node.apiserver()?.get("/metrics").await?, format!("hash=\"sha256:{}\"", sha256_hex(file)));
@@ -82,14 +82,14 @@ async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<
     {
         fs_err::write(&node.encryption, content)?;
         handover.key_is(old, KeyState::Unused, need).await?;
-        handover.held("Verified", "").await?;
+        handover.ready_says("Verified", "").await?;
     }
     fs_err::write(&node.encryption, file)?;
     if !gives_hash {
         handover.key_is(old, KeyState::Unused, unloaded).await?;
         // A start is known only to the second, so one within a second of the change may have to be repeated.
-        rig.restart_apiserver(node).await?;
-        rig.restart_apiserver(node).await?;
+        fixture.restart_apiserver(node).await?;
+        fixture.restart_apiserver(node).await?;
     }
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
@@ -97,10 +97,10 @@ async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<
 pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..5).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (rig, node, old) = (&handover.rig, &handover.rig.nodes[0], &handover.rig.first_key);
+    let (fixture, node, old) = (&handover.fixture, &handover.fixture.nodes[0], &handover.fixture.first_key);
     stage.say("A double of an aggregated apiserver has the plugin wrap its data key. Then the key is rotated.");
     let theirs = node.plugin()?.encrypt().await?;
-    let new = &rig.site.new_version().await?;
+    let new = &fixture.vault.new_version().await?;
     handover.want(new).await?;
     let retired = handover.key_is(old, KeyState::Retired, "").await?;
     let row = table_row(stage, old).await?;
@@ -123,7 +123,7 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
     })
     .await?;
     handover.stop();
-    rig.restart_plugin(node).await?;
+    fixture.restart_plugin(node).await?;
     stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports").delete(&node.name).await?;
     handover.resume().await?;
     let is_kept = async || {
@@ -135,7 +135,7 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
         Ok(())
     };
     is_kept().await?;
-    handover.told("KeyNeededAgain").await?;
+    handover.has_event("KeyNeededAgain").await?;
 
     stage.say("The node remembers that for a resource that is restored without its status.");
     let reports = stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");

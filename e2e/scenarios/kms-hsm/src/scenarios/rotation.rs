@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, until};
 use kms_hsm::{
     api::{EncryptionStatus, KeyState, Phase},
-    key::{Key, VaultType},
-    keyring::Keyring,
+    files::load_keyring,
+    key::{Key, azure::VaultType},
 };
 use serde_json::{Value, json};
 
@@ -17,17 +17,17 @@ use crate::{
 pub(super) async fn the_key_changes_under_running_apiservers(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..50).await?;
     let handover = Handover::adopt(stage).await?;
-    let (rig, old) = (&handover.rig, &handover.rig.first_key);
-    let what = if rig.site.azure().is_ok() { "a double of Azure, with real cryptography" } else { "a real vault" };
-    stage.say(format!("Two apiservers share one etcd. {} is {what}.", rig.site.host));
+    let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
+    let what = if fixture.vault.azure().is_ok() { "a double of Azure, with real cryptography" } else { "a real vault" };
+    stage.say(format!("Two apiservers share one etcd. {} is {what}.", fixture.vault.host));
 
-    let new = match old.vault.type_ {
+    let new = match old.azure().vault.type_ {
         VaultType::ManagedHsm => {
-            rig.site.create(&json!({"kty": "oct-HSM", "key_ops": ["wrapKey", "unwrapKey"]})).await?
+            fixture.vault.create(&json!({"kty": "oct-HSM", "key_ops": ["wrapKey", "unwrapKey"]})).await?
         }
-        VaultType::KeyVault => rig.site.new_version().await?,
+        VaultType::KeyVault => fixture.vault.new_version().await?,
     };
-    stage.say(format!("Readers and writers start, and activeKey becomes version {}.", new.version()));
+    stage.say(format!("Readers and writers start, and activeKey becomes version {}.", new.azure().version()));
     let traffic = Traffic::start(stage)?;
     handover.want(&new).await?;
     handover.until("the promotion", |status| state_of(status, &new) == Some(KeyState::Active)).await?;
@@ -36,12 +36,12 @@ pub(super) async fn the_key_changes_under_running_apiservers(stage: &Stage) -> R
     stage.say(format!("No apiserver restarted, and none of {} reads and writes failed.", traffic.stop().await? * 3));
     ensure!(state_of(&status, old) == Some(KeyState::Retired), "the old key is not retired");
 
-    let endpoints = format!("--endpoints={}", rig.etcd_url());
-    let audit: Value = serde_json::from_str(&rig.site.cli(&["audit", &endpoints, "-o", "json"]).await?)?;
-    let (count, rows) = (rig.all_under("secrets", &new).await?, &audit["values"]);
+    let endpoints = format!("--endpoints={}", fixture.etcd_url());
+    let audit: Value = serde_json::from_str(&fixture.vault.cli(&["audit", &endpoints, "-o", "json"]).await?)?;
+    let (count, rows) = (fixture.all_under("secrets", &new).await?, &audit["values"]);
     ensure!(rows[0]["count"] == count && rows[0]["key"] == new.to_string() && rows[1].is_null(), "{audit}");
     stage.say("`kms-hsm audit` reads etcd's raw values:");
-    rig.site.cli(&["audit", &endpoints]).await?.lines().for_each(|line| stage.say(format!("  {line}")));
+    fixture.vault.cli(&["audit", &endpoints]).await?.lines().for_each(|line| stage.say(format!("  {line}")));
 
     stage.suggest("kubectl get etcdencryption,keyringreports");
     disable_and_restart_cold(stage, &handover, old).await
@@ -49,7 +49,7 @@ pub(super) async fn the_key_changes_under_running_apiservers(stage: &Stage) -> R
 
 async fn disable_and_restart_cold(stage: &Stage, handover: &Handover, old: &Key) -> Result<()> {
     stage.say("The old key is reported as retired. We disable it, and restart everything with empty caches.");
-    handover.rig.site.update(old, json!({"enabled": false})).await?;
+    handover.fixture.vault.update(old, json!({"enabled": false})).await?;
     handover.restart_cold().await?;
     stage.say(format!("All {} Secrets read back through every apiserver.", traffic::verify(stage).await?));
     Ok(())
@@ -58,21 +58,21 @@ async fn disable_and_restart_cold(stage: &Stage, handover: &Handover, old: &Key)
 pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(stage: &Stage) -> Result<()> {
     traffic::seed(stage, 0..80).await?;
     let handover = &Handover::adopt(stage).await?;
-    let (rig, old) = (&handover.rig, &handover.rig.first_key);
-    rig.back_up().await?;
+    let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
+    fixture.back_up().await?;
     let backed_up = handover_runtime::lock(&stage.state::<Ledger>().contents).clone();
-    let new = &rig.site.new_version().await?;
+    let new = &fixture.vault.new_version().await?;
     let traffic = Traffic::start(stage)?;
 
     promote_with_one_node_behind(stage, handover, new).await?;
     stage.say("node-a loses its plugin and its keyring file.");
     handover.agents[0].process().kill();
-    fs_err::remove_file(&rig.nodes[0].keyring)?;
-    rig.restart_plugin(&rig.nodes[0]).await?;
-    let refusal = rig.nodes[0].plugin()?.status().await.err().context("a plugin with no keyring named a key")?;
+    fs_err::remove_file(&fixture.nodes[0].keyring)?;
+    fixture.restart_plugin(&fixture.nodes[0]).await?;
+    let refusal = fixture.nodes[0].plugin()?.status().await.err().context("a plugin with no keyring named a key")?;
     ensure!(refusal.message() == "NoKeyring", "{refusal}");
     handover.agents[0].restart(stage).await?;
-    until("the keyring's return", async || rig.nodes[0].plugin()?.probe("/readyz").await).await?;
+    until("the keyring's return", async || fixture.nodes[0].plugin()?.probe("/readyz").await).await?;
 
     kill_in_mid_rewrite(stage, handover).await?;
     let finished = handover.verified(new).await?;
@@ -81,13 +81,13 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
 
     stage.say("etcd is restored to before the rotation. Its resource and its data go back; the nodes do not.");
     handover.stop();
-    rig.restore().await?;
+    fixture.restore().await?;
     *handover_runtime::lock(&stage.state::<Ledger>().contents) = backed_up;
-    rig.all_under("secrets", old).await?;
-    rig.start_apiservers().await?;
+    fixture.all_under("secrets", old).await?;
+    fixture.start_apiservers().await?;
     let traffic = Traffic::start(stage)?;
     handover.resume().await?;
-    let status = handover.held("KeyReused", &format!("set activeKey to {new}")).await?;
+    let status = handover.ready_says("KeyReused", &format!("set activeKey to {new}")).await?;
     let epoch = |status: &EncryptionStatus| status.keyring.as_ref().map(|keyring| keyring.epoch);
     ensure!(epoch(&status) > epoch(&finished), "the controller did not go on above the nodes' epoch");
     handover.edit(json!({"rewritesPerSecond": 0})).await?;
@@ -99,41 +99,44 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
 
 /// node-b's agent runs only while the controller is dead, and only for one step each time.
 async fn promote_with_one_node_behind(stage: &Stage, handover: &Handover, new: &Key) -> Result<()> {
-    let (rig, lagging) = (&handover.rig, &handover.agents[1]);
+    let (fixture, lagging) = (&handover.fixture, &handover.agents[1]);
     let step = async |part: &str| {
         handover.controller.process().kill();
         lagging.restart(stage).await?;
-        handover.reported("node-b", |plugin| plugin[part].to_string().contains(new.version())).await?;
+        handover.reported("node-b", |plugin| plugin[part].to_string().contains(new.azure().version())).await?;
         lagging.process().kill();
         handover.controller.restart(stage).await
     };
     lagging.process().kill();
     handover.want(new).await?;
-    handover.held("WaitingForNodes", "tried on node-b").await?;
+    handover.ready_says("WaitingForNodes", "tried on node-b").await?;
     step("trials").await?;
-    let status = handover.held("WaitingForNodes", "served on node-b").await?;
+    let status = handover.ready_says("WaitingForNodes", "served on node-b").await?;
     ensure!(state_of(&status, new) == Some(KeyState::Staged), "the key is not staged");
     step("keyring").await?;
     handover.until("the promotion", |status| status.phase == Phase::WritePromote).await?;
 
-    let [ahead, behind] = [rig.nodes[0].apiserver()?, rig.nodes[1].apiserver()?];
-    let hash = kms_hsm::rotation::evidence::metric_hash(&new.id());
+    let [ahead, behind] = [fixture.nodes[0].apiserver()?, fixture.nodes[1].apiserver()?];
+    let hash = kms_hsm::apiserver::metric_hash(&new.id());
     until("node-b to read what node-a wrote with the new key", async || {
         ahead.get("/readyz").await?;
-        ensure!(rig.raw("secrets").await?.values().any(|value| value.contains(&new.id())), "nothing is under it");
+        ensure!(fixture.raw("secrets").await?.values().any(|value| value.contains(&new.id())), "nothing is under it");
         ensure!(behind.get("/metrics").await?.contains(&hash), "node-b has not read it");
         Ok(())
     })
     .await?;
     let waits = |status: &EncryptionStatus| status.conditions[0].message.contains("node-b");
     let status = handover.until("node-b to be named", waits).await?;
-    let write = Keyring::load(&rig.nodes[1].keyring)?.map(|keyring| keyring.write);
-    ensure!(status.progress.is_none() && write.as_ref() == Some(&rig.first_key), "node-b did not hold the rewrite up");
+    let write = load_keyring(&fixture.nodes[1].keyring)?.map(|keyring| keyring.write);
+    ensure!(
+        status.progress.is_none() && write.as_ref() == Some(&fixture.first_key),
+        "node-b did not hold the rewrite up"
+    );
     Ok(())
 }
 
 async fn kill_in_mid_rewrite(stage: &Stage, handover: &Handover) -> Result<()> {
-    let rig = &handover.rig;
+    let fixture = &handover.fixture;
     // At this rate a pass takes over a minute, so the kills cannot miss it.
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
     handover.agents[1].restart(stage).await?;
@@ -143,7 +146,7 @@ async fn kill_in_mid_rewrite(stage: &Stage, handover: &Handover) -> Result<()> {
     handover.controller.process().kill();
     handover.agents[0].process().kill();
     handover.agents[1].process().kill();
-    rig.restart_plugin(&rig.nodes[1]).await?;
+    fixture.restart_plugin(&fixture.nodes[1]).await?;
     handover_runtime::lock(&stage.state::<Ledger>().contents).remove("seed-000079");
     stage.objects("v1/secrets").delete("seed-000079").await?;
 

@@ -6,8 +6,8 @@ use handover_lab::Stage;
 use serde_json::json;
 
 use crate::{
+    fixture::{Fixture, PROVIDER},
     peer::{self, Socket},
-    rig::{PROVIDER, Rig},
     traffic,
 };
 
@@ -20,13 +20,13 @@ pub(super) async fn the_peers_arguments_are_enough_to_swap_and_go_back_under_kms
 }
 
 async fn swap_and_go_back(stage: &Stage, version: &str) -> Result<()> {
-    let rig = Rig::of(stage)?;
-    let (node, mut socket) = (&rig.nodes[0], Socket::new(&rig).await?);
-    let arguments = peer::arguments(&rig, &rig.first_key);
+    let fixture = Fixture::of(stage)?;
+    let (node, mut socket) = (&fixture.nodes[0], Socket::new(&fixture).await?);
+    let arguments = peer::arguments(&fixture, &fixture.first_key);
     socket.give_to_peer(&arguments).await?;
     stage.say(format!("The peer writes the encoding {:?}.", socket.encoding().await?));
     node.configure(&["secrets"], &[node.provider(version, PROVIDER), json!({"identity": {}})])?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::seed(stage, 0..20).await?;
 
     stage.say("Ours takes its place, first under the running apiserver and then under a new one.");
@@ -35,11 +35,11 @@ async fn swap_and_go_back(stage: &Stage, version: &str) -> Result<()> {
     // Under KMS v1 each write goes to the plugin, which cannot know the encoding before it has been asked to decrypt.
     let live = if version == "v2" { 30 } else { 20 };
     traffic::seed(stage, 20..live).await?;
-    rig.restart_apiserver(node).await?;
+    fixture.restart_apiserver(node).await?;
     traffic::verify(stage).await.context("our plugin does not read what the peer wrote")?;
     traffic::seed(stage, live..40).await?;
     let prefix = format!("k8s:enc:kms:{version}:{PROVIDER}:");
-    ensure!(rig.raw("secrets").await?.values().all(|value| value.starts_with(&prefix)), "a Secret is not {prefix}");
+    ensure!(fixture.raw("secrets").await?.values().all(|value| value.starts_with(&prefix)), "a Secret is not {prefix}");
 
     socket.give_to_peer(&arguments).await?;
     all_forty_are_read(stage).await
@@ -47,8 +47,8 @@ async fn swap_and_go_back(stage: &Stage, version: &str) -> Result<()> {
 
 /// Restarts the apiserver, and reads every Secret through the plugin that now has the socket.
 pub(super) async fn all_forty_are_read(stage: &Stage) -> Result<()> {
-    let rig = Rig::of(stage)?;
-    rig.restart_apiserver(&rig.nodes[0]).await.context("the peer does not read all that is stored")?;
+    let fixture = Fixture::of(stage)?;
+    fixture.restart_apiserver(&fixture.nodes[0]).await.context("the peer does not read all that is stored")?;
     ensure!(traffic::verify(stage).await? == 40, "there should be 40 Secrets");
     Ok(())
 }

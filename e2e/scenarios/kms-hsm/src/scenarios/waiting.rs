@@ -18,17 +18,17 @@ pub(super) async fn a_blocked_rotation_is_cheap_and_is_still_reported_on(stage: 
     traffic::seed(stage, 0..5).await?;
     let widgets = widgets::encrypt_one(stage).await?;
     let handover = &Handover::install(stage, &["secrets", WIDGETS]).await?;
-    let (rig, mut resource) = (&handover.rig, handover.manifest().await?);
+    let (fixture, mut resource) = (&handover.fixture, handover.manifest().await?);
     resource["spec"]["resources"] = json!(["secrets", WIDGETS]);
     handover.resources.create(&resource).await?;
-    handover.verified(&rig.first_key).await?;
+    handover.verified(&fixture.first_key).await?;
     every_write_passes_the_check_of_the_lease(stage, &handover.controller).await?;
 
     stage.say("A webhook that is down guards the widget.");
     traffic::guard_among(stage, &widgets, "w").await?;
-    let new = &rig.site.new_version().await?;
+    let new = &fixture.vault.new_version().await?;
     handover.want(new).await?;
-    handover.held("ObjectsRefused", WIDGETS).await?;
+    handover.ready_says("ObjectsRefused", WIDGETS).await?;
     waiting_is_cheap(stage, handover).await?;
 
     stage.say("Its CRD is deleted, so each retry fails. Then the write key is disabled.");
@@ -37,9 +37,9 @@ pub(super) async fn a_blocked_rotation_is_cheap_and_is_still_reported_on(stage: 
     until("the CRD to go", async || definitions.find(WIDGETS).await?.is_none().then_some(()).context("it is there"))
         .await?;
     handover.edit(json!({"rewritesPerSecond": 50})).await?;
-    handover.held("ListFailed", WIDGETS).await?;
-    rig.site.update(new, json!({"enabled": false})).await?;
-    handover.held("KeyUnusable", "KeyDisabled").await.map(drop)
+    handover.ready_says("ListFailed", WIDGETS).await?;
+    fixture.vault.update(new, json!({"enabled": false})).await?;
+    handover.ready_says("KeyUnusable", "KeyDisabled").await.map(drop)
 }
 
 /// The client that checks the Lease is also the one that counts requests, so a write that bypasses it is missing there.
@@ -55,19 +55,19 @@ async fn every_write_passes_the_check_of_the_lease(stage: &Stage, controller: &C
     .await
 }
 
-/// Once the pauses have grown, a whole turn with its pause stays under 10 requests a minute, and so does the agent.
+/// Once the pauses have grown, a whole reconcile with its pause stays under 10 requests a minute, and so does the agent.
 async fn waiting_is_cheap(stage: &Stage, handover: &Handover) -> Result<()> {
     let roles = [&handover.controller, &handover.agents[0]];
-    let turns = async || handover.controller.metric("handover_kms_reconciles_total", &[]).await;
-    let end_of_a_turn = async || {
-        let before = turns().await?;
-        until("a turn", async || (turns().await? > before).then_some(()).context("none has ended")).await?;
+    let reconciles = async || handover.controller.metric("handover_kms_reconciles_total", &[]).await;
+    let end_of_a_reconcile = async || {
+        let before = reconciles().await?;
+        until("a reconcile", async || (reconciles().await? > before).then_some(()).context("none has ended")).await?;
         let requests = [roles[0].metric(REQUESTS, &[]).await?, roles[1].metric(REQUESTS, &[]).await?];
         anyhow::Ok((Instant::now(), requests.map(Option::unwrap_or_default)))
     };
-    let mut last = end_of_a_turn().await?;
+    let mut last = end_of_a_reconcile().await?;
     until_within(Duration::from_secs(300), "the requests to thin out", async || {
-        let (then, before) = std::mem::replace(&mut last, end_of_a_turn().await?);
+        let (then, before) = std::mem::replace(&mut last, end_of_a_reconcile().await?);
         let minutes = (last.0 - then).as_secs_f64() / 60.0;
         let rates = [0, 1].map(|role| (last.1[role] - before[role]) / minutes);
         stage.say(format!("Requests a minute, of the controller and the agent: {rates:.1?}"));

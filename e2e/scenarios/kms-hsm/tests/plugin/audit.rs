@@ -12,8 +12,8 @@ use super::*;
 
 #[tokio::test]
 async fn audit_pages_through_etcd_over_tls_and_writes_nothing() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (sandbox, authority, key) = (&site.sandbox, Authority::new()?, site.new_version().await?);
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (sandbox, authority, key) = (&vault.sandbox, Authority::new()?, vault.new_version().await?);
     let identity = authority.issue(&["127.0.0.1"])?;
     let file = |name, content: &str| sandbox.write(name, content).map(|path| path.display().to_string());
     let ca = file("ca.crt", &authority.certificate())?;
@@ -39,7 +39,7 @@ async fn audit_pages_through_etcd_over_tls_and_writes_nothing() -> Result<()> {
 
     let keyring = file("keyring.json", &Keyring::new(1, key.clone()).to_json()?)?;
     let audit = async |flags: &[&str]| {
-        let mut command = site.command(Profile::Debug).await?;
+        let mut command = vault.command(Profile::Debug).await?;
         command.env_remove("HTTPS_PROXY").args(["audit", "-o", "json"]).args(flags);
         anyhow::Ok(serde_json::from_str::<Value>(&output(command, "").await?)?)
     };
@@ -78,14 +78,14 @@ fn has_mark(file: &Path) -> Result<bool> {
 struct Member {
     etcd: Etcd,
     http: reqwest::Client,
-    site: Site,
+    vault: TestVault,
 }
 
 impl Member {
     async fn start() -> Result<Self> {
-        let site = Site::double(KEY_VAULT).await?;
+        let vault = TestVault::double(KEY_VAULT).await?;
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
-        let member = Self { etcd: Etcd::start(&site.sandbox).await?, http, site };
+        let member = Self { etcd: Etcd::start(&vault.sandbox).await?, http, vault };
         until("etcd", async || member.revision().await).await?;
         Ok(member)
     }
@@ -116,15 +116,15 @@ impl Member {
     }
 
     async fn back_up(&self) -> Result<PathBuf> {
-        let file = self.site.sandbox.dir().join("snapshot.db");
-        let mut etcdctl = self.site.sandbox.command(programs::path("etcdctl").await?);
+        let file = self.vault.sandbox.dir().join("snapshot.db");
+        let mut etcdctl = self.vault.sandbox.command(programs::path("etcdctl").await?);
         etcdctl.args(["--endpoints", &self.etcd.url(), "snapshot", "save"]).arg(&file);
         output(etcdctl, "").await.map(|_| file)
     }
 
     /// With the environment of a shell that is set up for etcdctl.
     async fn audit(&self, file: &Path, flags: &[&str]) -> Result<String> {
-        let mut command = self.site.command(Profile::Debug).await?;
+        let mut command = self.vault.command(Profile::Debug).await?;
         command.env("ETCDCTL_ENDPOINTS", format!("127.0.0.1:{}", self.etcd.port));
         command.args(["audit", "--snapshot"]).arg(file).args(flags);
         let result = output(command, "").await;
@@ -184,13 +184,13 @@ async fn a_backup_is_counted_by_place_and_agrees_with_etcd() -> Result<()> {
 
     // A prefix that is one level off must not hide the Secrets behind an empty table.
     for prefix in ["/", "/registry/secrets"] {
-        let table = member.site.cli(&["audit", "--endpoints", &member.etcd.url(), "--prefix", prefix]).await?;
+        let table = member.vault.cli(&["audit", "--endpoints", &member.etcd.url(), "--prefix", prefix]).await?;
         assert!(table.contains("identity"), "{table}");
     }
     member.put("/tenant/secrets/a/c", plain(10)).await?;
     let live = ["audit", "--endpoints", &member.etcd.url(), "--prefix=/tenant/secrets"];
-    assert!(member.site.cli(&live).await?.contains("identity"));
-    assert_fails(member.site.cli(&[&live[..], &["--deny-plaintext"]].concat()).await, "needs --snapshot");
+    assert!(member.vault.cli(&live).await?.contains("identity"));
+    assert_fails(member.vault.cli(&[&live[..], &["--deny-plaintext"]].concat()).await, "needs --snapshot");
 
     member.compact().await?;
     member.put("/registry/secrets/a/stays", encrypted(4, 100)).await?;
@@ -248,7 +248,7 @@ async fn the_rest_of_a_value_whose_beginning_was_overwritten_is_unknown() -> Res
     bytes.truncate(bytes.len() / PAGE * PAGE);
     let begins_it = |page: &&mut [u8]| String::from_utf8_lossy(page).contains("\x06Secret");
     bytes.chunks_mut(PAGE).filter(begins_it).for_each(|page| page.fill(0));
-    let file = member.site.sandbox.write("db", bytes)?;
+    let file = member.vault.sandbox.write("db", bytes)?;
     let report = member.report(&file).await?;
     assert!(has_mark(&file)? && report["plaintext"] == "unknown" && report["unknownPages"] != 0, "{report}");
     assert_fails(member.audit(&file, &["--deny-plaintext"]).await, "cannot be identified");
@@ -259,7 +259,7 @@ async fn the_rest_of_a_value_whose_beginning_was_overwritten_is_unknown() -> Res
 async fn a_file_that_is_no_whole_backup_is_refused_with_its_cause() -> Result<()> {
     let member = Member::start().await?;
     member.put("/registry/secrets/a/b", encrypted(0, 20_000)).await?;
-    let (file, sandbox) = (member.back_up().await?, &member.site.sandbox);
+    let (file, sandbox) = (member.back_up().await?, &member.vault.sandbox);
     let good = fs_err::read(&file)?;
     let flipped = |offset: usize| [&good[..offset], &[!good[offset]], &good[offset + 1..]].concat();
     for (bytes, cause) in [
@@ -297,7 +297,7 @@ async fn a_name_in_etcd_cannot_forge_a_line_of_the_output() -> Result<()> {
         .put("/registry/a\nPlaintext: none/b", format!("k8s:enc:kms:v2:azure:\x12{}{id}", id.len() as u8 as char))
         .await?;
     member.put("/registry/secrets/a/b", plain(10)).await?;
-    let live = member.site.cli(&["audit", "--endpoints", &member.etcd.url()]).await?;
+    let live = member.vault.cli(&["audit", "--endpoints", &member.etcd.url()]).await?;
     for table in [member.audit(&member.back_up().await?, &[]).await?, live] {
         assert!(table.contains("[2J") && !table.contains('\x1b') && !table.contains("\nPlaintext: none"), "{table}");
     }
@@ -314,7 +314,7 @@ async fn a_backup_is_not_read_into_memory() -> Result<()> {
     let opened = fs_err::OpenOptions::new().write(true).open(&file)?;
     opened.set_len(opened.metadata()?.len() - 32)?;
     opened.set_len(1 << 30)?;
-    let mut audit = member.site.sandbox.command("prlimit");
+    let mut audit = member.vault.sandbox.command("prlimit");
     audit.arg(format!("--data={}", 64 << 20)).arg(workspace::binary("kms-hsm", Profile::Debug).await?);
     audit.args(["audit", "--deny-plaintext", "--snapshot"]).arg(file);
     output(audit, "").await.map(drop)
@@ -322,11 +322,11 @@ async fn a_backup_is_not_read_into_memory() -> Result<()> {
 
 #[tokio::test]
 async fn check_calls_nothing_ok_while_the_vault_is_down() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, config) = (site.new_version().await?.to_string(), site.config.to_string_lossy());
-    site.vault(|vault| vault.down = true)?;
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, config) = (vault.new_version().await?.to_string(), vault.config.to_string_lossy());
+    vault.inspect(|vault| vault.down = true)?;
     let refusal =
-        site.cli(&["check", &key, "--config-file-path", &config, "--timeout=1s"]).await.unwrap_err().to_string();
+        vault.cli(&["check", &key, "--config-file-path", &config, "--timeout=1s"]).await.unwrap_err().to_string();
     assert!(refusal.contains("Unreachable") && !refusal.contains(" ok "), "{refusal}");
     Ok(())
 }

@@ -21,9 +21,9 @@ async fn assert_serves(plugin: Result<Plugin>, key: &Key, case: &str) {
 
 #[tokio::test]
 async fn their_arguments_start_us_with_the_same_key() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    let quoted = format!("-key-version=\"{}\"\n", key.version());
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    let quoted = format!("-key-version=\"{}\"\n", key.azure().version());
     for flags in [
         &["--proxy-port", "-1", "--proxy-address=nowhere"][..],
         &["--metrics-addr="],
@@ -34,18 +34,18 @@ async fn their_arguments_start_us_with_the_same_key() -> Result<()> {
         &["-v", "-1", "-healthz-timeout=0"],
         &["-healthz-timeout", "-1s", "-healthz-path=/"],
     ] {
-        assert_serves(start(&site, &key, flags).await, &key, &flags.join(" ")).await;
+        assert_serves(start(&vault, &key, flags).await, &key, &flags.join(" ")).await;
     }
     Ok(())
 }
 
 #[tokio::test]
 async fn their_azure_json_signs_us_in_with_the_same_credential() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    site.azure()?.directory(|directory| directory.secret = "0123456789012.50".to_owned());
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    vault.azure()?.directory(|directory| directory.secret = "0123456789012.50".to_owned());
     let yaml = format!("tenantId: {TENANT}\naadClientId: {CLIENT}\naadClientSecret: 0123456789012.50\n");
-    let json = serde_json::to_string_pretty(&site.azure()?.azure_json(vault_double::CLOUDS[0]))?;
+    let json = serde_json::to_string_pretty(&vault.azure()?.azure_json(vault_double::CLOUDS[0]))?;
     let utf16 = |bytes: fn(u16) -> [u8; 2]| format!("\u{feff}{json}").encode_utf16().flat_map(bytes).collect();
     let mut files: Vec<Vec<u8>> = vec![utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
     for more in [
@@ -61,45 +61,45 @@ async fn their_azure_json_signs_us_in_with_the_same_credential() -> Result<()> {
         files.push(format!("{yaml}{more}\n").into());
     }
     for file in files {
-        fs_err::write(&site.config, &file)?;
-        assert_serves(start(&site, &key, &[]).await, &key, &String::from_utf8_lossy(&file)).await;
+        fs_err::write(&vault.config, &file)?;
+        assert_serves(start(&vault, &key, &[]).await, &key, &String::from_utf8_lossy(&file)).await;
     }
-    assert!(site.azure()?.directory(|directory| directory.tokens.values().all(|token| token.method == "secret")));
+    assert!(vault.azure()?.directory(|directory| directory.tokens.values().all(|token| token.method == "secret")));
     Ok(())
 }
 
 #[tokio::test]
 async fn a_file_describes_the_cloud_that_is_called_azure_stack() -> Result<()> {
     let cloud = vault_double::CLOUDS[4];
-    let site = Site::double(&format!("prod.vault.{}", cloud.domain)).await?;
-    let key = site.new_version().await?;
-    let config = site.azure()?.azure_json(vault_double::Cloud { name: "AZURESTACKCLOUD", ..cloud });
-    fs_err::write(&site.config, config.to_string())?;
-    assert_fails(start(&site, &key, &[]).await, "needs AZURE_ENVIRONMENT_FILEPATH");
+    let vault = TestVault::double(&format!("prod.vault.{}", cloud.domain)).await?;
+    let key = vault.new_version().await?;
+    let config = vault.azure()?.azure_json(vault_double::Cloud { name: "AZURESTACKCLOUD", ..cloud });
+    fs_err::write(&vault.config, config.to_string())?;
+    assert_fails(start(&vault, &key, &[]).await, "needs AZURE_ENVIRONMENT_FILEPATH");
     let command = async |resource: &str| {
         let environment = json!({
             "activeDirectoryEndpoint": format!("https://{}/", cloud.authority),
             "keyVaultDNSSuffix": format!("vault.{}", cloud.domain),
             "resourceIdentifiers": {"keyVault": resource},
         });
-        let mut command = site.command(Profile::Debug).await?;
-        command.env("AZURE_ENVIRONMENT_FILEPATH", site.sandbox.write("cloud.json", environment.to_string())?);
+        let mut command = vault.command(Profile::Debug).await?;
+        command.env("AZURE_ENVIRONMENT_FILEPATH", vault.sandbox.write("cloud.json", environment.to_string())?);
         anyhow::Ok(command)
     };
     let check = async |resource| {
         let mut check = command(resource).await?;
-        check.args(["check", &key.to_string(), "--config-file-path"]).arg(&site.config);
+        check.args(["check", &key.to_string(), "--config-file-path"]).arg(&vault.config);
         handover_lab::output(check, "").await
     };
     let resource = format!("https://vault.{}", cloud.domain);
     assert!(check(&resource).await?.contains("in AzureStackCloud"));
     assert_fails(check("https://elsewhere.example").await, "SignInFailed");
 
-    let (mut plugin, socket) = (command(&resource).await?, site.sandbox.dir().join("kms.sock"));
-    plugin.args(key_flags(&key)).arg("-config-file-path").arg(&site.config);
+    let (mut plugin, socket) = (command(&resource).await?, vault.sandbox.dir().join("kms.sock"));
+    plugin.args(key_flags(&key)).arg("-config-file-path").arg(&vault.config);
     plugin.args(["-keyvault-name=prod", "-healthz-port=0", "-metrics-addr=", "-bind-address=127.0.0.1"]);
     let process =
-        site.sandbox.start("plugin-stack", plugin.arg(format!("-listen-addr=unix://{}", socket.display())))?;
+        vault.sandbox.start("plugin-stack", plugin.arg(format!("-listen-addr=unix://{}", socket.display())))?;
     let client = KeyManagementServiceClient::new(proto::channel(&socket));
     process.ready(async || Ok(client.clone().status(StatusRequest {}).await.map(drop)?)).await?;
     let status = client.clone().status(StatusRequest {}).await?.into_inner();
@@ -109,15 +109,15 @@ async fn a_file_describes_the_cloud_that_is_called_azure_stack() -> Result<()> {
 
 #[tokio::test]
 async fn proxy_mode_sends_every_call_to_the_proxy_and_keeps_the_key_id() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, azure) = (site.new_version().await?, site.azure()?);
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, azure) = (vault.new_version().await?, vault.azure()?);
     let (port, tunnels) = (format!("--proxy-port={}", azure.relay_address().port()), azure.tunnels());
     let flags = ["--proxy-mode", "--proxy-address=127.0.0.1", &port];
-    let plugin = start(&site, &key, &flags).await?;
+    let plugin = start(&vault, &key, &flags).await?;
     let stored = plugin.encrypt().await?;
     assert_eq!((plugin.decrypt(&stored).await?, stored.key_id), (DATA_KEY.to_vec(), key.id()));
-    let (url, config) = (key.to_string(), site.config.to_string_lossy());
-    site.cli(&[&["check", &url, "--config-file-path", &config], &flags[..]].concat()).await?;
+    let (url, config) = (key.to_string(), vault.config.to_string_lossy());
+    vault.cli(&[&["check", &url, "--config-file-path", &config], &flags[..]].concat()).await?;
     assert_eq!(azure.tunnels(), tunnels);
     assert!(plugin.process.log().contains("in the clear"));
     Ok(())
@@ -125,16 +125,16 @@ async fn proxy_mode_sends_every_call_to_the_proxy_and_keeps_the_key_id() -> Resu
 
 #[tokio::test]
 async fn by_default_both_ports_answer_over_both_ip_versions() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, ports) = (site.new_version().await?, [free_port()?, free_port()?]);
-    let mut command = site.command(Profile::Debug).await?;
-    command.args(key_flags(&key)).arg("-config-file-path").arg(&site.config).args([
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, ports) = (vault.new_version().await?, [free_port()?, free_port()?]);
+    let mut command = vault.command(Profile::Debug).await?;
+    command.args(key_flags(&key)).arg("-config-file-path").arg(&vault.config).args([
         "-keyvault-name=prod".to_owned(),
-        format!("-listen-addr=unix://{}", site.sandbox.dir().join("kms.sock").display()),
+        format!("-listen-addr=unix://{}", vault.sandbox.dir().join("kms.sock").display()),
         format!("-healthz-port={:#x}", ports[0]),
         format!("-metrics-addr={}", ports[1]),
     ]);
-    let process = site.sandbox.start("plugin-everywhere", &mut command)?;
+    let process = vault.sandbox.start("plugin-everywhere", &mut command)?;
     let hosts = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
     for host in hosts.into_iter().filter(|host| TcpListener::bind((*host, 0)).is_ok()) {
         for port in ports {
@@ -148,11 +148,11 @@ async fn by_default_both_ports_answer_over_both_ip_versions() -> Result<()> {
 #[tokio::test]
 async fn a_name_after_an_at_sign_is_a_socket_with_no_file() -> Result<()> {
     use std::os::{linux::net::SocketAddrExt, unix::net};
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    let plugin = start(&site, &key, &[&format!("--listen-addr=unix://@{}", key.version())]).await?;
-    net::UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(key.version())?)?;
-    let mut client = KeyManagementServiceClient::new(proto::channel(format!("@{}", key.version()).as_ref()));
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    let plugin = start(&vault, &key, &[&format!("--listen-addr=unix://@{}", key.azure().version())]).await?;
+    net::UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(key.azure().version())?)?;
+    let mut client = KeyManagementServiceClient::new(proto::channel(format!("@{}", key.azure().version()).as_ref()));
     assert_eq!(client.status(StatusRequest {}).await?.into_inner().key_id, key.id());
     assert_eq!(plugin.probe("/readyz").await?, "ok");
     Ok(())
@@ -161,29 +161,29 @@ async fn a_name_after_an_at_sign_is_a_socket_with_no_file() -> Result<()> {
 #[tokio::test]
 async fn the_oldest_api_version_that_serves_is_the_default() -> Result<()> {
     for (host, version, type_) in [(KEY_VAULT, "2016-10-01", "RSA"), (MANAGED_HSM, "7.2", "oct-HSM")] {
-        let site = Site::double(host).await?;
-        let key = site.create(&json!({"kty": type_})).await?;
-        site.vault(|vault| vault.api_versions = vec![version])?;
-        assert_serves(start(&site, &key, &[]).await, &key, host).await;
+        let vault = TestVault::double(host).await?;
+        let key = vault.create(&json!({"kty": type_})).await?;
+        vault.inspect(|vault| vault.api_versions = vec![version])?;
+        assert_serves(start(&vault, &key, &[]).await, &key, host).await;
     }
     Ok(())
 }
 
 #[tokio::test]
 async fn an_api_version_that_the_vault_lacks_is_no_refusal_of_the_key() -> Result<()> {
-    let (site, key, plugin) = healthy(&["--health-cache=0"]).await?;
-    site.vault(|vault| vault.api_versions = vec!["7.5"])?;
+    let (vault, key, plugin) = healthy(&["--health-cache=0"]).await?;
+    vault.inspect(|vault| vault.api_versions = vec!["7.5"])?;
     // An error in place of this answer would stop the apiserver's writes.
     let status = plugin.status().await?;
     assert_eq!((status.healthz.as_str(), status.key_id), ("RequestNotUnderstood", key.id()));
     drop(plugin);
-    let plugin = start(&site, &key, &[]).await?;
+    let plugin = start(&vault, &key, &[]).await?;
     assert_eq!(until("a status", async || Ok(plugin.status().await?)).await?.healthz, "RequestNotUnderstood");
     drop(plugin);
-    assert_serves(start(&site, &key, &["--vault-api-version=7.5"]).await, &key, "7.5").await;
+    assert_serves(start(&vault, &key, &["--vault-api-version=7.5"]).await, &key, "7.5").await;
 
-    let (url, config) = (key.to_string(), site.config.to_string_lossy());
+    let (url, config) = (key.to_string(), vault.config.to_string_lossy());
     let check = ["check", &url, "--config-file-path", &config, "--vault-api-version=7.5"];
-    assert_fails(site.cli(&check[..4]).await, "pass a --vault-api-version");
-    site.cli(&check).await.map(drop)
+    assert_fails(vault.cli(&check[..4]).await, "pass a --vault-api-version");
+    vault.cli(&check).await.map(drop)
 }

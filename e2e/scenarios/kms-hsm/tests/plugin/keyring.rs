@@ -5,6 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use handover_lab::until;
 use kms_hsm::{
+    cause::Cause,
+    files::store_keyring,
     keyring::Keyring,
     proto::{
         self,
@@ -12,7 +14,6 @@ use kms_hsm::{
         v2::DecryptRequest,
     },
     report::PluginReport,
-    vault::Cause,
 };
 use kms_hsm_scenarios::plugin::{DATA_KEY, request};
 
@@ -31,12 +32,13 @@ async fn report(plugin: &Plugin, keys: &[&Key]) -> Result<PluginReport> {
 
 #[tokio::test]
 async fn one_socket_serves_every_key_and_a_bad_file_changes_nothing() -> Result<()> {
-    let site = Site::any(KEY_VAULT).await?;
-    let (old, new, path) = (site.new_version().await?, site.new_version().await?, site.sandbox.dir().join("keyring"));
-    let plugin = start(&site, &old, &[&flag(&path)]).await?;
+    let vault = TestVault::any(KEY_VAULT).await?;
+    let (old, new, path) =
+        (vault.new_version().await?, vault.new_version().await?, vault.sandbox.dir().join("keyring"));
+    let plugin = start(&vault, &old, &[&flag(&path)]).await?;
     let under_old = plugin.encrypt().await?;
     let rotated = Keyring { superseded: vec![old.clone()], ..Keyring::new(2, new.clone()) };
-    rotated.store(&path)?;
+    store_keyring(&rotated, &path)?;
     until("the switch", async || {
         ensure!(plugin.status().await?.key_id == new.id(), "the old key is in use");
         Ok(())
@@ -64,28 +66,28 @@ async fn one_socket_serves_every_key_and_a_bad_file_changes_nothing() -> Result<
 
 #[tokio::test]
 async fn it_does_not_fall_back_to_its_flags_when_told_not_to_or_when_the_file_is_damaged() -> Result<()> {
-    let site = Site::any(KEY_VAULT).await?;
-    let (key, path) = (site.new_version().await?, site.sandbox.dir().join("keyring"));
-    let plugin = start(&site, &key, &[&flag(&path), "--require-keyring"]).await?;
+    let vault = TestVault::any(KEY_VAULT).await?;
+    let (key, path) = (vault.new_version().await?, vault.sandbox.dir().join("keyring"));
+    let plugin = start(&vault, &key, &[&flag(&path), "--require-keyring"]).await?;
     assert_refused(&plugin, plugin.encrypt().await, "NoKeyring", "waiting for a keyring");
     assert_eq!(report(&plugin, &[]).await?.fallback, None);
     drop(plugin);
 
     fs_err::write(&path, "")?;
-    let plugin = start(&site, &key, &[&flag(&path)]).await?;
+    let plugin = start(&vault, &key, &[&flag(&path)]).await?;
     assert_refused(&plugin, plugin.status().await, "NoKeyring", "waiting for a keyring");
-    Keyring::new(1, key).store(&path)?;
+    store_keyring(&Keyring::new(1, key), &path)?;
     until("the file to be read", async || plugin.probe("/readyz").await).await.map(drop)
 }
 
 #[tokio::test]
 async fn neither_a_keyring_nor_an_annotation_leads_it_to_another_vault_or_key() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
+    let vault = TestVault::double(KEY_VAULT).await?;
     let (key, sibling, path) =
-        (site.new_version().await?, site.new_version().await?, site.sandbox.dir().join("keyring"));
+        (vault.new_version().await?, vault.new_version().await?, vault.sandbox.dir().join("keyring"));
     let foreign: Key = "https://other.vault.azure.net/keys/etcd/1".parse()?;
-    site.azure()?.vault("other.vault.azure.net", |_| ());
-    let plugin = start(&site, &key, &[&flag(&path)]).await?;
+    vault.azure()?.vault("other.vault.azure.net", |_| ());
+    let plugin = start(&vault, &key, &[&flag(&path)]).await?;
     let stored = plugin.encrypt().await?;
     let naming = |key: &Key| {
         let annotations = [("key-url.kms.handover.dev".to_owned(), key.to_string().into())].into();
@@ -95,16 +97,16 @@ async fn neither_a_keyring_nor_an_annotation_leads_it_to_another_vault_or_key() 
         assert_refused(&plugin, plugin.decrypt(&naming(other)).await, "KeyNotInKeyring", "is not in the keyring");
     }
 
-    Keyring { read: vec![foreign.clone()], ..Keyring::new(1, key.clone()) }.store(&path)?;
-    let trial = report(&plugin, &[&foreign]).await?.trial(&foreign).cloned();
-    assert_eq!(trial.and_then(|trial| trial.failure).map(|failure| failure.cause), Some(Cause::VaultNotAllowed));
+    store_keyring(&Keyring { read: vec![foreign.clone()], ..Keyring::new(1, key.clone()) }, &path)?;
+    let check = report(&plugin, &[&foreign]).await?.key_check(&foreign).cloned();
+    assert_eq!(check.and_then(|check| check.failure).map(|failure| failure.cause), Some(Cause::VaultNotAllowed));
     assert_fails(plugin.decrypt(&naming(&foreign)).await, "VaultNotAllowed");
-    Keyring { read: vec![key.clone()], ..Keyring::new(2, foreign.clone()) }.store(&path)?;
+    store_keyring(&Keyring { read: vec![key.clone()], ..Keyring::new(2, foreign.clone()) }, &path)?;
     assert_eq!(report(&plugin, &[]).await?.keyring.map(|keyring| keyring.write), Some(key.clone()));
-    assert!(!site.azure()?.tunnels().contains(&foreign.vault.host()));
+    assert!(!vault.azure()?.tunnels().contains(&foreign.azure().vault.host()));
 
     drop(plugin);
-    let plugin = start(&site, &key, &[&flag(&path), "--allow-vault=OTHER"]).await?;
+    let plugin = start(&vault, &key, &[&flag(&path), "--allow-vault=OTHER"]).await?;
     assert_refused(&plugin, plugin.status().await, "KeyNotFound", &format!("{foreign}: KeyNotFound"));
     Ok(())
 }

@@ -14,18 +14,18 @@ use super::*;
 
 #[tokio::test]
 async fn a_dead_socket_is_replaced_and_a_live_one_or_a_file_is_not() -> Result<()> {
-    let (site, key, first) = healthy(&[]).await?;
-    assert_fails(start(&site, &key, &[]).await, "another process is serving");
+    let (vault, key, first) = healthy(&[]).await?;
+    assert_fails(start(&vault, &key, &[]).await, "another process is serving");
     let stored = first.encrypt().await?;
     first.process.kill();
     assert!(first.socket.exists());
 
-    let second = start(&site, &key, &[]).await?;
+    let second = start(&vault, &key, &[]).await?;
     assert_eq!(second.decrypt(&stored).await?, DATA_KEY);
     assert!(second.process.terminate().await?.success() && !second.socket.exists());
 
     fs_err::write(&second.socket, "someone's file")?;
-    assert_fails(start(&site, &key, &[]).await, "is not a socket");
+    assert_fails(start(&vault, &key, &[]).await, "is not a socket");
     assert_eq!(fs_err::read_to_string(&second.socket)?, "someone's file");
     Ok(())
 }
@@ -61,19 +61,19 @@ async fn until_lost(plugin: &Plugin, why: &str) -> Result<()> {
 
 #[tokio::test]
 async fn a_lost_socket_is_made_again() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, run) = (site.new_version().await?, site.sandbox.dir().join("run"));
-    let (socket, spare) = (run.join("kms/plugin.sock"), site.sandbox.dir().join("spare"));
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, run) = (vault.new_version().await?, vault.sandbox.dir().join("run"));
+    let (socket, spare) = (run.join("kms/plugin.sock"), vault.sandbox.dir().join("spare"));
     let flag = format!("--listen-addr=unix://{}", socket.display());
-    assert_fails(start(&site, &key, &[&flag]).await, "cannot listen on");
+    assert_fails(start(&vault, &key, &[&flag]).await, "cannot listen on");
     fs_err::create_dir_all(run.join("kms"))?;
-    let plugin = start(&site, &key, &[&flag]).await?;
+    let plugin = start(&vault, &key, &[&flag]).await?;
     let mut connected = KeyManagementServiceClient::new(kms_hsm::proto::channel(&socket));
     connected.status(StatusRequest {}).await?;
 
     fs_err::remove_file(&socket)?;
     until_back(&plugin, &socket, &key).await?;
-    fs_err::rename(&run, site.sandbox.dir().join("gone"))?;
+    fs_err::rename(&run, vault.sandbox.dir().join("gone"))?;
     until_back(&plugin, &socket, &key).await?;
     drop(UnixListener::bind(&spare)?);
     fs_err::rename(&spare, &socket)?;
@@ -99,10 +99,10 @@ async fn a_lost_socket_is_made_again() -> Result<()> {
 
 #[tokio::test]
 async fn another_plugins_live_socket_is_neither_taken_nor_removed() -> Result<()> {
-    let (site, _, first) = healthy(&[]).await?;
-    let (second_key, third_key) = (site.new_version().await?, site.new_version().await?);
-    let (socket, spare) = (&first.socket, site.sandbox.dir().join("spare"));
-    let second = start(&site, &second_key, &[]).await?;
+    let (vault, _, first) = healthy(&[]).await?;
+    let (second_key, third_key) = (vault.new_version().await?, vault.new_version().await?);
+    let (socket, spare) = (&first.socket, vault.sandbox.dir().join("spare"));
+    let second = start(&vault, &second_key, &[]).await?;
     let take_over = |plugin: &Plugin, socket: &Path| {
         fs_err::hard_link(&plugin.socket, &spare)?;
         fs_err::rename(&spare, socket)
@@ -112,7 +112,7 @@ async fn another_plugins_live_socket_is_neither_taken_nor_removed() -> Result<()
     assert!(first.process.terminate().await?.success());
     assert_eq!(served_on(socket).await?, second_key.id());
 
-    let third = start(&site, &third_key, &[]).await?;
+    let third = start(&vault, &third_key, &[]).await?;
     take_over(&third, &second.socket)?;
     until_lost(&second, "another process is serving").await?;
     third.process.kill();
@@ -121,20 +121,20 @@ async fn another_plugins_live_socket_is_neither_taken_nor_removed() -> Result<()
 
 #[tokio::test]
 async fn a_lock_on_the_folder_does_not_keep_the_plugin_from_starting() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, folder) = (site.new_version().await?, std::fs::File::open(site.sandbox.dir())?);
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, folder) = (vault.new_version().await?, std::fs::File::open(vault.sandbox.dir())?);
     folder.lock()?;
-    assert_eq!(start(&site, &key, &[]).await?.status().await?.key_id, key.id());
+    assert_eq!(start(&vault, &key, &[]).await?.status().await?.key_id, key.id());
     Ok(())
 }
 
 #[tokio::test]
 async fn it_starts_while_the_vault_is_down() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    site.vault(|vault| vault.down = true)?;
-    let plugin = start(&site, &key, &["-log-format-json"]).await?;
-    site.vault(|vault| vault.down = false)?;
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    vault.inspect(|vault| vault.down = true)?;
+    let plugin = start(&vault, &key, &["-log-format-json"]).await?;
+    vault.inspect(|vault| vault.down = false)?;
     until("readiness", async || plugin.probe("/readyz").await).await?;
     assert!(plugin.process.log().lines().all(|line| line.starts_with('{')));
     Ok(())
@@ -142,10 +142,10 @@ async fn it_starts_while_the_vault_is_down() -> Result<()> {
 
 #[tokio::test]
 async fn an_unsupported_flag_is_refused_by_name() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    assert_fails(start(&site, &key, &["-logtostderr"]).await, "'--logtostderr'");
-    assert!(site.cli(&["-version"]).await?.contains(kms_hsm::VERSION));
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    assert_fails(start(&vault, &key, &["-logtostderr"]).await, "'--logtostderr'");
+    assert!(vault.cli(&["-version"]).await?.contains(kms_hsm::VERSION));
     Ok(())
 }
 
@@ -177,7 +177,7 @@ fn remembers(plugin: &Plugin, needle: &[u8]) -> Result<bool> {
 async fn a_data_key_is_gone_from_the_heap_once_its_connection_is() -> Result<()> {
     let (_site, key, mut plugin) = healthy(&[]).await?;
     plugin.decrypt(&plugin.encrypt().await?).await?;
-    assert!(remembers(&plugin, key.version().as_bytes())?, "the search finds nothing at all");
+    assert!(remembers(&plugin, key.azure().version().as_bytes())?, "the search finds nothing at all");
     // The new client connects only when it is used, and the old one hangs up.
     plugin.client = KeyManagementServiceClient::new(kms_hsm::proto::channel(&plugin.socket));
     until("the key to be wiped", async || {

@@ -2,26 +2,26 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{excess, until};
-use kms_hsm::keyring::Keyring;
+use kms_hsm::{files::store_keyring, keyring::Keyring};
 use kms_hsm_scenarios::plugin::DATA_KEY;
 
 use super::*;
 
 #[tokio::test]
 async fn huge_input_is_refused_by_name_and_stops_nothing() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let (key, path) = (site.new_version().await?, site.sandbox.dir().join("keyring.json"));
-    Keyring::new(1, key.clone()).store(&path)?;
-    let plugin = start(&site, &key, &[&format!("--keyring={}", path.display()), "--health-cache=1h"]).await?;
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let (key, path) = (vault.new_version().await?, vault.sandbox.dir().join("keyring.json"));
+    store_keyring(&Keyring::new(1, key.clone()), &path)?;
+    let plugin = start(&vault, &key, &[&format!("--keyring={}", path.display()), "--health-cache=1h"]).await?;
     let stored = plugin.encrypt().await?;
     excess::survives(&plugin.process, async {
         let mut request = stored.clone();
         request.ciphertext = vec![0; 1 << 20];
         assert_fails(plugin.decrypt(&request).await, "131072");
 
-        site.azure()?.flood(Some(KEY_VAULT));
+        vault.azure()?.flood(Some(KEY_VAULT));
         assert_refused(&plugin, plugin.decrypt(&stored).await, "BadAnswer", "over 1 MiB");
-        site.azure()?.flood(None);
+        vault.azure()?.flood(None);
 
         fs_err::OpenOptions::new().write(true).open(&path)?.set_len(1 << 30)?;
         until("the keyring file to be refused", async || {

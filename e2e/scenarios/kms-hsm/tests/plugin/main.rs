@@ -11,7 +11,7 @@ mod keyring;
 mod lifecycle;
 mod limits;
 mod noise;
-mod pace;
+mod request_rate;
 mod revert;
 mod signin;
 
@@ -20,33 +20,33 @@ use handover_lab::workspace::Profile;
 use kms_hsm::key::Key;
 use kms_hsm_scenarios::{
     plugin::{Plugin, key_flags},
-    site::Site,
+    vault::TestVault,
 };
 
 const KEY_VAULT: &str = "prod.vault.azure.net";
 const MANAGED_HSM: &str = "prod.managedhsm.azure.net";
 
 /// A plugin that has `key` in its flags.
-async fn start(site: &Site, key: &Key, flags: &[&str]) -> Result<Plugin> {
+async fn start(vault: &TestVault, key: &Key, flags: &[&str]) -> Result<Plugin> {
     let flags = key_flags(key).into_iter().chain(flags.iter().map(|flag| (*flag).to_owned()));
-    Plugin::start(site, key.version(), &flags.collect::<Vec<_>>(), Profile::Debug).await
+    Plugin::start(vault, key.azure().version(), &flags.collect::<Vec<_>>(), Profile::Debug).await
 }
 
 /// The double, a key in it, and a plugin that has found that key healthy.
-async fn healthy(flags: &[&str]) -> Result<(Site, Key, Plugin)> {
-    let site = Site::double(KEY_VAULT).await?;
-    let key = site.new_version().await?;
-    let plugin = start(&site, &key, flags).await?;
+async fn healthy(flags: &[&str]) -> Result<(TestVault, Key, Plugin)> {
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let key = vault.new_version().await?;
+    let plugin = start(&vault, &key, flags).await?;
     assert_eq!(plugin.status().await?.healthz, "ok");
-    Ok((site, key, plugin))
+    Ok((vault, key, plugin))
 }
 
 /// How many calls of this operation the vault has answered with this status.
-fn calls(site: &Site, operation: &str, status: u16) -> usize {
+fn calls(vault: &TestVault, operation: &str, status: u16) -> usize {
     let count = |calls: &[vault_double::Call]| {
         calls.iter().filter(|call| call.operation == operation && call.status == status).count()
     };
-    site.vault(|vault| count(&vault.calls)).unwrap()
+    vault.inspect(|vault| count(&vault.calls)).unwrap()
 }
 
 #[track_caller]

@@ -18,33 +18,33 @@ use super::*;
 const NEAR_32: RangeInclusive<usize> = 31..=33;
 
 struct Rotated {
-    site: Site,
+    vault: TestVault,
     old: Key,
     new: Key,
 }
 
 impl Rotated {
     async fn new(noise: RangeInclusive<usize>) -> Result<Self> {
-        let site = Site::double(KEY_VAULT).await?;
-        site.vault(|vault| vault.noise = Some(noise))?;
-        Ok(Self { old: site.new_version().await?, new: site.new_version().await?, site })
+        let vault = TestVault::double(KEY_VAULT).await?;
+        vault.inspect(|vault| vault.noise = Some(noise))?;
+        Ok(Self { old: vault.new_version().await?, new: vault.new_version().await?, vault })
     }
 
     /// A plugin whose keyring has moved on from the old key to the new.
     async fn plugin(&self, flagged: &Key, flags: &[&str]) -> Result<Plugin> {
         let keyring = Keyring { superseded: vec![self.old.clone()], ..Keyring::new(1, self.new.clone()) };
-        let file = format!("--keyring={}", self.site.sandbox.write("keyring.json", keyring.to_json()?)?.display());
-        start(&self.site, flagged, &[&[file.as_str()], flags].concat()).await
+        let file = format!("--keyring={}", self.vault.sandbox.write("keyring.json", keyring.to_json()?)?.display());
+        start(&self.vault, flagged, &[&[file.as_str()], flags].concat()).await
     }
 
     /// As Azure's plugin stores it.
     async fn azure(&self, key: &Key, plain: &[u8]) -> Result<Vec<u8>> {
-        Ok(BASE64.encode(self.site.operate(key, "encrypt", "RSA1_5", plain).await?).into())
+        Ok(BASE64.encode(self.vault.operate(key, "encrypt", "RSA1_5", plain).await?).into())
     }
 
     /// As OpenShift's stores it.
     async fn openshift(&self, key: &Key, plain: &[u8]) -> Result<Vec<u8>> {
-        self.site.operate(key, "encrypt", "RSA1_5", BASE64.encode(plain).as_bytes()).await
+        self.vault.operate(key, "encrypt", "RSA1_5", BASE64.encode(plain).as_bytes()).await
     }
 
     /// A value under `key` that the other key answers with noise of this length.
@@ -52,7 +52,7 @@ impl Rotated {
         let other = if *key == self.old { &self.new } else { &self.old };
         loop {
             let stored = self.azure(key, plain).await?;
-            let noise = self.site.operate(other, "decrypt", "RSA1_5", &BASE64.decode(&stored)?).await;
+            let noise = self.vault.operate(other, "decrypt", "RSA1_5", &BASE64.decode(&stored)?).await;
             if noise.is_ok_and(|noise| noise.len() == length) {
                 return Ok(stored);
             }
@@ -119,7 +119,7 @@ async fn what_the_peer_wrote_and_what_we_write_after_a_rotation_is_all_read_afte
     for _ in 0..30 {
         let ours = plugin.encrypt_v1(DATA_KEY).await?;
         // A peer that is given the write key reads it.
-        assert_eq!(keys.site.operate(&keys.new, "decrypt", "RSA1_5", &BASE64.decode(&ours)?).await?, DATA_KEY);
+        assert_eq!(keys.vault.operate(&keys.new, "decrypt", "RSA1_5", &BASE64.decode(&ours)?).await?, DATA_KEY);
         values.extend([ours, keys.with_noise(&keys.old, DATA_KEY, 32).await?]);
     }
     assert_eq!(readable(&plugin, &values).await, 60);
@@ -131,10 +131,10 @@ async fn what_the_peer_wrote_and_what_we_write_after_a_rotation_is_all_read_afte
 #[tokio::test]
 async fn the_key_that_is_seen_to_hold_data_wins_whatever_the_flags_name() -> Result<()> {
     let keys = Rotated::new(NEAR_32).await?;
-    for (holder, flagged) in [(&keys.old, &keys.new), (&keys.new, &keys.old)] {
+    for (writer, flagged) in [(&keys.old, &keys.new), (&keys.new, &keys.old)] {
         let plugin = keys.plugin(flagged, &[]).await?;
-        keys.acquaint(&plugin, holder).await?;
-        assert_eq!(plugin.decrypt_v1(&keys.with_noise(holder, DATA_KEY, 32).await?).await?, DATA_KEY);
+        keys.acquaint(&plugin, writer).await?;
+        assert_eq!(plugin.decrypt_v1(&keys.with_noise(writer, DATA_KEY, 32).await?).await?, DATA_KEY);
     }
     Ok(())
 }
@@ -166,10 +166,10 @@ async fn noise_does_not_stand_in_for_a_key_that_is_missing_or_disabled() -> Resu
     for length in [31, 32, 33, 32] {
         lost.push(keys.with_noise(&keys.old, DATA_KEY, length).await?);
     }
-    keys.site.update(&keys.old, json!({"enabled": false})).await?;
+    keys.vault.update(&keys.old, json!({"enabled": false})).await?;
     for with_keyring in [false, true] {
         let plugin =
-            if with_keyring { keys.plugin(&keys.new, &[]).await? } else { start(&keys.site, &keys.new, &[]).await? };
+            if with_keyring { keys.plugin(&keys.new, &[]).await? } else { start(&keys.vault, &keys.new, &[]).await? };
         for value in &lost {
             assert_fails(plugin.decrypt_v1(value).await, "NoKeyDecrypts");
         }
@@ -182,9 +182,9 @@ async fn noise_does_not_stand_in_for_a_key_that_is_missing_or_disabled() -> Resu
 
 #[tokio::test]
 async fn other_lengths_are_served_only_where_they_can_be_told_from_noise() -> Result<()> {
-    let (site, _, plugin) = healthy(&[]).await?;
+    let (vault, _, plugin) = healthy(&[]).await?;
     assert_eq!(plugin.decrypt_v1(&plugin.encrypt_v1(b"healthcheck").await?).await?, b"healthcheck");
-    site.vault(|vault| vault.noise = Some(0..=245))?;
+    vault.inspect(|vault| vault.noise = Some(0..=245))?;
     assert_refused(&plugin, plugin.encrypt_v1(b"healthcheck").await, "BadRequest", "could not be told from noise");
     Ok(())
 }

@@ -1,20 +1,21 @@
-//! What `check-revert` learns from the vault, and how it words its verdict.
+//! What `check-revert` learns from the vault, and how it words its output.
 
 use handover_lab::{cluster::Etcd, output, programs};
-use kms_hsm::keyring::Keyring;
+use kms_hsm::{files::store_keyring, keyring::Keyring};
 use serde_json::json;
 
 use super::*;
 
 #[tokio::test]
 async fn the_peers_key_must_be_rsa_usable_and_spelled_as_the_vault_does() -> Result<()> {
-    let site = Site::double(MANAGED_HSM).await?;
-    let ((_etcd, [_, endpoints, file]), rsa) = (cluster(&site).await?, site.new_version().await?.to_string());
-    let aes = site.create(&json!({"kty": "oct-HSM", "key_size": 256})).await?.to_string();
-    let config = format!("--config-file-path={}", site.config.display());
-    let check = async |flags: &[&str]| site.cli(&[&["check-revert", &endpoints, &file, &config], flags].concat()).await;
+    let vault = TestVault::double(MANAGED_HSM).await?;
+    let ((_etcd, [_, endpoints, file]), rsa) = (cluster(&vault).await?, vault.new_version().await?.to_string());
+    let aes = vault.create(&json!({"kty": "oct-HSM", "key_size": 256})).await?.to_string();
+    let config = format!("--config-file-path={}", vault.config.display());
+    let check =
+        async |flags: &[&str]| vault.cli(&[&["check-revert", &endpoints, &file, &config], flags].concat()).await;
 
-    site.vault(|vault| vault.denied.insert("get"))?;
+    vault.inspect(|vault| vault.denied.insert("get"))?;
     let printed = check(&[&rsa, "--to=Azure"]).await?;
     assert!(printed.contains("  --listen-addr=unix:///run/azure.socket\n") && printed.contains("  --managed-hsm\n"));
     assert!(printed.contains("stays as it is") && !printed.contains("c2VjcmV0"), "{printed}");
@@ -26,41 +27,41 @@ async fn the_peers_key_must_be_rsa_usable_and_spelled_as_the_vault_does() -> Res
     assert_fails(check(&[&[rsa.replace("prod", "Prod").as_str()][..], &lowering].concat()).await, "in lower case");
     assert_fails(check(&[&rsa, "--to=openshift"]).await, "pass --release");
     assert_fails(check(&["--to=azure"]).await, "or the KEY_URL");
-    let mistyped = format!("--keyring={}/no/keyring.json", site.sandbox.dir().display());
+    let mistyped = format!("--keyring={}/no/keyring.json", vault.sandbox.dir().display());
     assert_fails(check(&[&rsa, "--to=azure", &mistyped]).await, "the folder of");
-    site.vault(|vault| vault.denied.insert("decrypt"))?;
+    vault.inspect(|vault| vault.denied.insert("decrypt"))?;
     assert_fails(check(&[&rsa, "--to=azure"]).await, "KeyNotUsable: ");
     Ok(())
 }
 
 /// A cluster with no encrypted value yet, and the flags that lead `check-revert` to it.
-async fn cluster(site: &Site) -> Result<(Etcd, [String; 3])> {
-    let etcd = Etcd::start(&site.sandbox).await?;
+async fn cluster(vault: &TestVault) -> Result<(Etcd, [String; 3])> {
+    let etcd = Etcd::start(&vault.sandbox).await?;
     let endpoints = format!("--endpoints={}", etcd.url());
-    let mut put = site.sandbox.command(programs::path("etcdctl").await?);
+    let mut put = vault.sandbox.command(programs::path("etcdctl").await?);
     put.args([&endpoints, "put", "/registry/pods/a/web", "plain"]);
     output(put, "").await?;
     let kms = json!({"kms": {"apiVersion": "v2", "name": "azure", "endpoint": "unix:///run/azure.socket"}});
     let local = json!({"aescbc": {"keys": [{"name": "first", "secret": "c2VjcmV0"}]}});
     let entry = json!({"resources": ["secrets"], "providers": [kms, local]});
     let file = json!({"kind": "EncryptionConfiguration", "resources": [entry]});
-    let file = format!("--encryption-config={}", site.sandbox.write("encryption.json", file.to_string())?.display());
+    let file = format!("--encryption-config={}", vault.sandbox.write("encryption.json", file.to_string())?.display());
     Ok((etcd, ["check-revert".to_owned(), endpoints, file]))
 }
 
 #[tokio::test]
 async fn the_plugins_arguments_are_judged_before_it_runs_with_them() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    let ((_etcd, revert), key, next) = (cluster(&site).await?, site.new_version().await?, site.new_version().await?);
-    let (path, revert) = (site.sandbox.dir().join("keyring.json"), revert.join(" "));
+    let vault = TestVault::double(KEY_VAULT).await?;
+    let ((_etcd, revert), key, next) = (cluster(&vault).await?, vault.new_version().await?, vault.new_version().await?);
+    let (path, revert) = (vault.sandbox.dir().join("keyring.json"), revert.join(" "));
     let ours = format!(
         "-keyvault-name prod {} --config-file-path={} --keyring={}",
         key_flags(&key).join(" "),
-        site.config.display(),
+        vault.config.display(),
         path.display()
     );
     let run = async |command: &str, more: &str| {
-        site.cli(&Vec::from_iter(format!("{command} -- {ours} {more}").split_whitespace())).await
+        vault.cli(&Vec::from_iter(format!("{command} -- {ours} {more}").split_whitespace())).await
     };
     let (azure, fork) = (&format!("{revert} --to=azure"), &format!("{revert} --to=openshift --release=4.19"));
 
@@ -78,19 +79,19 @@ async fn the_plugins_arguments_are_judged_before_it_runs_with_them() -> Result<(
     assert_fails(run(fork, "").await, "give our plugin --ciphertext-encoding=openshift");
     run(fork, "--ciphertext-encoding=openshift").await?;
 
-    let port = format!("--proxy-port={}", site.azure()?.relay_address().port());
+    let port = format!("--proxy-port={}", vault.azure()?.relay_address().port());
     let proxy = ["--proxy-mode", "--proxy-address=127.0.0.1", &port];
     let printed = run(azure, &proxy.join(" ")).await?;
     assert!(proxy.iter().all(|flag| printed.contains(&format!("  {flag}\n"))), "{printed}");
     assert_fails(run(fork, &proxy.join(" ")).await, "cannot reach a vault in proxy mode");
 
     let mut keyring = Keyring::new(1, next.clone());
-    keyring.store(&path)?;
+    store_keyring(&keyring, &path)?;
     assert_fails(run(azure, "").await, "NotSettled: ");
     keyring.supersede(&key);
-    keyring.store(&path)?;
-    assert!(run(azure, "").await?.contains(&format!("--key-version={}\n", next.version())));
-    Keyring::new(1, "https://other.vault.azure.net/keys/etcd/1".parse()?).store(&path)?;
+    store_keyring(&keyring, &path)?;
+    assert!(run(azure, "").await?.contains(&format!("--key-version={}\n", next.azure().version())));
+    store_keyring(&Keyring::new(1, "https://other.vault.azure.net/keys/etcd/1".parse()?), &path)?;
     assert_fails(run("check", "").await, "--allow-vault");
     Ok(())
 }
@@ -98,18 +99,18 @@ async fn the_plugins_arguments_are_judged_before_it_runs_with_them() -> Result<(
 #[tokio::test]
 async fn only_a_peer_that_reads_the_clouds_file_reaches_azure_stack() -> Result<()> {
     let cloud = vault_double::CLOUDS[4];
-    let site = Site::double(&format!("prod.vault.{}", cloud.domain)).await?;
-    let ((_etcd, revert), key) = (cluster(&site).await?, site.new_version().await?);
-    let config = site.azure()?.azure_json(vault_double::Cloud { name: "AzureStackCloud", ..cloud });
-    fs_err::write(&site.config, config.to_string())?;
+    let vault = TestVault::double(&format!("prod.vault.{}", cloud.domain)).await?;
+    let ((_etcd, revert), key) = (cluster(&vault).await?, vault.new_version().await?);
+    let config = vault.azure()?.azure_json(vault_double::Cloud { name: "AzureStackCloud", ..cloud });
+    fs_err::write(&vault.config, config.to_string())?;
     let environment = json!({
         "activeDirectoryEndpoint": format!("https://{}/", cloud.authority),
         "keyVaultDNSSuffix": format!("vault.{}", cloud.domain),
     });
     let check = async |to: &[&str]| {
-        let mut command = site.command(Profile::Debug).await?;
-        command.env("AZURE_ENVIRONMENT_FILEPATH", site.sandbox.write("cloud.json", environment.to_string())?);
-        command.args(&revert).arg(key.to_string()).args(to).arg("--config-file-path").arg(&site.config);
+        let mut command = vault.command(Profile::Debug).await?;
+        command.env("AZURE_ENVIRONMENT_FILEPATH", vault.sandbox.write("cloud.json", environment.to_string())?);
+        command.args(&revert).arg(key.to_string()).args(to).arg("--config-file-path").arg(&vault.config);
         output(command, "").await
     };
     check(&["--to=azure"]).await?;

@@ -32,16 +32,16 @@ fn pkcs12_with(
 }
 
 /// Starts a plugin with these fields in its `azure.json`, and returns the sign-ins that it made.
-async fn sign_ins(site: &Site, key: &Key, cloud: &str, mut fields: Value) -> Result<Vec<SignIn>> {
+async fn sign_ins(vault: &TestVault, key: &Key, cloud: &str, mut fields: Value) -> Result<Vec<SignIn>> {
     (fields["cloud"], fields["tenantId"], fields["aadClientId"]) = (cloud.into(), TENANT.into(), CLIENT.into());
-    fs_err::write(&site.config, fields.to_string())?;
-    site.azure()?.directory(|directory| directory.tokens.clear());
-    let plugin = start(site, key, &[]).await?;
+    fs_err::write(&vault.config, fields.to_string())?;
+    vault.azure()?.directory(|directory| directory.tokens.clear());
+    let plugin = start(vault, key, &[]).await?;
     for _ in 0..3 {
         let stored = plugin.encrypt().await.map_err(|status| anyhow::anyhow!("{status}: {}", plugin.process.log()))?;
         assert_eq!(plugin.decrypt(&stored).await?, DATA_KEY);
     }
-    Ok(site.azure()?.directory(|directory| directory.tokens.values().cloned().collect()))
+    Ok(vault.azure()?.directory(|directory| directory.tokens.values().cloned().collect()))
 }
 
 #[tokio::test]
@@ -49,13 +49,13 @@ async fn every_credential_gets_one_token_for_the_right_audience_in_every_cloud()
     let identity = certificate()?;
     let bundle = pkcs12(&identity, EncryptionAlgorithm::PbeWithHmacSha256AndAes256)?;
     for (cloud, service) in CLOUDS.into_iter().flat_map(|cloud| [(cloud, "vault"), (cloud, "managedhsm")]) {
-        let site = Site::double(&format!("prod.{service}.{}", cloud.domain)).await?;
-        let key = site.new_version().await?;
-        let (secret, token) = site.azure()?.directory(|directory| {
+        let vault = TestVault::double(&format!("prod.{service}.{}", cloud.domain)).await?;
+        let key = vault.new_version().await?;
+        let (secret, token) = vault.azure()?.directory(|directory| {
             directory.certificate = identity.0.der().to_vec();
             (directory.secret.clone(), directory.federated_token.clone())
         });
-        let (bundle, token) = (site.sandbox.write("client.pfx", &bundle)?, site.sandbox.write("token", token)?);
+        let (bundle, token) = (vault.sandbox.write("client.pfx", &bundle)?, vault.sandbox.write("token", token)?);
         for (method, fields) in [
             ("secret", json!({"aadClientSecret": secret})),
             ("certificate", json!({"aadClientCertPath": bundle, "aadClientCertPassword": "password"})),
@@ -64,26 +64,26 @@ async fn every_credential_gets_one_token_for_the_right_audience_in_every_cloud()
         ] {
             let authority = (method != "managed").then(|| cloud.authority.to_owned());
             let expected = SignIn { method, audience: format!("https://{service}.{}", cloud.domain), authority };
-            assert_eq!(sign_ins(&site, &key, cloud.name, fields).await?, [expected]);
+            assert_eq!(sign_ins(&vault, &key, cloud.name, fields).await?, [expected]);
         }
-        assert!(site.azure()?.tunnels().iter().all(|host| *host == site.host || host == cloud.authority));
+        assert!(vault.azure()?.tunnels().iter().all(|host| *host == vault.host || host == cloud.authority));
     }
     Ok(())
 }
 
 #[tokio::test]
 async fn a_certificate_may_be_pem_or_old_style_pkcs12() -> Result<()> {
-    let (site, identity) = (Site::double(KEY_VAULT).await?, certificate()?);
-    let key = site.new_version().await?;
-    site.azure()?.directory(|directory| directory.certificate = identity.0.der().to_vec());
+    let (vault, identity) = (TestVault::double(KEY_VAULT).await?, certificate()?);
+    let key = vault.new_version().await?;
+    vault.azure()?.directory(|directory| directory.certificate = identity.0.der().to_vec());
     let pem = (identity.1.serialize_pem() + &identity.0.pem()).replace('\n', "\r\n").into_bytes();
     for file in [pem, pkcs12(&identity, EncryptionAlgorithm::PbeWithShaAnd3KeyTripleDesCbc)?] {
         let fields =
-            json!({"aadClientCertPath": site.sandbox.write("client", file)?, "aadClientCertPassword": "password"});
-        assert_eq!(sign_ins(&site, &key, "", fields).await?[0].method, "certificate");
+            json!({"aadClientCertPath": vault.sandbox.write("client", file)?, "aadClientCertPassword": "password"});
+        assert_eq!(sign_ins(&vault, &key, "", fields).await?[0].method, "certificate");
     }
-    let wrong = json!({"aadClientCertPath": site.sandbox.dir().join("client"), "aadClientCertPassword": "no"});
-    assert_fails(sign_ins(&site, &key, "", wrong).await, "aadClientCertPassword is wrong");
+    let wrong = json!({"aadClientCertPath": vault.sandbox.dir().join("client"), "aadClientCertPassword": "no"});
+    assert_fails(sign_ins(&vault, &key, "", wrong).await, "aadClientCertPassword is wrong");
     Ok(())
 }
 
@@ -98,11 +98,11 @@ fn data_plane(secret: &[u8], authority: &str, not_before: &str) -> String {
 
 #[tokio::test]
 async fn a_data_plane_identity_signs_in_with_its_chain_and_follows_its_file_forward() -> Result<()> {
-    let (site, first, second, issuer) =
-        (Site::double(KEY_VAULT).await?, certificate()?, certificate()?, certificate()?);
-    let key = site.new_version().await?;
+    let (vault, first, second, issuer) =
+        (TestVault::double(KEY_VAULT).await?, certificate()?, certificate()?, certificate()?);
+    let key = vault.new_version().await?;
     let trust = |identity: &(rcgen::Certificate, _)| {
-        site.azure().map(|azure| {
+        vault.azure().map(|azure| {
             azure.directory(|directory| {
                 (directory.certificate, directory.needs_chain) = (identity.0.der().to_vec(), true);
                 directory.tokens.clear();
@@ -112,24 +112,24 @@ async fn a_data_plane_identity_signs_in_with_its_chain_and_follows_its_file_forw
     let pem = |identity: &(rcgen::Certificate, rcgen::KeyPair)| {
         (issuer.0.pem() + &identity.1.serialize_pem() + &identity.0.pem()).into_bytes()
     };
-    let file = site.sandbox.dir().join("identity.json");
+    let file = vault.sandbox.dir().join("identity.json");
     let write = |secret: &[u8], authority, year| {
         fs_err::write(&file, data_plane(secret, authority, &format!("{year}-01-01T00:00:00Z")))
     };
-    let (url, config) = (key.to_string(), site.config.to_string_lossy());
-    let check = async || site.cli(&["check", &url, "--config-file-path", &config]).await;
-    fs_err::write(&site.config, json!({"aadMSIDataPlaneIdentityPath": file}).to_string())?;
+    let (url, config) = (key.to_string(), vault.config.to_string_lossy());
+    let check = async || vault.cli(&["check", &url, "--config-file-path", &config]).await;
+    fs_err::write(&vault.config, json!({"aadMSIDataPlaneIdentityPath": file}).to_string())?;
     assert_fails(check().await, "in aadMSIDataPlaneIdentityPath");
     fs_err::write(&file, "{}")?;
     assert_fails(check().await, "authentication_endpoint is missing");
     trust(&first)?;
     write(&pem(&first), CLOUDS[1].authority, 2020)?;
     assert_fails(check().await, "SignInFailed");
-    assert!(site.azure()?.tunnels().iter().any(|host| host == CLOUDS[1].authority));
+    assert!(vault.azure()?.tunnels().iter().any(|host| host == CLOUDS[1].authority));
     write(&pkcs12_with(&first, EncryptionAlgorithm::PbeWithShaAnd3KeyTripleDesCbc, "")?, CLOUDS[0].authority, 2020)?;
     check().await?;
 
-    let plugin = start(&site, &key, &["--health-cache=0"]).await?;
+    let plugin = start(&vault, &key, &["--health-cache=0"]).await?;
     let stored = plugin.encrypt().await?;
     write(&pem(&second), CLOUDS[0].authority, 2021)?;
     trust(&second)?;
@@ -147,16 +147,16 @@ async fn a_data_plane_identity_signs_in_with_its_chain_and_follows_its_file_forw
 
 #[tokio::test]
 async fn with_no_credential_it_does_not_try_managed_identity() -> Result<()> {
-    let site = Site::double(KEY_VAULT).await?;
-    assert_fails(sign_ins(&site, &site.new_version().await?, "", json!({})).await, "no credential is configured");
-    assert!(site.azure()?.directory(|directory| directory.tokens.is_empty()));
+    let vault = TestVault::double(KEY_VAULT).await?;
+    assert_fails(sign_ins(&vault, &vault.new_version().await?, "", json!({})).await, "no credential is configured");
+    assert!(vault.azure()?.directory(|directory| directory.tokens.is_empty()));
     Ok(())
 }
 
 #[tokio::test]
 async fn calls_share_one_token_and_one_connection() -> Result<()> {
-    let (site, _, plugin) = healthy(&[]).await?;
-    let azure = site.azure()?;
+    let (vault, _, plugin) = healthy(&[]).await?;
+    let azure = vault.azure()?;
     let before = (azure.tunnels().len(), azure.directory(|directory| directory.tokens.len()));
     for _ in 0..20 {
         plugin.decrypt(&plugin.encrypt().await?).await?;
@@ -169,9 +169,9 @@ async fn calls_share_one_token_and_one_connection() -> Result<()> {
 
 #[tokio::test]
 async fn a_new_secret_is_taken_up_with_no_restart_and_nothing_secret_is_logged() -> Result<()> {
-    let (site, _, plugin) = healthy(&["--health-cache=100ms", "--log-level=trace", "-v=9"]).await?;
+    let (vault, _, plugin) = healthy(&["--health-cache=100ms", "--log-level=trace", "-v=9"]).await?;
     let stored = plugin.encrypt().await?;
-    let mut secrets = site.azure()?.directory(|directory| {
+    let mut secrets = vault.azure()?.directory(|directory| {
         let old = std::mem::replace(&mut directory.secret, "the-next-client-secret".to_owned());
         std::mem::take(&mut directory.tokens).into_keys().chain([old, directory.secret.clone()]).collect::<Vec<_>>()
     });
@@ -181,7 +181,7 @@ async fn a_new_secret_is_taken_up_with_no_restart_and_nothing_secret_is_logged()
         Ok(())
     })
     .await?;
-    fs_err::write(&site.config, site.azure()?.azure_json(CLOUDS[0]).to_string())?;
+    fs_err::write(&vault.config, vault.azure()?.azure_json(CLOUDS[0]).to_string())?;
     assert_eq!(until("the new secret", async || Ok(plugin.decrypt(&stored).await?)).await?, DATA_KEY);
 
     secrets.extend([BASE64_STANDARD.encode(DATA_KEY), BASE64_URL_SAFE_NO_PAD.encode(DATA_KEY)]);

@@ -12,7 +12,7 @@ use handover_lab::{
     programs,
 };
 use kms_hsm::key::Key;
-use kms_hsm_scenarios::site::Site as Vault;
+use kms_hsm_scenarios::vault::TestVault as Vault;
 use serde_json::{Value, json};
 
 use super::{Job, Site, secret};
@@ -193,8 +193,10 @@ impl Job for Encryption<'_> {
         let before = self.ours().await?;
         self.key = new_version(&self.vault).await?;
         let pace = if victim.is_some() { 1 } else { 100 };
-        self.edit(json!({"rewritesPerSecond": pace, "azure": {"activeKey": {"keyVersion": self.key.version()}}}))
-            .await?;
+        self.edit(
+            json!({"rewritesPerSecond": pace, "azure": {"activeKey": {"keyVersion": self.key.azure().version()}}}),
+        )
+        .await?;
         if let Some(victim) = victim {
             self.interrupt(victim).await?;
         }

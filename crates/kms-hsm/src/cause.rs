@@ -1,0 +1,69 @@
+//! Why a key store did not do as asked, sorted by what the user must do about it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The kind of a failure. The set is closed, so it also serves as a metric label.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    /// The plugin's flags do not list the vault.
+    VaultNotAllowed,
+    /// The credential is missing or was rejected.
+    SignInFailed,
+    /// The identity lacks a role or an access policy.
+    AccessDenied,
+    /// The vault's network rules keep this node out.
+    BlockedByFirewall,
+    /// No such key or version, or it is deleted.
+    KeyNotFound,
+    /// The version is disabled.
+    KeyDisabled,
+    /// The version decrypts, but no longer encrypts.
+    KeyExpired,
+    /// The version decrypts, but does not yet encrypt.
+    KeyNotYetValid,
+    /// The key's own list of operations lacks ours.
+    OperationNotPermitted,
+    /// The key is neither RSA nor AES on a Managed HSM.
+    UnsupportedKeyType,
+    /// The vault refused the input, such as damaged ciphertext.
+    BadRequest,
+    /// The vault refused a request that held no stored data, as it does an API version that it lacks.
+    RequestNotUnderstood,
+    /// The vault's answer makes no sense.
+    BadAnswer,
+    /// The vault asks for fewer calls.
+    Throttled,
+    /// No answer, or a server error. A cause from a newer version reads as this too.
+    #[serde(other)]
+    Unreachable,
+}
+
+impl Cause {
+    /// Whether the answer was no, as opposed to there being no answer.
+    pub fn is_definite(self) -> bool {
+        !matches!(self, Self::Throttled | Self::Unreachable | Self::BadAnswer | Self::RequestNotUnderstood)
+    }
+
+    /// Whether a key that fails to encrypt for this cause still decrypts.
+    pub fn still_decrypts(self) -> bool {
+        matches!(self, Self::KeyExpired | Self::KeyNotYetValid)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_from_a_newer_plugin_is_no_proof_of_anything() {
+        assert_eq!(serde_json::from_str::<Cause>("\"Novel\"").unwrap(), Cause::Unreachable);
+    }
+}

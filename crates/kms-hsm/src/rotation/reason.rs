@@ -1,0 +1,119 @@
+//! Why the data is not yet proven to be under the wanted key.
+
+use std::fmt;
+
+use handover_common::conditions::{self, Because, Condition, Status};
+use serde::Deserialize;
+
+/// The reason of a condition and of an Event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub enum Reason {
+    /// All live data is under the wanted key.
+    Verified,
+    /// The plugins are taking up a new keyring, or trying a new key.
+    WaitingForNodes,
+    /// An apiserver has yet to switch to the write key.
+    WaitingForApiServers,
+    /// A pass over the data is under way.
+    Rewriting,
+    /// Writes under the old key may still be in flight.
+    Draining,
+    /// Reports, Leases and `spec.apiServers` differ in number.
+    MembersDisagree,
+    /// A plugin does not answer its agent.
+    PluginUnreachable,
+    /// An apiserver could not be reached, or its metrics could not be read.
+    ApiServerUnreachable,
+    /// An apiserver's version could not be found out.
+    VersionUnknown,
+    /// Something else that a proof rests on could not be read.
+    EvidenceUnavailable,
+    /// The apiserver answers 429.
+    Throttled,
+    /// The newest version of the key could not be looked up.
+    NewestVersionUnknown,
+    /// An apiserver is known to be too old for KMS v2.
+    ApiServerTooOld,
+    /// A node runs a plugin that knows nothing of keyrings, or of their encoding.
+    PluginTooOld,
+    /// The plugins' flags ask for different encodings.
+    EncodingsDisagree,
+    /// A plugin's flags name a key that the keyring has never written with.
+    FlagsDisagree,
+    /// An apiserver has never heard from our provider.
+    ProviderNotConfigured,
+    /// An apiserver does not write a declared resource under our provider.
+    ResourceNotEncrypted,
+    /// A plugin cannot wrap and unwrap with the wanted key.
+    KeyUnusable,
+    /// A plugin cannot use a key that data may need.
+    KeyUnreadable,
+    /// An apiserver has just failed to decrypt a stored value.
+    DecryptionFailed,
+    /// The canary could not be written.
+    CanaryFailed,
+    /// A resource cannot be listed.
+    ListFailed,
+    /// Some objects cannot be patched.
+    ObjectsRefused,
+    /// A resource is under KMS and not in `spec.resources`.
+    UndeclaredResource,
+    /// `spec.suspend` is set.
+    Suspended,
+    /// The spec makes no sense.
+    InvalidSpec,
+    /// The spec names another cloud or type of vault than the keys in use.
+    KeyVaultTypeChanged,
+    /// The spec goes back to a former write key.
+    KeyReused,
+}
+
+impl Reason {
+    /// The status of a condition with this reason.
+    pub fn status(self) -> Status {
+        match self {
+            Self::Verified => Status::True,
+            Self::MembersDisagree
+            | Self::PluginUnreachable
+            | Self::ApiServerUnreachable
+            | Self::VersionUnknown
+            | Self::EvidenceUnavailable
+            | Self::Throttled
+            | Self::NewestVersionUnknown
+            | Self::Suspended => Status::Unknown,
+            _ => Status::False,
+        }
+    }
+
+    /// Whether this is an ordinary stage, which passes with time.
+    pub fn is_progress(self) -> bool {
+        matches!(self, Self::WaitingForNodes | Self::WaitingForApiServers | Self::Rewriting | Self::Draining)
+    }
+
+    /// Whether only an edit of the spec can help.
+    pub fn stalls(self) -> bool {
+        matches!(self, Self::InvalidSpec | Self::KeyVaultTypeChanged | Self::KeyReused)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl Because for Reason {}
+
+/// A reason, and a message that names the node, object or resource behind it.
+pub type Finding = conditions::Finding<Reason>;
+
+/// What a stored condition says.
+pub(super) fn finding_of(condition: &Condition) -> Option<Finding> {
+    Some(Reason::deserialize(serde_json::Value::from(condition.reason.as_str())).ok()?.because(&condition.message))
+}
+
+/// Names in a sentence.
+pub(super) fn list(names: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    let names: Vec<String> = names.into_iter().map(|name| name.to_string()).collect();
+    if names.is_empty() { "none".to_owned() } else { names.join(", ") }
+}
