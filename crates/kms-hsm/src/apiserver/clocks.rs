@@ -11,7 +11,7 @@ pub(crate) fn significant(difference: SignedDuration) -> SignedDuration {
     if difference.abs() < READING_ERROR { SignedDuration::ZERO } else { difference }
 }
 
-/// Takes servers whose `ahead` is measured against this machine's clock, and measures it against the cluster's.
+/// Takes apiservers whose `ahead` is measured against this machine's clock, and measures it against the cluster's.
 /// If the apiservers' clocks differ, returns how far the cluster's is ahead of this machine's.
 pub(crate) fn agree(servers: &mut [ApiServerMetrics]) -> Option<SignedDuration> {
     let mut clocks = Vec::from_iter(servers.iter().map(|server| server.ahead));

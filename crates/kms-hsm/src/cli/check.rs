@@ -62,7 +62,7 @@ pub(super) async fn run(args: &CheckArgs, parser: PluginParser) -> anyhow::Resul
         key,
         key_id: key.id(),
         fingerprint: key.fingerprint(),
-        hypershift_provider_name: key.azure().provider_name(),
+        hypershift_provider_name: key.hypershift_provider_name(),
         usable: checked.is_ok(),
         cause: checked.as_ref().err().map(|error| error.cause),
         checks: rows(key, &checked, &attributes, clock::local()),

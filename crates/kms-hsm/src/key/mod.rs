@@ -43,6 +43,11 @@ impl Key {
         self.0.fingerprint()
     }
 
+    /// The name that HyperShift gives this key's provider.
+    pub fn hypershift_provider_name(&self) -> String {
+        self.0.provider_name()
+    }
+
     /// Whether both are versions of one key.
     pub fn is_sibling(&self, other: &Self) -> bool {
         self.0.is_sibling(&other.0)

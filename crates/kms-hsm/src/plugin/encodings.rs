@@ -1,8 +1,8 @@
 //! Which encoding the plugin writes, and how it corrects a wrong guess.
 //!
-//! A starting apiserver has its seed wrapped before it reads anything, so with no other word we must guess. It keeps
-//! that seed until `Status` gives another key id. If the data then shows that the guess was wrong, `Status` gives the
-//! interim id for a moment, and the true one again. Decryptions wait meanwhile, which keeps the apiserver unready.
+//! A starting apiserver has its seed wrapped before it reads anything, so without a flag or a keyring we must guess. It
+//! keeps that seed until `Status` gives another key id. If the data then shows that the guess was wrong, `Status` gives
+//! the interim id for a moment, and the true one again. Decryptions wait meanwhile, which keeps the apiserver unready.
 
 use std::{
     io::ErrorKind,

@@ -18,7 +18,7 @@ use crate::{
 
 fn refuse(version: u8, cause: Cause) -> Override {
     let failure = Failure { cause, message: format!("key {}: {cause}", key(version)) };
-    Box::new(move |membership| plugin(membership, "b").trials[usize::from(version)].failure = Some(failure.clone()))
+    Box::new(move |seen| plugin(seen, "b").trials[usize::from(version)].failure = Some(failure.clone()))
 }
 
 #[test]
@@ -87,23 +87,13 @@ fn the_version_gate_tells_too_old_from_cannot_tell() {
 #[test]
 fn whoever_is_missing_blocks_a_rotation_and_is_named() {
     let cases: [(fn(&mut Membership), _, _); 6] = [
+        (|seen| seen.reports.get_mut("b").unwrap().reported_at -= DAY, Reason::MembersDisagree, "stale reports: b"),
+        (|seen| seen.reports.get_mut("b").unwrap().reported_at += DAY, Reason::MembersDisagree, "stale reports: b"),
+        (|seen| seen.leases[0].renewed -= DAY, Reason::MembersDisagree, "live apiservers: b"),
+        (|seen| seen.reports.get_mut("b").unwrap().plugin = None, Reason::PluginUnreachable, "node b"),
+        (|seen| plugin(seen, "b").keyring = None, Reason::WaitingForNodes, "served on b"),
         (
-            |membership| membership.reports.get_mut("b").unwrap().reported_at -= DAY,
-            Reason::MembersDisagree,
-            "stale reports: b",
-        ),
-        (
-            |membership| membership.reports.get_mut("b").unwrap().reported_at += DAY,
-            Reason::MembersDisagree,
-            "stale reports: b",
-        ),
-        (|membership| membership.leases[0].renewed -= DAY, Reason::MembersDisagree, "live apiservers: b"),
-        (|membership| membership.reports.get_mut("b").unwrap().plugin = None, Reason::PluginUnreachable, "node b"),
-        (|membership| plugin(membership, "b").keyring = None, Reason::WaitingForNodes, "served on b"),
-        (
-            |membership| {
-                membership.reports.values_mut().for_each(|report| (report.plugin, report.foreign_plugin) = (None, true))
-            },
+            |seen| seen.reports.values_mut().for_each(|report| (report.plugin, report.foreign_plugin) = (None, true)),
             Reason::PluginTooOld,
             "node a",
         ),
@@ -153,9 +143,9 @@ fn a_restart_or_a_new_member_voids_completed_but_keeps_the_clock() {
     let changes: [fn(&mut Sim); 2] = [
         |sim| sim.servers[1] = ApiServerMetrics { started: "later".to_owned(), ..server("b") },
         |sim| {
-            sim.change = Box::new(|membership| {
-                let report = membership.reports.remove("b").unwrap();
-                membership.reports.insert("c".to_owned(), report);
+            sim.change = Box::new(|seen| {
+                let report = seen.reports.remove("b").unwrap();
+                seen.reports.insert("c".to_owned(), report);
             });
         },
     ];
@@ -173,13 +163,13 @@ fn a_restart_or_a_new_member_voids_completed_but_keeps_the_clock() {
 #[test]
 fn a_key_that_a_node_would_fall_back_to_or_the_spec_names_is_not_retired() {
     let mut sim = Sim::new();
-    sim.change = Box::new(|membership| plugin(membership, "b").fallback = Some(key(0)));
+    sim.change = Box::new(|seen| plugin(seen, "b").fallback = Some(key(0)));
     sim.snapshot.spec.azure.backup_key = Some(spec(3).azure.active_key);
     sim.want(1).settles_on(Reason::Verified, "v1");
     assert_eq!([sim.state(0), sim.state(3)], [KeyState::Unused; 2]);
     assert!(sim.status().keys[0].held_by.as_ref().unwrap().contains("plugin on b"));
     assert!(sim.served[1].contains(&key(3)));
-    sim.change = Box::new(|membership| plugin(membership, "b").fallback = Some(key(3)));
+    sim.change = Box::new(|seen| plugin(seen, "b").fallback = Some(key(3)));
     sim.reconcile();
     assert!(sim.held_by(3).ends_with("--require-keyring. Also, spec.azure.backupKey names it"), "{}", sim.held_by(3));
 }
@@ -239,7 +229,7 @@ fn a_resource_that_leaves_the_spec_blocks_retirement_though_no_series_shows_it()
 #[test]
 fn a_node_that_goes_back_to_an_old_key_starts_its_retention_again() {
     let mut sim = Sim::rotated();
-    sim.change = Box::new(|membership| plugin(membership, "b").keyring = Some(Keyring::new(0, key(0))));
+    sim.change = Box::new(|seen| plugin(seen, "b").keyring = Some(Keyring::new(0, key(0))));
     sim.settles_on(Reason::WaitingForNodes, "served on b");
     assert_eq!((sim.state(0), sim.status().keys[0].unused_since), (KeyState::ReadOnly, None));
 }
@@ -249,9 +239,9 @@ fn a_first_keyring_is_made_only_of_a_key_that_works() {
     let mut sim = Sim::new();
     let mistyped = refuse(1, Cause::KeyNotFound);
     sim.snapshot.status = EncryptionStatus::default();
-    sim.change = Box::new(move |membership| {
-        mistyped(membership);
-        NODES.iter().for_each(|node| plugin(membership, node).keyring = None);
+    sim.change = Box::new(move |seen| {
+        mistyped(seen);
+        NODES.iter().for_each(|node| plugin(seen, node).keyring = None);
     });
     sim.want(1).settles_on(Reason::KeyUnusable, "node b");
     assert_eq!(sim.status().keyring, None);
@@ -263,9 +253,8 @@ fn a_first_keyring_is_made_only_of_a_key_that_works() {
 fn a_rotation_to_another_key_is_called_off_while_versions_are_followed() {
     let mut sim = Sim::new();
     let other = "https://prod.vault.azure.net/keys/other/v0";
-    sim.change = Box::new(|membership| {
-        NODES.iter().for_each(|node| plugin(membership, node).trials[3].key = other.parse().unwrap())
-    });
+    sim.change =
+        Box::new(|seen| NODES.iter().for_each(|node| plugin(seen, node).trials[3].key = other.parse().unwrap()));
     sim.snapshot.spec.azure.follow_versions = true;
     sim.snapshot.spec.azure.active_key.key_name = "other".to_owned();
     sim.reconcile();
@@ -344,8 +333,8 @@ fn the_key_of_a_keyring_that_was_rebuilt_on_one_node_is_staged_and_tried_on_the_
     let mut sim = Sim::new();
     sim.served[0] = Keyring { superseded: vec![key(0)], ..Keyring::new(1, key(1)) };
     let obstacles: [Override; 3] = [
-        Box::new(|membership| plugin(membership, "b").keyring = Some(Keyring::new(1, key(0)))),
-        Box::new(|membership| membership.reports.get_mut("b").unwrap().reported_at -= DAY),
+        Box::new(|seen| plugin(seen, "b").keyring = Some(Keyring::new(1, key(0)))),
+        Box::new(|seen| seen.reports.get_mut("b").unwrap().reported_at -= DAY),
         refuse(1, Cause::AccessDenied),
     ];
     for obstacle in obstacles {
@@ -371,8 +360,7 @@ fn a_restore_is_got_over_though_one_node_missed_a_rotation() {
 #[test]
 fn a_keyring_file_that_no_plugin_serves_is_taken_in() {
     let mut sim = Sim::new();
-    sim.change =
-        Box::new(|membership| membership.reports.get_mut("b").unwrap().unserved = Some(Keyring::new(7, key(3))));
+    sim.change = Box::new(|seen| seen.reports.get_mut("b").unwrap().unserved = Some(Keyring::new(7, key(3))));
     sim.settles_on(Reason::Verified, "v0");
     assert_eq!(Keyring::new(7, key(3)).admits(&sim.served[1]), Ok(()));
 }
@@ -389,12 +377,12 @@ fn no_rotation_starts_that_could_not_be_verified() {
 fn a_new_version_is_followed_once_every_plugin_sees_it() {
     let mut sim = Sim::new();
     sim.snapshot.spec.azure.follow_versions = true;
-    sim.change = Box::new(|membership| plugin(membership, "a").newest = Some(key(1)));
+    sim.change = Box::new(|seen| plugin(seen, "a").newest = Some(key(1)));
     sim.settles_on(Reason::Verified, "v0");
-    sim.change = Box::new(|membership| NODES.iter().for_each(|node| plugin(membership, node).newest = Some(key(1))));
+    sim.change = Box::new(|seen| NODES.iter().for_each(|node| plugin(seen, node).newest = Some(key(1))));
     sim.settles_on(Reason::Verified, "v1");
     assert_eq!(sim.state(0), KeyState::Retired);
-    sim.change = Box::new(|membership| plugin(membership, "b").newest_problem = Some("no role".to_owned()));
+    sim.change = Box::new(|seen| plugin(seen, "b").newest_problem = Some("no role".to_owned()));
     sim.settles_on(Reason::NewestVersionUnknown, "node b: no role");
 }
 
@@ -412,7 +400,7 @@ fn a_disabled_key_that_data_needs_is_named_and_an_expired_one_is_fine() {
 #[test]
 fn expiry_is_announced_a_month_ahead() {
     let mut sim = Sim::new();
-    sim.change = Box::new(|membership| plugin(membership, "a").trials[0].expires_at = Some(START + DAY * 40));
+    sim.change = Box::new(|seen| plugin(seen, "a").trials[0].expires_at = Some(START + DAY * 40));
     for (days, reason) in [(0, "NotSoon"), (11, "ExpiresSoon"), (30, "Expired")] {
         sim.now += DAY * days;
         sim.reconcile();

@@ -15,11 +15,11 @@ use crate::{fixtures::*, sim::Sim};
 
 const TEN_MINUTES: SignedDuration = SignedDuration::from_mins(10);
 
-fn throttle(membership: &mut Membership) {
-    *membership = Membership {
+fn throttle(seen: &mut Membership) {
+    *seen = Membership {
         gap: Some("429".to_owned()),
         throttled: true,
-        leases: membership.leases.clone(),
+        leases: seen.leases.clone(),
         ..Membership::default()
     };
 }
@@ -32,13 +32,13 @@ fn reason<'a>(sim: &'a Sim, type_: &str) -> &'a str {
 fn a_warning_outlasts_whatever_hides_its_cause() {
     let gaps: [fn(&mut Membership); 3] = [
         throttle,
-        |membership| membership.reports.clear(),
-        |membership| membership.reports.values_mut().for_each(|report| report.reported_at = START),
+        |seen| seen.reports.clear(),
+        |seen| seen.reports.values_mut().for_each(|report| report.reported_at = START),
     ];
     for gap in gaps {
         let mut sim = Sim::new();
-        sim.change = Box::new(|membership| {
-            let check = &mut plugin(membership, "b").trials[0];
+        sim.change = Box::new(|seen| {
+            let check = &mut plugin(seen, "b").trials[0];
             check.expires_at = Some(START + DAY * 2);
             check.failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
         });
@@ -74,13 +74,13 @@ fn throttling_ends_neither_a_stall_nor_a_phase() {
 fn a_member_with_a_wrong_clock_counts_while_its_heartbeats_arrive() {
     for off in [TEN_MINUTES, -TEN_MINUTES] {
         let mut sim = Sim::new();
-        let skew = move |membership: &mut Membership| {
-            membership.leases[1].renewed += off;
-            membership.reports.get_mut("b").unwrap().reported_at += off;
+        let skew = move |seen: &mut Membership| {
+            seen.leases[1].renewed += off;
+            seen.reports.get_mut("b").unwrap().reported_at += off;
         };
-        sim.change = Box::new(move |membership| {
-            skew(membership);
-            membership.heard = [Member::Agent("b".to_owned()), Member::ApiServer("apiserver-b".to_owned())].into();
+        sim.change = Box::new(move |seen| {
+            skew(seen);
+            seen.heard = [Member::Agent("b".to_owned()), Member::ApiServer("apiserver-b".to_owned())].into();
         });
         sim.want(1).settles_on(Reason::Verified, "v1");
         sim.change = Box::new(skew);
@@ -97,7 +97,7 @@ fn a_use_is_judged_by_the_clusters_clock() {
             sim.servers[0].ahead = off;
             sim.servers[0].counters.last_reads.insert(metric_hash(&key(0).id()), (sim.now + off).as_second());
             sim.snapshot.status = Default::default();
-            sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
+            sim.change = Box::new(move |seen| plugin(seen, "a").uses = one_use(0, at, false));
             sim.settles_on(Reason::Verified, "v1");
             assert_eq!(sim.state(0), state, "{off} {seconds_later}");
         }
@@ -112,8 +112,8 @@ fn an_apiservers_start_is_compared_with_its_own_nodes_clock() {
         let mut sim = Sim::rotated();
         sim.servers[1] =
             ApiServerMetrics { started: (sim.now + started).as_second().to_string(), config_hash: None, ..server("b") };
-        sim.change = Box::new(move |membership| {
-            let report = membership.reports.get_mut("b").unwrap();
+        sim.change = Box::new(move |seen| {
+            let report = seen.reports.get_mut("b").unwrap();
             report.node_time = Some(report.reported_at + off);
         });
         sim.settles_on(Reason::Verified, "v1");

@@ -11,9 +11,9 @@ use kms_hsm::{
 use crate::{fixtures::*, sim::Sim};
 
 /// Gives the plugins these flags, and has each write as a real one would.
-fn flag(membership: &mut Membership, flags: [Option<Encoding>; 2]) {
+fn flag(seen: &mut Membership, flags: [Option<Encoding>; 2]) {
     for (node, flag) in NODES.into_iter().zip(flags) {
-        let plugin = plugin(membership, node);
+        let plugin = plugin(seen, node);
         let writes = plugin.keyring.as_ref().map(|keyring| keyring.encoding.or(flag).unwrap_or(Azure));
         plugin.encoding = Some(EncodingReport { writes, flag, strays: Vec::new() });
     }
@@ -21,7 +21,7 @@ fn flag(membership: &mut Membership, flags: [Option<Encoding>; 2]) {
 
 fn flagged(flags: [Option<Encoding>; 2]) -> Sim {
     let mut sim = Sim::new();
-    sim.change = Box::new(move |membership| flag(membership, flags));
+    sim.change = Box::new(move |seen| flag(seen, flags));
     sim
 }
 
@@ -70,9 +70,9 @@ fn a_conversion_ends_right_whenever_a_key_arrives_or_the_resource_is_made_again(
 #[test]
 fn what_one_plugin_finds_is_recorded_for_all() {
     let mut sim = Sim::new();
-    sim.change = Box::new(|membership| {
-        flag(membership, [None; 2]);
-        plugin(membership, "b").encoding.as_mut().unwrap().writes = Some(Openshift);
+    sim.change = Box::new(|seen| {
+        flag(seen, [None; 2]);
+        plugin(seen, "b").encoding.as_mut().unwrap().writes = Some(Openshift);
     });
     converts(&mut sim, (key(0).id(), Azure), Openshift, |_, _| {});
     assert!(sim.served.iter().all(|keyring| keyring.encoding == Some(Openshift)));
@@ -92,9 +92,9 @@ fn data_that_turns_up_in_the_other_encoding_is_rewritten_once() {
     let mut sim = flagged([Some(Openshift); 2]);
     sim.settles_on(Reason::Verified, "in the openshift encoding");
     let epoch = sim.served[0].epoch;
-    sim.change = Box::new(|membership| {
-        flag(membership, [None; 2]);
-        plugin(membership, "a").encoding.as_mut().unwrap().strays = vec![EncodingMismatch { key: key(0), at: START }];
+    sim.change = Box::new(|seen| {
+        flag(seen, [None; 2]);
+        plugin(seen, "a").encoding.as_mut().unwrap().strays = vec![EncodingMismatch { key: key(0), at: START }];
     });
     converts(&mut sim, (key(0).id(), Azure), Openshift, |_, _| {});
     assert_eq!(sim.served[0].epoch, epoch + 2);
@@ -117,28 +117,28 @@ fn a_plugin_of_the_last_release_blocks_a_conversion_and_is_made_up_for() {
     sim.settles_on(Reason::PluginTooOld, "a, b");
     assert_eq!(sim.served[0].encoding, None);
 
-    sim.change = Box::new(|membership| flag(membership, [None; 2]));
+    sim.change = Box::new(|seen| flag(seen, [None; 2]));
     sim.settles_on(Reason::Verified, "openshift");
     let epoch = sim.served[0].epoch;
-    sim.change = Box::new(|membership| {
-        flag(membership, [None; 2]);
-        let old = plugin(membership, "b");
+    sim.change = Box::new(|seen| {
+        flag(seen, [None; 2]);
+        let old = plugin(seen, "b");
         (old.encoding, old.keyring) = (None, old.keyring.take().map(|served| Keyring { encoding: None, ..served }));
     });
     sim.settles_on(Reason::PluginTooOld, "on b");
     assert_eq!(sim.served[0].epoch, epoch);
-    sim.change = Box::new(|membership| flag(membership, [None; 2]));
+    sim.change = Box::new(|seen| flag(seen, [None; 2]));
     converts(&mut sim, (key(0).id(), Azure), Openshift, |_, _| {});
 }
 
 #[test]
 fn a_key_in_the_flags_that_never_wrote_blocks_ready_and_one_that_lags_does_not() {
     let mut sim = Sim::rotated();
-    sim.change = Box::new(|membership| plugin(membership, "b").flagged = Some(key(0)));
+    sim.change = Box::new(|seen| plugin(seen, "b").flagged = Some(key(0)));
     sim.settles_on(Reason::Verified, "v1");
     assert_eq!((sim.state(0), &sim.status().nodes[1].problem), (KeyState::Retired, &None));
 
-    sim.change = Box::new(|membership| plugin(membership, "b").flagged = Some(key(2)));
+    sim.change = Box::new(|seen| plugin(seen, "b").flagged = Some(key(2)));
     sim.settles_on(Reason::FlagsDisagree, "node b");
     assert!(sim.state(2) == KeyState::ReadOnly && sim.served[0].contains(&key(2)));
     sim.want(2).settles_on(Reason::Verified, "v2");

@@ -17,9 +17,8 @@ use crate::{fixtures::*, sim::Sim};
 fn configure(sim: &mut Sim, resources: &[&str]) {
     let file = config(resources);
     sim.servers.iter_mut().for_each(|server| server.config_hash = Some(file.hash.clone()));
-    sim.change = Box::new(move |membership| {
-        membership.reports.values_mut().for_each(|it| it.encryption_config = Some(file.clone()))
-    });
+    sim.change =
+        Box::new(move |seen| seen.reports.values_mut().for_each(|it| it.encryption_config = Some(file.clone())));
 }
 
 #[track_caller]
@@ -60,17 +59,12 @@ fn no_list_of_names_covers_a_wildcard() {
 #[test]
 fn without_proof_of_the_loaded_configuration_a_key_says_what_it_needs_and_keeps_its_clock() {
     let cases: [(fn(&mut Membership), _); 3] = [
+        (|seen| seen.reports.values_mut().for_each(|it| it.encryption_config = None), "--encryption-config"),
         (
-            |membership| membership.reports.values_mut().for_each(|it| it.encryption_config = None),
-            "--encryption-config",
-        ),
-        (
-            |membership| {
-                membership.reports.values_mut().for_each(|it| it.encryption_config = Some(config(&["secrets."])))
-            },
+            |seen| seen.reports.values_mut().for_each(|it| it.encryption_config = Some(config(&["secrets."]))),
             "apiserver a runs with another",
         ),
-        (|membership| plugin(membership, "b").uses = None, "on b does not count uses"),
+        (|seen| plugin(seen, "b").uses = None, "on b does not count uses"),
     ];
     for (change, need) in cases {
         let mut sim = Sim::rotated();
@@ -85,34 +79,25 @@ fn without_proof_of_the_loaded_configuration_a_key_says_what_it_needs_and_keeps_
 
 #[test]
 fn without_the_metric_only_a_start_after_the_files_last_change_is_proof() {
-    fn edit(membership: &mut Membership, node: &str, at: Timestamp) {
-        membership.reports.get_mut(node).unwrap().encryption_config.as_mut().unwrap().changed_at = at;
+    fn edit(seen: &mut Membership, node: &str, at: Timestamp) {
+        seen.reports.get_mut(node).unwrap().encryption_config.as_mut().unwrap().changed_at = at;
     }
-    fn rename(membership: &mut Membership) {
-        membership.leases[1].host = Some("b.internal".to_owned());
+    fn rename(seen: &mut Membership) {
+        seen.leases[1].host = Some("b.internal".to_owned());
     }
     let cases: [(fn(&mut Membership), _); 8] = [
         (|_| {}, None),
-        (|membership| edit(membership, "b", START), Some("apiserver b has not started since")),
-        (|membership| membership.reports.get_mut("b").unwrap().encryption_config = None, Some("node b shows no")),
+        (|seen| edit(seen, "b", START), Some("apiserver b has not started since")),
+        (|seen| seen.reports.get_mut("b").unwrap().encryption_config = None, Some("node b shows no")),
         (
-            |membership| membership.reports.get_mut("b").unwrap().encryption_config.as_mut().unwrap().entries.clear(),
+            |seen| seen.reports.get_mut("b").unwrap().encryption_config.as_mut().unwrap().entries.clear(),
             Some("apiserver b runs with another"),
         ),
-        (|membership| membership.reports.get_mut("b").unwrap().encryption_config = Some(config(&["secrets."])), None),
+        (|seen| seen.reports.get_mut("b").unwrap().encryption_config = Some(config(&["secrets."])), None),
         (rename, None),
+        (|seen| (rename(seen), edit(seen, "b", START)).1, Some("apiserver b.internal has not started since")),
         (
-            |membership| (rename(membership), edit(membership, "b", START)).1,
-            Some("apiserver b.internal has not started since"),
-        ),
-        (
-            |membership| {
-                (
-                    rename(membership),
-                    membership.reports.get_mut("a").unwrap().encryption_config = Some(config(&["secrets."])),
-                )
-                    .1
-            },
+            |seen| (rename(seen), seen.reports.get_mut("a").unwrap().encryption_config = Some(config(&["secrets."]))).1,
             Some("any of a, b"),
         ),
     ];
@@ -160,9 +145,9 @@ fn failed_decryptions_withhold_ready_while_they_go_on_and_the_plugin_names_the_k
     assert_eq!(sim.status().keys, keys);
 
     let at = sim.now;
-    sim.change = Box::new(move |membership| {
-        plugin(membership, "b").uses = one_use(0, at, true);
-        plugin(membership, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
+    sim.change = Box::new(move |seen| {
+        plugin(seen, "b").uses = one_use(0, at, true);
+        plugin(seen, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
     });
     assert_eq!(fail(&mut sim), (Reason::KeyUnreadable, KeyState::ReadOnly));
     assert_eq!((sim.status().keys[0].unused_since, &sim.status().keys[0].outside_use), (None, &None));
@@ -172,7 +157,7 @@ fn failed_decryptions_withhold_ready_while_they_go_on_and_the_plugin_names_the_k
 fn a_use_that_no_apiserver_counts_blocks_the_key_until_the_user_has_dealt_with_it() {
     let mut sim = Sim::rotated();
     let at = sim.now;
-    sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, false));
+    sim.change = Box::new(move |seen| plugin(seen, "b").uses = one_use(0, at, false));
     for rewritten_at in [None, Some(at - DAY)] {
         sim.snapshot.spec.outside_data_rewritten_at = rewritten_at.map(|time| time.to_string());
         sim.settles_on(Reason::Verified, "v1");
@@ -195,7 +180,7 @@ fn a_use_while_the_controller_was_down_ends_both_claims_and_costs_one_pass() {
         let passes = sim.status().proof.as_ref().unwrap().passes;
         let use_it = |sim: &mut Sim| {
             let at = sim.now;
-            sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, failed));
+            sim.change = Box::new(move |seen| plugin(seen, "b").uses = one_use(0, at, failed));
             sim.reconcile();
             (sim.reason, sim.state(0))
         };
@@ -211,7 +196,7 @@ fn a_use_while_the_controller_was_down_ends_both_claims_and_costs_one_pass() {
 fn a_time_in_the_future_excuses_no_use() {
     let mut sim = Sim::rotated();
     let at = sim.now;
-    sim.change = Box::new(move |membership| plugin(membership, "b").uses = one_use(0, at, false));
+    sim.change = Box::new(move |seen| plugin(seen, "b").uses = one_use(0, at, false));
     // As from a local time with a `Z` after it.
     sim.snapshot.spec.outside_data_rewritten_at = Some((at + DAY / 12).to_string());
     sim.settles_on(Reason::InvalidSpec, "spec.outsideDataRewrittenAt: it is in the future");
@@ -225,7 +210,7 @@ fn a_use_after_the_apiservers_last_read_is_anothers_even_with_no_status_to_compa
         let at = sim.now + Duration::from_secs(seconds_later);
         sim.servers[0].counters.last_reads.insert(metric_hash(&key(0).id()), sim.now.as_second());
         sim.snapshot.status = EncryptionStatus::default();
-        sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
+        sim.change = Box::new(move |seen| plugin(seen, "a").uses = one_use(0, at, false));
         sim.settles_on(Reason::Verified, "v1");
         assert_eq!(sim.state(0), state);
     }
@@ -238,7 +223,7 @@ fn an_apiservers_own_use_only_starts_the_retention_again_in_whichever_order_it_i
         let at = sim.now;
         count(&mut sim.servers[0].counters.reads, &key(0));
         (0..lag).for_each(|_| sim.reconcile());
-        sim.change = Box::new(move |membership| plugin(membership, "a").uses = one_use(0, at, false));
+        sim.change = Box::new(move |seen| plugin(seen, "a").uses = one_use(0, at, false));
         retires(&mut sim);
         assert!(sim.status().keys[0].unused_since > Some(at));
     }
@@ -246,18 +231,15 @@ fn an_apiservers_own_use_only_starts_the_retention_again_in_whichever_order_it_i
 
 #[test]
 fn what_one_node_shows_counts_while_another_cannot_be_seen() {
-    let gaps: [fn(&mut Membership); 2] = [
-        |membership| membership.gap = Some("a report cannot be read".to_owned()),
-        |membership| _ = membership.reports.remove("a"),
-    ];
+    let gaps: [fn(&mut Membership); 2] =
+        [|seen| seen.gap = Some("a report cannot be read".to_owned()), |seen| _ = seen.reports.remove("a")];
     for gap in gaps {
         let mut sim = Sim::rotated();
         let at = sim.now;
-        sim.change = Box::new(move |membership| {
-            gap(membership);
-            plugin(membership, "b").uses = one_use(0, at, true);
-            plugin(membership, "b").trials[0].failure =
-                Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
+        sim.change = Box::new(move |seen| {
+            gap(seen);
+            plugin(seen, "b").uses = one_use(0, at, true);
+            plugin(seen, "b").trials[0].failure = Some(Failure { cause: Cause::KeyDisabled, message: String::new() });
         });
         sim.settles_on(Reason::KeyUnreadable, "node b");
         assert!(sim.status().nodes.iter().any(|node| node.name == "b" && node.current));
