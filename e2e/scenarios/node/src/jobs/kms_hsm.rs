@@ -12,7 +12,7 @@ use handover_lab::{
     programs,
 };
 use kms_hsm::key::Key;
-use kms_hsm_scenarios::site::Site as Vault;
+use kms_hsm_scenarios::vault::TestVault as Vault;
 use serde_json::{Value, json};
 
 use super::{Job, Scope, secret};
@@ -195,7 +195,7 @@ impl Job for Encryption<'_> {
         let before = self.ours().await?;
         self.key = new_version(&self.vault).await?;
         let rate = if disrupted.is_some() { 1 } else { 100 };
-        self.edit(json!({"rewritesPerSecond": rate, "azure": {"activeKey": {"keyVersion": self.key.version()}}}))
+        self.edit(json!({"rewritesPerSecond": rate, "azure": {"activeKey": {"keyVersion": self.key.azure().version()}}}))
             .await?;
         if let Some(disrupted) = disrupted {
             self.interrupt(disrupted).await?;
