@@ -4,7 +4,7 @@ settle: 2s
 settleMax: 30s
 # The most rollouts in progress at once. 0 means no cap.
 maxRollouts: 10
-# A rollout that makes no progress for this long has failed, and gives up its place.
+# A rollout that makes no progress for this long has failed, and gives up its slot.
 rolloutTimeout: 10m
 # This many failed rollouts onto one Secret hold the others back. 0 means never.
 maxFailures: 2
