@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use pcr_store::{
     boot::chain::Chain,
-    image::{layer::Layer, layout, tree::Tree},
+    registry::{discover::discover, layer::Layer, tree::Tree},
 };
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(layer) = Layer::scan(bytes).map(Arc::new) else { return };
-    let _ = layout::discover(&Tree::Layers(vec![layer.clone(), layer]), Chain::Auto);
+    let _ = discover(&Tree::Layers(vec![layer.clone(), layer]), Chain::Auto);
 });

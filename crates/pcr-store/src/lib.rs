@@ -1,28 +1,30 @@
 //! Predicts the PCR values of bootable images, stores them, and keeps Trustee in step.
 //!
-//! [`image`] finds an image's boot files and [`boot`] works out what they measure. [`approve`] stores that in each
-//! ApprovedImage. [`trustee`] publishes all that a namespace approves, with the mixed states from [`combine`].
+//! [`registry`] finds an image's boot files, and [`boot`] works out what they measure. There are four reconcilers:
+//! `approve` stores that in each ApprovedImage, [`publisher`] gives [`trustee`] all that a namespace approves,
+//! [`managed`] deploys a Trustee, and `serving` settles which release serves a namespace.
 
 pub mod api;
-pub mod approve;
+mod approve;
 pub mod boot;
 pub mod cli;
-pub mod combine;
-pub mod controller;
-pub mod image;
-pub mod import;
+mod cluster;
+mod concurrency;
+mod intervals;
+pub mod managed;
 mod metrics;
-mod pace;
 pub mod pem;
-pub mod prediction;
+pub mod publisher;
+pub mod registry;
+pub mod rsa_key;
 mod serving;
-pub mod status;
 pub mod trustee;
 pub mod upstream;
-mod work;
-mod writer;
+
+use std::env;
 
 /// The name under which we write to the apiserver.
 pub const NAME: &str = "pcr-store";
+
 /// This program's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -11,7 +11,7 @@ use pcr_store::cli::Cli;
 #[global_allocator]
 static ALLOCATOR: MiMalloc = MiMalloc;
 
-/// More than the namespaces, images and layers in hand can take, each with a lookup of a name, so that none waits.
+/// More than the namespaces, images and layers in progress can take, each with a lookup of a name, so that none waits.
 const MAX_THREADS: usize = 1024;
 
 fn main() -> ExitCode {

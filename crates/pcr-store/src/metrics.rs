@@ -65,8 +65,8 @@ impl Metrics {
     }
 
     /// Makes these the namespace's gauges. One that stays is never missing meanwhile, as a scrape may come at any time.
-    pub fn replace(&self, namespace: &str, wanted: &[(&IntGaugeVec, Vec<&str>, usize)]) {
-        for (gauges, labels, value) in wanted {
+    pub fn replace(&self, namespace: &str, desired: &[(&IntGaugeVec, Vec<&str>, usize)]) {
+        for (gauges, labels, value) in desired {
             gauges.with_label_values(labels).set((*value).try_into().unwrap_or(i64::MAX));
         }
         for gauges in
@@ -76,7 +76,7 @@ impl Metrics {
             for series in gauges.collect().iter().flat_map(|family| family.get_metric()) {
                 let value = |name: &String| series.get_label().iter().find(|it| it.name() == name).map(|it| it.value());
                 let labels = Vec::from_iter(names.iter().filter_map(value));
-                let stays = wanted.iter().any(|(of, others, _)| std::ptr::eq(*of, gauges) && *others == labels);
+                let stays = desired.iter().any(|(of, others, _)| std::ptr::eq(*of, gauges) && *others == labels);
                 if labels.first() == Some(&namespace) && !stays {
                     // The only failure is that it is gone already.
                     let _ = gauges.remove_label_values(&labels);

@@ -1,17 +1,13 @@
 //! ApprovedImage.
 
-use handover_common::conditions::Condition;
+use handover_common::conditions::{self, Condition, STALLED};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{IMPORTED, Ref};
-use crate::{
-    boot::{chain::Chain, event::Digest, quirks::Overrides},
-    image::layout::File,
-    prediction::Prediction,
-};
+use super::{COMMITTED, IMPORTED, Ref};
+use crate::boot::{chain::Chain, event::Digest, layout::File, prediction::Prediction, quirks::Overrides};
 
 /// A bootable image that nodes may run.
 #[derive(Debug, Clone, Default, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
@@ -59,7 +55,7 @@ pub struct ApprovedImageStatus {
     pub observed_generation: Option<i64>,
     /// Committed: the values are stored here. Ready: Trustee holds and enforces them.
     #[serde(default)]
-    #[schemars(schema_with = "super::conditions_schema")]
+    #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
     #[serde(flatten)]
     pub first: Prediction,
@@ -120,6 +116,23 @@ impl ApprovedImage {
     /// The digest of the image, which is the same in any registry.
     pub fn digest(&self) -> &str {
         self.spec.image.rsplit('@').next().unwrap_or_default()
+    }
+
+    /// Whether the values for its present spec are in its status.
+    pub fn is_committed(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| {
+            conditions::is_true(&status.conditions, COMMITTED) && status.observed_generation == self.metadata.generation
+        })
+    }
+
+    /// Whether it was refused, and will have no values until it is edited.
+    pub fn is_stalled(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| conditions::is_true(&status.conditions, STALLED))
+    }
+
+    /// Whether values of it were ever proven to be in a Trustee.
+    pub fn was_published(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.published)
     }
 
     /// Whether it asks for imported values to be kept.

@@ -18,18 +18,18 @@ pub enum Past {
     Unknown,
 }
 
-/// By digest. An image that is not in it was never approved here beside the operator.
+/// By digest. An image that is not in it was never approved here alongside the operator.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Known(pub BTreeMap<String, Past>);
+pub struct ImportHistory(pub BTreeMap<String, Past>);
 
-impl From<&ConfigMap> for Known {
+impl From<&ConfigMap> for ImportHistory {
     fn from(map: &ConfigMap) -> Self {
         let past = |value: &str| if value == APPROVED { Past::Approved } else { Past::Unknown };
         Self(map.data.iter().flatten().map(|(key, value)| (key.replacen('-', ":", 1), past(value))).collect())
     }
 }
 
-impl Known {
+impl ImportHistory {
     /// A merge patch that makes this of `before`, if they differ. It leaves what another writer has added.
     pub fn patch_of(&self, before: &Self) -> Option<Value> {
         let word = |past: &Past| if *past == Past::Approved { APPROVED } else { "unknown" };

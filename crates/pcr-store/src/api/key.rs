@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::MACHINE;
+use crate::rsa_key;
 
 /// A TPM's attestation key whose quotes are trusted.
 #[derive(Debug, Clone, Default, PartialEq, CustomResource, JsonSchema, Serialize, Deserialize)]
@@ -50,7 +51,7 @@ pub struct AttestationKeyStatus {
     pub observed_generation: Option<i64>,
     /// Ready: Trustee holds the key, and enforces its resources.
     #[serde(default)]
-    #[schemars(schema_with = "super::conditions_schema")]
+    #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
     /// The key as it was last proven to be in Trustee. It stays there while the spec holds no valid key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -70,6 +71,21 @@ impl ResourcePattern {
 }
 
 impl AttestationKey {
+    /// Whether a key of it was ever proven to be in a Trustee.
+    pub fn was_published(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.ak_public.is_some())
+    }
+
+    /// The key that was last published for it, if that is still valid.
+    pub fn published_claim(&self) -> Option<String> {
+        self.status.as_ref()?.ak_public.clone().filter(|claim| rsa_key::is_valid_claim(claim))
+    }
+
+    /// The key that it stands for: that of its spec, or else the one that was last published.
+    pub fn claim(&self) -> Option<String> {
+        rsa_key::ak_public(&self.spec.public_key).ok().or_else(|| self.published_claim())
+    }
+
     /// The resources that it names.
     pub fn resources(&self) -> Vec<ResourcePattern> {
         let of_machine = || ResourcePattern::of_machine(self.annotations().get(MACHINE)?);

@@ -1,13 +1,14 @@
 //! BootPlatform.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use handover_runtime::text;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::boot::{
     Refusal,
-    machine::{Addition, Machine, Phase, Variables},
+    machine::{Addition, Machine, Phase, Variables, tidy_sbat_level},
 };
 
 /// The firmware variables and state of a kind of machine. pcr-store platform prints one.
@@ -76,12 +77,14 @@ impl BootPlatformSpec {
                 dbx: decode("variables.dbx", dbx)?,
             })
         });
+        // A byte order mark may have been pasted with it.
+        let sbat_level = self.sbat_level.as_ref().and_then(|level| text::decode(level.as_bytes()).ok());
         let machine = Machine {
             secure_boot: self.secure_boot,
             variables: variables.transpose()?,
             mok_list: decode("mokList", &self.mok_list)?,
             mok_list_x: decode("mokListX", &self.mok_list_x)?,
-            sbat_level: self.sbat_level.as_deref().map(crate::boot::machine::tidy_sbat_level),
+            sbat_level: sbat_level.as_deref().map(tidy_sbat_level),
             failed_boot_options: self.failed_boot_options,
             phases: self.phases.clone(),
             uki_additions: self.uki_additions.clone(),

@@ -1,18 +1,25 @@
 //! Trustee.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use handover_common::conditions::Condition;
+use handover_common::conditions::{self, Condition};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ResourceRequirements, Toleration};
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Ref, ResourcePattern};
+use super::{POLICY_INSTALLED, Ref, ResourcePattern};
+use crate::boot::event::Digest;
 
 /// Trustee's default limit on the body of a request.
 pub const DEFAULT_REQUEST_LIMIT: u32 = 2 << 20;
+
+/// The port of a managed Trustee's container and Service.
+pub const MANAGED_PORT: u16 = 8080;
+/// A restore creates objects in any order, so a new Trustee resource waits this long for what its predecessor approved.
+pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
 
 /// The verifier that this namespace's images and keys are published to.
 #[derive(Debug, Clone, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
@@ -164,7 +171,7 @@ pub struct TrusteeStatus {
     pub observed_generation: Option<i64>,
     /// Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed.
     #[serde(default)]
-    #[schemars(schema_with = "super::conditions_schema")]
+    #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
     /// Whether it was ever proven to hold what this namespace approves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -215,7 +222,84 @@ pub struct Ownership {
     pub taken_over: bool,
 }
 
+/// How a managed Trustee is reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transport<'a> {
+    /// HTTPS, under a CA that we make.
+    Own,
+    /// HTTPS, with the TLS Secret of this name.
+    Given(&'a str),
+    /// Plain HTTP.
+    Plain,
+}
+
+impl<'a> Transport<'a> {
+    /// The one that `spec` asks for.
+    pub fn of(spec: &'a Managed) -> Self {
+        match &spec.tls_secret_ref {
+            Some(secret) => Self::Given(&secret.name),
+            None if spec.plain_http => Self::Plain,
+            None => Self::Own,
+        }
+    }
+}
+
 impl Trustee {
+    /// The one that counts, which is the oldest. One that is being deleted does not, or what goes with it would be
+    /// withdrawn.
+    pub fn active(trustees: &[Self]) -> Option<&Self> {
+        (trustees.iter())
+            .filter(|trustee| trustee.metadata.deletion_timestamp.is_none())
+            .min_by_key(|trustee| (trustee.creation_timestamp(), trustee.status.is_none(), trustee.name_any()))
+    }
+
+    /// Where we reach it.
+    pub fn url(&self) -> String {
+        if let Some(external) = &self.spec.external {
+            return external.url.clone();
+        }
+        let spec = self.spec.managed.clone().unwrap_or_default();
+        let scheme = if Transport::of(&spec) == Transport::Plain { "http" } else { "https" };
+        let namespace = self.namespace().unwrap_or_default();
+        spec.url.unwrap_or_else(|| format!("{scheme}://{}.{namespace}.svc:{MANAGED_PORT}", self.managed_name()))
+    }
+
+    /// The name of each object of a managed one. It is a DNS label, as a Service's must be.
+    pub fn managed_name(&self) -> String {
+        let own = self.name_any();
+        if own.len() <= 50 && !own.contains('.') && own.starts_with(|c: char| c.is_ascii_lowercase()) {
+            format!("{own}-kbs")
+        } else {
+            format!("kbs-{:.16}", Digest::of(own).to_string())
+        }
+    }
+
+    /// Whether a restore that brought this resource may still be under way.
+    pub fn is_new(&self, now: Timestamp) -> bool {
+        self.creation_timestamp().is_some_and(|created| now.duration_since(created.0).unsigned_abs() < RESTORE_WINDOW)
+    }
+
+    /// How much longer it is new, if it is.
+    pub fn restore_time_left(&self, now: Timestamp) -> Option<Duration> {
+        let end = self.creation_timestamp().filter(|_| self.is_new(now))?.0.checked_add(RESTORE_WINDOW).ok()?;
+        end.duration_since(now).try_into().ok()
+    }
+
+    /// Whether our policies were in force at its URL at some time since `takeOver` was set.
+    pub fn has_taken_over(&self) -> bool {
+        let Some(status) = self.status.as_ref().filter(|_| self.is_ours_alone()) else { return false };
+        match &status.ownership {
+            Some(seen) => seen.taken_over && seen.url == self.url().trim_end_matches('/'),
+            // As the last release left it.
+            None => conditions::is_true(&status.conditions, POLICY_INSTALLED),
+        }
+    }
+
+    /// Whether it is yet to replace policies that may be someone else's.
+    pub fn awaits_takeover(&self) -> bool {
+        self.spec.external.is_some() && self.is_ours_alone() && !self.has_taken_over()
+    }
+
     /// The largest request that it takes.
     pub fn request_limit(&self) -> usize {
         self.spec.request_limit_bytes.unwrap_or(DEFAULT_REQUEST_LIMIT) as usize

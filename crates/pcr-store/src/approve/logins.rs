@@ -1,5 +1,6 @@
 //! An image's logins, from its pull secrets.
 
+use handover_common::conditions::Because;
 use handover_runtime::clock;
 use jiff::SignedDuration;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::MicroTime};
@@ -7,17 +8,16 @@ use kube::{Api, Client, ResourceExt};
 use oci_spec::distribution::Reference;
 use tokio::sync::OwnedMutexGuard;
 
-use super::plan::Failure;
+use super::progress::Failure;
 use crate::{
-    api::{Ref, RejectedLogin},
-    image::{
+    api::{Reason, Ref, RejectedLogin},
+    registry::{
         credentials::{self, Login},
-        lockout::{Rejections, Standing},
+        lockout::{LoginHistory, Rejections},
     },
-    status::Reason,
 };
 
-/// Each may take a place in the status.
+/// Each may get an entry in the status.
 const MAX_PER_SECRET: usize = 8;
 /// Two processes know the apiserver's time only to within seconds. A note from further ahead is not one of ours.
 const LEEWAY: SignedDuration = SignedDuration::from_mins(1);
@@ -63,28 +63,28 @@ impl<'a> Logins<'a> {
     /// Takes in the rejections that an image has noted, maybe before a restart, unless their Secret has changed since.
     pub async fn recall(&self, noted: &[RejectedLogin], rejections: &Rejections) {
         for (login, origin) in &self.found {
-            let mut standing = self.standing(login, origin, rejections).await;
+            let mut history = self.history(login, origin, rejections).await;
             let note = noted.iter().find(|note| RejectedLogin { at: None, ..(*note).clone() } == *origin);
             if let Some(MicroTime(at)) =
                 note.and_then(|note| note.at.as_ref()).filter(|at| at.0.duration_since(clock::now()) <= LEEWAY)
             {
-                standing.reject(self.reference.repository(), *at);
+                history.reject(self.reference.repository(), *at);
             }
         }
     }
 
-    async fn standing(&self, login: &Login, origin: &RejectedLogin, all: &Rejections) -> OwnedMutexGuard<Standing> {
-        let mut standing = all.standing(self.reference.resolve_registry(), login).await;
-        standing.see(&format!("{}/{}", self.namespace, origin.secret), &origin.resource_version);
-        standing
+    async fn history(&self, login: &Login, origin: &RejectedLogin, all: &Rejections) -> OwnedMutexGuard<LoginHistory> {
+        let mut history = all.history(self.reference.resolve_registry(), login).await;
+        history.see(&format!("{}/{}", self.namespace, origin.secret), &origin.resource_version);
+        history
     }
 
     /// Those that may not be tried now.
     pub async fn rejected(&self, rejections: &Rejections) -> Vec<RejectedLogin> {
         let mut rejected = Vec::new();
         for (login, origin) in &self.found {
-            let standing = self.standing(login, origin, rejections).await;
-            let since = standing.barred_since(self.reference.repository(), clock::now());
+            let history = self.history(login, origin, rejections).await;
+            let since = history.blocked_since(self.reference.repository(), clock::now());
             rejected.extend(since.map(|at| RejectedLogin { at: Some(MicroTime(at)), ..origin.clone() }));
         }
         rejected

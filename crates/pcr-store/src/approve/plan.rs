@@ -1,157 +1,44 @@
-//! Decides whether an image needs a prediction, and what its status is afterwards.
+//! Decides whether an image needs a prediction.
+//!
+//! Stored values stay while they replay and were computed from the present spec, platforms and version of pcr-store.
+//! Imported values stay until the image or a platform asks for more than they check.
 
-use std::time::Duration;
-
-use handover_common::conditions::{self, Conditions, READY, RECONCILING, STALLED};
-use handover_runtime::{calls::throttled_for, output::causes};
-use jiff::Timestamp;
+use handover_common::conditions::Because;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::{
+    progress::{Computed, Failure},
+    snapshot::Snapshot,
+};
 use crate::{
-    api::{ApprovedImage, ApprovedImageStatus, BootPlatform, COMMITTED, RejectedLogin},
-    boot::{Refusal, chain::Chain, event::Digest, machine::Machine, quirks::Overrides, refuse},
-    image::{
-        self,
-        layout::{File, Layout},
+    api::{Finding, Reason},
+    boot::{
+        Refusal, event::Digest, layout::Layout, machine::Machine, prediction::Prediction, quirks::Overrides, refuse,
     },
-    prediction::Prediction,
-    status::{self, Reason, Verdict},
 };
 
-/// After this many attempts, a passing failure is reported as a lasting one. The attempts go on.
-const PATIENCE: u32 = 5;
 /// etcd takes an object of 1.5 MiB, and a status that cannot be stored could not say so.
 const MAX_STORED: usize = 1 << 20;
 
-/// The name of each of an image's `platformRefs`, or else of the default platform if there is one, and what was found.
-pub type Platforms = Vec<(String, Option<BootPlatform>)>;
-
 /// What to do about an image.
-#[derive(Debug, PartialEq)]
+#[derive(PartialEq)]
 pub enum Plan {
-    /// The stored values stand.
+    /// The stored values stay.
     Keep,
-    /// Nothing can be computed until a platform is mended.
-    Wait(Verdict),
+    /// The platforms cannot be read, so a prediction that is under way goes on.
+    Unknown(Failure),
+    /// Nothing can be computed until a platform is corrected.
+    Wait(Finding),
     /// Predict for these machines.
     Predict(Job),
 }
 
-/// A prediction to be made.
-#[derive(Debug, PartialEq)]
-pub struct Job {
-    /// The digest of all that it depends on.
-    pub inputs: Digest,
-    /// The machines, each with its platform's name.
-    pub machines: Vec<(Option<String>, Machine)>,
-}
-
-impl Job {
-    /// Makes it.
-    pub fn compute(&self, layout: Layout, overrides: &Overrides) -> Result<Computed, Refusal> {
-        let mut predictions = Vec::new();
-        for (platform, machine) in &self.machines {
-            let on_platform = |why: Refusal| match platform {
-                Some(name) => Refusal(format!("on BootPlatform {name}: {why}")),
-                None => why,
-            };
-            predictions.extend(Prediction::all(&layout, platform.as_deref(), machine, overrides).map_err(on_platform)?);
-        }
-        if json!(predictions).to_string().len() > MAX_STORED {
-            refuse!("its values take over {MAX_STORED} bytes: divide its platformRefs among several ApprovedImages");
-        }
-        Ok(Computed { inputs: self.inputs, chain: layout.chain, files: layout.files, predictions })
-    }
-}
-
-/// A prediction that was made.
-#[derive(Clone, PartialEq)]
-pub struct Computed {
-    /// The digest of all that it depends on.
-    pub inputs: Digest,
-    /// The chain.
-    pub chain: Chain,
-    /// Its files.
-    pub files: Vec<File>,
-    /// The values.
-    pub predictions: Vec<Prediction>,
-}
-
-/// Why there is none.
-#[derive(Clone, PartialEq)]
-pub struct Failure {
-    /// The cause.
-    pub why: Verdict,
-    /// The least wait before another attempt, or `None` if the image will never do.
-    pub wait: Option<Duration>,
-}
-
-impl Failure {
-    /// A failed read from the apiserver, which may ask for a pause.
-    pub fn unread(what: &str, error: &kube::Error) -> Self {
-        let why = Reason::ReadFailed.unless_throttled(error).because(format!("cannot read {what}: {}", causes(error)));
-        Self { why, wait: Some(throttled_for(error).unwrap_or_default()) }
-    }
-
-    /// The same, as it is reported at this attempt.
-    #[must_use]
-    pub fn at_attempt(mut self, attempts: u32) -> Self {
-        if self.why.reason == Reason::RegistryUnavailable && attempts < PATIENCE {
-            self.why.reason = Reason::Computing;
-        }
-        self
-    }
-}
-
-impl From<Verdict> for Failure {
-    fn from(why: Verdict) -> Self {
-        Self { why, wait: Some(Duration::ZERO) }
-    }
-}
-
-impl From<Refusal> for Failure {
-    fn from(Refusal(why): Refusal) -> Self {
-        Self { why: Reason::ComputationFailed.because(why), wait: None }
-    }
-}
-
-impl From<image::Error> for Failure {
-    fn from(error: image::Error) -> Self {
-        match error {
-            image::Error::Passing(why) => Reason::RegistryUnavailable.because(why).into(),
-            image::Error::RateLimited(why, wait) => Self { why: Reason::RateLimited.because(why), wait: Some(wait) },
-            image::Error::LoginRejected(why) => {
-                let wait = "A rejected login gets another try when its Secret changes, or else within an hour";
-                Reason::LoginRejected.because(format!("{why}. {wait}")).into()
-            }
-            image::Error::Unavailable(why) => Reason::ComputationFailed.because(why).into(),
-            image::Error::AddressRefused(_) => Reason::AddressRefused.because(error.to_string()).into(),
-            image::Error::Large => Reason::Computing.because(error.to_string()).into(),
-            image::Error::Refused(why) => why.into(),
-        }
-    }
-}
-
-/// What became of a plan.
-#[derive(Clone, PartialEq)]
-pub enum Progress {
-    /// The stored values stand.
-    Kept,
-    /// Nothing can be computed now.
-    Waiting(Verdict),
-    /// The image waits for its turn.
-    Queued,
-    /// It is being read.
-    Started,
-    /// That failed, and these logins were rejected.
-    Failed(Failure, Vec<RejectedLogin>),
-    /// There are new values.
-    Done(Computed),
-}
-
-/// Decides what to do about an image.
-pub fn plan(image: &ApprovedImage, platforms: &Platforms) -> Plan {
+pub fn plan(Snapshot { image, platforms }: &Snapshot) -> Plan {
+    let platforms = match platforms {
+        Ok(platforms) => platforms,
+        Err(error) => return Plan::Unknown(Failure::unread("its BootPlatforms", error)),
+    };
     let mut machines = Vec::new();
     for (name, platform) in platforms {
         match platform.as_ref().map(|platform| platform.spec.machine()) {
@@ -183,67 +70,82 @@ pub fn plan(image: &ApprovedImage, platforms: &Platforms) -> Plan {
     Plan::Predict(Job { inputs, machines })
 }
 
-/// The status after `progress`. Values that are stored stay until new ones take their place.
-pub fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> ApprovedImageStatus {
-    let mut status = image.status.clone().unwrap_or_default();
-    // A failed read does not take back the refusal of an image.
-    if matches!(&progress, Progress::Waiting(why) if why.reason.is_unknown())
-        && conditions::is_true(&status.conditions, STALLED)
-        && status.observed_generation == image.metadata.generation
-    {
-        return status;
-    }
-    let before: Vec<Prediction> = status.predictions().cloned().collect();
-    let wanted = |old: &&Prediction| old.imported && old.is_sound() && image.keeps_imported();
-    let committed = Ok(Reason::ImageCommitted.because("the values are stored in the status"));
-    let (committed, activity) = match progress {
-        Progress::Kept => {
-            status.set_predictions(before.iter().filter(|old| !old.imported || wanted(old)).cloned().collect());
-            (committed, None)
-        }
-        Progress::Done(Computed { inputs, chain, files, mut predictions }) => {
-            predictions.extend(before.iter().filter(wanted).cloned());
-            status.set_predictions(predictions);
-            (status.inputs, status.chain, status.files) = (Some(inputs), Some(chain), files);
-            status.rejected_logins.clear();
-            (committed, None)
-        }
-        Progress::Waiting(verdict) => (Err(verdict), None),
-        Progress::Started => (Err(Reason::Computing.because("reading the image")), Some(RECONCILING)),
-        Progress::Queued => {
-            (Err(Reason::Computing.because("waiting for its turn, while other images are read")), Some(RECONCILING))
-        }
-        Progress::Failed(Failure { why, wait }, rejected) => {
-            status.rejected_logins = rejected;
-            match (wait, why.reason) {
-                (None, _) => (Err(why), Some(STALLED)),
-                (_, Reason::LoginRejected) => (Err(why), Some(RECONCILING)),
-                (_, reason) => (Err(reason.because(format!("{}; trying again", why.message))), Some(RECONCILING)),
-            }
-        }
-    };
-    let committed = committed.map_err(|Verdict { reason, message }| {
-        reason.because(if before.is_empty() { message } else { format!("{message}; the earlier values stay approved") })
-    });
+/// A prediction to be made.
+#[derive(Debug, PartialEq)]
+pub struct Job {
+    /// The digest of all that it depends on.
+    pub inputs: Digest,
+    /// The machines, each with its platform's name.
+    pub machines: Vec<(Option<String>, Machine)>,
+}
 
-    let generation = image.metadata.generation;
-    let settled = before.iter().eq(status.predictions())
-        && conditions::is_true(&status.conditions, COMMITTED)
-        && conditions::find(&status.conditions, READY).is_some_and(|ready| ready.observed_generation == generation);
-    status.observed_generation = generation;
-    let conditions = &mut Conditions::new(&mut status.conditions, generation, now);
-    status::set(conditions, COMMITTED, &committed);
-    for type_ in [RECONCILING, STALLED] {
-        match &committed {
-            Err(why) if activity == Some(type_) => _ = conditions.set(type_, true, &why.reason.word(), &why.message),
-            _ => _ = conditions.remove(type_),
+impl Job {
+    /// Makes it.
+    pub fn compute(&self, layout: Layout, overrides: &Overrides) -> Result<Computed, Refusal> {
+        let mut predictions = Vec::new();
+        for (platform, machine) in &self.machines {
+            let on_platform = |why: Refusal| match platform {
+                Some(name) => Refusal(format!("on BootPlatform {name}: {why}")),
+                None => why,
+            };
+            predictions.extend(Prediction::all(&layout, platform.as_deref(), machine, overrides).map_err(on_platform)?);
+        }
+        if json!(predictions).to_string().len() > MAX_STORED {
+            refuse!("its values take over {MAX_STORED} bytes: divide its platformRefs among several ApprovedImages");
+        }
+        Ok(Computed { inputs: self.inputs, chain: layout.chain, files: layout.files, predictions })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::{
+        api::{ApprovedImage, BootPlatform, IMPORTED},
+        boot::event::{Event, Pcr},
+    };
+
+    fn decide(image: &ApprovedImage, platform: Option<Value>) -> Plan {
+        let platform = platform.map(|spec| BootPlatform::new("default", serde_json::from_value(spec).unwrap()));
+        plan(&Snapshot { image, platforms: Ok(vec![("default".to_owned(), platform)]) })
+    }
+
+    #[test]
+    fn values_are_predicted_again_only_when_what_they_rest_on_has_changed() {
+        let (plain, with_keys) = (json!({"secureBoot": true}), json!({"secureBoot": false, "variables": {}}));
+        let new = ApprovedImage::new("os", Default::default());
+        let Plan::Predict(Job { inputs, .. }) = decide(&new, Some(plain.clone())) else { panic!("nothing to do") };
+        let stored = |imported: bool, is_damaged: bool| {
+            let (mut image, mut pcr) = (new.clone(), Pcr::from_events(4, &[Event::new(4, "Shim", "", inputs)]));
+            pcr.value = if is_damaged { Digest::default() } else { pcr.value };
+            image.annotations_mut().extend(imported.then(|| (IMPORTED.to_owned(), "true".to_owned())));
+            let status = image.status.get_or_insert_default();
+            status.first = Prediction { pcrs: vec![pcr], imported, ..Prediction::default() };
+            status.inputs = (!imported).then_some(inputs);
+            image
+        };
+        for (case, image, platform, expected) in [
+            ("nothing has changed", stored(false, false), Some(&plain), "keep"),
+            ("the platform has changed", stored(false, false), Some(&with_keys), "predict"),
+            ("the events do not replay", stored(false, true), Some(&plain), "predict"),
+            ("imported values suffice", stored(true, false), Some(&plain), "keep"),
+            ("imported values do not check PCR 7", stored(true, false), Some(&with_keys), "predict"),
+            ("the platform is missing", stored(false, false), None, "PlatformNotFound"),
+            (
+                "the platform is damaged",
+                new.clone(),
+                Some(&json!({"secureBoot": true, "mokList": "!"})),
+                "InvalidPlatform",
+            ),
+        ] {
+            let found = match decide(&image, platform.cloned()) {
+                Plan::Keep => "keep".to_owned(),
+                Plan::Predict(_) => "predict".to_owned(),
+                Plan::Wait(why) | Plan::Unknown(Failure { why, .. }) => why.reason.word(),
+            };
+            assert_eq!(found, expected, "{case}");
         }
     }
-    // Only the publisher turns Ready on.
-    match committed {
-        Ok(_) if settled => {}
-        Ok(_) => status::set(conditions, READY, &Err(Reason::Publishing.because("not yet proven to be in Trustee"))),
-        failed => status::set(conditions, READY, &failed),
-    }
-    status
 }

@@ -83,26 +83,26 @@ pub fn predict(
     overrides: &Overrides,
 ) -> Result<Boot, Refusal> {
     machine.check()?;
-    let mut walk = Walk { machine, overrides, shim: None, events: Vec::new(), vouched: Vec::new() };
-    walk.firmware();
+    let mut simulation = Simulation { machine, overrides, shim: None, events: Vec::new(), vouched: Vec::new() };
+    simulation.firmware();
     if let Some(shim) = &binaries.shim {
-        walk.shim(shim)?;
+        simulation.shim(shim)?;
     }
     let mut handoff = match &binaries.rest {
-        Rest::Grub { grub, kernel } => walk.grub(grub, kernel)?,
-        Rest::Uki { systemd_boot, uki } => walk.uki(systemd_boot.as_deref(), uki)?,
+        Rest::Grub { grub, kernel } => simulation.grub(grub, kernel)?,
+        Rest::Uki { systemd_boot, uki } => simulation.uki(systemd_boot.as_deref(), uki)?,
     };
-    if let (Some(shim), Some(_)) = (&walk.shim, walk.enforced()) {
+    if let (Some(shim), Some(_)) = (&simulation.shim, simulation.enforced()) {
         handoff.shim_keys = authority::shim_keys(shim)?;
     }
     let is_uki = matches!(binaries.rest, Rest::Uki { .. });
-    walk.userspace(phases, is_uki);
+    simulation.userspace(phases, is_uki);
     let mut known = BTreeSet::from_iter(PCRS.into_iter().filter(|id| *id != 7 || machine.variables.is_some()));
     known.extend(is_uki.then_some(UKI_ADDITIONS));
-    Ok(Boot { pcrs: known.into_iter().map(|id| Pcr::from_events(id, &walk.events)).collect(), handoff })
+    Ok(Boot { pcrs: known.into_iter().map(|id| Pcr::from_events(id, &simulation.events)).collect(), handoff })
 }
 
-struct Walk<'a> {
+struct Simulation<'a> {
     machine: &'a Machine,
     overrides: &'a Overrides,
     shim: Option<Shim>,
@@ -111,7 +111,7 @@ struct Walk<'a> {
     vouched: Vec<Digest>,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Simulation<'a> {
     fn measure(&mut self, pcr: u8, what: &str, name: &str, hash: Digest) {
         self.events.push(Event::new(pcr, what, name, hash));
     }

@@ -136,10 +136,12 @@ fn file_path(data: &[u8]) -> Option<String> {
 /// What a log tells of the machine that wrote it: Secure Boot, its keys, the boot options that failed, and what it
 /// added to a UKI.
 pub fn machine(log: &[Logged]) -> Result<Machine, Refusal> {
-    let variable = |wanted: &str| {
+    let variable = |expected: &str| {
         let mut measured = log.iter().filter(|entry| entry.pcr == 7 && entry.name() == kind::CONFIG);
-        let found = measured.find_map(|entry| entry.variable().filter(|(name, _)| name == wanted));
-        found.map(|(_, data)| data.to_vec()).ok_or_else(|| Refusal(format!("the event log does not measure {wanted}")))
+        let found = measured.find_map(|entry| entry.variable().filter(|(name, _)| name == expected));
+        found
+            .map(|(_, data)| data.to_vec())
+            .ok_or_else(|| Refusal(format!("the event log does not measure {expected}")))
     };
     let failed = log.iter().filter(|entry| entry.pcr == 4 && entry.digest == Digest::of(RETURNING)).count();
     Ok(Machine {

@@ -158,6 +158,6 @@ pub fn sbat_age(level: &str) -> Option<(u32, u64)> {
 
 /// An SBAT level as shim stores it, whatever an editor did to it: each line ends in a line feed and nothing else.
 pub fn tidy_sbat_level(text: &str) -> String {
-    let lines = text.trim_matches(['\u{feff}', '\0']).lines().map(str::trim).filter(|line| !line.is_empty());
+    let lines = text.trim_matches('\0').lines().map(str::trim).filter(|line| !line.is_empty());
     lines.flat_map(|line| [line, "\n"]).collect()
 }

@@ -4,12 +4,15 @@
 
 pub mod authority;
 pub mod chain;
+pub mod combine;
 pub mod efi;
 pub mod event;
 pub mod eventlog;
 pub mod explain;
+pub mod layout;
 pub mod machine;
 pub mod pe;
+pub mod prediction;
 pub mod quirks;
 pub mod shim;
 pub mod signature;

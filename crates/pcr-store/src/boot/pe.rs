@@ -1,4 +1,7 @@
 //! Reads an EFI binary in one pass, keeping only what a prediction needs. A UKI of any size costs a few kilobytes.
+//!
+//! The crate `authenticode` is not used for the digest, as it takes the whole file in memory: 12.7 MB for the recorded
+//! UKI, and up to 4 GiB for a tenant's. Tests compare the two, on generated binaries and on the recorded ones.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -96,14 +99,14 @@ impl Scanner {
     /// Takes the next bytes.
     pub fn feed(&mut self, mut bytes: &[u8]) {
         if let State::Headers(headers) = &mut self.state {
-            let wanted = self.size.min(MAX_HEADERS as u64) as usize;
-            let (taken, rest) = bytes.split_at(bytes.len().min(wanted - headers.len()));
+            let length = self.size.min(MAX_HEADERS as u64) as usize;
+            let (taken, rest) = bytes.split_at(bytes.len().min(length - headers.len()));
             headers.extend(taken);
             self.offset += taken.len() as u64;
             bytes = rest;
             if headers.len() >= 2 && !headers.starts_with(b"MZ") {
                 self.state = State::Foreign;
-            } else if headers.len() == wanted {
+            } else if headers.len() == length {
                 self.state = match Body::plan(headers, self.size, self.nested) {
                     Ok(Some(mut body)) => {
                         body.feed(0, headers);

@@ -1,4 +1,8 @@
 //! Authenticode signatures, checked as firmware checks them: by cryptography and not by name, and without a clock.
+//!
+//! The crate `authenticode` 0.6 is not used to read them, since any tenant's image can bring one. It panics on a
+//! signature that carries no certificate, which would abort the controller. And it sorts each DER set in quadratic
+//! time: an unoptimized build takes 14 s for one signature of 32 KB, against 46 µs here. Tests compare the two.
 
 use aws_lc_rs::signature::{self as algorithms, UnparsedPublicKey, VerificationAlgorithm};
 use serde::{Deserialize, Serialize};
@@ -41,7 +45,7 @@ impl Signature {
     pub fn leads_to(&self, anchor: &[u8]) -> bool {
         let Some(anchor) = certificate(anchor) else { return false };
         (self.chain.iter().filter_map(|der| certificate(der)))
-            .any(|link| link.tbs_certificate.as_ref() == anchor.tbs_certificate.as_ref() || issued(&anchor, &link))
+            .any(|own| own.tbs_certificate.as_ref() == anchor.tbs_certificate.as_ref() || issued(&anchor, &own))
     }
 }
 
@@ -61,7 +65,7 @@ pub fn verify_all(table: &[u8], digest: Digest) -> Signatures {
             return found;
         }
         match next_signature(&mut cursor).and_then(|der| verify(der, digest)) {
-            Some(verdict) => found.valid.extend(verdict),
+            Some(signature) => found.valid.extend(signature),
             None => found.unreadable = true,
         }
     }
@@ -90,7 +94,7 @@ fn verify(der: &[u8], digest: Digest) -> Option<Option<Signature>> {
 
     let signer = signed_data.children().last()?.child(0)?;
     let (issuer, serial) = (signer.child(1)?.child(0)?, signer.child(1)?.child(1)?);
-    let mut link =
+    let mut last =
         carried.iter().find(|(_, c)| c.issuer().as_raw() == issuer.whole && c.raw_serial() == serial.content)?;
     let attributes = signer.child(3).filter(|field| field.tag() == TAGGED_0)?;
     let is_digest = |attribute: &Der| attribute.child(0).is_some_and(|oid| oid.content == OID_MESSAGE_DIGEST);
@@ -98,24 +102,24 @@ fn verify(der: &[u8], digest: Digest) -> Option<Option<Signature>> {
     if signer.child(2)?.child(0)?.content != OID_SHA256 {
         return None;
     }
-    let algorithm: &dyn VerificationAlgorithm = match link.1.public_key().algorithm.algorithm.to_id_string().as_str() {
+    let algorithm: &dyn VerificationAlgorithm = match last.1.public_key().algorithm.algorithm.to_id_string().as_str() {
         RSA_KEY => &algorithms::RSA_PKCS1_1024_8192_SHA256_FOR_LEGACY_USE_ONLY,
-        _ if link.1.public_key().subject_public_key.data.len() == 65 => &algorithms::ECDSA_P256_SHA256_ASN1,
+        _ if last.1.public_key().subject_public_key.data.len() == 65 => &algorithms::ECDSA_P256_SHA256_ASN1,
         _ => return None,
     };
     // The attributes are signed as a SET, not under the tag that they are stored with.
     let signed = [&[SET], attributes.whole.get(1..)?].concat();
-    let holds = claimed.child(1)?.content == digest.0
+    let is_valid = claimed.child(1)?.content == digest.0
         && content_digest.content == Digest::of(content.content).0
-        && signed_by(&link.1, algorithm, &signed, signer.child(5)?.content);
-    if !holds {
+        && signed_by(&last.1, algorithm, &signed, signer.child(5)?.content);
+    if !is_valid {
         return Some(None);
     }
 
-    let mut chain = vec![link.0.to_vec()];
-    while let Some(next) = carried.iter().find(|(der, c)| !chain.iter().any(|seen| seen == der) && issued(c, &link.1)) {
+    let mut chain = vec![last.0.to_vec()];
+    while let Some(next) = carried.iter().find(|(der, c)| !chain.iter().any(|seen| seen == der) && issued(c, &last.1)) {
         chain.push(next.0.to_vec());
-        link = next;
+        last = next;
     }
     Some(Some(Signature { chain }))
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
-use handover_runtime::bounded;
+use handover_runtime::{bounded, text};
 
 use crate::boot::{
     efi::{self, Guid},
@@ -60,7 +60,9 @@ impl MachineArgs {
             }
         }
         if let Some(path) = &self.sbat_level {
-            machine.sbat_level = Some(tidy_sbat_level(&String::from_utf8_lossy(&read(path, efi::MAX_LIST_BYTES)?)));
+            let bytes = read(path, efi::MAX_LIST_BYTES)?;
+            machine.sbat_level =
+                Some(tidy_sbat_level(&text::decode(&bytes).with_context(|| path.display().to_string())?));
         }
         machine.phases = self.phases.as_deref().map(phases).transpose()?;
         if !self.uki_additions.is_empty() {
@@ -110,12 +112,12 @@ pub fn read_efivars(directory: &Path) -> Result<Machine> {
 
 /// The content of a variable, if it exists.
 pub fn variable(directory: &Path, namespace: Guid, name: &str) -> Result<Option<Vec<u8>>> {
-    let wanted = efi::file_name(namespace, name);
+    let expected = efi::file_name(namespace, name);
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        if entry.file_name().eq_ignore_ascii_case(&wanted) {
+        if entry.file_name().eq_ignore_ascii_case(&expected) {
             let bytes = read(&entry.path(), efi::MAX_LIST_BYTES)?;
-            let content = bytes.get(ATTRIBUTES..).with_context(|| format!("{wanted} lacks its 4 attribute bytes"))?;
+            let content = bytes.get(ATTRIBUTES..).with_context(|| format!("{expected} lacks its 4 attribute bytes"))?;
             return Ok(Some(content.to_vec()));
         }
     }

@@ -1,9 +1,10 @@
 //! The command line.
 
+pub mod import;
 mod machine;
 mod platform;
 mod predict;
-mod upstream;
+mod run;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand, ValueEnum};
@@ -12,8 +13,9 @@ use handover_runtime::{
     process::{self, Component, RunArgs},
 };
 
+use crate::{api, trustee};
+
 pub use self::machine::read_efivars;
-use crate::{api, controller, trustee};
 
 /// Predicts the PCR values of bootable images, and keeps Trustee in step.
 #[derive(Debug, Parser)]
@@ -28,7 +30,7 @@ enum Command {
     /// Run the controller.
     Run {
         #[command(flatten)]
-        settings: controller::Settings,
+        settings: run::Settings,
         #[command(flatten)]
         process: RunArgs,
     },
@@ -39,9 +41,9 @@ enum Command {
     /// Print a BootPlatform, from this machine or from files.
     Platform(platform::PlatformArgs),
     /// Bring in the images, values and keys of the trusted-execution-clusters operator, and print the Trustee resource.
-    Import(upstream::ImportArgs),
+    Import(import::ImportArgs),
     /// Name the nodes that would lose or gain access if that operator decided again. It writes nothing.
-    CheckRevert(upstream::Args),
+    CheckRevert(import::Args),
     /// Print a policy, for a Trustee whose policies you install yourself.
     Policy {
         /// Which one.
@@ -64,13 +66,13 @@ impl Cli {
         match self.command {
             Command::Run { settings, process } => {
                 let component = Component { name: crate::NAME, version: crate::VERSION };
-                process::run(component, &process, async |manager| controller::run(manager, settings).await).await
+                process::run(component, &process, async |manager| run::run(manager, settings).await).await
             }
             Command::Predict(args) => predict::predict(&args).await,
             Command::Explain(args) => predict::explain(&args).await,
             Command::Platform(args) => platform::print(&args),
-            Command::Import(args) => upstream::import(args).await,
-            Command::CheckRevert(args) => upstream::check_revert(args).await,
+            Command::Import(args) => import::import(args).await,
+            Command::CheckRevert(args) => import::check_revert(args).await,
             Command::Policy { which: Policy::Attestation } => Ok(output::print(&trustee::policy::attestation())?),
             Command::Policy { which: Policy::Resource } => {
                 Ok(output::print(&trustee::policy::ResourcePolicy::printed().text)?)

@@ -17,19 +17,20 @@ use crate::{
         chain::Chain,
         event::{Digest, Pcr},
         eventlog,
-        explain::{self, Comparison},
+        explain::{self, PcrComparison},
+        layout::Layout,
         machine::Phase,
+        prediction::Prediction,
         quirks::Overrides,
     },
-    image::{
+    registry::{
         Limits,
         cache::LayerCache,
+        client::{RegistryArgs, Repository},
         credentials::{self, Login},
-        layout::{self, Layout},
-        registry::{RegistryArgs, Repository},
+        discover,
         source::{Loader, Source},
     },
-    prediction::Prediction,
 };
 
 const MAX_AUTH_FILE: usize = 1 << 20;
@@ -92,10 +93,10 @@ pub async fn explain(args: &ExplainArgs) -> Result<()> {
     let (_, prediction) = args.predict.predict().await?;
     let comparisons = explain::compare(&prediction.pcrs, &log);
     let first = explain::earliest(&comparisons);
-    let cells = |pcr: &Comparison| {
-        let verdict =
+    let cells = |pcr: &PcrComparison| {
+        let result =
             pcr.first_difference.as_ref().map_or("matches".to_owned(), |d| format!("differs at event {}", d.index + 1));
-        [pcr.id.to_string(), verdict, pcr.predicted.to_string(), pcr.logged.to_string()]
+        [pcr.id.to_string(), result, pcr.predicted.to_string(), pcr.logged.to_string()]
     };
     let document = json!({"matches": first.is_none(), "firstDifference": first, "pcrs": comparisons});
     args.predict.output.print(&document, ["PCR", "RESULT", "PREDICTED", "LOGGED"], comparisons.iter().map(cells))?;
@@ -117,7 +118,7 @@ impl PredictArgs {
         let tree =
             Loader::new(LayerCache::new(self.cache_dir.clone())).load(&source, "", Limits::LARGEST, &progress).await;
         progress.finish_and_clear();
-        let layout = layout::discover(&tree?, self.chain)?;
+        let layout = discover::discover(&tree?, self.chain)?;
         let first = Prediction::all(&layout, None, &machine, &self.overrides)?.into_iter().next();
         Ok((layout, first.context("there is no stage to predict")?))
     }

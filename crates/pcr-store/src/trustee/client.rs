@@ -3,10 +3,8 @@
 use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, time::Duration};
 
 use aws_lc_rs::signature::Ed25519KeyPair;
-use base64::{
-    Engine,
-    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
-};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use handover_common::conditions::Because;
 use handover_runtime::{
     bounded, clock,
     egress::{Egress, SendError},
@@ -20,10 +18,13 @@ use reqwest::{
 };
 use serde_json::{Value, json};
 
-use super::{lead::Lead, values::canonical};
+use super::{
+    clock_skew::ClockSkew,
+    values::{canonical, write_request},
+};
 use crate::{
+    api::{Finding, Reason},
     pem,
-    status::{Reason, Verdict},
 };
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(3);
@@ -36,7 +37,7 @@ const TOKEN_SECONDS: i64 = 300;
 const BACKDATING_SECONDS: i64 = 3600;
 /// For a reference value, unless Trustee takes requests of over half of this.
 const MAX_VALUE: usize = 8 << 20;
-/// For every other answer. The largest is a verdict that lists the reserved paths.
+/// For every other answer. The largest is an attestation result that lists the reserved paths.
 const MAX_ANSWER: usize = 4 << 20;
 /// Parsed, an item takes up to a hundred times its bytes. The largest request that may be configured has fewer.
 const MAX_ITEMS: usize = 1_000_000;
@@ -83,7 +84,7 @@ pub struct Session {
     cookies: String,
 }
 
-/// Trustee's verdict on a processor.
+/// Trustee's attestation result for a processor.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Claims {
     /// Whether it approves as a whole.
@@ -108,7 +109,7 @@ pub enum Answer {
     Allowed,
     /// The policy cannot be evaluated.
     PolicyFailed,
-    /// Trustee does not believe the session's verdict.
+    /// Trustee does not believe the session's attestation result.
     VerdictRefused,
 }
 
@@ -124,29 +125,18 @@ pub struct Kbs {
     key: Ed25519KeyPair,
     http: reqwest::Client,
     egress: Egress,
-    lead: Lead,
+    skew: ClockSkew,
     replica: Option<Manager>,
-}
-
-/// The body that sets `name` to the JSON text `value`.
-pub fn write_request(name: &str, value: &str) -> String {
-    let payload = STANDARD.encode(format!("{{\"{name}\":{value}}}"));
-    format!(r#"{{"version":"0.1.0","type":"sample","payload":"{payload}"}}"#)
-}
-
-/// The length of [`write_request`], for a value of `length` bytes.
-pub fn request_size(name: &str, length: usize) -> usize {
-    r#"{"version":"0.1.0","type":"sample","payload":""}"#.len() + (name.len() + length + 5).div_ceil(3) * 4
 }
 
 /// The key pair in a PEM file.
 pub fn admin_key(text: &[u8]) -> Option<Ed25519KeyPair> {
-    Ed25519KeyPair::from_pkcs8_maybe_unchecked(&pem::block(text, "PRIVATE KEY").ok()?).ok()
+    Ed25519KeyPair::from_pkcs8_maybe_unchecked(&pem::block(pem::typed(text).as_bytes(), "PRIVATE KEY").ok()?).ok()
 }
 
 impl Kbs {
     /// Prepares a connection. Nothing is sent yet.
-    pub fn new(endpoint: Endpoint, egress: &Egress) -> Result<Self, Verdict> {
+    pub fn new(endpoint: Endpoint, egress: &Egress) -> Result<Self, Finding> {
         let key = admin_key(&endpoint.admin_key)
             .ok_or_else(|| Reason::InvalidSecret.because("private.key is not an Ed25519 private key in PEM"))?;
         let egress = if endpoint.exempt_address.is_some() { Egress::default() } else { egress.clone() };
@@ -163,18 +153,19 @@ impl Kbs {
                     builder.resolve(Url::parse(&endpoint.url)?.host_str().unwrap_or_default(), (address, 0).into());
             }
             if let Some(ca) = &endpoint.ca {
-                let blocks = pem::blocks(ca, "CERTIFICATE")?;
+                let blocks = pem::blocks(pem::typed(ca).as_bytes(), "CERTIFICATE")?;
                 let authorities = blocks.iter().map(|der| reqwest::Certificate::from_der(der));
                 builder = builder.tls_certs_only(authorities.collect::<Result<Vec<_>, _>>()?);
             }
             anyhow::Ok(builder.build()?)
         };
         let http = build().map_err(|why| Reason::InvalidSecret.because(format!("cannot use the CA: {why:#}")))?;
-        Ok(Self { endpoint, key, http, egress, lead: Lead::default(), replica: None })
+        Ok(Self { endpoint, key, http, egress, skew: ClockSkew::default(), replica: None })
     }
 
     /// Writes only while this replica leads. Trustee has no preconditions by which to refuse a leader that wakes late.
-    pub(super) fn of_replica(self, replica: Manager) -> Self {
+    #[must_use]
+    pub fn of_replica(self, replica: Manager) -> Self {
         Self { replica: Some(replica), ..self }
     }
 
@@ -185,25 +176,22 @@ impl Kbs {
 
     /// Reads a reference value, which came in a request of up to `request_limit` bytes. If the read meets an
     /// attestation, v0.21.0 hangs.
-    pub async fn read(&self, name: &str, request_limit: usize) -> Result<Stored, Verdict> {
+    pub async fn read(&self, name: &str, request_limit: usize) -> Result<Stored, Finding> {
         let limit = MAX_VALUE.max(request_limit * 2);
         let reply =
             self.send(self.as_admin(self.http.get(self.url(&format!("reference-value/{name}")))), limit).await?;
         match problem(&reply.body) {
-            // Only these words tell a missing name from a damaged one.
-            Some((kind, detail)) if kind == "RvpsError" && reply.status != StatusCode::OK => {
-                Ok(if detail.contains("No reference value found") { Stored::Absent } else { Stored::Unreadable })
-            }
+            Some((kind, detail)) if kind == "RvpsError" && reply.status != StatusCode::OK => Ok(failed_read(&detail)),
             _ => Ok(Stored::Value(canonical(&self.json(&reply)?))),
         }
     }
 
     /// Whether an admin call passes. This one touches no reference value.
-    pub async fn takes_token(&self) -> Result<bool, Verdict> {
+    pub async fn takes_token(&self) -> Result<bool, Finding> {
         let ask = || self.send(self.as_admin(self.http.get(self.url("resource-policy"))), MAX_ANSWER);
-        let (lead, mut reply) = (self.lead.seconds(), ask().await?);
+        let (skew, mut reply) = (self.skew.seconds(), ask().await?);
         // Only this reply has shown that the token had expired by Trustee's clock.
-        if reply.status == StatusCode::UNAUTHORIZED && self.lead.seconds() > lead {
+        if reply.status == StatusCode::UNAUTHORIZED && self.skew.seconds() > skew {
             reply = ask().await?;
         }
         match problem(&reply.body) {
@@ -215,31 +203,31 @@ impl Kbs {
     }
 
     /// Asks for a challenge, as a TPM.
-    pub async fn open_session(&self) -> Result<Session, Verdict> {
+    pub async fn open_session(&self) -> Result<Session, Finding> {
         let request = json!({"version": "0.4.0", "tee": "tpm", "extra-params": {}});
         let reply = self.send(self.http.post(self.url("auth")).json(&request), MAX_ANSWER).await?;
         let nonce = self.json(&reply)?["nonce"].as_str().ok_or_else(|| self.not_trustee())?.to_owned();
         Ok(Session { nonce, cookies: reply.cookies })
     }
 
-    /// Presents evidence. The verdict's signature is not checked, as it comes over the same connection as all else.
-    pub async fn attest(&self, session: &Session, evidence: &Value) -> Result<Claims, Verdict> {
+    /// Presents evidence. The result's signature is not checked, as it comes over the same connection as all else.
+    pub async fn attest(&self, session: &Session, evidence: &Value) -> Result<Claims, Finding> {
         let request = self.http.post(self.url("attest")).header(COOKIE, &session.cookies).json(evidence);
         let answer = self.json(&self.send(request, MAX_ANSWER).await?)?;
         let claims = || {
             let payload = URL_SAFE_NO_PAD.decode(answer["token"].as_str()?.split('.').nth(1)?).ok()?;
             let token: Value = serde_json::from_slice(Some(&payload).filter(|it| !is_dense(it))?).ok()?;
-            let verdict = &token["submods"]["cpu0"];
+            let appraisal = &token["submods"]["cpu0"];
             Some(Claims {
-                is_affirming: verdict["ear.status"].as_str()? == "affirming",
-                vector: serde_json::from_value(verdict["ear.trustworthiness-vector"].clone()).unwrap_or_default(),
+                is_affirming: appraisal["ear.status"].as_str()? == "affirming",
+                vector: serde_json::from_value(appraisal["ear.trustworthiness-vector"].clone()).unwrap_or_default(),
             })
         };
         claims().ok_or_else(|| self.not_trustee())
     }
 
     /// Asks for a resource, as the session's machine.
-    pub async fn ask_for(&self, session: &Session, path: &str) -> Result<Answer, Verdict> {
+    pub async fn ask_for(&self, session: &Session, path: &str) -> Result<Answer, Finding> {
         let request = self.http.get(self.url(&format!("resource/{path}"))).header(COOKIE, &session.cookies);
         let reply = self.send(request, MAX_ANSWER).await?;
         match problem(&reply.body).as_ref().map(|(kind, _)| kind.as_str()) {
@@ -254,27 +242,27 @@ impl Kbs {
     }
 
     /// Replaces a reference value with the JSON text `value`. Success here proves nothing.
-    pub async fn write(&self, name: &str, value: &str) -> Result<(), Verdict> {
+    pub async fn write(&self, name: &str, value: &str) -> Result<(), Finding> {
         self.post("reference-value", write_request(name, value)).await
     }
 
     /// Replaces the attestation policy for processors.
-    pub async fn set_attestation_policy(&self, rego: &str) -> Result<(), Verdict> {
+    pub async fn set_attestation_policy(&self, rego: &str) -> Result<(), Finding> {
         let body = json!({"type": "rego", "policy_id": "default_cpu", "policy": URL_SAFE_NO_PAD.encode(rego)});
         self.post("attestation-policy", body.to_string()).await
     }
 
     /// Replaces the resource policy.
-    pub async fn set_resource_policy(&self, rego: &str) -> Result<(), Verdict> {
+    pub async fn set_resource_policy(&self, rego: &str) -> Result<(), Finding> {
         self.post("resource-policy", json!({"policy": URL_SAFE_NO_PAD.encode(rego)}).to_string()).await
     }
 
     /// The URL of a path of its API.
-    pub(super) fn url(&self, path: &str) -> String {
+    pub fn url(&self, path: &str) -> String {
         format!("{}/kbs/v0/{path}", self.endpoint.url.trim_end_matches('/').trim_end_matches("/kbs/v0"))
     }
 
-    async fn post(&self, path: &str, body: String) -> Result<(), Verdict> {
+    async fn post(&self, path: &str, body: String) -> Result<(), Finding> {
         let replica = self.replica.clone();
         let may_write = move || replica.as_ref().map_or(Ok(()), Manager::ensure_leading);
         may_write().map_err(lease_lost)?;
@@ -287,13 +275,13 @@ impl Kbs {
         request.bearer_auth(self.token())
     }
 
-    async fn send(&self, request: RequestBuilder, limit: usize) -> Result<Reply, Verdict> {
+    async fn send(&self, request: RequestBuilder, limit: usize) -> Result<Reply, Finding> {
         let unanswered = |error| self.unanswered(error);
         let response = self.egress.send(request).await.map_err(|error| match error {
             SendError::Refused(why) => Reason::AddressRefused.because(format!("Trustee is not called: {why}")),
             SendError::Http(error) => unanswered(error),
         })?;
-        self.lead.observe(response.headers(), clock::now());
+        self.skew.observe(response.headers(), clock::now());
         // A load balancer's cookie keeps the session on one replica.
         let cookies =
             response.headers().get_all(SET_COOKIE).iter().filter_map(|it| it.to_str().ok()?.split(';').next());
@@ -307,7 +295,7 @@ impl Kbs {
         Ok(Reply { status, cookies, body })
     }
 
-    fn json(&self, reply: &Reply) -> Result<Value, Verdict> {
+    fn json(&self, reply: &Reply) -> Result<Value, Finding> {
         if reply.status != StatusCode::OK {
             return Err(self.refusal(reply));
         }
@@ -317,7 +305,7 @@ impl Kbs {
     /// v0.20.0 needs only `exp`, and later versions also `role`.
     fn token(&self) -> String {
         let now = clock::now().as_second();
-        let (issued, expires) = (now - BACKDATING_SECONDS, now + self.lead.seconds() + TOKEN_SECONDS);
+        let (issued, expires) = (now - BACKDATING_SECONDS, now + self.skew.seconds() + TOKEN_SECONDS);
         let mut claims = json!({"role": "admin", "iat": issued, "exp": expires});
         for (claim, value) in [("iss", &self.endpoint.issuer), ("aud", &self.endpoint.audience)] {
             value.iter().for_each(|value| claims[claim] = value.as_str().into());
@@ -327,7 +315,7 @@ impl Kbs {
         token
     }
 
-    fn unanswered(&self, error: reqwest::Error) -> Verdict {
+    fn unanswered(&self, error: reqwest::Error) -> Finding {
         const HANG: &str = "Trustee v0.21.0 hangs for good when a read of a reference value meets an attestation: \
                             restart it, and move to a later version";
         let url = &self.endpoint.url;
@@ -345,19 +333,19 @@ impl Kbs {
         }
     }
 
-    fn not_trustee(&self) -> Verdict {
+    fn not_trustee(&self) -> Finding {
         Reason::Rejected.because(format!("{} does not answer as Trustee does", self.endpoint.url))
     }
 
     /// Only Trustee's own errors are quoted: the URL may lead to any server, and a status is widely readable.
-    fn refusal(&self, Reply { status, body, .. }: &Reply) -> Verdict {
+    fn refusal(&self, Reply { status, body, .. }: &Reply) -> Finding {
         let url = &self.endpoint.url;
         match problem(body) {
-            Some((kind, _)) if kind.starts_with("AdminAuth") && self.lead.is_excessive() => Reason::Unauthorized
+            Some((kind, _)) if kind.starts_with("AdminAuth") && self.skew.is_excessive() => Reason::Unauthorized
                 .because(format!(
                     "{url} refuses the admin token, and its clock is over {} minutes ahead of the apiserver's: set the \
                      one that is wrong",
-                    Lead::MOST_MINUTES
+                    ClockSkew::MOST_MINUTES
                 )),
             Some((kind, detail)) if kind.starts_with("AdminAuth") => Reason::Unauthorized.because(format!(
                 "{url} refuses the admin token ({detail:.200}). Check the key, and that external.issuer and \
@@ -388,12 +376,18 @@ fn with_body_if(
     request.body(reqwest::Body::wrap_stream(futures::stream::once(async { may_write().map(|()| body) })))
 }
 
-fn lease_lost(why: NotLeading) -> Verdict {
+fn lease_lost(why: NotLeading) -> Finding {
     Reason::LeaseLost.because(why.to_string())
 }
 
 fn is_dense(json: &[u8]) -> bool {
     json.iter().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).nth(MAX_ITEMS).is_some()
+}
+
+/// What the detail of an `RvpsError` says. Trustee has one kind and one status code for a name that is missing and for
+/// one that is damaged, so only its words tell. Any other words mean damage, which lets nothing be taken over.
+fn failed_read(detail: &str) -> Stored {
+    if detail.contains("No reference value found") { Stored::Absent } else { Stored::Unreadable }
 }
 
 /// The kind and detail of one of Trustee's errors.
@@ -413,6 +407,14 @@ mod tests {
     use tokio::{io::AsyncReadExt, net::TcpListener};
 
     use super::*;
+
+    #[test]
+    fn only_the_known_words_say_that_a_value_was_never_written() {
+        assert_eq!(failed_read("RVPS configuration failed: No reference value found for tpm_pcr4"), Stored::Absent);
+        for detail in ["EOF while parsing a value at line 1 column 0", "not found", ""] {
+            assert_eq!(failed_read(detail), Stored::Unreadable, "{detail}");
+        }
+    }
 
     #[tokio::test]
     async fn a_write_that_was_prepared_within_the_term_is_not_sent_after_it() {

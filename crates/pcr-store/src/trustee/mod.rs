@@ -1,25 +1,11 @@
-//! Keeps a namespace's Trustee in step with its images and keys.
+//! Trustee, the verifier.
 //!
-//! [`wanted`] says what Trustee should hold, [`plan`] what to write, and [`delivery`] writes it. [`selftest`] attests,
-//! to prove that Trustee holds and enforces it, and [`report`] decides what that means for each object. [`managed`]
-//! deploys a Trustee of our own, [`removal`] tells the deletion of a CRD from that of an object, and [`takeover`]
-//! decides whether our policies may replace those of someone else, by the [`differences`] that it would make.
+//! [`client`] speaks its API. [`values`], [`record`] and [`policy`] are what we store in it, and [`selftest`] attests to
+//! it, to find out what it enforces.
 
 pub mod client;
-mod connection;
-pub mod delivery;
-pub mod differences;
-pub mod holds;
-mod lead;
-pub mod managed;
-pub mod operator;
-pub mod plan;
+mod clock_skew;
 pub mod policy;
-pub(crate) mod publisher;
 pub mod record;
-pub mod removal;
-pub mod report;
 pub mod selftest;
-pub mod takeover;
 pub mod values;
-pub mod wanted;

@@ -42,7 +42,7 @@ pub struct ResourcePolicy {
 }
 
 impl ResourcePolicy {
-    /// The one that users install themselves. It has the reserved paths from each verdict.
+    /// The one that users install themselves. It has the reserved paths from each attestation result.
     pub fn printed() -> Self {
         Self::with_list(NO_LIST)
     }

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use handover_common::one_line;
+use handover_common::{conditions::Because, one_line};
 use serde::{Deserialize, Serialize};
 
 use super::client::Stored;
 use crate::{
-    api::{CLAIM, Ownership, Trustee},
+    api::{CLAIM, Finding, Ownership, Reason, Trustee},
     boot::event::Digest,
-    status::{Reason, Verdict},
 };
 
 /// Its name. It lives and is lost together with the values themselves.
@@ -105,7 +104,7 @@ impl Owner {
     }
 
     /// Why nothing is written while `rival` owns the values.
-    pub fn claim_required(&self, rival: &str) -> Verdict {
+    pub fn claim_required(&self, rival: &str) -> Finding {
         Reason::ClaimRequired.because(format!(
             "the values in {} belong to another Trustee resource ({rival:.330}), so nothing is written or withdrawn. If \
              this one is to replace it, {}",
@@ -121,7 +120,7 @@ impl Owner {
         format!("{again}annotate this one with {CLAIM}={}", self.namespace_uid)
     }
 
-    /// For the status. `seen` is the owner that this pass found, if it got that far, and `is_in_force` whether it
+    /// For the status. `seen` is the owner that this reconcile found, if it got that far, and `is_in_force` whether it
     /// found our policies there.
     pub fn ownership(&self, seen: Option<&str>, is_in_force: bool) -> Option<Ownership> {
         // The last release noted a takeover only in a condition, which an outage ends.

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::client::request_size;
-use crate::{api::ResourcePattern, boot::event::Digest, prediction::Prediction};
+use crate::{
+    api::ResourcePattern,
+    boot::{event::Digest, prediction::Prediction},
+};
 
 /// The trusted attestation keys, for policies of others. Ours has them from [`ACCESS`].
 pub const KEYS: &str = "trusted_aks";
@@ -35,7 +38,7 @@ pub struct Access {
     /// The part of `reserved` that is there only while a Machine of upstream's awaits its key.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub awaited: BTreeSet<ResourcePattern>,
-    /// Whether each verdict carries `reserved`, as the resource policy is not ours to write.
+    /// Whether each attestation result carries `reserved`, as the resource policy is not ours to write.
     pub reserved_in_verdict: bool,
     /// Whether evidence that names no key is refused.
     pub require_trusted_key: bool,
@@ -109,4 +112,15 @@ pub fn to_json(value: &impl Serialize) -> String {
     let mut value = serde_json::to_value(value).unwrap_or_default();
     value.sort_all_objects();
     value.to_string()
+}
+
+/// The body that sets `name` to the JSON text `value`.
+pub fn write_request(name: &str, value: &str) -> String {
+    let payload = STANDARD.encode(format!("{{\"{name}\":{value}}}"));
+    format!(r#"{{"version":"0.1.0","type":"sample","payload":"{payload}"}}"#)
+}
+
+/// The length of [`write_request`], for a value of `length` bytes.
+pub fn request_size(name: &str, length: usize) -> usize {
+    r#"{"version":"0.1.0","type":"sample","payload":""}"#.len() + (name.len() + length + 5).div_ceil(3) * 4
 }

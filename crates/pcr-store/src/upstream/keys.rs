@@ -8,12 +8,20 @@ use kube::{
     api::{DynamicObject, ObjectMeta},
 };
 
-use super::{KeySecret, Machine, essentials, owner};
-use crate::api::{AttestationKey, WITHDRAWN};
+use super::{KeySecret, UpstreamMachine, essentials, owner};
+use crate::{
+    api::{AttestationKey, IMPORTED, WITHDRAWN},
+    rsa_key,
+};
 
 /// The UID of its AttestationKey that owns `key`. Kubernetes deletes such a copy when the original goes.
 pub fn original_of(key: &AttestationKey) -> Option<&str> {
     owner(&key.metadata, "AttestationKey").map(|owner| owner.uid.as_str())
+}
+
+/// Whether `import` has made it. It may have been detached since.
+pub fn is_copy(key: &AttestationKey) -> bool {
+    key.annotations().contains_key(IMPORTED) || original_of(key).is_some()
 }
 
 /// One of its AttestationKeys, with what its Secret and its Machine say.
@@ -49,7 +57,7 @@ impl UpstreamKey {
     /// Joins keys with their Secrets and Machines. The result is in the order of the names.
     pub fn join<'a>(
         keys: impl IntoIterator<Item = (&'a DynamicObject, Option<&'a KeySecret>)>,
-        machines: &[Machine],
+        machines: &[UpstreamMachine],
     ) -> Vec<Self> {
         let by_name = BTreeMap::from_iter(machines.iter().map(|machine| (machine.name.as_str(), machine)));
         let by_id = BTreeMap::from_iter(machines.iter().map(|machine| (machine.id.as_str(), machine)));
@@ -87,6 +95,11 @@ impl UpstreamKey {
         let mut keys = Vec::from_iter(keys.into_iter().map(join));
         keys.sort_by(|a, b| a.name.cmp(&b.name));
         keys
+    }
+
+    /// Its claim, if a node can pass with it under upstream's policy.
+    pub fn valid_claim(&self) -> Option<String> {
+        Some(self.claim()).filter(|claim| !self.public_key.is_empty() && rsa_key::is_valid_claim(claim))
     }
 
     /// The key as upstream spells it in Trustee. Without a Secret, that of the spec, which the Secret was made of.

@@ -9,7 +9,7 @@ use super::{essentials, owner};
 
 /// One of its Machines: a node that has registered, and has a disk key.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Machine {
+pub struct UpstreamMachine {
     /// Its name.
     pub name: String,
     /// Its `spec.id`, which its key has as `spec.uuid`.
@@ -22,7 +22,7 @@ pub struct Machine {
     pub meta: ObjectMeta,
 }
 
-impl From<&DynamicObject> for Machine {
+impl From<&DynamicObject> for UpstreamMachine {
     fn from(object: &DynamicObject) -> Self {
         Self {
             name: object.name_any(),

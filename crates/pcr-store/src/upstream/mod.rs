@@ -5,6 +5,7 @@ mod images;
 mod keys;
 mod machines;
 mod nodes;
+pub mod operator;
 mod secrets;
 
 use anyhow::{Result, bail};
@@ -17,9 +18,9 @@ use kube::{
 pub use self::{
     cluster::UpstreamCluster,
     images::UpstreamImage,
-    keys::{UpstreamKey, original_of},
-    machines::Machine,
-    nodes::Nodes,
+    keys::{UpstreamKey, is_copy, original_of},
+    machines::UpstreamMachine,
+    nodes::UpstreamNodes,
     secrets::{KeySecret, KeySecrets},
 };
 use crate::api::WITHDRAWN;

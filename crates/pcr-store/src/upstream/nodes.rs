@@ -5,22 +5,22 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use kube::{Api, Client, ResourceExt};
 
-use super::{KeySecrets, Machine, UpstreamKey, list};
+use super::{KeySecrets, UpstreamKey, UpstreamMachine, list};
 
 /// Upstream's nodes in one namespace.
 #[derive(Debug, Clone, Default)]
-pub struct Nodes {
+pub struct UpstreamNodes {
     /// Whether the kind of its keys is installed.
     pub has_keys: bool,
     /// Its keys, in the order of their names.
     pub keys: Vec<UpstreamKey>,
     /// Its Machines.
-    pub machines: Vec<Machine>,
+    pub machines: Vec<UpstreamMachine>,
     /// The UIDs of its TrustedExecutionClusters that are not being deleted. Read only while a Machine is.
     pub clusters: BTreeSet<String>,
 }
 
-impl Nodes {
+impl UpstreamNodes {
     /// Lists them. A key whose name `matters` refuses is taken to have no Secret.
     ///
     /// Each object is made after the one that is read next, so nothing seems to lack what it was made with.
@@ -34,7 +34,7 @@ impl Nodes {
             list(client.clone(), namespace, kind).await.with_context(|| format!("cannot list upstream's {kind}s"))
         };
         let keys = list("AttestationKey").await?;
-        let machines = Vec::from_iter(list("Machine").await?.iter().flatten().map(Machine::from));
+        let machines = Vec::from_iter(list("Machine").await?.iter().flatten().map(UpstreamMachine::from));
         let mut clusters = BTreeSet::new();
         if machines.iter().any(|machine| machine.is_removed) {
             let all = list("TrustedExecutionCluster").await?.into_iter().flatten();

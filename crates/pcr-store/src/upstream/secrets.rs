@@ -1,7 +1,7 @@
 //! The Secrets of upstream's keys, which decide what it trusts.
 //!
 //! A right to list or watch Secrets would show all of them, so each is read by its name: when its key has changed, and
-//! in turns between.
+//! a few at a time in between.
 
 use std::{
     collections::BTreeMap,
@@ -16,8 +16,8 @@ use super::is_true;
 use crate::api::KEY_LABEL;
 
 const PARALLEL_READS: usize = 16;
-/// How many are read again in one turn, and as many of those that are awaited.
-const PER_TURN: usize = 100;
+/// How many are read again in one refresh, and as many of those that are awaited.
+const PER_REFRESH: usize = 100;
 
 /// The Secret that has a key's name.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -43,12 +43,12 @@ impl From<Secret> for KeySecret {
 /// What was last read of the Secrets in one namespace.
 #[derive(Default)]
 pub struct KeySecrets {
-    by_name: BTreeMap<String, Read>,
-    /// None while reads fail, which is left to the retries of a pass.
-    last_turn: Option<Instant>,
+    by_name: BTreeMap<String, CachedSecret>,
+    /// None while reads fail, which is left to the retries of a reconcile.
+    last_refresh: Option<Instant>,
 }
 
-struct Read {
+struct CachedSecret {
     secret: Option<KeySecret>,
     at: Instant,
     /// The resourceVersion of its key then.
@@ -60,7 +60,7 @@ struct Read {
 impl KeySecrets {
     /// Reads those of the `keys` that have changed, and forgets those of any other key.
     pub(super) async fn update(&mut self, api: &Api<Secret>, keys: &[&DynamicObject]) -> kube::Result<()> {
-        let (mut earlier, last_turn) = (std::mem::take(&mut self.by_name), self.last_turn.take());
+        let (mut earlier, last_refresh) = (std::mem::take(&mut self.by_name), self.last_refresh.take());
         let mut changed = Vec::new();
         for key in keys {
             match earlier.remove_entry(&key.name_any()) {
@@ -74,9 +74,9 @@ impl KeySecrets {
             read_all(api, changed.iter().map(|key| key.name_any()).collect()).zip(futures::stream::iter(changed));
         while let Some(((name, secret), key)) = reads.next().await {
             let (key_version, is_approved) = (key.resource_version(), is_true(key, "Approved"));
-            self.by_name.insert(name, Read { secret: secret?, at: Instant::now(), key_version, is_approved });
+            self.by_name.insert(name, CachedSecret { secret: secret?, at: Instant::now(), key_version, is_approved });
         }
-        self.last_turn = last_turn.or(Some(Instant::now()));
+        self.last_refresh = last_refresh.or(Some(Instant::now()));
         Ok(())
     }
 
@@ -84,19 +84,19 @@ impl KeySecrets {
         self.by_name.get(name)?.secret.as_ref()
     }
 
-    /// Reads those again that are awaited, and the oldest of those over `age`, unless the last turn was within `pause`.
+    /// Reads those again that are awaited, and the oldest of those over `age`, unless the last refresh was within `pause`.
     /// Returns whether one has changed, or could not be read.
-    pub async fn take_turn(&mut self, api: &Api<Secret>, pause: Duration, age: Duration) -> bool {
-        if self.last_turn.is_none_or(|last| last.elapsed() < pause) {
+    pub async fn refresh(&mut self, api: &Api<Secret>, pause: Duration, age: Duration) -> bool {
+        if self.last_refresh.is_none_or(|last| last.elapsed() < pause) {
             return false;
         }
-        self.last_turn = Some(Instant::now());
+        self.last_refresh = Some(Instant::now());
         let mut all = Vec::from_iter(&self.by_name);
         all.sort_by_key(|(_, read)| read.at);
         let (awaited, mut others): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|(_, read)| read.is_approved && read.secret.is_none());
         others.retain(|(_, read)| read.at.elapsed() >= age);
-        let due = awaited.into_iter().take(PER_TURN).chain(others.into_iter().take(PER_TURN));
+        let due = awaited.into_iter().take(PER_REFRESH).chain(others.into_iter().take(PER_REFRESH));
         let (mut reads, mut has_changed) = (read_all(api, due.map(|(name, _)| name.clone()).collect()), false);
         while let Some((name, secret)) = reads.next().await {
             let (Ok(secret), Some(read)) = (secret, self.by_name.get_mut(&name)) else {

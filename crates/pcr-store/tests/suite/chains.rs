@@ -1,21 +1,22 @@
 //! What each chain measures, on generated binaries.
 
-use pcr_store::{
-    boot::{
-        chain, efi,
-        event::Digest,
-        machine::{Machine, Phase, Variables},
-        quirks::Overrides,
-    },
+use pcr_store::boot::{
+    chain, efi,
+    event::Digest,
+    machine::{Machine, Phase, Variables},
     prediction::Prediction,
-};
-use pcr_store_scenarios::fixtures::{
-    image::Distribution,
-    pe::{LEVEL, Pe},
-    signer::{OWNER, Signer, sign},
+    quirks::Overrides,
 };
 
-use crate::{assert_fails, predict, shim_grub, uki};
+use crate::{
+    assert_fails,
+    generated::{
+        image::Distribution,
+        pe::{LEVEL, Pe},
+        signer::{OWNER, Signer, sign},
+    },
+    predict, shim_grub, uki,
+};
 
 /// The ids of a PCR's events after the firmware's separator, without their prefix.
 fn ids(prediction: &Prediction, pcr: u8) -> String {
@@ -227,8 +228,8 @@ fn the_sbat_level_is_shims_own_unless_a_newer_is_stored_or_secure_boot_is_off() 
         (Some(newer), false, "sbat,1,2021030218\n"),
     ] {
         let machine = Machine { secure_boot: on, sbat_level: stored.map(str::to_owned), ..os.machine() };
-        let wanted = efi::variable_digest(efi::SHIM, "SbatLevel", measured.as_bytes());
-        assert_eq!(hash(&predict(&binaries, &machine, &[]).unwrap(), "Pcr7SbatLevel"), wanted, "{stored:?} {on}");
+        let expected = efi::variable_digest(efi::SHIM, "SbatLevel", measured.as_bytes());
+        assert_eq!(hash(&predict(&binaries, &machine, &[]).unwrap(), "Pcr7SbatLevel"), expected, "{stored:?} {on}");
     }
 }
 

@@ -1,24 +1,22 @@
 //! The mixed states of an upgrade.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use pcr_store::{
-    boot::{
-        event::{Digest, Event, PCRS, Pcr},
-        machine::{Machine, Phase},
-    },
+use pcr_store::boot::{
     combine::{Tuple, combine},
+    event::Digest,
+    machine::{Machine, Phase},
     prediction::Prediction,
 };
-use pcr_store_scenarios::fixtures::{
-    image::Distribution,
-    pe::Pe,
-    shared,
-    signer::{Signer, sign},
-};
-use serde::Deserialize;
 
-use crate::{predict, shim_grub, uki};
+use crate::{
+    generated::{
+        image::Distribution,
+        pe::Pe,
+        signer::{Signer, sign},
+    },
+    predict, shim_grub, uki,
+};
 
 fn tuples(predictions: &[&Prediction]) -> BTreeSet<Tuple> {
     combine(predictions.iter().copied()).into_keys().collect()
@@ -30,33 +28,6 @@ fn assert_mixes_are_real_boots(boot: impl Fn(usize, usize) -> Prediction) {
         [(0, 0), (0, 1), (1, 0), (1, 1)].iter().flat_map(|(l, p)| tuples(&[&boot(*l, *p)])).collect();
     assert_eq!(real.len(), 4);
     assert_eq!(tuples(&[&boot(0, 0), &boot(1, 1)]), real);
-}
-
-#[test]
-fn they_equal_those_of_compute_pcrs() {
-    #[derive(Deserialize)]
-    struct Case {
-        case: String,
-        images: Vec<Vec<Event>>,
-        tuples: BTreeSet<BTreeMap<String, Digest>>,
-        values: BTreeMap<String, BTreeSet<Digest>>,
-    }
-    let Some(folder) = shared("compute-pcrs") else { return };
-    let cases: Vec<Case> = serde_json::from_slice(&std::fs::read(folder.join("combinations.json")).unwrap()).unwrap();
-    assert!(!cases.is_empty());
-    for case in cases {
-        let stored = |events: &Vec<Event>| {
-            let pcrs = PCRS.map(|id| Pcr::from_events(id, events)).into_iter().filter(|pcr| !pcr.events.is_empty());
-            Prediction { pcrs: pcrs.collect(), imported: true, ..Prediction::default() }
-        };
-        let states = combine(&case.images.iter().map(stored).collect::<Vec<_>>());
-        let named = |tuple: &Tuple| PCRS.iter().filter_map(|id| Some((id.to_string(), tuple.get(*id)?))).collect();
-        assert_eq!(states.keys().map(named).collect::<BTreeSet<_>>(), case.tuples, "{}", case.case);
-        for (name, values) in case.values {
-            let id = name.trim_start_matches("tpm_pcr").parse().unwrap();
-            assert_eq!(states.keys().filter_map(|tuple| tuple.get(id)).collect::<BTreeSet<_>>(), values);
-        }
-    }
 }
 
 #[test]

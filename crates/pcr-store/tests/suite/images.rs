@@ -3,19 +3,17 @@
 use std::sync::Arc;
 
 use pcr_store::{
-    boot::{Refusal, chain::Chain, event::Digest, machine::Phase},
-    image::{
-        layer::Layer,
-        layout::{Layout, discover},
-        tree::Tree,
-    },
-};
-use pcr_store_scenarios::fixtures::{
-    image::{GRUB, KERNEL, SHIM, Tar},
-    pe::Pe,
+    boot::{Refusal, chain::Chain, event::Digest, layout::Layout, machine::Phase},
+    registry::{discover::discover, layer::Layer, tree::Tree},
 };
 
-use crate::assert_fails;
+use crate::{
+    assert_fails,
+    generated::{
+        image::{GRUB, KERNEL, SHIM, Tar},
+        pe::Pe,
+    },
+};
 
 const OBJECT: &str = "sysroot/ostree/repo/objects/ab/cd.file";
 const UKI: &str = "boot/EFI/Linux/6.12.efi";

@@ -1,14 +1,13 @@
 //! The decisions of the import.
 
-use handover_lab::pki::Authority;
 use pcr_store::{
-    api::{ApprovedImage, ApprovedImageSpec, Known, Past},
-    import::{
-        Action,
-        plan::{Offer, Write, plan},
-        trustee::{Tls, url},
+    api::{ApprovedImage, ApprovedImageSpec, ImportHistory, Past},
+    boot::prediction::Prediction,
+    cli::import::{
+        advice::{Tls, url},
+        plan::{ImageWrite, SourceImage, plan},
+        report::Action,
     },
-    prediction::Prediction,
     upstream::{UpstreamCluster, UpstreamImage},
 };
 
@@ -18,27 +17,28 @@ fn reference(digit: &str) -> String {
     format!("registry.example/os@sha256:{}", digit.repeat(64))
 }
 
-fn offer(name: &str, digit: &str) -> Offer {
+fn source(name: &str, digit: &str) -> SourceImage {
     let image =
         UpstreamImage { name: name.to_owned(), reference: reference(digit), is_withdrawn: false, is_committed: true };
-    Offer { image, values: Ok(Prediction::default()) }
+    SourceImage { image, values: Ok(Prediction::default()) }
 }
 
 #[test]
 fn an_import_gives_a_taken_name_a_suffix_and_a_digest_one_image() {
     let ours = [ApprovedImage::new("os", ApprovedImageSpec { image: reference("a"), ..Default::default() })];
-    let known = Known([(ours[0].digest().to_owned(), Past::Approved)].into());
-    let steps = plan(&[offer("os", "b"), offer("twin", "b"), offer("upper", "B")], &ours, &known, &[]).unwrap();
+    let known = ImportHistory([(ours[0].digest().to_owned(), Past::Approved)].into());
+    let steps = plan(&[source("os", "b"), source("twin", "b"), source("upper", "B")], &ours, &known, &[]).unwrap();
     let actions = Vec::from_iter(steps.iter().map(|step| (step.name.as_str(), step.action)));
     let expected = [("os", Action::Import), ("os", Action::Skip), ("twin", Action::Unchanged), ("upper", Action::Fail)];
     assert_eq!(actions, expected);
-    assert!(matches!(&steps[0].write, Some(Write::Create { name, .. }) if name == "os-bbbbbbbbbbbb"));
+    assert!(matches!(&steps[0].write, Some(ImageWrite::Create { name, .. }) if name == "os-bbbbbbbbbbbb"));
     assert!(steps[1..].iter().all(|step| step.write.is_none()));
 }
 
 #[test]
 fn an_import_finds_an_address_that_the_certificate_has() {
-    let authority = Authority::new().unwrap();
+    let issue =
+        |names: &[&str]| rcgen::generate_simple_self_signed(Vec::from_iter(names.iter().map(|it| it.to_string())));
     let find = |address: Option<&str>, names: &[&str], has_ca: bool| {
         let cluster = UpstreamCluster {
             name: "cluster".to_owned(),
@@ -47,7 +47,7 @@ fn an_import_finds_an_address_that_the_certificate_has() {
             trustee_port: Some(8443),
             registers_keys: true,
         };
-        let certificate = (!names.is_empty()).then(|| authority.issue(names).unwrap().certificate);
+        let certificate = (!names.is_empty()).then(|| issue(names).unwrap().cert.pem());
         url(&cluster, "tec", &Tls { is_served: !names.is_empty(), ca: has_ca.then(String::new), certificate })
     };
     let long = "kbs-service.tec.svc.cluster.local";

@@ -1,10 +1,14 @@
-//! Everything that can be tested without a cluster, in one binary because linking is the slow part.
+//! The tests that use generated binaries and keys, in one binary because linking is the slow part.
 
 #![cfg(test)]
 
+mod boots;
 mod chains;
 mod combinations;
-mod command_line;
+// The scenarios use more of it.
+#[allow(dead_code)]
+#[path = "../../../../e2e/scenarios/pcr-store/src/generated/mod.rs"]
+mod generated;
 mod images;
 mod importing;
 mod managed;
@@ -12,21 +16,18 @@ mod parsers;
 mod policies;
 mod properties;
 mod publishing;
-mod recorded;
 mod takeover;
 mod upstream_keys;
 
 use std::sync::Arc;
 
-use pcr_store::{
-    boot::{
-        Refusal,
-        chain::{self, Binaries, Rest},
-        machine::{Machine, Phase},
-        pe::Binary,
-        quirks::Overrides,
-    },
+use pcr_store::boot::{
+    Refusal,
+    chain::{self, Binaries, Rest},
+    machine::{Machine, Phase},
+    pe::Binary,
     prediction::Prediction,
+    quirks::Overrides,
 };
 
 fn binary(file: &[u8]) -> Arc<Binary> {

@@ -4,15 +4,15 @@ use handover_runtime::clock;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
 use pcr_store::{
-    api::{AdminSchema, Managed},
-    pem,
-    status::Reason,
-    trustee::managed::{
-        self,
-        keys::{self, ADMIN_PRIVATE, ADMIN_PUBLIC, Keys, TOKEN_KEY},
-        rollout::Plan,
-        tls::{self, CA, CA_KEY, CERTIFICATE, KEY},
+    api::{AdminSchema, Managed, Reason},
+    managed::{keys, tls::KEY},
+    managed::{
+        keys::{ADMIN_PRIVATE, ADMIN_PUBLIC, Keys, TOKEN_KEY},
+        plan::usable,
+        rollout::ImageChoice,
+        tls::{self, CA, CA_KEY, CERTIFICATE},
     },
+    pem,
 };
 use rcgen::{KeyPair, PKCS_ED25519};
 
@@ -64,10 +64,10 @@ fn only_the_servers_certificate_is_ever_renewed() {
 fn a_tag_counts_only_where_it_says_that_the_image_is_too_old() {
     let spec = Managed::default();
     for image in ["r.example:5000/kbs:built-in-as-v0.20.0@sha256:00", "r.example:5000/kbs@sha256:00", "kbs"] {
-        assert_eq!(managed::usable(image, &spec), Ok(image));
+        assert_eq!(usable(image, &spec), Ok(image));
     }
-    assert_eq!(managed::usable("kbs:v0.17.0", &spec).unwrap_err().reason, Reason::UnusableImage);
-    assert!(managed::usable("kbs:v0.17.0", &Managed { admin_schema: Some(AdminSchema::Roles), ..spec }).is_ok());
+    assert_eq!(usable("kbs:v0.17.0", &spec).unwrap_err().reason, Reason::UnusableImage);
+    assert!(usable("kbs:v0.17.0", &Managed { admin_schema: Some(AdminSchema::Roles), ..spec }).is_ok());
 }
 
 #[test]
@@ -88,7 +88,8 @@ fn the_last_good_image_comes_back_though_kubernetes_applies_no_deadline() {
             "status": {"replicas": 1, "updatedReplicas": 1, "conditions": conditions},
         }))
         .unwrap();
-        let plan = Plan::new("new", Some("old"), None, [Some(&main), None], down + SignedDuration::from_secs(seconds));
+        let plan =
+            ImageChoice::new("new", Some("old"), None, [Some(&main), None], down + SignedDuration::from_secs(seconds));
         assert_eq!(plan.serving, serving, "{reason} after {seconds} s");
     }
 }

@@ -10,12 +10,7 @@ use pcr_store::{
         machine::{Machine, Phase},
         pe::{Binary, Scanner},
     },
-    image::layer::{Layer, Node},
-};
-use pcr_store_scenarios::fixtures::{
-    image::{Distribution, KERNEL, Tar},
-    pe::{CHECKSUM, Pe, SECTION_TABLE, SECURITY_ENTRY, put, words},
-    signer::{Signer, sign},
+    registry::layer::{Layer, Node},
 };
 use proptest::{
     collection::vec,
@@ -24,7 +19,16 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 
-use crate::{assert_fails, binary, predict, uki};
+use crate::{
+    assert_fails, binary,
+    generated::{
+        cross_check,
+        image::{Distribution, KERNEL, Tar},
+        pe::{CHECKSUM, Pe, SECTION_TABLE, SECURITY_ENTRY, put, words},
+        signer::{Signer, sign},
+    },
+    predict, uki,
+};
 
 /// A PCR, a digest and a description.
 type Entry = (u8, Digest, Vec<u8>);
@@ -169,4 +173,30 @@ fn explain_names_the_first_difference_and_its_likely_cause() {
     let name: Vec<u8> = "\\EFI\\BOOT\\fbx64.efi".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let loaded = [&[0; 32][..], &[4, 4, name.len() as u8 + 4, 0], &name].concat();
     assert_fails(after(&|events| events.insert(3, (4, Digest::of("fallback"), loaded.clone()))), "fallback loader");
+}
+
+#[test]
+fn digests_and_signatures_are_read_as_the_crate_authenticode_reads_them() {
+    let (plain, chained) = (Signer::new("plain").unwrap(), Signer::with_intermediate("chained").unwrap());
+    for pe in [Pe::new("code"), Pe::shim("16.1", &plain.authority, &[]), Pe::uki(257, "k")] {
+        assert_eq!(cross_check::agree(&pe.build()).unwrap(), 0);
+        assert_eq!(cross_check::agree(&sign(&pe, &[&plain, &chained]).unwrap()).unwrap(), 2);
+    }
+    let mut gap = Pe::new("a").with(".gap", "b").with(".last", "c").build();
+    put(&mut gap, SECTION_TABLE + 40 + 16, &words([0]));
+    let unaligned_trailer = [Pe::new("a").build(), b"odd".to_vec()].concat();
+    for file in [gap, unaligned_trailer] {
+        cross_check::agree(&file).unwrap();
+    }
+}
+
+/// If the crate stops panicking here, see whether it can replace `boot::signature`.
+#[test]
+fn a_signature_without_certificates_is_unreadable_where_the_crate_authenticode_panics() {
+    let (pe, mut signer) = (Pe::new("code"), Signer::new("s").unwrap());
+    signer.certificates.clear();
+    let file = sign(&pe, &[&signer]).unwrap();
+    assert!(binary(&file).signatures.unreadable);
+    let theirs = authenticode::AuthenticodeSignature::from_bytes(&file[pe.build().len() + 8..]).unwrap();
+    assert!(std::panic::catch_unwind(|| theirs.certificates().count()).is_err());
 }

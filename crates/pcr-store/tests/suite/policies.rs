@@ -3,10 +3,11 @@
 use pcr_store::{
     api::{ApprovedImage, ResourcePattern},
     boot::event::Digest,
+    publisher::plan::{Desired, Inherited, desired},
+    rsa_key::ak_public,
     trustee::{
         policy::{self, CLOSED, MAX_RESERVED_BYTES, ResourcePolicy},
         values::{TUPLES, Values},
-        wanted::{Inherited, Wanted, keys::ak_public, wanted},
     },
 };
 use serde_json::{Value, json};
@@ -26,9 +27,9 @@ fn judged(values: &Values, claims: &Value) -> Value {
     verdict(&policy::attestation(), value, claims).unwrap()
 }
 
-fn published(images: Vec<ApprovedImage>, keys: &[(&str, Value)], spec: Value) -> Wanted {
+fn published(images: Vec<ApprovedImage>, keys: &[(&str, Value)], spec: Value) -> Desired {
     let keys = keys.iter().map(|(name, spec)| key(name, spec.clone())).collect();
-    wanted(&approving(images, keys), &trustee(spec), &Inherited::default(), jiff::Timestamp::UNIX_EPOCH)
+    desired(&approving(images, keys), &trustee(spec), &Inherited::default(), jiff::Timestamp::UNIX_EPOCH)
 }
 
 #[test]
@@ -84,12 +85,12 @@ fn a_path_that_a_key_names_is_served_only_to_the_keys_that_name_it() {
     ];
     for ours in [true, false] {
         let spec = json!({"managed": {}, "keepResourcePolicy": !ours, "requireTrustedKey": false});
-        let wanted = published(vec![os.clone()], &keys, spec);
-        let rego = if ours { ResourcePolicy::reserving(&wanted.reserved) } else { ResourcePolicy::printed() }.text;
+        let desired = published(vec![os.clone()], &keys, spec);
+        let rego = if ours { ResourcePolicy::reserving(&desired.reserved) } else { ResourcePolicy::printed() }.text;
         let azure = json!({"az-snp-vtpm": {"tpm": quote(&os, &a)}});
         let unapproved = json!({"tpm": quote(&image("other", 257), &a)});
         let machines = [json!({"tpm": quote(&os, &a)}), json!({"tpm": quote(&os, &b)}), azure, unapproved];
-        let verdicts = machines.map(|claims| judged(&wanted.values, &claims));
+        let verdicts = machines.map(|claims| judged(&desired.values, &claims));
         for (path, served) in [
             ("resource/default/a/root", [true, false, false, false]),
             ("resource/default/a/common", [true, true, false, false]),
@@ -105,7 +106,7 @@ fn a_path_that_a_key_names_is_served_only_to_the_keys_that_name_it() {
             assert!(!allows(CLOSED, &verdicts[0], path).unwrap());
         }
         // While takeOver is being turned on or off, a verdict and a policy of different kinds meet.
-        for other in [ResourcePolicy::printed(), ResourcePolicy::reserving(&wanted.reserved)] {
+        for other in [ResourcePolicy::printed(), ResourcePolicy::reserving(&desired.reserved)] {
             assert!(!allows(&other.text, &verdicts[1], "resource/default/a/root").unwrap());
         }
         assert!(!allows(&rego, &json!({"ear.status": "affirming"}), "resource/default/aa/root").unwrap());
@@ -136,8 +137,8 @@ fn a_policy_with_a_stale_list_does_not_pass_for_the_present_one() {
         .map(|it| ResourcePolicy::reserving(&it.into_iter().collect()));
     let printed = ResourcePolicy::printed();
     let answers = |policy: &ResourcePolicy| {
-        let asked = |wanted: &ResourcePolicy| format!("resource/handover-policy/{}", wanted.revision);
-        [&printed, &none, &one].map(|wanted| allows(&policy.text, &json!({}), &asked(wanted)).unwrap())
+        let asked = |desired: &ResourcePolicy| format!("resource/handover-policy/{}", desired.revision);
+        [&printed, &none, &one].map(|desired| allows(&policy.text, &json!({}), &asked(desired)).unwrap())
     };
     assert_eq!([&printed, &none, &one].map(answers), [[true, false, false], [true, true, false], [true, false, true]]);
 }

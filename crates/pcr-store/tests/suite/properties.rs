@@ -2,18 +2,18 @@
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
+use handover_common::conditions::Because;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use pcr_store::{
-    api::{ApprovedImage, ResourcePattern},
-    combine::Tuple,
-    status::Reason,
-    trustee::{
-        values::{self, ACCESS, Access, KEYS, TUPLES},
-        wanted::{Approved, Inherited, RESTORE_WINDOW, Wanted, wanted},
+    api::{ApprovedImage, RESTORE_WINDOW, Reason, ResourcePattern},
+    boot::combine::Tuple,
+    publisher::{
+        plan::{Desired, Inherited, desired},
+        snapshot::Approved,
     },
+    trustee::values::{self, ACCESS, Access, KEYS, TUPLES},
     upstream::UpstreamKey,
 };
-use pcr_store_scenarios::fixtures::{image::link_chains, pe::Pe};
 use proptest::{
     collection::vec,
     prelude::*,
@@ -22,6 +22,7 @@ use proptest::{
 use serde_json::json;
 
 use crate::{
+    generated::{image::link_chains, pe::Pe},
     images::{layout, loaders},
     publishing::{NOW, approving, image, key, left_by, rsa_key, trustee},
 };
@@ -55,14 +56,14 @@ fn approved([images, keys, upstream]: [[bool; 3]; 3]) -> Approved {
     Approved { upstream_keys: Ok(chosen(upstream).map(theirs).collect()), ..all }
 }
 
-fn tuples(wanted: &Wanted) -> BTreeSet<Tuple> {
-    values::parse(&wanted.values, TUPLES).unwrap()
+fn tuples(desired: &Desired) -> BTreeSet<Tuple> {
+    values::parse(&desired.values, TUPLES).unwrap()
 }
 
 /// Each trusted key, each path that a key gets, and each reservation.
-fn grants(wanted: &Wanted) -> BTreeSet<(Option<String>, Option<ResourcePattern>)> {
-    let Access { keys, reserved, .. } = values::parse(&wanted.values, ACCESS).unwrap();
-    let trusted: Vec<String> = values::parse(&wanted.values, KEYS).unwrap();
+fn grants(desired: &Desired) -> BTreeSet<(Option<String>, Option<ResourcePattern>)> {
+    let Access { keys, reserved, .. } = values::parse(&desired.values, ACCESS).unwrap();
+    let trusted: Vec<String> = values::parse(&desired.values, KEYS).unwrap();
     let named =
         keys.into_iter().flat_map(|(key, paths)| paths.into_iter().map(move |it| (Some(key.clone()), Some(it))));
     let reserved = reserved.into_iter().map(|path| (None, Some(path)));
@@ -75,15 +76,15 @@ proptest! {
     #[test]
     fn a_kind_that_is_not_listed_loses_nothing_and_the_other_goes_on(before in namespace(), now in namespace(), of_keys in any::<bool>()) {
         let (resource, later) = (trustee(json!({"sharedResources": ["default/node-0/*"]})), NOW + RESTORE_WINDOW);
-        let earlier = wanted(&approved(before), &resource, &Inherited::default(), later);
+        let earlier = desired(&approved(before), &resource, &Inherited::default(), later);
         let (why, mut partial) = (Some(Reason::ListFailed.because("forbidden")), approved(now));
-        let whole = wanted(&partial, &resource, &left_by(&earlier), later);
+        let whole = desired(&partial, &resource, &left_by(&earlier), later);
         if of_keys {
             (partial.keys, partial.keys_unknown) = (Vec::new(), why);
         } else {
             (partial.images, partial.images_unknown) = (Vec::new(), why);
         }
-        let found = wanted(&partial, &resource, &left_by(&earlier), later);
+        let found = desired(&partial, &resource, &left_by(&earlier), later);
         if of_keys {
             prop_assert!(found.keep_keys.is_some() && grants(&found).is_superset(&grants(&earlier)));
             prop_assert_eq!(tuples(&found), tuples(&whole));
@@ -96,7 +97,7 @@ proptest! {
     #[test]
     fn a_rename_withdraws_nothing_and_a_deletion_does(before in namespace(), renamed in any::<[bool; 3]>()) {
         let (resource, later, mut all) = (trustee(json!({})), NOW + RESTORE_WINDOW, approved(before));
-        let earlier = wanted(&all, &resource, &Inherited::default(), later);
+        let earlier = desired(&all, &resource, &Inherited::default(), later);
         let mut successors = Vec::new();
         for (image, _) in all.images.iter_mut().zip(renamed).filter(|(_, renamed)| *renamed) {
             let mut successor = ApprovedImage::new(&format!("new-{}", successors.len()), image.spec.clone());
@@ -104,11 +105,11 @@ proptest! {
             successors.push(successor);
             image.metadata.deletion_timestamp = Some(Time(later));
         }
-        let deleted = wanted(&all, &resource, &left_by(&earlier), later);
+        let deleted = desired(&all, &resource, &left_by(&earlier), later);
         prop_assert_eq!(tuples(&deleted) == tuples(&earlier), successors.is_empty());
         let count = successors.len();
         all.images.extend(successors);
-        let found = wanted(&all, &resource, &left_by(&earlier), later);
+        let found = desired(&all, &resource, &left_by(&earlier), later);
         prop_assert_eq!((tuples(&found), found.successors.len()), (tuples(&earlier), count));
     }
 

@@ -4,26 +4,29 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use pcr_store::{
-    api::{ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, Ref, Trustee},
+    api::{
+        ApprovedImage, ApprovedImageSpec, ApprovedImageStatus, AttestationKey, RESTORE_WINDOW, Reason, Ref, Trustee,
+    },
     boot::{
         event::{Digest, replay},
         machine::{Machine, Variables},
     },
-    import::stored,
-    status::Reason,
+    cli::import::stored,
+    publisher::{
+        plan::{Desired, Inherited, contents::Contents, desired, writes},
+        snapshot::{Approved, Lost},
+    },
+    registry::credentials::logins,
+    rsa_key::ak_public,
     trustee::{
-        client::{Stored, request_size, write_request},
-        plan::{Held, plan},
+        client::{Stored, admin_key},
         record::{Owner, Record},
-        removal::Lost,
-        values::{self, ACCESS, IMAGES, KEYS, NAMES, TUPLES, is_about_keys, needed_bytes},
-        wanted::{Approved, Inherited, RESTORE_WINDOW, Wanted, keys::ak_public, wanted},
+        values::{self, ACCESS, IMAGES, KEYS, NAMES, TUPLES, is_about_keys, needed_bytes, request_size, write_request},
     },
 };
-use pcr_store_scenarios::fixtures::pe::Pe;
 use serde_json::{Value, json};
 
-use crate::{assert_fails, predict, uki};
+use crate::{assert_fails, generated::pe::Pe, predict, uki};
 
 pub const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -52,24 +55,24 @@ pub fn approving(images: Vec<ApprovedImage>, keys: Vec<AttestationKey>) -> Appro
     Approved { images, keys, platforms: ["default".to_owned()].into(), ..Approved::default() }
 }
 
-fn wanted_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Wanted {
-    wanted(approved, &trustee(json!({"requestLimitBytes": limit})), inherited, NOW)
+fn desired_for(approved: &Approved, limit: usize, inherited: &Inherited) -> Desired {
+    desired(approved, &trustee(json!({"requestLimitBytes": limit})), inherited, NOW)
 }
 
-pub fn left_by(wanted: &Wanted) -> Inherited {
-    Inherited { values: wanted.values.clone(), is_recorded: true }
+pub fn left_by(desired: &Desired) -> Inherited {
+    Inherited { values: desired.values.clone(), is_recorded: true }
 }
 
 #[test]
 fn values_without_an_account_of_their_images_stay_after_a_crd_was_deleted() {
     let mut earlier =
-        left_by(&wanted_for(&approving(vec![image("gone", 257)], vec![]), 1 << 20, &Inherited::default()));
+        left_by(&desired_for(&approving(vec![image("gone", 257)], vec![]), 1 << 20, &Inherited::default()));
     earlier.values.insert(IMAGES, "null".to_owned());
     let lost = Lost { images: true, ..Lost::default() };
     let approved = Approved { lost, ..approving(vec![image("new", 258)], vec![]) };
-    let wanted = wanted(&approved, &trustee(json!({})), &earlier, NOW + RESTORE_WINDOW);
-    assert_eq!(wanted.keep_pcrs.unwrap().reason, Reason::CrdReinstalled);
-    assert_eq!(wanted.values[TUPLES], earlier.values[TUPLES]);
+    let desired = desired(&approved, &trustee(json!({})), &earlier, NOW + RESTORE_WINDOW);
+    assert_eq!(desired.keep_pcrs.unwrap().reason, Reason::CrdReinstalled);
+    assert_eq!(desired.values[TUPLES], earlier.values[TUPLES]);
 }
 
 #[test]
@@ -82,12 +85,12 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
     let earlier = Inherited { values: NAMES.map(|name| (name, "[0]".to_owned())).into(), is_recorded: false };
 
     for (approved, limit, reason) in [(overfull, 4096, Reason::TooLarge), (damaged, 1 << 20, Reason::DamagedStatus)] {
-        let wanted = wanted_for(&approved, limit, &earlier);
-        let why = wanted.keep_pcrs.unwrap();
+        let desired = desired_for(&approved, limit, &earlier);
+        let why = desired.keep_pcrs.unwrap();
         assert_eq!(why.reason, reason);
         assert!(reason == Reason::TooLarge || why.message.contains(&format!("image {}", images[0].name_any())));
-        assert!(wanted.values.iter().all(|(name, value)| (value == "[0]") != is_about_keys(name)));
-        let refilled = wanted_for(&approved, limit, &Inherited::default());
+        assert!(desired.values.iter().all(|(name, value)| (value == "[0]") != is_about_keys(name)));
+        let refilled = desired_for(&approved, limit, &Inherited::default());
         assert_ne!(refilled.values[TUPLES], "[]", "an empty Trustee gets what there is");
     }
 }
@@ -95,19 +98,19 @@ fn values_stay_as_they_are_rather_than_lose_an_image_that_is_in_use() {
 #[test]
 fn lists_that_have_no_account_of_their_origin_stay_through_a_restore() {
     let all = approving(vec![image("a", 257)], vec![key("node", json!({"publicKey": rsa_key()}))]);
-    let mut earlier = left_by(&wanted_for(&all, 1 << 20, &Inherited::default()));
+    let mut earlier = left_by(&desired_for(&all, 1 << 20, &Inherited::default()));
     earlier.values.retain(|name, _| ![IMAGES, ACCESS].contains(name));
     let (resource, nothing, later) = (trustee(json!({})), Approved::default(), NOW + RESTORE_WINDOW);
-    let waiting = wanted(&nothing, &resource, &earlier, NOW);
+    let waiting = desired(&nothing, &resource, &earlier, NOW);
     assert!([TUPLES, KEYS].iter().all(|name| waiting.values[name] == earlier.values[name]));
 
     let restored = approving(vec![ApprovedImage { status: None, ..image("a", 257) }], Vec::new());
-    let kept = wanted(&restored, &resource, &left_by(&waiting), later);
+    let kept = desired(&restored, &resource, &left_by(&waiting), later);
     assert_eq!(
         (&kept.values[TUPLES], kept.keep_pcrs.as_ref().unwrap().reason),
         (&earlier.values[TUPLES], Reason::Restoring)
     );
-    assert_eq!(wanted(&nothing, &resource, &left_by(&kept), later).values[TUPLES], "[]");
+    assert_eq!(desired(&nothing, &resource, &left_by(&kept), later).values[TUPLES], "[]");
 }
 
 #[test]
@@ -122,7 +125,7 @@ fn imported_values_wait_for_a_platform_that_exists() {
         let approved =
             Approved { images: vec![imported.clone()], platforms: [existing.to_owned()].into(), ..Approved::default() };
         assert_eq!(
-            wanted_for(&approved, 1 << 20, &Inherited::default()).combinations,
+            desired_for(&approved, 1 << 20, &Inherited::default()).combinations,
             combinations,
             "{named:?} {existing}"
         );
@@ -135,10 +138,10 @@ fn what_a_restore_does_not_bring_goes_once_its_time_is_up() {
     let (mut resource, nothing) = (trustee(json!({})), Approved::default());
     resource.status =
         serde_json::from_value(json!({"published": true, "publishedBy": "the one in the backup"})).unwrap();
-    let earlier = left_by(&wanted(&all, &resource, &Inherited::default(), NOW));
-    let waiting = wanted(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW - SignedDuration::from_secs(1));
+    let earlier = left_by(&desired(&all, &resource, &Inherited::default(), NOW));
+    let waiting = desired(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW - SignedDuration::from_secs(1));
     assert!(waiting.awaits_restore && waiting.values == earlier.values);
-    let over = wanted(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW);
+    let over = desired(&nothing, &resource, &earlier, NOW + RESTORE_WINDOW);
     assert_eq!((over.awaits_restore, &*over.values[TUPLES], &*over.values[KEYS]), (false, "[]", "[]"));
     assert_eq!(json!(over.reserved), json!(["default/node/*"]));
 }
@@ -146,11 +149,11 @@ fn what_a_restore_does_not_bring_goes_once_its_time_is_up() {
 #[test]
 fn a_key_that_does_not_fit_is_left_out_and_the_rest_fit_their_request() {
     let keys = Vec::from_iter((0..8).map(|index| key(&format!("node-{index}"), json!({"publicKey": rsa_key()}))));
-    let wanted = wanted_for(&approving(Vec::new(), keys), 4096, &Inherited::default());
-    assert_eq!((wanted.keys, json!(wanted.left_out_keys)), (6, json!(["node-6", "node-7"])));
-    let (name, copy) = (values::copy_name(ACCESS), values::copy(&wanted.values[ACCESS]));
-    assert_eq!(write_request(&name, &copy).len(), needed_bytes(ACCESS, wanted.values[ACCESS].len()));
-    assert!(write_request(&name, &copy).len() <= 4096 && wanted.needed_bytes > 4096);
+    let desired = desired_for(&approving(Vec::new(), keys), 4096, &Inherited::default());
+    assert_eq!((desired.keys, json!(desired.left_out_keys)), (6, json!(["node-6", "node-7"])));
+    let (name, copy) = (values::copy_name(ACCESS), values::copy(&desired.values[ACCESS]));
+    assert_eq!(write_request(&name, &copy).len(), needed_bytes(ACCESS, desired.values[ACCESS].len()));
+    assert!(write_request(&name, &copy).len() <= 4096 && desired.needed_bytes > 4096);
 }
 
 #[test]
@@ -165,22 +168,22 @@ fn far_more_images_than_fit_are_not_all_combined() {
         image
     };
     // Nine million combinations, which would take gigabytes.
-    let wanted = wanted_for(&approving((0..3000).map(variant).collect(), Vec::new()), 8192, &Inherited::default());
-    assert_eq!(wanted.combinations, wanted.images.len().pow(2));
-    assert_eq!(wanted.images.len() + wanted.left_out_images.len(), 3000);
-    assert!(wanted.images.len() > 1 && (8192..64 << 20).contains(&wanted.needed_bytes));
+    let desired = desired_for(&approving((0..3000).map(variant).collect(), Vec::new()), 8192, &Inherited::default());
+    assert_eq!(desired.combinations, desired.images.len().pow(2));
+    assert_eq!(desired.images.len() + desired.left_out_images.len(), 3000);
+    assert!(desired.images.len() > 1 && (8192..64 << 20).contains(&desired.needed_bytes));
 }
 
 #[test]
 fn a_write_that_was_cut_short_is_still_ours() {
     let owner = Owner::new(&trustee(json!({})), "namespace", "url");
-    let values = |images| wanted_for(&approving(images, Vec::new()), 1 << 20, &Inherited::default()).values;
+    let values = |images| desired_for(&approving(images, Vec::new()), 1 << 20, &Inherited::default()).values;
     let [first, second, third] = [vec![image("a", 257)], vec![image("b", 257)], Vec::new()].map(values);
-    let mut held = Held { is_proven: false, ..Held::proven(&first, &owner) };
-    held.record = Some(plan(&second, &held, &owner, false).record);
-    held.values.insert(TUPLES, Stored::Value(second[TUPLES].clone()));
-    held.values.insert("tpm_pcr11", Stored::Value("[\"theirs\"]".to_owned()));
-    let plan = plan(&third, &held, &owner, false);
+    let mut contents = Contents { is_proven: false, ..Contents::proven(&first, &owner) };
+    contents.record = Some(writes::values(&second, &contents, &owner, false).record);
+    contents.values.insert(TUPLES, Stored::Value(second[TUPLES].clone()));
+    contents.values.insert("tpm_pcr11", Stored::Value("[\"theirs\"]".to_owned()));
+    let plan = writes::values(&third, &contents, &owner, false);
     assert!(plan.values.contains(&TUPLES) && plan.values.contains(&"tpm_pcr4"));
     assert_eq!(plan.foreign, ["tpm_pcr11"]);
 }
@@ -247,4 +250,14 @@ fn stored_parts_are_taken_only_if_they_are_in_order_and_replay() {
     assert_fails(stored::prediction(&entry(Digest::default(), &parts), "os"), "do not replay");
     assert_fails(stored::prediction(&entry(value, &parts[1..]), "os"), "not in the order");
     assert_fails(stored::prediction(&json!([]), "os"), "cannot be read");
+}
+
+#[test]
+fn keys_and_logins_are_read_as_powershell_writes_them() {
+    let utf16 = |text: &str| Vec::from_iter(format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes));
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap().serialize_pem();
+    assert!(admin_key(&utf16(&key.replace('\n', "\r\n"))).is_some());
+    assert!(admin_key(&[b"# caf\xe9\n", key.as_bytes()].concat()).is_some(), "a comment may be in any encoding");
+    let config = json!({"auths": {"r.example": {"username": "robot", "password": "p"}}}).to_string();
+    assert_eq!(logins(&utf16(&config), "r.example", "os").unwrap()[0].user, "robot");
 }

@@ -1,16 +1,15 @@
 //! The cases of the first takeover that no scenario reaches.
 
+use handover_common::conditions::Because;
 use pcr_store::{
-    api::{ACCEPT_DIFFERENCE, Trustee},
-    status::{Reason, Verdict},
-    trustee::{
-        differences::on_takeover::Lists,
-        operator::{Node, Operator, Theirs},
-        record::Owner,
-        takeover::obstacle,
-        values::KEYS,
-        wanted::{Approved, Inherited, RESTORE_WINDOW, keys::ak_public, wanted},
+    api::{ACCEPT_DIFFERENCE, Finding, RESTORE_WINDOW, Reason, Trustee},
+    publisher::{
+        plan::{Inherited, desired, differences::on_takeover::Lists, takeover::blocker},
+        snapshot::Approved,
     },
+    rsa_key::ak_public,
+    trustee::{record::Owner, values::KEYS},
+    upstream::operator::{AdmittedNode, Operator, Theirs},
 };
 use serde_json::{Value, json};
 
@@ -20,15 +19,15 @@ fn external(take_over: bool) -> Trustee {
     trustee(json!({"external": {"url": "http://kbs/", "adminKeySecretRef": {"name": "key"}, "takeOver": take_over}}))
 }
 
-fn waits(resource: &Trustee, approved: &Approved, listed: Option<&[&String]>) -> Option<Verdict> {
+fn waits(resource: &Trustee, approved: &Approved, listed: Option<&[&String]>) -> Option<Finding> {
     let lists = Lists::from_iter(listed.map(|claims| (KEYS, claims.iter().copied().cloned().collect())));
-    obstacle(resource, approved, &wanted(approved, resource, &Inherited::default(), NOW), &lists)
+    blocker(resource, approved, &desired(approved, resource, &Inherited::default(), NOW), &lists)
 }
 
 /// Upstream has the node `a` with this key.
-fn beside(public_key: &str, ours: &[(&str, Value)]) -> Approved {
+fn with_operator(public_key: &str, ours: &[(&str, Value)]) -> Approved {
     let claim = ak_public(public_key).unwrap();
-    let node = Node { name: "machine-a".into(), id: "a".into(), keys: vec![claim.clone()] };
+    let node = AdmittedNode { name: "machine-a".into(), id: "a".into(), keys: vec![claim.clone()] };
     let theirs = Theirs { keys: [(claim, "ak-a".into())].into(), nodes: vec![node], ..Theirs::default() };
     let keys = ours.iter().map(|(name, spec)| key(name, spec.clone())).collect();
     Approved { operator: Operator::Present(Ok(theirs)), ..approving(Vec::new(), keys) }
@@ -51,7 +50,7 @@ fn every_key_that_would_gain_or_lose_is_named() {
         (vec![own, other], Some(&both[..]), None),
         (barred.to_vec(), Some(&both[..]), Some("another key, the Machines: machine-a")),
     ] {
-        let found = waits(&external(true), &beside(&a, &ours), listed);
+        let found = waits(&external(true), &with_operator(&a, &ours), listed);
         assert_eq!(found.is_some(), words.is_some(), "{found:?}");
         assert!(found.as_ref().zip(words).is_none_or(|(why, words)| why.message.contains(words)), "{found:?}");
     }
@@ -59,12 +58,12 @@ fn every_key_that_would_gain_or_lose_is_named() {
 
 #[test]
 fn an_acceptance_is_for_one_resource_and_the_key_behind_a_name() {
-    let (approved, mut resource) = (beside(&rsa_key(), &[]), external(true));
+    let (approved, mut resource) = (with_operator(&rsa_key(), &[]), external(true));
     let message = waits(&resource, &approved, None).unwrap().message;
     let pasted = format!(" {}\r\n", message.rsplit('=').next().unwrap().to_uppercase());
     resource.metadata.annotations = Some([(ACCEPT_DIFFERENCE.to_owned(), pasted)].into());
     assert_eq!(waits(&resource, &approved, None), None);
-    assert!(waits(&resource, &beside(&rsa_key(), &[]), None).is_some());
+    assert!(waits(&resource, &with_operator(&rsa_key(), &[]), None).is_some());
     let unlisted = Operator::Present(Err(Reason::ListFailed.because("forbidden")));
     let blind = Approved { operator: unlisted, ..Approved::default() };
     assert_eq!(waits(&resource, &blind, None).unwrap().reason, Reason::ListFailed);
@@ -75,11 +74,11 @@ fn an_acceptance_is_for_one_resource_and_the_key_behind_a_name() {
 #[test]
 fn a_key_that_stays_only_for_a_restore_hides_no_difference() {
     let (public_key, resource) = (rsa_key(), external(true));
-    let earlier = beside(&public_key, &[("a", json!({"publicKey": public_key}))]);
-    let left = left_by(&wanted(&earlier, &resource, &Inherited::default(), NOW));
-    let approved = beside(&public_key, &[]);
+    let earlier = with_operator(&public_key, &[("a", json!({"publicKey": public_key}))]);
+    let left = left_by(&desired(&earlier, &resource, &Inherited::default(), NOW));
+    let approved = with_operator(&public_key, &[]);
     for (now, reason) in [(NOW, Reason::Restoring), (NOW + RESTORE_WINDOW, Reason::AccessWouldChange)] {
-        let found = obstacle(&resource, &approved, &wanted(&approved, &resource, &left, now), &Lists::new());
+        let found = blocker(&resource, &approved, &desired(&approved, &resource, &left, now), &Lists::new());
         assert_eq!(found.map(|why| why.reason), Some(reason));
     }
 }

@@ -1,13 +1,16 @@
 //! The decisions about upstream's keys that no scenario reaches.
 
+use handover_common::conditions::Because;
 use pcr_store::{
-    api::{AttestationKey, ResourcePattern},
-    status::Reason,
+    api::{AttestationKey, RESTORE_WINDOW, Reason, ResourcePattern},
+    publisher::{
+        plan::{Desired, Evidence, Inherited, desired},
+        snapshot::Approved,
+        status::objects,
+    },
     trustee::{
         policy::MAX_RESERVED_BYTES,
-        report::{self, Step},
         values::{self, ACCESS, Access},
-        wanted::{Approved, Inherited, RESTORE_WINDOW, Wanted, wanted},
     },
     upstream::{GROUP, UpstreamKey},
 };
@@ -36,16 +39,16 @@ fn following(keys: Vec<UpstreamKey>) -> Approved {
     Approved { upstream_keys: Ok(keys), sees_upstream: true, ..Approved::default() }
 }
 
-fn access(wanted: &Wanted) -> Access {
-    values::parse(&wanted.values, ACCESS).unwrap()
+fn access(desired: &Desired) -> Access {
+    values::parse(&desired.values, ACCESS).unwrap()
 }
 
-fn after(earlier: &Inherited, approved: &Approved, spec: Value) -> Wanted {
-    wanted(approved, &trustee(spec), earlier, NOW + RESTORE_WINDOW)
+fn after(earlier: &Inherited, approved: &Approved, spec: Value) -> Desired {
+    desired(approved, &trustee(spec), earlier, NOW + RESTORE_WINDOW)
 }
 
 #[test]
-fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
+fn an_imported_key_keeps_its_trust_while_its_original_cannot_be_read() {
     let [first, second] = [(); 2].map(|()| rsa_key());
     let (mut copy, claim) = (copy("a", json!({"publicKey": first})), original("a", &first).claim());
     let holding = |public_key: &str| following(vec![original("a", public_key)]);
@@ -63,9 +66,8 @@ fn an_imported_key_keeps_its_standing_while_its_original_cannot_be_read() {
         approved.keys.push(copy.clone());
         let found = access(&after(&Inherited::default(), &approved, json!({})));
         assert_eq!(found.keys.contains_key(&claim), trusted, "{step}");
-        let Step::Report(status) = report::key(&copy, &approved, None, NOW) else { panic!("{step}: no status") };
-        copy.status = Some(status);
-        copy.status = Some(report::unready(&copy, &Reason::ListFailed.because("another reason"), NOW));
+        copy.status = Some(objects::key(&copy, &approved, &Evidence::NoTrustee, None, NOW));
+        copy.status = Some(objects::unready(&copy, &Reason::ListFailed.because("another reason"), NOW));
     }
 }
 
@@ -88,7 +90,7 @@ fn a_copy_that_is_restored_before_its_secret_withdraws_nothing_yet() {
     for (is_removed, now, keys) in [(false, NOW, 1), (true, NOW, 0), (false, NOW + RESTORE_WINDOW, 0)] {
         let mut approved = following(vec![UpstreamKey { is_removed, ..without_secret.clone() }]);
         approved.keys.push(copy("a", json!({"publicKey": public_key})));
-        assert_eq!(wanted(&approved, &trustee(json!({})), &left_by(&earlier), now).keys, keys, "{is_removed} {now}");
+        assert_eq!(desired(&approved, &trustee(json!({})), &left_by(&earlier), now).keys, keys, "{is_removed} {now}");
     }
 }
 
@@ -96,7 +98,7 @@ fn a_copy_that_is_restored_before_its_secret_withdraws_nothing_yet() {
 fn only_a_path_that_a_key_has_named_outlasts_its_machine() {
     let mut approved = following(vec![original("a", &rsa_key())]);
     approved.machine_ids = ["a", "keyless", "*", "a/b", ".", "", "a b"].map(str::to_owned).into();
-    let paths = |wanted: &Wanted| Vec::from_iter(access(wanted).reserved.into_iter().map(|path| path.0));
+    let paths = |desired: &Desired| Vec::from_iter(access(desired).reserved.into_iter().map(|path| path.0));
     let earlier = after(&Inherited::default(), &approved, json!({}));
     assert_eq!(paths(&earlier), ["default/a/*", "default/keyless/*"]);
     let unlisted = Approved { upstream_keys: Err(Reason::ListFailed.because("forbidden")), ..Approved::default() };
@@ -105,7 +107,7 @@ fn only_a_path_that_a_key_has_named_outlasts_its_machine() {
 }
 
 #[test]
-fn reservations_that_have_piled_up_keep_out_a_new_node_and_hold_up_no_removal() {
+fn reservations_that_have_piled_up_keep_out_a_new_node_and_delay_no_removal() {
     let [stays, leaves, new] = ["b-stays", "c-leaves", "a-new-node"].map(|id| original(id, &rsa_key()));
     let mut full = access(&after(&Inherited::default(), &following(vec![stays.clone(), leaves]), json!({})));
     let gone = |number: usize| ResourcePattern(format!("default/{number:07}/*"));

@@ -1,8 +1,9 @@
 //! Replays the exchanges that were recorded with a real Trustee v0.20.0.
 
-use std::{env, fs, path::Path};
+use std::{fs, process::ExitCode};
 
 use anyhow::{Context, Result};
+use handover_lab::need::{self, Need};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use trustee_double::{Config, Double, Kind, Storage, admin::Admin};
@@ -19,14 +20,13 @@ fn token(kind: &str, admin: &Admin) -> Result<String> {
     }
 }
 
-#[tokio::test]
-async fn the_double_answers_every_recorded_request_as_trustee_did() -> Result<()> {
-    let Some(shared) = env::var_os("HANDOVER_SHARED") else {
-        eprintln!("skipped: HANDOVER_SHARED does not name the folder with the recording");
-        return Ok(());
-    };
-    handover_runtime::process::install_tls_provider();
-    let text = fs::read_to_string(Path::new(&shared).join("data/trustee/kbs-v0.20.0.jsonl"))?;
+fn main() -> ExitCode {
+    let test = || tokio::runtime::Runtime::new()?.block_on(replay());
+    need::main(vec![need::test("the_double_answers_every_recorded_request_as_trustee_did", &[Need::SHARED_DATA], test)])
+}
+
+async fn replay() -> Result<()> {
+    let text = fs::read_to_string(need::shared_data("trustee")?.join("kbs-v0.20.0.jsonl"))?;
     let lines: Vec<Value> = text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     // Every verdict in the recording is on the same quote.
     let quote = lines.iter().find_map(|line| line["attestation"].get("claims")).context("no quote")?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{Stage, need::shared_data, until};
 use pcr_store::{
     boot::{event::Digest, machine::Addition},
     trustee::policy,
@@ -15,10 +15,10 @@ use trustee_double::{
 };
 
 use crate::{
-    fixtures::{image::Image, shared},
+    fixture::{Fixture, condition, message, object, reaches, ready, remove, some_checks_pass},
+    generated::image::Image,
     managed,
     tpm::{self, Node},
-    world::{World, condition, message, object, reaches, ready, remove, some_checks_pass},
 };
 
 pub const OWN: &str = "default/node-a/root";
@@ -28,19 +28,19 @@ pub const SHARED: &str = "default/fleet/token";
 const REGO: &str = "package policy\nimport rego.v1\n";
 
 pub async fn a_recorded_boot_gets_its_secret_from_an_external_trustee(stage: &Stage) -> Result<()> {
-    let (Some(boots), true) = (shared("boots"), tpm::is_installed()?) else { return Ok(()) };
-    let (world, _) = World::standard(stage).await?;
-    only_approved_boots_get_secrets(&world, &boots).await
+    let boots = shared_data("boots")?;
+    let (fixture, _) = Fixture::standard(stage).await?;
+    only_approved_boots_get_secrets(&fixture, &boots).await
 }
 
 pub async fn a_recorded_boot_gets_its_secret_from_a_managed_trustee(stage: &Stage) -> Result<()> {
-    let (Some(boots), true) = (shared("boots"), tpm::is_installed()?) else { return Ok(()) };
-    let (world, _) = managed::start(stage, json!({})).await?;
-    only_approved_boots_get_secrets(&world, &boots).await
+    let boots = shared_data("boots")?;
+    let (fixture, _) = managed::start(stage, json!({})).await?;
+    only_approved_boots_get_secrets(&fixture, &boots).await
 }
 
-async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<()> {
-    let (stage, verifier) = (&world.stage, &*world.verifier);
+async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Result<()> {
+    let (stage, verifier) = (&fixture.stage, &*fixture.verifier);
     let log = |case: &str| tpm::recorded(&boots.join(case).join("eventlog.bin"));
     let add_platform = async |name: &str, case: &str| {
         let [log, efivars] = ["eventlog.bin", "efivars"].map(|file| boots.join(case).join(file).display().to_string());
@@ -48,31 +48,32 @@ async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<
             stage.cli("pcr-store", &["platform", name, "--event-log", &log, "--efivars", &efivars], "").await?;
         stage.kubectl(&["create", "--filename=-"], &platform).await
     };
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
     let genuine = log("grub-secureboot-on")?;
     let (mut a, b) = (Node::new(stage, &genuine).await?, Node::new(stage, &genuine).await?);
-    world.trust("node-a", &a).await?;
+    fixture.trust("node-a", &a).await?;
 
     stage.say("An image without a platform is computed, and admits nobody.");
-    remove(&world.platforms, "default").await?;
-    let reference = Image::recorded(&boots.join("grub-secureboot-on"))?.push(&world.registry).await?;
-    world.images.create(&object("ApprovedImage", "grub", json!({"image": reference}))).await?;
+    remove(&fixture.platforms, "default").await?;
+    let reference = Image::recorded(&boots.join("grub-secureboot-on"))?.push(&fixture.registry).await?;
+    fixture.images.create(&object("ApprovedImage", "grub", json!({"image": reference}))).await?;
     ensure!(
-        condition(&reaches(&world.images, "grub", "Ready", "PlatformRequired").await?, "Committed")["status"] == "True"
+        condition(&reaches(&fixture.images, "grub", "Ready", "PlatformRequired").await?, "Committed")["status"]
+            == "True"
     );
     a.is_denied(verifier, OWN).await?;
 
     stage.say("With its platform, the node gets its own secret and the shared one. The same boot under another key gets none.");
     add_platform("default", "grub-secureboot-on").await?;
-    ready(&world.images, "grub").await?;
+    ready(&fixture.images, "grub").await?;
     a.gets(verifier, OWN).await?;
     a.gets(verifier, SHARED).await?;
     b.is_denied(verifier, SHARED).await?;
 
     stage.say("A second node is trusted. Neither gets the other's disk key, even on a verdict from before.");
     let earlier = a.attest(verifier).await?;
-    world.trust("node-b", &b).await?;
+    fixture.trust("node-b", &b).await?;
     ensure!(a.fetch(verifier, &earlier, OTHERS).await?.is_none() && a.fetch(verifier, &earlier, OWN).await?.is_some());
     b.gets(verifier, OTHERS).await?;
     b.is_denied(verifier, OWN).await?;
@@ -84,18 +85,18 @@ async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<
 
     stage.say("The second node goes. Its session lasts, and its paths stay reserved until they are declared shared.");
     let last = b.attest(verifier).await?;
-    remove(&world.keys, "node-b").await?;
+    remove(&fixture.keys, "node-b").await?;
     ensure!(b.fetch(verifier, &last, OTHERS).await?.is_some(), "the manual says that a session outlives its key");
     b.is_denied(verifier, OTHERS).await?;
     a.is_denied(verifier, OTHERS).await?;
-    world.trustees.patch("main", &json!({"spec": {"sharedResources": ["default/*/*"]}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"sharedResources": ["default/*/*"]}})).await?;
+    ready(&fixture.trustees, "main").await?;
     a.is_denied(verifier, OTHERS).await?;
-    world
+    fixture
         .trustees
         .patch("main", &json!({"spec": {"sharedResources": ["default/node-a/*", "default/node-b/*"]}}))
         .await?;
-    ensure!(ready(&world.trustees, "main").await?["status"]["reservedResources"] == json!(["default/node-a/*"]));
+    ensure!(ready(&fixture.trustees, "main").await?["status"]["reservedResources"] == json!(["default/node-a/*"]));
     a.gets(verifier, OTHERS).await?;
 
     stage.say("The node boots with Secure Boot off, and then extends PCR 4 with the approved kernel.");
@@ -108,38 +109,35 @@ async fn only_approved_boots_get_secrets(world: &World, boots: &Path) -> Result<
 
     stage.say("A UKI passes as it is, and with more of a command line only once the platform declares that.");
     add_platform("sealed", "uki-secureboot-off").await?;
-    let reference = Image::recorded(&boots.join("uki-secureboot-off"))?.push(&world.registry).await?;
+    let reference = Image::recorded(&boots.join("uki-secureboot-off"))?.push(&fixture.registry).await?;
     let spec = json!({"image": reference, "platformRefs": [{"name": "sealed"}]});
-    world.images.create(&object("ApprovedImage", "uki", spec)).await?;
-    let before = ready(&world.images, "uki").await?;
+    fixture.images.create(&object("ApprovedImage", "uki", spec)).await?;
+    let before = ready(&fixture.images, "uki").await?;
     ensure!(message(&before, "Ready").contains("ukiAdditions"));
     a.boot(&log("uki-secureboot-off")?).await?;
     a.gets(verifier, OWN).await?;
     let addition = (12, Digest::of(b"q\0u\0i\0e\0t\0\0\0"));
     a.boot(&[log("uki-secureboot-off")?, vec![addition]].concat()).await?;
     a.is_denied(verifier, OWN).await?;
-    world.platforms.patch("sealed", &json!({"spec": {"ukiAdditions": [Addition::text("quiet")]}})).await?;
+    fixture.platforms.patch("sealed", &json!({"spec": {"ukiAdditions": [Addition::text("quiet")]}})).await?;
     until("new values", async || {
-        (world.images.get("uki").await?["status"]["inputs"] != before["status"]["inputs"]).then_some(()).context("no")
+        (fixture.images.get("uki").await?["status"]["inputs"] != before["status"]["inputs"]).then_some(()).context("no")
     })
     .await?;
-    ready(&world.images, "uki").await?;
+    ready(&fixture.images, "uki").await?;
     a.gets(verifier, OWN).await?;
 
-    remove(&world.images, "uki").await?;
+    remove(&fixture.images, "uki").await?;
     a.is_denied(verifier, OWN).await
 }
 
 pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (verifier, controller) = (&*world.verifier, world.launch().start().await?);
-    world.connect(json!({})).await?;
-    world.approve("os", &world.push(1, 1).await?).await?;
-    let boot = tpm::predicted(&reaches(&world.images, "os", "Ready", "AdmitsStrangers").await?)?;
-    let trustee = reaches(&world.trustees, "main", "Ready", "AdmitsStrangers").await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (verifier, controller) = (&*fixture.verifier, fixture.launch().start().await?);
+    fixture.connect(json!({})).await?;
+    fixture.approve("os", &fixture.push(1, 1).await?).await?;
+    let boot = tpm::predicted(&reaches(&fixture.images, "os", "Ready", "AdmitsStrangers").await?)?;
+    let trustee = reaches(&fixture.trustees, "main", "Ready", "AdmitsStrangers").await?;
     ensure!(condition(&trustee, "Enforcing")["status"] == "False" && message(&trustee, "Ready").contains("takeOver"));
 
     stage.say("That is no false alarm: a machine that nobody knows gets a secret. And no value is read while we wait.");
@@ -152,20 +150,20 @@ pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &
     stage.say("Its administrator installs what `pcr-store policy` prints, one policy after the other.");
     let printed = async |which| stage.cli("pcr-store", &["policy", which], "").await;
     verifier.set_policy("resource", &printed("resource").await?).await?;
-    reaches(&world.trustees, "main", "Enforcing", "PolicyDiffers").await?;
+    reaches(&fixture.trustees, "main", "Enforcing", "PolicyDiffers").await?;
     verifier.set_policy("attestation", &printed("attestation").await?).await?;
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     let a = Node::new(stage, &boot).await?;
-    world.trust("node-a", &a).await?;
-    world.trust("node-b", &stranger).await?;
+    fixture.trust("node-a", &a).await?;
+    fixture.trust("node-b", &stranger).await?;
     a.gets(verifier, OWN).await?;
     a.gets(verifier, SHARED).await?;
     a.is_denied(verifier, OTHERS).await?;
     stranger.is_denied(verifier, OTHERS).await?;
 
     stage.say("A key names other paths. What it named before stays reserved.");
-    world.keys.patch("node-a", &json!({"spec": {"resources": ["default/*/root"]}})).await?;
-    ready(&world.keys, "node-a").await?;
+    fixture.keys.patch("node-a", &json!({"spec": {"resources": ["default/*/root"]}})).await?;
+    ready(&fixture.keys, "node-a").await?;
     a.gets(verifier, OTHERS).await?;
     a.is_denied(verifier, "default/node-a/other").await?;
     ensure!(verifier.storage.policy(RESOURCE_POLICY)? == printed("resource").await?, "the policy is not ours to write");
@@ -201,10 +199,10 @@ fn wrong_policies() -> Vec<(&'static str, &'static str, String, &'static str)> {
 }
 
 pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let verifier = &*world.verifier;
-    world.publish("os", 1, 1).await?;
-    ready(&world.trustees, "main").await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let verifier = &*fixture.verifier;
+    fixture.publish("os", 1, 1).await?;
+    ready(&fixture.trustees, "main").await?;
     let stored =
         || anyhow::Ok([verifier.storage.policy(ATTESTATION_POLICY)?, verifier.storage.policy(RESOURCE_POLICY)?]);
     let ours = stored()?;
@@ -227,16 +225,16 @@ pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &
         are_back().await?;
     }
 
-    world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
     for (which, fault, rego, reason) in wrong_policies() {
         stage.say(format!("Without takeOver, the {which} policy {fault}."));
-        ready(&world.trustees, "main").await?;
+        ready(&fixture.trustees, "main").await?;
         verifier.set_policy(which, &rego).await?;
-        let trustee = reaches(&world.trustees, "main", "Ready", reason).await?;
+        let trustee = reaches(&fixture.trustees, "main", "Ready", reason).await?;
         let status = if reason == "TestInconclusive" { "Unknown" } else { "False" };
         ensure!(condition(&trustee, "Enforcing")["status"] == status, "{trustee}");
-        reaches(&world.images, "os", "Ready", reason).await?;
+        reaches(&fixture.images, "os", "Ready", reason).await?;
         verifier.set_policy(which, &ours[usize::from(which == "resource")]).await?;
     }
-    ready(&world.images, "os").await.map(drop)
+    ready(&fixture.images, "os").await.map(drop)
 }

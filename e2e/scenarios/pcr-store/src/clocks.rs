@@ -18,9 +18,9 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, object, reaches, ready, remove, says},
     front::relay,
     managed::{FIRST, NAME, run_pods},
-    world::{World, object, reaches, ready, remove, says},
 };
 
 pub async fn a_clock_that_is_behind_and_then_ahead_changes_nothing(stage: &Stage) -> Result<()> {
@@ -32,29 +32,29 @@ pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(stage: &Stage
 }
 
 async fn with_clock_off_by(stage: &Stage, seconds: i64) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    run_pods(&world);
-    let launch = world.launch().value("trusteeImage", json!(FIRST));
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    run_pods(&fixture);
+    let launch = fixture.launch().value("trusteeImage", json!(FIRST));
     let controller = launch.clone().wrong_clock(seconds).start().await?;
 
     stage.say("A restore brings a Trustee and its volume. It is new, so it waits for its Secret.");
     let (secrets, metadata) = (stage.objects("v1/secrets"), json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}}));
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     stage.objects("v1/persistentvolumeclaims").create(&json!({"metadata": metadata, "spec": claim})).await?;
-    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
-    world.trustees.create(&object("Trustee", "main", spec)).await?;
-    reaches(&world.trustees, "main", "Deployed", "Restoring").await?;
+    let spec = json!({"managed": {"url": format!("https://{}", fixture.verifier.address)}});
+    fixture.trustees.create(&object("Trustee", "main", spec)).await?;
+    reaches(&fixture.trustees, "main", "Deployed", "Restoring").await?;
     secrets.create(&json!({"metadata": metadata})).await?;
 
     stage.say("Its new certificate and our admin tokens are good, and a rejected login gets the apiserver's time.");
-    let reference = world.publish("os", 1, 1).await?["spec"]["image"].take();
-    let (keys, host) = (secrets.get(NAME).await?["data"].take(), world.registry.address.to_string());
-    world.registry.require_login("robot", "correct horse", &format!("http://{host}"));
+    let reference = fixture.publish("os", 1, 1).await?["spec"]["image"].take();
+    let (keys, host) = (secrets.get(NAME).await?["data"].take(), fixture.registry.address.to_string());
+    fixture.registry.require_login("robot", "correct horse", &format!("http://{host}"));
     let config = json!({"auths": {&host: {"username": "robot", "password": "wrong battery"}}});
-    world.put_secret("pull", ".dockerconfigjson", &config.to_string()).await?;
+    fixture.put_secret("pull", ".dockerconfigjson", &config.to_string()).await?;
     let (spec, began) = (json!({"image": reference, "imagePullSecrets": [{"name": "pull"}]}), Timestamp::now());
-    world.images.create(&object("ApprovedImage", "private", spec)).await?;
-    let rejected = reaches(&world.images, "private", "Committed", "LoginRejected").await?;
+    fixture.images.create(&object("ApprovedImage", "private", spec)).await?;
+    let rejected = reaches(&fixture.images, "private", "Committed", "LoginRejected").await?;
     let at: Timestamp = rejected["status"]["rejectedLogins"][0]["at"].as_str().context("no time")?.parse()?;
     let leeway = SignedDuration::from_mins(1);
     ensure!((began - leeway..Timestamp::now() + leeway).contains(&at), "it was rejected at {at}");
@@ -63,10 +63,10 @@ async fn with_clock_off_by(stage: &Stage, seconds: i64) -> Result<()> {
     controller.process().kill();
     let controller = launch.wrong_clock(-seconds).start().await?;
     controller.counts("handover_pcr_store_predictions_total", &[], 2).await?;
-    ensure!(world.registry.rejected_logins() == 1, "the login was tried again");
-    remove(&world.images, "private").await?;
-    remove(&world.images, "os").await?;
-    ready(&world.trustees, "main").await?;
+    ensure!(fixture.registry.rejected_logins() == 1, "the login was tried again");
+    remove(&fixture.images, "private").await?;
+    remove(&fixture.images, "os").await?;
+    ready(&fixture.trustees, "main").await?;
     ensure!(secrets.get(NAME).await?["data"] == keys, "a key or a certificate was made again");
     Ok(())
 }
@@ -80,8 +80,8 @@ fn validity(request: &Request) -> Option<[i64; 2]> {
 
 /// A double before Trustee has the wrong clock. It dates the replies, and judges `iat` and `exp` with no leeway.
 pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let (verifier, minutes) = (world.verifier.address, Arc::new(Mutex::new(10)));
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let (verifier, minutes) = (fixture.verifier.address, Arc::new(Mutex::new(10)));
     let offset = minutes.clone();
     let judge = async move |request: Request| {
         let now = Timestamp::now() + SignedDuration::from_mins(*lock(&offset));
@@ -93,18 +93,18 @@ pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(stage
         (date, relay(verifier, request).await).into_response()
     };
     let (front, _front) = excess::serve(|_| Router::new().fallback(judge)).await?;
-    let controller = world.launch().start().await?;
-    world.connect(json!({"url": format!("http://{front}"), "takeOver": true})).await?;
-    world.publish("ahead", 1, 1).await?;
-    let reads = world.verifier.reads()?;
+    let controller = fixture.launch().start().await?;
+    fixture.connect(json!({"url": format!("http://{front}"), "takeOver": true})).await?;
+    fixture.publish("ahead", 1, 1).await?;
+    let reads = fixture.verifier.reads()?;
     controller.restart(stage).await?;
-    world.publish("restarted", 1, 2).await?;
-    ensure!(world.verifier.reads()? == reads, "the first token after a restart led to reads");
+    fixture.publish("restarted", 1, 2).await?;
+    ensure!(fixture.verifier.reads()? == reads, "the first token after a restart led to reads");
     *lock(&minutes) = -10;
-    world.publish("behind", 1, 3).await?;
+    fixture.publish("behind", 1, 3).await?;
 
     *lock(&minutes) = 25;
-    says(&world.trustees, "main", "Ready", "its clock is over 15 minutes ahead").await?;
+    says(&fixture.trustees, "main", "Ready", "its clock is over 15 minutes ahead").await?;
     *lock(&minutes) = 0;
-    ready(&world.trustees, "main").await.map(drop)
+    ready(&fixture.trustees, "main").await.map(drop)
 }

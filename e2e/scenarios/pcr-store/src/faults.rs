@@ -11,10 +11,11 @@ use trustee_double::storage::RESOURCE_POLICY;
 
 use crate::{
     act,
-    beside::the_operator_keeps_running_and_our_rules_hold,
+    coexistence::the_operator_keeps_running_and_our_rules_apply,
     delivery::keys_are_trusted_changed_and_withdrawn,
+    fixture::{self, GROUP},
     import_again::a_repeated_import_undoes_nothing,
-    import_guide::differences_after_an_import_stand_on_the_resource_and_in_its_last_warning,
+    import_guide::differences_after_an_import_are_on_the_resource_and_in_its_last_warning,
     managed::a_managed_trustee_is_deployed_and_gets_a_new_image,
     operator::upstream,
     releases::a_release_takes_a_namespace_over_and_then_keeps_it,
@@ -23,7 +24,6 @@ use crate::{
     takeover::only_the_very_difference_that_was_shown_can_be_accepted,
     upstream_deletions::a_removed_node_is_denied_before_its_objects_go,
     waiting::a_renamed_image_keeps_its_values_until_its_successor_has_them,
-    world::{self, GROUP},
 };
 
 /// The main scenarios, for the fault runs.
@@ -33,12 +33,14 @@ pub fn subjects() -> Vec<Subject> {
         a_managed_trustee_is_deployed_and_gets_a_new_image,
         a_renamed_image_keeps_its_values_until_its_successor_has_them,
         only_the_very_difference_that_was_shown_can_be_accepted,
-        the_operator_keeps_running_and_our_rules_hold,
-        differences_after_an_import_stand_on_the_resource_and_in_its_last_warning,
+        differences_after_an_import_are_on_the_resource_and_in_its_last_warning,
         a_repeated_import_undoes_nothing,
         what_goes_with_the_trustee_resource_is_not_withdrawn,
         a_removed_node_is_denied_before_its_objects_go,
     ]);
+    let scenarios = scenarios.chain(
+        scenarios![rule => the_operator_keeps_running_and_our_rules_apply].into_iter().map(crate::tpm::needed_by),
+    );
     let brief = scenarios![rule => a_release_takes_a_namespace_over_and_then_keeps_it];
     let with_writes = scenarios.map(|scenario| (scenario, 30)).chain(brief.into_iter().map(|scenario| (scenario, 8)));
     with_writes.map(|(scenario, writes)| Subject::new(scenario, writes, resources, end_state)).collect()
@@ -49,7 +51,7 @@ fn resources(stage: &Stage) -> Vec<Objects> {
 }
 
 async fn end_state(stage: &Stage) -> Result<Value> {
-    let verifier = world::verifier(stage).context("there is no verifier")?;
+    let verifier = fixture::verifier(stage).context("there is no verifier")?;
     let mut state = json!({"has a policy": verifier.has_policy()});
     state["resource policy"] = verifier.storage.policy(RESOURCE_POLICY)?.into();
     for collection in resources(stage) {
@@ -58,7 +60,7 @@ async fn end_state(stage: &Stage) -> Result<Value> {
             state[format!("{}/{}", object["kind"], metadata["name"]).replace('"', "")] = json!({
                 "finalizers": metadata["finalizers"],
                 "conditions": status["conditions"],
-                "pcrs": ([4, 7, 14].map(|id| world::pcr(&object, id))),
+                "pcrs": ([4, 7, 14].map(|id| fixture::pcr(&object, id))),
                 "key": status["akPublic"],
                 "reserved": status["reservedResources"],
                 "superseded": status["superseded"],

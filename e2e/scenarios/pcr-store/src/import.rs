@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
-use handover_lab::{Stage, until};
+use handover_lab::{Stage, need::shared_data, until};
 use pcr_store::{
     api::{IMPORT_RECORD, IMPORTED},
     upstream::GROUP,
@@ -13,9 +13,8 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
-    fixtures::shared,
+    fixture::{Fixture, pcr, reaches, ready},
     operator::{Operator, install_upstream, theirs, upstream},
-    world::{World, pcr, reaches, ready},
 };
 
 /// Creates a sample ConfigMap, and returns the JSON in it.
@@ -53,23 +52,23 @@ pub async fn refused(stage: &Stage, args: &[&str], words: &str) -> Result<String
 }
 
 /// Pushes an image with this GRUB and kernel, and returns its reference and its PCRs.
-pub async fn pushed(world: &World, number: u32) -> Result<(String, Value)> {
-    let (reference, registry) = (world.push(number, number).await?, world.registry.address.to_string());
+pub async fn pushed(fixture: &Fixture, number: u32) -> Result<(String, Value)> {
+    let (reference, registry) = (fixture.push(number, number).await?, fixture.registry.address.to_string());
     let args = ["predict", &reference, "--insecure-registry", &registry, "-o", "json"];
-    let mut predicted: Value = serde_json::from_str(&world.stage.cli("pcr-store", &args, "").await?)?;
+    let mut predicted: Value = serde_json::from_str(&fixture.stage.cli("pcr-store", &args, "").await?)?;
     Ok((reference, predicted["pcrs"].take()))
 }
 
 /// Has the operator approve such an image.
-pub async fn offer(world: &World, operator: &Operator<'_>, name: &str, number: u32) -> Result<(String, Value)> {
-    let (reference, pcrs) = pushed(world, number).await?;
+pub async fn offer(fixture: &Fixture, operator: &Operator<'_>, name: &str, number: u32) -> Result<(String, Value)> {
+    let (reference, pcrs) = pushed(fixture, number).await?;
     operator.approve(name, &reference, &pcrs).await?;
     Ok((reference, pcrs))
 }
 
 pub async fn operator_0_2_2_is_refused_and_its_format_is_imported(stage: &Stage) -> Result<()> {
-    let Some(samples) = shared("tec") else { return Ok(()) };
-    let world = World::new(stage, Kind::LocalFs).await?;
+    let samples = shared_data("tec")?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
     install_upstream(stage).await?;
     let entries = install_sample(stage, &samples.join("image-pcrs-0.2.2.yaml")).await?;
     let trusted = install_sample(stage, &samples.join("trustee-data-0.2.2.yaml")).await?;
@@ -80,57 +79,57 @@ pub async fn operator_0_2_2_is_refused_and_its_format_is_imported(stage: &Stage)
         approve_upstream(stage, name, &entries[name]["reference"]).await?;
     }
     // The samples name a registry that does not exist, so the controller stays down until it has their values.
-    let controller = world.launch().start().await?;
+    let controller = fixture.launch().start().await?;
     controller.process().kill();
     refused(stage, &["import"], "no admin API").await?;
     stage.say("A later operator that installs again makes an admin key, and leaves the configuration.");
-    world.share_admin_key().await?;
+    fixture.share_admin_key().await?;
     refused(stage, &["import"], "operator 0.2.2").await?;
-    ensure!(world.images.list().await?.is_empty() && maps.find(IMPORT_RECORD).await?.is_none());
+    ensure!(fixture.images.list().await?.is_empty() && maps.find(IMPORT_RECORD).await?.is_none());
 
     stage.say("With a Trustee that takes admin calls, values in the old format are imported.");
     configure("").await?;
     let imported = ["ApprovedImage/coreos Import", "ApprovedImage/coreos-next Import"];
-    ensure!(import(stage, &["--dry-run"]).await? == imported && world.images.list().await?.is_empty());
+    ensure!(import(stage, &["--dry-run"]).await? == imported && fixture.images.list().await?.is_empty());
     ensure!(import(stage, &[]).await? == imported);
-    let stored = world.images.list().await?;
+    let stored = fixture.images.list().await?;
     ensure!(
         import(stage, &[]).await?.iter().all(|line| line.ends_with("Unchanged"))
-            && world.images.list().await? == stored
+            && fixture.images.list().await? == stored
     );
 
     controller.restart(stage).await?;
-    let image = reaches(&world.images, "coreos", "Committed", "ImageCommitted").await?;
+    let image = reaches(&fixture.images, "coreos", "Committed", "ImageCommitted").await?;
     ensure!(pcr(&image, 4).starts_with("ff2b357b") && image["status"]["pcrs"][0]["events"][3]["id"] == "Pcr4Grub");
-    world.connect(json!({"takeOver": true})).await?;
-    let next = ready(&world.images, "coreos-next").await?;
-    ready(&world.images, "coreos").await?;
-    ready(&world.trustees, "main").await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let next = ready(&fixture.images, "coreos-next").await?;
+    ready(&fixture.images, "coreos").await?;
+    ready(&fixture.trustees, "main").await?;
     let values: Vec<String> =
-        world.verifier.list("tpm_pcr4").await?.iter().map(|value| format!("{value:.8}")).collect();
+        fixture.verifier.list("tpm_pcr4").await?.iter().map(|value| format!("{value:.8}")).collect();
     ensure!(values == ["0c4e52c0", "37517a1f", "cc5a5360", "ff2b357b"], "{values:?}");
     for old in trusted.as_array().into_iter().flatten() {
-        let now = world.verifier.list(old["name"].as_str().unwrap_or_default()).await?;
+        let now = fixture.verifier.list(old["name"].as_str().unwrap_or_default()).await?;
         ensure!(
-            old["value"].as_array().into_iter().flatten().all(|value| now.iter().any(|held| value == held)),
+            old["value"].as_array().into_iter().flatten().all(|value| now.iter().any(|stored| value == stored)),
             "{old}"
         );
     }
     // Upstream never checked PCR 7, so a node that passes today may have any.
     let quote = json!({"pcr04": pcr(&next, 4), "pcr07": "other", "pcr14": pcr(&next, 14)});
-    ensure!(world.verifier.approves(&quote).await?);
+    ensure!(fixture.verifier.approves(&quote).await?);
     ensure!(controller.metric("handover_pcr_store_predictions_total", &[]).await?.is_none());
     Ok(())
 }
 
-pub async fn the_later_format_is_imported_beside_what_we_have(stage: &Stage) -> Result<()> {
-    let Some(samples) = shared("tec") else { return Ok(()) };
-    let (world, _) = World::standard(stage).await?;
+pub async fn the_later_format_is_imported_alongside_what_we_have(stage: &Stage) -> Result<()> {
+    let samples = shared_data("tec")?;
+    let (fixture, _) = Fixture::standard(stage).await?;
     install_upstream(stage).await?;
     let mut entries = install_sample(stage, &samples.join("image-pcrs-a49c6e0.yaml")).await?;
-    let predicted = world.publish("coreos", 1, 1).await?;
+    let predicted = fixture.publish("coreos", 1, 1).await?;
     entries["coreos"]["reference"] = predicted["spec"]["image"].clone();
-    entries["coreos-next"]["reference"] = world.push(1, 2).await?.into();
+    entries["coreos-next"]["reference"] = fixture.push(1, 2).await?.into();
     entries["coreos-next"]["pcrs"][0]["events"][2]["hash"] = "0".repeat(64).into();
     let maps = stage.objects("v1/configmaps");
     maps.patch("image-pcrs", &json!({"data": {"image-pcrs.json": entries.to_string()}})).await?;
@@ -140,27 +139,28 @@ pub async fn the_later_format_is_imported_beside_what_we_have(stage: &Stage) -> 
 
     let done = import(stage, &["--again", "coreos,coreos-next"]).await?;
     ensure!(done == ["ApprovedImage/coreos Import", "ApprovedImage/coreos-next Recompute"], "{done:?}");
-    let (both, recomputed) = (ready(&world.images, "coreos").await?, ready(&world.images, "coreos-next").await?);
+    let (both, recomputed) = (ready(&fixture.images, "coreos").await?, ready(&fixture.images, "coreos-next").await?);
     let upstream_value = entries["coreos"]["pcrs"][0]["value"].as_str().unwrap_or_default().to_owned();
-    let held = world.verifier.list("tpm_pcr4").await?;
-    ensure!([&upstream_value, &pcr(&predicted, 4), &pcr(&recomputed, 4)].iter().all(|value| held.contains(value)));
+    let stored = fixture.verifier.list("tpm_pcr4").await?;
+    ensure!([&upstream_value, &pcr(&predicted, 4), &pcr(&recomputed, 4)].iter().all(|value| stored.contains(value)));
     ensure!(both["status"]["variants"][0]["imported"] == true && recomputed["status"]["imported"].is_null());
 
-    world.images.patch("coreos", &json!({"metadata": {"annotations": {IMPORTED: null}}})).await?;
-    ensure!(!world.published("tpm_pcr4", 2).await?.contains(&upstream_value));
+    fixture.images.patch("coreos", &json!({"metadata": {"annotations": {IMPORTED: null}}})).await?;
+    ensure!(!fixture.published("tpm_pcr4", 2).await?.contains(&upstream_value));
     Ok(())
 }
 
 pub async fn values_in_upstreams_status_are_imported_where_they_replay(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.launch().start().await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.launch().start().await?;
     install_upstream(stage).await?;
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let name = format!("approvedimages.{GROUP}");
     let mut versions = definitions.get(&name).await?["spec"]["versions"].take();
     versions[0]["schema"]["openAPIV3Schema"] = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     definitions.patch(&name, &json!({"spec": {"versions": versions}})).await?;
-    let [plain, nested, mut damaged] = [pushed(&world, 1).await?, pushed(&world, 2).await?, pushed(&world, 3).await?];
+    let [plain, nested, mut damaged] =
+        [pushed(&fixture, 1).await?, pushed(&fixture, 2).await?, pushed(&fixture, 3).await?];
     damaged.1[0]["events"][2]["hash"] = "0".repeat(64).into();
     for (name, reference, status) in [
         ("damaged", &damaged.0, json!({"pcrs": damaged.1})),
@@ -180,11 +180,11 @@ pub async fn values_in_upstreams_status_are_imported_where_they_replay(stage: &S
     ensure!(planned.contains("do not replay to its value, so it is left to be computed"), "{planned}");
     let done = import(stage, &[]).await?;
     ensure!(done == ["ApprovedImage/damaged Recompute", "ApprovedImage/nested Import", "ApprovedImage/plain Import"]);
-    world.connect(json!({"takeOver": true})).await?;
+    fixture.connect(json!({"takeOver": true})).await?;
     for (name, is_imported) in [("damaged", false), ("nested", true), ("plain", true)] {
-        let image = ready(&world.images, name).await?;
+        let image = ready(&fixture.images, name).await?;
         ensure!(image["status"].to_string().contains(r#""imported":true"#) == is_imported, "{image}");
-        ensure!(world.verifier.approves(&json!({"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14)})).await?);
+        ensure!(fixture.verifier.approves(&json!({"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14)})).await?);
     }
     Ok(())
 }

@@ -10,20 +10,20 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, gone, object, reaches, ready, remove, says},
     import::{import, offer, refused},
     operator::Operator,
     restore::lose,
     takeover::approve_upstream,
     webhook::{Decision, REFUSAL, Webhook},
-    world::{World, gone, object, reaches, ready, remove, says},
 };
 
 /// Waits until Trustee approves these PCRs, or until it does not. Their PCR 7 is that of no platform.
-async fn approves(world: &World, pcrs: &Value, expected: bool) -> Result<()> {
+async fn approves(fixture: &Fixture, pcrs: &Value, expected: bool) -> Result<()> {
     let value = |id| pcrs.as_array().into_iter().flatten().find(|pcr| pcr["id"] == id).map(|pcr| &pcr["value"]);
     let quote = json!({"pcr04": value(4), "pcr07": "other", "pcr14": value(14)});
     until(&format!("the approval of {quote} to be {expected}"), async || {
-        ensure!(world.verifier.approves(&quote).await? == expected, "it is not");
+        ensure!(fixture.verifier.approves(&quote).await? == expected, "it is not");
         Ok(())
     })
     .await
@@ -36,114 +36,114 @@ async fn imports(stage: &Stage, flags: &[&str], expected: &[&str]) -> Result<()>
 }
 
 pub async fn a_repeated_import_undoes_nothing(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.excuse();
-    let controller = world.launch().start().await?;
-    let operator = Operator::install(&world).await?;
-    let (bad, bad_pcrs) = offer(&world, &operator, "bad", 1).await?;
-    let (_, strict) = offer(&world, &operator, "strict", 2).await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.excuse();
+    let controller = fixture.launch().start().await?;
+    let operator = Operator::install(&fixture).await?;
+    let (bad, bad_pcrs) = offer(&fixture, &operator, "bad", 1).await?;
+    let (_, strict) = offer(&fixture, &operator, "strict", 2).await?;
     imports(stage, &[], &["bad Import", "strict Import"]).await?;
 
     stage.say("Before the takeover, an image is withdrawn, and brought back on request.");
-    remove(&world.images, "bad").await?;
+    remove(&fixture.images, "bad").await?;
     imports(stage, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
     imports(stage, &["--again", "bad"], &["bad Import", "strict Unchanged"]).await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
-    approves(&world, &strict, true).await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
+    approves(&fixture, &strict, true).await?;
 
     stage.say("After it, one is withdrawn and the other is bound to a platform's PCR 7.");
-    remove(&world.images, "bad").await?;
-    let platform = json!(BootPlatformSpec::from(&world.distribution.machine()));
-    world.platforms.create(&object("BootPlatform", "lab", platform)).await?;
+    remove(&fixture.images, "bad").await?;
+    let platform = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
+    fixture.platforms.create(&object("BootPlatform", "lab", platform)).await?;
     let tighter = json!({"metadata": {"annotations": {IMPORTED: null}}, "spec": {"platformRefs": [{"name": "lab"}]}});
-    world.images.patch("strict", &tighter).await?;
-    approves(&world, &strict, false).await?;
-    let before = ready(&world.images, "strict").await?;
+    fixture.images.patch("strict", &tighter).await?;
+    approves(&fixture, &strict, false).await?;
+    let before = ready(&fixture.images, "strict").await?;
     imports(stage, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
-    ensure!(world.images.list().await?.iter().map(|it| &it["spec"]).eq([&before["spec"]]));
-    ensure!(world.images.get("strict").await?["metadata"]["annotations"][IMPORTED].is_null());
+    ensure!(fixture.images.list().await?.iter().map(|it| &it["spec"]).eq([&before["spec"]]));
+    ensure!(fixture.images.get("strict").await?["metadata"]["annotations"][IMPORTED].is_null());
 
     stage.say("One that was approved on both sides by hand, and withdrawn here, was never imported.");
-    let (by_hand, _) = offer(&world, &operator, "hand", 3).await?;
-    world.approve("hand", &by_hand).await?;
-    ready(&world.images, "hand").await?;
-    remove(&world.images, "hand").await?;
+    let (by_hand, _) = offer(&fixture, &operator, "hand", 3).await?;
+    fixture.approve("hand", &by_hand).await?;
+    ready(&fixture.images, "hand").await?;
+    remove(&fixture.images, "hand").await?;
 
     stage.say("Upstream gives the withdrawn image another name, and an old name to a new image.");
     operator.withdraw("bad").await?;
     operator.approve("renamed", &bad, &bad_pcrs).await?;
-    let (_, new) = offer(&world, &operator, "bad", 4).await?;
+    let (_, new) = offer(&fixture, &operator, "bad", 4).await?;
     let settled = ["bad Import", "hand Withdrawn", "renamed Withdrawn", "strict Unchanged"];
     imports(stage, &[], &settled).await?;
 
     stage.say("A restore brings everything back with new UIDs and no status.");
     controller.process().kill();
     let maps = stage.objects("v1/configmaps");
-    for objects in [&maps, &world.images, &world.trustees] {
+    for objects in [&maps, &fixture.images, &fixture.trustees] {
         for object in lose(objects).await? {
             objects.create(&object).await?;
         }
     }
     imports(stage, &[], &settled).await?;
     controller.restart(stage).await?;
-    reaches(&world.images, "strict", "Committed", "ImageCommitted").await?;
+    reaches(&fixture.images, "strict", "Committed", "ImageCommitted").await?;
     for (pcrs, expected) in [(&new, true), (&bad_pcrs, false), (&strict, false)] {
-        approves(&world, pcrs, expected).await?;
+        approves(&fixture, pcrs, expected).await?;
     }
 
     stage.say("Without the record, nothing tells.");
     maps.delete(IMPORT_RECORD).await?;
     refused(stage, &["import"], "--again renamed").await?;
-    ensure!(world.images.list().await?.len() == 2);
+    ensure!(fixture.images.list().await?.len() == 2);
     Ok(())
 }
 
 pub async fn a_withdrawn_image_stays_until_the_imports_record_has_it(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.launch().start().await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.launch().start().await?;
     stage.expect_forbidden();
-    let operator = Operator::install(&world).await?;
+    let operator = Operator::install(&fixture).await?;
     import(stage, &[]).await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
     webhook.enforce(|resource, _| if resource == "configmaps" { Decision::Refuse } else { Decision::Allow });
 
-    let image = world.publish("hand", 1, 1).await?;
-    world.images.delete("hand").await?;
-    says(&world.images, "hand", "Ready", REFUSAL).await?;
-    ensure!(world.verifier.our_pcr4().await?.is_empty(), "the withdrawal itself must not wait");
+    let image = fixture.publish("hand", 1, 1).await?;
+    fixture.images.delete("hand").await?;
+    says(&fixture.images, "hand", "Ready", REFUSAL).await?;
+    ensure!(fixture.verifier.our_pcr4().await?.is_empty(), "the withdrawal itself must not wait");
     webhook.enforce(|resource, _| if resource == "configmaps" { Decision::Strip("/data") } else { Decision::Allow });
-    says(&world.images, "hand", "Ready", "admission has undone").await?;
+    says(&fixture.images, "hand", "Ready", "admission has undone").await?;
     webhook.enforce(|_, _| Decision::Allow);
-    gone(&world.images, "hand").await?;
+    gone(&fixture.images, "hand").await?;
 
     approve_upstream(&operator, &image).await?;
     imports(stage, &[], &["hand Withdrawn"]).await
 }
 
 pub async fn an_import_after_an_upgrade_approves_nothing_that_may_have_been_withdrawn(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.excuse();
-    let released = world.launch().profile(Profile::LastRelease).start().await?;
-    let operator = Operator::install(&world).await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.excuse();
+    let released = fixture.launch().profile(Profile::LastRelease).start().await?;
+    let operator = Operator::install(&fixture).await?;
     for (name, number) in [("bad", 1), ("strict", 2)] {
-        offer(&world, &operator, name, number).await?;
+        offer(&fixture, &operator, name, number).await?;
     }
     let program = workspace::binary("pcr-store", Profile::LastRelease).await?;
     let mut command = stage.cluster().command(program, stage.namespace())?;
     command.arg("import");
     output(command, "").await?;
-    remove(&world.images, "bad").await?;
-    world.images.patch("strict", &json!({"metadata": {"annotations": {IMPORTED: null}}})).await?;
+    remove(&fixture.images, "bad").await?;
+    fixture.images.patch("strict", &json!({"metadata": {"annotations": {IMPORTED: null}}})).await?;
     released.process().terminate().await?;
 
-    world.launch().start().await?;
+    fixture.launch().start().await?;
     refused(stage, &["import"], "--again bad").await?;
-    offer(&world, &operator, "since", 3).await?;
+    offer(&fixture, &operator, "since", 3).await?;
     refused(stage, &["import"], "--again bad").await?;
-    let images = world.images.list().await?;
+    let images = fixture.images.list().await?;
     let state = |image: &Value| json!([image["metadata"]["name"], image["metadata"]["annotations"][IMPORTED]]);
     ensure!(Value::from_iter(images.iter().map(state)) == json!([["since", "true"], ["strict", null]]), "{images:?}");
     imports(stage, &["--again", "bad"], &["bad Import", "since Unchanged", "strict Unchanged"]).await

@@ -7,25 +7,25 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, attestation_key},
     import::{import, offer, refused},
     operator::Operator,
     removal::follow,
     webhook::{Decision, REFUSAL, Webhook},
-    world::{World, attestation_key},
 };
 
-async fn nothing_is_written(world: &World) -> Result<()> {
-    let record = world.stage.objects("v1/configmaps").find(IMPORT_RECORD).await?;
-    ensure!(record.is_none() && world.images.list().await?.is_empty() && world.keys.list().await?.is_empty());
+async fn nothing_is_written(fixture: &Fixture) -> Result<()> {
+    let record = fixture.stage.objects("v1/configmaps").find(IMPORT_RECORD).await?;
+    ensure!(record.is_none() && fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     Ok(())
 }
 
 pub async fn an_import_that_would_go_wrong_writes_nothing(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.launch().start().await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.launch().start().await?;
     let spec = json!({"publicTrusteeAddr": "kbs-service:8443", "trusteeKbsPort": 8443, "trusteeSecret": "tls"});
-    let operator = Operator::install_with(&world, spec).await?;
-    offer(&world, &operator, "os", 1).await?;
+    let operator = Operator::install_with(&fixture, spec).await?;
+    offer(&fixture, &operator, "os", 1).await?;
     operator.add_machine("azure").await?;
     let maps = stage.objects("v1/configmaps");
 
@@ -45,11 +45,11 @@ pub async fn an_import_that_would_go_wrong_writes_nothing(stage: &Stage) -> Resu
     refused(stage, &["import", "--again", "slip"], "no image of that name").await?;
     operator.secrets.delete("trustee-auth").await?;
     refused(stage, &["import"], "trustee-auth").await?;
-    world.share_admin_key().await?;
+    fixture.share_admin_key().await?;
     let configure = async |text: &str| maps.patch("trustee-data", &json!({"data": {"kbs-config.toml": text}})).await;
     configure("http_server.certificate = \"/etc/tls/tls.crt\"").await?;
     refused(stage, &["import"], "has no ca.crt").await?;
-    nothing_is_written(&world).await?;
+    nothing_is_written(&fixture).await?;
 
     stage.say("Without that Secret at its installation, the operator serves plain HTTP.");
     configure("http_server.insecure_http = true\nattestation_token.insecure_header_jwk = true").await?;
@@ -60,7 +60,7 @@ pub async fn an_import_that_would_go_wrong_writes_nothing(stage: &Stage) -> Resu
     ensure!(trustee["external"]["url"] == format!("http://kbs-service.{}.svc:8443", stage.namespace()), "{report}");
     ensure!(report["notes"].to_string().contains("whoever has signed it"), "{report}");
     ensure!(trustee["requireTrustedKey"] == false, "the Machine on Azure would be locked out: {report}");
-    nothing_is_written(&world).await?;
+    nothing_is_written(&fixture).await?;
 
     stage.say("An earlier release has deleted the operator's ConfigMaps.");
     maps.delete("image-pcrs").await?;
@@ -76,12 +76,12 @@ pub async fn an_import_that_would_go_wrong_writes_nothing(stage: &Stage) -> Resu
 pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stage: &Stage) -> Result<()> {
     // The webhook decides only for a name that ends so.
     const ACCOUNT: &str = "importer-of-pcr-store";
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.launch().start().await?.process().kill();
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.launch().start().await?.process().kill();
     stage.expect_forbidden();
-    let operator = Operator::install(&world).await?;
+    let operator = Operator::install(&fixture).await?;
     for (name, number) in [("one", 1), ("two", 2)] {
-        offer(&world, &operator, name, number).await?;
+        offer(&fixture, &operator, name, number).await?;
     }
     operator.register("node", &attestation_key()?.0).await?;
 
@@ -108,14 +108,14 @@ pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stag
     stage.say("With only the Role's reads, it names the rights that are missing.");
     until("the Role to hold", async || refused(stage, &args, "update approvedimages/status").await).await?;
     refused(stage, &["check-revert", &flag], "going back would change").await?;
-    nothing_is_written(&world).await?;
+    nothing_is_written(&fixture).await?;
 
     stage.say("With the whole Role, it is stopped at one write after another.");
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
     webhook.enforce(|resource, _| refuse_if(resource == "configmaps"));
     roles.apply(&role).await?;
     until("the Role to hold", async || refused(stage, &args, REFUSAL).await).await?;
-    nothing_is_written(&world).await?;
+    nothing_is_written(&fixture).await?;
     let stops: [fn(&str, &Value) -> Decision; 4] = [
         |resource, _| refuse_if(resource == "approvedimages"),
         |resource, request| {
@@ -131,13 +131,13 @@ pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stag
     }
     webhook.enforce(|_, _| Decision::Allow);
     ensure!(stage.cli("pcr-store", &args, "").await?.contains("kind: Trustee"));
-    let images = world.images.list().await?;
+    let images = fixture.images.list().await?;
     ensure!(images.len() == 2 && images.iter().all(|image| image["status"]["imported"] == true), "{images:?}");
-    world.keys.get("ak-node").await?;
-    world.describe_machines().await?;
+    fixture.keys.get("ak-node").await?;
+    fixture.describe_machines().await?;
     stage.cli("pcr-store", &["check-revert", &flag], "").await.map(drop)
 }
 
-fn refuse_if(holds: bool) -> Decision {
-    if holds { Decision::Refuse } else { Decision::Allow }
+fn refuse_if(is_so: bool) -> Decision {
+    if is_so { Decision::Refuse } else { Decision::Allow }
 }

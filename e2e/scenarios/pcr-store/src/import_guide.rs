@@ -1,4 +1,4 @@
-//! The guide to running beside the operator, as it is typed, and the way back.
+//! The guide to running alongside the operator, as it is typed, and the way back.
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, pki::Authority, registry::behind_tls, until};
@@ -7,80 +7,77 @@ use serde_json::{Value, json};
 use trustee_double::{Kind, Version};
 
 use crate::{
+    fixture::{Fixture, attestation_key, condition, object, reaches, ready, remove, says, some_checks_pass},
     import::{import, offer, pushed, refused},
     operator::{Operator, disk_key, set_true},
     removal::{event_says, follow},
     tpm::{self, Node},
     verifier::REAL,
-    world::{World, attestation_key, condition, object, reaches, ready, remove, says, some_checks_pass},
 };
 
 const GUIDE: &str = "pcr-store-import.md";
 
-async fn all_unlock(world: &World, nodes: &[(String, Node)]) -> Result<()> {
+async fn all_unlock(fixture: &Fixture, nodes: &[(String, Node)]) -> Result<()> {
     for (id, node) in nodes {
-        node.gets(&world.verifier, &disk_key(id)).await?;
+        node.gets(&fixture.verifier, &disk_key(id)).await?;
     }
     Ok(())
 }
 
 /// The operator's Trustee behind TLS, under a certificate that has its public address and no name of its Service.
-async fn install_with_tls(world: &World) -> Result<(Operator<'_>, impl Sized)> {
+async fn install_with_tls(fixture: &Fixture) -> Result<(Operator<'_>, impl Sized)> {
     let authority = Authority::new()?;
     let identity = authority.issue(&["127.0.0.1"])?;
-    let (address, server) = behind_tls(world.verifier.address, &identity).await?;
+    let (address, server) = behind_tls(fixture.verifier.address, &identity).await?;
     let spec = json!({"publicTrusteeAddr": address, "trusteeSecret": "tls", "trusteeKbsPort": 8443});
-    let operator = Operator::install_with(world, spec).await?;
+    let operator = Operator::install_with(fixture, spec).await?;
     let data = json!({"ca.crt": authority.certificate(), "tls.crt": identity.certificate, "tls.key": identity.key});
     operator.secrets.create(&json!({"metadata": {"name": "tls"}, "stringData": data})).await?;
     let config = json!({"data": {"kbs-config.toml": "http_server.certificate = \"/etc/tls/tls.crt\""}});
-    world.stage.objects("v1/configmaps").patch("trustee-data", &config).await?;
+    fixture.stage.objects("v1/configmaps").patch("trustee-data", &config).await?;
     let labels = json!({"app": "kbs"});
     let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "kbs", "image": "kbs"}]}});
     let spec = json!({"replicas": 0, "selector": {"matchLabels": labels}, "template": pod});
     let deployment = json!({"metadata": {"name": "trustee-deployment", "labels": labels}, "spec": spec});
-    world.stage.objects("apps/v1/deployments").create(&deployment).await?;
+    fixture.stage.objects("apps/v1/deployments").create(&deployment).await?;
     Ok((operator, server))
 }
 
 pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
     // The storage that the operator configures, to which only its later Trustee can write a name twice.
     let is_old = REAL.as_ref().is_some_and(|(_, version)| *version == Version::V0_20);
-    let world = World::new(stage, if is_old { Kind::LocalFs } else { Kind::LocalJson }).await?;
-    let verifier = &*world.verifier;
-    world.excuse();
-    let (operator, _tls) = install_with_tls(&world).await?;
+    let fixture = Fixture::new(stage, if is_old { Kind::LocalFs } else { Kind::LocalJson }).await?;
+    let verifier = &*fixture.verifier;
+    fixture.excuse();
+    let (operator, _tls) = install_with_tls(&fixture).await?;
     let boot = |pcrs: &Value| tpm::predicted(&json!({"status": {"pcrs": pcrs}}));
-    let images = [offer(&world, &operator, "old", 1).await?.1, offer(&world, &operator, "new", 2).await?.1];
+    let images = [offer(&fixture, &operator, "old", 1).await?.1, offer(&fixture, &operator, "new", 2).await?.1];
     let mut nodes = Vec::new();
     for number in 0..5 {
         let (id, node) = (format!("node{number}"), Node::new(stage, &boot(&images[number % 2])?).await?);
         operator.register(&id, &node.public_key).await?;
         nodes.push((id, node));
     }
-    all_unlock(&world, &nodes).await?;
+    all_unlock(&fixture, &nodes).await?;
 
     stage.say("The three steps of the switch.");
-    let controller = world.launch().start().await?;
+    let controller = fixture.launch().start().await?;
     follow(stage, GUIDE, "--dry-run").await?;
     follow(stage, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
-    ensure!(world.trustees.get("main").await?["spec"]["external"]["url"].to_string().contains("https://127.0.0.1:"));
+    ensure!(fixture.trustees.get("main").await?["spec"]["external"]["url"].to_string().contains("https://127.0.0.1:"));
     ensure!(!verifier.has_policy());
-    all_unlock(&world, &nodes).await?;
+    all_unlock(&fixture, &nodes).await?;
     follow(stage, GUIDE, r#""takeOver":true"#).await?;
     ensure!(verifier.has_policy());
-    reaches(&world.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
-    all_unlock(&world, &nodes).await?;
+    reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
+    all_unlock(&fixture, &nodes).await?;
 
     stage.say("Trustee's pod is replaced, and both fill the new one.");
     operator.replace_trustee().await?;
     until("our policy", async || verifier.has_policy().then_some(()).context("the operator's holds")).await?;
     // The repair reads values, which must not meet an attestation.
     some_checks_pass(&controller).await?;
-    all_unlock(&world, &nodes).await?;
+    all_unlock(&fixture, &nodes).await?;
 
     stage.say("The operator goes on registering nodes.");
     let sixth = Node::new(stage, &boot(&images[0])?).await?;
@@ -97,21 +94,21 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
     .await?;
 
     stage.say("One node moves to an image that only pcr-store approves, and an unused one is withdrawn only here.");
-    let (only_ours, pcrs) = pushed(&world, 3).await?;
-    world.images.create(&object("ApprovedImage", "newest", json!({"image": only_ours}))).await?;
-    offer(&world, &operator, "bad", 4).await?;
+    let (only_ours, pcrs) = pushed(&fixture, 3).await?;
+    fixture.images.create(&object("ApprovedImage", "newest", json!({"image": only_ours}))).await?;
+    offer(&fixture, &operator, "bad", 4).await?;
     import(stage, &[]).await?;
-    remove(&world.images, "bad").await?;
-    ready(&world.images, "newest").await?;
+    remove(&fixture.images, "bad").await?;
+    ready(&fixture.images, "newest").await?;
     nodes[0].1.boot(&boot(&pcrs)?).await?;
-    until("five disk keys", async || all_unlock(&world, &nodes).await).await?;
+    until("five disk keys", async || all_unlock(&fixture, &nodes).await).await?;
 
     stage.say("The way back is refused until both are mended.");
     let refusal = follow(stage, GUIDE, "handed-back").await.err().context("a node would be lost")?;
     let refusal = format!("{refusal:#}");
     let rows = Vec::from_iter(refusal.lines().map(|line| Vec::from_iter(line.split_whitespace().take(3)).join(" ")));
     ensure!(["Image newest Lost", "Image bad Admitted"].iter().all(|row| rows.contains(&(*row).into())), "{refusal}");
-    ensure!(world.trustees.get("main").await?["spec"]["external"]["takeOver"] == true);
+    ensure!(fixture.trustees.get("main").await?["spec"]["external"]["takeOver"] == true);
     operator.withdraw("bad").await?;
     follow(stage, GUIDE, "check-revert --namespace NAMESPACE --output yaml").await?;
     refused(stage, &["check-revert"], "wait until upstream's image is Committed").await?;
@@ -129,8 +126,8 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
         operator.restart().await
     };
     tokio::try_join!(follow(stage, GUIDE, "handed-back"), resync)?;
-    ensure!(!verifier.has_policy() && world.images.list().await?.is_empty() && world.keys.list().await?.is_empty());
-    all_unlock(&world, &nodes).await?;
+    ensure!(!verifier.has_policy() && fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
+    all_unlock(&fixture, &nodes).await?;
 
     stage.say("Nothing is left that would keep a later switch from importing everything.");
     let planned = import(stage, &["--dry-run"]).await?;
@@ -138,17 +135,17 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
     Ok(())
 }
 
-pub async fn differences_after_an_import_stand_on_the_resource_and_in_its_last_warning(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.excuse();
-    let operator = Operator::install(&world).await?;
-    world.launch().start().await?;
-    let (_, pcrs) = offer(&world, &operator, "one", 1).await?;
-    let (_, others) = offer(&world, &operator, "two", 2).await?;
+pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_warning(stage: &Stage) -> Result<()> {
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.excuse();
+    let operator = Operator::install(&fixture).await?;
+    fixture.launch().start().await?;
+    let (_, pcrs) = offer(&fixture, &operator, "one", 1).await?;
+    let (_, others) = offer(&fixture, &operator, "two", 2).await?;
     import(stage, &[]).await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
-    reaches(&world.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
+    reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
     let differences = async || {
         let printed = refused(stage, &["check-revert", "-o", "json"], r#""safe": false"#).await?;
         let json = printed.find('{').zip(printed.rfind('}')).and_then(|(from, to)| printed.get(from..=to));
@@ -170,18 +167,18 @@ pub async fn differences_after_an_import_stand_on_the_resource_and_in_its_last_w
     maps.patch("trustee-rv-data", &json!({"data": whole})).await?;
 
     stage.say("An image has no values, as after a restore with its registry away. Trustee may hold them all the same.");
-    let unpushed = format!("{}/{}", world.registry.address, world.distribution.image(3, 3)?.name());
-    world.approve("restored", &unpushed).await?;
+    let unpushed = format!("{}/{}", fixture.registry.address, fixture.distribution.image(3, 3)?.name());
+    fixture.approve("restored", &unpushed).await?;
     until("it to be named", async || {
         let rows = differences().await?.0;
         (rows == ["Image Lost"]).then_some(()).with_context(|| format!("it has {rows:?}"))
     })
     .await?;
-    remove(&world.images, "restored").await?;
+    remove(&fixture.images, "restored").await?;
 
     stage.say("A key is trusted only here. The printed manifests give it to upstream.");
-    world.keys.create(&object("AttestationKey", "own", json!({"publicKey": attestation_key()?.0}))).await?;
-    says(&world.trustees, "main", MATCHES_UPSTREAM, "denies the nodes of Key own").await?;
+    fixture.keys.create(&object("AttestationKey", "own", json!({"publicKey": attestation_key()?.0}))).await?;
+    says(&fixture.trustees, "main", MATCHES_UPSTREAM, "denies the nodes of Key own").await?;
     let (rows, manifests) = differences().await?;
     ensure!(rows == ["Key Lost"] && manifests[0]["spec"]["id"] == manifests[1]["spec"]["uuid"], "{manifests}");
     operator.machines.create(&manifests[0]).await?;
@@ -193,20 +190,20 @@ pub async fn differences_after_an_import_stand_on_the_resource_and_in_its_last_w
         (json!({"name": name, "ownerReferences": [owner]}), json!({"public_key": key["spec"]["publicKey"]}));
     operator.secrets.create(&json!({"metadata": metadata, "stringData": data})).await?;
     set_true(&operator.keys, name, "Approved", "MachineCreated").await?;
-    reaches(&world.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
+    reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
     stage.cli("pcr-store", &["check-revert"], "").await?;
 
     stage.say("An image is withdrawn upstream out of habit, and another one only here.");
     operator.withdraw("one").await?;
-    remove(&world.images, "two").await?;
+    remove(&fixture.images, "two").await?;
     let words = "denies the nodes of Image one, and admits the nodes of Image two";
-    says(&world.trustees, "main", MATCHES_UPSTREAM, words).await?;
-    let trustee = ready(&world.trustees, "main").await?;
+    says(&fixture.trustees, "main", MATCHES_UPSTREAM, words).await?;
+    let trustee = ready(&fixture.trustees, "main").await?;
     ensure!(
         condition(&trustee, MATCHES_UPSTREAM)["status"] == "False"
             && condition(&trustee, ENFORCING)["status"] == "True"
     );
-    remove(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
     if !stage.has_faults() {
         event_says(stage, "main", "LeftInTrustee", words).await?;
     }
@@ -214,27 +211,24 @@ pub async fn differences_after_an_import_stand_on_the_resource_and_in_its_last_w
 }
 
 pub async fn after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_named(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.excuse();
-    let operator = Operator::install(&world).await?;
-    let (_, pcrs) = offer(&world, &operator, "os", 1).await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.excuse();
+    let operator = Operator::install(&fixture).await?;
+    let (_, pcrs) = offer(&fixture, &operator, "os", 1).await?;
     let node = Node::new(stage, &tpm::predicted(&json!({"status": {"pcrs": pcrs}}))?).await?;
     operator.register("own", &node.public_key).await?;
     operator.register("other", &attestation_key()?.0).await?;
-    world.launch().start().await?;
+    fixture.launch().start().await?;
     follow(stage, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
     follow(stage, GUIDE, r#""takeOver":true"#).await?;
-    node.gets(&world.verifier, &disk_key("own")).await?;
-    node.is_denied(&world.verifier, &disk_key("other")).await?;
+    node.gets(&fixture.verifier, &disk_key("own")).await?;
+    node.is_denied(&fixture.verifier, &disk_key("other")).await?;
 
     stage.say("An approval upstream is noticed by itself, and so is a key that is withdrawn only here.");
-    offer(&world, &operator, "habit", 2).await?;
-    says(&world.trustees, "main", MATCHES_UPSTREAM, "admits the nodes of Image habit").await?;
-    remove(&world.keys, "ak-own").await?;
-    says(&world.trustees, "main", MATCHES_UPSTREAM, "Key ak-own").await?;
+    offer(&fixture, &operator, "habit", 2).await?;
+    says(&fixture.trustees, "main", MATCHES_UPSTREAM, "admits the nodes of Image habit").await?;
+    remove(&fixture.keys, "ak-own").await?;
+    says(&fixture.trustees, "main", MATCHES_UPSTREAM, "Key ak-own").await?;
     refused(stage, &["check-revert"], "kubectl delete attestationkeys.trusted-execution-clusters.io ak-own")
         .await
         .map(drop)

@@ -4,22 +4,22 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, until};
 use serde_json::json;
 
-use crate::world::{World, object, reaches, remove};
+use crate::fixture::{Fixture, object, reaches, remove};
 
 /// It is also the name of a platform, which pcr-store has every right to print.
 const PASSWORD: &str = "a-password-that-is-also-a-name";
 
 pub async fn a_leak_is_found_after_its_object_and_its_process_are_gone(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": PASSWORD}]});
-    world.images.create(&object("ApprovedImage", "os", spec)).await?;
-    reaches(&world.images, "os", "Ready", "PlatformNotFound").await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let spec = json!({"image": fixture.push(1, 1).await?, "platformRefs": [{"name": PASSWORD}]});
+    fixture.images.create(&object("ApprovedImage", "os", spec)).await?;
+    reaches(&fixture.images, "os", "Ready", "PlatformNotFound").await?;
     until("the Event", async || stage.events("os", "PlatformNotFound").await?.pop().context("none")).await?;
-    remove(&world.images, "os").await?;
+    remove(&fixture.images, "os").await?;
     controller.restart(stage).await?;
     stage.inspect().await?;
 
-    world.put_secret("login", "password", PASSWORD).await?;
+    fixture.put_secret("login", "password", PASSWORD).await?;
     let found = until("the leak", async || stage.inspect().await.err().context("nothing is found")).await?;
     ensure!(found.to_string().contains("there is a secret"), "{found}");
     let published = stage.published().await?;

@@ -3,14 +3,16 @@
 mod addresses;
 mod admission;
 pub mod bench;
-mod beside;
 mod chains;
 pub mod churn;
 mod clocks;
+mod coexistence;
 mod delivery;
 mod faults;
-pub mod fixtures;
+mod fixture;
 mod front;
+pub mod generated;
+mod images;
 mod import;
 mod import_again;
 mod import_checks;
@@ -38,9 +40,8 @@ mod upstream_nodes;
 mod verifier;
 mod waiting;
 mod webhook;
-mod world;
 
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, Stage, need::Need, scenarios};
 use handover_runtime::lock;
 use trustee_double::Version;
 
@@ -48,9 +49,9 @@ pub use self::faults::subjects;
 use crate::{
     addresses::*,
     admission::*,
-    beside::*,
     chains::*,
     clocks::*,
+    coexistence::*,
     delivery::*,
     import::*,
     import_again::*,
@@ -89,10 +90,19 @@ fn on(version: Version, scenario: Scenario) -> Scenario {
         *lock(&stage.state::<Release>().0) = Some(version);
         scenario.perform(stage).await
     };
-    Scenario::new(name, script, rule)
+    let scenario = Scenario::new(name, script, rule);
+    match REAL.as_ref() {
+        // No variable has this name, which is what the report gives as missing.
+        Some((_, real)) if *real != version => scenario.needs(Need::Variable("a KBS_BIN of that release")),
+        _ => scenario,
+    }
 }
 
-/// Every scenario. With `KBS_BIN`, those for the other release of Trustee are left out.
+fn with_shared_data(scenario: Scenario) -> Scenario {
+    scenario.needs(Need::SHARED_DATA)
+}
+
+/// Every scenario. With `KBS_BIN`, those for the other release of Trustee are ignored.
 pub fn all() -> Vec<Scenario> {
     let mut all = scenarios![rule =>
         every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start,
@@ -104,18 +114,17 @@ pub fn all() -> Vec<Scenario> {
         a_changed_platform_recomputes,
         a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator,
         the_chart_and_the_examples_are_valid_and_bad_specs_are_not,
-        an_unreachable_trustee_holds_back_ready_and_deletion,
+        an_unreachable_trustee_blocks_ready_and_deletion,
         what_others_wrote_is_overwritten_only_with_take_over,
         take_over_waits_while_anyone_would_gain_or_lose_access,
         only_the_very_difference_that_was_shown_can_be_accepted,
         a_trustee_that_someone_else_filled_is_not_emptied,
         a_trustee_without_an_admin_api_is_named,
-        the_operator_keeps_running_and_our_rules_hold,
         the_operators_names_are_left_alone_while_we_cannot_tell_whether_it_runs,
         the_same_keys_in_another_order_are_no_disagreement,
         keys_are_trusted_changed_and_withdrawn,
         a_failed_list_or_a_restart_shrinks_nothing,
-        a_refused_write_does_not_hold_up_a_repair,
+        a_refused_write_does_not_delay_a_repair,
         the_size_limit_is_announced_and_keeps_only_newcomers_out,
         tls_and_a_rotated_admin_key_need_no_restart,
         a_restore_without_status_or_registry_withdraws_only_what_is_deleted,
@@ -132,7 +141,7 @@ pub fn all() -> Vec<Scenario> {
         slow_images_delay_no_other,
         naming_a_private_layer_reveals_nothing_of_it,
         tangled_images_are_refused_away_from_the_main_thread,
-        large_images_take_turns_and_delay_no_other,
+        large_images_are_read_one_by_one_and_delay_no_other,
         slow_admission_delays_no_other,
         a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read,
         trustees_that_hang_delay_no_other,
@@ -154,54 +163,69 @@ pub fn all() -> Vec<Scenario> {
         a_managed_trustee_converges_and_upgrades,
         a_managed_trustee_is_deployed_and_gets_a_new_image,
         a_managed_trustee_speaks_plain_http_only_when_told_to,
-        a_managed_trustee_takes_its_keys_ca_and_volume_back,
         the_last_good_image_serves_while_a_new_one_does_not_start,
-        a_secret_is_stored_as_the_guide_shows,
         a_trustee_that_we_did_not_deploy_is_left_alone,
         an_object_that_appears_during_a_deployment_is_left_alone,
-        every_way_in_which_upstream_removes_a_node_denies_it,
-        upstreams_secret_says_which_key_is_trusted,
-        a_node_gets_its_own_disk_key_and_no_other,
         a_removed_node_is_denied_before_its_objects_go,
         upstreams_deletions_wait_for_proof_and_say_why,
         an_annotation_that_admission_strips_moves_no_path_and_lets_no_copy_go,
         nodes_wait_for_a_trustee_that_outlives_the_cluster,
-        keys_that_are_ignored_are_neither_trusted_nor_held,
-        nodes_are_restored_without_owners_or_statuses,
-        nodes_are_restored_without_owners_and_with_statuses,
+        keys_that_are_ignored_are_neither_trusted_nor_given_a_finalizer,
         upstream_keys_are_imported_and_followed,
-        operator_0_2_2_is_refused_and_its_format_is_imported,
-        the_later_format_is_imported_beside_what_we_have,
         an_import_that_would_go_wrong_writes_nothing,
         the_import_needs_only_the_role_of_the_guide_and_can_be_stopped,
         a_repeated_import_undoes_nothing,
         a_withdrawn_image_stays_until_the_imports_record_has_it,
+        differences_after_an_import_are_on_the_resource_and_in_its_last_warning,
+    ];
+    let with_nodes = scenarios![rule =>
+        the_operator_keeps_running_and_our_rules_apply,
+        a_managed_trustee_takes_its_keys_ca_and_volume_back,
+        a_secret_is_stored_as_the_guide_shows,
+        every_way_in_which_upstream_removes_a_node_denies_it,
+        upstreams_secret_says_which_key_is_trusted,
+        a_node_gets_its_own_disk_key_and_no_other,
+        nodes_are_restored_without_owners_or_statuses,
+        nodes_are_restored_without_owners_and_with_statuses,
         the_import_guide_leads_there_and_back_with_five_disk_keys,
         after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_named,
-        differences_after_an_import_stand_on_the_resource_and_in_its_last_warning,
     ];
-    let on_both = scenarios![rule =>
+    let with_samples = scenarios![rule =>
+        operator_0_2_2_is_refused_and_its_format_is_imported,
+        the_later_format_is_imported_alongside_what_we_have,
+    ];
+    all.extend(with_nodes.into_iter().map(tpm::needed_by).chain(with_samples.into_iter().map(with_shared_data)));
+    let recorded_on_both = scenarios![rule =>
         a_recorded_boot_gets_its_secret_from_an_external_trustee,
         a_recorded_boot_gets_its_secret_from_a_managed_trustee,
+    ];
+    let with_nodes_on_both = scenarios![rule =>
         an_external_trustee_is_not_ready_until_it_has_our_policies,
-        a_replaced_policy_is_noticed_and_put_back_where_it_is_ours,
         a_managed_trustee_serves_nothing_until_it_has_a_resource_policy,
         nodes_attest_undisturbed_as_no_value_is_read,
+    ];
+    let with_nodes_on_v0_20 = scenarios![rule =>
+        a_verdict_key_with_a_short_coordinate_is_replaced,
+    ];
+    let on_both = scenarios![rule =>
+        a_replaced_policy_is_noticed_and_put_back_where_it_is_ours,
         what_a_crash_left_empty_or_someone_changed_is_written_again,
     ];
     let on_v0_20 = scenarios![rule =>
         a_dropped_write_is_not_taken_for_success,
-        a_verdict_key_with_a_short_coordinate_is_replaced,
     ];
     let on_v0_21 = scenarios![rule =>
         a_hung_trustee_is_named_with_its_version,
         a_hung_managed_trustee_is_restarted_by_its_liveness_probe,
         an_issuer_and_an_audience_are_sent_and_a_refusal_names_them,
     ];
-    for (version, own) in [(Version::V0_20, on_v0_20), (Version::V0_21, on_v0_21)] {
-        if REAL.as_ref().is_none_or(|(_, real)| *real == version) {
-            all.extend(on_both.iter().chain(&own).map(|scenario| on(version, scenario.clone())));
-        }
+    for (version, own, own_with_nodes) in
+        [(Version::V0_20, on_v0_20, with_nodes_on_v0_20), (Version::V0_21, on_v0_21, vec![])]
+    {
+        let on = |scenario: &Scenario| on(version, scenario.clone());
+        all.extend(on_both.iter().chain(&own).map(on));
+        all.extend(with_nodes_on_both.iter().chain(&own_with_nodes).map(on).map(tpm::needed_by));
+        all.extend(recorded_on_both.iter().map(on).map(tpm::needed_by).map(with_shared_data));
     }
     // Their controller works in every namespace, or they change a CRD that the others use.
     let meddling = scenarios![rule =>
@@ -211,7 +235,7 @@ pub fn all() -> Vec<Scenario> {
         upstream_keys_and_their_copies_outlive_their_crd,
         uninstalling_the_operator_by_any_crd_withdraws_nothing,
         our_finalizer_strands_none_of_upstreams_objects,
-        a_deleted_namespace_takes_upstreams_held_objects_with_it,
+        a_deleted_namespace_takes_upstreams_objects_with_it,
         a_deleted_namespace_withdraws_nothing_and_goes,
         values_in_upstreams_status_are_imported_where_they_replay,
         the_images_outlive_their_crd_until_they_are_back_or_given_up,
@@ -222,13 +246,17 @@ pub fn all() -> Vec<Scenario> {
     let upgrades = scenarios![rule =>
         an_upgrade_keeps_the_values_and_the_record_in_trustee,
         an_upgrade_leaves_policies_that_the_user_installed_in_force,
-        an_upgrade_beside_the_operator_denies_no_node_at_any_write,
-        an_upgrade_beside_the_operator_ends_no_deletion_that_the_users_policy_misses,
-        an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed,
-        an_upgrade_fails_closed_and_each_refusal_names_its_edit,
+        an_upgrade_alongside_the_operator_denies_no_node_at_any_write,
+        an_upgrade_alongside_the_operator_ends_no_deletion_that_the_users_policy_misses,
         an_import_after_an_upgrade_approves_nothing_that_may_have_been_withdrawn,
     ];
-    all.extend(upgrades.into_iter().map(Scenario::upgrading));
+    let upgrades_with_nodes = scenarios![rule =>
+        an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed,
+        an_upgrade_fails_closed_and_each_refusal_names_its_edit,
+    ];
+    all.extend(
+        upgrades.into_iter().chain(upgrades_with_nodes.into_iter().map(tpm::needed_by)).map(Scenario::upgrading),
+    );
     all.extend(meddling.into_iter().map(Scenario::alone).chain([act()]));
     all
 }

@@ -18,12 +18,12 @@ use serde_json::json;
 use trustee_double::Kind;
 
 use crate::{
-    fixtures::image::{Image, MANIFEST, Tar, descriptor, layer_descriptor, manifest},
-    world::{World, object, remove, says},
+    fixture::{Fixture, object, remove, says},
+    generated::image::{Image, MANIFEST, Tar, descriptor, layer_descriptor, manifest},
 };
 
 pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
     let (documents, named) = manifests();
     let (address, _server) = excess::serve(|address| {
         let challenge = [(WWW_AUTHENTICATE, format!("Bearer realm=\"http://{address}/token\""))];
@@ -45,34 +45,34 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
     })
     .await?;
     // The cap counts what is mapped, and mimalloc would map 1 GiB in advance.
-    let launch = world.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
-    let controller = launch.value("insecureRegistries", json!([world.registry.address, address])).start().await?;
+    let launch = fixture.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
+    let controller = launch.value("insecureRegistries", json!([fixture.registry.address, address])).start().await?;
 
     let any = sha256_hex("");
     let mut images = Vec::from_iter(named.into_iter().map(|(digest, why)| (format!("{address}/stored@{digest}"), why)));
     images.push((format!("{address}/endless@sha256:{any}"), "a manifest has over 4194304 bytes"));
     images.push((format!("{address}/locked@sha256:{any}"), "token service has over 1048576 bytes"));
     for (layer, why) in layers()? {
-        images.push((Image(vec![layer]).push(&world.registry).await?, why));
+        images.push((Image(vec![layer]).push(&fixture.registry).await?, why));
     }
     excess::survives(&controller.process(), async {
         for (number, (reference, why)) in images.iter().enumerate() {
-            world.approve(&format!("huge-{number}"), reference).await?;
-            says(&world.images, &format!("huge-{number}"), "Ready", why).await?;
+            fixture.approve(&format!("huge-{number}"), reference).await?;
+            says(&fixture.images, &format!("huge-{number}"), "Ready", why).await?;
         }
-        platform(&world).await?;
-        world.share_admin_key().await?;
+        platform(&fixture).await?;
+        fixture.share_admin_key().await?;
         for (path, why) in
             [("endless", "over 4194304 bytes"), ("value", "over 8388608 bytes"), ("dense", "over 1000000 items")]
         {
             let external =
                 json!({"url": format!("http://{address}/{path}"), "adminKeySecretRef": {"name": "trustee-auth"}});
-            world.trustees.create(&object("Trustee", path, json!({"external": external}))).await?;
-            says(&world.trustees, path, "Ready", why).await?;
-            remove(&world.trustees, path).await?;
+            fixture.trustees.create(&object("Trustee", path, json!({"external": external}))).await?;
+            says(&fixture.trustees, path, "Ready", why).await?;
+            remove(&fixture.trustees, path).await?;
         }
-        world.connect(json!({"takeOver": true})).await?;
-        world.publish("os", 1, 1).await.map(drop)
+        fixture.connect(json!({"takeOver": true})).await?;
+        fixture.publish("os", 1, 1).await.map(drop)
     })
     .await
 }
@@ -113,10 +113,10 @@ fn layers() -> Result<[(Vec<u8>, &'static str); 4]> {
     ])
 }
 
-async fn platform(world: &World) -> Result<()> {
+async fn platform(fixture: &Fixture) -> Result<()> {
     let list = STANDARD.encode(efi::list_of_one(efi::X509, efi::SHIM, &vec![0; 1 << 20]));
-    world.platforms.create(&object("BootPlatform", "huge", json!({"secureBoot": true, "mokList": list}))).await?;
-    let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": "huge"}]});
-    world.images.create(&object("ApprovedImage", "on-huge", spec)).await?;
-    says(&world.images, "on-huge", "Ready", "1048576").await.map(drop)
+    fixture.platforms.create(&object("BootPlatform", "huge", json!({"secureBoot": true, "mokList": list}))).await?;
+    let spec = json!({"image": fixture.push(1, 1).await?, "platformRefs": [{"name": "huge"}]});
+    fixture.images.create(&object("ApprovedImage", "on-huge", spec)).await?;
+    says(&fixture.images, "on-huge", "Ready", "1048576").await.map(drop)
 }

@@ -18,20 +18,17 @@ use trustee_double::{
 
 use crate::{
     admission::{OTHERS, OWN},
+    fixture::{Fixture, attestation_key, condition, gone, message, object, reaches, ready, remove, some_checks_pass},
     tpm::{self, Node},
     verifier::Verifier,
-    world::{World, attestation_key, condition, gone, message, object, reaches, ready, remove, some_checks_pass},
 };
 
 pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, controller) = World::standard(stage).await?;
-    let (verifier, boot) = (&*world.verifier, tpm::predicted(&world.publish("os", 1, 1).await?)?);
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let (verifier, boot) = (&*fixture.verifier, tpm::predicted(&fixture.publish("os", 1, 1).await?)?);
     let (a, b) = (Node::new(stage, &boot).await?, Node::new(stage, &boot).await?);
-    world.trust("node-a", &a).await?;
-    world.trust("node-b", &b).await?;
+    fixture.trust("node-a", &a).await?;
+    fixture.trust("node-b", &b).await?;
     tpm::store(verifier, &[OWN, OTHERS]).await?;
     let reads = verifier.reads()?;
     ensure!(reads == 6, "a new Trustee is asked for its record and five lists, and was read {reads} times");
@@ -50,8 +47,8 @@ pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Resu
         some_checks_pass(&controller).await?;
         controller.restart(stage).await?;
         some_checks_pass(&controller).await?;
-        world.publish("next", 2, 2).await?;
-        remove(&world.images, "next").await?;
+        fixture.publish("next", 2, 2).await?;
+        remove(&fixture.images, "next").await?;
         is_over.set(true);
         anyhow::Ok(())
     };
@@ -75,23 +72,23 @@ pub async fn hang(verifier: &Verifier) -> Result<()> {
 }
 
 pub async fn a_hung_trustee_is_named_with_its_version(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
-    world.publish("os", 1, 1).await?;
-    hang(&world.verifier).await?;
-    let trustee = reaches(&world.trustees, "main", "Ready", "TrusteeHung").await?;
+    let (fixture, _) = Fixture::standard(stage).await?;
+    fixture.publish("os", 1, 1).await?;
+    hang(&fixture.verifier).await?;
+    let trustee = reaches(&fixture.trustees, "main", "Ready", "TrusteeHung").await?;
     ensure!(message(&trustee, "Ready").contains("v0.21.0") && condition(&trustee, "Enforcing")["status"] == "Unknown");
-    world.verifier.restart().await?;
-    ready(&world.trustees, "main").await.map(drop)
+    fixture.verifier.restart().await?;
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let (verifier, storage) = (&*world.verifier, &world.verifier.storage);
-    world.excuse();
-    world.publish("os", 1, 1).await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let (verifier, storage) = (&*fixture.verifier, &fixture.verifier.storage);
+    fixture.excuse();
+    fixture.publish("os", 1, 1).await?;
     for name in ["kept", "withdrawn", "late"] {
-        world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
-        ready(&world.keys, name).await?;
+        fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+        ready(&fixture.keys, name).await?;
     }
     let comes_back = async |name: &str, damage: &dyn Fn() -> Result<()>| {
         let before = verifier.read(name).await?;
@@ -122,32 +119,32 @@ pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: 
     }
 
     stage.say("Without takeOver, the record shows that a damaged value is ours, and a key can be withdrawn.");
-    world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
+    ready(&fixture.trustees, "main").await?;
     comes_back(RECORD, &|| empty(&value_file(RECORD))).await?;
     empty(&value_file(values::KEYS))?;
-    remove(&world.keys, "withdrawn").await?;
-    world.published(values::KEYS, 2).await?;
+    remove(&fixture.keys, "withdrawn").await?;
+    fixture.published(values::KEYS, 2).await?;
 
     stage.say("The crash came at the first write of a withdrawal, which is that of the record.");
     controller.process().kill();
-    world.keys.delete("late").await?;
+    fixture.keys.delete("late").await?;
     empty(&value_file(RECORD))?;
     controller.restart(stage).await?;
-    gone(&world.keys, "late").await?;
-    world.published(values::KEYS, 1).await?;
-    ready(&world.trustees, "main").await.map(drop)
+    gone(&fixture.keys, "late").await?;
+    fixture.published(values::KEYS, 1).await?;
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn an_issuer_and_an_audience_are_sent_and_a_refusal_names_them(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    *lock(&world.verifier.token_rules) = r#"issuer = "TrusteeInHelm", audience = "KBS", "#.to_owned();
-    world.launch().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    *lock(&fixture.verifier.token_rules) = r#"issuer = "TrusteeInHelm", audience = "KBS", "#.to_owned();
+    fixture.launch().start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
     for field in [json!({"issuer": "TrusteeInHelm"}), json!({"audience": "KBS"})] {
-        let refused = reaches(&world.trustees, "main", "Ready", "Unauthorized").await?;
+        let refused = reaches(&fixture.trustees, "main", "Ready", "Unauthorized").await?;
         ensure!(["external.issuer", "external.audience"].iter().all(|name| message(&refused, "Ready").contains(name)));
-        world.trustees.patch("main", &json!({"spec": {"external": field}})).await?;
+        fixture.trustees.patch("main", &json!({"spec": {"external": field}})).await?;
     }
-    ready(&world.trustees, "main").await.map(drop)
+    ready(&fixture.trustees, "main").await.map(drop)
 }

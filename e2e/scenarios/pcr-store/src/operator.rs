@@ -8,11 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use fs_err as fs;
-use handover_lab::{Objects, Stage};
-use pcr_store::{combine::combine, prediction::Prediction, upstream::GROUP};
+use handover_lab::{Objects, Stage, need::shared_data};
+use pcr_store::{
+    boot::{combine::combine, prediction::Prediction},
+    upstream::GROUP,
+};
 use serde_json::{Value, json};
 
-use crate::{fixtures::shared, tpm, world::World};
+use crate::{fixture::Fixture, tpm};
 
 const MACHINE_FINALIZER: &str = "finalizer.machine.trusted-execution-clusters.io";
 const SECRET_FINALIZER: &str = "trusted-execution-clusters.io/attestationkey-secret-finalizer";
@@ -61,7 +64,7 @@ pub async fn install_upstream(stage: &Stage) -> Result<()> {
             "spec": {"group": GROUP, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
         })
     };
-    let crds: Vec<Value> = match std::env::var_os("HANDOVER_SHARED").and_then(|_| shared("tec")) {
+    let crds: Vec<Value> = match shared_data("tec").ok().filter(|folder| folder.is_dir()) {
         Some(samples) => serde_saphyr::from_multiple(&fs::read_to_string(samples.join("crds-reconstructed.yaml"))?)?,
         None => ["TrustedExecutionCluster", "Machine", "ApprovedImage", "AttestationKey"].map(loose).into(),
     };
@@ -76,7 +79,7 @@ pub fn disk_key(id: &str) -> String {
     format!("default/{id}/root")
 }
 
-/// The operator in a world's namespace. Its Trustee is the world's verifier.
+/// The operator in a fixture's namespace. Its Trustee is the fixture's verifier.
 pub struct Operator<'a> {
     pub images: Objects,
     pub keys: Objects,
@@ -84,19 +87,19 @@ pub struct Operator<'a> {
     pub secrets: Objects,
     maps: Objects,
     cluster: Value,
-    world: &'a World,
+    fixture: &'a Fixture,
 }
 
 impl<'a> Operator<'a> {
     /// Installs its CRDs and the TrustedExecutionCluster `cluster`, and starts and fills its Trustee.
-    pub async fn install(world: &'a World) -> Result<Self> {
-        let address = world.verifier_url().await?.replace("http://", "");
-        Self::install_with(world, json!({"publicTrusteeAddr": address})).await
+    pub async fn install(fixture: &'a Fixture) -> Result<Self> {
+        let address = fixture.verifier_url().await?.replace("http://", "");
+        Self::install_with(fixture, json!({"publicTrusteeAddr": address})).await
     }
 
     /// The same with this spec, whose fields cannot be changed later.
-    pub async fn install_with(world: &'a World, spec: Value) -> Result<Self> {
-        let stage = &world.stage;
+    pub async fn install_with(fixture: &'a Fixture, spec: Value) -> Result<Self> {
+        let stage = &fixture.stage;
         install_upstream(stage).await?;
         let cluster = theirs("TrustedExecutionCluster", "cluster", spec);
         let operator = Self {
@@ -106,7 +109,7 @@ impl<'a> Operator<'a> {
             secrets: stage.objects("v1/secrets"),
             maps: stage.objects("v1/configmaps"),
             cluster: upstream(stage, "trustedexecutionclusters").create(&cluster).await?,
-            world,
+            fixture,
         };
         let config = "[admin]\nauthorization_mode = \"AuthenticatedAuthorization\"\n";
         for (name, key, text) in [
@@ -116,22 +119,22 @@ impl<'a> Operator<'a> {
         ] {
             operator.maps.create(&json!({"metadata": {"name": name}, "data": {key: text}})).await?;
         }
-        world.share_admin_key().await?;
+        fixture.share_admin_key().await?;
         operator.replace_trustee().await?;
         Ok(operator)
     }
 
     /// Trustee's pod is replaced, and has lost everything.
     pub async fn replace_trustee(&self) -> Result<()> {
-        self.world.verifier.stop();
-        self.world.verifier.storage.wipe()?;
-        self.world.verifier.restart().await?;
+        self.fixture.verifier.stop();
+        self.fixture.verifier.storage.wipe()?;
+        self.fixture.verifier.restart().await?;
         self.restart().await
     }
 
     /// Sends everything again, as at its own start and at each change of Trustee's Deployment.
     pub async fn restart(&self) -> Result<()> {
-        let verifier = &self.world.verifier;
+        let verifier = &self.fixture.verifier;
         verifier.set_policy("resource", RESOURCE_POLICY).await?;
         verifier.set_policy("attestation", ATTESTATION_POLICY).await?;
         self.send_values().await?;
@@ -161,7 +164,7 @@ impl<'a> Operator<'a> {
         let mut machine = owned(theirs("Machine", &format!("machine-{id}"), json!({"id": id})), &self.cluster);
         machine["metadata"]["finalizers"] = json!([MACHINE_FINALIZER]);
         let machine = self.machines.create(&machine).await?;
-        tpm::store(&self.world.verifier, &[&disk_key(id)]).await?;
+        tpm::store(&self.fixture.verifier, &[&disk_key(id)]).await?;
         Ok(machine)
     }
 
@@ -204,7 +207,7 @@ impl<'a> Operator<'a> {
                 keys.push(pem.lines().filter(|line| !line.starts_with("-----")).collect::<String>());
             }
         }
-        self.world.verifier.write("trusted_aks", json!(keys)).await
+        self.fixture.verifier.write("trusted_aks", json!(keys)).await
     }
 
     async fn set_entry(&self, name: &str, entry: Option<Value>) -> Result<()> {
@@ -230,7 +233,7 @@ impl<'a> Operator<'a> {
 
     async fn send_values(&self) -> Result<()> {
         for list in self.read("trustee-rv-data", "reference-values.json").await?.as_array().into_iter().flatten() {
-            self.world.verifier.write(list["name"].as_str().unwrap_or_default(), list["value"].clone()).await?;
+            self.fixture.verifier.write(list["name"].as_str().unwrap_or_default(), list["value"].clone()).await?;
         }
         Ok(())
     }

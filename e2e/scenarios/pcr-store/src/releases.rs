@@ -7,23 +7,23 @@ use serde_json::json;
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, object, reaches, ready, remove, says, some_checks_pass},
     managed::{self, FIRST, NAME},
     removal::{add_key, event_says},
-    world::{World, object, reaches, ready, remove, says, some_checks_pass},
 };
 
 const LEASE: &str = "pcr-store.attestation.handover.dev";
 
 pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    managed::run_pods(&world);
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    managed::run_pods(&fixture);
     // The first then has 9 s to answer the second, which a busy machine may need.
-    let launch = world.launch().value("checkInterval", json!("3s"));
+    let launch = fixture.launch().value("checkInterval", json!("3s"));
     let old = launch.clone().value("trusteeImage", json!(FIRST)).start().await?;
-    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
-    world.trustees.create(&object("Trustee", "main", spec)).await?;
-    world.publish("os", 1, 1).await?;
-    ready(&world.trustees, "main").await?;
+    let spec = json!({"managed": {"url": format!("https://{}", fixture.verifier.address)}});
+    fixture.trustees.create(&object("Trustee", "main", spec)).await?;
+    fixture.publish("os", 1, 1).await?;
+    ready(&fixture.trustees, "main").await?;
     some_checks_pass(&old).await?;
 
     stage.say("A second release has another image of Trustee, and the same namespace.");
@@ -39,16 +39,16 @@ pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> R
     let before = writes(&contested)?;
     until("it to ask again", async || (writes(&["leases"])? >= asked + 3).then_some(()).context("it has not")).await?;
     ensure!(writes(&contested)? == before, "the two write against each other");
-    add_key(&world, "node").await?;
+    add_key(&fixture, "node").await?;
     ensure!(lease().await?["spec"]["holderIdentity"] == first);
     ensure!(new.metric("handover_pcr_store_trustee_ready", &[]).await?.is_none());
     event_says(stage, LEASE, "ServedByAnother", first.as_str().unwrap_or_default()).await?;
 
     stage.say("The first goes, and a key is deleted meanwhile.");
     old.process().kill();
-    remove(&world.keys, "node").await?;
-    says(&world.trustees, "main", "Deployed", "its pod runs registry.example/kbs:next").await?;
-    ensure!(world.verifier.list(KEYS).await?.is_empty() && world.verifier.list("tpm_pcr4").await?.len() == 1);
+    remove(&fixture.keys, "node").await?;
+    says(&fixture.trustees, "main", "Deployed", "its pod runs registry.example/kbs:next").await?;
+    ensure!(fixture.verifier.list(KEYS).await?.is_empty() && fixture.verifier.list("tpm_pcr4").await?.len() == 1);
 
     stage.say("The first is installed again, and waits in its turn.");
     old.restart(stage).await?;
@@ -57,12 +57,12 @@ pub async fn a_second_release_waits_until_the_first_has_gone(stage: &Stage) -> R
 
 /// For the fault runs: the other release is only a name on the Lease.
 pub async fn a_release_takes_a_namespace_over_and_then_keeps_it(stage: &Stage) -> Result<()> {
-    let (world, leases) = (World::new(stage, Kind::Memory).await?, stage.objects("coordination.k8s.io/v1/leases"));
-    let held = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": 3});
-    leases.create(&json!({"metadata": {"name": LEASE}, "spec": held})).await?;
-    world.launch().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
+    let (fixture, leases) = (Fixture::new(stage, Kind::Memory).await?, stage.objects("coordination.k8s.io/v1/leases"));
+    let stored = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": 3});
+    leases.create(&json!({"metadata": {"name": LEASE}, "spec": stored})).await?;
+    fixture.launch().start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
 
     let mark = json!({"metadata": {"annotations": {"attestation.handover.dev/wanted-by": "elsewhere/first"}}});
     leases.patch(LEASE, &mark).await?;
@@ -75,28 +75,31 @@ pub async fn a_release_takes_a_namespace_over_and_then_keeps_it(stage: &Stage) -
 }
 
 pub async fn a_failed_call_to_the_lease_does_not_make_a_second_release_serve(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    chart::install_rights(stage, &world.launch().render().await?).await?;
-    let held = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": i32::MAX});
-    stage.objects("coordination.k8s.io/v1/leases").create(&json!({"metadata": {"name": LEASE}, "spec": held})).await?;
-    world.connect(json!({"takeOver": true})).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    chart::install_rights(stage, &fixture.launch().render().await?).await?;
+    let stored = json!({"holderIdentity": "elsewhere/first", "leaseDurationSeconds": i32::MAX});
+    stage
+        .objects("coordination.k8s.io/v1/leases")
+        .create(&json!({"metadata": {"name": LEASE}, "spec": stored}))
+        .await?;
+    fixture.connect(json!({"takeOver": true})).await?;
 
     stage.say("Another release holds the Lease, and this one's first mark on it is throttled.");
     let throttling = Throttling::start(stage, &["update"], &["leases"]).await?;
-    let controller = world.launch().start().await?;
+    let controller = fixture.launch().start().await?;
     controller.counts("handover_reconciles_total", &[("controller", "lease"), ("result", "error")], 2).await?;
     let passes = stage.requests()?.iter().filter(|it| it.is_write() && it.resource == "trustees").count();
     ensure!(passes == 0, "it has served the namespace");
 
     stage.say("The holder never answers, and the duration that the Lease asks for is not believed.");
     throttling.end().await?;
-    ready(&world.trustees, "main").await.map(drop)
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn a_revision_that_deploys_no_trustee_still_withdraws_from_one(stage: &Stage) -> Result<()> {
-    let (world, controller) = managed::start(stage, json!({})).await?;
-    world.publish("os", 1, 1).await?;
-    add_key(&world, "node").await?;
+    let (fixture, controller) = managed::start(stage, json!({})).await?;
+    fixture.publish("os", 1, 1).await?;
+    add_key(&fixture, "node").await?;
     let deployment = async || stage.objects("apps/v1/deployments").get(NAME).await;
     let before = deployment().await?;
 
@@ -105,12 +108,12 @@ pub async fn a_revision_that_deploys_no_trustee_still_withdraws_from_one(stage: 
     {
         stage.say(format!("The release is rolled back to a revision with {key}: {value}."));
         controller.process().kill();
-        let rolled_back = world.launch().value(key, value).start().await?;
-        reaches(&world.trustees, "main", "Ready", reason).await?;
+        let rolled_back = fixture.launch().value(key, value).start().await?;
+        reaches(&fixture.trustees, "main", "Ready", reason).await?;
         ensure!(rolled_back.metric("handover_pcr_store_trustee_ready", &[]).await? != Some(1.0), "no alert would come");
-        add_key(&world, "passing").await?;
-        remove(&world.keys, "passing").await?;
-        ensure!(world.verifier.list(KEYS).await?.len() == 1 && world.verifier.list("tpm_pcr4").await?.len() == 1);
+        add_key(&fixture, "passing").await?;
+        remove(&fixture.keys, "passing").await?;
+        ensure!(fixture.verifier.list(KEYS).await?.len() == 1 && fixture.verifier.list("tpm_pcr4").await?.len() == 1);
         ensure!(deployment().await?["spec"] == before["spec"]);
         rolled_back.process().kill();
     }

@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{
+        CHECK_INTERVAL, Fixture, attestation_key, gone, message, object, pcr, reaches, ready, remove, says,
+        some_checks_pass,
+    },
     operator::Operator,
     restore::backed_up,
     upstream_nodes,
-    world::{
-        CHECK_INTERVAL, World, attestation_key, gone, message, object, pcr, reaches, ready, remove, says,
-        some_checks_pass,
-    },
 };
 
 const ALL: [&str; 4] = ["approvedimages", "attestationkeys", "bootplatforms", "trustees"];
@@ -53,28 +53,28 @@ async fn install_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
 }
 
 /// All that decides which node gets in.
-pub async fn held(world: &World) -> Result<[Value; 3]> {
-    Ok([world.verifier.read(TUPLES).await?, world.verifier.read(KEYS).await?, world.verifier.read(ACCESS).await?])
+pub async fn stored(fixture: &Fixture) -> Result<[Value; 3]> {
+    Ok([fixture.verifier.read(TUPLES).await?, fixture.verifier.read(KEYS).await?, fixture.verifier.read(ACCESS).await?])
 }
 
-pub async fn still_holds(world: &World, before: &[Value; 3]) -> Result<()> {
-    let now = held(world).await?;
+pub async fn still_has(fixture: &Fixture, before: &[Value; 3]) -> Result<()> {
+    let now = stored(fixture).await?;
     ensure!(now == *before, "Trustee held {before:?}, and holds {now:?}");
     Ok(())
 }
 
-pub async fn add_key(world: &World, name: &str) -> Result<Value> {
-    world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
-    ready(&world.keys, name).await
+pub async fn add_key(fixture: &Fixture, name: &str) -> Result<Value> {
+    fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+    ready(&fixture.keys, name).await
 }
 
 /// Publishes the image `os` and the key `node`.
-async fn fill(world: &World) -> Result<[Value; 3]> {
-    world.excuse();
-    world.publish("os", 1, 1).await?;
-    add_key(world, "node").await?;
-    ready(&world.trustees, "main").await?;
-    held(world).await
+async fn fill(fixture: &Fixture) -> Result<[Value; 3]> {
+    fixture.excuse();
+    fixture.publish("os", 1, 1).await?;
+    add_key(fixture, "node").await?;
+    ready(&fixture.trustees, "main").await?;
+    stored(fixture).await
 }
 
 pub async fn event_says(stage: &Stage, name: &str, reason: &str, words: &str) -> Result<()> {
@@ -115,249 +115,249 @@ pub async fn follow(stage: &Stage, page: &str, words: &str) -> Result<()> {
 }
 
 pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let other = world.publish("other", 1, 2).await?;
-    let before = fill(&world).await?;
-    let image = world.images.get("os").await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let other = fixture.publish("other", 1, 2).await?;
+    let before = fill(&fixture).await?;
+    let image = fixture.images.get("os").await?;
 
     stage.say("The images' CRD is deleted. Keys come and go meanwhile.");
     delete_crds(stage, &["approvedimages"]).await?;
-    says(&world.trustees, "main", "Ready", "combinations of PCR values: 2, keys: 1").await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
+    says(&fixture.trustees, "main", "Ready", "combinations of PCR values: 2, keys: 1").await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
     event_says(stage, "os", LEFT, image["spec"]["image"].as_str().unwrap_or_default()).await?;
     counts_as_unknown(&controller, true).await?;
-    still_holds(&world, &before).await?;
+    still_has(&fixture, &before).await?;
     controller.restart(stage).await?;
-    add_key(&world, "passing").await?;
-    remove(&world.keys, "passing").await?;
-    let before = held(&world).await?;
-    ensure!(world.verifier.list(KEYS).await?.len() == 1 && world.verifier.list("tpm_pcr4").await?.len() == 2);
+    add_key(&fixture, "passing").await?;
+    remove(&fixture.keys, "passing").await?;
+    let before = stored(&fixture).await?;
+    ensure!(fixture.verifier.list(KEYS).await?.len() == 1 && fixture.verifier.list("tpm_pcr4").await?.len() == 2);
 
     stage.say("It is installed again, empty, while the controller is down. Then Trustee loses its storage.");
     controller.process().kill();
     install_crds(stage, &["approvedimages"]).await?;
     controller.restart(stage).await?;
-    let waiting = reaches(&world.trustees, "main", "Ready", "CrdReinstalled").await?;
+    let waiting = reaches(&fixture.trustees, "main", "Ready", "CrdReinstalled").await?;
     ensure!(message(&waiting, "Ready").contains("the images os, other"), "{waiting}");
-    still_holds(&world, &before).await?;
-    world.verifier.restart().await?;
-    until("the values to be put back", async || still_holds(&world, &before).await).await?;
+    still_has(&fixture, &before).await?;
+    fixture.verifier.restart().await?;
+    until("the values to be put back", async || still_has(&fixture, &before).await).await?;
 
     stage.say("One comes back under another name. Deleting that withdraws it, and no other.");
-    world.approve("renamed", image["spec"]["image"].as_str().unwrap_or_default()).await?;
-    ready(&world.images, "renamed").await?;
-    says(&world.trustees, "main", "Ready", "the images other.").await?;
-    still_holds(&world, &before).await?;
-    remove(&world.images, "renamed").await?;
-    ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&other, 4)]);
+    fixture.approve("renamed", image["spec"]["image"].as_str().unwrap_or_default()).await?;
+    ready(&fixture.images, "renamed").await?;
+    says(&fixture.trustees, "main", "Ready", "the images other.").await?;
+    still_has(&fixture, &before).await?;
+    remove(&fixture.images, "renamed").await?;
+    ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&other, 4)]);
 
     stage.say("The rest is given up as the condition says.");
     let uid = message(&waiting, "Ready").rsplit_once(&format!("{CLAIM}=")).context("it names no claim")?.1;
-    world.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
-    world.published("tpm_pcr4", 0).await?;
-    ready(&world.trustees, "main").await.map(drop)
+    fixture.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
+    fixture.published("tpm_pcr4", 0).await?;
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let before = fill(&world).await?;
-    let (key, platform) = (world.keys.get("node").await?, world.platforms.get("default").await?);
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let before = fill(&fixture).await?;
+    let (key, platform) = (fixture.keys.get("node").await?, fixture.platforms.get("default").await?);
 
     stage.say("The keys' CRD is deleted and installed again, and the controller sees none of it.");
     controller.process().kill();
     definitions(stage).delete(&crd_name("attestationkeys")).await?;
     until("the key's deletion", async || {
-        world.keys.get("node").await?["metadata"]["deletionTimestamp"].as_str().map(drop).context("not yet")
+        fixture.keys.get("node").await?["metadata"]["deletionTimestamp"].as_str().map(drop).context("not yet")
     })
     .await?;
-    world.keys.patch("node", &json!({"metadata": {"finalizers": null}})).await?;
+    fixture.keys.patch("node", &json!({"metadata": {"finalizers": null}})).await?;
     crds_go(stage, &["attestationkeys"]).await?;
     install_crds(stage, &["attestationkeys"]).await?;
     controller.restart(stage).await?;
-    says(&world.trustees, "main", "Ready", "1 of its keys").await?;
-    still_holds(&world, &before).await?;
-    world.keys.create(&backed_up(key)).await?;
-    ready(&world.keys, "node").await?;
-    ready(&world.trustees, "main").await?;
+    says(&fixture.trustees, "main", "Ready", "1 of its keys").await?;
+    still_has(&fixture, &before).await?;
+    fixture.keys.create(&backed_up(key)).await?;
+    ready(&fixture.keys, "node").await?;
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("The platforms' CRD is deleted. An image can still be withdrawn.");
-    world.publish("other", 1, 2).await?;
+    fixture.publish("other", 1, 2).await?;
     delete_crds(stage, &["bootplatforms"]).await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
     some_checks_pass(&controller).await?;
     counts_as_unknown(&controller, true).await?;
-    ensure!(world.verifier.list("tpm_pcr4").await?.len() == 2);
-    remove(&world.images, "other").await?;
-    still_holds(&world, &before).await?;
+    ensure!(fixture.verifier.list("tpm_pcr4").await?.len() == 2);
+    remove(&fixture.images, "other").await?;
+    still_has(&fixture, &before).await?;
     install_crds(stage, &["bootplatforms"]).await?;
     controller.restart(stage).await?;
-    says(&world.trustees, "main", "Ready", "the platform of os").await?;
-    says(&world.images, "os", "Ready", "went with a deleted CRD").await?;
-    still_holds(&world, &before).await?;
-    world.platforms.create(&backed_up(platform)).await?;
-    ready(&world.images, "os").await?;
-    ready(&world.trustees, "main").await?;
-    still_holds(&world, &before).await?;
+    says(&fixture.trustees, "main", "Ready", "the platform of os").await?;
+    says(&fixture.images, "os", "Ready", "went with a deleted CRD").await?;
+    still_has(&fixture, &before).await?;
+    fixture.platforms.create(&backed_up(platform)).await?;
+    ready(&fixture.images, "os").await?;
+    ready(&fixture.trustees, "main").await?;
+    still_has(&fixture, &before).await?;
 
     stage.say("All is back, so deleting the platform withdraws its images again.");
-    remove(&world.platforms, "default").await?;
-    world.published("tpm_pcr4", 0).await?;
+    remove(&fixture.platforms, "default").await?;
+    fixture.published("tpm_pcr4", 0).await?;
 
     stage.say("The keys' CRD is deleted while the controller runs.");
     delete_crds(stage, &["attestationkeys"]).await?;
     event_says(stage, "node", LEFT, "key node stays").await?;
     counts_as_unknown(&controller, true).await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
     install_crds(stage, &ALL).await?;
-    says(&world.trustees, "main", "Ready", "1 of its keys").await?;
-    ensure!(held(&world).await?[1..] == before[1..]);
-    add_key(&world, "new").await?;
-    remove(&world.keys, "new").await?;
-    ensure!(world.verifier.read(KEYS).await? == before[1]);
+    says(&fixture.trustees, "main", "Ready", "1 of its keys").await?;
+    ensure!(stored(&fixture).await?[1..] == before[1..]);
+    add_key(&fixture, "new").await?;
+    remove(&fixture.keys, "new").await?;
+    ensure!(fixture.verifier.read(KEYS).await? == before[1]);
     Ok(())
 }
 
 pub async fn without_crds_it_does_what_it_can_and_every_deletion_ends(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let before = fill(&world).await?;
-    let [trustee, key] = [world.trustees.get("main").await?, world.keys.get("node").await?].map(backed_up);
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let before = fill(&fixture).await?;
+    let [trustee, key] = [fixture.trustees.get("main").await?, fixture.keys.get("node").await?].map(backed_up);
 
     stage.say("The Trustees' CRD is deleted, and is missing at the next start.");
     delete_crds(stage, &["trustees"]).await?;
     event_says(stage, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
-    reaches(&world.keys, "node", "Ready", "CrdMissing").await?;
+    reaches(&fixture.keys, "node", "Ready", "CrdMissing").await?;
     controller.restart(stage).await?;
-    world.approve("new", &world.push(1, 2).await?).await?;
-    says(&world.images, "new", "Ready", &crd_name("trustees")).await?;
+    fixture.approve("new", &fixture.push(1, 2).await?).await?;
+    says(&fixture.images, "new", "Ready", &crd_name("trustees")).await?;
     counts_as_unknown(&controller, true).await?;
-    remove(&world.images, "new").await?;
+    remove(&fixture.images, "new").await?;
     install_crds(stage, &ALL).await?;
-    world.trustees.create(&trustee).await?;
-    ready(&world.images, "os").await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.create(&trustee).await?;
+    ready(&fixture.images, "os").await?;
+    ready(&fixture.trustees, "main").await?;
     counts_as_unknown(&controller, false).await?;
 
     stage.say("All four are deleted at once.");
     delete_crds(stage, &ALL).await?;
     controller.restart(stage).await?;
-    still_holds(&world, &before).await?;
+    still_has(&fixture, &before).await?;
 
     stage.say("A new Trustee resource without the images' CRD writes nothing, and holds up no deletion.");
     install_crds(stage, &ALL[1..]).await?;
-    world.trustees.create(&trustee).await?;
-    world.keys.create(&key).await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
-    reaches(&world.keys, "node", "Ready", "CrdMissing").await?;
-    remove(&world.keys, "node").await?;
-    still_holds(&world, &before).await?;
+    fixture.trustees.create(&trustee).await?;
+    fixture.keys.create(&key).await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
+    reaches(&fixture.keys, "node", "Ready", "CrdMissing").await?;
+    remove(&fixture.keys, "node").await?;
+    still_has(&fixture, &before).await?;
 
     stage.say("Without the keys' CRD, it publishes images.");
     delete_crds(stage, &["attestationkeys"]).await?;
     install_crds(stage, &["approvedimages"]).await?;
-    world.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
-    world.publish("next", 1, 3).await?;
-    ensure!(held(&world).await?[1..] == before[1..]);
+    fixture.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
+    fixture.publish("next", 1, 3).await?;
+    ensure!(stored(&fixture).await?[1..] == before[1..]);
     install_crds(stage, &ALL).await
 }
 
 pub async fn nothing_is_withdrawn_while_a_crd_cannot_be_read(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
-    let before = fill(&world).await?;
+    let (fixture, _) = Fixture::standard(stage).await?;
+    let before = fill(&fixture).await?;
     stage.expect_forbidden();
     let roles = stage.cluster().objects("rbac.authorization.k8s.io/v1/clusterroles");
     let name = format!("{0}-pcr-store:{0}", stage.namespace());
     let rules = roles.get(&name).await?["rules"].take();
     roles.patch(&name, &json!({"rules": []})).await?;
-    reaches(&world.trustees, "main", "Ready", "ReadFailed").await?;
-    for (objects, name) in [(&world.images, "os"), (&world.keys, "node")] {
+    reaches(&fixture.trustees, "main", "Ready", "ReadFailed").await?;
+    for (objects, name) in [(&fixture.images, "os"), (&fixture.keys, "node")] {
         objects.delete(name).await?;
         says(objects, name, "Ready", "is being deleted").await?;
     }
-    still_holds(&world, &before).await?;
+    still_has(&fixture, &before).await?;
     roles.patch(&name, &json!({"rules": rules})).await?;
-    gone(&world.images, "os").await?;
-    gone(&world.keys, "node").await?;
-    ensure!(world.verifier.list(KEYS).await?.is_empty() && world.verifier.list("tpm_pcr4").await?.is_empty());
+    gone(&fixture.images, "os").await?;
+    gone(&fixture.keys, "node").await?;
+    ensure!(fixture.verifier.list(KEYS).await?.is_empty() && fixture.verifier.list("tpm_pcr4").await?.is_empty());
     Ok(())
 }
 
 pub async fn what_goes_with_the_trustee_resource_is_not_withdrawn(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
-    let before = fill(&world).await?;
+    let (fixture, _) = Fixture::standard(stage).await?;
+    let before = fill(&fixture).await?;
     stage.say("The resource lingers, as in a deletion in the foreground, while its images and keys go.");
-    world.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
-    world.trustees.delete("main").await?;
-    remove(&world.images, "os").await?;
-    remove(&world.keys, "node").await?;
-    still_holds(&world, &before).await?;
-    reaches(&world.trustees, "main", "Ready", "Deleting").await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
+    fixture.trustees.delete("main").await?;
+    remove(&fixture.images, "os").await?;
+    remove(&fixture.keys, "node").await?;
+    still_has(&fixture, &before).await?;
+    reaches(&fixture.trustees, "main", "Ready", "Deleting").await?;
     if !stage.has_faults() {
         event_says(stage, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
     }
-    world.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await.map(drop)
+    fixture.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await.map(drop)
 }
 
-/// A world in a namespace beside the release's, and how to start a controller for both.
-async fn tenant(stage: &Stage) -> Result<(World, Launch)> {
-    let world = World::new(&stage.neighbour("going").await?, Kind::Memory).await?;
+/// A fixture in a namespace alongside the release's, and how to start a controller for both.
+async fn tenant(stage: &Stage) -> Result<(Fixture, Launch)> {
+    let fixture = Fixture::new(&stage.neighbour("going").await?, Kind::Memory).await?;
     let launch = (stage.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL))))
-        .value("insecureRegistries", json!([world.registry.address]))
-        .value("namespaces", json!([stage.namespace(), world.stage.namespace()]));
+        .value("insecureRegistries", json!([fixture.registry.address]))
+        .value("namespaces", json!([stage.namespace(), fixture.stage.namespace()]));
     // A namespace that is being deleted refuses a new Lease, whatever the rights.
     stage.expect_forbidden();
-    Ok((world, launch))
+    Ok((fixture, launch))
 }
 
 pub async fn a_deleted_namespace_withdraws_nothing_and_goes(stage: &Stage) -> Result<()> {
-    let (world, launch) = tenant(stage).await?;
+    let (fixture, launch) = tenant(stage).await?;
     let controller = launch.cluster_wide().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let (before, namespaces) = (fill(&world).await?, stage.cluster().objects("v1/namespaces"));
+    fixture.connect(json!({"takeOver": true})).await?;
+    let (before, namespaces) = (fill(&fixture).await?, stage.cluster().objects("v1/namespaces"));
 
     stage.say("Kubernetes empties a namespace in no fixed order. Here the image goes before the Trustee resource.");
-    namespaces.delete(world.stage.namespace()).await?;
+    namespaces.delete(fixture.stage.namespace()).await?;
     // Kubernetes may have been quicker.
-    _ = world.images.delete("os").await;
-    gone(&namespaces, world.stage.namespace()).await?;
-    still_holds(&world, &before).await?;
+    _ = fixture.images.delete("os").await;
+    gone(&namespaces, fixture.stage.namespace()).await?;
+    still_has(&fixture, &before).await?;
     log_says(&controller, "goes on trusting what it has (combinations of PCR values: 1, keys: 1)").await?;
     log_says(&controller, "key node stays in the Trustee").await
 }
 
-pub async fn a_deleted_namespace_takes_upstreams_held_objects_with_it(stage: &Stage) -> Result<()> {
-    let (world, launch) = tenant(stage).await?;
-    let operator = Operator::install(&world).await?;
+pub async fn a_deleted_namespace_takes_upstreams_objects_with_it(stage: &Stage) -> Result<()> {
+    let (fixture, launch) = tenant(stage).await?;
+    let operator = Operator::install(&fixture).await?;
     let _controller = launch.cluster_wide().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
-    upstream_nodes::join(&world, &operator, "a").await?;
-    let (before, namespaces) = (world.verifier.read(ACCESS).await?, stage.cluster().objects("v1/namespaces"));
-    namespaces.delete(world.stage.namespace()).await?;
-    upstream_nodes::finalized(&operator, &namespaces, world.stage.namespace()).await?;
-    ensure!(world.verifier.read(ACCESS).await? == before);
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
+    upstream_nodes::join(&fixture, &operator, "a").await?;
+    let (before, namespaces) = (fixture.verifier.read(ACCESS).await?, stage.cluster().objects("v1/namespaces"));
+    namespaces.delete(fixture.stage.namespace()).await?;
+    upstream_nodes::finalized(&operator, &namespaces, fixture.stage.namespace()).await?;
+    ensure!(fixture.verifier.read(ACCESS).await? == before);
     Ok(())
 }
 
 pub async fn a_listed_namespace_goes_by_the_steps_of_the_guide(stage: &Stage) -> Result<()> {
-    let (world, launch) = tenant(stage).await?;
+    let (fixture, launch) = tenant(stage).await?;
     let controller = launch.start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let (before, namespaces) = (fill(&world).await?, stage.cluster().objects("v1/namespaces"));
+    fixture.connect(json!({"takeOver": true})).await?;
+    let (before, namespaces) = (fill(&fixture).await?, stage.cluster().objects("v1/namespaces"));
 
     stage.say("Its Role goes first, so the finalizers stay.");
-    world.stage.kubectl(&["delete", "roles", "--all"], "").await?;
+    fixture.stage.kubectl(&["delete", "roles", "--all"], "").await?;
     loses_sight(&controller).await?;
-    namespaces.delete(world.stage.namespace()).await?;
+    namespaces.delete(fixture.stage.namespace()).await?;
     log_says(&controller, "If the namespace stays Terminating").await?;
     until("only our finalizers to be left", async || {
-        let conditions = namespaces.get(world.stage.namespace()).await?["status"]["conditions"].to_string();
+        let conditions = namespaces.get(fixture.stage.namespace()).await?["status"]["conditions"].to_string();
         ensure!(conditions.contains("attestation.handover.dev/published in 2 resource instances"), "{conditions}");
         Ok(())
     })
     .await?;
-    follow(&world.stage, "pcr-store-removal.md", "--namespace NAMESPACE --output").await?;
-    gone(&namespaces, world.stage.namespace()).await?;
-    still_holds(&world, &before).await?;
+    follow(&fixture.stage, "pcr-store-removal.md", "--namespace NAMESPACE --output").await?;
+    gone(&namespaces, fixture.stage.namespace()).await?;
+    still_has(&fixture, &before).await?;
     until("its alerts to end", async || {
         for name in ["handover_pcr_store_trustee_ready", "handover_pcr_store_objects"] {
             ensure!(controller.metric(name, &[]).await?.is_none(), "{name} stays");
@@ -377,24 +377,25 @@ async fn loses_sight(controller: &Controller) -> Result<()> {
 }
 
 pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
     let (release, chart) = (stage.namespace(), chart::dir("pcr-store").display().to_string());
     let listed = format!("--set=namespaces={{{release}}}");
     stage.helm(&["install", release, &chart, "--set=crds.keep=false", &listed]).await?;
-    let controller = world.launch().value("crds", json!({"keep": false})).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let before = fill(&world).await?;
-    let backup = [world.images.get("os").await?, world.keys.get("node").await?, world.trustees.get("main").await?]
-        .map(backed_up);
+    let controller = fixture.launch().value("crds", json!({"keep": false})).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let before = fill(&fixture).await?;
+    let backup =
+        [fixture.images.get("os").await?, fixture.keys.get("node").await?, fixture.trustees.get("main").await?]
+            .map(backed_up);
 
     stage.say("The guide's steps leave no object, and Trustee as it was.");
     follow(stage, "install.md", "kubectl delete trustees").await?;
-    ensure!(world.images.list().await?.is_empty() && world.keys.list().await?.is_empty());
-    still_holds(&world, &before).await?;
-    for (objects, object) in [&world.images, &world.keys, &world.trustees].into_iter().zip(&backup) {
+    ensure!(fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
+    still_has(&fixture, &before).await?;
+    for (objects, object) in [&fixture.images, &fixture.keys, &fixture.trustees].into_iter().zip(&backup) {
         objects.create(object).await?;
     }
-    for (objects, name) in [(&world.images, "os"), (&world.keys, "node"), (&world.trustees, "main")] {
+    for (objects, name) in [(&fixture.images, "os"), (&fixture.keys, "node"), (&fixture.trustees, "main")] {
         ready(objects, name).await?;
     }
 
@@ -405,6 +406,6 @@ pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(stage: &St
     controller.process().kill();
     follow(stage, "pcr-store-removal.md", "--all-namespaces --output").await?;
     crds_go(stage, &ALL).await?;
-    still_holds(&world, &before).await?;
+    still_has(&fixture, &before).await?;
     install_crds(stage, &ALL).await
 }

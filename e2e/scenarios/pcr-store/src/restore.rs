@@ -12,8 +12,8 @@ use pcr_store::{
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
-use crate::world::{
-    GROUP, World, attestation_key, gone, message, object, pcr, reaches, ready, remove, some_checks_pass,
+use crate::fixture::{
+    Fixture, GROUP, attestation_key, gone, message, object, pcr, reaches, ready, remove, some_checks_pass,
 };
 
 /// An object as a backup without statuses holds it.
@@ -37,80 +37,80 @@ pub async fn lose(objects: &Objects) -> Result<Vec<Value>> {
 }
 
 pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let verifier = &*world.verifier;
-    world.excuse();
-    let [old, new] = [world.publish("old", 1, 1).await?, world.publish("new", 2, 2).await?];
-    world.publish("other", 3, 3).await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let verifier = &*fixture.verifier;
+    fixture.excuse();
+    let [old, new] = [fixture.publish("old", 1, 1).await?, fixture.publish("new", 2, 2).await?];
+    fixture.publish("other", 3, 3).await?;
     for name in ["kept", "withdrawn", "gone"] {
-        world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
-        ready(&world.keys, name).await?;
+        fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+        ready(&fixture.keys, name).await?;
     }
-    remove(&world.keys, "gone").await?;
-    let held =
+    remove(&fixture.keys, "gone").await?;
+    let stored =
         async || anyhow::Ok([verifier.read(TUPLES).await?, verifier.read(KEYS).await?, verifier.read(ACCESS).await?]);
-    let before = held().await?;
+    let before = stored().await?;
 
     stage.say("Everything is lost, and comes back in the worst order while the registry is down.");
     controller.process().kill();
-    let collections = [&world.trustees, &world.images, &world.keys, &world.platforms];
+    let collections = [&fixture.trustees, &fixture.images, &fixture.keys, &fixture.platforms];
     let backups = futures::future::try_join_all(collections.map(lose)).await?;
-    world.registry.inject(Some(Fault::Outage));
+    fixture.registry.inject(Some(Fault::Outage));
     controller.restart(stage).await?;
     for (objects, backup) in collections.iter().zip(&backups) {
         for object in backup {
             objects.create(object).await?;
         }
         if backup[0]["kind"] != "BootPlatform" {
-            reaches(&world.trustees, "main", "Ready", "Restoring").await?;
+            reaches(&fixture.trustees, "main", "Ready", "Restoring").await?;
         }
         some_checks_pass(&controller).await?;
-        ensure!(held().await? == before, "something was withdrawn after the {} came back", backup[0]["kind"]);
+        ensure!(stored().await? == before, "something was withdrawn after the {} came back", backup[0]["kind"]);
     }
-    let trustee = ready(&world.trustees, "main").await?;
+    let trustee = ready(&fixture.trustees, "main").await?;
     ensure!(trustee["status"]["reservedResources"].to_string().contains("default/gone/*"), "{trustee}");
     controller.restart(stage).await?;
     some_checks_pass(&controller).await?;
-    ensure!(held().await? == before, "something was withdrawn at a restart");
+    ensure!(stored().await? == before, "something was withdrawn at a restart");
 
     stage.say("A key and an image that has no values yet are deleted. The other two keep their mixed states.");
-    remove(&world.keys, "withdrawn").await?;
+    remove(&fixture.keys, "withdrawn").await?;
     ensure!(verifier.list(KEYS).await?.len() == 1);
-    world.put_secret("trustee-auth", "private.key", "lost").await?;
-    reaches(&world.trustees, "main", "Ready", "InvalidSecret").await?;
-    world.images.delete("other").await?;
-    reaches(&world.images, "other", "Ready", "InvalidSecret").await?;
-    world.share_admin_key().await?;
-    gone(&world.images, "other").await?;
+    fixture.put_secret("trustee-auth", "private.key", "lost").await?;
+    reaches(&fixture.trustees, "main", "Ready", "InvalidSecret").await?;
+    fixture.images.delete("other").await?;
+    reaches(&fixture.images, "other", "Ready", "InvalidSecret").await?;
+    fixture.share_admin_key().await?;
+    gone(&fixture.images, "other").await?;
     let left = verifier.list("tpm_pcr4").await?;
     ensure!(left.len() == 4 && left.contains(&pcr(&old, 4)) && left.contains(&pcr(&new, 4)), "{left:?}");
 
     stage.say("The registry is back. One image is computed, and the other fails for good.");
-    world.images.patch("old", &json!({"spec": {"chain": "uki"}})).await?;
-    world.registry.inject(None);
-    ready(&world.images, "new").await?;
-    reaches(&world.images, "old", "Stalled", "ComputationFailed").await?;
-    ensure!(world.published("tpm_pcr4", 1).await? == [pcr(&new, 4)]);
+    fixture.images.patch("old", &json!({"spec": {"chain": "uki"}})).await?;
+    fixture.registry.inject(None);
+    ready(&fixture.images, "new").await?;
+    reaches(&fixture.images, "old", "Stalled", "ComputationFailed").await?;
+    ensure!(fixture.published("tpm_pcr4", 1).await? == [pcr(&new, 4)]);
     Ok(())
 }
 
 pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed(stage: &Stage) -> Result<()> {
-    let (world, drill) = (World::new(stage, Kind::Memory).await?, format!("{}-drill", stage.namespace()));
-    let verifier = &*world.verifier;
-    world.excuse();
+    let (fixture, drill) = (Fixture::new(stage, Kind::Memory).await?, format!("{}-drill", stage.namespace()));
+    let verifier = &*fixture.verifier;
+    fixture.excuse();
     stage.cluster().create_namespace(&drill).await?;
-    let controller = world.launch().value("namespaces", json!([stage.namespace(), drill])).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let image = world.publish("os", 1, 1).await?;
+    let controller = fixture.launch().value("namespaces", json!([stage.namespace(), drill])).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let image = fixture.publish("os", 1, 1).await?;
     let uid = async |namespace: &str| {
         anyhow::Ok(stage.cluster().objects("v1/namespaces").get(namespace).await?["metadata"]["uid"].take())
     };
     let claim = async |trustees: &Objects, value: Value| {
         trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: value}}})).await
     };
-    claim(&world.trustees, uid(stage.namespace()).await?).await?;
+    claim(&fixture.trustees, uid(stage.namespace()).await?).await?;
     until("the claim to be noted", async || {
-        world.trustees.get("main").await?["status"]["ownership"]["claimed"].as_str().map(drop).context("not yet")
+        fixture.trustees.get("main").await?["status"]["ownership"]["claimed"].as_str().map(drop).context("not yet")
     })
     .await?;
 
@@ -122,9 +122,9 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     let secret = backed_up(stage.objects("v1/secrets").get("trustee-auth").await?);
     stage.cluster().objects_in(&drill, "v1/secrets").create(&secret).await?;
     keys.create(&object("AttestationKey", "drill", json!({"publicKey": attestation_key()?.0}))).await?;
-    platforms.create(&backed_up(world.platforms.get("default").await?)).await?;
-    images.create(&object("ApprovedImage", "os", json!({"image": world.push(2, 2).await?}))).await?;
-    trustees.create(&backed_up(world.trustees.get("main").await?)).await?;
+    platforms.create(&backed_up(fixture.platforms.get("default").await?)).await?;
+    images.create(&object("ApprovedImage", "os", json!({"image": fixture.push(2, 2).await?}))).await?;
+    trustees.create(&backed_up(fixture.trustees.get("main").await?)).await?;
     let waiting = reaches(&trustees, "main", "Ready", "ClaimRequired").await?;
     let drill_uid = uid(&drill).await?;
     ensure!(message(&waiting, "Ready").contains(&format!("{CLAIM}={}", drill_uid.as_str().unwrap_or_default())));
@@ -135,21 +135,21 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     ensure!(verifier.list("tpm_pcr4").await? == [pcr(&image, 4)] && verifier.list(KEYS).await?.is_empty());
 
     stage.say("Trustee loses its storage while production cannot write. The drill does not move in.");
-    world.put_secret("trustee-auth", "private.key", "lost").await?;
-    reaches(&world.trustees, "main", "Ready", "InvalidSecret").await?;
+    fixture.put_secret("trustee-auth", "private.key", "lost").await?;
+    reaches(&fixture.trustees, "main", "Ready", "InvalidSecret").await?;
     verifier.stop();
     reaches(&trustees, "main", "Ready", "TrusteeUnreachable").await?;
     verifier.restart().await?;
     reaches(&trustees, "main", "Ready", "ClaimRequired").await?;
     reaches(&trustees, "main", "Enforcing", "AdmitsStrangers").await?;
     ensure!(verifier.read(RECORD).await?.is_null());
-    world.share_admin_key().await?;
-    ready(&world.trustees, "main").await?;
+    fixture.share_admin_key().await?;
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("It is a move after all. The first resource steps back, though it still has its own claim.");
     claim(&trustees, drill_uid).await?;
     let moved = ready(&images, "os").await?;
-    reaches(&world.trustees, "main", "Ready", "ClaimRequired").await?;
+    reaches(&fixture.trustees, "main", "Ready", "ClaimRequired").await?;
     some_checks_pass(&controller).await?;
     ensure!(verifier.list(KEYS).await?.len() == 1 && verifier.list("tpm_pcr4").await? == [pcr(&moved, 4)]);
 

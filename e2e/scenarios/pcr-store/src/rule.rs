@@ -14,14 +14,14 @@ use handover_lab::Stage;
 use handover_runtime::lock;
 use pcr_store::{
     api::{ApprovedImage, AttestationKey, FINALIZER, IMPORTED},
-    prediction::Prediction,
+    boot::prediction::Prediction,
     trustee::values::ACCESS,
 };
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::{GROUP, condition, message, pcr},
     verifier::Verifier,
-    world::{GROUP, condition, message, pcr},
 };
 
 /// What it knows of a run.
@@ -31,7 +31,7 @@ pub struct Ledger {
     /// The last PCR 4 that was seen of each image, by UID.
     seen: Mutex<BTreeMap<String, String>>,
     /// By reference: the PCR 4 that the verifier held, and the approvals that it was last seen to stand on.
-    standing: Mutex<BTreeMap<String, (String, BTreeSet<String>)>>,
+    supported: Mutex<BTreeMap<String, (String, BTreeSet<String>)>>,
     pub excused: AtomicBool,
 }
 
@@ -45,8 +45,8 @@ pub async fn rule(stage: &Stage) -> Result<()> {
         keys_are_as_they_say(stage, verifier).await?;
     }
     let images = stage.objects(&format!("{GROUP}/approvedimages"));
-    let (before, held, after) = (images.list().await?, verifier.our_pcr4().await, images.list().await?);
-    let held = held.ok().filter(|_| lock(&verifier.running).is_some());
+    let (before, stored, after) = (images.list().await?, verifier.our_pcr4().await, images.list().await?);
+    let stored = stored.ok().filter(|_| lock(&verifier.running).is_some());
     let has_default = stage.objects(&format!("{GROUP}/bootplatforms")).find("default").await?.is_some();
     let trustees = stage.objects(&format!("{GROUP}/trustees")).list().await?;
     after.iter().chain(&trustees).try_for_each(status_is_plain_and_true)?;
@@ -60,20 +60,22 @@ pub async fn rule(stage: &Stage) -> Result<()> {
         }
     }
     // Only a reading between two equal lists can be judged, and only from a verifier that runs and holds something.
-    let (Some(held), true) = (held, before == after && !ledger.excused.load(Ordering::SeqCst)) else { return Ok(()) };
+    let (Some(stored), true) = (stored, before == after && !ledger.excused.load(Ordering::SeqCst)) else {
+        return Ok(());
+    };
     for image in after.iter().filter(|image| image["metadata"]["deletionTimestamp"].is_null()) {
         let is_ready = condition(image, "Ready")["status"] == "True";
         ensure!(
-            !is_ready || held.contains(&pcr(image, 4)),
+            !is_ready || stored.contains(&pcr(image, 4)),
             "{} is Ready, but not in Trustee",
             image["metadata"]["name"]
         );
     }
-    nothing_approved_is_withdrawn(&ledger, &after, &held, has_default)?;
+    nothing_approved_is_withdrawn(&ledger, &after, &stored, has_default)?;
     // A withdrawn image's value may rightly live on as a mixed state of two others, but not of fewer.
     for value in seen.values().filter(|_| after.len() < 2) {
         let approved = after.iter().any(|image| pcr(image, 4) == *value);
-        ensure!(approved || !held.contains(value), "an image is gone, but Trustee still holds {value}");
+        ensure!(approved || !stored.contains(value), "an image is gone, but Trustee still holds {value}");
     }
     Ok(())
 }
@@ -83,7 +85,7 @@ async fn keys_are_as_they_say(stage: &Stage, verifier: &Verifier) -> Result<()> 
     let before = keys.list().await?;
     before.iter().try_for_each(status_is_plain_and_true)?;
     // Only a verifier that holds all of it can be judged: one that has restarted is being filled again.
-    let (Ok(held), Ok(Some(access))) = (verifier.our_keys().await, verifier.storage.value(ACCESS)) else {
+    let (Ok(stored), Ok(Some(access))) = (verifier.our_keys().await, verifier.storage.value(ACCESS)) else {
         return Ok(());
     };
     for value in keys.list().await?.into_iter().filter(|key| before.contains(key)) {
@@ -96,20 +98,25 @@ async fn keys_are_as_they_say(stage: &Stage, verifier: &Verifier) -> Result<()> 
         let Some(claim) = value["status"]["akPublic"].as_str().filter(|_| is_current) else { continue };
         if ready["status"] != "True" {
             let must_stay = ready["status"] == "Unknown" && key.metadata.deletion_timestamp.is_none();
-            ensure!(!must_stay || held.iter().any(|it| it == claim), "{value} was withdrawn while we could not tell");
+            ensure!(!must_stay || stored.iter().any(|it| it == claim), "{value} was withdrawn while we could not tell");
             continue;
         }
         let has =
             |list: &Value| key.resources().iter().all(|it| list.as_array().is_some_and(|all| all.contains(&json!(it))));
-        let is_held = held.iter().any(|it| it == claim) && has(&access["keys"][claim]) && has(&access["reserved"]);
-        ensure!(is_held, "{} is Ready, but not in Trustee", value["metadata"]["name"]);
+        let is_stored = stored.iter().any(|it| it == claim) && has(&access["keys"][claim]) && has(&access["reserved"]);
+        ensure!(is_stored, "{} is Ready, but not in Trustee", value["metadata"]["name"]);
     }
     Ok(())
 }
 
 /// A value that was published stays for as long as its image is approved without a gap, under any name, and whatever
 /// its conditions say.
-fn nothing_approved_is_withdrawn(ledger: &Ledger, images: &[Value], held: &[String], has_default: bool) -> Result<()> {
+fn nothing_approved_is_withdrawn(
+    ledger: &Ledger,
+    images: &[Value],
+    stored: &[String],
+    has_default: bool,
+) -> Result<()> {
     let approvals = |reference: &str, value: &str| -> BTreeSet<String> {
         let approves = |image: &&Value| {
             image["spec"]["image"] == reference
@@ -123,20 +130,20 @@ fn nothing_approved_is_withdrawn(ledger: &Ledger, images: &[Value], held: &[Stri
             .map(|it| format!("{}{}", it["metadata"]["uid"], it["metadata"]["generation"]))
             .collect()
     };
-    let mut standing = lock(&ledger.standing);
-    standing.retain(|reference, (value, before)| {
+    let mut supported = lock(&ledger.supported);
+    supported.retain(|reference, (value, before)| {
         let now = approvals(reference, value);
         !std::mem::replace(before, now).is_disjoint(before)
     });
-    for (reference, (value, _)) in standing.iter() {
-        ensure!(held.contains(value), "{reference} is approved, and its values were withdrawn");
+    for (reference, (value, _)) in supported.iter() {
+        ensure!(stored.contains(value), "{reference} is approved, and its values were withdrawn");
     }
     for image in
         images.iter().filter(|it| condition(it, "Ready")["status"] == "True" && it["status"]["imported"].is_null())
     {
         let (reference, value) = (image["spec"]["image"].as_str().unwrap_or_default(), pcr(image, 4));
         let approvals = approvals(reference, &value);
-        standing.insert(reference.to_owned(), (value, approvals));
+        supported.insert(reference.to_owned(), (value, approvals));
     }
     Ok(())
 }

@@ -10,25 +10,27 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{
+        Fixture, attestation_key, condition, message, object, pcr, reaches, ready, remove, says, some_checks_pass,
+    },
     operator::Operator,
-    world::{World, attestation_key, condition, message, object, pcr, reaches, ready, remove, says, some_checks_pass},
 };
 
 const WAITS: &str = "AccessWouldChange";
 
 /// Creates the Trustee `main` with `takeOver`, for a verifier that runs already.
-pub async fn take_over(world: &World, mut spec: Value) -> Result<()> {
-    let url = world.verifier_url().await?;
+pub async fn take_over(fixture: &Fixture, mut spec: Value) -> Result<()> {
+    let url = fixture.verifier_url().await?;
     spec["external"] = json!({"url": url, "adminKeySecretRef": {"name": "trustee-auth"}, "takeOver": true});
-    world.trustees.create(&object("Trustee", "main", spec)).await.map(drop)
+    fixture.trustees.create(&object("Trustee", "main", spec)).await.map(drop)
 }
 
 /// Runs the command that the waiting Trustee names, until it has taken over.
-pub async fn accept(world: &World) -> Result<()> {
+pub async fn accept(fixture: &Fixture) -> Result<()> {
     until("the takeover", async || {
-        let trustee = world.trustees.get("main").await?;
+        let trustee = fixture.trustees.get("main").await?;
         if let Some((_, command)) = message(&trustee, "Ready").split_once("kubectl ") {
-            world.stage.kubectl(&Vec::from_iter(command.split(' ')), "").await?;
+            fixture.stage.kubectl(&Vec::from_iter(command.split(' ')), "").await?;
         }
         ensure!(trustee["status"]["ownership"]["takenOver"] == true, "it has {}", trustee["status"]);
         Ok(())
@@ -37,17 +39,17 @@ pub async fn accept(world: &World) -> Result<()> {
 }
 
 /// Approves an image here, and returns it once it is computed.
-pub async fn computed(world: &World, name: &str, version: u32) -> Result<Value> {
-    world.approve(name, &world.push(version, version).await?).await?;
-    reaches(&world.images, name, "Committed", "ImageCommitted").await
+pub async fn computed(fixture: &Fixture, name: &str, version: u32) -> Result<Value> {
+    fixture.approve(name, &fixture.push(version, version).await?).await?;
+    reaches(&fixture.images, name, "Committed", "ImageCommitted").await
 }
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-async fn approve_again(world: &World, image: &Value) -> Result<()> {
-    world.approve(text(&image["metadata"]["name"]), text(&image["spec"]["image"])).await
+async fn approve_again(fixture: &Fixture, image: &Value) -> Result<()> {
+    fixture.approve(text(&image["metadata"]["name"]), text(&image["spec"]["image"])).await
 }
 
 /// Approves upstream what [`computed`] has returned.
@@ -61,23 +63,23 @@ pub fn quote(image: &Value, key: &str) -> Value {
 }
 
 /// Waits until several checks in a row read no value.
-async fn reads_end(world: &World, controller: &Controller) -> Result<usize> {
+async fn reads_end(fixture: &Fixture, controller: &Controller) -> Result<usize> {
     until("the reads to end", async || {
-        let before = world.verifier.reads()?;
+        let before = fixture.verifier.reads()?;
         controller.counts("handover_reconciles_total", &[("controller", "trustee")], 6).await?;
-        (world.verifier.reads()? == before).then_some(before).context("it goes on reading")
+        (fixture.verifier.reads()? == before).then_some(before).context("it goes on reading")
     })
     .await
 }
 
 pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (operator, verifier) = (Operator::install(&world).await?, &*world.verifier);
-    let controller = world.launch().start().await?;
-    world.excuse();
-    let kept = computed(&world, "kept", 1).await?;
-    let (withdrawn, added) = (computed(&world, "withdrawn", 2).await?, computed(&world, "added", 3).await?);
-    remove(&world.images, "added").await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (operator, verifier) = (Operator::install(&fixture).await?, &*fixture.verifier);
+    let controller = fixture.launch().start().await?;
+    fixture.excuse();
+    let kept = computed(&fixture, "kept", 1).await?;
+    let (withdrawn, added) = (computed(&fixture, "withdrawn", 2).await?, computed(&fixture, "added", 3).await?);
+    remove(&fixture.images, "added").await?;
     let (public_key, key) = attestation_key()?;
     operator.register("a", &public_key).await?;
     operator.add_machine("azure").await?;
@@ -96,107 +98,107 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     stage.say("Both sides agreed. Then upstream approves one image and withdraws another, and takeOver is set.");
     approve_upstream(&operator, &added).await?;
     operator.withdraw("withdrawn").await?;
-    take_over(&world, json!({})).await?;
+    take_over(&fixture, json!({})).await?;
     let trustee = until("a verdict", async || {
-        let trustee = world.trustees.get("main").await?;
+        let trustee = fixture.trustees.get("main").await?;
         (!condition(&trustee, "Ready").is_null()).then_some(trustee).context("there is none")
     })
     .await?;
     ensure!(admitted().await? == [true, true, true, false], "access has changed: {trustee}");
     for words in ["approves them, the images: added", "approve them, the images: withdrawn", "Machines: machine-azure"]
     {
-        says(&world.trustees, "main", "Ready", words).await?;
+        says(&fixture.trustees, "main", "Ready", words).await?;
     }
-    reaches(&world.images, "kept", "Ready", WAITS).await?;
+    reaches(&fixture.images, "kept", "Ready", WAITS).await?;
 
     stage.say("It reads nothing while it waits, also when a pass is made.");
-    let reads = reads_end(&world, &controller).await?;
-    world.trustees.patch("main", &json!({"metadata": {"annotations": {"nudge": "1"}}})).await?;
-    ensure!(reads_end(&world, &controller).await? == reads && !verifier.has_policy());
+    let reads = reads_end(&fixture, &controller).await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"annotations": {"nudge": "1"}}})).await?;
+    ensure!(reads_end(&fixture, &controller).await? == reads && !verifier.has_policy());
 
     stage.say("Trustee's pod is replaced. That it holds nothing for now is no reason to go ahead.");
     verifier.stop();
     verifier.storage.wipe()?;
     verifier.restart().await?;
-    says(&world.trustees, "main", "Ready", "holds no PCR values").await?;
-    says(&world.trustees, "main", "Ready", "the images: added").await?;
+    says(&fixture.trustees, "main", "Ready", "holds no PCR values").await?;
+    says(&fixture.trustees, "main", "Ready", "the images: added").await?;
     operator.restart().await?;
     ensure!(!verifier.has_policy());
 
     stage.say("An image that is not computed or has no platform is waited for.");
-    let unpushed = format!("{}/{}", world.registry.address, world.distribution.image(4, 4)?.name());
-    world.approve("late", &unpushed).await?;
-    says(&world.trustees, "main", "Ready", "late (not computed)").await?;
-    remove(&world.images, "late").await?;
-    remove(&world.platforms, "default").await?;
-    says(&world.trustees, "main", "Ready", "kept (no BootPlatform)").await?;
-    reaches(&world.trustees, "main", "Ready", "ImagesNotReady").await?;
-    world.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
+    let unpushed = format!("{}/{}", fixture.registry.address, fixture.distribution.image(4, 4)?.name());
+    fixture.approve("late", &unpushed).await?;
+    says(&fixture.trustees, "main", "Ready", "late (not computed)").await?;
+    remove(&fixture.images, "late").await?;
+    remove(&fixture.platforms, "default").await?;
+    says(&fixture.trustees, "main", "Ready", "kept (no BootPlatform)").await?;
+    reaches(&fixture.trustees, "main", "Ready", "ImagesNotReady").await?;
+    fixture.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
 
     stage.say("Each step that the message names is taken, and the mixed states of the two images are no difference.");
-    remove(&world.images, "withdrawn").await?;
-    approve_again(&world, &added).await?;
+    remove(&fixture.images, "withdrawn").await?;
+    approve_again(&fixture, &added).await?;
     ensure!(admitted().await? == [true, true, true, false] && !verifier.has_policy());
-    world.trustees.patch("main", &json!({"spec": {"requireTrustedKey": false}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"requireTrustedKey": false}})).await?;
+    ready(&fixture.trustees, "main").await?;
     ensure!(admitted().await? == [true, true, true, false] && verifier.has_policy());
     ensure!(verifier.our_pcr4().await? == verifier.list("tpm_pcr4").await? && verifier.our_pcr4().await?.len() == 4);
 
     stage.say("From now on the two may differ. The wait does not come back with a new pod and a new controller.");
-    remove(&world.images, "added").await?;
+    remove(&fixture.images, "added").await?;
     controller.process().kill();
     operator.replace_trustee().await?;
     controller.restart(stage).await?;
     until("our policy", async || verifier.has_policy().then_some(()).context("it is the operator's")).await?;
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     ensure!(admitted().await? == [true, false, true, false]);
 
     stage.say("Nor after a restore without status, unless the operator's rules have held meanwhile.");
-    remove(&world.trustees, "main").await?;
-    take_over(&world, json!({"requireTrustedKey": false})).await?;
-    ensure!(ready(&world.trustees, "main").await?["status"]["ownership"]["takenOver"] == true);
-    remove(&world.trustees, "main").await?;
-    reaches(&world.images, "kept", "Ready", "NoTrustee").await?;
+    remove(&fixture.trustees, "main").await?;
+    take_over(&fixture, json!({"requireTrustedKey": false})).await?;
+    ensure!(ready(&fixture.trustees, "main").await?["status"]["ownership"]["takenOver"] == true);
+    remove(&fixture.trustees, "main").await?;
+    reaches(&fixture.images, "kept", "Ready", "NoTrustee").await?;
     operator.restart().await?;
-    take_over(&world, json!({"requireTrustedKey": false})).await?;
-    says(&world.trustees, "main", "Ready", "the images: added").await?;
+    take_over(&fixture, json!({"requireTrustedKey": false})).await?;
+    says(&fixture.trustees, "main", "Ready", "the images: added").await?;
     ensure!(admitted().await? == [true, true, true, false]);
     Ok(())
 }
 
 pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (operator, verifier) = (Operator::install(&world).await?, &*world.verifier);
-    let controller = world.launch().start().await?;
-    world.excuse();
-    let (image, (public_key, key)) = (computed(&world, "os", 1).await?, attestation_key()?);
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (operator, verifier) = (Operator::install(&fixture).await?, &*fixture.verifier);
+    let controller = fixture.launch().start().await?;
+    fixture.excuse();
+    let (image, (public_key, key)) = (computed(&fixture, "os", 1).await?, attestation_key()?);
     operator.register("a", &public_key).await?;
     approve_upstream(&operator, &image).await?;
     let annotate = async |value: &str| {
-        world.trustees.patch("main", &json!({"metadata": {"annotations": {ACCEPT_DIFFERENCE: value}}})).await
+        fixture.trustees.patch("main", &json!({"metadata": {"annotations": {ACCEPT_DIFFERENCE: value}}})).await
     };
 
     stage.say("Upstream has withdrawn its last image, whose values stay in Trustee. Empty lists would deny its nodes.");
     operator.withdraw("os").await?;
-    remove(&world.images, "os").await?;
-    take_over(&world, json!({})).await?;
-    let first = says(&world.trustees, "main", "Ready", "left its last list").await?;
+    remove(&fixture.images, "os").await?;
+    take_over(&fixture, json!({})).await?;
+    let first = says(&fixture.trustees, "main", "Ready", "left its last list").await?;
     let digest = message(&first, "Ready").rsplit('=').next().unwrap_or_default();
     annotate("true").await?;
-    says(&world.trustees, "main", "Ready", "for another difference").await?;
+    says(&fixture.trustees, "main", "Ready", "for another difference").await?;
 
     stage.say("Those lists are no approval either.");
-    approve_again(&world, &image).await?;
-    says(&world.trustees, "main", "Ready", "does not approve them, the images: os").await?;
+    approve_again(&fixture, &image).await?;
+    says(&fixture.trustees, "main", "Ready", "does not approve them, the images: os").await?;
 
     stage.say("Both approve it, and we would check its PCR 7. The earlier digest does not stand for that.");
-    let machine = json!(BootPlatformSpec::from(&world.distribution.machine()));
-    world.platforms.patch("default", &json!({"spec": machine})).await?;
-    says(&world.trustees, "main", "Ready", "a PCR 7 that nothing checks now, the nodes of: image os").await?;
+    let machine = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
+    fixture.platforms.patch("default", &json!({"spec": machine})).await?;
+    says(&fixture.trustees, "main", "Ready", "a PCR 7 that nothing checks now, the nodes of: image os").await?;
     approve_upstream(&operator, &image).await?;
     annotate(digest).await?;
     until("the images to be the same", async || {
-        let trustee = reaches(&world.trustees, "main", "Ready", WAITS).await?;
+        let trustee = reaches(&fixture.trustees, "main", "Ready", WAITS).await?;
         ensure!(!message(&trustee, "Ready").contains("the images:"), "{trustee}");
         Ok(())
     })
@@ -204,21 +206,21 @@ pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Sta
     some_checks_pass(&controller).await?;
     ensure!(verifier.accepts(&quote(&image, &key)).await? && !verifier.has_policy());
 
-    accept(&world).await?;
+    accept(&fixture).await?;
     let mut node = quote(&image, &key);
     ensure!(!verifier.accepts(&node).await?);
-    node["tpm"]["pcr07"] = pcr(&ready(&world.images, "os").await?, 7).into();
+    node["tpm"]["pcr07"] = pcr(&ready(&fixture.images, "os").await?, 7).into();
     ensure!(verifier.accepts(&node).await?);
     Ok(())
 }
 
 /// As with a Trustee resource in another namespace than the operator's.
 pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (verifier, controller) = (&*world.verifier, world.launch().start().await?);
-    world.excuse();
-    let (image, (public_key, key)) = (computed(&world, "os", 1).await?, attestation_key()?);
-    remove(&world.images, "os").await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (verifier, controller) = (&*fixture.verifier, fixture.launch().start().await?);
+    fixture.excuse();
+    let (image, (public_key, key)) = (computed(&fixture, "os", 1).await?, attestation_key()?);
+    remove(&fixture.images, "os").await?;
     verifier.restart().await?;
     let fill = async || {
         for (name, item) in [("tpm_pcr4", pcr(&image, 4)), ("tpm_pcr14", pcr(&image, 14)), ("trusted_aks", key.clone())]
@@ -228,13 +230,13 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) ->
         anyhow::Ok(())
     };
     fill().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let trustee = reaches(&world.trustees, "main", "Ready", WAITS).await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let trustee = reaches(&fixture.trustees, "main", "Ready", WAITS).await?;
     for words in ["has no TrustedExecutionCluster", &pcr(&image, 4)[..12], "Denied, the keys"] {
         ensure!(message(&trustee, "Ready").contains(words), "{trustee}");
     }
     let reads = verifier.reads()?;
-    ensure!(reads_end(&world, &controller).await? == reads);
+    ensure!(reads_end(&fixture, &controller).await? == reads);
     ensure!(verifier.read(RECORD).await?.is_null() && !verifier.has_policy(), "it has left a trace");
     ensure!(verifier.list("trusted_aks").await?.len() == 2);
 
@@ -244,23 +246,23 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) ->
     verifier.storage.wipe()?;
     verifier.restart().await?;
     controller.restart(stage).await?;
-    says(&world.trustees, "main", "Ready", "has lost the lists that it had").await?;
+    says(&fixture.trustees, "main", "Ready", "has lost the lists that it had").await?;
     ensure!(verifier.read(RECORD).await?.is_null() && !verifier.has_policy(), "it has taken over");
     fill().await?;
 
-    approve_again(&world, &image).await?;
-    world.keys.create(&object("AttestationKey", "node", json!({"publicKey": public_key}))).await?;
-    ensure!(ready(&world.trustees, "main").await?["status"]["takeoverWaits"].is_null());
+    approve_again(&fixture, &image).await?;
+    fixture.keys.create(&object("AttestationKey", "node", json!({"publicKey": public_key}))).await?;
+    ensure!(ready(&fixture.trustees, "main").await?["status"]["takeoverWaits"].is_null());
     ensure!(verifier.accepts(&quote(&image, &key)).await?);
     Ok(())
 }
 
 pub async fn a_trustee_without_an_admin_api_is_named(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    Operator::install(&world).await?.secrets.delete("trustee-auth").await?;
-    world.launch().start().await?;
-    take_over(&world, json!({})).await?;
-    ensure!(message(&reaches(&world.trustees, "main", "Ready", "NoAdminApi").await?, "Ready").contains("0.2.2"));
-    world.share_admin_key().await?;
-    ready(&world.trustees, "main").await.map(drop)
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    Operator::install(&fixture).await?.secrets.delete("trustee-auth").await?;
+    fixture.launch().start().await?;
+    take_over(&fixture, json!({})).await?;
+    ensure!(message(&reaches(&fixture.trustees, "main", "Ready", "NoAdminApi").await?, "Ready").contains("0.2.2"));
+    fixture.share_admin_key().await?;
+    ready(&fixture.trustees, "main").await.map(drop)
 }

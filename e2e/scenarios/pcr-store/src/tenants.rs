@@ -28,12 +28,12 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
-    fixtures::image::{Image, KERNEL, Tar, deep_files, link_chains},
+    fixture::{Fixture, GROUP, condition, gone, message, object, reaches, ready, remove, says},
+    generated::image::{Image, KERNEL, Tar, deep_files, link_chains},
     webhook::{Decision, Webhook, is_about},
-    world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
 };
 
-/// A namespace beside the stage's.
+/// A namespace alongside the stage's.
 pub struct Tenant {
     pub name: String,
     stage: Stage,
@@ -58,9 +58,9 @@ impl Tenant {
         self.objects("approvedimages").create(&object("ApprovedImage", name, json!({"image": reference}))).await
     }
 
-    /// Creates the external Trustee `main`, with the admin key of the world's verifier.
-    pub async fn connect(&self, world: &World, url: &str) -> Result<Value> {
-        let key = lock(&world.verifier.admin).private.clone();
+    /// Creates the external Trustee `main`, with the admin key of the fixture's verifier.
+    pub async fn connect(&self, fixture: &Fixture, url: &str) -> Result<Value> {
+        let key = lock(&fixture.verifier.admin).private.clone();
         self.any("v1/secrets")
             .create(&json!({"metadata": {"name": "auth"}, "stringData": {"private.key": key}}))
             .await?;
@@ -75,11 +75,11 @@ pub fn namespaces<'a>(stage: &'a Stage, tenants: impl IntoIterator<Item = &'a Te
 }
 
 pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "slow").await?);
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "slow").await?);
     let slow = Registry::start(&stage.cluster().sandbox).await?;
-    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
-    launch.value("insecureRegistries", json!([world.registry.address, slow.address])).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
+    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    launch.value("insecureRegistries", json!([fixture.registry.address, slow.address])).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
 
     stage.say("An image has four layers, and each takes minutes at 20 KiB/s.");
     let layer = |number| Tar::default().file(&format!("file-{number}"), vec![0; 6 << 20]).plain();
@@ -88,7 +88,7 @@ pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
     slow.inject(Some(Fault::SlowLayers));
     other.approve("slow-0", &reference).await?;
     until("four downloads", async || (slow.pulled().len() == 4).then_some(()).context("there are fewer")).await?;
-    other.approve("small", &world.push(1, 1).await?).await?;
+    other.approve("small", &fixture.push(1, 1).await?).await?;
     reaches(&images, "small", "Committed", "ImageCommitted").await?;
 
     stage.say("Its namespace approves a dozen of them. Another's image has one of those layers, from a fast registry.");
@@ -96,14 +96,14 @@ pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
         other.approve(&format!("slow-{number}"), &reference).await?;
     }
     says(&images, "slow-11", "Committed", "waiting for its turn").await?;
-    let mut image = world.distribution.image(1, 1)?;
+    let mut image = fixture.distribution.image(1, 1)?;
     image.0.insert(0, large.0[0].clone());
-    world.approve("os", &image.push(&world.registry).await?).await?;
-    ready(&world.images, "os").await?;
+    fixture.approve("os", &image.push(&fixture.registry).await?).await?;
+    ready(&fixture.images, "os").await?;
     ensure!(condition(&images.get("slow-0").await?, "Committed")["reason"] == "Computing");
 
     stage.say("A deleted image gives its place up.");
-    other.approve("last", &world.push(1, 2).await?).await?;
+    other.approve("last", &fixture.push(1, 2).await?).await?;
     for number in 0..12 {
         remove(&images, &format!("slow-{number}")).await?;
     }
@@ -118,13 +118,14 @@ fn with_largest_window(tar: &Tar) -> Result<Vec<u8>> {
     Ok(encoder.finish()?)
 }
 
-pub async fn large_images_take_turns_and_delay_no_other(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "large").await?);
+pub async fn large_images_are_read_one_by_one_and_delay_no_other(stage: &Stage) -> Result<()> {
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "large").await?);
     let slow = Registry::start(&stage.cluster().sandbox).await?;
     // The cap counts what is mapped, and mimalloc would map 1 GiB in advance.
-    let launch = world.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
+    let launch = fixture.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
     let launch = launch.value("namespaces", json!(namespaces(stage, [&other])));
-    let controller = launch.value("insecureRegistries", json!([world.registry.address, slow.address])).start().await?;
+    let controller =
+        launch.value("insecureRegistries", json!([fixture.registry.address, slow.address])).start().await?;
     let (images, mut random) = (other.objects("approvedimages"), fastrand::Rng::with_seed(0));
     let mut layer = || {
         let mut content = vec![0; 4 << 20];
@@ -148,7 +149,7 @@ pub async fn large_images_take_turns_and_delay_no_other(stage: &Stage) -> Result
         other.approve("second", &references[1]).await?;
         says(&images, "second", "Committed", "waiting for its turn").await?;
         ensure!(message(&images.get("first").await?, "Committed") == "reading the image");
-        other.approve("small", &world.push(1, 1).await?).await?;
+        other.approve("small", &fixture.push(1, 1).await?).await?;
         reaches(&images, "small", "Committed", "ImageCommitted").await?;
         Ok(())
     })
@@ -157,10 +158,10 @@ pub async fn large_images_take_turns_and_delay_no_other(stage: &Stage) -> Result
     stage.say("Another namespace's large image does not wait for them.");
     controller.restart(stage).await?;
     downloads(slow.pulled().len() + 3).await?;
-    let mut image = world.distribution.image(1, 1)?;
+    let mut image = fixture.distribution.image(1, 1)?;
     image.0.push(with_largest_window(&Tar::default().file("file", "content"))?);
-    world.approve("os", &image.push(&world.registry).await?).await?;
-    reaches(&world.images, "os", "Committed", "ImageCommitted").await?;
+    fixture.approve("os", &image.push(&fixture.registry).await?).await?;
+    reaches(&fixture.images, "os", "Committed", "ImageCommitted").await?;
     for name in ["first", "second"] {
         ensure!(condition(&images.get(name).await?, "Committed")["reason"] == "Computing");
     }
@@ -168,12 +169,12 @@ pub async fn large_images_take_turns_and_delay_no_other(stage: &Stage) -> Result
 }
 
 pub async fn slow_admission_delays_no_other(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "delayed").await?);
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "delayed").await?);
     let all = namespaces(stage, [&other]);
     let webhook = Webhook::install(stage, &all).await?;
     webhook.enforce(|_, request| if is_about(request, "delayed") { Decision::Delay } else { Decision::Allow });
-    let controller = world.launch().value("namespaces", json!(all)).start().await?;
-    let reference = world.push(1, 1).await?;
+    let controller = fixture.launch().value("namespaces", json!(all)).start().await?;
+    let reference = fixture.push(1, 1).await?;
 
     stage.say("Each write in one namespace takes 30 s, and it has enough images to fill the queue for minutes.");
     for number in 0..80 {
@@ -185,13 +186,13 @@ pub async fn slow_admission_delays_no_other(stage: &Stage) -> Result<()> {
         Ok(())
     })
     .await?;
-    world.approve("os", &reference).await?;
-    reaches(&world.images, "os", "Committed", "ImageCommitted").await.map(drop)
+    fixture.approve("os", &reference).await?;
+    reaches(&fixture.images, "os", "Committed", "ImageCommitted").await.map(drop)
 }
 
 pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "typo").await?);
-    let (behind, wrong) = (world.registry.address, Arc::new(AtomicUsize::new(0)));
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "typo").await?);
+    let (behind, wrong) = (fixture.registry.address, Arc::new(AtomicUsize::new(0)));
     let counter = wrong.clone();
     // It has no token service, and answers 401 for any repository but one.
     let front = async move |uri: Uri, headers: HeaderMap| {
@@ -204,9 +205,9 @@ pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(st
         (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"lab\"")]).into_response()
     };
     let (address, _server) = excess::serve(|_| Router::new().fallback(front)).await?;
-    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
     let controller = launch.value("insecureRegistries", json!([address])).start().await?;
-    let reference = world.push(1, 1).await?.replace(&behind.to_string(), &address.to_string());
+    let reference = fixture.push(1, 1).await?.replace(&behind.to_string(), &address.to_string());
     let approve = async |within: &Stage, name: &str, reference: &str, password: &str, reason: &str| {
         let config = json!({"auths": {address.to_string(): {"username": "robot", "password": password}}});
         let secret = json!({"metadata": {"name": name}, "stringData": {".dockerconfigjson": config.to_string()}});
@@ -226,8 +227,8 @@ pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(st
 }
 
 pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "other").await?);
-    let image = world.distribution.image(1, 1)?;
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "other").await?);
+    let image = fixture.distribution.image(1, 1)?;
     let manifest = image.manifest().to_string();
     let (address, _server) = excess::serve(|_| {
         Router::new()
@@ -235,11 +236,11 @@ pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Resu
             .fallback(async || StatusCode::NOT_FOUND)
     })
     .await?;
-    let launch = world.launch().value("namespaces", json!(namespaces(stage, [&other])));
-    launch.value("insecureRegistries", json!([world.registry.address, address])).start().await?;
-    let reference = image.push(&world.registry).await?;
-    world.approve("os", &reference).await?;
-    reaches(&world.images, "os", "Committed", "ImageCommitted").await?;
+    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    launch.value("insecureRegistries", json!([fixture.registry.address, address])).start().await?;
+    let reference = image.push(&fixture.registry).await?;
+    fixture.approve("os", &reference).await?;
+    reaches(&fixture.images, "os", "Committed", "ImageCommitted").await?;
 
     stage.say("Another namespace's registry has a manifest that names those layers, and none of the layers.");
     let images = other.objects("approvedimages");
@@ -250,7 +251,7 @@ pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Resu
     stage.say("In the same registry too, each namespace has to get them by itself.");
     other.approve("same", &reference).await?;
     reaches(&images, "same", "Committed", "ImageCommitted").await?;
-    ensure!(world.registry.pulled().len() == image.0.len() * 2, "{:?}", world.registry.pulled());
+    ensure!(fixture.registry.pulled().len() == image.0.len() * 2, "{:?}", fixture.registry.pulled());
     Ok(())
 }
 
@@ -266,26 +267,26 @@ fn ticks(controller: &Controller) -> Result<[u64; 2]> {
 }
 
 pub async fn tangled_images_are_refused_away_from_the_main_thread(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let controller = world.launch().start().await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let controller = fixture.launch().start().await?;
     for (name, layer, why) in [("links", link_chains(4000, 38), "too many links"), ("deep", deep_files(), "too deep")] {
-        let reference = Image(vec![layer.zstd()?]).push(&world.registry).await?;
+        let reference = Image(vec![layer.zstd()?]).push(&fixture.registry).await?;
         let before = ticks(&controller)?;
-        world.approve(name, &reference).await?;
+        fixture.approve(name, &reference).await?;
         // A debug build on a busy machine can outlast the usual wait, and speed is not what is tested.
-        let refusal = async || says(&world.images, name, "Stalled", why).await;
+        let refusal = async || says(&fixture.images, name, "Stalled", why).await;
         until_within(Duration::from_secs(300), "the refusal", refusal).await?;
         let after = ticks(&controller)?;
         let [all, main] = [0, 1].map(|index| after[index] - before[index]);
         // A share and no time, with an allowance for the requests, which do pass through that thread.
         ensure!(main <= all / 4 + 10, "the thread of the probes and the Lease did {main} of {all} ticks of work");
     }
-    world.connect(json!({"takeOver": true})).await?;
-    world.publish("os", 1, 1).await.map(drop)
+    fixture.connect(json!({"takeOver": true})).await?;
+    fixture.publish("os", 1, 1).await.map(drop)
 }
 
 pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
-    let (world, mut tenants) = (World::new(stage, Kind::Memory).await?, Vec::new());
+    let (fixture, mut tenants) = (Fixture::new(stage, Kind::Memory).await?, Vec::new());
     for number in 0..12 {
         tenants.push(Tenant::new(stage, &number.to_string()).await?);
     }
@@ -297,38 +298,38 @@ pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
         std::future::pending::<()>().await;
     };
     let (address, _server) = excess::serve(|_| Router::new().fallback(hang)).await?;
-    world.launch().value("namespaces", json!(namespaces(stage, &tenants))).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
+    fixture.launch().value("namespaces", json!(namespaces(stage, &tenants))).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
     for tenant in &tenants {
-        tenant.connect(&world, &format!("http://{address}/{}", tenant.name)).await?;
+        tenant.connect(&fixture, &format!("http://{address}/{}", tenant.name)).await?;
     }
     until("all to hang at once, with none queued behind another", async || {
         ensure!(Arc::strong_count(&open) > tenants.len(), "{} do", Arc::strong_count(&open) - 1);
         Ok(())
     })
     .await?;
-    world.publish("os", 1, 1).await?;
-    world.verifier.restart().await?;
-    world.published("tpm_pcr4", 1).await?;
+    fixture.publish("os", 1, 1).await?;
+    fixture.verifier.restart().await?;
+    fixture.published("tpm_pcr4", 1).await?;
     reaches(&tenants[0].objects("trustees"), "main", "Ready", "TrusteeHung").await.map(drop)
 }
 
 pub async fn a_deleted_namespace_stops_no_other(stage: &Stage) -> Result<()> {
-    let (world, other) = (World::new(stage, Kind::Memory).await?, Tenant::new(stage, "deleted").await?);
-    let controller = world.launch().value("namespaces", json!(namespaces(stage, [&other]))).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    world.publish("first", 1, 1).await?;
+    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "deleted").await?);
+    let controller = fixture.launch().value("namespaces", json!(namespaces(stage, [&other]))).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    fixture.publish("first", 1, 1).await?;
 
     stage.expect_forbidden();
     let all = stage.cluster().objects("v1/namespaces");
     all.delete(&other.name).await?;
     gone(&all, &other.name).await?;
-    world.publish("second", 1, 2).await?;
+    fixture.publish("second", 1, 2).await?;
     controller.restart(stage).await?;
-    world.publish("third", 1, 3).await?;
-    remove(&world.images, "first").await?;
-    world.verifier.restart().await?;
-    world.published("tpm_pcr4", 2).await?;
+    fixture.publish("third", 1, 3).await?;
+    remove(&fixture.images, "first").await?;
+    fixture.verifier.restart().await?;
+    fixture.published("tpm_pcr4", 2).await?;
     let up = async |namespace| {
         controller.metric("handover_watch_up", &[("watched_namespace", namespace), ("resource", "trustees")]).await
     };
@@ -337,17 +338,17 @@ pub async fn a_deleted_namespace_stops_no_other(stage: &Stage) -> Result<()> {
 }
 
 pub async fn a_newline_or_an_escape_in_a_path_stays_text(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
     let path = KERNEL.replace("6.12", "6\nERROR forged\x1b[2J");
-    let mut image = world.distribution.image(1, 1)?;
-    for (name, content) in [("good", crate::fixtures::pe::Pe::new("k").build()), ("junk", b"junk".to_vec())] {
+    let mut image = fixture.distribution.image(1, 1)?;
+    for (name, content) in [("good", crate::generated::pe::Pe::new("k").build()), ("junk", b"junk".to_vec())] {
         image.0[2] = Tar::default().file(&path, content).gzip()?;
-        world.approve(name, &image.push(&world.registry).await?).await?;
+        fixture.approve(name, &image.push(&fixture.registry).await?).await?;
     }
     let escaped = r"6\nERROR forged\u{1b}[2J";
-    let good = ready(&world.images, "good").await?;
+    let good = ready(&fixture.images, "good").await?;
     ensure!(good["status"]["files"][2]["path"].as_str().is_some_and(|path| path.contains(escaped)), "{good}");
-    ensure!(message(&reaches(&world.images, "junk", "Ready", "ComputationFailed").await?, "Ready").contains(escaped));
+    ensure!(message(&reaches(&fixture.images, "junk", "Ready", "ComputationFailed").await?, "Ready").contains(escaped));
     let note =
         until("the Event", async || stage.events("junk", "ComputationFailed").await?.pop().context("none")).await?;
     let log = controller.process().log();

@@ -17,7 +17,7 @@ use base64::{
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
 use fs_err as fs;
-use handover_lab::{Process, Sandbox, Stage, output};
+use handover_lab::{Process, Sandbox, Scenario, Stage, need::Need, output};
 use pcr_store::boot::{event::Digest, eventlog};
 use reqwest::{
     Method,
@@ -32,15 +32,12 @@ const KEY_HANDLE: &str = "0x81010002";
 /// What a boot extends, in order.
 pub type Measurements = Vec<(u32, Digest)>;
 
-/// Whether the programs are there. If not, this says that the test is skipped, or fails it in CI.
-pub fn is_installed() -> Result<bool> {
-    let is_there = |name| std::process::Command::new(name).arg("--version").output().is_ok();
-    let found = is_there("swtpm") && is_there("tpm2_quote");
-    ensure!(found || std::env::var_os("CI").is_none(), "swtpm or tpm2-tools is not installed");
-    if !found {
-        crate::fixtures::skip("swtpm or tpm2-tools is not installed");
+/// The scenario, which has nodes. Without their programs it is ignored, but for in CI, where it must fail.
+pub fn needed_by(scenario: Scenario) -> Scenario {
+    match std::env::var_os("CI") {
+        Some(_) => scenario,
+        None => scenario.needs(Need::Program("swtpm")).needs(Need::Program("tpm2_quote")),
     }
-    Ok(found)
 }
 
 /// The measurements in a firmware's event log.

@@ -11,153 +11,154 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, attestation_key, gone, object, reaches, ready, remove, says, some_checks_pass},
     import::import,
     operator::{Operator, install_upstream, upstream},
     removal::{event_says, follow},
     upstream_nodes::{
-        beside_operator, comes_to_be_held, comes_to_name, finalized, has_finalizer, import_as_before, join, paths_of,
-        settle,
+        alongside_operator, comes_to_name, finalized, finalizer_becomes, has_finalizer, import_as_before, join,
+        paths_of, settle,
     },
     webhook::{Decision, Webhook},
-    world::{World, attestation_key, gone, object, reaches, ready, remove, says, some_checks_pass},
 };
 
 /// It is played under faults too.
 pub async fn a_removed_node_is_denied_before_its_objects_go(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let (operator, _controller) = beside_operator(&world).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let (operator, _controller) = alongside_operator(&fixture).await?;
     let mut claims = Vec::new();
     for id in ["a", "b", "c", "d"] {
-        claims.push(join(&world, &operator, id).await?);
-        import_as_before(&world, &operator, &format!("ak-{id}")).await?;
+        claims.push(join(&fixture, &operator, id).await?);
+        import_as_before(&fixture, &operator, &format!("ak-{id}")).await?;
         until("the copy to have its Machine's id", async || {
-            ensure!(ready(&world.keys, &format!("ak-{id}")).await?["metadata"]["annotations"][MACHINE] == id);
+            ensure!(ready(&fixture.keys, &format!("ak-{id}")).await?["metadata"]["annotations"][MACHINE] == id);
             Ok(())
         })
         .await?;
     }
     operator.machines.delete("machine-a").await?;
     finalized(&operator, &operator.machines, "machine-a").await?;
-    ensure!(paths_of(&world, &claims[0]).await?.is_null(), "its Machine has gone");
-    gone(&world.keys, "ak-a").await?;
+    ensure!(paths_of(&fixture, &claims[0]).await?.is_null(), "its Machine has gone");
+    gone(&fixture.keys, "ak-a").await?;
     finalized(&operator, &operator.secrets, "ak-a").await?;
     operator.keys.delete_with("ak-b", &json!({"propagationPolicy": "Orphan"})).await?;
     gone(&operator.keys, "ak-b").await?;
-    ensure!(paths_of(&world, &claims[1]).await?.is_null(), "its key has gone");
+    ensure!(paths_of(&fixture, &claims[1]).await?.is_null(), "its key has gone");
 
     stage.say("Deleting a copy withdraws its key, until the annotation is removed from the original.");
-    remove(&world.keys, "ak-c").await?;
-    ensure!(paths_of(&world, &claims[2]).await?.is_null(), "its copy has gone");
+    remove(&fixture.keys, "ak-c").await?;
+    ensure!(paths_of(&fixture, &claims[2]).await?.is_null(), "its copy has gone");
     ensure!(import(stage, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
-    ready(&world.trustees, "main").await?;
-    let trusted = world.verifier.read(ACCESS).await?["keys"].take();
+    ready(&fixture.trustees, "main").await?;
+    let trusted = fixture.verifier.read(ACCESS).await?["keys"].take();
     ensure!(trusted == json!({&claims[3]: ["default/d/*"]}), "Trustee has {trusted}");
     operator.keys.patch("ak-c", &json!({"metadata": {"annotations": {WITHDRAWN: null}}})).await?;
-    comes_to_name(&world, &claims[2], json!(["default/c/*"])).await?;
-    comes_to_be_held(&operator, "c", true).await?;
+    comes_to_name(&fixture, &claims[2], json!(["default/c/*"])).await?;
+    finalizer_becomes(&operator, "c", true).await?;
 
     stage.say("A copy is all that trusts a key that is not followed. No import brings it back.");
-    world.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
-    comes_to_be_held(&operator, "c", false).await?;
-    comes_to_be_held(&operator, "d", false).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
+    finalizer_becomes(&operator, "c", false).await?;
+    finalizer_becomes(&operator, "d", false).await?;
     ensure!(import(stage, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
     ensure!(
-        paths_of(&world, &claims[2]).await?.is_null() && paths_of(&world, &claims[3]).await? == json!(["default/d/*"])
+        paths_of(&fixture, &claims[2]).await?.is_null()
+            && paths_of(&fixture, &claims[3]).await? == json!(["default/d/*"])
     );
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     // Its own list is a part of the end state, and must not depend on when it last ran.
     operator.finalize().await
 }
 
 pub async fn an_annotation_that_admission_strips_moves_no_path_and_lets_no_copy_go(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
-    let (operator, controller) = beside_operator(&world).await?;
-    let claim = join(&world, &operator, "a").await?;
+    let (operator, controller) = alongside_operator(&fixture).await?;
+    let claim = join(&fixture, &operator, "a").await?;
     webhook.enforce(|_, request| match request["resource"]["group"].as_str() {
         Some(GROUP) => Decision::Strip("/metadata/annotations/attestation.handover.dev~1withdrawn"),
         _ => Decision::Strip("/metadata/annotations/attestation.handover.dev~1machine"),
     });
-    import_as_before(&world, &operator, "ak-a").await?;
-    says(&world.keys, "ak-a", "Ready", "[default/a/*]").await?;
-    ensure!(world.verifier.read(ACCESS).await?["reserved"] == json!(["default/a/*"]));
+    import_as_before(&fixture, &operator, "ak-a").await?;
+    says(&fixture.keys, "ak-a", "Ready", "[default/a/*]").await?;
+    ensure!(fixture.verifier.read(ACCESS).await?["reserved"] == json!(["default/a/*"]));
 
-    world.keys.delete("ak-a").await?;
-    reaches(&world.keys, "ak-a", "Ready", "StillTrusted").await?;
+    fixture.keys.delete("ak-a").await?;
+    reaches(&fixture.keys, "ak-a", "Ready", "StillTrusted").await?;
     webhook.enforce(|_, _| Decision::Allow);
-    gone(&world.keys, "ak-a").await?;
+    gone(&fixture.keys, "ak-a").await?;
     some_checks_pass(&controller).await?;
-    ensure!(paths_of(&world, &claim).await?.is_null(), "its copy has gone");
+    ensure!(paths_of(&fixture, &claim).await?.is_null(), "its copy has gone");
     Ok(())
 }
 
 pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (operator, controller) = beside_operator(&world).await?;
-    world.excuse();
-    let (a, b) = (join(&world, &operator, "a").await?, join(&world, &operator, "b").await?);
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (operator, controller) = alongside_operator(&fixture).await?;
+    fixture.excuse();
+    let (a, b) = (join(&fixture, &operator, "a").await?, join(&fixture, &operator, "b").await?);
 
     stage.say("A Machine and a key are deleted while the controller is down. Then Trustee is away.");
     controller.process().kill();
     operator.machines.delete("machine-a").await?;
     operator.keys.delete("ak-b").await?;
     operator.finalize().await?;
-    world.verifier.stop();
+    fixture.verifier.stop();
     controller.restart(stage).await?;
     for (objects, name) in [(&operator.machines, "machine-a"), (&operator.keys, "ak-b")] {
         event_says(stage, name, "DeletionWaits", "proven to deny this node").await?;
         ensure!(has_finalizer(objects, name).await?);
     }
-    world.verifier.restart().await?;
+    fixture.verifier.restart().await?;
     gone(&operator.machines, "machine-a").await?;
     gone(&operator.keys, "ak-b").await?;
-    ensure!(paths_of(&world, &a).await?.is_null() && paths_of(&world, &b).await?.is_null());
+    ensure!(paths_of(&fixture, &a).await?.is_null() && paths_of(&fixture, &b).await?.is_null());
 
     stage.say("Neither of two resources for one key goes while the other keeps it trusted.");
     for (id, is_ours_first) in [("c", true), ("d", false)] {
-        let (claim, key) = (join(&world, &operator, id).await?, format!("ak-{id}"));
+        let (claim, key) = (join(&fixture, &operator, id).await?, format!("ak-{id}"));
         let public_key = operator.keys.get(&key).await?["spec"]["publicKey"].take();
-        world.keys.create(&object("AttestationKey", "twin", json!({"publicKey": public_key}))).await?;
-        ready(&world.keys, "twin").await?;
+        fixture.keys.create(&object("AttestationKey", "twin", json!({"publicKey": public_key}))).await?;
+        ready(&fixture.keys, "twin").await?;
         if is_ours_first {
-            world.keys.delete("twin").await?;
-            reaches(&world.keys, "twin", "Ready", "StillTrusted").await?;
+            fixture.keys.delete("twin").await?;
+            reaches(&fixture.keys, "twin", "Ready", "StillTrusted").await?;
             operator.keys.delete(&key).await?;
         } else {
             operator.keys.delete(&key).await?;
-            says(&world.trustees, "main", "Ready", "pcr-store's AttestationKey twin has the same key").await?;
+            says(&fixture.trustees, "main", "Ready", "pcr-store's AttestationKey twin has the same key").await?;
             event_says(stage, &key, "DeletionWaits", "twin").await?;
-            world.keys.delete("twin").await?;
+            fixture.keys.delete("twin").await?;
         }
-        gone(&world.keys, "twin").await?;
+        gone(&fixture.keys, "twin").await?;
         gone(&operator.keys, &key).await?;
-        ensure!(paths_of(&world, &claim).await?.is_null());
+        ensure!(paths_of(&fixture, &claim).await?.is_null());
     }
 
     stage.say(
         "A copy is deleted while its original has no Secret. The one that the operator makes brings nothing back.",
     );
-    let claim = join(&world, &operator, "e").await?;
+    let claim = join(&fixture, &operator, "e").await?;
     import(stage, &[]).await?;
     let mut secret = operator.secrets.get("ak-e").await?;
     operator.secrets.delete("ak-e").await?;
     finalized(&operator, &operator.secrets, "ak-e").await?;
-    reaches(&world.keys, "ak-e", "Ready", "Superseded").await?;
-    remove(&world.keys, "ak-e").await?;
+    reaches(&fixture.keys, "ak-e", "Ready", "Superseded").await?;
+    remove(&fixture.keys, "ak-e").await?;
     secret["metadata"] = json!({"name": "ak-e", "ownerReferences": secret["metadata"]["ownerReferences"]});
     operator.secrets.create(&secret).await?;
     operator.keys.patch("ak-e", &json!({"metadata": {"labels": {"read": "again"}}})).await?;
-    settle(&world).await?;
-    ensure!(paths_of(&world, &claim).await?.is_null(), "the node is trusted again");
+    settle(&fixture).await?;
+    ensure!(paths_of(&fixture, &claim).await?.is_null(), "the node is trusted again");
     Ok(())
 }
 
 pub async fn nodes_wait_for_a_trustee_that_outlives_the_cluster(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    let (operator, controller) = beside_operator(&world).await?;
-    world.excuse();
-    let claim = join(&world, &operator, "a").await?;
-    world.verifier.stop();
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let (operator, controller) = alongside_operator(&fixture).await?;
+    fixture.excuse();
+    let claim = join(&fixture, &operator, "a").await?;
+    fixture.verifier.stop();
     upstream(stage, "trustedexecutionclusters").delete("cluster").await?;
     event_says(stage, "machine-a", "DeletionWaits", "proven to deny this node").await?;
     some_checks_pass(&controller).await?;
@@ -165,61 +166,61 @@ pub async fn nodes_wait_for_a_trustee_that_outlives_the_cluster(stage: &Stage) -
 
     stage.say("The operator's own Trustee goes with its admin key. No proof can come then, and the nodes are let go.");
     operator.secrets.delete("trustee-auth").await?;
-    comes_to_be_held(&operator, "a", false).await?;
-    world.verifier.restart().await?;
+    finalizer_becomes(&operator, "a", false).await?;
+    fixture.verifier.restart().await?;
     finalized(&operator, &operator.keys, "ak-a").await?;
-    world.share_admin_key().await?;
-    comes_to_name(&world, &claim, Value::Null).await
+    fixture.share_admin_key().await?;
+    comes_to_name(&fixture, &claim, Value::Null).await
 }
 
-pub async fn keys_that_are_ignored_are_neither_trusted_nor_held(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let (operator, controller) = beside_operator(&world).await?;
-    world.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
-    ready(&world.trustees, "main").await?;
-    let before = world.verifier.read(ACCESS).await?;
+pub async fn keys_that_are_ignored_are_neither_trusted_nor_given_a_finalizer(stage: &Stage) -> Result<()> {
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let (operator, controller) = alongside_operator(&fixture).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
+    ready(&fixture.trustees, "main").await?;
+    let before = fixture.verifier.read(ACCESS).await?;
     operator.register("a", &attestation_key()?.0).await?;
     operator.register("disowned", &attestation_key()?.0).await?;
     operator.secrets.patch("ak-disowned", &json!({"metadata": {"ownerReferences": null}})).await?;
     operator.add_machine("keyless").await?;
-    says(&world.trustees, "main", MATCHES_UPSTREAM, "ak-a").await?;
+    says(&fixture.trustees, "main", MATCHES_UPSTREAM, "ak-a").await?;
     some_checks_pass(&controller).await?;
-    settle(&world).await?;
-    ensure!(world.verifier.read(ACCESS).await? == before);
+    settle(&fixture).await?;
+    ensure!(fixture.verifier.read(ACCESS).await? == before);
     let has_written = stage.requests()?.iter().any(|it| it.verb == "patch" && it.uri.contains(GROUP));
     ensure!(!has_written, "an object of upstream's was changed");
     Ok(())
 }
 
 pub async fn our_finalizer_strands_none_of_upstreams_objects(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let operator = Operator::install(&world).await?;
-    let controller = world.launch().start().await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let operator = Operator::install(&fixture).await?;
+    let controller = fixture.launch().start().await?;
     let take_over =
-        async |on: bool| world.trustees.patch("main", &json!({"spec": {"external": {"takeOver": on}}})).await;
+        async |on: bool| fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": on}}})).await;
 
     stage.say("Nothing is held while the operator's policy decides, before a takeover or after one.");
-    world.connect(json!({})).await?;
+    fixture.connect(json!({})).await?;
     let (public_key, claim) = attestation_key()?;
     operator.register("a", &public_key).await?;
     operator.restart().await?;
-    comes_to_name(&world, &claim, json!(["default/a/*"])).await?;
+    comes_to_name(&fixture, &claim, json!(["default/a/*"])).await?;
     some_checks_pass(&controller).await?;
-    comes_to_be_held(&operator, "a", false).await?;
+    finalizer_becomes(&operator, "a", false).await?;
     take_over(true).await?;
-    comes_to_be_held(&operator, "a", true).await?;
+    finalizer_becomes(&operator, "a", true).await?;
     take_over(false).await?;
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     operator.restart().await?;
-    comes_to_be_held(&operator, "a", false).await?;
+    finalizer_becomes(&operator, "a", false).await?;
     take_over(true).await?;
-    comes_to_be_held(&operator, "a", true).await?;
+    finalizer_becomes(&operator, "a", true).await?;
 
     stage.say("The Trustee resource, the last thing of ours, goes while the controller is down.");
     controller.process().kill();
-    remove(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
     let waiting = follow(stage, "install.md", "trusted-execution-clusters.io");
-    let (is_held, restarted) = tokio::join!(
+    let (is_stored, restarted) = tokio::join!(
         async {
             waiting.await?;
             anyhow::Ok(
@@ -229,28 +230,28 @@ pub async fn our_finalizer_strands_none_of_upstreams_objects(stage: &Stage) -> R
         controller.restart(stage)
     );
     restarted?;
-    ensure!(!is_held?, "the guide's wait has ended too early");
-    ensure!(!paths_of(&world, &claim).await?.is_null(), "that withdraws nothing");
+    ensure!(!is_stored?, "the guide's wait has ended too early");
+    ensure!(!paths_of(&fixture, &claim).await?.is_null(), "that withdraws nothing");
 
     stage.say("The release goes without the steps. The guide's command removes our finalizer, and no other.");
-    world.connect(json!({"takeOver": true})).await?;
-    comes_to_be_held(&operator, "a", true).await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    finalizer_becomes(&operator, "a", true).await?;
     controller.process().kill();
     follow(stage, "pcr-store-removal.md", "trusted-execution-clusters.io").await?;
-    comes_to_be_held(&operator, "a", false).await?;
+    finalizer_becomes(&operator, "a", false).await?;
     ensure!(operator.machines.get("machine-a").await?["metadata"]["finalizers"].as_array().map(Vec::len) == Some(1));
     Ok(())
 }
 
 pub async fn uninstalling_the_operator_by_any_crd_withdraws_nothing(stage: &Stage) -> Result<()> {
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
-    let world = World::new(stage, Kind::Memory).await?;
-    let (operator, controller) = beside_operator(&world).await?;
-    join(&world, &operator, "copied").await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let (operator, controller) = alongside_operator(&fixture).await?;
+    join(&fixture, &operator, "copied").await?;
     import(stage, &[]).await?;
-    ready(&world.keys, "ak-copied").await?;
-    join(&world, &operator, "followed").await?;
-    let before = world.verifier.read(ACCESS).await?;
+    ready(&fixture.keys, "ak-copied").await?;
+    join(&fixture, &operator, "followed").await?;
+    let before = fixture.verifier.read(ACCESS).await?;
 
     stage.say("The TrustedExecutionCluster goes with its CRD, and the nodes with that. Then the next CRD goes.");
     for crd in OWNER_CRDS.into_iter().rev() {
@@ -263,16 +264,16 @@ pub async fn uninstalling_the_operator_by_any_crd_withdraws_nothing(stage: &Stag
             }
         }
         gone(&definitions, crd).await?;
-        gone(&world.keys, "ak-copied").await?;
+        gone(&fixture.keys, "ak-copied").await?;
         controller.restart(stage).await?;
-        says(&world.trustees, "main", "Ready", crd).await?;
-        ensure!(world.verifier.read(ACCESS).await? == before);
+        says(&fixture.trustees, "main", "Ready", crd).await?;
+        ensure!(fixture.verifier.read(ACCESS).await? == before);
     }
     install_upstream(stage).await?;
     controller.restart(stage).await?;
-    reaches(&world.trustees, "main", "Ready", "CrdReinstalled").await?;
-    ensure!(world.verifier.read(ACCESS).await? == before);
-    world.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
-    ensure!(ready(&world.trustees, "main").await?["status"]["keys"] == 0);
+    reaches(&fixture.trustees, "main", "Ready", "CrdReinstalled").await?;
+    ensure!(fixture.verifier.read(ACCESS).await? == before);
+    fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
+    ensure!(ready(&fixture.trustees, "main").await?["status"]["keys"] == 0);
     Ok(())
 }

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, attestation_key, gone, object, reaches, ready, remove, says},
     import::import,
     operator::{Operator, disk_key},
     removal::{event_says, follow},
     restore::backed_up,
     tpm,
-    upstream_nodes::{boot, comes_to_be_held, finalized, gets, join, loses, paths_of},
-    world::{World, attestation_key, gone, object, reaches, ready, remove, says},
+    upstream_nodes::{boot, finalized, finalizer_becomes, gets, join, loses, paths_of},
 };
 
 /// Loses the objects, and creates them again as Velero does: with new UIDs, and without their owners.
@@ -38,30 +38,27 @@ async fn restore(collections: &[&Objects], has_statuses: bool) -> Result<()> {
     Ok(())
 }
 
-async fn restore_beside_a_second_tenant(stage: &Stage, has_statuses: bool) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let world = World::new(stage, Kind::Memory).await?;
-    let other = World::new(&stage.neighbour("other").await?, Kind::Memory).await?;
-    world.excuse();
-    let (operator, theirs) = (Operator::install(&world).await?, Operator::install(&other).await?);
+async fn restore_alongside_a_second_tenant(stage: &Stage, has_statuses: bool) -> Result<()> {
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let other = Fixture::new(&stage.neighbour("other").await?, Kind::Memory).await?;
+    fixture.excuse();
+    let (operator, theirs) = (Operator::install(&fixture).await?, Operator::install(&other).await?);
     let namespaces = json!([stage.namespace(), other.stage.namespace()]);
-    let controller = world.launch().value("namespaces", namespaces).start().await?;
-    for tenant in [&world, &other] {
+    let controller = fixture.launch().value("namespaces", namespaces).start().await?;
+    for tenant in [&fixture, &other] {
         tenant.connect(json!({"takeOver": true})).await?;
         ready(&tenant.trustees, "main").await?;
     }
-    let [copied, followed] = boot(&world).await?;
+    let [copied, followed] = boot(&fixture).await?;
     operator.register("copied", &copied.public_key).await?;
-    let early = join(&world, &operator, "early").await?;
+    let early = join(&fixture, &operator, "early").await?;
     import(stage, &[]).await?;
-    ready(&world.keys, "ak-copied").await?;
+    ready(&fixture.keys, "ak-copied").await?;
     operator.keys.patch("ak-early", &json!({"spec": {"publicKey": attestation_key()?.0}})).await?;
     operator.register("followed", &followed.public_key).await?;
-    comes_to_be_held(&operator, "followed", true).await?;
+    finalizer_becomes(&operator, "followed", true).await?;
     theirs.register("copied", &copied.public_key).await?;
-    comes_to_be_held(&theirs, "copied", true).await?;
+    finalizer_becomes(&theirs, "copied", true).await?;
     let untouched = until("the other tenant's node to be trusted", async || {
         let access = other.verifier.read(ACCESS).await?;
         ensure!(access["keys"].as_object().is_some_and(|keys| !keys.is_empty()), "it has {access}");
@@ -71,54 +68,51 @@ async fn restore_beside_a_second_tenant(stage: &Stage, has_statuses: bool) -> Re
 
     stage.say("No Secret has its owner after the restore, so upstream trusts no node. That is said.");
     controller.process().kill();
-    restore(&[&operator.machines, &operator.keys, &operator.secrets, &world.keys, &world.trustees], has_statuses)
+    restore(&[&operator.machines, &operator.keys, &operator.secrets, &fixture.keys, &fixture.trustees], has_statuses)
         .await?;
     controller.restart(stage).await?;
-    says(&world.trustees, "main", "Ready", "ak-copied, ak-early, ak-followed").await?;
-    gets(&world, &followed, &disk_key("followed")).await?;
+    says(&fixture.trustees, "main", "Ready", "ak-copied, ak-early, ak-followed").await?;
+    gets(&fixture, &followed, &disk_key("followed")).await?;
 
     stage.say("A copy has lost its owner too. The deletion of its Machine does not end while it is trusted.");
-    comes_to_be_held(&operator, "early", true).await?;
+    finalizer_becomes(&operator, "early", true).await?;
     operator.machines.delete("machine-early").await?;
     event_says(stage, "machine-early", "DeletionWaits", "pcr-store's AttestationKey ak-early").await?;
 
     stage.say("The guide's command gives both their owners back.");
     follow(stage, "pcr-store-upstream-keys.md", "restored").await?;
     gone(&operator.machines, "machine-early").await?;
-    ensure!(paths_of(&world, &early).await?.is_null());
-    ready(&world.trustees, "main").await?;
-    gets(&world, &copied, &disk_key("copied")).await?;
-    gets(&world, &followed, &disk_key("followed")).await?;
-    comes_to_be_held(&operator, "followed", true).await?;
+    ensure!(paths_of(&fixture, &early).await?.is_null());
+    ready(&fixture.trustees, "main").await?;
+    gets(&fixture, &copied, &disk_key("copied")).await?;
+    gets(&fixture, &followed, &disk_key("followed")).await?;
+    finalizer_becomes(&operator, "followed", true).await?;
     operator.machines.delete("machine-copied").await?;
     gone(&operator.machines, "machine-copied").await?;
-    copied.is_denied(&world.verifier, &disk_key("copied")).await?;
+    copied.is_denied(&fixture.verifier, &disk_key("copied")).await?;
 
     ready(&other.trustees, "main").await?;
     ensure!(other.verifier.read(ACCESS).await? == untouched);
-    comes_to_be_held(&theirs, "copied", true).await
+    finalizer_becomes(&theirs, "copied", true).await
 }
 
 pub async fn nodes_are_restored_without_owners_or_statuses(stage: &Stage) -> Result<()> {
-    restore_beside_a_second_tenant(stage, false).await
+    restore_alongside_a_second_tenant(stage, false).await
 }
 
 pub async fn nodes_are_restored_without_owners_and_with_statuses(stage: &Stage) -> Result<()> {
-    restore_beside_a_second_tenant(stage, true).await
+    restore_alongside_a_second_tenant(stage, true).await
 }
 
 pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, released) = (World::new(stage, Kind::LocalFs).await?, workspace::Profile::LastRelease);
-    world.excuse();
-    let operator = Operator::install(&world).await?;
-    world.launch().profile(released).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let spec = json!({"image": world.push(1, 1).await?, "platformRefs": [{"name": "default"}]});
-    world.images.create(&object("ApprovedImage", "os", spec)).await?;
-    let (measurements, mut nodes) = (tpm::predicted(&ready(&world.images, "os").await?)?, Vec::new());
+    let (fixture, released) = (Fixture::new(stage, Kind::LocalFs).await?, workspace::Profile::LastRelease);
+    fixture.excuse();
+    let operator = Operator::install(&fixture).await?;
+    fixture.launch().profile(released).start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let spec = json!({"image": fixture.push(1, 1).await?, "platformRefs": [{"name": "default"}]});
+    fixture.images.create(&object("ApprovedImage", "os", spec)).await?;
+    let (measurements, mut nodes) = (tpm::predicted(&ready(&fixture.images, "os").await?)?, Vec::new());
     for id in ["copied", "removed", "followed"] {
         if id == "followed" {
             let mut command = stage.cluster().command(workspace::binary("pcr-store", released).await?, "default")?;
@@ -133,25 +127,25 @@ pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(st
 
     stage.say("With the operator at zero, as that release's guide left it, a Machine's deletion denied no node.");
     operator.machines.delete("machine-removed").await?;
-    ready(&world.keys, "ak-removed").await?;
+    ready(&fixture.keys, "ak-removed").await?;
     until("three keys", async || {
-        let status = ready(&world.trustees, "main").await?["status"].take();
+        let status = ready(&fixture.trustees, "main").await?["status"].take();
         ensure!(status["keys"] == 3, "{status}");
         Ok(())
     })
     .await?;
-    upgrade::stop(stage, [world.keys.clone()]).await?;
+    upgrade::stop(stage, [fixture.keys.clone()]).await?;
 
-    world.launch().start().await?;
-    reaches(&world.trustees, "main", "Enforcing", "TestPassed").await?;
-    reaches(&world.keys, "ak-removed", "Ready", "Superseded").await?;
-    ensure!(world.keys.get("ak-copied").await?["metadata"]["annotations"][MACHINE] == "copied");
+    fixture.launch().start().await?;
+    reaches(&fixture.trustees, "main", "Enforcing", "TestPassed").await?;
+    reaches(&fixture.keys, "ak-removed", "Ready", "Superseded").await?;
+    ensure!(fixture.keys.get("ak-copied").await?["metadata"]["annotations"][MACHINE] == "copied");
     for (id, node) in [("copied", copied), ("followed", followed)] {
-        comes_to_be_held(&operator, id, true).await?;
-        gets(&world, node, &disk_key(id)).await?;
-        node.is_denied(&world.verifier, &disk_key("removed")).await?;
+        finalizer_becomes(&operator, id, true).await?;
+        gets(&fixture, node, &disk_key(id)).await?;
+        node.is_denied(&fixture.verifier, &disk_key("removed")).await?;
     }
-    loses(&world, removed, &disk_key("removed")).await?;
+    loses(&fixture, removed, &disk_key("removed")).await?;
     finalized(&operator, &operator.keys, "ak-removed").await?;
-    gone(&world.keys, "ak-removed").await
+    gone(&fixture.keys, "ak-removed").await
 }

@@ -9,10 +9,12 @@ use pcr_store::{
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::{
+        Fixture, attestation_key, gone, message, object, reaches, ready, remove, says, some_checks_pass, withhold,
+    },
     import::import,
     operator::{install_upstream, set_true, theirs, upstream},
-    removal::{event_says, follow, held, still_holds},
-    world::{World, attestation_key, gone, message, object, reaches, ready, remove, says, some_checks_pass, withhold},
+    removal::{event_says, follow, still_has, stored},
 };
 
 /// Registers a key as upstream does. An approved one gets an unlabelled Secret with `in_secret`.
@@ -29,39 +31,39 @@ async fn register(stage: &Stage, name: &str, public_key: &str, in_secret: Option
 }
 
 pub async fn upstream_keys_are_imported_and_followed(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
-    ready(&world.trustees, "main").await?;
+    let (fixture, _) = Fixture::standard(stage).await?;
+    ready(&fixture.trustees, "main").await?;
     install_upstream(stage).await?;
     let [plain, edited, stale, pending, later] = [(); 5].map(|()| attestation_key());
     let (plain, edited, stale, pending, later) = (plain?, edited?, stale?, pending?, later?);
     register(stage, "ak-plain", &plain.0, Some(&plain.0)).await?;
     register(stage, "ak-pending", &pending.0, None).await?;
-    ensure!(world.published("trusted_aks", 1).await? == [plain.1.as_str()]);
+    ensure!(fixture.published("trusted_aks", 1).await? == [plain.1.as_str()]);
     register(stage, "ak-edited", &edited.0, Some(&stale.0)).await?;
 
     let secrets = stage.objects("v1/secrets");
     let planned = import(stage, &["--dry-run"]).await?;
-    ensure!(world.keys.list().await?.is_empty() && secrets.get("ak-plain").await?["metadata"]["labels"].is_null());
+    ensure!(fixture.keys.list().await?.is_empty() && secrets.get("ak-plain").await?["metadata"]["labels"].is_null());
     ensure!(import(stage, &[]).await? == planned && planned.contains(&"AttestationKey/ak-pending Skip".to_owned()));
     ensure!(secrets.get("ak-plain").await?["metadata"]["labels"][KEY_LABEL] == "true");
-    let trusted = world.published("trusted_aks", 2).await?;
+    let trusted = fixture.published("trusted_aks", 2).await?;
     ensure!(trusted.contains(&stale.1), "the node still has the key in its Secret");
 
     stage.say("Upstream changes one key and removes the other.");
     secrets.patch("ak-edited", &json!({"stringData": {"public_key": later.0}})).await?;
-    reaches(&world.keys, "ak-edited", "Ready", "Superseded").await?;
+    reaches(&fixture.keys, "ak-edited", "Ready", "Superseded").await?;
     upstream(stage, "attestationkeys").delete("ak-plain").await?;
-    gone(&world.keys, "ak-plain").await?;
-    ensure!(world.published("trusted_aks", 1).await? == [later.1]);
+    gone(&fixture.keys, "ak-plain").await?;
+    ensure!(fixture.published("trusted_aks", 1).await? == [later.1]);
     Ok(())
 }
 
 pub async fn upstream_keys_stay_when_their_version_is_no_longer_served(stage: &Stage) -> Result<()> {
-    let (world, _) = World::standard(stage).await?;
+    let (fixture, _) = Fixture::standard(stage).await?;
     install_upstream(stage).await?;
     let (public_key, trusted) = attestation_key()?;
     register(stage, "ak", &public_key, Some(&public_key)).await?;
-    world.published("trusted_aks", 1).await?;
+    fixture.published("trusted_aks", 1).await?;
 
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let name = format!("attestationkeys.{GROUP}");
@@ -73,29 +75,29 @@ pub async fn upstream_keys_stay_when_their_version_is_no_longer_served(stage: &S
         Ok(())
     })
     .await?;
-    world.trustees.patch("main", &json!({"metadata": {"labels": {"look": "again"}}})).await?;
-    reaches(&world.trustees, "main", "Ready", "ListFailed").await?;
-    ensure!(world.verifier.list("trusted_aks").await? == [trusted]);
+    fixture.trustees.patch("main", &json!({"metadata": {"labels": {"touched": "again"}}})).await?;
+    reaches(&fixture.trustees, "main", "Ready", "ListFailed").await?;
+    ensure!(fixture.verifier.list("trusted_aks").await? == [trusted]);
 
     stage.say("Nor does the end of the kind end its keys. The setting does.");
     definitions.delete(&name).await?;
-    says(&world.trustees, "main", "Ready", "set ignoreUpstreamKeys").await?;
-    ensure!(world.verifier.list("trusted_aks").await?.len() == 1);
-    world.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
-    world.published("trusted_aks", 0).await?;
-    ready(&world.trustees, "main").await.map(drop)
+    says(&fixture.trustees, "main", "Ready", "set ignoreUpstreamKeys").await?;
+    ensure!(fixture.verifier.list("trusted_aks").await?.len() == 1);
+    fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
+    fixture.published("trusted_aks", 0).await?;
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn upstream_keys_stay_when_their_kind_goes_before_a_status_names_it(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    ready(&world.trustees, "main").await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    ready(&fixture.trustees, "main").await?;
     let is_of_statuses = |rule: &Value| rule["resources"].to_string().contains("trustees/status");
     withhold(stage, stage.namespace(), is_of_statuses, &["watch"]).await?;
-    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 1 << 21}})).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 1 << 21}})).await?;
     install_upstream(stage).await?;
     let (public_key, trusted) = attestation_key()?;
     register(stage, "ak", &public_key, Some(&public_key)).await?;
-    world.published("trusted_aks", 1).await?;
+    fixture.published("trusted_aks", 1).await?;
 
     stage.say("Neither a list nor discovery shows the kind, as for a moment when its version changes.");
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
@@ -109,15 +111,15 @@ pub async fn upstream_keys_stay_when_their_kind_goes_before_a_status_names_it(st
     .await?;
     some_checks_pass(&controller).await?;
     withhold(stage, stage.namespace(), |_| false, &[]).await?;
-    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": null}})).await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
-    ensure!(world.verifier.list("trusted_aks").await? == [trusted]);
+    fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": null}})).await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
+    ensure!(fixture.verifier.list("trusted_aks").await? == [trusted]);
     Ok(())
 }
 
 pub async fn upstream_keys_and_their_copies_outlive_their_crd(stage: &Stage) -> Result<()> {
     install_upstream(stage).await?;
-    let (world, controller) = World::standard(stage).await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let (detached, imported, followed) = (attestation_key()?, attestation_key()?, attestation_key()?);
     register(stage, "detached", &detached.0, Some(&detached.0)).await?;
@@ -125,46 +127,46 @@ pub async fn upstream_keys_and_their_copies_outlive_their_crd(stage: &Stage) -> 
     follow(stage, "pcr-store-upstream-keys.md", r#""ownerReferences":null"#).await?;
     register(stage, "imported", &imported.0, Some(&imported.0)).await?;
     import(stage, &[]).await?;
-    world.keys.patch("imported", &json!({"spec": {"resources": ["default/machine/*"]}})).await?;
-    ready(&world.keys, "imported").await?;
+    fixture.keys.patch("imported", &json!({"spec": {"resources": ["default/machine/*"]}})).await?;
+    ready(&fixture.keys, "imported").await?;
     register(stage, "followed", &followed.0, Some(&followed.0)).await?;
-    world.published("trusted_aks", 3).await?;
-    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 1 << 21}})).await?;
-    ready(&world.trustees, "main").await?;
-    let before = held(&world).await?;
+    fixture.published("trusted_aks", 3).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 1 << 21}})).await?;
+    ready(&fixture.trustees, "main").await?;
+    let before = stored(&fixture).await?;
 
     stage.say("The operator's CRD is deleted. One of its keys lingers under a finalizer, and a copy is collected.");
     let (keys, finalizers) = (upstream(stage, "attestationkeys"), |all| json!({"metadata": {"finalizers": all}}));
     keys.patch("followed", &finalizers(json!(["example.com/slow"]))).await?;
     definitions.delete(KEYS_CRD).await?;
-    gone(&world.keys, "imported").await?;
-    reaches(&world.trustees, "main", "Ready", "CrdMissing").await?;
+    gone(&fixture.keys, "imported").await?;
+    reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
     event_says(stage, "imported", "LeftInTrustee", KEYS_CRD).await?;
-    still_holds(&world, &before).await?;
+    still_has(&fixture, &before).await?;
     keys.patch("followed", &finalizers(Value::Null)).await?;
     gone(&definitions, KEYS_CRD).await?;
 
     stage.say("After a restart, one key is withdrawn as the guide says.");
     controller.restart(stage).await?;
-    world.keys.create(&object("AttestationKey", "followed", json!({"publicKey": followed.0}))).await?;
-    ready(&world.keys, "followed").await?;
-    remove(&world.keys, "followed").await?;
-    let (before, trusted) = (held(&world).await?, world.verifier.list("trusted_aks").await?);
+    fixture.keys.create(&object("AttestationKey", "followed", json!({"publicKey": followed.0}))).await?;
+    ready(&fixture.keys, "followed").await?;
+    remove(&fixture.keys, "followed").await?;
+    let (before, trusted) = (stored(&fixture).await?, fixture.verifier.list("trusted_aks").await?);
     ensure!(trusted.len() == 2 && !trusted.contains(&followed.1), "Trustee has {trusted:?}");
 
     stage.say("The CRD is installed again, empty. The claim gives up what is left.");
     install_upstream(stage).await?;
-    let waiting = reaches(&world.trustees, "main", "Ready", "CrdReinstalled").await?;
-    still_holds(&world, &before).await?;
+    let waiting = reaches(&fixture.trustees, "main", "Ready", "CrdReinstalled").await?;
+    still_has(&fixture, &before).await?;
     let uid = message(&waiting, "Ready").rsplit_once(&format!("{CLAIM}=")).context("it names no claim")?.1;
-    world.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
-    ensure!(world.published("trusted_aks", 1).await? == [detached.1]);
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
+    ensure!(fixture.published("trusted_aks", 1).await? == [detached.1]);
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("With only a detached key, the operator goes and nothing is amiss.");
     definitions.delete(KEYS_CRD).await?;
     gone(&definitions, KEYS_CRD).await?;
-    world.trustees.patch("main", &json!({"spec": {"requestLimitBytes": null}})).await?;
-    ensure!(ready(&world.trustees, "main").await?["status"]["crds"][KEYS_CRD].is_null());
+    fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": null}})).await?;
+    ensure!(ready(&fixture.trustees, "main").await?["status"]["crds"][KEYS_CRD].is_null());
     Ok(())
 }

@@ -18,11 +18,9 @@ use base64::{
 use handover_lab::{Process, Sandbox, Stage, free_port};
 use handover_runtime::lock;
 use pcr_store::{
-    combine::Tuple,
-    trustee::{
-        managed::keys,
-        values::{ACCESS, Access, TUPLES},
-    },
+    boot::combine::Tuple,
+    managed::keys,
+    trustee::values::{ACCESS, Access, TUPLES},
 };
 use serde_json::{Value, json};
 use trustee_double::{Config, Double, Kind, Storage, Version, admin::Admin, storage::ATTESTATION_POLICY};

@@ -11,17 +11,17 @@ use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{
+        CHECK_INTERVAL, Fixture, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, says,
+        some_checks_pass, withhold,
+    },
     managed,
     tenants::{Tenant, namespaces},
     webhook::{Decision, REFUSAL, Webhook, is_about},
-    world::{
-        CHECK_INTERVAL, World, attestation_key, condition, gone, message, object, pcr, reaches, ready, remove, says,
-        some_checks_pass, withhold,
-    },
 };
 
 pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage: &Stage) -> Result<()> {
-    let (world, mut tenants) = (World::new(stage, Kind::Memory).await?, Vec::new());
+    let (fixture, mut tenants) = (Fixture::new(stage, Kind::Memory).await?, Vec::new());
     for name in
         ["down", "throttled", "unlisted", "undeployed", "restoring", "taken", "unheld", "unreleased", "stripped"]
     {
@@ -41,15 +41,16 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
         "approvedimages/status" if is_about(request, "stripped") => Decision::Strip("/status/pcrs"),
         _ => Decision::Allow,
     });
-    let launch = world.launch().value("namespaces", json!(all)).value("trusteeImage", json!("registry.example/kbs:1"));
+    let launch =
+        fixture.launch().value("namespaces", json!(all)).value("trusteeImage", json!("registry.example/kbs:1"));
     let controller = launch.start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let reference = world.publish("os", 1, 1).await?["spec"]["image"].as_str().unwrap_or_default().to_owned();
+    fixture.connect(json!({"takeOver": true})).await?;
+    let reference = fixture.publish("os", 1, 1).await?["spec"]["image"].as_str().unwrap_or_default().to_owned();
 
     let url = |code: u16, tenant: &Tenant| format!("http://{balancer}/{code}/{}", tenant.name);
     withhold(stage, &unlisted.name, |rule| rule["resources"] == json!(["attestationkeys"]), &["watch"]).await?;
     for (tenant, code) in [(down, 503), (throttled, 429), (unlisted, 503)] {
-        tenant.connect(&world, &url(code, tenant)).await?;
+        tenant.connect(&fixture, &url(code, tenant)).await?;
     }
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let metadata = json!({"name": "main-kbs", "labels": {TRUSTEE_LABEL: "main-kbs"}});
@@ -125,23 +126,23 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
 }
 
 pub async fn a_refused_write_is_not_repeated_at_every_event(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
-    let controller = world.launch().default_value("checkInterval").start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    ready(&world.trustees, "main").await?;
+    let controller = fixture.launch().default_value("checkInterval").start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    ready(&fixture.trustees, "main").await?;
     webhook.enforce(|resource, _| {
         if resource == "attestationkeys" { Decision::Strip("/metadata/finalizers") } else { Decision::Allow }
     });
-    world.keys.create(&object("AttestationKey", "node", json!({"publicKey": attestation_key()?.0}))).await?;
-    says(&world.keys, "node", "Ready", "an admission webhook").await?;
-    reaches(&world.trustees, "main", "Ready", "FinalizerRefused").await?;
-    ensure!(world.verifier.list("trusted_aks").await?.is_empty(), "a key is trusted without its finalizer");
+    fixture.keys.create(&object("AttestationKey", "node", json!({"publicKey": attestation_key()?.0}))).await?;
+    says(&fixture.keys, "node", "Ready", "an admission webhook").await?;
+    reaches(&fixture.trustees, "main", "Ready", "FinalizerRefused").await?;
+    ensure!(fixture.verifier.list("trusted_aks").await?.is_empty(), "a key is trusted without its finalizer");
 
     for number in 0..12 {
         let pass = controller.counts("handover_reconciles_total", &[("controller", "trustee")], 1);
         let change = json!({"metadata": {"labels": {"change": number.to_string()}}});
-        tokio::try_join!(pass, world.trustees.patch("main", &change))?;
+        tokio::try_join!(pass, fixture.trustees.patch("main", &change))?;
     }
     let patches = stage.requests()?.iter().filter(|it| it.verb == "patch" && it.resource == "attestationkeys").count();
     ensure!(patches <= 5, "the finalizer was asked for {patches} times");
@@ -149,10 +150,10 @@ pub async fn a_refused_write_is_not_repeated_at_every_event(stage: &Stage) -> Re
 }
 
 pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
     let add_key = async |name: &str| {
-        world.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
-        ready(&world.keys, name).await
+        fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
+        ready(&fixture.keys, name).await
     };
     let unlist = async |plural: &str| {
         let has = |rule: &Value| {
@@ -166,69 +167,69 @@ pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage
         ensure!(condition(&found, "Ready")["status"] == "Unknown", "{found}");
         anyhow::Ok(())
     };
-    let gauge = async |name: &str, labels: &[(&str, &str)], wanted: Option<f64>| {
+    let gauge = async |name: &str, labels: &[(&str, &str)], expected: Option<f64>| {
         until(name, async || {
             let found = controller.metric(&format!("handover_pcr_store_{name}"), labels).await?;
-            ensure!(found == wanted, "it is {found:?}");
+            ensure!(found == expected, "it is {found:?}");
             Ok(())
         })
         .await
     };
-    world.publish("old", 1, 1).await?;
+    fixture.publish("old", 1, 1).await?;
     add_key("first").await?;
 
     stage.say("The keys cannot be listed. Images come and go, and a Trustee that restarts empty gets its keys back.");
     unlist("attestationkeys").await?;
-    is_unknown(&world.trustees, "main", "AttestationKeys cannot be listed").await?;
+    is_unknown(&fixture.trustees, "main", "AttestationKeys cannot be listed").await?;
     gauge("trustee_ready", &[], Some(0.0)).await?;
     gauge("objects", &[("kind", "AttestationKey"), ("state", "unknown")], Some(1.0)).await?;
     gauge("objects", &[("kind", "AttestationKey"), ("state", "ready")], None).await?;
-    world.publish("new", 1, 2).await?;
-    remove(&world.images, "old").await?;
-    world.verifier.restart().await?;
-    world.published("trusted_aks", 1).await?;
-    world.published("tpm_pcr4", 1).await?;
+    fixture.publish("new", 1, 2).await?;
+    remove(&fixture.images, "old").await?;
+    fixture.verifier.restart().await?;
+    fixture.published("trusted_aks", 1).await?;
+    fixture.published("tpm_pcr4", 1).await?;
 
     stage.say("The images cannot be listed, also after a restart. Keys come and go, and no image does.");
     unlist("approvedimages").await?;
-    is_unknown(&world.trustees, "main", "ApprovedImages cannot be listed").await?;
+    is_unknown(&fixture.trustees, "main", "ApprovedImages cannot be listed").await?;
     controller.restart(stage).await?;
-    world.images.delete("new").await?;
+    fixture.images.delete("new").await?;
     add_key("second").await?;
-    remove(&world.keys, "first").await?;
-    ensure!(world.verifier.list("tpm_pcr4").await?.len() == 1 && world.images.find("new").await?.is_some());
+    remove(&fixture.keys, "first").await?;
+    ensure!(fixture.verifier.list("tpm_pcr4").await?.len() == 1 && fixture.images.find("new").await?.is_some());
 
     stage.say("The Trustees cannot be listed, which is not the same as there being none.");
     unlist("trustees").await?;
-    is_unknown(&world.keys, "second", "Trustees cannot be listed").await?;
-    is_unknown(&world.trustees, "main", "Trustees cannot be listed").await?;
-    ensure!(condition(&world.trustees.get("main").await?, "Enforcing")["status"] == "Unknown");
-    says(&world.images, "new", "Ready", "cannot be listed").await?;
+    is_unknown(&fixture.keys, "second", "Trustees cannot be listed").await?;
+    is_unknown(&fixture.trustees, "main", "Trustees cannot be listed").await?;
+    ensure!(condition(&fixture.trustees.get("main").await?, "Enforcing")["status"] == "Unknown");
+    says(&fixture.images, "new", "Ready", "cannot be listed").await?;
 
     unlist("nothing").await?;
-    gone(&world.images, "new").await?;
-    ready(&world.trustees, "main").await?;
+    gone(&fixture.images, "new").await?;
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("The keys can be listed and not watched.");
     withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["attestationkeys"]), &["list", "patch"])
         .await?;
     controller.restart(stage).await?;
-    is_unknown(&world.trustees, "main", "a watch is down").await
+    is_unknown(&fixture.trustees, "main", "a watch is down").await
 }
 
 pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::Memory).await?;
-    let (registry, host) = (&world.registry, world.registry.address.to_string());
-    let (reference, names) = (world.push(1, 1).await?, ["a", "b", "c", "d", "e", "f"]);
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
+    let (registry, host) = (&fixture.registry, fixture.registry.address.to_string());
+    let (reference, names) = (fixture.push(1, 1).await?, ["a", "b", "c", "d", "e", "f"]);
     let log_in = async |password: &str| {
         stage.conceal(password);
         let config = json!({"auths": {&host: {"username": "robot", "password": password}}});
-        world.put_secret("pull", ".dockerconfigjson", &config.to_string()).await
+        fixture.put_secret("pull", ".dockerconfigjson", &config.to_string()).await
     };
-    let controller = world.launch().start().await?;
+    let controller = fixture.launch().start().await?;
     let spec = json!({"image": reference, "imagePullSecrets": [{"name": "pull"}]});
     let all_reach = async |reason| {
-        futures::future::try_join_all(names.map(|name| reaches(&world.images, name, "Committed", reason))).await
+        futures::future::try_join_all(names.map(|name| reaches(&fixture.images, name, "Committed", reason))).await
     };
     let has_been_tried = async |times: usize| {
         until("the try", async || (registry.rejected_logins() >= times).then_some(()).context("not yet")).await?;
@@ -240,7 +241,7 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
     registry.require_login("robot", "correct horse", &format!("http://{host}"));
     log_in("wrong battery").await?;
     for name in names {
-        world.images.create(&object("ApprovedImage", name, spec.clone())).await?;
+        fixture.images.create(&object("ApprovedImage", name, spec.clone())).await?;
     }
     has_been_tried(1).await?;
     controller.restart(stage).await?;
@@ -254,9 +255,9 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
     registry.inject(Some(Fault::RateLimit));
     log_in("correct horse").await?;
     controller.restart(stage).await?;
-    ensure!(message(&reaches(&world.images, "a", "Committed", "RateLimited").await?, "Committed").contains("429"));
+    ensure!(message(&reaches(&fixture.images, "a", "Committed", "RateLimited").await?, "Committed").contains("429"));
     registry.inject(Some(Fault::TokenOutage));
-    says(&world.images, "a", "Committed", "the token service of").await?;
+    says(&fixture.images, "a", "Committed", "the token service of").await?;
     registry.inject(None);
     ensure!(all_reach("ImageCommitted").await?.iter().all(|image| image["status"]["rejectedLogins"].is_null()));
     Ok(())
@@ -264,58 +265,58 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
 
 pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(stage: &Stage) -> Result<()> {
     const LEASE: Duration = Duration::from_secs(24);
-    let world = World::new(stage, Kind::Memory).await?;
+    let fixture = Fixture::new(stage, Kind::Memory).await?;
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
-    let launch = world.launch().value("leaderElection", json!({"enabled": true}));
+    let launch = fixture.launch().value("leaderElection", json!({"enabled": true}));
     let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    world.publish("os", 1, 1).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    fixture.publish("os", 1, 1).await?;
+    ready(&fixture.trustees, "main").await?;
     some_checks_pass(&controller).await?;
 
     stage.say("It freezes for its whole term, and Trustee restarts empty meanwhile.");
     controller.process().signal(Signal::STOP)?;
     let frozen = Instant::now();
-    world.verifier.restart().await?;
+    fixture.verifier.restart().await?;
     // So it lives on for a while after it wakes, as it waits for an answer about the Lease.
     webhook.enforce(|resource, _| if resource == "leases" { Decision::Delay } else { Decision::Allow });
     until("its term to end", async || (frozen.elapsed() > LEASE * 2 / 3).then_some(()).context("it lasts")).await?;
     controller.process().signal(Signal::CONT)?;
     controller.process().ended().await?;
-    ensure!(world.verifier.storage.value(RECORD)?.is_none(), "it wrote to Trustee");
+    ensure!(fixture.verifier.storage.value(RECORD)?.is_none(), "it wrote to Trustee");
     ensure!(!controller.process().log().contains("TrusteeUnreachable"), "it blamed Trustee");
 
     webhook.enforce(|_, _| Decision::Allow);
     controller.crash(stage)?;
-    world.published("tpm_pcr4", 1).await.map(drop)
+    fixture.published("tpm_pcr4", 1).await.map(drop)
 }
 
 pub async fn a_managed_trustee_that_cannot_be_read_is_unknown(stage: &Stage) -> Result<()> {
-    let (world, _) = managed::start(stage, json!({})).await?;
-    ready(&world.trustees, "main").await?;
+    let (fixture, _) = managed::start(stage, json!({})).await?;
+    ready(&fixture.trustees, "main").await?;
     withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["deployments"]), &["list", "watch"]).await?;
-    let trustee = reaches(&world.trustees, "main", "Deployed", "ReadFailed").await?;
+    let trustee = reaches(&fixture.trustees, "main", "Deployed", "ReadFailed").await?;
     ensure!(["Deployed", "Ready"].iter().all(|type_| condition(&trustee, type_)["status"] == "Unknown"), "{trustee}");
-    world.publish("os", 1, 1).await?;
+    fixture.publish("os", 1, 1).await?;
     withhold(stage, stage.namespace(), |_| false, &[]).await?;
-    ready(&world.trustees, "main").await.map(drop)
+    ready(&fixture.trustees, "main").await.map(drop)
 }
 
 pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage: &Stage) -> Result<()> {
-    let (world, controller) = World::standard(stage).await?;
-    let old = world.publish("old", 1, 1).await?;
-    world.registry.inject(Some(Fault::Outage));
-    world.approve("new", old["spec"]["image"].as_str().unwrap_or_default()).await?;
-    says(&world.images, "new", "Committed", "503").await?;
+    let (fixture, controller) = Fixture::standard(stage).await?;
+    let old = fixture.publish("old", 1, 1).await?;
+    fixture.registry.inject(Some(Fault::Outage));
+    fixture.approve("new", old["spec"]["image"].as_str().unwrap_or_default()).await?;
+    says(&fixture.images, "new", "Committed", "503").await?;
     some_checks_pass(&controller).await?;
-    world.images.delete("old").await?;
-    ensure!(message(&reaches(&world.images, "old", "Ready", "AwaitingSuccessor").await?, "Ready").contains("new"));
+    fixture.images.delete("old").await?;
+    ensure!(message(&reaches(&fixture.images, "old", "Ready", "AwaitingSuccessor").await?, "Ready").contains("new"));
     if !stage.has_faults() {
         controller.restart(stage).await?;
     }
     some_checks_pass(&controller).await?;
-    ensure!(world.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
-    world.registry.inject(None);
-    gone(&world.images, "old").await?;
-    ready(&world.images, "new").await.map(drop)
+    ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
+    fixture.registry.inject(None);
+    gone(&fixture.images, "old").await?;
+    ready(&fixture.images, "new").await.map(drop)
 }

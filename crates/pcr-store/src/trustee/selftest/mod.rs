@@ -2,8 +2,9 @@
 //!
 //! Trustee shows neither policy, and a read of a value can hang it. This test needs neither.
 
-pub mod judge;
 pub mod quote;
+
+use handover_common::conditions::Because;
 
 use self::quote::{Pcrs, ThrowawayKey};
 use super::{
@@ -12,13 +13,23 @@ use super::{
     values::{self, NAMES, TUPLES, Values},
 };
 use crate::{
-    boot::event::{Digest, PCRS, UKI_ADDITIONS},
-    combine::Tuple,
-    status::{Reason, Verdict},
+    api::{Finding, Reason},
+    boot::{
+        combine::Tuple,
+        event::{Digest, PCRS, UKI_ADDITIONS},
+    },
 };
 
-/// A test that fails leads to reads, so a hiccup must not count as one.
+/// A test that fails leads to reads, so one failed call must not count as one.
 const ATTEMPTS: u32 = 3;
+
+/// The trust claims of our attestation policy, and their values.
+const PCR_CLAIM: &str = "configuration";
+const KEY_CLAIM: &str = "hardware";
+const VALUES_CLAIM: &str = "sourced-data";
+const APPROVED: i64 = 2;
+const REFUSED: i64 = 32;
+const UNKNOWN_KEY: i64 = 97;
 
 /// What Trustee is tested for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -56,21 +67,21 @@ impl Expectation {
     }
 }
 
-/// All that one test saw. While that stays the same, nothing needs a second look.
+/// All that one test saw. While that stays the same, nothing has to be read again.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Observation {
     /// Whether Trustee takes our admin token.
     pub takes_token: bool,
     /// What it made of the test, or why that could not be run.
-    pub findings: Result<Findings, Verdict>,
+    pub results: Result<TestResults, Finding>,
 }
 
 /// What Trustee made of the test.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Findings {
-    /// Its verdict on the approved combination.
+pub struct TestResults {
+    /// Its attestation result for the approved combination.
     pub approved: Option<Claims>,
-    /// Its verdict on the other.
+    /// Its attestation result for the other.
     pub other: Claims,
     /// Its answer to a request for a resource.
     pub resource: Answer,
@@ -78,22 +89,59 @@ pub struct Findings {
     pub has_resource_revision: bool,
 }
 
+impl Observation {
+    fn shows(&self, check: impl FnOnce(&TestResults) -> bool) -> bool {
+        self.results.as_ref().is_ok_and(check)
+    }
+
+    /// Whether the attestation policy answers to our revision.
+    pub fn recognises_policy(&self) -> bool {
+        self.shows(|results| matches!(results.other.get(VALUES_CLAIM), Some(APPROVED | REFUSED)))
+    }
+
+    /// Whether Trustee holds exactly the expected values, of the expected owner.
+    pub fn proves_values(&self) -> bool {
+        self.shows(|results| results.other.get(VALUES_CLAIM) == Some(APPROVED))
+    }
+
+    /// Whether the attestation policy is ours, and judged both quotes as ours does.
+    pub fn proves_attestation_policy(&self) -> bool {
+        let judges = |claims: &Claims, pcrs| {
+            !claims.is_affirming && claims.get(PCR_CLAIM) == Some(pcrs) && claims.get(KEY_CLAIM) == Some(UNKNOWN_KEY)
+        };
+        self.recognises_policy()
+            && self.shows(|results| {
+                judges(&results.other, REFUSED) && results.approved.iter().all(|claims| judges(claims, APPROVED))
+            })
+    }
+
+    /// Whether the resource policy has the expected revision, and refused the test.
+    pub fn proves_resource_policy(&self) -> bool {
+        self.shows(|results| results.resource == Answer::Denied && results.has_resource_revision)
+    }
+
+    /// Whether Trustee would have served the test a secret.
+    pub fn admits_strangers(&self) -> bool {
+        self.shows(|results| results.resource == Answer::Allowed)
+    }
+}
+
 /// Runs the test. It is an error if Trustee does not answer at all.
-pub async fn run(kbs: &Kbs, expectation: &Expectation) -> Result<Observation, Verdict> {
+pub async fn run(kbs: &Kbs, expectation: &Expectation) -> Result<Observation, Finding> {
     let takes_token = kbs.takes_token().await?;
     let mut attempts = 1;
     loop {
         match attest(kbs, expectation).await {
             Err(why) if why.reason == Reason::TrusteeHung => return Err(why),
             Err(_) if attempts < ATTEMPTS => attempts += 1,
-            findings => return Ok(Observation { takes_token, findings }),
+            results => return Ok(Observation { takes_token, results }),
         }
     }
 }
 
-async fn attest(kbs: &Kbs, expectation: &Expectation) -> Result<Findings, Verdict> {
+async fn attest(kbs: &Kbs, expectation: &Expectation) -> Result<TestResults, Finding> {
     let key = key().await?;
-    let session = async |pcrs: &Pcrs| -> Result<(Session, Claims), Verdict> {
+    let session = async |pcrs: &Pcrs| -> Result<(Session, Claims), Finding> {
         let session = kbs.open_session().await?;
         let claims = kbs.attest(&session, &key.evidence(&session.nonce, pcrs).map_err(|_| no_key())?).await?;
         Ok((session, claims))
@@ -107,7 +155,7 @@ async fn attest(kbs: &Kbs, expectation: &Expectation) -> Result<Findings, Verdic
     let (best, _) = approved.as_ref().unwrap_or(&other);
     let resource = kbs.ask_for(best, &format!("default/handover-test/{}", Digest::of(&best.nonce))).await?;
     let revision = kbs.ask_for(best, &format!("handover-policy/{}", expectation.resource_revision)).await?;
-    Ok(Findings {
+    Ok(TestResults {
         approved: approved.map(|(_, claims)| claims),
         other: other.1,
         resource,
@@ -115,12 +163,12 @@ async fn attest(kbs: &Kbs, expectation: &Expectation) -> Result<Findings, Verdic
     })
 }
 
-async fn key() -> Result<&'static ThrowawayKey, Verdict> {
+async fn key() -> Result<&'static ThrowawayKey, Finding> {
     static KEY: tokio::sync::OnceCell<ThrowawayKey> = tokio::sync::OnceCell::const_new();
     let generate = async || tokio::task::spawn_blocking(ThrowawayKey::generate).await.ok()?.ok();
     KEY.get_or_try_init(async || generate().await.ok_or_else(no_key)).await
 }
 
-fn no_key() -> Verdict {
+fn no_key() -> Finding {
     Reason::TestInconclusive.because("cannot make or use an RSA key")
 }

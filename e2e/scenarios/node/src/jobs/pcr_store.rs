@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use handover_lab::{Objects, registry::Registry, until};
-use pcr_store_scenarios::fixtures::image::Distribution;
+use pcr_store_scenarios::generated::image::Distribution;
 use serde_json::{Value, json};
 use trustee_double::{Config, Double, Kind, Storage, admin::Admin};
 

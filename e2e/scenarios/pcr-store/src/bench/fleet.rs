@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use handover_lab::{harness, until_within};
 use handover_runtime::lock;
 use pcr_store::{
-    status::Verdict,
+    api::Finding,
     trustee::{
         client::{Answer, Endpoint, Kbs},
         selftest::quote::{Pcrs, ThrowawayKey},
@@ -18,38 +18,38 @@ use serde_json::json;
 use trustee_double::Kind;
 
 use crate::{
+    fixture::{Fixture, object, pcr, ready},
     verifier::REAL,
-    world::{World, object, pcr, ready},
 };
 
 const ROUNDS: u32 = 20;
 
 pub async fn run(sizes: &[u32]) -> Result<()> {
     let stage = harness::bench_stage().await?;
-    let world = World::new(&stage, Kind::LocalFs).await?;
-    let controller = world.launch().release().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
-    let (image, key, mut pcrs) = (world.publish("os", 1, 1).await?, ThrowawayKey::generate()?, Pcrs::default());
+    let fixture = Fixture::new(&stage, Kind::LocalFs).await?;
+    let controller = fixture.launch().release().start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
+    let (image, key, mut pcrs) = (fixture.publish("os", 1, 1).await?, ThrowawayKey::generate()?, Pcrs::default());
     for id in [4, 14] {
         pcrs[usize::from(id)] = pcr(&image, id).parse().map_err(anyhow::Error::msg)?;
     }
-    let admin_key = lock(&world.verifier.admin).private.clone().into_bytes();
+    let admin_key = lock(&fixture.verifier.admin).private.clone().into_bytes();
     let endpoint = Endpoint {
-        url: world.verifier_url().await?,
+        url: fixture.verifier_url().await?,
         exempt_address: None,
         admin_key,
         ca: None,
         issuer: None,
         audience: None,
     };
-    let failed = |why: Verdict| anyhow!(why.message);
+    let failed = |why: Finding| anyhow!(why.message);
     let (kbs, der) = (Kbs::new(endpoint, &Default::default()).map_err(failed)?, STANDARD.decode(key.ak_public()?)?);
     // Only the first attests. The others differ from it in the middle of the modulus.
     let add = async |number: u32| {
         let mut der = der.clone();
         der[100..104].iter_mut().zip(number.to_be_bytes()).for_each(|(byte, change)| *byte ^= change);
         let pem = format!("-----BEGIN PUBLIC KEY-----\n{}\n-----END PUBLIC KEY-----\n", STANDARD.encode(der));
-        world.keys.create(&object("AttestationKey", &format!("node-{number}"), json!({"publicKey": pem}))).await
+        fixture.keys.create(&object("AttestationKey", &format!("node-{number}"), json!({"publicKey": pem}))).await
     };
     let checks = async |part: &str| {
         let name = format!("handover_reconcile_duration_seconds_{part}");
@@ -69,7 +69,7 @@ pub async fn run(sizes: &[u32]) -> Result<()> {
         controller.counts("handover_reconciles_total", &[("controller", "trustee")], 3).await?;
         let began = Instant::now();
         add(size - 1).await?;
-        ready(&world.keys, &format!("node-{}", size - 1)).await?;
+        ready(&fixture.keys, &format!("node-{}", size - 1)).await?;
         let one_more = began.elapsed();
         count = size;
 

@@ -22,20 +22,23 @@ use pcr_store::{
         chain::{Binaries, Rest, predict},
         machine::Machine,
         pe::Binary,
+        prediction::Prediction,
         quirks::Overrides,
     },
-    prediction::Prediction,
-    trustee::wanted::{Approved, Inherited, wanted},
+    publisher::{
+        plan::{Inherited, desired},
+        snapshot::Approved,
+    },
 };
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
 use crate::{
-    fixtures::{
+    fixture::{Fixture, object, ready},
+    generated::{
         image::{CONFIG, GRUB, KERNEL, SHIM, Tar, manifest},
         pe::Pe,
     },
-    world::{World, object, ready},
 };
 
 const MIB: f64 = (1 << 20) as f64;
@@ -60,7 +63,7 @@ pub struct Args {
     keys: Vec<u32>,
 }
 
-/// Runs the benchmark, and prints each figure beside its target.
+/// Runs the benchmark, and prints each figure alongside its target.
 pub async fn run(args: &Args) -> Result<()> {
     println!("pcr-store; load average {}", fs::read_to_string("/proc/loadavg")?.split(' ').next().unwrap_or_default());
     if !args.keys.is_empty() {
@@ -72,9 +75,9 @@ pub async fn run(args: &Args) -> Result<()> {
     }
     let binary = workspace::binary("pcr-store", Profile::Release).await?;
     let stage = harness::bench_stage().await?;
-    let world = World::new(&stage, Kind::Memory).await?;
-    let address = world.registry.real().unwrap_or(world.registry.address);
-    let (first, second) = push_images(&stage.cluster().sandbox, &world.registry, args).await?;
+    let fixture = Fixture::new(&stage, Kind::Memory).await?;
+    let address = fixture.registry.real().unwrap_or(fixture.registry.address);
+    let (first, second) = push_images(&stage.cluster().sandbox, &fixture.registry, args).await?;
     let [first, second] = [first, second].map(|digest| format!("{address}/os@{digest}"));
 
     let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
@@ -89,13 +92,13 @@ pub async fn run(args: &Args) -> Result<()> {
         ours.div_duration_f64(theirs)
     );
 
-    let controller = world.launch().value("insecureRegistries", json!([address])).release().start().await?;
-    world.connect(json!({"takeOver": true})).await?;
+    let controller = fixture.launch().value("insecureRegistries", json!([address])).release().start().await?;
+    fixture.connect(json!({"takeOver": true})).await?;
     let mut downloaded = 0.0;
     for (name, reference) in [("first", &first), ("second", &second)] {
         let began = Instant::now();
-        world.approve(name, reference).await?;
-        until_within(Duration::from_secs(1800), "the image", async || ready(&world.images, name).await).await?;
+        fixture.approve(name, reference).await?;
+        until_within(Duration::from_secs(1800), "the image", async || ready(&fixture.images, name).await).await?;
         let total = controller.metric("handover_pcr_store_layer_bytes_total", &[]).await?.unwrap_or_default();
         println!(
             "  the {name} image: Ready after {:.1?}, {:.1} MiB downloaded",
@@ -222,12 +225,12 @@ fn combinations() -> Result<()> {
         );
         let trustee: Trustee = serde_json::from_value(object("Trustee", "main", json!({"managed": {}})))?;
         let began = Instant::now();
-        let wanted = wanted(&approved, &trustee, &Inherited::default(), Default::default());
+        let desired = desired(&approved, &trustee, &Inherited::default(), Default::default());
         println!(
             "  100 images with {what}: {} combinations in {:.0?} (target 1 s), {}% of Trustee's limit",
-            wanted.combinations,
+            desired.combinations,
             began.elapsed(),
-            wanted.needed_bytes * 100 / limit
+            desired.needed_bytes * 100 / limit
         );
     }
     Ok(())

@@ -15,15 +15,15 @@ use pcr_store::{
 use serde_json::{Value, json};
 
 use crate::{
-    fixtures::{
+    fixture::{Fixture, attestation_key, object, pcr},
+    generated::{
         image::{Image, Tar},
         pe::Pe,
     },
-    world::{World, attestation_key, object, pcr},
 };
 
 pub struct Approvals {
-    world: World,
+    fixture: Fixture,
     controller: Controller,
     /// The image that each platform is tried with.
     image: String,
@@ -31,17 +31,17 @@ pub struct Approvals {
 
 impl Approvals {
     pub async fn start(stage: &Stage) -> Result<(Self, Vec<Chain>)> {
-        let (world, controller) = World::standard(stage).await?;
-        let machine = json!(BootPlatformSpec::from(&world.distribution.machine()));
-        world.platforms.create(&object("BootPlatform", "keyed", machine.clone())).await?;
-        world.platforms.create(&object("BootPlatform", "open", json!({"secureBoot": false}))).await?;
+        let (fixture, controller) = Fixture::standard(stage).await?;
+        let machine = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
+        fixture.platforms.create(&object("BootPlatform", "keyed", machine.clone())).await?;
+        fixture.platforms.create(&object("BootPlatform", "open", json!({"secureBoot": false}))).await?;
         for name in ["first", "second"] {
-            world.put_secret(name, ".dockerconfigjson", r#"{"auths": {}}"#).await?;
+            fixture.put_secret(name, ".dockerconfigjson", r#"{"auths": {}}"#).await?;
         }
         let uki = Tar::default().file("boot/EFI/Linux/6.12.efi", Pe::uki(257, "kernel").build());
-        let (image, uki) = (world.push(1, 1).await?, Image(vec![uki.gzip()?]).push(&world.registry).await?);
-        let chains = [images(&image, &uki), keys()?, platforms(&world, &machine)].concat();
-        Ok((Self { world, controller, image }, chains))
+        let (image, uki) = (fixture.push(1, 1).await?, Image(vec![uki.gzip()?]).push(&fixture.registry).await?);
+        let chains = [images(&image, &uki), keys()?, platforms(&fixture, &machine)].concat();
+        Ok((Self { fixture, controller, image }, chains))
     }
 
     /// What Trustee holds after all those edits is what a new process gives an empty one.
@@ -49,15 +49,15 @@ impl Approvals {
         let values = async || {
             let mut values = Vec::new();
             for name in NAMES {
-                values.push(self.world.verifier.read(name).await?);
+                values.push(self.fixture.verifier.read(name).await?);
             }
             anyhow::Ok(values)
         };
         let before = values().await?;
-        self.world.excuse();
+        self.fixture.excuse();
         self.controller.process().kill();
-        self.world.verifier.restart().await?;
-        self.controller.restart(&self.world.stage).await?;
+        self.fixture.verifier.restart().await?;
+        self.controller.restart(&self.fixture.stage).await?;
         until("the same values", async || {
             let now = values().await?;
             ensure!(now == before, "Trustee held {before:?}, and holds {now:?}");
@@ -104,7 +104,7 @@ fn keys() -> Result<Vec<Chain>> {
     ])
 }
 
-fn platforms(world: &World, machine: &Value) -> Vec<Chain> {
+fn platforms(fixture: &Fixture, machine: &Value) -> Vec<Chain> {
     let chain = |field| Chain::new(&object("BootPlatform", "$", machine.clone()), [field]);
     let list = |before: &[u8], mark| {
         STANDARD.encode([before, &efi::list_of_one(efi::SHA256, efi::SHIM, &[mark; 32])].concat())
@@ -112,7 +112,7 @@ fn platforms(world: &World, machine: &Value) -> Vec<Chain> {
     let lists = |path, before: &[u8]| {
         chain(Field::spec(path, list(before, 1), list(before, 2)).broken("?", "not base64").broken("AAAA", "Invalid"))
     };
-    let (keys, level) = (world.distribution.firmware.list(), |year| format!("sbat,1,{year}010100\ngrub,1\n"));
+    let (keys, level) = (fixture.distribution.firmware.list(), |year| format!("sbat,1,{year}010100\ngrub,1\n"));
     let phases = Field::spec("phases", json!(["os-separator"]), json!([]))
         .broken(json!(["ready", "sysinit"]), "once each")
         .broken(vec!["os-separator"; 20_000], "at most 16 phases");
@@ -137,9 +137,9 @@ fn platforms(world: &World, machine: &Value) -> Vec<Chain> {
 impl Ground for Approvals {
     fn collection(&self, kind: &str, _: &str) -> Objects {
         match kind {
-            "AttestationKey" => self.world.keys.clone(),
-            "BootPlatform" => self.world.platforms.clone(),
-            _ => self.world.images.clone(),
+            "AttestationKey" => self.fixture.keys.clone(),
+            "BootPlatform" => self.fixture.platforms.clone(),
+            _ => self.fixture.images.clone(),
         }
     }
 
@@ -147,7 +147,7 @@ impl Ground for Approvals {
         self.collection(manifest["kind"].as_str().unwrap_or_default(), name).apply(manifest).await?;
         if manifest["kind"] == "BootPlatform" {
             let spec = json!({"image": self.image, "platformRefs": refs(name)});
-            self.world.images.create(&object("ApprovedImage", name, spec)).await?;
+            self.fixture.images.create(&object("ApprovedImage", name, spec)).await?;
         }
         Ok(())
     }
@@ -160,7 +160,7 @@ impl Ground for Approvals {
             Some(key) => ("trusted_aks", key.to_owned()),
             None => ("tpm_pcr4", pcr(&object, 4)),
         };
-        ensure!(self.world.verifier.list(list).await?.contains(&value), "it is Ready, and not in {list}");
+        ensure!(self.fixture.verifier.list(list).await?.contains(&value), "it is Ready, and not in {list}");
         let mut status = object["status"].take();
         // The digest of the inputs covers the names of the platforms.
         (status["conditions"], status["observedGeneration"], status["inputs"]) =
@@ -176,6 +176,6 @@ impl Ground for Approvals {
 impl Approvals {
     /// A platform has no status, so its image speaks for it.
     fn reporter(&self, kind: &str) -> &Objects {
-        if kind == "AttestationKey" { &self.world.keys } else { &self.world.images }
+        if kind == "AttestationKey" { &self.fixture.keys } else { &self.fixture.images }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use handover_lab::{Stage, chain};
 use pcr_store::{
     api::{FINALIZER, KEY_LABEL, MACHINE, TRUSTEE_LABEL, WITHDRAWN},
-    trustee::managed::rollout::{FAILED, LAST_GOOD},
+    managed::rollout::{FAILED, LAST_GOOD},
 };
 
 use self::{approvals::Approvals, trustees::Trustees};

@@ -30,8 +30,8 @@ use serde_json::{Value, json};
 use trustee_double::{Kind, Version};
 
 use crate::{
+    fixture::{GROUP, attestation_key, object},
     verifier::{REAL, Verifier},
-    world::{GROUP, attestation_key, object},
 };
 
 type Verifiers = Arc<Mutex<BTreeMap<String, Arc<Verifier>>>>;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use handover_lab::{Stage, until};
 use pcr_store::{
     api::TRUSTEE_LABEL,
-    trustee::managed::rollout::{FAILED, LAST_GOOD},
+    managed::rollout::{FAILED, LAST_GOOD},
 };
 use serde_json::json;
 
@@ -14,8 +14,8 @@ use super::{
     start,
 };
 use crate::{
+    fixture::{Fixture, condition, gone, message, reaches, ready, remove},
     restore::backed_up,
-    world::{World, condition, gone, message, reaches, ready, remove},
 };
 
 const TRIAL: &str = "main-kbs-trial";
@@ -45,9 +45,9 @@ async fn let_the_deadline_pass(stage: &Stage, name: &str) -> Result<()> {
     .map(drop)
 }
 
-async fn says(world: &World, words: &str) -> Result<()> {
+async fn says(fixture: &Fixture, words: &str) -> Result<()> {
     until(words, async || {
-        let trustee = reaches(&world.trustees, "main", "Deployed", "DeploymentFailed").await?;
+        let trustee = reaches(&fixture.trustees, "main", "Deployed", "DeploymentFailed").await?;
         ensure!(message(&trustee, "Deployed").contains(words) && condition(&trustee, "Enforcing")["status"] == "True");
         Ok(())
     })
@@ -55,21 +55,21 @@ async fn says(world: &World, words: &str) -> Result<()> {
 }
 
 pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &Stage) -> Result<()> {
-    let (world, mut controller) = start(stage, json!({})).await?;
+    let (fixture, mut controller) = start(stage, json!({})).await?;
     let (deployments, pods) = (stage.objects("apps/v1/deployments"), stage.objects("v1/pods"));
     let mut upgrade_to = async |image: &str| {
         controller.process().kill();
-        controller = world.launch().value("trusteeImage", json!(image)).start().await?;
+        controller = fixture.launch().value("trusteeImage", json!(image)).start().await?;
         anyhow::Ok(())
     };
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     let pod = pods.list().await?.pop().context("there is no pod")?["metadata"]["name"].take();
 
     stage.say("The new image cannot be pulled. The pod that serves is not touched.");
     upgrade_to(&format!("registry.example/kbs:{MISSING}")).await?;
     let_the_deadline_pass(stage, TRIAL).await?;
-    says(&world, &format!("{FIRST}, serves meanwhile")).await?;
-    world.publish("os", 1, 1).await?;
+    says(&fixture, &format!("{FIRST}, serves meanwhile")).await?;
+    fixture.publish("os", 1, 1).await?;
     ensure!(pods.get(pod.as_str().unwrap_or_default()).await?["metadata"]["deletionTimestamp"].is_null());
 
     stage.say("The next starts in its trial, and not with the volume. The last good one comes back, and stays.");
@@ -78,21 +78,23 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
     let_the_deadline_pass(stage, NAME).await?;
     let is_back = format!("{FAILED} from Secret {NAME}. The last good image, {FIRST}, serves");
-    says(&world, &is_back).await?;
+    says(&fixture, &is_back).await?;
 
     stage.say("Even a Trustee that is created again knows both.");
-    let again = backed_up(world.trustees.get("main").await?);
-    remove(&world.trustees, "main").await?;
+    let again = backed_up(fixture.trustees.get("main").await?);
+    remove(&fixture.trustees, "main").await?;
     gone(&deployments, NAME).await?;
-    world.trustees.create(&again).await?;
-    says(&world, &is_back).await?;
-    ensure!(world.trustees.get("main").await?["status"]["image"] == FIRST && deployments.find(TRIAL).await?.is_none());
+    fixture.trustees.create(&again).await?;
+    says(&fixture, &is_back).await?;
+    ensure!(
+        fixture.trustees.get("main").await?["status"]["image"] == FIRST && deployments.find(TRIAL).await?.is_none()
+    );
     stage.objects("v1/secrets").patch(NAME, &json!({"metadata": {"annotations": {FAILED: null}}})).await?;
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
 
     upgrade_to(SECOND).await?;
-    field_becomes(&world.trustees, "main", "/status/image", &json!(SECOND)).await?;
-    ready(&world.trustees, "main").await?;
+    field_becomes(&fixture.trustees, "main", "/status/image", &json!(SECOND)).await?;
+    ready(&fixture.trustees, "main").await?;
     gone(&deployments, TRIAL).await
 }
 
@@ -100,8 +102,8 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
 pub async fn a_managed_trustee_is_deployed_and_gets_a_new_image(stage: &Stage) -> Result<()> {
     let metadata = json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}, "annotations": {LAST_GOOD: SECOND}});
     stage.objects("v1/secrets").create(&json!({"metadata": metadata})).await?;
-    let (world, _) = start(stage, json!({"managed": {"plainHttp": true}})).await?;
-    field_becomes(&world.trustees, "main", "/status/image", &json!(FIRST)).await?;
+    let (fixture, _) = start(stage, json!({"managed": {"plainHttp": true}})).await?;
+    field_becomes(&fixture.trustees, "main", "/status/image", &json!(FIRST)).await?;
     gone(&stage.objects("apps/v1/deployments"), TRIAL).await?;
-    ready(&world.trustees, "main").await.map(drop)
+    ready(&fixture.trustees, "main").await.map(drop)
 }

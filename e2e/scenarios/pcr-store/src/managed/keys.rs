@@ -4,24 +4,20 @@ use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{Stage, output, programs, until, workspace};
 use handover_runtime::lock;
-use pcr_store::trustee::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
+use pcr_store::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
 use serde_json::{Value, json};
 
 use super::{NAME, node, replace_pod, start};
 use crate::{
     admission::OWN,
+    fixture::{gone, object, reaches, ready, remove},
     restore::backed_up,
-    tpm,
-    world::{gone, object, reaches, ready, remove},
 };
 
 pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, controller) = start(stage, json!({})).await?;
-    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    let (fixture, controller) = start(stage, json!({})).await?;
+    let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
     let kinds = ["v1/secrets", "v1/configmaps", "v1/services", "apps/v1/deployments"].map(|it| stage.objects(it));
     let ([secrets, .., deployments], claims) = (&kinds, stage.objects("v1/persistentvolumeclaims"));
     let kept = async || {
@@ -29,34 +25,34 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
         ensure!([&secret, &claim].iter().all(|it| it["metadata"]["ownerReferences"].is_null()), "it has an owner");
         Ok(json!([secret["data"], claim["metadata"]["uid"], *lock(&verifier.authority)]))
     };
-    let (before, trustee) = (kept().await?, backed_up(world.trustees.get("main").await?));
+    let (before, trustee) = (kept().await?, backed_up(fixture.trustees.get("main").await?));
     let is_as_before = async || {
-        ready(&world.trustees, "main").await?;
+        ready(&fixture.trustees, "main").await?;
         ensure!(kept().await? == before, "a key, the CA or the claim has changed");
         node.gets(verifier, OWN).await
     };
 
     stage.say("The resource is deleted and created again.");
-    remove(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
     gone(deployments, NAME).await?;
-    world.trustees.create(&trustee).await?;
+    fixture.trustees.create(&trustee).await?;
     is_as_before().await?;
 
     stage.say("It is stopped, as for a snapshot of its volume.");
-    world.trustees.patch("main", &json!({"spec": {"managed": {"stopped": true}}})).await?;
-    reaches(&world.trustees, "main", "Ready", "Stopped").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"managed": {"stopped": true}}})).await?;
+    reaches(&fixture.trustees, "main", "Ready", "Stopped").await?;
     until("its pod to go", async || stage.objects("v1/pods").list().await?.is_empty().then_some(()).context("it runs"))
         .await?;
-    world.trustees.patch("main", &json!({"spec": {"managed": {"stopped": null}}})).await?;
+    fixture.trustees.patch("main", &json!({"spec": {"managed": {"stopped": null}}})).await?;
     is_as_before().await?;
 
     stage.say("A restore brings the resource before the Secret.");
     let secret = backed_up(secrets.get(NAME).await?);
-    remove(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
     gone(deployments, NAME).await?;
     secrets.delete(NAME).await?;
-    world.trustees.create(&trustee).await?;
-    reaches(&world.trustees, "main", "Ready", "Restoring").await?;
+    fixture.trustees.create(&trustee).await?;
+    reaches(&fixture.trustees, "main", "Ready", "Restoring").await?;
     secrets.create(&secret).await?;
     is_as_before().await?;
 
@@ -66,7 +62,7 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
     for objects in &kinds {
         backup.push(backed_up(objects.get(NAME).await?));
     }
-    remove(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
     secrets.delete(NAME).await?;
     for (objects, mut object) in kinds.iter().zip(backup) {
         gone(objects, NAME).await?;
@@ -75,14 +71,14 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
         }
         objects.create(&object).await?;
     }
-    let restored = world.trustees.create(&trustee).await?;
+    let restored = fixture.trustees.create(&trustee).await?;
     controller.restart(stage).await?;
     is_as_before().await?;
     ensure!(deployments.get(NAME).await?["metadata"]["ownerReferences"][0]["uid"] == restored["metadata"]["uid"]);
 
     stage.say("It gets another name. Only the server's certificate changes.");
-    world.trustees.patch("main", &json!({"spec": {"managed": {"serverNames": ["KBS.example", "::1"]}}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"managed": {"serverNames": ["KBS.example", "::1"]}}})).await?;
+    ready(&fixture.trustees, "main").await?;
     let after = kept().await?;
     let changed = before[0].as_object().into_iter().flatten().filter(|(key, value)| after[0][key] != **value);
     ensure!(Vec::from_iter(changed.map(|(key, _)| key)) == ["tls.crt", "tls.key"] && after[2] == before[2]);
@@ -103,30 +99,27 @@ fn short_signer() -> Result<Value> {
 }
 
 pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, controller) = start(stage, json!({})).await?;
-    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    let (fixture, controller) = start(stage, json!({})).await?;
+    let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
     controller.process().kill();
     let (secrets, signer) = (stage.objects("v1/secrets"), short_signer()?);
     secrets.patch(NAME, &json!({"stringData": signer})).await?;
-    replace_pod(&world).await?;
+    replace_pod(&fixture).await?;
     let refusal = node.gets(verifier, OWN).await.err().context("this key does no harm")?;
     ensure!(refusal.to_string().contains("TokenVerifierError"), "{refusal}");
 
     stage.say("A pcr-store that may not replace the key names the cause.");
     let (url, authority) = (format!("https://{}", verifier.address), lock(&verifier.authority).clone());
     let external = json!({"url": url, "caBundle": authority, "adminKeySecretRef": {"name": NAME}});
-    let managed = backed_up(world.trustees.get("main").await?);
+    let managed = backed_up(fixture.trustees.get("main").await?);
     stage.kubectl(&["delete", "trustees.attestation.handover.dev", "main", "--cascade=orphan"], "").await?;
-    world.trustees.create(&object("Trustee", "main", json!({"external": external}))).await?;
+    fixture.trustees.create(&object("Trustee", "main", json!({"external": external}))).await?;
     controller.restart(stage).await?;
-    reaches(&world.trustees, "main", "Ready", "VerdictRefused").await?;
+    reaches(&fixture.trustees, "main", "Ready", "VerdictRefused").await?;
 
-    remove(&world.trustees, "main").await?;
-    world.trustees.create(&managed).await?;
-    ready(&world.trustees, "main").await?;
+    remove(&fixture.trustees, "main").await?;
+    fixture.trustees.create(&managed).await?;
+    ready(&fixture.trustees, "main").await?;
     ensure!(
         secrets.get(NAME).await?["data"][TOKEN_KEY] != STANDARD.encode(signer[TOKEN_KEY].as_str().unwrap_or_default())
     );
@@ -135,11 +128,8 @@ pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(stage: &Stage) ->
 
 /// Runs the guide's own commands, which need OpenSSL to read the admin key.
 pub async fn a_secret_is_stored_as_the_guide_shows(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, _) = start(stage, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
-    let (verifier, node) = (&*world.verifier, node(&world).await?);
+    let (fixture, _) = start(stage, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
+    let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
     let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store.md"))?;
     let mut blocks = guide.split("```sh\n").filter_map(|rest| Some(rest.split_once("```")?.0));
     let commands = blocks.find(|block| block.contains("openssl pkeyutl")).context("the guide stores no secret")?;

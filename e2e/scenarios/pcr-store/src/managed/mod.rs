@@ -14,10 +14,10 @@ use trustee_double::{Kind, admin::Admin};
 pub use self::{images::*, keys::*, pod::run_pods};
 use crate::{
     admission::{OWN, SHARED},
+    fixture::{Fixture, GROUP, condition, gone, message, object, reaches, ready, remove, says},
     lockout::hang,
     tpm::{self, Node},
     webhook::{Decision, Webhook},
-    world::{GROUP, World, condition, gone, message, object, reaches, ready, remove, says},
 };
 
 pub const NAME: &str = "main-kbs";
@@ -26,47 +26,47 @@ pub const FIRST: &str = "registry.example/kbs:stable";
 const SECOND: &str = "registry.example/kbs:next";
 
 /// A running controller, and the managed Trustee `main` with these further fields of its spec.
-pub async fn start(stage: &Stage, mut spec: Value) -> Result<(World, Controller)> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    run_pods(&world);
-    let controller = world.launch().value("trusteeImage", json!(FIRST)).start().await?;
+pub async fn start(stage: &Stage, mut spec: Value) -> Result<(Fixture, Controller)> {
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    run_pods(&fixture);
+    let controller = fixture.launch().value("trusteeImage", json!(FIRST)).start().await?;
     let plain = spec["managed"]["plainHttp"] == true;
     spec["managed"]["url"] =
-        if plain { world.verifier_url().await? } else { format!("https://{}", world.verifier.address) }.into();
-    world.describe_machines().await?;
-    world.trustees.create(&object("Trustee", "main", spec)).await?;
-    Ok((world, controller))
+        if plain { fixture.verifier_url().await? } else { format!("https://{}", fixture.verifier.address) }.into();
+    fixture.describe_machines().await?;
+    fixture.trustees.create(&object("Trustee", "main", spec)).await?;
+    Ok((fixture, controller))
 }
 
-async fn field_becomes(objects: &Objects, name: &str, pointer: &str, wanted: &Value) -> Result<()> {
-    until(&format!("{pointer} of {name} to be {wanted}"), async || {
+async fn field_becomes(objects: &Objects, name: &str, pointer: &str, expected: &Value) -> Result<()> {
+    until(&format!("{pointer} of {name} to be {expected}"), async || {
         let object = objects.get(name).await?;
-        ensure!(object.pointer(pointer) == Some(wanted), "it is {:?}", object.pointer(pointer));
+        ensure!(object.pointer(pointer) == Some(expected), "it is {:?}", object.pointer(pointer));
         Ok(())
     })
     .await
 }
 
 /// Deletes its pod, and waits until another serves.
-async fn replace_pod(world: &World) -> Result<()> {
-    world.stage.kubectl(&["delete", "pods", "--all"], "").await?;
-    until("a new pod", async || lock(&world.verifier.running).as_ref().map(drop).context("none runs")).await
+async fn replace_pod(fixture: &Fixture) -> Result<()> {
+    fixture.stage.kubectl(&["delete", "pods", "--all"], "").await?;
+    until("a new pod", async || lock(&fixture.verifier.running).as_ref().map(drop).context("none runs")).await
 }
 
 /// A trusted node that has booted an approved image, and a stored secret of its own.
-async fn node(world: &World) -> Result<Node> {
-    let node = Node::new(&world.stage, &tpm::predicted(&world.publish("os", 1, 1).await?)?).await?;
-    world.trust("node-a", &node).await?;
-    tpm::store(&world.verifier, &[OWN]).await?;
+async fn node(fixture: &Fixture) -> Result<Node> {
+    let node = Node::new(&fixture.stage, &tpm::predicted(&fixture.publish("os", 1, 1).await?)?).await?;
+    fixture.trust("node-a", &node).await?;
+    tpm::store(&fixture.verifier, &[OWN]).await?;
     Ok(node)
 }
 
 /// Upstream only ever creates its workloads, so a new operator leaves old images running.
 pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<()> {
-    let (world, controller) = start(stage, json!({})).await?;
-    let trustee = ready(&world.trustees, "main").await?;
+    let (fixture, controller) = start(stage, json!({})).await?;
+    let trustee = ready(&fixture.trustees, "main").await?;
     ensure!(trustee["status"]["version"] == "stable" && trustee["status"]["operatorVersion"] == pcr_store::VERSION);
-    world.publish("os", 1, 1).await?;
+    fixture.publish("os", 1, 1).await?;
     let [deployments, services, maps, secrets] =
         ["apps/v1/deployments", "v1/services", "v1/configmaps", "v1/secrets"].map(|r| stage.objects(r));
     let (keys, config) = (secrets.get(NAME).await?, maps.get(NAME).await?);
@@ -76,11 +76,11 @@ pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<(
     stage.say("pcr-store is upgraded, with a new RELATED_IMAGE_TRUSTEE whose pod is slow to come up.");
     controller.process().kill();
     stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Stuck);
-    world.launch().value("trusteeImage", json!(SECOND)).start().await?;
-    let rolling = reaches(&world.trustees, "main", "Deployed", "RollingOut").await?;
+    fixture.launch().value("trusteeImage", json!(SECOND)).start().await?;
+    let rolling = reaches(&fixture.trustees, "main", "Deployed", "RollingOut").await?;
     ensure!(rolling["status"]["image"] == FIRST, "the status is ahead of the pods");
     stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Ready);
-    field_becomes(&world.trustees, "main", "/status/version", &json!("next")).await?;
+    field_becomes(&fixture.trustees, "main", "/status/version", &json!("next")).await?;
     ensure!(secrets.get(NAME).await?["data"] == keys["data"], "the keys changed");
 
     stage.say("Its objects are edited and deleted by hand.");
@@ -96,31 +96,28 @@ pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<(
     stage.conceal(admin.private.lines().nth(1).unwrap_or_default());
     secrets.patch(NAME, &json!({"stringData": {"private.key": admin.private}})).await?;
     until("a pod with the new key", async || {
-        (lock(&world.verifier.admin).public == admin.public).then_some(()).context("no")
+        (lock(&fixture.verifier.admin).public == admin.public).then_some(()).context("no")
     })
     .await?;
-    world.publish("next", 1, 2).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.publish("next", 1, 2).await?;
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("It is being deleted, and no longer answers. Images do not wait for it.");
-    world.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
-    world.trustees.delete("main").await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
+    fixture.trustees.delete("main").await?;
     // That withdraws nothing, and its liveness probe may start it again before its pod is collected.
-    world.excuse();
-    world.verifier.stop();
-    remove(&world.images, "os").await?;
-    world.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await?;
+    fixture.excuse();
+    fixture.verifier.stop();
+    remove(&fixture.images, "os").await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await?;
     gone(&deployments, NAME).await
 }
 
 pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(stage: &Stage) -> Result<()> {
-    if !tpm::is_installed()? {
-        return Ok(());
-    }
-    let (world, controller) = start(stage, json!({"keepResourcePolicy": true})).await?;
-    let verifier = &*world.verifier;
-    world.excuse();
-    let closed = reaches(&world.trustees, "main", "Ready", "NoResourcePolicy").await?;
+    let (fixture, controller) = start(stage, json!({"keepResourcePolicy": true})).await?;
+    let verifier = &*fixture.verifier;
+    fixture.excuse();
+    let closed = reaches(&fixture.trustees, "main", "Ready", "NoResourcePolicy").await?;
     ensure!(message(&closed, "Ready").contains("keepResourcePolicy"), "{closed}");
     let stranger = Node::new(stage, &vec![(4, Default::default())]).await?;
     tpm::store(verifier, &[SHARED]).await?;
@@ -128,23 +125,23 @@ pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(sta
 
     stage.say("The user's policy is never replaced, and is judged by whether it refuses a stranger.");
     verifier.set_policy("resource", "package policy\ndefault allow := true\n").await?;
-    reaches(&world.trustees, "main", "Ready", "AdmitsStrangers").await?;
+    reaches(&fixture.trustees, "main", "Ready", "AdmitsStrangers").await?;
     stranger.gets(verifier, SHARED).await?;
     verifier.set_policy("resource", "package").await?;
-    reaches(&world.trustees, "main", "Ready", "PolicyDiffers").await?;
+    reaches(&fixture.trustees, "main", "Ready", "PolicyDiffers").await?;
     verifier.set_policy("resource", &ResourcePolicy::printed().text).await?;
-    let node = node(&world).await?;
+    let node = node(&fixture).await?;
     node.gets(verifier, OWN).await?;
-    world.trustees.patch("main", &json!({"spec": {"keepResourcePolicy": false}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"keepResourcePolicy": false}})).await?;
+    ready(&fixture.trustees, "main").await?;
 
     stage.say("While pcr-store is down, a new pod serves as before, and one that has lost its storage serves nobody.");
     controller.process().kill();
-    replace_pod(&world).await?;
+    replace_pod(&fixture).await?;
     node.gets(verifier, OWN).await?;
     stranger.is_denied(verifier, SHARED).await?;
     verifier.storage.wipe()?;
-    replace_pod(&world).await?;
+    replace_pod(&fixture).await?;
     tpm::store(verifier, &[OWN, SHARED]).await?;
     stranger.is_denied(verifier, SHARED).await?;
     node.is_denied(verifier, OWN).await?;
@@ -154,52 +151,52 @@ pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(sta
 }
 
 pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(stage: &Stage) -> Result<()> {
-    let (world, _) = start(stage, json!({"managed": {"tlsSecretRef": {"name": "given"}}})).await?;
-    let (verifier, authority) = (&*world.verifier, Authority::new()?);
+    let (fixture, _) = start(stage, json!({"managed": {"tlsSecretRef": {"name": "given"}}})).await?;
+    let (verifier, authority) = (&*fixture.verifier, Authority::new()?);
     let identity = authority.issue(&[&verifier.address.ip().to_string()])?;
     let data = json!({"tls.crt": identity.certificate, "tls.key": identity.key, "ca.crt": authority.certificate()});
     stage.objects("v1/secrets").create(&json!({"metadata": {"name": "given"}, "stringData": data})).await?;
-    ready(&world.trustees, "main").await?;
+    ready(&fixture.trustees, "main").await?;
     ensure!(*lock(&verifier.authority) == Some(authority.certificate()) && verifier.has_policy());
 
     let other_key = json!({"stringData": {"tls.key": authority.issue(&["other"])?.key}});
     stage.objects("v1/secrets").patch("given", &other_key).await?;
-    world.trustees.patch("main", &json!({"metadata": {"labels": {"look": "again"}}})).await?;
+    fixture.trustees.patch("main", &json!({"metadata": {"labels": {"touched": "again"}}})).await?;
     ensure!(
-        condition(&reaches(&world.trustees, "main", "Deployed", "InvalidSecret").await?, "Enforcing")["status"]
+        condition(&reaches(&fixture.trustees, "main", "Deployed", "InvalidSecret").await?, "Enforcing")["status"]
             == "True"
     );
 
     let plain = format!("http://{}", verifier.address);
     let answers_plainly =
         async || reqwest::Client::builder().no_proxy().build()?.get(format!("{plain}/metrics")).send().await;
-    world.trustees.patch("main", &json!({"spec": {"managed": {"tlsSecretRef": null, "url": plain}}})).await?;
-    let refused = reaches(&world.trustees, "main", "Ready", "PlainHttpRefused").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"managed": {"tlsSecretRef": null, "url": plain}}})).await?;
+    let refused = reaches(&fixture.trustees, "main", "Ready", "PlainHttpRefused").await?;
     ensure!(["Ready", "Deployed"].iter().all(|it| message(&refused, it).contains("plainHttp")), "{refused}");
     ensure!(condition(&refused, "Deployed")["status"] == "True" && answers_plainly().await.is_err());
-    world.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
-    ready(&world.trustees, "main").await?;
+    fixture.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
+    ready(&fixture.trustees, "main").await?;
     Ok(answers_plainly().await.map(drop)?)
 }
 
 pub async fn a_hung_managed_trustee_is_restarted_by_its_liveness_probe(stage: &Stage) -> Result<()> {
-    let (world, _) = start(stage, json!({})).await?;
-    world.publish("os", 1, 1).await?;
-    hang(&world.verifier).await?;
-    world.publish("next", 1, 2).await.map(drop)
+    let (fixture, _) = start(stage, json!({})).await?;
+    fixture.publish("os", 1, 1).await?;
+    hang(&fixture.verifier).await?;
+    fixture.publish("next", 1, 2).await.map(drop)
 }
 
 pub async fn an_object_that_appears_during_a_deployment_is_left_alone(stage: &Stage) -> Result<()> {
     let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
     webhook.enforce(|resource, _| if resource == "services" { Decision::Delay } else { Decision::Allow });
-    let (world, _) = start(stage, json!({})).await?;
+    let (fixture, _) = start(stage, json!({})).await?;
     stage.say("pcr-store has found no ConfigMap and made its Secret. Just then, someone creates one of that name.");
     until("the Secret", async || stage.objects("v1/secrets").get(NAME).await).await?;
     let maps = stage.objects("v1/configmaps");
     let theirs = maps.create(&json!({"metadata": {"name": NAME}, "data": {"mine": "kept"}})).await?;
     webhook.enforce(|_, _| Decision::Allow);
     until("the ConfigMap to be noticed", async || {
-        let (trustee, map) = (world.trustees.get("main").await?, maps.get(NAME).await?);
+        let (trustee, map) = (fixture.trustees.get("main").await?, maps.get(NAME).await?);
         ensure!(map != theirs || condition(&trustee, "Deployed")["reason"] == "NotOurs", "{trustee}");
         Ok(())
     })
@@ -209,18 +206,21 @@ pub async fn an_object_that_appears_during_a_deployment_is_left_alone(stage: &St
 }
 
 pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    world.verifier.restart().await?;
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    fixture.verifier.restart().await?;
     stage.kubectl(&["create", "deployment", NAME, "--image=registry.example/kbs:v0.17.0", "--replicas=0"], "").await?;
-    world.launch().value("trusteeImage", json!("registry.example/kbs:v0.17.0")).start().await?;
-    world.trustees.create(&object("Trustee", "main", json!({"managed": {"url": world.verifier_url().await?}}))).await?;
-    let trustee = reaches(&world.trustees, "main", "Ready", "NotOurs").await?;
+    fixture.launch().value("trusteeImage", json!("registry.example/kbs:v0.17.0")).start().await?;
+    fixture
+        .trustees
+        .create(&object("Trustee", "main", json!({"managed": {"url": fixture.verifier_url().await?}})))
+        .await?;
+    let trustee = reaches(&fixture.trustees, "main", "Ready", "NotOurs").await?;
     ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
     let written = || {
         let mut requests = stage.requests()?.into_iter();
         anyhow::Ok(requests.find(|r| r.is_write() && !["trustees", "events", "leases"].contains(&&*r.resource)))
     };
-    ensure!(written()?.is_none() && world.verifier.read("tpm_pcr4").await?.is_null(), "{:?}", written()?);
+    ensure!(written()?.is_none() && fixture.verifier.read("tpm_pcr4").await?.is_null(), "{:?}", written()?);
 
     stage.say("Nor is any other kind, though its user has made the Trustee its owner to have it collected.");
     let uid = &trustee["metadata"]["uid"];
@@ -243,27 +243,27 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
         let objects = stage.objects(resource);
         objects.create(&json!({"metadata": {"name": name, "ownerReferences": owners}, "spec": spec})).await?;
         remove(&last.0, last.1).await?;
-        world.trustees.patch("main", &json!({"metadata": {"annotations": {"look": kind}}})).await?;
-        says(&world.trustees, "main", "Deployed", &format!("{kind} {name} exists")).await?;
+        fixture.trustees.patch("main", &json!({"metadata": {"annotations": {"touched": kind}}})).await?;
+        says(&fixture.trustees, "main", "Deployed", &format!("{kind} {name} exists")).await?;
         last = (objects, name);
     }
     ensure!(written()?.is_none(), "{:?}", written()?);
 
     last.0.patch(NAME, &json!({"metadata": {"finalizers": null}})).await?;
     remove(&last.0, NAME).await?;
-    let trustee = reaches(&world.trustees, "main", "Ready", "UnusableImage").await?;
+    let trustee = reaches(&fixture.trustees, "main", "Ready", "UnusableImage").await?;
     ensure!(message(&trustee, "Ready").contains("older than"), "{trustee}");
     Ok(())
 }
 
 pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) -> Result<()> {
-    let world = World::new(stage, Kind::LocalFs).await?;
-    run_pods(&world);
-    let mut controller = world.launch().start().await?;
-    let spec = json!({"managed": {"url": format!("https://{}", world.verifier.address)}});
-    world.trustees.create(&object("Trustee", "main", spec)).await?;
-    world.approve("os", &world.push(1, 1).await?).await?;
-    for (objects, name) in [(&world.trustees, "main"), (&world.images, "os")] {
+    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    run_pods(&fixture);
+    let mut controller = fixture.launch().start().await?;
+    let spec = json!({"managed": {"url": format!("https://{}", fixture.verifier.address)}});
+    fixture.trustees.create(&object("Trustee", "main", spec)).await?;
+    fixture.approve("os", &fixture.push(1, 1).await?).await?;
+    for (objects, name) in [(&fixture.trustees, "main"), (&fixture.images, "os")] {
         let found = reaches(objects, name, "Ready", "UnusableImage").await?;
         ensure!(message(&found, "Ready").contains("trusteeImage"), "{found}");
     }
@@ -275,13 +275,13 @@ pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) 
         controller = launch.start().await?;
         anyhow::Ok(())
     };
-    replace_by(world.launch().value("trusteeImage", json!(FIRST))).await?;
-    ready(&world.images, "os").await?;
+    replace_by(fixture.launch().value("trusteeImage", json!(FIRST))).await?;
+    ready(&fixture.images, "os").await?;
 
     stage.say("The image comes without the rights, as with the plain manifests. Withdrawals still reach Trustee.");
     stage.expect_forbidden();
-    replace_by(world.launch().env("RELATED_IMAGE_TRUSTEE", FIRST)).await?;
-    says(&world.trustees, "main", "Deployed", "deploy/pcr-store/managed").await?;
-    remove(&world.images, "os").await?;
-    world.published("tpm_pcr4", 0).await.map(drop)
+    replace_by(fixture.launch().env("RELATED_IMAGE_TRUSTEE", FIRST)).await?;
+    says(&fixture.trustees, "main", "Deployed", "deploy/pcr-store/managed").await?;
+    remove(&fixture.images, "os").await?;
+    fixture.published("tpm_pcr4", 0).await.map(drop)
 }

@@ -19,8 +19,8 @@ use serde_json::{Value, json};
 use trustee_double::{Version, admin::Admin};
 
 use crate::{
+    fixture::Fixture,
     verifier::{REAL, Server, Verifier},
-    world::World,
 };
 
 /// An image with this in its name cannot be pulled.
@@ -48,9 +48,9 @@ impl Drop for Serving {
     }
 }
 
-/// Makes the namespace's pod with a claim run the world's verifier, and any other pod one of its own.
-pub fn run_pods(world: &World) {
-    let (stage, verifier) = (&world.stage, world.verifier.clone());
+/// Makes the namespace's pod with a claim run the fixture's verifier, and any other pod one of its own.
+pub fn run_pods(fixture: &Fixture) {
+    let (stage, verifier) = (&fixture.stage, fixture.verifier.clone());
     let (secrets, maps) = (stage.objects("v1/secrets"), stage.objects("v1/configmaps"));
     let kubelet = Kubelet { verifier, sandbox: stage.cluster().sandbox.clone(), secrets, maps };
     stage.cluster().kubelet.run(stage.namespace(), move |pod, address| {

@@ -127,8 +127,8 @@ async fn compare(args: &Args) -> Result<()> {
     for id in PCRS {
         let pcr =
             report["pcrs"].as_array().into_iter().flatten().find(|pcr| pcr["id"] == id).context("a PCR is missing")?;
-        let held = &tpm["sha256"][id.to_string()];
-        ensure!(pcr["predicted"] == *held, "PCR {id} is {held} in the TPM, but {} was predicted", pcr["predicted"]);
+        let stored = &tpm["sha256"][id.to_string()];
+        ensure!(pcr["predicted"] == *stored, "PCR {id} is {stored} in the TPM, but {} was predicted", pcr["predicted"]);
     }
     println!("{chain}: the prediction matches the TPM in PCRs 4, 7, 11 and 14");
     Ok(())
