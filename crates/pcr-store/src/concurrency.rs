@@ -1,7 +1,11 @@
 //! Keeps one namespace's work from delaying the process, or another namespace.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, Weak},
+};
 
+use handover_runtime::lock;
 use tokio::{
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -20,6 +24,20 @@ pub async fn on_own_thread<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Se
         Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
         // The process is ending.
         _ => std::future::pending().await,
+    }
+}
+
+/// One shared value for each key, which lives only while someone uses it.
+#[derive(Default)]
+pub struct WeakMap<T>(Mutex<BTreeMap<String, Weak<T>>>);
+
+impl<T: Default> WeakMap<T> {
+    pub fn get(&self, key: &str) -> Arc<T> {
+        let mut all = lock(&self.0);
+        all.retain(|_, value| value.strong_count() > 0);
+        let value = all.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(key.to_owned(), Arc::downgrade(&value));
+        value
     }
 }
 

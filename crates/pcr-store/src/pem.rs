@@ -10,8 +10,8 @@ use handover_runtime::text;
 #[error("expected a PEM block \"BEGIN {0}\" with valid base64")]
 pub struct InvalidPem(&'static str);
 
-/// The text of a PEM file that someone has typed. What stands between its blocks may be in any encoding, as the comments
-/// in a CA bundle are. Material that a pod gets is judged raw, and does not go through this.
+/// The text of a PEM file that someone has typed. What stands between its blocks may be in any encoding, as the
+/// comments in a CA bundle are. Material that a pod gets is judged raw, and does not go through this.
 pub fn typed(file: &[u8]) -> Cow<'_, str> {
     text::decode(file).unwrap_or_else(|_| String::from_utf8_lossy(file))
 }

@@ -1,8 +1,8 @@
-//! Reads images in the background. No reconcile waits for a registry, and an image that is no longer approved is no longer read.
+//! Reads images in the background. No reconcile waits for a registry, and an image that is no longer approved is no
+//! longer read.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -30,7 +30,7 @@ use super::{
 use crate::{
     api::{ApprovedImage, Reason, RejectedLogin},
     boot::{Refusal, event::Digest, layout::Layout},
-    concurrency::{Limiter, Permit, Reservation, on_own_thread},
+    concurrency::{Limiter, Permit, Reservation, WeakMap, on_own_thread},
     metrics::Metrics,
     registry::{
         self, Limits,
@@ -68,7 +68,7 @@ pub struct Predictor {
     rejections: Arc<Rejections>,
     limiter: Limiter,
     large_limiter: Limiter,
-    reservations: Mutex<BTreeMap<Arc<str>, Weak<Reservations>>>,
+    reservations: WeakMap<Reservations>,
 }
 
 /// Those of one namespace.
@@ -116,7 +116,7 @@ impl Predictor {
     ) -> Self {
         let (mut loader, bytes) = (Loader::new(LayerCache::default()), metrics.layer_bytes.clone());
         loader.on_bytes = Arc::new(move |count| bytes.inc_by(count));
-        let (limiter, reservations) = (Limiter::new(SHARED_PERMITS, NAMESPACES_AT_ONCE), Mutex::default());
+        let (limiter, reservations) = (Limiter::new(SHARED_PERMITS, NAMESPACES_AT_ONCE), WeakMap::default());
         let (large_limiter, rejections) = (Limiter::new(0, LARGE_AT_ONCE), Arc::default());
         Self { manager, metrics, registries, egress, queue, loader, rejections, limiter, large_limiter, reservations }
     }
@@ -132,7 +132,7 @@ impl Predictor {
 
     async fn run(self: Arc<Self>, mut request: Request, progress: Arc<Mutex<Progress>>) {
         let key = Key::of(&request.image.metadata);
-        let own = self.reservations(&key.namespace);
+        let own = self.reservations.get(&key.namespace);
         let report = |now: Progress| {
             *lock(&progress) = now;
             self.queue.add(key.clone());
@@ -166,14 +166,6 @@ impl Predictor {
             let Some(wait) = wait else { return };
             tokio::time::sleep(wait.max(Backoff::quick(longest).delay(attempts))).await;
         }
-    }
-
-    fn reservations(&self, namespace: &Arc<str>) -> Arc<Reservations> {
-        let mut all = lock(&self.reservations);
-        all.retain(|_, own| own.strong_count() > 0);
-        let own = all.get(namespace).and_then(Weak::upgrade).unwrap_or_default();
-        all.insert(namespace.clone(), Arc::downgrade(&own));
-        own
     }
 
     async fn permit(&self, own: &Reservations, is_large: bool, report: Option<&impl Fn(Progress)>) -> Permit {

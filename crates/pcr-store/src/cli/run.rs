@@ -22,7 +22,7 @@ use kube::{api::DynamicObject, runtime::watcher::Config};
 use crate::{
     api::{ApprovedImage, AttestationKey, BootPlatform, Finding, Reason, TRUSTEE_LABEL, Trustee},
     approve::{self, Predictor},
-    cluster::watch::{self, changes, noted},
+    cluster::watch::{self, changes, track_health},
     concurrency::on_own_thread,
     intervals::Intervals,
     metrics::Metrics,
@@ -66,12 +66,16 @@ pub struct Settings {
 impl Settings {
     /// The image of a managed Trustee, or why none is deployed.
     fn managed_image(&self) -> Result<String, Finding> {
+        if self.external_only {
+            let why = "pcr-store runs with --external-only (the chart's managedTrustees.enabled is false)";
+            return Err(Reason::NotOurs.because(why));
+        }
         match self.trustee_image.as_deref().map(str::trim).filter(|image| !image.is_empty()) {
-            _ if self.external_only => Err(Reason::NotOurs.because("pcr-store runs with --external-only (the chart's managedTrustees.enabled is false)")),
             Some(image) => Ok(image.to_owned()),
             None => Err(Reason::UnusableImage.because(
-            "pcr-store has no image for a managed Trustee: set the chart's trusteeImage, which also grants the rights \
-             to deploy it. Without the chart, set RELATED_IMAGE_TRUSTEE and grant those in deploy/pcr-store/managed",
+                "pcr-store has no image for a managed Trustee: set the chart's trusteeImage, which also grants the \
+                 rights to deploy it. Without the chart, set RELATED_IMAGE_TRUSTEE and grant those in \
+                 deploy/pcr-store/managed",
             )),
         }
     }
@@ -91,12 +95,12 @@ pub async fn run(manager: Manager, settings: Settings) -> anyhow::Result<()> {
     // cannot be watched is reported in the status.
     let (all, managed, mut watches) = (Config::default(), Config::default().labels(TRUSTEE_LABEL), Vec::new());
     let image_watch = watch::metadata::<ApprovedImage>(&manager, &all).separable();
-    let mut image_updates = noted(image_watch, &mut watches);
+    let mut image_updates = track_health(image_watch, &mut watches);
     let mut platform_changes =
-        changes(noted(watch::metadata::<BootPlatform>(&manager, &all).separable(), &mut watches));
+        changes(track_health(watch::metadata::<BootPlatform>(&manager, &all).separable(), &mut watches));
     let mut other_changes = futures::stream::select_all([
-        changes(noted(watch::metadata::<AttestationKey>(&manager, &all).separable(), &mut watches)),
-        changes(noted(watch::metadata::<Trustee>(&manager, &all).may_be_missing(), &mut watches)),
+        changes(track_health(watch::metadata::<AttestationKey>(&manager, &all).separable(), &mut watches)),
+        changes(track_health(watch::metadata::<Trustee>(&manager, &all).may_be_missing(), &mut watches)),
     ]);
     if settings.managed_image().is_ok() {
         other_changes.extend([
@@ -151,7 +155,7 @@ pub async fn run(manager: Manager, settings: Settings) -> anyhow::Result<()> {
         publisher.upstream_found().await;
         let mut health = Vec::new();
         let watch = |kind| manager.watch::<DynamicObject>(&upstream::resource(kind), &all).optional();
-        let streams = upstream::KINDS.map(|kind| changes(noted(watch(kind), &mut health)));
+        let streams = upstream::KINDS.map(|kind| changes(track_health(watch(kind), &mut health)));
         publisher.follow_upstream(health);
         futures::stream::select_all(streams).for_each(async |key| publish(key)).await;
     };

@@ -16,7 +16,7 @@ pub fn metadata<K: Namespaced + Send + 'static>(manager: &Manager, config: &Conf
 }
 
 /// The events of a watch, whose health joins `all`.
-pub fn noted<K>(watch: Watch<K>, all: &mut Vec<WatchHealth>) -> BoxStream<'static, Update<K>> {
+pub fn track_health<K>(watch: Watch<K>, all: &mut Vec<WatchHealth>) -> BoxStream<'static, Update<K>> {
     all.push(watch.health);
     watch.updates
 }

@@ -21,7 +21,8 @@ use crate::api::{Finding, Managed, Trustee};
 
 pub use self::{objects::owns, snapshot::cluster_ip};
 
-/// Applies the Trustee's objects, and tells how far its pod has come. `image` is the one to deploy, or why there is none.
+/// Applies the Trustee's objects, and tells how far its pod has come. `image` is the one to deploy, or why there is
+/// none.
 pub async fn reconcile(
     manager: &Manager,
     trustee: &Trustee,

@@ -160,7 +160,8 @@ impl Secrets {
         };
         let ca = match trustee.spec.managed.as_ref().map(Transport::of) {
             None => external.and_then(|external| external.ca_bundle.clone()).map(String::into_bytes),
-            // The check of its objects may have failed before it came to this one, and this key would open a stranger's Trustee.
+            // The check of its objects may have failed before it came to this one, and this key would open a stranger's
+            // Trustee.
             Some(_) if !managed::owns(name, trustee, secret) => {
                 return Err(Reason::NotOurs.because(format!("pcr-store did not make Secret {name} for this Trustee")));
             }

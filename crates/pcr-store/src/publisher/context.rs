@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, OnceLock, Weak},
+    sync::{Arc, Mutex, OnceLock},
     time::Instant,
 };
 
@@ -18,6 +18,7 @@ use super::connection::Connection;
 use crate::{
     api::{Finding, Reason},
     cluster::Refusals,
+    concurrency::WeakMap,
     intervals::Intervals,
     metrics::Metrics,
     trustee::client::Kbs,
@@ -49,7 +50,7 @@ pub struct Context {
     changed: Mutex<BTreeSet<Arc<str>>>,
     states: Mutex<BTreeMap<Arc<str>, NamespaceState>>,
     /// By URL.
-    trustee_locks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    trustee_locks: WeakMap<tokio::sync::Mutex<()>>,
 }
 
 /// How the last reconcile left a namespace. It saves work, and justifies no withdrawal.
@@ -101,7 +102,7 @@ impl Context {
             lists: Semaphore::new(PARALLEL_LISTS),
             changed: Mutex::default(),
             states: Mutex::default(),
-            trustee_locks: Mutex::default(),
+            trustee_locks: WeakMap::default(),
         }
     }
 
@@ -167,15 +168,7 @@ impl Context {
 
     /// Two namespaces may name one Trustee, and a test of one must not meet a read of the other.
     pub(super) async fn lock_trustee(&self, kbs: &Kbs) -> tokio::sync::OwnedMutexGuard<()> {
-        let mutex = {
-            let mut all = lock(&self.trustee_locks);
-            all.retain(|_, mutex| mutex.strong_count() > 0);
-            let entry = all.entry(kbs.url("")).or_default();
-            let mutex = entry.upgrade().unwrap_or_default();
-            *entry = Arc::downgrade(&mutex);
-            mutex
-        };
-        mutex.lock_owned().await
+        self.trustee_locks.get(&kbs.url("")).lock_owned().await
     }
 }
 

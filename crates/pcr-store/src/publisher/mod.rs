@@ -75,11 +75,8 @@ async fn publish(context: &Context, namespace: &str, state: &mut NamespaceState,
         report.nodes(waiting, &mut state.node_blockers).await;
     }
     report.metrics(&mut state.counts);
-    plan::retry::may_clear(
-        &snapshot,
-        delivery.as_ref(),
-        state.connection.as_ref().and_then(|it| it.differences.as_ref()),
-    )
+    let differences = state.connection.as_ref().and_then(|it| it.differences.as_ref());
+    plan::retry::may_clear(&snapshot, delivery.as_ref(), differences)
 }
 
 /// Deploys the Trustee that counts if it is managed, and gives it the values, if there is such a Trustee.

@@ -12,6 +12,7 @@
 //!
 //! **A finalizer leaves** ([`finalizers`]) once a delivery has proven that Trustee no longer has the object's values.
 //! It leaves without proof only where none can ever come: there is no Trustee, or a CRD or the namespace is going.
+//! On one of upstream's nodes, it also waits while another object has the same key.
 //!
 //! The two are separate calls because the proof comes between them. [`delivery`] works out the reads and writes that
 //! get the desired values into Trustee, and what they prove. It never changes which values those are.
@@ -23,7 +24,7 @@ pub mod delivered;
 pub mod delivery;
 mod desired;
 pub mod differences;
-pub mod enforcing;
+mod enforcing;
 pub(super) mod nodes;
 mod pcrs;
 pub(super) mod planner;
@@ -44,14 +45,16 @@ use kube::ResourceExt;
 
 use self::{
     access::{AccessList, KeyCandidate, Priority},
-    delivered::Delivered,
-    enforcing::Enforcing,
+    delivered::{Delivered, Enforcing},
     nodes::{NodeObject, NodeRemovals, NodeTrust},
     pcrs::ImageCandidate,
 };
-use super::snapshot::{Approved, Snapshot};
+use super::snapshot::{Approved, Snapshot, crds::Crds};
 use crate::{
-    api::{ApprovedImage, AttestationKey, CLAIM, FINALIZER, Finding, Reason, ResourcePattern, Trustee, WITHDRAWN},
+    api::{
+        ApprovedImage, AttestationKey, BootPlatform, CLAIM, DEFAULT_PLATFORM, FINALIZER, Finding, Reason,
+        ResourcePattern, Trustee, WITHDRAWN,
+    },
     boot::{combine::Tuple, prediction::Prediction},
     rsa_key::ak_public,
     trustee::values::{
@@ -130,7 +133,7 @@ fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> 
     for image in images {
         let name = image.name_any();
         let earlier = stored.remove(&name).filter(|earlier| earlier.image == image.spec.image);
-        let has_platform = inputs.approved.has_platform(image);
+        let has_platform = has_platform(inputs.approved, image);
         if !(has_platform || inputs.is_restoring || lost.platforms) {
             continue;
         }
@@ -140,13 +143,10 @@ fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> 
             let Some(successor) = successor(image, inputs.approved).filter(|_| is_published) else { continue };
             desired.successors.insert(name.clone(), successor.name_any());
         }
-        let predictions: Vec<Prediction> = inputs.approved.publishable(image).cloned().collect();
+        let predictions: Vec<Prediction> = publishable(inputs.approved, image).cloned().collect();
         if !predictions.is_empty() {
-            all.push(ImageCandidate {
-                name,
-                image: Image { image: image.spec.image.clone(), predictions },
-                is_published,
-            });
+            let image = Image { image: image.spec.image.clone(), predictions };
+            all.push(ImageCandidate { name, image, is_published });
         } else if image.is_stalled() && (has_platform || !lost.platforms) {
             // It was refused, so what Trustee has for it is withdrawn.
         } else if let Some(image) = earlier {
@@ -163,7 +163,7 @@ fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> 
     if lost.images {
         // An image that is back under another name counts by itself, and its deletion must withdraw it.
         let is_decided = |it: &&ApprovedImage| {
-            it.metadata.deletion_timestamp.is_some() || inputs.approved.publishable(it).next().is_some()
+            it.metadata.deletion_timestamp.is_some() || publishable(inputs.approved, it).next().is_some()
         };
         let back = BTreeSet::from_iter(inputs.approved.images.iter().filter(is_decided).map(|it| &it.spec.image));
         stored.retain(|_, earlier| !back.contains(&earlier.image));
@@ -183,13 +183,32 @@ fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> 
     all
 }
 
+/// Whether an image may be published. Without a platform, nothing says whether Secure Boot is checked.
+pub fn has_platform(approved: &Approved, image: &ApprovedImage) -> bool {
+    approved.platforms.contains(DEFAULT_PLATFORM) || !image.spec.platform_refs.is_empty()
+}
+
+/// The predictions of an image that may be published. One that only assumes a machine never is. Imported values were
+/// computed for no platform, so they need one to exist.
+pub fn publishable<'a>(
+    approved: &Approved,
+    image: &'a ApprovedImage,
+) -> impl Iterator<Item = &'a Prediction> + use<'a> {
+    let exists = match image.spec.platform_refs.as_slice() {
+        [] => approved.platforms.contains(DEFAULT_PLATFORM),
+        named => named.iter().any(|platform| approved.platforms.contains(&platform.name)),
+    };
+    let has_platform = has_platform(approved, image);
+    image.predictions().filter(move |it| if it.imported { exists } else { has_platform && it.platform.is_some() })
+}
+
 /// Another approval of the same image that is yet to be computed, as after a rename or a move to another registry.
 fn successor<'a>(deleted: &ApprovedImage, approved: &'a Approved) -> Option<&'a ApprovedImage> {
     approved.images.iter().find(|other| {
         other.digest() == deleted.digest()
             && other.metadata.deletion_timestamp.is_none()
-            && approved.has_platform(other)
-            && approved.publishable(other).next().is_none()
+            && has_platform(approved, other)
+            && publishable(approved, other).next().is_none()
             && !other.is_stalled()
     })
 }
@@ -226,15 +245,9 @@ fn add_keys(desired: &mut Desired, inputs: &Inputs) {
     let mut candidates = access::upstream_candidates(upstream, &approved.keys, &earlier, may_lack_copies);
     candidates.extend(keys.iter().enumerate().map(|(position, (key, in_use))| {
         let is_trusted = key.metadata.deletion_timestamp.is_none() && !copies::is_superseded(key, approved);
-        KeyCandidate {
-            claim: key.claim().filter(|_| is_trusted),
-            named: key.resources(),
-            priority: if in_use.is_some() {
-                Priority::Published
-            } else {
-                Priority::NewOfOurs(position, key.name_any())
-            },
-        }
+        let priority =
+            if in_use.is_some() { Priority::Published } else { Priority::NewOfOurs(position, key.name_any()) };
+        KeyCandidate { claim: key.claim().filter(|_| is_trusted), named: key.resources(), priority }
     }));
     candidates.sort_by(|a, b| a.priority.cmp(&b.priority));
     for KeyCandidate { claim, named, priority } in candidates {
@@ -260,22 +273,15 @@ fn add_keys(desired: &mut Desired, inputs: &Inputs) {
     desired.needed_bytes = desired.needed_bytes.max(needed_bytes(ACCESS, list.length));
 
     let mut access = list.access;
-    keep_absent_keys(desired, &mut access, earlier, keys, inputs);
+    keep_absent_keys(desired, &mut access, earlier, inputs);
     desired.keys = access.keys.len();
     desired.values.insert(KEYS, to_json(&BTreeSet::from_iter(access.keys.keys())));
     desired.values.insert(ACCESS, to_json(&access));
     (desired.reserved, desired.awaited) = (access.reserved, access.awaited);
 }
 
-/// Adds to `access` the keys that Trustee has and the namespace lacks, unless they are known to be withdrawn. `keys` are
-/// the namespace's own, each with what was last published for it.
-fn keep_absent_keys(
-    desired: &mut Desired,
-    access: &mut Access,
-    earlier: Access,
-    mut keys: Vec<(&AttestationKey, Option<String>)>,
-    inputs: &Inputs,
-) {
+/// Adds to `access` the keys that Trustee has and the namespace lacks, unless they are known to be withdrawn.
+fn keep_absent_keys(desired: &mut Desired, access: &mut Access, earlier: Access, inputs: &Inputs) {
     let Inputs { approved, trustee, .. } = inputs;
     let (upstream, has_lost) = (approved.followed_keys(trustee), approved.lost.keys || approved.lost.upstream);
     let mut absent = earlier.keys;
@@ -294,8 +300,11 @@ fn keep_absent_keys(
     } else if inputs.is_restoring || has_lost {
         // What the namespace has withdrawn is not waited for.
         // But a restore may still bring the original of a copy, or a key's Secret or Machine.
-        keys.retain(|(key, _)| !inputs.is_restoring || !is_copy(key) || key.metadata.deletion_timestamp.is_some());
-        let ours = keys.into_iter().flat_map(|(key, in_use)| [ak_public(&key.spec.public_key).ok(), in_use]);
+        let ours = approved.keys.iter().filter(|key| match key.metadata.deletion_timestamp {
+            Some(_) => !approved.has_lost_original(key),
+            None => !(inputs.is_restoring && is_copy(key)),
+        });
+        let ours = ours.flat_map(|key| [ak_public(&key.spec.public_key).ok(), key.published_claim()]);
         let theirs = upstream.iter().filter(|key| key.is_removed || !inputs.is_restoring);
         for claim in ours.flatten().chain(theirs.map(UpstreamKey::claim)) {
             absent.remove(&claim);
@@ -366,11 +375,17 @@ pub(super) fn finalizers<'a>(snapshot: &'a Snapshot, delivered: Option<&'a Deliv
 /// Why the images, and why the keys, are let go without proof when they are deleted, if they are.
 fn exemptions(snapshot: &Snapshot) -> [Option<Finding>; 2] {
     let crds = snapshot.crds.as_ref();
-    let all = snapshot.removal.clone().or_else(|| crds?.blocker(&snapshot.active()?.trustee));
+    let all = snapshot.removal.clone().or_else(|| start_blocker(crds?, &snapshot.active()?.trustee));
     [
         all.clone().or_else(|| crds?.images.absence::<ApprovedImage>()),
         all.or_else(|| crds?.keys.absence::<AttestationKey>()),
     ]
+}
+
+/// Why `trustee` cannot begin, if a CRD is missing. It would replace what Trustee has with policies and no image.
+fn start_blocker(crds: &Crds, trustee: &Trustee) -> Option<Finding> {
+    let absence = crds.images.absence::<ApprovedImage>().or(crds.platforms.absence::<BootPlatform>());
+    absence.filter(|_| !trustee.has_published())
 }
 
 fn image_finalizer(image: &ApprovedImage, evidence: &Evidence) -> Decision {
@@ -411,7 +426,7 @@ fn key_finalizer(key: &AttestationKey, approved: &Approved, evidence: &Evidence)
     } else if let Some(twin) = copies::followed_twin(key, approved, trustee) {
         Decision::Wait(Reason::StillTrusted.because(format!(
             "the deletion waits, as upstream's AttestationKey {} has the same key: delete its Machine, or give \
-                 that key the annotation {WITHDRAWN}. To keep the node, remove the finalizer {FINALIZER}",
+             that key the annotation {WITHDRAWN}. To keep the node, remove the finalizer {FINALIZER}",
             twin.name
         )))
     } else {

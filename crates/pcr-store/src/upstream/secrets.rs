@@ -84,8 +84,8 @@ impl KeySecrets {
         self.by_name.get(name)?.secret.as_ref()
     }
 
-    /// Reads those again that are awaited, and the oldest of those over `age`, unless the last refresh was within `pause`.
-    /// Returns whether one has changed, or could not be read.
+    /// Reads those again that are awaited, and the oldest of those over `age`, unless the last refresh was within
+    /// `pause`. Returns whether one has changed, or could not be read.
     pub async fn refresh(&mut self, api: &Api<Secret>, pause: Duration, age: Duration) -> bool {
         if self.last_refresh.is_none_or(|last| last.elapsed() < pause) {
             return false;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Instant};
 
 use handover_runtime::backoff::Retry;
 
-use super::{Desired, enforcing::Enforcing};
+use super::Desired;
 use crate::{
     api::{Finding, Outcome},
     boot::event::Digest,
@@ -51,6 +51,25 @@ pub struct Delivered {
     pub repair: Option<Repair>,
     /// Why the import's record may lack one of the images, if so.
     pub unrecorded: Option<Finding>,
+}
+
+/// The condition `Enforcing`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Enforcing {
+    True(Finding),
+    False(Finding),
+    Unknown(Finding),
+}
+
+impl Enforcing {
+    /// Why it is not proven, if so.
+    pub fn doubt(&self) -> Option<&Finding> {
+        match self {
+            Self::True(_) => None,
+            Self::False(why) | Self::Unknown(why) => Some(why),
+        }
+    }
 }
 
 /// What Trustee had lost.

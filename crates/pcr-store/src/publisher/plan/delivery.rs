@@ -13,9 +13,9 @@ use handover_runtime::backoff::{Backoff, Retry};
 use super::{
     Desired, Inherited,
     contents::{self, Contents, Reads, Unread},
-    delivered::{Delivered, LastDelivery, Repair, Test},
+    delivered::{Delivered, Enforcing, LastDelivery, Repair, Test},
     differences::{Ours, on_takeover::Lists},
-    enforcing::{self, Enforcing},
+    enforcing,
     planner::Planner,
     takeover,
     writes::{self, Failures, PolicyKind, ValueWrites},
@@ -236,7 +236,7 @@ fn outdated(planner: &Planner, seen: &Observation, changes: &Changes, reads: &Re
             let why = planner.approved.operator.doubt().cloned().unwrap_or_else(|| {
                 Reason::PolicyDiffers.because(format!(
                     "{name} is left to the operator and still has what was withdrawn, and the policy in force may \
-                         read it: set external.takeOver, or install what `pcr-store policy attestation` prints"
+                     read it: set external.takeOver, or install what `pcr-store policy attestation` prints"
                 ))
             });
             outdated.insert(name, why);

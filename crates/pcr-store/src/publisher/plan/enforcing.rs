@@ -2,30 +2,11 @@
 
 use handover_common::conditions::Because;
 
-use super::takeover;
+use super::{delivered::Enforcing, takeover};
 use crate::{
     api::{Finding, Reason, Trustee},
     trustee::{client::Answer, selftest::Observation},
 };
-
-/// The condition `Enforcing`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Enforcing {
-    True(Finding),
-    False(Finding),
-    Unknown(Finding),
-}
-
-impl Enforcing {
-    /// Why it is not proven, if so.
-    pub fn doubt(&self) -> Option<&Finding> {
-        match self {
-            Self::True(_) => None,
-            Self::False(why) | Self::Unknown(why) => Some(why),
-        }
-    }
-}
 
 /// Decides the condition.
 pub fn enforcing(seen: &Observation, trustee: &Trustee) -> Enforcing {

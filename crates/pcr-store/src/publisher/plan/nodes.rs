@@ -1,4 +1,4 @@
-//! Upstream's Machines and keys, as bearers of our finalizer.
+//! Which of upstream's Machines and keys have or need our finalizer, and whether a removed one is still admitted.
 
 use std::{
     cell::OnceCell,
@@ -129,14 +129,12 @@ impl<'a> NodeTrust<'a> {
         // A detached copy may hold the key that its original had before.
         let copied = copy.filter(|copy| is_copy(copy) && !is_superseded).and_then(|copy| copy.claim());
         if let Some(claim) = [key.claim()].into_iter().chain(copied).find(|claim| access.keys.contains_key(claim)) {
+            let source = self.sources.get_or_init(|| sources(nodes, approved)).get(&claim);
             return Some(Reason::StillTrusted.because(format!(
-                    "upstream's key {} is removed, and {} has the same key: delete that too",
-                    key.name,
-                    self.sources
-                        .get_or_init(|| sources(nodes, approved))
-                        .get(&claim)
-                        .map_or("another AttestationKey", String::as_str)
-                )));
+                "upstream's key {} is removed, and {} has the same key: delete that too",
+                key.name,
+                source.map_or("another AttestationKey", String::as_str)
+            )));
         }
         // Once the original has gone, only its status keeps a copy that has lost its owner from being trusted again.
         let is_noted = copy?.status.as_ref().is_some_and(|status| status.superseded);

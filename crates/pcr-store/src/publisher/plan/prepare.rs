@@ -9,6 +9,7 @@ use super::{
     delivered::Delivered,
     exemptions, ignores_nodes,
     nodes::{self, NodeObject},
+    start_blocker,
 };
 use crate::{
     api::{ApprovedImage, AttestationKey, ENFORCING, Finding, MACHINE, Reason, ResourcePattern, Trustee},
@@ -29,9 +30,9 @@ pub fn without_finalizer(snapshot: &mut Snapshot, key: AttestationKey, why: Find
     let message = format!("no key is removed while key {} waits: {}", key.name_any(), why.message);
     snapshot.approved.keys_incomplete.get_or_insert(why.reason.because(message));
     if key.was_published() {
-        snapshot.approved.keys.push(key)
+        snapshot.approved.keys.push(key);
     } else {
-        snapshot.keys_without_finalizer.push((key, why))
+        snapshot.keys_without_finalizer.push((key, why));
     }
 }
 
@@ -51,7 +52,7 @@ pub fn qualify(Snapshot { approved, target, crds, .. }: &mut Snapshot) {
         // Those that are still listed are being deleted, and would count as withdrawn.
         (approved.upstream_keys, approved.sees_upstream) = (Ok(Vec::new()), false);
     }
-    let unknown = crds.blocker(trustee).or(crds.images.absence::<ApprovedImage>());
+    let unknown = start_blocker(crds, trustee).or(crds.images.absence::<ApprovedImage>());
     approved.images_unknown =
         unknown.or(approved.images_unknown.take()).or(crds.images.doubt()).or(crds.platforms.doubt());
     approved.keys_unknown = crds.keys.absence::<AttestationKey>().or(approved.keys_unknown.take());
@@ -115,10 +116,13 @@ pub fn connection_blocker(
         Some(why) if why.reason == Reason::NotOurs => Some(why.clone()),
         // Without an image its Secret was never made, which is not the Secret's fault.
         Some(why) if why.reason == Reason::UnusableImage && lacks_secret => Some(why.clone()),
-        _ if lacks_secret && operator.is_present() && names_operators_secret => Some(Reason::NoAdminApi.because(format!(
-            "the operator has made no Secret {ADMIN_SECRET}. Unless it is still installing, it is 0.2.2 or older, whose \
-             Trustee has no admin API and cannot be taken over. Leave that Trustee as it is: it serves the disk keys"
-        ))),
+        _ if lacks_secret && operator.is_present() && names_operators_secret => {
+            Some(Reason::NoAdminApi.because(format!(
+                "the operator has made no Secret {ADMIN_SECRET}. Unless it is still installing, it is 0.2.2 or older, \
+                 whose Trustee has no admin API and cannot be taken over. Leave that Trustee as it is: it serves the \
+                 disk keys"
+            )))
+        }
         _ => None,
     }
 }

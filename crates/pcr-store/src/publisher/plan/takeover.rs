@@ -17,7 +17,7 @@ use super::{
 use crate::{
     api::{ACCEPT_DIFFERENCE, Finding, Reason, Trustee},
     boot::event::Digest,
-    publisher::snapshot::Approved,
+    publisher::{plan, snapshot::Approved},
 };
 
 /// How many of one kind a message names.
@@ -93,8 +93,8 @@ fn accepted(trustee: &Trustee) -> Option<&str> {
 fn unready_images(approved: &Approved) -> BTreeSet<String> {
     let live = approved.images.iter().filter(|image| image.metadata.deletion_timestamp.is_none());
     live.filter_map(|image| {
-        let lack = match approved.publishable(image).next() {
-            _ if !approved.has_platform(image) => "no BootPlatform",
+        let lack = match plan::publishable(approved, image).next() {
+            _ if !plan::has_platform(approved, image) => "no BootPlatform",
             Some(_) if image.is_committed() => return None,
             _ => "not computed",
         };

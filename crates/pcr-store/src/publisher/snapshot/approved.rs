@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    api::{ApprovedImage, AttestationKey, DEFAULT_PLATFORM, Finding, Trustee},
-    boot::prediction::Prediction,
+    api::{ApprovedImage, AttestationKey, Finding, Trustee},
     upstream::{self, UpstreamKey, operator::Operator},
 };
 
@@ -74,21 +73,5 @@ impl Approved {
     pub fn has_lost_original(&self, key: &AttestationKey) -> bool {
         let is_listed = |uid: &str| self.upstream_keys.iter().flatten().any(|it| it.uid == uid);
         self.lost.upstream && upstream::original_of(key).is_some_and(|uid| !is_listed(uid))
-    }
-
-    /// Whether an image may be published. Without a platform, nothing says whether Secure Boot is checked.
-    pub fn has_platform(&self, image: &ApprovedImage) -> bool {
-        self.platforms.contains(DEFAULT_PLATFORM) || !image.spec.platform_refs.is_empty()
-    }
-
-    /// The predictions of an image that may be published. One that only assumes a machine never is. Imported values
-    /// were computed for no platform, so they need one to exist.
-    pub fn publishable<'a>(&self, image: &'a ApprovedImage) -> impl Iterator<Item = &'a Prediction> {
-        let exists = match image.spec.platform_refs.as_slice() {
-            [] => self.platforms.contains(DEFAULT_PLATFORM),
-            named => named.iter().any(|platform| self.platforms.contains(&platform.name)),
-        };
-        let has_platform = self.has_platform(image);
-        image.predictions().filter(move |it| if it.imported { exists } else { has_platform && it.platform.is_some() })
     }
 }

@@ -76,12 +76,6 @@ impl Crds {
         Self { images, keys, platforms, upstream }
     }
 
-    /// Why `trustee` cannot begin. It would replace what Trustee holds with policies and no image.
-    pub fn blocker(&self, trustee: &Trustee) -> Option<Finding> {
-        let absence = self.images.absence::<ApprovedImage>().or(self.platforms.absence::<BootPlatform>());
-        absence.filter(|_| !trustee.has_published())
-    }
-
     /// The name of a CRD of upstream's that is being deleted or has gone.
     pub fn missing_upstream(&self) -> Option<&'static str> {
         self.upstream.iter().find(|(_, crd)| *crd == Crd::Missing).map(|(name, _)| *name)

@@ -95,8 +95,8 @@ async fn read_nodes(
     })
 }
 
-/// The CRDs that its keys go with. One that is missing counts only if keys may have gone with it. `has_keys` is what the list of the keys has shown
-/// of their kind.
+/// The CRDs that its keys go with. One that is missing counts only if keys may have gone with it. `has_keys` is what
+/// the list of the keys has shown of their kind.
 async fn read_crds(
     context: &Context,
     trustee: &Trustee,

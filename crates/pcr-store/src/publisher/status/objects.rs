@@ -11,7 +11,7 @@ use crate::{
     },
     boot::event::UKI_ADDITIONS,
     publisher::{
-        plan::{Evidence, copies, delivered::Delivered, too_large},
+        plan::{self, Evidence, copies, delivered::Delivered, too_large},
         snapshot::Approved,
     },
     rsa_key::ak_public,
@@ -41,12 +41,12 @@ pub fn image(
                 "its BootPlatform went with a deleted CRD, so Trustee keeps the values that it has: create it again",
             ))
         }
-        _ if !approved.has_platform(image) => Err(Reason::PlatformRequired.because(
+        _ if !plan::has_platform(approved, image) => Err(Reason::PlatformRequired.because(
             "the values are not published, as nothing says which machines may boot this image: create a BootPlatform \
              named default with `pcr-store platform`, or name one in platformRefs",
         )),
         // The platform is new, and the image is about to be computed for it.
-        _ if approved.publishable(image).next().is_none() => return None,
+        _ if plan::publishable(approved, image).next().is_none() => return None,
         None => Err(no_trustee()),
         Some((trustee, delivered)) => match delivered.doubt_on_pcrs() {
             Some(why) => Err(why.clone()),
@@ -70,7 +70,7 @@ fn image_is_published(image: &ApprovedImage) -> String {
     } else if image.predictions().any(|it| it.pcr(11).is_some_and(|pcr| !pcr.events.is_empty())) {
         format!(
             "Trustee holds the values. A boot that adds to the UKI in PCR {UKI_ADDITIONS} is refused, unless the \
-                 BootPlatform has that in ukiAdditions"
+             BootPlatform has that in ukiAdditions"
         )
     } else {
         "Trustee holds the values".to_owned()

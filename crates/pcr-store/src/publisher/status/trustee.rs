@@ -14,9 +14,8 @@ use crate::{
     publisher::{
         plan::{
             Desired,
-            delivered::{Delivered, Delivery},
+            delivered::{Delivered, Delivery, Enforcing},
             differences::{Ours, on_way_back},
-            enforcing::Enforcing,
             nodes::NodeRemovals,
             takeover, too_large,
         },

@@ -12,6 +12,7 @@ use crate::{
         combine::Tuple,
         event::{Digest, PCRS, UKI_ADDITIONS},
     },
+    publisher::plan,
     rsa_key::ak_public,
     trustee::values::{self, KEYS, PCR_LISTS},
     upstream::operator::Theirs,
@@ -94,7 +95,7 @@ impl Comparison<'_> {
         if !self.lists.contains_key(PCR_LISTS[0]) {
             let predicted = self.ours.images.iter().filter(|image| {
                 theirs.is_committed(image.digest()).is_some()
-                    && !self.ours.approved.publishable(image).all(|it| it.imported)
+                    && !plan::publishable(self.ours.approved, image).all(|it| it.imported)
             });
             self.note(
                 "Not compared, as Trustee holds no PCR values and ours were not imported, the images",
@@ -220,7 +221,8 @@ impl Comparison<'_> {
     fn origin(&self, pcr: u8, value: &str) -> String {
         let value = value.parse::<Digest>().ok();
         let has_it = |image: &&&ApprovedImage| {
-            self.ours.approved.publishable(image).any(|it| it.pcr(pcr).is_some_and(|pcr| Some(pcr.value) == value))
+            plan::publishable(self.ours.approved, image)
+                .any(|it| it.pcr(pcr).is_some_and(|pcr| Some(pcr.value) == value))
         };
         let image = self.ours.images.iter().find(has_it);
         image.map_or_else(|| "a mixed state of an upgrade".to_owned(), |image| format!("image {}", image.name_any()))

@@ -10,6 +10,7 @@ use super::{Ours, named};
 use crate::{
     api::ApprovedImage,
     boot::combine::combine,
+    publisher::plan,
     upstream::{
         self,
         operator::{PcrLists, Theirs},
@@ -96,7 +97,7 @@ fn images(ours: &Ours, theirs: &Theirs) -> Vec<Difference> {
     let mut shared: Vec<&ApprovedImage> = Vec::new();
     for image in &ours.images {
         let is_listed = |lists: &PcrLists| {
-            approved.publishable(image).flat_map(|it| combine([it]).into_keys()).all(|state| lists.admit(&state))
+            plan::publishable(approved, image).flat_map(|it| combine([it]).into_keys()).all(|state| lists.admit(&state))
         };
         match theirs.is_committed(image.digest()) {
             None => {}
@@ -112,7 +113,7 @@ fn images(ours: &Ours, theirs: &Theirs) -> Vec<Difference> {
 
     // The states of an image that is named already are not named again.
     if let Some(lists) = lists {
-        let states = combine(shared.iter().flat_map(|image| approved.publishable(image)));
+        let states = combine(shared.iter().flat_map(|image| plan::publishable(approved, image)));
         let lost = states.keys().filter(|state| !lists.admit(state)).map(|state| state.pcr04);
         for value in BTreeSet::from_iter(lost) {
             add(Effect::Lost, Kind::MixedState, format!("PCR4={value}"), None);
