@@ -78,13 +78,15 @@ impl NamespaceState {
         [self.retry.due(), self.resync_at].into_iter().flatten().any(|at| at <= now)
     }
 
-    /// Notes how a reconcile has ended. One that an event brought early does not move the retry.
+    /// Notes how a reconcile has ended. One that an event brought early moves neither the retry nor its resync.
     pub fn schedule(&mut self, intervals: Intervals, is_unfinished: bool, began: Instant) {
         if !is_unfinished {
             self.retry = Retry::default();
         } else if self.retry.failures() == 0 || self.is_retry_due(began) {
             // Twice the resync, so that even with its jitter the longest delay adds no reconcile between two resyncs.
             intervals.fail(&mut self.retry, intervals.resync() * 2, began);
+        } else {
+            return;
         }
         self.resync_at = Some(began + intervals.resync());
     }
@@ -184,7 +186,7 @@ mod tests {
             retries.extend(state.is_retry_due(now).then_some(second));
             state.schedule(Intervals::DEFAULT, true, now);
         }
-        assert!(retries[0] == 1 && (21..=41).contains(&retries[1]) && (5..=6).contains(&retries.len()), "{retries:?}");
+        assert!(retries[0] == 1 && (21..=41).contains(&retries[1]) && retries.len() == 6, "{retries:?}");
         state.schedule(Intervals::DEFAULT, false, start);
         assert_eq!(state.retry.due(), None);
     }

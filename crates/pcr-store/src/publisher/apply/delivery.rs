@@ -185,7 +185,7 @@ async fn install(kbs: &Kbs, policies: &[PolicyKind], desired: &Desired) -> Resul
         match kind {
             PolicyKind::Attestation => kbs.set_attestation_policy(&policy::attestation()).await?,
             PolicyKind::Resource => {
-                sent = kbs.set_resource_policy(&ResourcePolicy::reserving(&desired.reserved).text).await
+                sent = kbs.set_resource_policy(&ResourcePolicy::reserving(&desired.reserved).text).await;
             }
         }
     }
