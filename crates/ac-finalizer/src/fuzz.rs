@@ -3,13 +3,10 @@
 use serde_json::json;
 
 use crate::{
-    api::Target,
-    cluster::FieldPath,
-    issuer::{
-        adopt::{Earlier, Pair, compose},
-        clouds::Cloud,
-        render::{Content, render},
-    },
+    adopt::{Earlier, Pair, compose},
+    clouds::Cloud,
+    field_path::FieldPath,
+    render::{Content, Options, render},
 };
 
 /// A file of the user's either takes the credential or is refused.
@@ -36,7 +33,7 @@ pub fn login(input: &[u8]) {
     let Ok(cloud) = Cloud::parse(file, None, None) else { return };
     cloud.token_request();
     let content = Content { cloud: &cloud, ca: None, id: "the-id", secret: &"the-secret".into() };
-    let mut target = Target::default();
+    let mut target = Options::default();
     // What we write must say to its reader what the login said to us.
     if let Ok(data) = render(&target, &content) {
         let read = Cloud::parse(&data["clouds.yaml"], None, None).map(|read| (read.name, read.region));

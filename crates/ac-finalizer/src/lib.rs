@@ -1,19 +1,29 @@
 //! Keeps an OpenStack application credential alive while something still uses it.
 //!
-//! - `cluster` reads Secrets, pods, workloads and consumers, from watches or live.
-//! - `guard` puts a hold on each Secret that is in use, and lifts it on proof that it no longer is.
+//! There are three reconcilers. Each has its rules in its `plan.rs`.
+//!
+//! - `guard` puts a hold on each Secret that is in use, and releases it on proof that it no longer is.
 //! - `issuer` makes, renews and revokes credentials in Keystone.
+//! - `unserved` runs when the issuer is off, and reports the credentials that nobody renews.
 
-mod announce;
+mod adopt;
 pub mod api;
 pub mod cli;
+mod clouds;
 mod cluster;
+mod events;
+mod field_path;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod guard;
 mod issuer;
+mod keystone;
+mod labels;
 mod metrics;
-mod retry;
+mod name;
+mod render;
+mod unserved;
+mod worker;
 
 use std::fmt::Display;
 
@@ -27,4 +37,8 @@ fn summarize(sentences: impl IntoIterator<Item = impl Display>) -> String {
     let mut shown: Vec<String> = sentences.by_ref().take(SHOWN).map(|sentence| sentence.to_string()).collect();
     shown.extend(sentences.next().map(|_| "and more".to_owned()));
     shown.join("; ")
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -5,12 +5,7 @@ use handover_runtime::{cache::Key, process::register};
 use jiff::Timestamp;
 use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry};
 
-use crate::{
-    api::{ApplicationCredentialStatus, EXPIRING},
-    guard::plan::{Entry, Plan, SecretPlan, Verdict},
-};
-
-const HOLD_STATES: [&str; 2] = ["in_use", "blocked"];
+use crate::api::{ApplicationCredentialStatus, EXPIRING};
 
 pub struct Metrics {
     pub placed: IntCounter,
@@ -69,41 +64,15 @@ impl Metrics {
         })
     }
 
-    pub fn observe_namespace(&self, namespace: &str, plan: &Plan, first_expiry: Option<Timestamp>) {
-        for state in HOLD_STATES {
-            let entries = plan.secrets.values().flat_map(SecretPlan::entries).filter(|entry| match entry.verdict {
-                Verdict::InUse => state == "in_use",
-                Verdict::Blocked(_) => state == "blocked",
-                Verdict::Release | Verdict::Waived => false,
-            });
-            let starts = entries.map(|Entry { hold, .. }| hold.until().map_or(hold.since, |at| at.time.0).as_second());
-            set(&self.holds, &[namespace, state], count(starts.clone()));
-            set(&self.oldest_hold, &[namespace, state], starts.min());
+    /// The default forgets the namespace.
+    pub fn observe_namespace(&self, namespace: &str, gauges: &NamespaceGauges) {
+        for (state, holds) in [("in_use", gauges.in_use), ("blocked", gauges.blocked)] {
+            set(&self.holds, &[namespace, state], holds.count);
+            set(&self.oldest_hold, &[namespace, state], holds.oldest);
         }
-        let standings = plan.reports.values().flat_map(|report| report.consumers.values());
-        let unprotected = count(standings.flat_map(|standing| &standing.unprotected));
-        // A consumer that is out of sight may name anything.
-        set(&self.unprotected, &[namespace], unprotected.filter(|count| *count > 0 || !plan.is_blind));
-        let failures = plan.reports.values().flat_map(|report| &report.failures).chain(plan.unreported.values());
-        set(&self.guard_failures, &[namespace], count(failures));
-        set(&self.held_expiry, &[namespace], first_expiry.map(Timestamp::as_second));
-    }
-
-    /// Its Secrets or its guards cannot be watched, and only the last known expiry still counts.
-    pub fn observe_unseen(&self, namespace: &str, first_expiry: Option<Timestamp>) {
-        self.forget_namespace(namespace);
-        set(&self.held_expiry, &[namespace], first_expiry.map(Timestamp::as_second));
-        set(&self.guard_failures, &[namespace], Some(1));
-    }
-
-    pub fn forget_namespace(&self, namespace: &str) {
-        for state in HOLD_STATES {
-            set(&self.holds, &[namespace, state], None);
-            set(&self.oldest_hold, &[namespace, state], None);
-        }
-        for gauge in [&self.unprotected, &self.guard_failures, &self.held_expiry] {
-            set(gauge, &[namespace], None);
-        }
+        set(&self.unprotected, &[namespace], gauges.unprotected);
+        set(&self.guard_failures, &[namespace], gauges.failures);
+        set(&self.held_expiry, &[namespace], gauges.first_expiry.map(Timestamp::as_second));
     }
 
     /// `None` forgets the resource.
@@ -115,6 +84,23 @@ impl Metrics {
         set(&self.condition, &[namespace, name, READY], gauges.map(|gauges| gauges.is_ready.into()));
         set(&self.condition, &[namespace, name, EXPIRING], gauges.map(|gauges| gauges.is_expiring.into()));
     }
+}
+
+/// What the metrics tell of the guards of one namespace. A gauge that is `None` is removed.
+#[derive(Default)]
+pub struct NamespaceGauges {
+    pub in_use: HoldGauges,
+    pub blocked: HoldGauges,
+    pub unprotected: Option<i64>,
+    pub failures: Option<i64>,
+    pub first_expiry: Option<Timestamp>,
+}
+
+/// The holds that are in one state.
+#[derive(Clone, Copy, Default)]
+pub struct HoldGauges {
+    pub count: Option<i64>,
+    pub oldest: Option<i64>,
 }
 
 /// What the metrics tell of one `ApplicationCredential`.
@@ -144,7 +130,7 @@ impl CredentialGauges {
     }
 }
 
-fn count(items: impl Iterator) -> Option<i64> {
+pub fn count(items: impl Iterator) -> Option<i64> {
     items.count().try_into().ok()
 }
 

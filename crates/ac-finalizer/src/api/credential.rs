@@ -1,12 +1,16 @@
+//! The kind `ApplicationCredential`.
+
 use std::collections::BTreeMap;
 
 use handover_common::conditions::Condition;
+use handover_runtime::whole_second;
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use crate::is_default;
 
 const DURATION: &str = r"^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$";
 const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
@@ -186,6 +190,34 @@ impl ApplicationCredentialStatus {
     pub fn ledger(&self) -> impl Iterator<Item = &Intent> {
         self.published().map(|credential| &credential.origin).chain(&self.pending)
     }
+
+    /// The credentials that are to be revoked: the superseded ones and, if the resource is deleted, the current one.
+    pub fn retiring(&self, is_deleting: bool) -> impl Iterator<Item = &Credential> {
+        self.previous.iter().chain(self.current.iter().filter(move |_| is_deleting))
+    }
+
+    /// The entries of the published credential with this ID. A ledger that was edited can have several.
+    pub fn entries_mut(&mut self, id: &str) -> impl Iterator<Item = &mut Credential> {
+        self.previous.iter_mut().chain(&mut self.current).filter(move |credential| credential.id == id)
+    }
+
+    /// Takes a published credential off the ledger.
+    pub fn remove(&mut self, id: &str) {
+        self.previous.retain(|credential| credential.id != id);
+        self.current.take_if(|credential| credential.id == id);
+    }
+
+    /// Makes the pending credential the current one. Those that its Secret had before count as overwritten.
+    pub fn promote(&mut self, new: Credential) {
+        self.previous.extend(self.current.take());
+        let in_its_secret = self.previous.iter_mut().filter(|old| old.origin.secret_name == new.origin.secret_name);
+        for old in in_its_secret.filter(|old| old.overwritten.is_none()) {
+            old.overwritten.clone_from(&new.replaced_content);
+        }
+        self.last_handled_renew = new.origin.renew.clone().or(self.last_handled_renew.take());
+        self.secret_name = Some(new.origin.secret_name.clone());
+        (self.pending, self.current) = (None, Some(new));
+    }
 }
 
 /// A login whose password Keystone has refused, or has been sent and not yet answered.
@@ -256,6 +288,27 @@ pub struct Credential {
     /// What keeps it from being revoked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked_by: Option<String>,
+}
+
+impl Credential {
+    /// A credential that is published `now`.
+    pub fn new(id: &str, origin: &Intent, expires_at: Timestamp, now: Timestamp) -> Self {
+        Self {
+            id: id.to_owned(),
+            origin: origin.clone(),
+            issued_at: Time(whole_second(now)),
+            expires_at: Time(expires_at),
+            replaced_content: None,
+            overwritten: None,
+            gave_way: false,
+            blocked_by: None,
+        }
+    }
+
+    /// Whether it has expired and still takes up one of the places that Keystone's `user_limit` gives this user.
+    pub fn wastes_quota_of(&self, user_id: &str, now: Timestamp) -> bool {
+        !self.gave_way && self.origin.user_id == user_id && self.expires_at.0 <= now
+    }
 }
 
 /// A moment that divides pods into those created before it and those created after.

@@ -1,10 +1,12 @@
+//! The kind `CredentialGuard`.
+
 use handover_common::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::DEFAULT_FINALIZER;
+use super::names::DEFAULT_FINALIZER;
 
 /// Which consumers to guard in this namespace.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, KubeSchema)]

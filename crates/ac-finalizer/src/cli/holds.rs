@@ -5,11 +5,10 @@ use handover_runtime::{output::OutputArgs, process};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Scope, all_read};
-use crate::guard::{
-    controller::plan_live,
-    holds::Basis,
-    plan::{Entry, Origin, SecretPlan, Verdict},
+use super::scope::{Scope, all_read};
+use crate::{
+    api::Basis,
+    guard::{Decision, Origin, PlannedHold, SecretPlan, plan_live},
 };
 
 #[derive(Debug, clap::Args)]
@@ -21,7 +20,7 @@ pub struct Args {
 }
 
 #[derive(Default, Serialize)]
-struct Row {
+struct HoldRow {
     namespace: String,
     secret: String,
     holder: Option<String>,
@@ -52,28 +51,28 @@ pub async fn execute(args: Args) -> anyhow::Result<()> {
     all_read(&unread)
 }
 
-fn describe(namespace: &str, planned: &SecretPlan) -> Vec<Row> {
+fn describe(namespace: &str, planned: &SecretPlan) -> Vec<HoldRow> {
     let secret = &planned.secret;
-    let blank = || Row { namespace: namespace.to_owned(), secret: secret.name.to_string(), ..Row::default() };
+    let blank = || HoldRow { namespace: namespace.to_owned(), secret: secret.name.to_string(), ..HoldRow::default() };
     if secret.is_marked() && secret.holds().is_empty() {
         let why = secret.unreadable().unwrap_or("it has our finalizer but no record of holds").to_owned();
-        return vec![Row { state: "Unknown", why, ..blank() }];
+        return vec![HoldRow { state: "Unknown", why, ..blank() }];
     }
     // A summary's members have rows of their own, and it needs one only when it is all that is left.
-    let is_shown = |entry: &&Entry| {
-        let is_idle = entry.hold.summary().is_some() && entry.verdict.lifts() && !planned.releases;
+    let is_shown = |entry: &&PlannedHold| {
+        let is_idle = entry.hold.summary().is_some() && entry.decision.is_released() && !planned.releases;
         entry.origin != Origin::New && !is_idle
     };
-    let row = |Entry { hold, verdict, .. }: &Entry| {
-        let (state, why) = match (verdict, &hold.basis) {
-            (Verdict::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
-            (Verdict::InUse, Basis::Workload | Basis::Summary(_)) => ("InUse", "its pods refer to it".to_owned()),
-            (Verdict::InUse, Basis::Login | Basis::Logins) => ("InUse", "the login is needed to revoke".to_owned()),
-            (Verdict::Blocked(why), _) => ("Blocked", why.clone()),
-            (Verdict::Release | Verdict::Waived, _) => ("Releasable", "a running controller releases it".to_owned()),
+    let row = |PlannedHold { hold, decision, .. }: &PlannedHold| {
+        let (state, why) = match (decision, &hold.basis) {
+            (Decision::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
+            (Decision::InUse, Basis::Workload | Basis::Summary(_)) => ("InUse", "its pods refer to it".to_owned()),
+            (Decision::InUse, Basis::Login | Basis::Logins) => ("InUse", "the login is needed to revoke".to_owned()),
+            (Decision::Blocked(why), _) => ("Blocked", why.clone()),
+            (Decision::Release | Decision::Waived, _) => ("Releasable", "a running controller releases it".to_owned()),
         };
         let (holder, finalizer) = (Some(hold.holder.to_string()), Some(hold.finalizer.clone()));
-        Row { holder, guard: hold.guard.clone(), finalizer, since: Some(hold.since), state, why, ..blank() }
+        HoldRow { holder, guard: hold.guard.clone(), finalizer, since: Some(hold.since), state, why, ..blank() }
     };
     planned.entries().filter(is_shown).map(row).collect()
 }

@@ -4,7 +4,7 @@ use anyhow::{bail, ensure};
 use clap::ArgGroup;
 use handover_common::finalizer::{self, Edit};
 use handover_runtime::{
-    calls::status_code,
+    calls::is_lost_race,
     output::{OutputArgs, causes},
     process,
 };
@@ -14,12 +14,11 @@ use kube::{
 };
 use serde::Serialize;
 
-use super::{Scope, all_read};
+use super::scope::{Scope, all_read};
 use crate::{
     NAME,
     api::{ApplicationCredential, ISSUER_FINALIZER},
-    cluster::{SecretInfo, live},
-    guard::holds,
+    cluster::{SecretInfo, holds, live},
 };
 
 const ATTEMPTS: usize = 5;
@@ -44,7 +43,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct ReleaseRow {
     namespace: String,
     kind: &'static str,
     name: String,
@@ -90,7 +89,7 @@ pub async fn execute(mut args: Args) -> anyhow::Result<()> {
         };
         let (result, error) = args.free(attempt).await;
         let holders = secret.holds().iter().map(|hold| hold.holder.to_string()).collect();
-        rows.push(Row {
+        rows.push(ReleaseRow {
             namespace: namespace.clone(),
             kind: "Secret",
             name: secret.name.to_string(),
@@ -111,7 +110,7 @@ pub async fn execute(mut args: Args) -> anyhow::Result<()> {
         let ledger = resource.status.iter().flat_map(|status| status.ledger());
         let left_in_keystone = ledger.map(|origin| origin.name.clone()).collect();
         let (kind, holders) = ("ApplicationCredential", Vec::new());
-        rows.push(Row { namespace, kind, name, holders, left_in_keystone, result, error });
+        rows.push(ReleaseRow { namespace, kind, name, holders, left_in_keystone, result, error });
     }
 
     let cells = rows.iter().map(|row| {
@@ -141,7 +140,7 @@ impl Args {
         }
         let mut outcome = attempt().await;
         for _ in 1..ATTEMPTS {
-            if outcome.as_ref().is_err_and(|error| status_code(error) == Some(409)) {
+            if outcome.as_ref().is_err_and(|error| is_lost_race(error)) {
                 outcome = attempt().await;
             }
         }

@@ -1,12 +1,19 @@
 //! Profiles, and the consumers that are read through them.
 
+use std::fmt::Debug;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use kube::api::DynamicObject;
+use kube::{api::DynamicObject, core::Expression};
 use serde_json::Value;
 
-use super::{Failure, Known, Reason, Selector, labels::Labels, name::printable, path::FieldPath};
-use crate::api::ConsumerProfileSpec;
+use super::failure::{Failure, Known};
+use crate::{
+    api::{Claim, ConsumerProfileSpec, GuardReason},
+    field_path::FieldPath,
+    labels::{self, Labels},
+    name::printable,
+};
 
 /// A `ConsumerProfile` that has been checked.
 #[derive(Debug, Clone, PartialEq)]
@@ -15,7 +22,7 @@ pub struct Profile {
     pub spec: ConsumerProfileSpec,
     pub secret_paths: Vec<FieldPath>,
     status_paths: Vec<FieldPath>,
-    pods: Option<Selector>,
+    pods: Option<Vec<Expression>>,
 }
 
 /// What matters of one consumer.
@@ -45,12 +52,12 @@ pub struct Reference {
 
 impl Profile {
     pub fn parse(name: &str, spec: &ConsumerProfileSpec) -> Known<Self> {
-        let invalid = |why: String| Failure::new(Reason::InvalidProfile, format!("ConsumerProfile {name}: {why}"));
+        let invalid = |why: String| Failure::new(GuardReason::InvalidProfile, format!("ConsumerProfile {name}: {why}"));
         let paths = |texts: &[String]| -> Known<Vec<FieldPath>> {
             texts.iter().map(|text| FieldPath::parse(text).map_err(invalid)).collect()
         };
         let pods = spec.pods.clone().map(|pods| {
-            Selector::parse(&LabelSelector {
+            labels::parse_selector(&LabelSelector {
                 match_labels: pods.match_labels,
                 match_expressions: pods.match_expressions,
             })
@@ -64,13 +71,18 @@ impl Profile {
         })
     }
 
+    /// Whether it still has the path at which the claim was made.
+    pub fn reads(&self, claim: &Claim) -> bool {
+        self.secret_paths.iter().any(|path| path.as_str() == claim.path)
+    }
+
     pub fn finds_pods(&self) -> bool {
         self.pods.is_some()
     }
 
     /// The group of pods that these labels put a pod in, if the profile selects it at all.
     pub fn group_of_pod<'a>(&self, labels: &'a Labels) -> Option<&'a str> {
-        self.pods.as_ref().filter(|selector| selector.matches(labels))?;
+        self.pods.as_ref().filter(|selector| labels.matches(selector))?;
         self.name_label().map_or(Some(""), |key| labels.get(key))
     }
 

@@ -9,7 +9,7 @@ use handover_runtime::whole_second;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::Pod;
+use super::workload::Pod;
 use crate::api::Cutoff;
 
 impl Cutoff {

@@ -7,9 +7,13 @@ use kube::{
 };
 use tokio::sync::OnceCell;
 
-use super::{Failure, Known, Profile, Reason};
+use super::{
+    consumer::Profile,
+    failure::{Failure, Known},
+};
+use crate::api::GuardReason;
 
-/// Lists the API groups once, so make a new one for each round of questions.
+/// Lists the API groups once, so make a new one for each batch of questions.
 pub struct Discovery {
     client: Client,
     groups: OnceCell<Known<Vec<APIGroup>>>,
@@ -24,11 +28,13 @@ impl Discovery {
         let (group, kind, version) = (&profile.spec.group, &profile.spec.kind, profile.spec.version.as_deref());
         let failure = |reason, why: &str| Failure::new(reason, format!("ConsumerProfile {}: {why}", profile.name));
         match self.find(group, kind, version).await? {
-            None => Err(failure(Reason::KindNotServed, &format!("the apiserver serves no {kind} in group {group:?}"))),
-            Some((_, false)) => Err(failure(Reason::InvalidProfile, &format!("{kind} is not namespaced"))),
+            None => {
+                Err(failure(GuardReason::KindNotServed, &format!("the apiserver serves no {kind} in group {group:?}")))
+            }
+            Some((_, false)) => Err(failure(GuardReason::InvalidProfile, &format!("{kind} is not namespaced"))),
             Some((found, true)) if version.is_some_and(|version| version != found.version) => {
                 let why = format!("{kind} is served as {}, not as {}", found.version, version.unwrap_or_default());
-                Err(failure(Reason::InvalidProfile, &why))
+                Err(failure(GuardReason::InvalidProfile, &why))
             }
             Some((found, true)) => Ok(found),
         }

@@ -14,8 +14,12 @@ use kube::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Consumers, Failure, Known, PAGE_SIZE, Pod, Profile, Runtime, SecretInfo, Snapshot, Workload, WorkloadKind,
-    discovery::Discovery, snapshot::wanted_profiles,
+    consumer::Profile,
+    discovery::Discovery,
+    failure::{Failure, Known},
+    view::{Consumers, NamespaceView, Workloads},
+    watch::PAGE_SIZE,
+    workload::{Pod, Workload, WorkloadKind},
 };
 use crate::api::{ConsumerProfile, CredentialGuard};
 
@@ -38,21 +42,6 @@ pub async fn can_list(client: &Client, namespace: &str, resource: &ApiResource) 
 /// The metadata of a namespace's Secrets.
 pub fn secret_metadata(client: &Client, namespace: &str) -> Api<PartialObjectMeta<Secret>> {
     Api::namespaced(client.clone(), namespace)
-}
-
-/// Reads a namespace for the guard, with gaps in its runtime. Its `secrets` may come from a cache, since each write to
-/// one names the version that was seen.
-pub async fn snapshot(client: &Client, namespace: &str, secrets: Vec<Arc<SecretInfo>>) -> kube::Result<Snapshot> {
-    let guards = guards(client, namespace).await?;
-    // What makes pods is read before the pods, and the namespace after the guards that its deletion takes away.
-    let profiles = profiles(client, namespace, wanted_profiles(&guards, &secrets)).await;
-    let runtime = Ok(runtime(client, namespace).await);
-    let terminating = is_terminating(client, namespace).await?;
-    let mut wanted_by = secrets.iter().flat_map(|secret| secret.holds()).filter_map(|hold| hold.guard.as_ref());
-    let is_guard_gone = wanted_by.any(|name| guards.iter().all(|guard| guard.metadata.name.as_ref() != Some(name)))
-        || (guards.is_empty() && secrets.iter().any(|secret| secret.is_marked() && secret.holds().is_empty()));
-    let guards_undefined = is_guard_gone && is_being_removed::<CredentialGuard>(client).await?;
-    Ok(Snapshot { terminating, guards_undefined, guards, secrets, runtime, profiles, presence: BTreeMap::new() })
 }
 
 pub async fn guards(client: &Client, namespace: &str) -> kube::Result<Vec<Arc<CredentialGuard>>> {
@@ -92,19 +81,11 @@ pub(super) fn not_served(full_name: &str) -> String {
 }
 
 /// Reads everything that could be using a Secret of this namespace, and nothing else.
-pub async fn users(client: &Client, namespace: &str) -> kube::Result<Snapshot> {
-    let profiles = profiles(client, namespace, |_| true).await;
-    let runtime = runtime(client, namespace).await.whole();
+pub async fn users(client: &Client, namespace: &str) -> kube::Result<NamespaceView> {
+    let profiles = consumers(client, namespace, |_| true).await;
+    let workloads = workloads(client, namespace).await.complete();
     let terminating = is_terminating(client, namespace).await?;
-    Ok(Snapshot {
-        terminating,
-        guards_undefined: false,
-        guards: Vec::new(),
-        secrets: Vec::new(),
-        runtime,
-        profiles,
-        presence: BTreeMap::new(),
-    })
+    Ok(NamespaceView { terminating, secrets: Vec::new(), workloads, profiles })
 }
 
 pub async fn is_terminating(client: &Client, namespace: &str) -> kube::Result<bool> {
@@ -122,7 +103,7 @@ pub async fn pods(client: &Client, namespace: &str) -> Known<Vec<Arc<Pod>>> {
     list(&api, |pod| Pod::parse(pod).map(Arc::new)).await.map_err(|error| Failure::listing(&resource, &error))
 }
 
-async fn runtime(client: &Client, namespace: &str) -> Runtime {
+pub async fn workloads(client: &Client, namespace: &str) -> Workloads {
     let mut workloads = Vec::new();
     for kind in WorkloadKind::ALL {
         let resource = kind.resource();
@@ -130,10 +111,11 @@ async fn runtime(client: &Client, namespace: &str) -> Runtime {
         let listed = list(&api, |workload| Workload::parse(kind, workload).map(Arc::new)).await;
         workloads.push((kind, listed.map_err(|error| Failure::listing(&resource, &error))));
     }
-    Runtime::partial(pods(client, namespace).await, workloads)
+    Workloads::partial(pods(client, namespace).await, workloads)
 }
 
-async fn profiles(
+/// The consumers of the `wanted` profiles.
+pub async fn consumers(
     client: &Client,
     namespace: &str,
     wanted: impl Fn(&str) -> bool,

@@ -1,31 +1,33 @@
-//! What the guard and the issuer know of a cluster.
+//! The watches, live reads and writes of Kubernetes that the reconcilers share.
 //!
-//! Objects are cut down to plain data as they arrive. A [`Snapshot`] of one namespace comes either from the watches
-//! ([`Index`]), which may only add holds, or from [`live`] reads, which alone may justify a release or a revocation.
+//! Objects are cut down to plain data as they arrive. A [`NamespaceView`] comes either from the watches ([`Index`]),
+//! which may only add holds, or from [`live`] reads, which alone may justify a release or a revocation.
 
 mod consumer;
 mod cutoff;
 mod discovery;
+mod failure;
+pub mod holds;
 mod index;
-mod labels;
 pub mod live;
-pub mod name;
-mod path;
-pub mod presence;
+pub mod lookup;
 mod profiles;
+pub mod rollout;
 mod secret;
-mod snapshot;
+mod view;
+mod watch;
 mod workload;
 
+#[cfg(test)]
+pub use self::consumer::Profile;
 pub use self::{
-    consumer::{Consumer, Profile, Reference},
-    index::{Index, Trigger},
-    labels::Selector,
-    path::FieldPath,
+    consumer::{Consumer, Reference},
+    failure::{Failure, Known},
+    index::Index,
+    lookup::{Listing, Lookup, Presence},
+    rollout::{Group, Groups, SecretUse},
     secret::SecretInfo,
-    snapshot::{Consumers, Failure, Inquiry, Known, Presence, Reason, Roster, Runtime, Snapshot},
-    workload::{Holder, Pod, Workload, WorkloadKind},
+    view::{Consumers, NamespaceView, Workloads},
+    watch::Trigger,
+    workload::{Pod, Workload, WorkloadKind},
 };
-
-/// How many objects a list fetches at a time. A page is held whole in memory.
-const PAGE_SIZE: u32 = 100;

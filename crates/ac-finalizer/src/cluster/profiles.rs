@@ -9,7 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use handover_runtime::{lock, process::Manager};
+use handover_runtime::{
+    backoff::{Backoff, Retry},
+    calls::throttled_for,
+    lock,
+    process::Manager,
+};
 use kube::{
     CustomResourceExt,
     api::{ApiResource, DynamicObject},
@@ -18,47 +23,46 @@ use tokio::sync::Notify;
 use tracing::info;
 
 use super::{
-    Consumer, Consumers, Failure, Known, Profile, Reason,
+    consumer::{Consumer, Profile},
     discovery::Discovery,
-    index::{Listener, Mirror, paged, scopes},
+    failure::{Failure, Known},
     live,
+    view::Consumers,
+    watch::{Cache, Listener, paged, scopes},
 };
-use crate::{
-    api::{ConsumerProfile, ConsumerProfileSpec},
-    retry::{Pace, Retry},
-};
+use crate::api::{ConsumerProfile, ConsumerProfileSpec, GuardReason};
 
 /// How often to ask whether a missing kind has come, if a guard lists its profile and if none does. Asking needs no
 /// right, as watching definitions would.
-const LISTED: Pace = Pace::seconds(1, 20);
-const UNLISTED: Pace = Pace::seconds(1, 60);
-/// How often to look whether it is time to ask.
+const LISTED: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(20));
+const UNLISTED: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(60));
+/// How often to check whether it is time to ask.
 const TICK: Duration = Duration::from_millis(500);
 
 pub(super) struct Profiles {
     manager: Manager,
     listener: Listener,
-    specs: Mirror<ConsumerProfileSpec>,
+    specs: Cache<ConsumerProfileSpec>,
     edited: Arc<Notify>,
-    /// Shows an edit that was undone before anyone looked.
+    /// Shows an edit that was undone between two checks.
     edits: Arc<AtomicU64>,
-    followed: Mutex<BTreeMap<String, Followed>>,
+    followed: Mutex<BTreeMap<String, WatchedProfile>>,
     /// Their CRD is gone, so there are none, though their watch fails.
     are_undefined: AtomicBool,
 }
 
-struct Followed {
+struct WatchedProfile {
     spec: Arc<ConsumerProfileSpec>,
-    source: Known<Source>,
+    source: Known<ConsumerWatch>,
 }
 
-struct Source {
+struct ConsumerWatch {
     profile: Arc<Profile>,
     resource: ApiResource,
-    consumers: Mirror<Consumer>,
+    consumers: Cache<Consumer>,
 }
 
-impl Followed {
+impl WatchedProfile {
     fn health(&self, namespace: &str) -> Known<Instant> {
         self.source.as_ref().map_err(Clone::clone)?.consumers.health(namespace)
     }
@@ -69,7 +73,7 @@ impl Profiles {
         let (edited, edits) = (Arc::new(Notify::new()), Arc::new(AtomicU64::new(0)));
         let (notify, count) = (edited.clone(), edits.clone());
         let watch = manager.watch_cluster::<ConsumerProfile>(&(), &paged()).optional();
-        let specs = Mirror::new(
+        let specs = Cache::new(
             "consumerprofiles",
             watch,
             |found| Some(found.spec),
@@ -92,8 +96,7 @@ impl Profiles {
     /// `listed` gives the profiles that guards list.
     pub(super) async fn follow(&self, listed: impl Fn() -> BTreeSet<String>) {
         let scopes = scopes(&self.manager);
-        // A profile that a guard begins to list starts afresh under another key.
-        let mut retries = BTreeMap::<(String, bool), Retry>::new();
+        let (mut retry, mut asked_before) = (Retry::default(), BTreeSet::new());
         let mut definition = Retry::default();
         loop {
             self.look_for_definition(&mut definition).await;
@@ -102,45 +105,47 @@ impl Profiles {
             {
                 let mut followed = lock(&self.followed);
                 followed.retain(|name, followed| missing.get(name) == Some(&followed.spec));
-                retries.retain(|(name, _), _| followed.contains_key(name));
                 missing.retain(|name, _| {
                     let Some(followed) = followed.get(name) else {
                         is_edited = true;
                         return true;
                     };
                     // A kind that can be watched anywhere is served, and one that is being listed may be.
-                    let has_failed = |scope| followed.health(scope).is_err_and(|gap| gap.reason != Reason::Loading);
+                    let has_failed =
+                        |scope| followed.health(scope).is_err_and(|failure| failure.reason != GuardReason::Loading);
                     scopes.iter().map(|scope| &**scope).all(has_failed)
                 });
             }
             let listed = if missing.is_empty() { BTreeSet::new() } else { listed() };
-            let keys = missing.keys().map(|name| (name.clone(), listed.contains(name)));
-            retries = keys.map(|key| (key.clone(), retries.get(&key).copied().unwrap_or_default())).collect();
-            if is_edited || retries.values().any(Retry::is_due) {
+            let asked_for = BTreeSet::from_iter(missing.keys().map(|name| (name.clone(), listed.contains(name))));
+            // The back-off starts afresh for a new profile, and for one that a guard begins to list.
+            if is_edited || !asked_for.is_subset(&asked_before) {
+                retry = Retry::default();
+            }
+            if !missing.is_empty() && retry.is_due(Instant::now()) {
                 // One list of the API groups answers for all.
                 let discovery = Discovery::new(&self.manager.client());
                 for (name, spec) in missing {
                     self.resolve(&discovery, name, spec).await;
                 }
-                let followed = lock(&self.followed);
-                for ((name, is_listed), retry) in &mut retries {
-                    let failure = followed.get(name).and_then(|followed| followed.source.as_ref().err());
-                    retry.put_off_after(if *is_listed { LISTED } else { UNLISTED }, failure);
-                }
+                let pause = lock(&self.followed).values().filter_map(|it| it.source.as_ref().err()?.retry_after).max();
+                let backoff = if asked_for.iter().any(|(_, is_listed)| *is_listed) { LISTED } else { UNLISTED };
+                retry.fail(backoff, Instant::now(), pause);
             }
-            // Running out of time is the other reason to go round again.
+            asked_before = asked_for;
+            // Running out of time is the other reason to check again.
             let _ = tokio::time::timeout(TICK, self.edited.notified()).await;
         }
     }
 
     async fn look_for_definition(&self, retry: &mut Retry) {
-        if !self.specs.health("").is_err_and(|gap| gap.reason == Reason::ListFailed) {
+        if !self.specs.health("").is_err_and(|failure| failure.reason == GuardReason::ListFailed) {
             self.are_undefined.store(false, Ordering::Relaxed);
             *retry = Retry::default();
-        } else if retry.is_due() {
+        } else if retry.is_due(Instant::now()) {
             let is_defined = live::is_defined(&self.manager.client(), ConsumerProfile::crd_name()).await;
             self.are_undefined.store(matches!(is_defined, Ok(false)), Ordering::Relaxed);
-            retry.put_off_after(UNLISTED, is_defined.err().map(|error| Failure::reading("their CRD", &error)).as_ref());
+            retry.fail(UNLISTED, Instant::now(), is_defined.err().and_then(|error| throttled_for(&error)));
         }
     }
 
@@ -152,9 +157,9 @@ impl Profiles {
         let mut followed = lock(&self.followed);
         let watched = followed.get(&name).and_then(|followed| followed.source.as_ref().ok());
         // A watch retries by itself, and stays unless we learn that it is of the wrong resource.
-        let is_right = |source: &Source| match &resolved {
+        let is_right = |source: &ConsumerWatch| match &resolved {
             Ok((_, resource)) => source.resource == *resource,
-            Err(failure) => matches!(failure.reason, Reason::ListFailed | Reason::Throttled),
+            Err(failure) => matches!(failure.reason, GuardReason::ListFailed | GuardReason::Throttled),
         };
         if watched.is_some_and(is_right) {
             return;
@@ -164,23 +169,24 @@ impl Profiles {
             let watch = self.manager.watch::<DynamicObject>(&resource, &paged()).optional();
             let reader = profile.clone();
             let read = move |object| Some(reader.read(object));
-            Source {
-                consumers: Mirror::of_namespaces(&resource.plural, watch, read, &self.listener),
+            ConsumerWatch {
+                consumers: Cache::of_namespaces(&resource.plural, watch, read, &self.listener),
                 profile,
                 resource,
             }
         });
-        followed.insert(name, Followed { spec, source });
+        followed.insert(name, WatchedProfile { spec, source });
     }
 
     fn specs(&self) -> BTreeMap<String, Arc<ConsumerProfileSpec>> {
-        lock(&self.specs.cache).iter().map(|(key, spec)| (key.name.to_string(), spec.clone())).collect()
+        lock(&self.specs.objects).iter().map(|(key, spec)| (key.name.to_string(), spec.clone())).collect()
     }
 
     /// Differs from its last value whenever snapshots may differ for a reason other than a consumer's own change.
     pub(super) fn health(&self, namespace: &str) -> impl PartialEq + use<> {
-        let state =
-            |(name, followed): (&String, &Followed)| (name.clone(), followed.spec.clone(), followed.health(namespace));
+        let state = |(name, followed): (&String, &WatchedProfile)| {
+            (name.clone(), followed.spec.clone(), followed.health(namespace))
+        };
         (
             self.specs.health(namespace),
             self.edits.load(Ordering::Relaxed),
@@ -200,9 +206,9 @@ impl Profiles {
         self.specs.health(namespace)?;
         let (specs, followed) = (self.specs(), lock(&self.followed));
         let read = |name: &String, spec| {
-            let loading = || Failure::new(Reason::Loading, format!("ConsumerProfile {name} is not yet followed"));
+            let loading = || Failure::new(GuardReason::Loading, format!("ConsumerProfile {name} is not yet followed"));
             let followed = followed.get(name).filter(|followed| followed.spec == spec).ok_or_else(loading)?;
-            let Source { profile, resource, consumers } = followed.source.as_ref().map_err(Clone::clone)?;
+            let ConsumerWatch { profile, resource, consumers } = followed.source.as_ref().map_err(Clone::clone)?;
             let items = consumers.read(namespace)?;
             Ok(Consumers { profile: profile.clone(), resource: resource.plural.clone(), items })
         };

@@ -1,16 +1,14 @@
 //! What we keep of a Secret: some of its metadata, and never its data.
 
+use std::fmt::Debug;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Resource, api::ObjectMeta};
 
-use super::labels::Labels;
 use crate::{
-    api::{ApplicationCredential, DEFAULT_FINALIZER, HOLDS_ANNOTATION, ISSUED, STAGING_PREFIX},
-    guard::{
-        holds::Hold,
-        record::{self, Record},
-    },
+    api::{ApplicationCredential, DEFAULT_FINALIZER, HOLDS_ANNOTATION, Hold, ISSUED, Record, STAGING_PREFIX, record},
+    labels::Labels,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -73,6 +71,11 @@ impl SecretInfo {
 
     pub fn has_finalizer(&self, name: &str) -> bool {
         self.finalizers.iter().any(|finalizer| finalizer == name)
+    }
+
+    /// The apiserver takes no new finalizer on an object that is being deleted.
+    pub fn can_carry(&self, finalizer: &str) -> bool {
+        self.deleted.is_none() || self.has_finalizer(finalizer)
     }
 
     pub fn is_issued(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Pods and the workloads that make them, reduced to what holds a Secret.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt::Debug};
 
 use handover_runtime::workload::{ContainerStatus, Manifest, ReferenceKind, Spec};
 use jiff::Timestamp;
@@ -8,29 +8,11 @@ use kube::{
     Resource,
     api::{ApiResource, GroupVersionKind},
 };
-use serde::{Deserialize, Serialize};
 
-use super::labels::Labels;
-use crate::api::RESTART_PREFIX;
-
-/// An object in the namespace at hand.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Holder {
-    pub kind: Box<str>,
-    pub name: Box<str>,
-}
-
-impl Holder {
-    pub fn new(kind: &str, name: &str) -> Self {
-        Self { kind: kind.into(), name: name.into() }
-    }
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.kind, self.name)
-    }
-}
+use crate::{
+    api::{Holder, RESTART_PREFIX},
+    labels::Labels,
+};
 
 /// A pod that has not finished.
 #[derive(Debug, Clone, PartialEq)]
@@ -134,7 +116,7 @@ impl Workload {
         let (Manifest { spec, status, .. }, metadata, owner) = (&workload, workload.meta(), controller(&workload));
         let generation = metadata.generation.unwrap_or_default();
         let observed = status.observed_generation().unwrap_or_default();
-        let spent = match kind {
+        let is_finished = match kind {
             WorkloadKind::Job => status.true_condition("Complete").or(status.true_condition("Failed")).is_some(),
             WorkloadKind::ReplicaSet | WorkloadKind::ReplicationController => {
                 let at_rest = Some(observed) == metadata.generation && status.replicas == 0;
@@ -142,7 +124,7 @@ impl Workload {
             }
             _ => false,
         };
-        let template = spec.template().filter(|_| !spent)?;
+        let template = spec.template().filter(|_| !is_finished)?;
         let pods = status.desired_number_scheduled.unwrap_or(status.replicas).max(spec.replicas.unwrap_or_default());
         let rolled = observed >= generation && status.updated_replicas >= pods && status.ready_replicas >= pods;
         let stamps = template.annotations().iter().filter(|(key, _)| key.starts_with(RESTART_PREFIX));
@@ -162,7 +144,7 @@ impl Workload {
 }
 
 fn controller(object: &Manifest) -> Option<Holder> {
-    // A static pod's mirror is owned by its Node, which consumes nothing.
+    // A static pod's mirror pod is owned by its Node, which consumes nothing.
     object.controller().filter(|owner| owner.kind != "Node").map(|owner| Holder::new(&owner.kind, &owner.name))
 }
 

@@ -1,20 +1,21 @@
 //! Whether a copy of an issued Secret has or had a credential, and who may have read it there. No I/O.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt::Debug};
 
 use handover_runtime::cache::Key;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{owner::Owner, usage::Usage};
+use super::usage::Usage;
 use crate::{
     api::{ApplicationCredentialStatus, Credential, Cutoff},
-    cluster::{SecretInfo, Snapshot},
+    cluster::{NamespaceView, SecretInfo},
+    keystone::Owner,
 };
 
 /// Something other than a resource's own Secrets that tells of its credentials.
 #[derive(Debug, Clone)]
-pub enum Copy {
+pub enum FoundCopy {
     /// A Secret that has one of them now, or another of the same series.
     Secret { key: Key, id: String, series: String, written: Timestamp },
     /// Another resource that has some in its ledger, as after a restore. It knows when it overwrote them.
@@ -23,20 +24,20 @@ pub enum Copy {
 
 /// Where to read a copy again.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Source {
+pub enum CopySource {
     Secret(Key),
     Ledger(Key),
 }
 
 /// A Secret from which one credential can have been read.
 #[derive(Debug, Clone)]
-pub struct Place {
-    pub source: Source,
+pub struct Location {
+    pub source: CopySource,
     pub secret: Key,
     overwritten: Option<Cutoff>,
 }
 
-impl Copy {
+impl FoundCopy {
     /// A Secret that has the credential `id`. `stamped` is the [`series_of`] the credential that its annotation names.
     pub fn of_secret(
         key: Key,
@@ -65,12 +66,12 @@ impl Copy {
         key
     }
 
-    pub fn place(&self, credential: &Credential, ledger: &ApplicationCredentialStatus) -> Option<Place> {
+    pub fn location(&self, credential: &Credential, ledger: &ApplicationCredentialStatus) -> Option<Location> {
         match self {
             Self::Ledger { key, credentials } => {
                 let entry = credentials.iter().find(|entry| entry.id == credential.id)?;
                 let (secret, overwritten) = (key.sibling(&entry.origin.secret_name), entry.overwritten.clone());
-                Some(Place { source: Source::Ledger(key.clone()), secret, overwritten })
+                Some(Location { source: CopySource::Ledger(key.clone()), secret, overwritten })
             }
             Self::Secret { series: of, .. } if of != series(&credential.origin.name) => None,
             Self::Secret { key, id, written, .. } => {
@@ -81,19 +82,19 @@ impl Copy {
                     return None;
                 }
                 let overwritten = (*id != credential.id).then(|| cutoff(*written));
-                Some(Place { source: Source::Secret(key.clone()), secret: key.clone(), overwritten })
+                Some(Location { source: CopySource::Secret(key.clone()), secret: key.clone(), overwritten })
             }
         }
     }
 }
 
-impl Place {
-    /// `snapshot` is of the copy's namespace. Nothing that is found there outlasts the credential.
-    pub fn usage(&self, secret: Option<&SecretInfo>, snapshot: &Snapshot) -> Usage {
-        let at = |cutoff: Option<&Cutoff>| Usage::at(&self.secret.name, cutoff, secret, snapshot);
+impl Location {
+    /// `view` is of the copy's namespace. Nothing that is found there outlasts the credential.
+    pub fn usage(&self, secret: Option<&SecretInfo>, view: &NamespaceView) -> Usage {
+        let at = |cutoff: Option<&Cutoff>| Usage::at(&self.secret.name, cutoff, secret, view);
         let mut usage = at(self.overwritten.as_ref());
         // Nobody noted which pods of that very second came first.
-        if let (Source::Secret(_), Some(Cutoff { time: Time(time), .. })) = (&self.source, &self.overwritten) {
+        if let (CopySource::Secret(_), Some(Cutoff { time: Time(time), .. })) = (&self.source, &self.overwritten) {
             let later = cutoff(time.saturating_add(SignedDuration::from_secs(1)).unwrap_or(*time));
             usage.doubts.extend(at(Some(&later)).users.difference(&usage.users).cloned());
         }
@@ -110,10 +111,10 @@ fn series(name: &str) -> &str {
 /// The series in the ledger that a credential is of. A name can be guessed, so it counts only for an inherited series,
 /// whose later credentials the ledger cannot list.
 pub fn series_of<'a>(id: &str, name: &str, owner: &Owner, ledger: &'a ApplicationCredentialStatus) -> Option<&'a str> {
-    let is_kin = |entry: &&Credential| {
+    let is_of_series = |entry: &&Credential| {
         entry.id == id || (!owner.has_issued(&entry.origin) && series(&entry.origin.name) == series(name))
     };
-    ledger.published().find(is_kin).map(|entry| series(&entry.origin.name))
+    ledger.published().find(is_of_series).map(|entry| series(&entry.origin.name))
 }
 
 fn cutoff(time: Timestamp) -> Cutoff {
@@ -121,7 +122,7 @@ fn cutoff(time: Timestamp) -> Cutoff {
 }
 
 /// A namespace that cannot be read may have a copy in use.
-pub fn unseen(namespace: &str, why: &str) -> Usage {
+pub fn unreadable(namespace: &str, why: &str) -> Usage {
     let doubt = format!(
         "namespace {namespace} may have a copy and cannot be read, so this waits for the expiry, or until that \
          namespace is readable, deleted or taken out of --namespaces: {why}"

@@ -1,109 +1,99 @@
-//! What can go wrong, sorted by the reason that `Ready` then gives.
+//! Why a reconcile failed, and the reason that `Ready` then gives.
 
-use handover_common::finalizer;
+use std::{
+    fmt::{self, Debug},
+    sync::Arc,
+};
+
+use handover_common::{
+    conditions::{Because, Finding},
+    finalizer,
+};
 use handover_runtime::{
     calls::{is_refusal, throttled_for},
     output::causes,
     process::{NotLeading, lost_lease},
 };
 
-pub type Result<T> = std::result::Result<T, Error>;
+use crate::{api::IssuerReason, keystone};
 
-#[derive(Debug, thiserror::Error)]
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// It can be cloned, since a snapshot keeps it for the plan.
+#[derive(Debug, Clone)]
 pub enum Error {
     /// Its message is free of secrets.
-    #[error("{1}")]
-    Refused(Cause, String),
-    #[error("a call to the apiserver failed")]
-    Kube(#[from] kube::Error),
-    #[error("Keystone was not called")]
-    NotLeading(#[from] NotLeading),
-    #[error("the work has been dealt with meanwhile")]
+    Failed(Finding<IssuerReason>),
+    Kube(Arc<kube::Error>),
+    NotLeading(NotLeading),
+    /// Another process, such as the next leader, has published the pending credential or given it up.
     Overtaken,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cause {
-    InvalidSpec,
-    AuthSecretUnusable,
-    InvalidCloudsYaml,
-    TargetConflict,
-    TooManyCredentials,
-    AddressRefused,
-    KeystoneUnreachable,
-    KeystoneUnavailable,
-    KeystoneError,
-    LoginRefused,
-    MultiFactorRequired,
-    NoProject,
-    Forbidden,
-    LimitReached,
-    RequestRejected,
-    NewCredentialRefused,
-    ApiserverError,
-    ApiserverRefused,
-    Throttled,
-    FinalizerRefused,
-    LeaseLost,
-    InternalError,
-}
-
-impl Cause {
-    pub fn because(self, message: impl Into<String>) -> Error {
-        Error::Refused(self, message.into())
-    }
-
-    /// Whether it lies with the cluster or this process, and so says nothing of a login or of Keystone.
-    pub fn is_local(self) -> bool {
-        use Cause::{ApiserverError, ApiserverRefused, FinalizerRefused, InternalError, LeaseLost, Throttled};
-        matches!(self, ApiserverError | ApiserverRefused | FinalizerRefused | LeaseLost | InternalError | Throttled)
-    }
-
-    /// Whether it may well pass with nobody's help.
-    pub fn is_transient(self) -> bool {
-        use Cause::{ApiserverError, KeystoneError, KeystoneUnavailable, KeystoneUnreachable, LeaseLost, Throttled};
-        matches!(
-            self,
-            KeystoneUnreachable | KeystoneUnavailable | KeystoneError | ApiserverError | LeaseLost | Throttled
-        )
-    }
-
-    /// Whether the login is of no use for the purpose until someone changes something. A call that was never made
-    /// does not show that.
-    pub fn condemns_login(self) -> bool {
-        !self.is_transient() && !self.is_local() && self != Self::AddressRefused
-    }
-}
-
 impl Error {
-    pub fn cause(&self) -> Cause {
+    pub fn reason(&self) -> IssuerReason {
         match self {
-            Self::Refused(cause, _) => *cause,
-            _ if lost_lease(self) => Cause::LeaseLost,
-            _ if throttled_for(self).is_some() => Cause::Throttled,
-            _ if is_refusal(self) => Cause::ApiserverRefused,
-            _ => Cause::ApiserverError,
-        }
-    }
-
-    /// Someone else wrote first. That is how preconditions work, and nothing to report.
-    pub fn is_lost_race(&self) -> bool {
-        match self {
-            Self::Kube(kube::Error::Api(status)) => status.is_conflict() || status.is_already_exists(),
-            other => matches!(other, Self::Overtaken),
+            Self::Failed(finding) => finding.reason,
+            _ if lost_lease(self) => IssuerReason::LeaseLost,
+            _ if throttled_for(self).is_some() => IssuerReason::Throttled,
+            _ if is_refusal(self) => IssuerReason::ApiserverRefused,
+            _ => IssuerReason::ApiserverError,
         }
     }
 
     /// A finalizer of `object` was not added or removed.
     pub fn of_finalizer(object: &str, error: finalizer::Error) -> Self {
-        let why = |error: &dyn std::fmt::Display| format!("cannot change the finalizers of {object}: {error}");
+        let why = |error: &dyn fmt::Display| format!("cannot change the finalizers of {object}: {error}");
         match error {
             finalizer::Error::Kube(error) if is_refusal(&error) => {
-                Cause::FinalizerRefused.because(why(&causes(&error)))
+                IssuerReason::FinalizerRefused.because(why(&causes(&error))).into()
             }
-            undone @ finalizer::Error::Undone(_) => Cause::FinalizerRefused.because(why(&undone)),
-            finalizer::Error::Kube(error) => Self::Kube(error),
-            other => Cause::ApiserverError.because(why(&other)),
+            undone @ finalizer::Error::Undone(_) => IssuerReason::FinalizerRefused.because(why(&undone)).into(),
+            finalizer::Error::Kube(error) => error.into(),
+            other => IssuerReason::ApiserverError.because(why(&other)).into(),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Failed(finding) => &finding.message,
+            Self::Kube(_) => "a call to the apiserver failed",
+            Self::NotLeading(_) => "Keystone was not called",
+            Self::Overtaken => "the work has been dealt with meanwhile",
+        })
+    }
+}
+
+/// Not derived, since the source would then be the `Arc`, in which the runtime finds no status code.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Kube(error) => Some(&**error),
+            Self::NotLeading(error) => Some(error),
+            Self::Failed(_) | Self::Overtaken => None,
+        }
+    }
+}
+
+impl From<Finding<IssuerReason>> for Error {
+    fn from(finding: Finding<IssuerReason>) -> Self {
+        Self::Failed(finding)
+    }
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self::Kube(Arc::new(error))
+    }
+}
+
+impl From<keystone::Error> for Error {
+    fn from(error: keystone::Error) -> Self {
+        match error {
+            keystone::Error::Failed(finding) => Self::Failed(finding),
+            keystone::Error::NotLeading(error) => Self::NotLeading(error),
         }
     }
 }

@@ -1,331 +1,330 @@
-//! When to issue and when to revoke. No I/O.
+//! The next step for one `ApplicationCredential`, and every rule by which a credential is deleted in Keystone.
+//!
+//! **A superseded credential is revoked when live reads show that nothing can have it, here or through a copy, and
+//! Keystone's own record shows that it is this resource's.** With `revoke: AtExpiry` it must also have expired. What
+//! cannot be told counts as use, at least until the expiry. Deleting the resource does the same to the current one.
+//!
+//! The rules are in [`retire`], [`may_revoke`] and [`revoke`]. Three other cases delete a credential that nothing can
+//! use: it has expired and its user needs the room ([`give_way`]), or it was never published ([`abandon`],
+//! [`discard`]). No other file plans a deletion, and `apply` carries out what is planned without judging it again.
+//!
+//! [`planner`] tells how to read a rule.
 
-use std::collections::BTreeSet;
+mod cleanup;
+mod issue;
+mod ledger;
+#[cfg(test)]
+mod model;
+mod planner;
+mod publish;
+mod renewal;
+mod restart;
+#[cfg(test)]
+mod simulation;
+mod step;
+#[cfg(test)]
+mod tests;
 
-use handover_common::{duration, hash::sha256_hex};
-use handover_runtime::whole_second;
-use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
+use std::sync::Arc;
 
+use handover_common::conditions::Because;
+use handover_runtime::output::causes;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+
+use self::{
+    issue::Obstacle,
+    ledger::NOT_OURS,
+    planner::{Flow, Planner},
+};
+pub use self::{
+    restart::restarts_due,
+    step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
+};
 use super::{
-    error::{Cause, Result},
-    owner::Owner,
+    error::{Error, Result},
+    login::Login,
+    snapshot::{Read, Snapshot, Task},
     usage::Usage,
 };
-use crate::api::{ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, RevokePolicy};
+use crate::{
+    api::{Credential, DeletionPolicy, Intent, IssuerReason, RevokePolicy, Stamp, stamp},
+    cluster::SecretInfo,
+    keystone::{Issued, Ownership, Session},
+};
 
-const SHORTEST_LIFETIME: SignedDuration = SignedDuration::from_secs(5);
-/// Bounds what a loop, such as a fight over the target, can pile up in Keystone and in status.
-const MOST_PREVIOUS: usize = 100;
-/// Lower, so that credentials which have long expired do not stand in the way of a renewal on request.
+/// How many superseded credentials are kept for a pod that never restarts. It is below the limit on the backlog, so
+/// that credentials which have long expired do not stand in the way of a renewal on request.
 const MOST_KEPT_FOR_PODS: usize = 90;
-const LONGEST_REQUEST: usize = 256;
 
-#[derive(Debug, Clone, Copy)]
-pub struct Schedule {
-    pub lifetime: SignedDuration,
-    renew_before: SignedDuration,
+pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
+    let planned = match &snapshot.owner {
+        Ok(owner) => Planner::new(snapshot, owner, now).run(Task::Reconcile, reconcile),
+        Err(error) => Ok(Err(error.clone())),
+    };
+    planned.map_or_else(|next| next, Plan::Finished)
 }
 
-impl Schedule {
-    pub fn parse(spec: &ApplicationCredentialSpec) -> Result<Self> {
-        let parse = |field: &str, text: &str| -> Result<_> {
-            let parsed =
-                duration::parse(text).map_err(|error| Cause::InvalidSpec.because(format!("{field}: {error}")))?;
-            Ok(SignedDuration::try_from(parsed).unwrap_or(SignedDuration::MAX))
+fn reconcile(p: &Planner) -> Flow {
+    ledger::catch_up(p)?;
+    let made_room = p.run(Task::MakeRoom, make_room_for_others)?;
+    if p.snapshot.is_deleting() { finalize(p) } else { maintain(p) }?;
+    Ok(made_room?)
+}
+
+fn maintain(p: &Planner) -> Flow {
+    p.run(Task::AddFinalizer, |p| p.end_with(Step::AddFinalizer))??;
+    let issued = p.run(Task::Issue, issue)?;
+    // If issuing could not store the ledger, nothing more may rest on it.
+    let is_stored = || p.snapshot.resource.status.as_ref().unwrap_or(&Default::default()) == p.status;
+    if p.snapshot.cached.is_none() && !is_stored() {
+        return Ok(issued?);
+    }
+    // Any other failure to issue stops none of these: revoking may be what makes room.
+    let cached = p.need(p.snapshot.cached.as_ref(), || Read::Caches)?;
+    let restarted = p.run(Task::Restart, |p| restart::restart(p, cached))?;
+    let retired = p.run(Task::Retire, retire)?;
+    let unstaged = p.run(Task::RemoveStrays, |p| cleanup::remove_strays(p, cached))?;
+    let removed = p.run(Task::RemoveReturned, cleanup::remove_returned)?;
+    issued.and(restarted).and(retired).and(unstaged).and(removed)?;
+    let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.clone()).collect();
+    Ok(p.run(Task::ReleaseLogins, |p| p.end_with(Step::ReleaseLogins(needed())))??)
+}
+
+/// A deleted resource creates nothing. It keeps its finalizer until its own credentials are revoked.
+fn finalize(p: &Planner) -> Flow {
+    let wants_revocation = p.spec.deletion_policy == DeletionPolicy::Revoke;
+    // Deleting the CRD removes the product, and says nothing of who still needs a credential.
+    let is_uninstall = wants_revocation && p.need(p.progress.uninstalling, || Read::Uninstalling)?;
+    let revokes = wants_revocation && !is_uninstall;
+    let abandoned = p.run(Task::Abandon, abandon)?;
+    if revokes {
+        p.run(Task::Retire, retire)??;
+        if p.status.published().any(|credential| !p.owner.has_inherited(&credential.origin)) {
+            return Ok(abandoned?);
+        }
+    }
+    match abandoned {
+        Err(error) if !revokes || error.reason().rules_out_login() => {
+            p.run(Task::Forget, |p| p.end_with(Step::Forget(causes(&error))))??;
+        }
+        abandoned => abandoned?,
+    }
+    cleanup::let_go(p, is_uninstall)
+}
+
+/// Gathers the evidence on each credential that is to be revoked, and revokes those for which it suffices.
+fn retire(p: &Planner) -> Flow {
+    let evidence = p.need(p.snapshot.evidence.as_ref(), || Read::CachedUsage)?;
+    let decision_on = |credential: &Credential| Some(may_revoke(p, credential, evidence.usage.get(&credential.id)?));
+    ledger::note_blockers(p, |credential| decision_on(credential).map(Result::err))?;
+    let is_free = |credential: &&Credential| decision_on(credential).is_some_and(|it| it.is_ok());
+
+    // The caches only say which credentials are worth live reads. While the resource is suspended none is, unless it
+    // is deleted. Some doubts fall away in a namespace that is being deleted, and only a live read tells that it is.
+    let is_worth_reading = |credential: &&Credential| {
+        let has_no_user = evidence.usage.get(&credential.id).is_some_and(|usage| !usage.has_users());
+        (is_free(credential) && !p.spec.suspend)
+            || (p.snapshot.is_deleting() && has_no_user && !p.owner.has_inherited(&credential.origin))
+    };
+    // Each read is made only for the credentials that all earlier ones left free, so a candidate has had every one.
+    if let Some(source) = evidence.missing() {
+        let candidates: Vec<Credential> = match &evidence.candidates {
+            None => p.snapshot.retiring().filter(is_worth_reading).cloned().collect(),
+            Some(so_far) => so_far.iter().filter(is_free).cloned().collect(),
         };
-        let lifetime = parse("lifetime", &spec.lifetime)?;
-        let renew_before = spec.renew_before.as_deref().map_or(Ok(lifetime / 3), |text| parse("renewBefore", text))?;
-        if lifetime < SHORTEST_LIFETIME {
-            return Err(Cause::InvalidSpec.because("lifetime must be at least 5s"));
-        }
-        if renew_before.is_zero() || renew_before >= lifetime {
-            return Err(Cause::InvalidSpec.because("renewBefore must be more than zero and less than lifetime"));
-        }
-        Ok(Self { lifetime, renew_before })
+        return if candidates.is_empty() { Ok(()) } else { p.step(Step::Read(Read::LiveUsage(source, candidates))) };
     }
 
-    /// How long before its real expiry a credential is replaced. If it was given too short a life for the margin in
-    /// the spec, a third of that life, so that renewals never follow each other without pause.
-    fn margin(&self, credential: &Credential) -> SignedDuration {
-        let life = credential.expires_at.0.duration_since(credential.issued_at.0);
-        if self.renew_before < life { self.renew_before } else { life / 3 }
-    }
-
-    pub fn renew_at(&self, credential: &Credential) -> Timestamp {
-        before_expiry(credential, self.margin(credential))
-    }
-
-    /// From when to warn of whatever still depends on it: half way from its renewal to its end.
-    pub fn warn_at(&self, credential: &Credential) -> Timestamp {
-        before_expiry(credential, self.margin(credential) / 2)
-    }
-}
-
-fn before_expiry(credential: &Credential, margin: SignedDuration) -> Timestamp {
-    let earliest = credential.issued_at.0.saturating_add(SignedDuration::from_secs(1)).unwrap_or(Timestamp::MAX);
-    whole_second(credential.expires_at.0.saturating_sub(margin).unwrap_or(earliest)).max(earliest)
-}
-
-/// A digest of everything that shapes a credential or its Secret, and of nothing else.
-pub fn spec_hash(spec: &ApplicationCredentialSpec, schedule: Schedule, identity: &Value, ca: Option<&[u8]>) -> String {
-    let target = &spec.target;
-    let shape = json!([
-        [json!(spec.auth_secret_ref.name), identity.clone(), json!(ca.map(sha256_hex))],
-        [json!(BTreeSet::from_iter(&spec.roles)), json!(BTreeSet::from_iter(&spec.access_rules))],
-        [json!(spec.unrestricted), json!(schedule.lifetime.as_secs())],
-        [json!(target.name), json!(target.immutable), json!(target.env), json!(target.templates)],
-        [&target.cloud, &target.ca_file],
-    ]);
-    sha256_hex(shape.to_string())[..16].to_owned()
-}
-
-/// Why a new credential is needed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Renewal {
-    First,
-    Due,
-    /// It is another resource's, which may revoke it at any time.
-    Inherited,
-    SpecChanged,
-    Requested,
-    /// Its Secret was deleted or edited, and Keystone tells a secret only once.
-    SecretChanged,
-    /// It no longer logs in.
-    Refused,
-}
-
-pub struct Facts<'a> {
-    pub status: &'a ApplicationCredentialStatus,
-    pub schedule: Schedule,
-    pub spec_hash: &'a str,
-    /// The value of the renewal annotation.
-    pub request: Option<&'a String>,
-    /// Whether the current credential's Secret is as we wrote it.
-    pub intact: bool,
-    /// Whether another resource is known to own it.
-    pub inherited: bool,
-}
-
-pub fn renewal(facts: &Facts, now: Timestamp) -> Option<Renewal> {
-    let Some(current) = &facts.status.current else { return Some(Renewal::First) };
-    let handled = facts.status.last_handled_renew.as_deref().map(noted);
-    let checks = [
-        (Renewal::Due, facts.schedule.renew_at(current) <= now),
-        (Renewal::Inherited, facts.inherited),
-        (Renewal::SpecChanged, current.origin.spec_hash != facts.spec_hash),
-        (Renewal::Requested, facts.request.is_some_and(|request| Some(noted(request)) != handled)),
-        (Renewal::SecretChanged, !facts.intact),
-    ];
-    checks.into_iter().find_map(|(renewal, applies)| applies.then_some(renewal))
-}
-
-/// A value of the renewal annotation as the ledger has it, once for each credential: a long one by its digest.
-pub fn noted(request: &str) -> String {
-    if request.len() > LONGEST_REQUEST { format!("sha256:{}", sha256_hex(request)) } else { request.to_owned() }
-}
-
-/// A pod that never restarts may have every credential that its Secret ever held, so renewals would fill the status
-/// until none could be stored. The oldest go, once they have expired and are in no Secret; later ones tell of the pod.
-fn is_surplus(status: &ApplicationCredentialStatus, credential: &Credential, now: Timestamp) -> bool {
-    status.previous.iter().rev().skip(MOST_KEPT_FOR_PODS).any(|old| old.id == credential.id)
-        && credential.overwritten.is_some()
-        && credential.expires_at.0 <= now
-}
-
-/// Only a renewal that cannot come in a loop, and must not be missed, may add to a backlog.
-pub fn check_backlog(status: &ApplicationCredentialStatus, renewal: Renewal) -> Result<()> {
-    if status.previous.len() < MOST_PREVIOUS || matches!(renewal, Renewal::Due | Renewal::Inherited) {
-        return Ok(());
-    }
-    let message = format!("{MOST_PREVIOUS} earlier credentials are not yet revoked, so none is added for {renewal:?}");
-    Err(Cause::TooManyCredentials.because(message))
-}
-
-/// Why a credential may be revoked.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Revocation {
-    Unused,
-    Expired,
-    Deleted,
-    /// It was never published.
-    Abandoned,
-    /// It had expired, and its user had no room for another.
-    GaveWay,
-}
-
-/// The credentials that are to be revoked.
-pub fn retiring(status: &ApplicationCredentialStatus, deleting: bool) -> impl Iterator<Item = &Credential> {
-    status.previous.iter().chain(status.current.iter().filter(move |_| deleting))
-}
-
-/// An expired credential keeps its place in Keystone's `user_limit`, and is of no use to whatever still has it.
-pub fn can_give_way(credential: &Credential, user_id: &str, now: Timestamp) -> bool {
-    !credential.gave_way && credential.origin.user_id == user_id && credential.expires_at.0 <= now
-}
-
-/// What a resource's credentials are judged by.
-pub struct Terms<'a> {
-    pub owner: &'a Owner,
-    pub status: &'a ApplicationCredentialStatus,
-    pub policy: RevokePolicy,
-    pub deleting: bool,
-}
-
-impl Terms<'_> {
-    /// Whether a credential may go, as far as the cluster tells, or what it waits for. Keystone has the last word.
-    pub fn judge(
-        &self,
-        credential: &Credential,
-        usage: &Usage,
-        now: Timestamp,
-    ) -> std::result::Result<Revocation, String> {
-        if self.owner.has_inherited(&credential.origin) {
-            Err(self.owner.claim_required(&credential.origin))
-        } else if is_surplus(self.status, credential, now) {
-            Ok(Revocation::Expired)
-        } else {
-            revocation(credential, usage, self.policy, self.deleting, now)
+    let mut result = Ok(());
+    for credential in evidence.candidates.iter().flatten() {
+        let Some(usage) = evidence.usage.get(&credential.id) else { continue };
+        let revoked = match p.run(Task::Revoke(credential.id.clone()), |p| revoke(p, credential, usage))? {
+            Err(error) if may_give_up(p, credential, error.reason()) => {
+                p.run(Task::GiveUp(credential.id.clone()), |p| give_up(p, credential, error))?
+            }
+            revoked => revoked,
+        };
+        result = result.and(revoked);
+        // An outage would fail the others too.
+        if result.as_ref().is_err_and(|error: &Error| error.reason().is_transient()) {
+            break;
         }
     }
+    Ok(result?)
 }
 
-/// Whether a superseded credential may go or, if not, what it waits for. Time alone is never enough.
-fn revocation(
-    credential: &Credential,
-    usage: &Usage,
-    policy: RevokePolicy,
-    deleting: bool,
-    now: Timestamp,
-) -> std::result::Result<Revocation, String> {
-    let expired = credential.expires_at.0 <= now;
+/// Why a credential may be revoked, as far as the cluster tells, or else what it waits for.
+fn may_revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Result<Revocation, String> {
+    if p.owner.has_inherited(&credential.origin) {
+        return Err(p.owner.claim_required(&credential.origin));
+    }
+    let is_expired = credential.expires_at.0 <= p.now;
+    // A pod that never restarts may have every credential that its Secret ever held, so renewals would fill the status
+    // until none could be stored. The oldest go, once they have expired and are in no Secret; later ones name the pod.
+    let is_surplus = p.status.previous.iter().rev().skip(MOST_KEPT_FOR_PODS).any(|old| old.id == credential.id);
+    if is_surplus && is_expired && credential.overwritten.is_some() {
+        return Ok(Revocation::Expired);
+    }
+    // A user here blocks for ever, and so does a doubt about a Secret that would be deleted along with the credential.
+    // The users of copies, and all other doubts, block until the expiry.
+    let ends_at_expiry = usage.users.is_empty() && usage.lasting_doubts.is_empty();
     match usage.describe() {
-        Some(_) if expired && usage.ends_at_expiry() => Ok(Revocation::Expired),
+        Some(_) if is_expired && ends_at_expiry => Ok(Revocation::Expired),
         Some(users) => Err(users),
-        None if deleting => Ok(Revocation::Deleted),
-        None if policy == RevokePolicy::WhenUnused => Ok(Revocation::Unused),
-        None if expired => Ok(Revocation::Expired),
+        None if p.snapshot.is_deleting() => Ok(Revocation::Deleted),
+        None if p.spec.revoke == RevokePolicy::WhenUnused => Ok(Revocation::Unused),
+        None if is_expired => Ok(Revocation::Expired),
         None => Err("nothing here uses it, and revoke is AtExpiry".to_owned()),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::from_value;
-
-    use super::*;
-
-    fn spec(more: &Value) -> ApplicationCredentialSpec {
-        let mut spec = json!({"authSecretRef": {"name": "login"}, "target": {"name": "t"}, "lifetime": "300s"});
-        spec.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-        from_value(spec).unwrap()
+/// The last checks on one candidate: its own Secret, and Keystone's record. `usage` is from live reads.
+fn revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Flow {
+    let Ok(why) = may_revoke(p, credential, usage) else { return Ok(()) };
+    // This read adds the Secret's holds to `usage`, which the line above then judges again.
+    let secret = p.progress.secrets.get(&credential.origin.secret_name);
+    let secret = p.need(secret, || Read::OwnSecret(credential.clone()))?.as_ref();
+    // It was restored during this reconcile. The next one notes that.
+    if credential.overwritten.is_some() && secret.is_some_and(|secret| stamp::offers(secret, &credential.id)) {
+        return Ok(());
     }
-
-    fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(second).unwrap()
+    let session = p.session_for(&credential.origin)?;
+    let found = p.find_published(session, credential)?;
+    match found.map(|found| confirm(p, session, credential, found, why == Revocation::Expired)).transpose() {
+        Ok(deletion) => {
+            let secret = own_secret(p, credential, secret);
+            p.end_with(Step::Revoke { why, credential: credential.clone(), secret, deletion })
+        }
+        Err(amendment) => p.end_with(Step::Amend(*amendment)),
     }
+}
 
-    fn credential(expires: i64) -> Credential {
-        from_value(json!({
-            "id": "1", "name": "n", "reason": "First", "secretName": "t", "authSecretRef": {"name": "login"},
-            "authUrl": "", "userId": "u", "specHash": "h", "issuedAt": at(0), "expiresAt": at(expires),
-        }))
-        .unwrap()
-    }
+/// The deletion that Keystone's record allows, or else how the ledger must be corrected. An expiry counts only by
+/// Keystone's date and clock: ours may be ahead, or the ledger wrong.
+fn confirm(
+    p: &Planner,
+    session: &Arc<Session>,
+    credential: &Credential,
+    found: &Issued,
+    needs_expiry: bool,
+) -> Result<Deletion, Box<Amendment>> {
+    let Credential { id, origin, .. } = credential;
+    Err(Box::new(match p.owner.ownership(origin, found) {
+        Ownership::Own(_) if needs_expiry && found.expires_at > session.time => {
+            Amendment::Expiry(id.clone(), found.expires_at)
+        }
+        Ownership::Own(owned) => return Ok(Deletion { session: session.clone(), origin: origin.clone(), owned }),
+        Ownership::Inherited(owner) => Amendment::Owner(id.clone(), owner),
+        Ownership::Foreign => Amendment::Foreign(id.clone()),
+    }))
+}
 
-    #[test]
-    fn renewal_is_scheduled_from_the_expiry_that_keystone_gave() {
-        let schedule = Schedule::parse(&spec(&json!({"renewBefore": "120s"}))).unwrap();
-        assert_eq!(schedule.renew_at(&credential(300)), at(180));
-        assert_eq!(schedule.renew_at(&credential(200)), at(80));
-        assert_eq!(schedule.renew_at(&credential(60)), at(40));
-        assert_eq!(schedule.warn_at(&credential(300)), at(240));
-    }
+/// The Secret, if we put this credential in it. It is then withdrawn along with the credential.
+fn own_secret(p: &Planner, credential: &Credential, secret: Option<&Secret>) -> Option<Secret> {
+    let has_it = |stamp: Stamp| stamp.id == credential.id && *stamp.owner == *p.snapshot.key.name;
+    secret.filter(|secret| Stamp::of(secret).is_some_and(has_it)).cloned()
+}
 
-    #[test]
-    fn a_schedule_that_cannot_work_is_refused() {
-        for bad in [
-            json!({"renewBefore": "5m"}),
-            json!({"renewBefore": "0s"}),
-            json!({"lifetime": "1s"}),
-            json!({"lifetime": "999999d"}),
-        ] {
-            assert_eq!(Schedule::parse(&spec(&bad)).unwrap_err().cause(), Cause::InvalidSpec, "{bad}");
+/// Whether a credential that could not be revoked for this reason is left in Keystone. What has expired is harmless,
+/// and no reason to keep a resource or its login for ever.
+fn may_give_up(p: &Planner, credential: &Credential, reason: IssuerReason) -> bool {
+    use IssuerReason::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
+    // The present login has to be mended anyway, and what is left in Keystone takes up a place for good.
+    let will_be_mended = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
+        && matches!(reason, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml | AddressRefused);
+    let is_hopeless = p.snapshot.is_deleting() || (!reason.is_transient() && !will_be_mended);
+    credential.expires_at.0 <= p.now && !reason.is_local() && is_hopeless
+}
+
+fn give_up(p: &Planner, credential: &Credential, error: Error) -> Flow {
+    let secret = own_secret(p, credential, p.secret(&credential.origin.secret_name)?);
+    p.end_with(Step::GiveUp { credential: credential.clone(), secret, error })
+}
+
+/// Issues a credential when one is due, and deletes what stands in the way of that.
+fn issue(p: &Planner) -> Flow {
+    match issue::advance(p)? {
+        None => Ok(()),
+        Some(Obstacle::Outdated(login)) => replace_pending(p, login),
+        Some(Obstacle::NoRoom(session, refusal)) => match give_way(p, session)? {
+            Some(deletion) => p.step(Step::GiveWay(deletion)),
+            None => p.fail_after(Step::AskForRoom(session.user_id.clone()), refusal.clone()),
+        },
+        Some(Obstacle::Unusable { deletion, issued, is_new }) => {
+            Ok(p.run(Task::Discard, |p| discard(p, deletion, issued, is_new))??)
         }
     }
+}
 
-    #[test]
-    fn only_what_shapes_the_credential_changes_its_hash() {
-        let hash = |more: Value| {
-            let spec = spec(&more);
-            spec_hash(&spec, Schedule::parse(&spec).unwrap(), &Value::Null, None)
-        };
-        let plain = hash(json!({}));
-        assert_eq!(
-            plain,
-            hash(json!({"lifetime": "5m", "renewBefore": "1m", "revoke": "WhenUnused", "suspend": true}))
-        );
-        assert_eq!(hash(json!({"roles": ["a", "b"]})), hash(json!({"roles": ["b", "a"]})));
-        for change in
-            [json!({"roles": ["a"]}), json!({"unrestricted": true}), json!({"target": {"name": "t", "env": true}})]
-        {
-            assert_ne!(plain, hash(change));
+/// Keystone's limit is the user's, and only its owner may delete a credential. So another resource may have asked.
+fn make_room_for_others(p: &Planner) -> Flow {
+    let user_id = p.need(p.progress.user_at_limit.as_ref(), || Read::UserAtLimit)?.as_ref().filter(|_| !p.spec.suspend);
+    let Some(oldest) = user_id.and_then(|user_id| oldest_expired(p, user_id, p.now)) else { return Ok(()) };
+    give_way(p, p.session_for(&oldest.origin)?)?.map_or(Ok(()), |deletion| p.end_with(Step::GiveWay(deletion)))
+}
+
+/// The deletion of the oldest expired credential, whatever may still have it: it is of no use to them.
+fn give_way(p: &Planner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
+    let Some(credential) = oldest_expired(p, &session.user_id, session.time) else { return Ok(None) };
+    match p.find_published(session, credential)?.map(|found| confirm(p, session, credential, found, true)) {
+        Some(Ok(deletion)) => Ok(Some(deletion)),
+        Some(Err(amendment)) => p.step(Step::Amend(*amendment)),
+        None => p.step(Step::Amend(Amendment::GaveWay(credential.id.clone()))),
+    }
+}
+
+fn oldest_expired<'a>(p: &Planner<'a>, user_id: &str, now: Timestamp) -> Option<&'a Credential> {
+    p.status.published().find(|it| !p.owner.has_inherited(&it.origin) && it.wastes_quota_of(user_id, now))
+}
+
+/// Gives up the pending credential for one of this login. An earlier login that is of no use must not stop that.
+fn replace_pending(p: &Planner, login: &Arc<Login>) -> Flow {
+    let has_moved = p.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.endpoint.url);
+    match p.run(Task::Abandon, abandon)? {
+        Err(error) if error.reason().rules_out_login() || (has_moved && !error.reason().is_local()) => {
+            Ok(p.run(Task::Forget, |p| p.session(login).and_then(|_| p.end_with(Step::Forget(causes(&error)))))??)
         }
+        abandoned => Ok(abandoned?),
     }
+}
 
-    #[test]
-    fn each_cause_of_renewal_is_told_apart() {
-        let (old, new) = ("old".to_owned(), "new".to_owned());
-        let status = ApplicationCredentialStatus {
-            current: Some(credential(300)),
-            last_handled_renew: Some(old.clone()),
-            ..Default::default()
-        };
-        let schedule = Schedule::parse(&spec(&json!({}))).unwrap();
-        let calm =
-            || Facts { status: &status, schedule, spec_hash: "h", request: Some(&old), intact: true, inherited: false };
-        assert_eq!(renewal(&calm(), at(199)), None);
-        assert_eq!(renewal(&Facts { request: None, ..calm() }, at(0)), None);
-        assert_eq!(renewal(&calm(), at(200)), Some(Renewal::Due));
-        assert_eq!(renewal(&Facts { spec_hash: "x", ..calm() }, at(0)), Some(Renewal::SpecChanged));
-        assert_eq!(renewal(&Facts { request: Some(&new), ..calm() }, at(0)), Some(Renewal::Requested));
-        assert_eq!(renewal(&Facts { inherited: true, ..calm() }, at(0)), Some(Renewal::Inherited));
-        assert_eq!(renewal(&Facts { intact: false, ..calm() }, at(0)), Some(Renewal::SecretChanged));
+/// Gives up the pending credential, and deletes it if Keystone got as far as making it.
+fn abandon(p: &Planner) -> Flow {
+    let Some(intent) = &p.status.pending else { return Ok(()) };
+    let session = p.session_for(intent)?;
+    let Some(issued) = p.find_pending(session, intent)? else { return p.end_with(Step::Abandon(None)) };
+    let Ownership::Own(owned) = p.owner.ownership(intent, issued) else {
+        return p.end_with(Step::Forget(NOT_OURS.to_owned()));
+    };
+    p.end_with(match may_have_been_read(p, intent, issued)? {
+        Some(credential) => Step::Supersede(credential),
+        None => Step::Abandon(Some(Deletion { session: session.clone(), origin: intent.clone(), owned })),
+    })
+}
 
-        let backlog =
-            ApplicationCredentialStatus { previous: vec![credential(1); MOST_PREVIOUS], ..Default::default() };
-        assert!(check_backlog(&backlog, Renewal::SecretChanged).is_err());
-        assert!(check_backlog(&backlog, Renewal::Due).is_ok());
+/// Deletes a pending credential that cannot log in. `is_new` says that this reconcile made it.
+fn discard(p: &Planner, deletion: Deletion, issued: &Issued, is_new: bool) -> Flow {
+    if !is_new && let Some(credential) = may_have_been_read(p, &deletion.origin, issued)? {
+        return p.fail_after(Step::Supersede(credential), Error::Overtaken);
     }
+    let why = "a new credential could not log in, and was not published";
+    p.fail_after(Step::Discard(deletion), IssuerReason::NewCredentialRefused.because(why))
+}
 
-    #[test]
-    fn only_what_has_expired_and_is_in_no_secret_leaves_an_overfull_ledger() {
-        let overwritten = Some(from_value(json!({"time": at(1)})).unwrap());
-        let oldest = Credential { id: "0".to_owned(), overwritten, ..credential(300) };
-        let behind = |count| ApplicationCredentialStatus {
-            previous: [vec![oldest.clone()], vec![credential(300); count]].concat(),
-            ..Default::default()
-        };
-        assert!(is_surplus(&behind(MOST_KEPT_FOR_PODS), &oldest, at(300)));
-        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS), &oldest, at(299)));
-        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS - 1), &oldest, at(300)));
-        assert!(!is_surplus(&behind(MOST_KEPT_FOR_PODS), &Credential { overwritten: None, ..oldest.clone() }, at(300)));
+/// An earlier attempt may have published the pending credential, in a Secret that has since been deleted or replaced.
+/// If something may have read it there, returns it as an entry that waits among the superseded ones.
+fn may_have_been_read(p: &Planner, intent: &Intent, issued: &Issued) -> Flow<Option<Credential>> {
+    if p.is_overtaken(intent)? {
+        return Err(Error::Overtaken.into());
     }
-
-    #[test]
-    fn a_user_outweighs_every_policy_and_a_doubt_lasts_until_expiry() {
-        use RevokePolicy::{AtExpiry, WhenUnused};
-        let judge = |usage: &Usage, policy, now| revocation(&credential(300), usage, policy, false, at(now)).ok();
-        let used = Usage { users: ["Pod/a".to_owned()].into(), ..Usage::default() };
-        let doubted = Usage { doubts: ["cannot read pods".to_owned()].into(), ..Usage::default() };
-        assert_eq!(judge(&Usage::default(), WhenUnused, 0), Some(Revocation::Unused));
-        assert_eq!(judge(&Usage::default(), AtExpiry, 299), None);
-        assert_eq!(judge(&Usage::default(), AtExpiry, 300), Some(Revocation::Expired));
-        assert_eq!(judge(&used, WhenUnused, 999), None);
-        let copied = Usage { users_of_copies: used.users.clone(), ..Usage::default() };
-        for usage in [doubted, copied] {
-            assert_eq!(judge(&usage, WhenUnused, 299), None);
-            assert_eq!(judge(&usage, WhenUnused, 300), Some(Revocation::Expired));
-        }
+    let secret = p.secret(&intent.secret_name)?;
+    let offered = secret.and_then(Stamp::of).map(|stamp| stamp.id);
+    if p.status.current.as_ref().is_some_and(|current| Some(&current.id) == offered.as_ref()) {
+        return Ok(None);
     }
+    let users = p.need(p.progress.users.as_ref(), || Read::Users)?;
+    let credential = Credential::new(&issued.id, intent, issued.expires_at, p.now);
+    let secret = secret.map(|secret| SecretInfo::new(&secret.metadata));
+    Ok(Usage::of(&credential, secret.as_ref(), users).describe().map(|_| credential))
 }
