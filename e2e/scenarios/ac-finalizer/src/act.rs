@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, Consumers, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    site::{Site, expect, expect_gone, items, text, workload},
+    fixture::{Fixture, expect, expect_gone, items, text, workload},
 };
 
 const ROTATIONS: usize = 20;
@@ -32,14 +32,14 @@ pub fn abridged() -> Scenario {
 }
 
 async fn play_in_brief(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = deploy(&cloud).await?;
-    hamper(&site, Behaviour::Stuck);
+    hamper(&fixture, Behaviour::Stuck);
     let second = rotate(&cloud, &first, None).await?;
     let third = rotate(&cloud, &second, None).await?;
     cloud.kept(&first, &format!("of Deployment/{}", CONSUMERS[1])).await?;
-    hamper(&site, Behaviour::Ready);
+    hamper(&fixture, Behaviour::Ready);
     cloud.status("every old credential revoked", |status| status["previous"].is_null()).await?;
     cloud.keystone_has(&[&third]).await?;
     cloud.published(TARGET, &third).await.map(drop)
@@ -47,13 +47,13 @@ async fn play_in_brief(stage: &Stage) -> Result<()> {
 
 async fn play(stage: &Stage) -> Result<()> {
     stage.say("Starting a real Keystone, and ac-finalizer as its issuer.");
-    let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, cloud) = Cloud::start(&fixture).await?;
 
     stage.say("First a control: a script revokes the old credential as soon as the new one is published.");
     let watched = lock(&cloud.consumers()).watched.take();
     let first = begin(&cloud).await?;
-    hamper(&site, Behaviour::Stuck);
+    hamper(&fixture, Behaviour::Stuck);
     rotate(&cloud, &first, None).await?;
     cloud.keystone.revoke(&cloud.user, &first).await?;
     until("the control to show failed logins", async || {
@@ -76,7 +76,7 @@ async fn play(stage: &Stage) -> Result<()> {
     let mut before_stuck = String::new();
     for rotation in 1..=ROTATIONS {
         let (is_stuck, kills) = (STUCK.contains(&rotation), rotation % KILL_EVERY == 0);
-        hamper(&site, if is_stuck { Behaviour::Stuck } else { Behaviour::Slow(SLOW_START) });
+        hamper(&fixture, if is_stuck { Behaviour::Stuck } else { Behaviour::Slow(SLOW_START) });
         if rotation == STUCK.start {
             before_stuck.clone_from(&current);
         }
@@ -114,15 +114,15 @@ fn tally(cloud: &Cloud) -> (usize, usize) {
     (consumers.logins, consumers.failures)
 }
 
-fn hamper(site: &Site, behaviour: Behaviour) {
+fn hamper(fixture: &Fixture, behaviour: Behaviour) {
     let policy = move |pod: &Pod| {
         if pod.name_any().starts_with(CONSUMERS[1]) { behaviour } else { Behaviour::Ready }
     };
-    site.stage.cluster().kubelet.behave(&site.namespace, policy);
+    fixture.stage.cluster().kubelet.behave(&fixture.namespace, policy);
 }
 
 async fn begin(cloud: &Cloud) -> Result<String> {
-    hamper(&cloud.site, Behaviour::Ready);
+    hamper(&cloud.fixture, Behaviour::Ready);
     cloud.pods_log_in(true);
     deploy(cloud).await
 }
@@ -131,8 +131,8 @@ async fn begin(cloud: &Cloud) -> Result<String> {
 async fn deploy(cloud: &Cloud) -> Result<String> {
     let first = cloud.issue(json!({"restartConsumers": true})).await?;
     for name in CONSUMERS {
-        cloud.site.deployments().apply(&workload("Deployment", name, Some(TARGET))).await?;
-        cloud.site.rolled(name).await?;
+        cloud.fixture.deployments().apply(&workload("Deployment", name, Some(TARGET))).await?;
+        cloud.fixture.rolled(name).await?;
     }
     Ok(first)
 }
@@ -144,20 +144,20 @@ async fn rotate(cloud: &Cloud, old: &str, victim: Option<&Controller>) -> Result
         cloud
             .status("work under way", |status| status["pending"].is_object() || status["current"]["id"] != old)
             .await?;
-        controller.restart(&cloud.site.stage).await?;
+        controller.restart(&cloud.fixture.stage).await?;
     }
     let new = cloud.after(old).await?;
     let is_restarted = |deployment: &Value| {
         let annotations = deployment["spec"]["template"]["metadata"]["annotations"].as_object();
         annotations.into_iter().flatten().any(|(_, id)| text(id) == new)
     };
-    expect(&cloud.site.deployments(), CONSUMERS[1], "restarted", is_restarted).await?;
+    expect(&cloud.fixture.deployments(), CONSUMERS[1], "restarted", is_restarted).await?;
     Ok(new)
 }
 
 async fn end(cloud: &Cloud) -> Result<()> {
     for name in CONSUMERS {
-        cloud.site.deployments().delete(name).await?;
+        cloud.fixture.deployments().delete(name).await?;
     }
     cloud.resources.delete(RESOURCE).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;

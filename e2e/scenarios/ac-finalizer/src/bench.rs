@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
+    fixture::{Fixture, GUARD, items, pod_spec, text},
     service::{HEATS, Heat, profiles, report},
-    site::{GUARD, Site, items, pod_spec, text},
 };
 
 const PEAK_MIB: f64 = 32.0;
@@ -40,26 +40,26 @@ pub struct Args {
 pub async fn run(args: &Args) -> Result<()> {
     let consumers = usize::try_from(args.consumers)?;
     let stage = harness::bench_stage().await?;
-    let site = Site::of(&stage);
-    let heats = site.objects(HEATS);
+    let fixture = Fixture::of(&stage);
+    let heats = fixture.objects(HEATS);
     workspace::binary(NAME, workspace::Profile::Release).await?;
     chart::install_rights(&stage, &chart::render(&stage, NAME, &json!({})).await?).await?;
     Heat::install(&stage).await?;
     profiles(&stage).patch("heat", &json!({"spec": {"pods": {"nameLabel": "owner"}}})).await?;
-    let mut sites = vec![site.clone()];
+    let mut sites = vec![fixture.clone()];
     for index in 1..args.scale {
         let namespace = format!("cloud-{index}");
         stage.cluster().create_namespace(&namespace).await?;
-        sites.push(Site { stage: stage.clone(), namespace });
+        sites.push(Fixture { stage: stage.clone(), namespace });
     }
-    for site in &sites {
-        populate(site, consumers).await?;
+    for fixture in &sites {
+        populate(fixture, consumers).await?;
     }
 
     let began = Instant::now();
-    let controller = site.launch().cluster_wide().release().start().await?;
-    for site in &sites {
-        expect_holds(site, consumers).await?;
+    let controller = fixture.launch().cluster_wide().release().start().await?;
+    for fixture in &sites {
+        expect_holds(fixture, consumers).await?;
     }
     stage.say(format!("From start to all holds placed and reported: {:.1?}", began.elapsed()));
 
@@ -67,10 +67,10 @@ pub async fn run(args: &Args) -> Result<()> {
     for index in 0..SAMPLES {
         let next = format!("secret-{}", consumers + index);
         let rotation = json!({"spec": {"auth": {"applicationCredentialSecret": next}}});
-        holds.push(time_until_written(&site, &next, heats.patch(&format!("heat-{index}"), &rotation)).await?);
-        expect_holds(&site, consumers + index + 1).await?;
+        holds.push(time_until_written(&fixture, &next, heats.patch(&format!("heat-{index}"), &rotation)).await?);
+        expect_holds(&fixture, consumers + index + 1).await?;
         let (spare, touch) = (format!("secret-{}", consumers * 2 + index), json!({"metadata": {"labels": {"a": "b"}}}));
-        patches.push(time_until_written(&site, &spare, site.secrets().patch(&spare, &touch)).await?);
+        patches.push(time_until_written(&fixture, &spare, fixture.secrets().patch(&spare, &touch)).await?);
     }
     holds.sort();
     patches.sort();
@@ -79,9 +79,9 @@ pub async fn run(args: &Args) -> Result<()> {
     stage.say(format!("  A bare patch of a Secret, timed the same way: median {:.1?}", patches[SAMPLES / 2]));
 
     // Releases read the whole namespace live, which is when the controller needs most memory.
-    each(SAMPLES * 5, async |index| site.pods().delete(&format!("pod-{index}")).await).await?;
+    each(SAMPLES * 5, async |index| fixture.pods().delete(&format!("pod-{index}")).await).await?;
     each(SAMPLES, async |index| report(&heats, &format!("heat-{index}"), true).await).await?;
-    expect_holds(&site, consumers).await?;
+    expect_holds(&fixture, consumers).await?;
     let writes = rest(&stage, &controller).await?;
     let (peak, target) = (controller.process().usage()?.peak_mib, PEAK_MIB * f64::from(args.scale));
     stage.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {target})"));
@@ -94,13 +94,16 @@ async fn each(count: usize, step: impl AsyncFn(usize) -> Result<()>) -> Result<(
     stream::iter(0..count).map(|index| step(index)).buffer_unordered(16).try_collect().await
 }
 
-async fn populate(site: &Site, consumers: usize) -> Result<()> {
-    let (heats, secrets, pods) = (&site.objects(HEATS), consumers * 10, consumers * 5);
-    site.stage.say(format!("Making {consumers} consumers, {secrets} Secrets and {pods} pods in {}.", site.namespace));
+async fn populate(fixture: &Fixture, consumers: usize) -> Result<()> {
+    let (heats, secrets, pods) = (&fixture.objects(HEATS), consumers * 10, consumers * 5);
+    fixture
+        .stage
+        .say(format!("Making {consumers} consumers, {secrets} Secrets and {pods} pods in {}.", fixture.namespace));
     each(secrets, async |index| {
         let metadata =
             json!({"name": format!("secret-{index}"), "labels": {"application-credentials": "true", "team": "cloud"}});
-        site.secrets()
+        fixture
+            .secrets()
             .create(&json!({"metadata": metadata, "stringData": {"AC_SECRET": "x".repeat(2048)}}))
             .await
             .map(drop)
@@ -118,23 +121,24 @@ async fn populate(site: &Site, consumers: usize) -> Result<()> {
         let labels = json!({"service": "heat", "component": "engine", "owner": format!("heat-{}", index / 5)});
         let mut spec = pod_spec(Some(&format!("secret-{}", consumers * 5 + index)));
         spec["nodeName"] = json!(kubelet::NODE);
-        site.pods()
+        fixture
+            .pods()
             .create(&json!({"metadata": {"name": format!("pod-{index}"), "labels": labels}, "spec": spec}))
             .await
             .map(drop)
     })
     .await?;
     until_within(PATIENCE, "the pods to run", async || {
-        ensure!(site.pods().list_where("fieldSelector=status.phase=Pending&limit=1").await?.is_empty());
+        ensure!(fixture.pods().list_where("fieldSelector=status.phase=Pending&limit=1").await?.is_empty());
         Ok(())
     })
     .await?;
-    site.guard(json!({"profiles": ["heat"]})).await
+    fixture.guard(json!({"profiles": ["heat"]})).await
 }
 
-async fn expect_holds(site: &Site, count: usize) -> Result<()> {
+async fn expect_holds(fixture: &Fixture, count: usize) -> Result<()> {
     until_within(PATIENCE, &format!("{count} holds"), async || {
-        let guard: Value = site.guards().get(GUARD).await?;
+        let guard: Value = fixture.guards().get(GUARD).await?;
         let blocked = items(&guard["status"]["consumers"]).find_map(|entry| entry["blockedBy"].as_str());
         ensure!(guard["status"]["holds"] == count, "there are {}; {blocked:?}", guard["status"]["holds"]);
         Ok(())
@@ -143,8 +147,12 @@ async fn expect_holds(site: &Site, count: usize) -> Result<()> {
 }
 
 /// From just before `cause` is sent until a watch shows the next write to the Secret.
-async fn time_until_written(site: &Site, secret: &str, cause: impl Future<Output = Result<Value>>) -> Result<Duration> {
-    let api = Api::<Secret>::namespaced(site.stage.cluster().client(), &site.namespace);
+async fn time_until_written(
+    fixture: &Fixture,
+    secret: &str,
+    cause: impl Future<Output = Result<Value>>,
+) -> Result<Duration> {
+    let api = Api::<Secret>::namespaced(fixture.stage.cluster().client(), &fixture.namespace);
     let mut events = api.watch(&WatchParams::default().fields(&format!("metadata.name={secret}")), "0").await?.boxed();
     events.try_next().await?.context("the watch did not show the Secret")?;
     // The watch has taken our idle connection, and opening another is no part of what is measured.

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::{
     NAME,
     cloud::{Cloud, LOGIN, TARGET, nothing_in_use_is_revoked},
+    fixture::{API, Fixture, expect_condition, expect_gone, workload},
     service::Heat,
-    site::{API, Site, expect_condition, expect_gone, workload},
 };
 
 /// In each round a guarded Heat moves to a new Secret, a credential is renewed under its consumer, and another
@@ -27,24 +27,24 @@ impl Churn for Rotations {
     const PACE: Duration = Duration::from_secs(12);
 
     async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self> {
-        let site = Site::of(stage);
-        dress(site.launch().value("issuer", json!({"enabled": true}))).start().await?;
+        let fixture = Fixture::of(stage);
+        dress(fixture.launch().value("issuer", json!({"enabled": true}))).start().await?;
         Heat::install(stage).await?;
-        let (heat, cloud) = (Heat::guarded(&site).await?, Cloud::new(&site).await?);
+        let (heat, cloud) = (Heat::guarded(&fixture).await?, Cloud::new(&fixture).await?);
         let credential = cloud.issue(json!({"restartConsumers": true})).await?;
-        site.deployments().create(&workload("Deployment", "csi", Some(TARGET))).await?;
-        site.rolled("csi").await?;
+        fixture.deployments().create(&workload("Deployment", "csi", Some(TARGET))).await?;
+        fixture.rolled("csi").await?;
         Ok(Self { cloud, heat, secret: "a".to_owned(), credential })
     }
 
     async fn round(&mut self, number: u32) -> Result<()> {
-        let (cloud, site, name) = (&self.cloud, &self.cloud.site, format!("passing-{number}"));
+        let (cloud, fixture, name) = (&self.cloud, &self.cloud.fixture, format!("passing-{number}"));
         let old = std::mem::replace(&mut self.secret, format!("heat-{number}"));
-        site.issue(&[&self.secret]).await?;
+        fixture.issue(&[&self.secret]).await?;
         self.heat.names(self.secret.as_str()).await?;
-        site.held(&self.secret, &["Heat/heat"]).await?;
-        site.released_by(&[&old], self.heat.deploy()).await?;
-        site.secrets().delete(&old).await?;
+        fixture.held(&self.secret, &["Heat/heat"]).await?;
+        fixture.released_by(&[&old], self.heat.deploy()).await?;
+        fixture.secrets().delete(&old).await?;
 
         self.credential = cloud.renew(&self.credential).await?;
         let spec = json!({"authSecretRef": {"name": LOGIN}, "target": {"name": name}});
@@ -52,7 +52,7 @@ impl Churn for Rotations {
             json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": name}, "spec": spec});
         cloud.resources.create(&passing).await?;
         expect_condition(&cloud.resources, &name, "Ready", "Issued").await?;
-        nothing_in_use_is_revoked(&site.stage).await?;
+        nothing_in_use_is_revoked(&fixture.stage).await?;
         cloud.resources.delete(&name).await?;
         expect_gone(&cloud.resources, &name).await?;
         cloud.status("the old credential revoked", |status| status["previous"].is_null()).await?;

@@ -22,7 +22,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::site::{API, Site, expect, expect_condition, expect_gone, items, key, nothing_in_use_is_exposed, text};
+use crate::fixture::{
+    API, Fixture, expect, expect_condition, expect_gone, items, key, nothing_in_use_is_exposed, text,
+};
 
 /// The name of the resource, of its target, and of its login Secret.
 pub const RESOURCE: &str = "cloud";
@@ -32,7 +34,7 @@ pub const ISSUED: &str = "credentials.handover.dev/issued";
 /// Keystone answers one request at a time, for all scenarios.
 const RULE_INTERVAL: Duration = Duration::from_secs(2);
 
-/// So pods log in by turns: Keystone is never idle, and other callers still wait for one login at most.
+/// So pods log in one at a time: Keystone is never idle, and other callers still wait for one login at most.
 static LOGIN_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// What the pods of a stage have read, in any of its namespaces, and how their logins went.
@@ -131,7 +133,7 @@ impl Drop for Presence {
 }
 
 pub struct Cloud {
-    pub site: Site,
+    pub fixture: Fixture,
     pub keystone: &'static Keystone,
     pub user: User,
     pub resources: Objects,
@@ -141,18 +143,18 @@ pub struct Cloud {
 
 impl Cloud {
     /// The usual beginning: an issuer, a user and its login.
-    pub async fn start(site: &Site) -> Result<(Controller, Self)> {
-        let issuer = site.launch().value("issuer", json!({"enabled": true}));
-        tokio::try_join!(issuer.start(), Self::new(site))
+    pub async fn start(fixture: &Fixture) -> Result<(Controller, Self)> {
+        let issuer = fixture.launch().value("issuer", json!({"enabled": true}));
+        tokio::try_join!(issuer.start(), Self::new(fixture))
     }
 
-    pub async fn new(site: &Site) -> Result<Self> {
+    pub async fn new(fixture: &Fixture) -> Result<Self> {
         let keystone = Keystone::shared().await?;
         let user = keystone.create_user().await?;
-        site.stage.conceal(&user.password);
-        let address = site.stage.route(Upstream::Http(keystone.address)).await?;
-        let resources = site.objects(&format!("{API}/applicationcredentials"));
-        let cloud = Self { site: site.clone(), keystone, user, resources, address };
+        fixture.stage.conceal(&user.password);
+        let address = fixture.stage.route(Upstream::Http(keystone.address)).await?;
+        let resources = fixture.objects(&format!("{API}/applicationcredentials"));
+        let cloud = Self { fixture: fixture.clone(), keystone, user, resources, address };
         cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{address}"))})).await?;
         lock(&cloud.consumers()).watched = Some(cloud.user.clone());
         cloud.pods_log_in(false);
@@ -161,38 +163,39 @@ impl Cloud {
 
     /// The usual beginning, with a second namespace that the issuer works in and that has no login yet.
     pub async fn start_with_neighbour(stage: &Stage) -> Result<(Controller, Self, Self)> {
-        let cloud = Self::new(&Site::of(stage)).await?;
+        let cloud = Self::new(&Fixture::of(stage)).await?;
         let neighbour = cloud.neighbour().await?;
-        let launch = cloud.site.launch().value("namespaces", json!([stage.namespace(), neighbour.site.namespace]));
+        let launch =
+            cloud.fixture.launch().value("namespaces", json!([stage.namespace(), neighbour.fixture.namespace]));
         Ok((launch.value("issuer", json!({"enabled": true})).start().await?, cloud, neighbour))
     }
 
     /// The same user in a second namespace, which the safety rule watches too.
     pub async fn neighbour(&self) -> Result<Self> {
-        let site = Site::doomed(&self.site.stage).await?;
-        let resources = site.objects(&format!("{API}/applicationcredentials"));
-        let neighbour = Self { site, resources, user: self.user.clone(), ..*self };
+        let fixture = Fixture::disposable(&self.fixture.stage).await?;
+        let resources = fixture.objects(&format!("{API}/applicationcredentials"));
+        let neighbour = Self { fixture, resources, user: self.user.clone(), ..*self };
         neighbour.pods_log_in(false);
         Ok(neighbour)
     }
 
     pub async fn namespace_uid(&self) -> Result<String> {
-        let namespace = self.site.stage.cluster().objects("v1/namespaces").get(&self.site.namespace).await?;
+        let namespace = self.fixture.stage.cluster().objects("v1/namespaces").get(&self.fixture.namespace).await?;
         Ok(text(&namespace["metadata"]["uid"]).to_owned())
     }
 
     pub async fn back_up(&self) -> Result<Backup> {
-        Ok(Backup { secrets: self.site.secrets().list().await?, resource: self.resources.get(RESOURCE).await? })
+        Ok(Backup { secrets: self.fixture.secrets().list().await?, resource: self.resources.get(RESOURCE).await? })
     }
 
     /// Restores a backup here, with its status. The controller is down meanwhile, so that it sees all of it at once.
     pub async fn restore(&self, backup: &Backup, controller: &Controller) -> Result<()> {
-        let stage = &self.site.stage;
+        let stage = &self.fixture.stage;
         stage
             .spared(async {
                 controller.process().kill();
                 for secret in &backup.secrets {
-                    self.site.secrets().create(&transplanted(secret)).await?;
+                    self.fixture.secrets().create(&transplanted(secret)).await?;
                 }
                 self.resources.create(&transplanted(&backup.resource)).await?;
                 self.set_status(backup.resource["status"].clone()).await?;
@@ -217,14 +220,14 @@ impl Cloud {
     }
 
     pub fn consumers(&self) -> Arc<Mutex<Consumers>> {
-        self.site.stage.state()
+        self.fixture.stage.state()
     }
 
     /// From now on each new pod reads its Secret once, as Cinder CSI does, and may log in with it without pause.
     pub fn pods_log_in(&self, ceaselessly: bool) {
-        let (secrets, consumers, keystone) = (self.site.secrets(), self.consumers(), self.keystone);
-        lock(&consumers).namespaces.insert(self.site.namespace.clone());
-        self.site.stage.cluster().kubelet.run(&self.site.namespace, move |pod: Pod, _| {
+        let (secrets, consumers, keystone) = (self.fixture.secrets(), self.consumers(), self.keystone);
+        lock(&consumers).namespaces.insert(self.fixture.namespace.clone());
+        self.fixture.stage.cluster().kubelet.run(&self.fixture.namespace, move |pod: Pod, _| {
             let (secrets, consumers) = (secrets.clone(), consumers.clone());
             async move {
                 let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
@@ -265,7 +268,7 @@ impl Cloud {
 
     pub async fn set_login(&self, keys: Value) -> Result<()> {
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": LOGIN}, "stringData": keys});
-        self.site.secrets().apply(&secret).await.map(drop)
+        self.fixture.secrets().apply(&secret).await.map(drop)
     }
 
     /// Creates the resource, with `more` on top of a plain spec.
@@ -350,9 +353,9 @@ impl Cloud {
 
     /// Checks that the Secret has this credential and that it logs in, and returns the Secret.
     pub async fn published(&self, name: &str, id: &str) -> Result<Value> {
-        let secret = self.site.secrets().get(name).await?;
+        let secret = self.fixture.secrets().get(name).await?;
         ensure!(key(&secret, "AC_ID")? == id, "Secret {name} has another credential than {id}");
-        self.site.stage.conceal(key(&secret, "AC_SECRET")?);
+        self.fixture.stage.conceal(key(&secret, "AC_SECRET")?);
         ensure!(self.keystone.accepts(id, &key(&secret, "AC_SECRET")?).await?, "the published credential is refused");
         Ok(secret)
     }

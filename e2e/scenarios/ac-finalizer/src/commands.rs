@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     NAME,
     cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    site::{API, Site, ensure_mentions, expect, expect_gone, finalizers, is_protected, items, text, workload},
+    fixture::{API, Fixture, ensure_mentions, expect, expect_gone, finalizers, is_protected, items, text, workload},
 };
 
 const REVOKE: &str = "credentials.handover.dev/revoke";
@@ -28,11 +28,11 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn release_works_in_the_pod_of_a_cluster_wide_controller(stage: &Stage) -> Result<()> {
-    release_in_the_pod(&Site::doomed(stage).await?, Site::of(stage).launch().cluster_wide()).await
+    release_in_the_pod(&Fixture::disposable(stage).await?, Fixture::of(stage).launch().cluster_wide()).await
 }
 
 async fn release_works_in_the_pod_of_a_controller_with_listed_namespaces(stage: &Stage) -> Result<()> {
-    let (home, other) = (Site::of(stage), Site::doomed(stage).await?);
+    let (home, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
     release_in_the_pod(&other, home.launch().value("namespaces", json!([home.namespace, other.namespace]))).await
 }
 
@@ -52,15 +52,15 @@ async fn exec(stage: &Stage, launch: &Launch) -> Result<impl AsyncFn(&[&str]) ->
     })
 }
 
-async fn release_in_the_pod(other: &Site, launch: Launch) -> Result<()> {
-    let home = Site::of(&other.stage);
+async fn release_in_the_pod(other: &Fixture, launch: Launch) -> Result<()> {
+    let home = Fixture::of(&other.stage);
     let controller = launch.clone().start().await?;
-    for site in [&home, other] {
-        site.issue(&["a", "b"]).await?;
-        site.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    for fixture in [&home, other] {
+        fixture.issue(&["a", "b"]).await?;
+        fixture.guard(json!({"pods": {"secretSelector": {}}})).await?;
         for secret in ["a", "b"] {
-            site.run_pod(secret, secret).await?;
-            expect(&site.secrets(), secret, "held", is_protected).await?;
+            fixture.run_pod(secret, secret).await?;
+            expect(&fixture.secrets(), secret, "held", is_protected).await?;
         }
     }
     let resources = other.objects(&format!("{API}/applicationcredentials"));
@@ -96,62 +96,63 @@ async fn release_in_the_pod(other: &Site, launch: Launch) -> Result<()> {
 }
 
 /// Runs one block of commands of the manual's section on deleting a namespace, as an administrator.
-async fn follow(site: &Site, block: usize) -> Result<String> {
+async fn follow(fixture: &Fixture, block: usize) -> Result<String> {
     let page = fs_err::read_to_string(workspace::root().join("docs/ac-finalizer-operations.md"))?;
     let section = page.split("\n## Deleting a namespace\n").nth(1).context("the manual has no such section")?;
     let script = section.split("```sh\n").nth(block + 1).and_then(|rest| rest.split("```").next());
     let programs = [programs::path("kubectl").await?, workspace::binary(NAME, Profile::Debug).await?];
     let folders = programs.iter().filter_map(|program| program.parent());
-    let mut shell = site.stage.cluster().command("/bin/sh", site.stage.namespace())?;
+    let mut shell = fixture.stage.cluster().command("/bin/sh", fixture.stage.namespace())?;
     shell.env("PATH", std::env::join_paths(folders)?).arg("-ec");
-    shell.arg(script.context("the section has no such block")?.replace("NAMESPACE", &site.namespace));
+    shell.arg(script.context("the section has no such block")?.replace("NAMESPACE", &fixture.namespace));
     output(shell, "").await
 }
 
 /// A listed namespace in which a Deployment uses an issued credential, and a guard holds a Secret for another.
 async fn furnish(cloud: &Cloud) -> Result<String> {
-    let site = &cloud.site;
+    let fixture = &cloud.fixture;
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", cloud.address))})).await?;
     let id = cloud.issue(json!({})).await?;
-    site.issue(&["a"]).await?;
-    site.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    fixture.issue(&["a"]).await?;
+    fixture.guard(json!({"pods": {"secretSelector": {}}})).await?;
     for (secret, replicas) in [(TARGET, 1), ("a", 0)] {
         let mut deployment = workload("Deployment", secret, Some(secret));
         deployment["spec"]["replicas"] = json!(replicas);
-        site.deployments().create(&deployment).await?;
-        site.rolled(secret).await?;
-        expect(&site.secrets(), secret, "held", is_protected).await?;
+        fixture.deployments().create(&deployment).await?;
+        fixture.rolled(secret).await?;
+        expect(&fixture.secrets(), secret, "held", is_protected).await?;
     }
     Ok(id)
 }
 
 async fn the_manuals_steps_revoke_before_a_listed_namespace_is_deleted(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let (_, _, doomed) = Cloud::start_with_neighbour(stage).await?;
-    furnish(&doomed).await?;
-    follow(&doomed.site, 0).await?;
-    expect_gone(&stage.cluster().objects("v1/namespaces"), &doomed.site.namespace).await?;
-    ensure!(doomed.keystone.credentials(&doomed.user).await?.is_empty(), "a credential is left in Keystone");
+    let (_, _, disposable) = Cloud::start_with_neighbour(stage).await?;
+    furnish(&disposable).await?;
+    follow(&disposable.fixture, 0).await?;
+    expect_gone(&stage.cluster().objects("v1/namespaces"), &disposable.fixture.namespace).await?;
+    ensure!(disposable.keystone.credentials(&disposable.user).await?.is_empty(), "a credential is left in Keystone");
     Ok(())
 }
 
 async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let (controller, _, doomed) = Cloud::start_with_neighbour(stage).await?;
-    let (id, site, namespaces) = (furnish(&doomed).await?, &doomed.site, stage.cluster().objects("v1/namespaces"));
+    let (controller, _, disposable) = Cloud::start_with_neighbour(stage).await?;
+    let (id, fixture, namespaces) =
+        (furnish(&disposable).await?, &disposable.fixture, stage.cluster().objects("v1/namespaces"));
     stage.say("Kubernetes empties a namespace in no set order. Here the Role has gone before the controller can act.");
     controller.process().kill();
-    namespaces.delete(&site.namespace).await?;
+    namespaces.delete(&fixture.namespace).await?;
     until("the Role to go", async || {
-        ensure!(site.objects("rbac.authorization.k8s.io/v1/roles").list().await?.is_empty(), "it is there");
+        ensure!(fixture.objects("rbac.authorization.k8s.io/v1/roles").list().await?.is_empty(), "it is there");
         Ok(())
     })
     .await?;
     controller.restart(stage).await?;
-    ensure!(finalizers(&doomed.resources.get(RESOURCE).await?) == [REVOKE]);
-    ensure!(is_protected(&site.secrets().get("a").await?));
+    ensure!(finalizers(&disposable.resources.get(RESOURCE).await?) == [REVOKE]);
+    ensure!(is_protected(&fixture.secrets().get("a").await?));
 
-    let printed = follow(site, 1).await?;
-    expect_gone(&namespaces, &site.namespace).await?;
-    ensure_mentions(&printed, text(&doomed.described(&id).await?["name"]))
+    let printed = follow(fixture, 1).await?;
+    expect_gone(&namespaces, &fixture.namespace).await?;
+    ensure_mentions(&printed, text(&disposable.described(&id).await?["name"]))
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::Consumers,
-    site::{API, Site, holders, key, text},
+    fixture::{API, Fixture, holders, key, text},
 };
 
 /// Each scenario, and the writes that it is sure to make.
@@ -33,7 +33,7 @@ pub fn subjects() -> Result<Vec<Subject>> {
         let scenario = crate::all().into_iter().find(|scenario| scenario.name == name);
         let scenario = scenario.with_context(|| format!("no scenario is named {name}"))?;
         Ok(match name {
-            WITHOUT_CRDS => Subject::new(scenario, writes, |stage| vec![Site::of(stage).secrets()], built_in_state),
+            WITHOUT_CRDS => Subject::new(scenario, writes, |stage| vec![Fixture::of(stage).secrets()], built_in_state),
             _ => Subject::new(scenario, writes, held, end_state),
         })
     };
@@ -41,7 +41,7 @@ pub fn subjects() -> Result<Vec<Subject>> {
 }
 
 fn held(stage: &Stage) -> Vec<Objects> {
-    vec![Site::of(stage).secrets(), Site::of(stage).guards()]
+    vec![Fixture::of(stage).secrets(), Fixture::of(stage).guards()]
 }
 
 fn name(object: &Value) -> &str {
@@ -49,11 +49,11 @@ fn name(object: &Value) -> &str {
 }
 
 async fn end_state(stage: &Stage) -> Result<Value> {
-    let (site, mut state) = (Site::of(stage), built_in_state(stage).await?);
-    for guard in site.guards().list().await? {
+    let (fixture, mut state) = (Fixture::of(stage), built_in_state(stage).await?);
+    for guard in fixture.guards().list().await? {
         state["guards"][name(&guard)] = guard["status"].clone();
     }
-    for resource in site.objects(&format!("{API}/applicationcredentials")).list().await? {
+    for resource in fixture.objects(&format!("{API}/applicationcredentials")).list().await? {
         let status = &resource["status"];
         state["resources"][name(&resource)] = json!({
             "finalizers": resource["metadata"]["finalizers"],
@@ -66,13 +66,13 @@ async fn end_state(stage: &Stage) -> Result<Value> {
 
 /// What is in Keystone, and in the kinds that need no CRD.
 async fn built_in_state(stage: &Stage) -> Result<Value> {
-    let (site, mut state) = (Site::of(stage), json!({}));
-    for secret in site.secrets().list().await? {
+    let (fixture, mut state) = (Fixture::of(stage), json!({}));
+    for secret in fixture.secrets().list().await? {
         let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
         state["secrets"][name(&secret)] =
             json!({"finalizers": finalizers, "holders": holders(&secret), "credential": credential});
     }
-    for deployment in site.deployments().list().await? {
+    for deployment in fixture.deployments().list().await? {
         state["templates"][name(&deployment)] = deployment["spec"]["template"]["metadata"]["annotations"].clone();
     }
     let user = lock(&stage.state::<std::sync::Mutex<Consumers>>()).watched.clone();

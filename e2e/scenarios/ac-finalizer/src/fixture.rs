@@ -18,14 +18,14 @@ use crate::{
 pub const API: &str = "credentials.handover.dev/v1alpha1";
 pub const FINALIZER: &str = "openstack.org/handover-ac-consumer";
 pub const HOLDS: &str = "credentials.handover.dev/holds";
-/// The name of the guard that [`Site::guard`] makes.
+/// The name of the guard that [`Fixture::guard`] makes.
 pub const GUARD: &str = "guard";
 
 /// The Secrets, by namespace and name, that the script says are in use.
 #[derive(Default)]
 struct InUse(Mutex<BTreeSet<(String, String)>>);
 
-/// No Secret that is in use, by the script's word or by what the cluster shows, is without a finalizer that
+/// No Secret that is in use, as the script says or by what the cluster shows, is without a finalizer that
 /// keystone-operator honours.
 pub async fn nothing_in_use_is_exposed(stage: &Stage) -> Result<()> {
     let in_use = stage.state::<InUse>();
@@ -37,7 +37,7 @@ pub async fn nothing_in_use_is_exposed(stage: &Stage) -> Result<()> {
     }
     let ever_held = Vec::from_iter(lock(&stage.state::<Ties>().0).keys().cloned());
     for (namespace, name) in ever_held {
-        no_tie_is_cut(&Site { stage: stage.clone(), namespace }, &name).await?;
+        no_tie_is_cut(&Fixture { stage: stage.clone(), namespace }, &name).await?;
     }
     Ok(())
 }
@@ -135,19 +135,19 @@ pub fn workload(kind: &str, name: &str, secret: Option<&str>) -> Value {
 }
 
 #[derive(Clone)]
-pub struct Site {
+pub struct Fixture {
     pub stage: Stage,
     pub namespace: String,
 }
 
-impl Site {
+impl Fixture {
     pub fn of(stage: &Stage) -> Self {
         Self { stage: stage.clone(), namespace: stage.namespace().to_owned() }
     }
 
     /// A second namespace, which can be deleted without taking the controller's account and rights with it.
-    pub async fn doomed(stage: &Stage) -> Result<Self> {
-        let namespace = format!("{}-doomed", stage.namespace());
+    pub async fn disposable(stage: &Stage) -> Result<Self> {
+        let namespace = format!("{}-second", stage.namespace());
         stage.cluster().create_namespace(&namespace).await?;
         Ok(Self { stage: stage.clone(), namespace })
     }
@@ -238,7 +238,7 @@ impl Site {
         Ok(())
     }
 
-    /// [`Site::held`], by whomever. Returns the Secret.
+    /// [`Fixture::held`], by whomever. Returns the Secret.
     pub async fn protected(&self, secret: &str) -> Result<Value> {
         expect(&self.secrets(), secret, "protected", is_protected).await.inspect(|_| self.watch(secret))
     }

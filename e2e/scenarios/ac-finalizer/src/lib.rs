@@ -10,6 +10,7 @@ pub mod churn;
 mod cloud;
 mod commands;
 mod faults;
+mod fixture;
 mod gateway;
 mod guard;
 mod issuer;
@@ -17,7 +18,6 @@ mod limits;
 mod removal;
 mod rights;
 mod service;
-mod site;
 mod throttling;
 mod upgrade;
 

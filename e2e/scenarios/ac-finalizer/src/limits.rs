@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, nothing_in_use_is_revoked},
+    fixture::{API, Fixture, GUARD, ensure_mentions, expect, expect_condition},
     service::{Heat, heat_crd, profiles},
-    site::{API, GUARD, Site, ensure_mentions, expect, expect_condition},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -16,13 +16,13 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     excess::survives(&controller.process(), async {
         templates(&cloud).await?;
         logins(&cloud).await?;
         let first = cloud.issue(json!({})).await?;
         renewal_requests(&cloud, first).await?;
-        consumers(&cloud.site).await
+        consumers(&cloud.fixture).await
     })
     .await
 }
@@ -68,7 +68,11 @@ async fn logins(cloud: &Cloud) -> Result<()> {
         ("endless", cloud.clouds_yaml(&format!("http://{endless}")), ["KeystoneError", "over 1 MiB"]),
     ] {
         let login = format!("{name}-login");
-        cloud.site.secrets().create(&json!({"metadata": {"name": login}, "stringData": {"clouds.yaml": file}})).await?;
+        cloud
+            .fixture
+            .secrets()
+            .create(&json!({"metadata": {"name": login}, "stringData": {"clouds.yaml": file}}))
+            .await?;
         refused(cloud, name, &login, json!({}), why).await?;
         cloud.resources.delete(name).await?;
     }
@@ -85,22 +89,23 @@ async fn renewal_requests(cloud: &Cloud, first: String) -> Result<()> {
 }
 
 /// Together they name more missing Secrets than a status can list.
-async fn consumers(site: &Site) -> Result<()> {
+async fn consumers(fixture: &Fixture) -> Result<()> {
     let profile = |paths: Vec<&str>| {
         let spec = json!({"group": "heat.openstack.org", "kind": "Heat", "secretPaths": paths});
-        json!({"apiVersion": API, "kind": "ConsumerProfile", "metadata": {"name": site.namespace}, "spec": spec})
+        json!({"apiVersion": API, "kind": "ConsumerProfile", "metadata": {"name": fixture.namespace}, "spec": spec})
     };
-    let refusal = profiles(&site.stage).create(&profile(vec!["spec.a"; 33])).await.err().context("33 paths passed")?;
+    let refusal =
+        profiles(&fixture.stage).create(&profile(vec!["spec.a"; 33])).await.err().context("33 paths passed")?;
     ensure_mentions(&format!("{refusal:#}"), "at most 32")?;
 
-    site.stage.cluster().install_crd(&heat_crd()).await?;
-    profiles(&site.stage).create(&profile(vec!["spec.names.*"])).await?;
+    fixture.stage.cluster().install_crd(&heat_crd()).await?;
+    profiles(&fixture.stage).create(&profile(vec!["spec.names.*"])).await?;
     let names = Vec::from_iter((0..4000).map(|number| format!("{number:0>250}")));
     for name in ["first", "second"] {
-        Heat::create(site, name, "").await?.patch(&json!({"spec": {"names": names}})).await?;
+        Heat::create(fixture, name, "").await?.patch(&json!({"spec": {"names": names}})).await?;
     }
-    site.guard(json!({"profiles": [site.namespace]})).await?;
+    fixture.guard(json!({"profiles": [fixture.namespace]})).await?;
     let lists_both = |guard: &Value| guard["status"]["consumers"][1]["unprotected"].is_array();
-    expect(&site.guards(), GUARD, "a status", lists_both).await?;
-    site.guard_is("Unprotected").await.map(drop)
+    expect(&fixture.guards(), GUARD, "a status", lists_both).await?;
+    fixture.guard_is("Unprotected").await.map(drop)
 }

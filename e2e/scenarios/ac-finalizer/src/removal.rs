@@ -6,11 +6,11 @@ use serde_json::json;
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    service::Heat,
-    site::{
-        API, Site, ensure_mentions, expect, expect_condition, expect_event, expect_gone, expect_metric, finalizers,
+    fixture::{
+        API, Fixture, ensure_mentions, expect, expect_condition, expect_event, expect_gone, expect_metric, finalizers,
         is_protected,
     },
+    service::Heat,
 };
 
 const CONDITION: &str = "handover_ac_credential_condition";
@@ -37,22 +37,22 @@ async fn delete_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
 }
 
 async fn deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
+    let fixture = Fixture::of(stage);
     let setting = async {
         // A fault run gets the cluster that the last one has left.
-        for crd in site.launch().render().await?.iter().filter(|it| it["kind"] == "CustomResourceDefinition") {
+        for crd in fixture.launch().render().await?.iter().filter(|it| it["kind"] == "CustomResourceDefinition") {
             stage.cluster().install_crd(crd).await?;
         }
-        let (controller, cloud) = Cloud::start(&site).await?;
+        let (controller, cloud) = Cloud::start(&fixture).await?;
         let used = cloud.issue(json!({})).await?;
-        site.run_pod("user", TARGET).await?;
+        fixture.run_pod("user", TARGET).await?;
         stage.say("Nothing in the cluster uses the second credential, but something outside may.");
         cloud.create_named("outside", json!({})).await?;
         expect_condition(&cloud.resources, "outside", "Ready", "Issued").await?;
         Heat::install(stage).await?;
-        let heat = Heat::guarded(&site).await?;
-        let gone = Heat::create(&site, "gone", "b").await?;
-        site.held("b", &["Heat/gone"]).await?;
+        let heat = Heat::guarded(&fixture).await?;
+        let gone = Heat::create(&fixture, "gone", "b").await?;
+        fixture.held("b", &["Heat/gone"]).await?;
         anyhow::Ok((controller, cloud, used, heat, gone))
     };
     let (controller, cloud, used, heat, gone) = stage.spared(setting).await?;
@@ -64,54 +64,54 @@ async fn deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use(stage: &
     if !stage.has_faults() {
         ensure_mentions(&expect_event(stage, RESOURCE, "LeftInKeystone").await?, &used)?;
     }
-    ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
-    site.listed("the CRD of its guard was deleted").await?;
+    ensure!(finalizers(&fixture.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
+    fixture.listed("the CRD of its guard was deleted").await?;
 
     stage.say("A Secret that is deleted still waits for its consumer, and no longer, also after a restart.");
-    site.secrets().delete("a").await?;
+    fixture.secrets().delete("a").await?;
     controller.restart(stage).await?;
-    site.released_by(&["b"], gone.objects.delete("gone")).await?;
-    site.released_by(&["a"], heat.objects.delete("heat")).await?;
-    expect_gone(&site.secrets(), "a").await
+    fixture.released_by(&["b"], gone.objects.delete("gone")).await?;
+    fixture.released_by(&["a"], heat.objects.delete("heat")).await?;
+    expect_gone(&fixture.secrets(), "a").await
 }
 
 async fn the_issuer_works_without_the_other_two_crds(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, cloud) = Cloud::start(&fixture).await?;
     let old = cloud.issue(json!({})).await?;
     delete_crds(stage, &["credentialguards", "consumerprofiles"]).await?;
     controller.restart(stage).await?;
-    site.run_pod("user", TARGET).await?;
-    expect(&site.secrets(), TARGET, "held", is_protected).await?;
+    fixture.run_pod("user", TARGET).await?;
+    expect(&fixture.secrets(), TARGET, "held", is_protected).await?;
     let new = cloud.renew(&old).await?;
     cloud.kept(&old, "Pod/user").await?;
     expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
-    site.pods().delete("user").await?;
+    fixture.pods().delete("user").await?;
     cloud.keystone_has(&[&new]).await?;
     cloud.delete().await?;
     cloud.keystone_has(&[]).await
 }
 
 async fn the_guard_works_without_the_issuers_crd(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let controller = site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    let fixture = Fixture::of(stage);
+    let controller = fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     delete_crds(stage, &["applicationcredentials"]).await?;
     controller.restart(stage).await?;
     Heat::install(stage).await?;
-    let heat = Heat::guarded(&site).await?;
+    let heat = Heat::guarded(&fixture).await?;
     heat.names("b").await?;
-    site.released_by(&["a"], heat.deploy()).await
+    fixture.released_by(&["a"], heat.deploy()).await
 }
 
 async fn a_credential_that_nobody_renews_is_not_ready_and_is_warned_of(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (issuer, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (issuer, cloud) = Cloud::start(&fixture).await?;
     let id = cloud.issue(json!({"lifetime": "30s", "renewBefore": "15s"})).await?;
     cloud.condition("Ready", "Issued").await?;
     issuer.process().kill();
     let ledger = cloud.status("its ledger", |_| true).await?["current"].take();
     stage.say("The release is rolled back to a revision without the issuer, and so without the issuer's rights.");
-    let guard = site.launch().start().await?;
+    let guard = fixture.launch().start().await?;
     expect_metric(stage, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
         .await?;
     ensure_mentions(&cloud.condition("Ready", "NoIssuer").await?, "issuer.enabled")?;
@@ -121,15 +121,15 @@ async fn a_credential_that_nobody_renews_is_not_ready_and_is_warned_of(stage: &S
     ensure!(cloud.status("its ledger", |_| true).await?["current"] == ledger, "the ledger was changed");
 
     guard.process().kill();
-    site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     cloud.after(&id).await?;
     cloud.condition("Ready", "Issued").await.map(drop)
 }
 
 async fn a_release_without_the_issuer_leaves_alone_what_another_renews(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
-    let other = site.launch().value("fullnameOverride", json!("other")).start().await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
+    let other = fixture.launch().value("fullnameOverride", json!("other")).start().await?;
     let first = cloud.issue(json!({"lifetime": "10m", "renewBefore": "597s"})).await?;
     cloud.after(&cloud.after(&first).await?).await?;
     until("the other to see it", async || {
@@ -145,9 +145,9 @@ async fn a_release_without_the_issuer_leaves_alone_what_another_renews(stage: &S
 /// The status is one that an issuer left long ago, so that nothing here depends on the time.
 async fn an_expiry_and_a_deletion_that_no_issuer_handles_are_reported(stage: &Stage) -> Result<()> {
     const REVOKE: &str = "credentials.handover.dev/revoke";
-    let site = Site::of(stage);
-    site.launch().start().await?;
-    let resources = site.objects(&format!("{API}/applicationcredentials"));
+    let fixture = Fixture::of(stage);
+    fixture.launch().start().await?;
+    let resources = fixture.objects(&format!("{API}/applicationcredentials"));
     let resource = json!({
         "apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": RESOURCE, "finalizers": [REVOKE]},
         "spec": {"authSecretRef": {"name": LOGIN}, "target": {"name": TARGET}, "lifetime": "9s"},

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    site::{API, Site, workload},
+    fixture::{API, Fixture, workload},
 };
 
 pub const HEATS: &str = "heat.openstack.org/v1beta1/heats";
@@ -56,7 +56,7 @@ pub async fn report(objects: &Objects, name: &str, ready: bool) -> Result<()> {
 }
 
 pub struct Heat {
-    site: Site,
+    fixture: Fixture,
     pub objects: Objects,
     pub name: &'static str,
 }
@@ -68,25 +68,25 @@ impl Heat {
     }
 
     /// The usual beginning: a controller, a guard, Secrets a, b and c, and a Heat that is proven on a.
-    pub async fn on_a(site: &Site) -> Result<(Controller, Self)> {
-        let controller = site.launch().start().await?;
-        Self::install(&site.stage).await?;
-        Ok((controller, Self::guarded(site).await?))
+    pub async fn on_a(fixture: &Fixture) -> Result<(Controller, Self)> {
+        let controller = fixture.launch().start().await?;
+        Self::install(&fixture.stage).await?;
+        Ok((controller, Self::guarded(fixture).await?))
     }
 
     /// [`Heat::on_a`], where the controller and the kind are already there.
-    pub async fn guarded(site: &Site) -> Result<Self> {
-        site.issue(&["a", "b", "c"]).await?;
-        site.guard(json!({"profiles": ["heat"]})).await?;
-        let heat = Self::create(site, "heat", "a").await?;
+    pub async fn guarded(fixture: &Fixture) -> Result<Self> {
+        fixture.issue(&["a", "b", "c"]).await?;
+        fixture.guard(json!({"profiles": ["heat"]})).await?;
+        let heat = Self::create(fixture, "heat", "a").await?;
         heat.deploy().await?;
-        site.held("a", &["Heat/heat"]).await?;
-        site.proven("heat", "a").await?;
+        fixture.held("a", &["Heat/heat"]).await?;
+        fixture.proven("heat", "a").await?;
         Ok(heat)
     }
 
-    pub async fn create(site: &Site, name: &'static str, secret: &str) -> Result<Self> {
-        let objects = site.objects(HEATS);
+    pub async fn create(fixture: &Fixture, name: &'static str, secret: &str) -> Result<Self> {
+        let objects = fixture.objects(HEATS);
         let part = json!({"containerImage": "none"});
         let spec = json!({
             "auth": {"applicationCredentialSecret": secret},
@@ -100,7 +100,7 @@ impl Heat {
             "spec": spec,
         });
         until("the kind to be served", async || objects.create(&heat).await).await?;
-        Ok(Self { site: site.clone(), objects, name })
+        Ok(Self { fixture: fixture.clone(), objects, name })
     }
 
     /// What openstack-operator does at a rotation. `null` clears the field.
@@ -128,8 +128,8 @@ impl Heat {
         template["metadata"]["labels"]["service"] = json!("heat");
         template["spec"]["containers"][0]["env"] =
             json!([{"name": "CONFIG_HASH", "value": heat["spec"]["auth"].to_string()}]);
-        self.site.deployments().apply(&deployment).await?;
-        self.site.rolled(self.name).await
+        self.fixture.deployments().apply(&deployment).await?;
+        self.fixture.rolled(self.name).await
     }
 
     pub async fn report(&self, ready: bool) -> Result<()> {

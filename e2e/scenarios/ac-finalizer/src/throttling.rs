@@ -6,11 +6,11 @@ use serde_json::json;
 
 use crate::{
     cloud::{Cloud, RESOURCE, nothing_in_use_is_revoked},
+    fixture::{Fixture, GUARD, ensure_mentions, expect_condition, expect_event, expect_metric},
     gateway::{Fault, Gateway},
     guard::profiles::issue_expiring,
     rights::withhold,
     service::{Heat, owners_crd},
-    site::{GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_metric},
 };
 
 const HELD_EXPIRY: &str = "handover_ac_held_expiry_timestamp_seconds";
@@ -25,13 +25,13 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn a_throttled_list_ends_no_warning_also_after_a_restart(stage: &Stage) -> Result<()> {
-    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
+    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
     stage.cluster().install_crd(&owners_crd()).await?;
-    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
     Heat::install(stage).await?;
-    Heat::guarded(&site).await?;
-    issue_expiring(&site, "a").await?;
-    let warning = async || expect_condition(&site.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await;
+    Heat::guarded(&fixture).await?;
+    issue_expiring(&fixture, "a").await?;
+    let warning = async || expect_condition(&fixture.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await;
     let (before, end) = (warning().await?, controller.metric(HELD_EXPIRY, &[]).await?.context("no expiry")?);
     let still_warns = async || {
         ensure!(warning().await? == before);
@@ -40,48 +40,48 @@ async fn a_throttled_list_ends_no_warning_also_after_a_restart(stage: &Stage) ->
 
     let throttling = Throttling::start(stage, &["list"], &["keystoneapplicationcredentials"]).await?;
     controller.restart(stage).await?;
-    ensure_mentions(&site.guard_is("Throttled").await?, "keystoneapplicationcredentials")?;
+    ensure_mentions(&fixture.guard_is("Throttled").await?, "keystoneapplicationcredentials")?;
     still_warns().await?;
     expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
     throttling.end().await?;
-    site.guard_is("Guarding").await?;
+    fixture.guard_is("Guarding").await?;
     still_warns().await?;
 
     for kind in ["heats", "pods", "consumerprofiles", "credentialguards"] {
         stage.say(format!("Nor does it end when the list of {kind} is throttled."));
         let throttling = Throttling::start(stage, &["list"], &[kind]).await?;
         controller.crash(stage)?;
-        let here = [("namespace", &*site.namespace)];
+        let here = [("namespace", &*fixture.namespace)];
         expect_metric(stage, "handover_ac_guard_failures", &here, |failures| failures >= 1.0).await?;
         still_warns().await?;
         throttling.end().await?;
     }
-    site.guard_is("Guarding").await?;
+    fixture.guard_is("Guarding").await?;
 
     stage.say("Nor does it end while the Secrets cannot be listed.");
     stage.expect_forbidden();
-    withhold(&site, "secrets", "list").await?;
+    withhold(&fixture, "secrets", "list").await?;
     controller.restart(stage).await?;
-    site.guard_is("Forbidden").await?;
+    fixture.guard_is("Forbidden").await?;
     still_warns().await?;
     ensure!(stage.events(GUARD, "CredentialExpiring").await?.len() == 1, "the warning went and came back");
     Ok(())
 }
 
 async fn a_throttled_hold_is_called_so_and_its_warning_arrives(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, heat) = Heat::on_a(&fixture).await?;
     let throttling =
         Throttling::start(stage, &["get", "patch", "create"], &["secrets", "namespaces", "events"]).await?;
     heat.names("b").await?;
-    ensure_mentions(&site.guard_is("Throttled").await?, "cannot hold Secret b")?;
+    ensure_mentions(&fixture.guard_is("Throttled").await?, "cannot hold Secret b")?;
     throttling.end().await?;
-    site.held("b", &["Heat/heat"]).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
     expect_event(stage, GUARD, "Throttled").await.map(drop)
 }
 
 async fn a_throttled_issuer_says_so_and_keeps_its_gauges(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let old = cloud.issue(json!({})).await?;
     let throttling = Throttling::start(stage, &["get"], &["secrets"]).await?;
     cloud.request(&old).await?;
@@ -104,7 +104,7 @@ async fn a_throttled_issuer_says_so_and_keeps_its_gauges(stage: &Stage) -> Resul
 
 async fn a_busy_keystone_is_left_alone_for_as_long_as_it_asks(stage: &Stage) -> Result<()> {
     const WAIT: u64 = 6;
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let gateway = Gateway::start(cloud.address).await?;
     gateway.inject(Fault::Busy(WAIT));
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    fixture::{Fixture, ensure_mentions, expect, expect_metric, key, text, workload},
     service::{Heat, crd, heat_crd, profiles},
-    site::{Site, ensure_mentions, expect, expect_metric, key, text, workload},
 };
 
 const CONSUMER: &str = "cinder-csi";
@@ -31,8 +31,8 @@ async fn install(stage: &Stage, launch: Launch) -> Result<Controller> {
 }
 
 async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let launch = site.launch().value("issuer", json!({"enabled": true, "verifyInterval": "2s"}));
+    let fixture = Fixture::of(stage);
+    let launch = fixture.launch().value("issuer", json!({"enabled": true, "verifyInterval": "2s"}));
     for kind in [heat_crd(), crd("nova.openstack.org", "v1beta1", "Nova", "nova")] {
         stage.cluster().install_crd(&kind).await?;
     }
@@ -40,36 +40,36 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
 
     stage.say("Under the last release's guard, Heat is on its way from a to b, and a pod uses c.");
     let [guard] = upgrade::example("ac-finalizer/examples/guard.yaml").await?;
-    site.issue(&["a", "b", "c"]).await?;
-    site.guard(guard["spec"].clone()).await?;
-    let heat = Heat::create(&site, "heat", "a").await?;
+    fixture.issue(&["a", "b", "c"]).await?;
+    fixture.guard(guard["spec"].clone()).await?;
+    let heat = Heat::create(&fixture, "heat", "a").await?;
     heat.deploy().await?;
-    site.proven("heat", "a").await?;
+    fixture.proven("heat", "a").await?;
     heat.names("b").await?;
-    site.run_pod("job", "c").await?;
+    fixture.run_pod("job", "c").await?;
 
     stage.say("Its issuer has renewed a credential, and keeps the old one for a rollout that is stuck.");
-    let cloud = Cloud::new(&site).await?;
+    let cloud = Cloud::new(&fixture).await?;
     let [mut resource] = upgrade::example("ac-finalizer/examples/cloud-config.yaml").await?;
     resource["metadata"]["name"] = RESOURCE.into();
     cloud.resources.create(&resource).await?;
     let first = cloud.after("").await?;
-    site.deployments().apply(&workload("Deployment", CONSUMER, Some(TARGET))).await?;
-    site.rolled(CONSUMER).await?;
-    site.pods_behave(Behaviour::Stuck);
+    fixture.deployments().apply(&workload("Deployment", CONSUMER, Some(TARGET))).await?;
+    fixture.rolled(CONSUMER).await?;
+    fixture.pods_behave(Behaviour::Stuck);
     let second = cloud.renew(&first).await?;
-    expect(&site.deployments(), CONSUMER, "a second pod", |found| found["status"]["replicas"] == 2).await?;
-    for pod in site.pods().list().await? {
+    expect(&fixture.deployments(), CONSUMER, "a second pod", |found| found["status"]["replicas"] == 2).await?;
+    for pod in fixture.pods().list().await? {
         let name = text(&pod["metadata"]["name"]);
-        expect(&site.pods(), name, "running", |pod| pod["status"]["phase"] == "Running").await?;
+        expect(&fixture.pods(), name, "running", |pod| pod["status"]["phase"] == "Running").await?;
     }
     let settled = async || {
         for (secret, holder) in [("a", "Heat/heat"), ("b", "Heat/heat"), ("c", "Pod/job")] {
-            site.held(secret, &[holder]).await?;
+            fixture.held(secret, &[holder]).await?;
         }
-        site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
-        site.blocked("heat", "a: its status is not yet about generation 2").await?;
-        site.guard_is("Guarding").await?;
+        fixture.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+        fixture.blocked("heat", "a: its status is not yet about generation 2").await?;
+        fixture.guard_is("Guarding").await?;
         cloud.kept(&first, &format!("of Deployment/{CONSUMER}")).await?;
         // The gauges are this process's own word that it has judged both.
         expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
@@ -78,12 +78,13 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
         controller.counts("handover_reconciles_total", &[("controller", "issuer"), ("result", "success")], 2).await
     };
     settled().await?;
-    let stored = [site.secrets(), site.guards(), cloud.resources.clone(), site.deployments(), site.pods()];
+    let stored = [fixture.secrets(), fixture.guards(), cloud.resources.clone(), fixture.deployments(), fixture.pods()];
     let stored = upgrade::stop(stage, stored).await?;
 
     stage.say("Today's program keeps every hold, both credentials and the pods.");
     let (backup, drill) = (cloud.back_up().await?, cloud.neighbour().await?);
-    let controller = install(stage, launch.value("namespaces", json!([site.namespace, drill.site.namespace]))).await?;
+    let controller =
+        install(stage, launch.value("namespaces", json!([fixture.namespace, drill.fixture.namespace]))).await?;
     let owner = format!("{}/{RESOURCE}", cloud.namespace_uid().await?);
     let is_owned = |status: &Value| status["current"]["owner"] == owner && status["previous"][0]["owner"] == owner;
     cloud.status("an owner for each credential", is_owned).await?;
@@ -99,13 +100,13 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     cloud.keystone_has(&[&first, &second]).await?;
 
     stage.say("It ends the handovers that it inherited, and makes one of each kind itself.");
-    site.let_pods_go().await?;
+    fixture.let_pods_go().await?;
     cloud.keystone_has(&[&second]).await?;
-    site.released_by(&["a"], heat.deploy()).await?;
-    site.released_by(&["c"], site.pods().delete("job")).await?;
+    fixture.released_by(&["a"], heat.deploy()).await?;
+    fixture.released_by(&["c"], fixture.pods().delete("job")).await?;
     heat.names("c").await?;
-    site.held("c", &["Heat/heat"]).await?;
-    site.released_by(&["b"], heat.deploy()).await?;
+    fixture.held("c", &["Heat/heat"]).await?;
+    fixture.released_by(&["b"], heat.deploy()).await?;
     let third = cloud.renew(&second).await?;
     cloud.keystone_has(&[&third]).await?;
     let config = key(&cloud.published(TARGET, &third).await?, "cloud.conf")?;
@@ -113,15 +114,15 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
 }
 
 async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let launch = site.launch().value("issuer", json!({"enabled": true}));
+    let fixture = Fixture::of(stage);
+    let launch = fixture.launch().value("issuer", json!({"enabled": true}));
     stage.cluster().install_crd(&heat_crd()).await?;
     let today = install(stage, launch.clone()).await?;
-    let (heat, cloud) = (Heat::guarded(&site).await?, Cloud::new(&site).await?);
+    let (heat, cloud) = (Heat::guarded(&fixture).await?, Cloud::new(&fixture).await?);
     heat.names("b").await?;
-    site.held("b", &["Heat/heat"]).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
     let first = cloud.issue(json!({})).await?;
-    site.run_pod("early", TARGET).await?;
+    fixture.run_pod("early", TARGET).await?;
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "Pod/early").await?;
     today.process().kill();
@@ -132,9 +133,9 @@ async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &St
     expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
     expect_metric(stage, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
     cloud.keystone_has(&[&first, &second]).await?;
-    site.released_by(&["a"], heat.deploy()).await?;
-    site.run_pod("late", TARGET).await?;
-    site.pods().delete("early").await?;
+    fixture.released_by(&["a"], heat.deploy()).await?;
+    fixture.run_pod("late", TARGET).await?;
+    fixture.pods().delete("early").await?;
     cloud.keystone_has(&[&second]).await?;
     let third = cloud.renew(&second).await?;
     cloud.kept(&second, "Pod/late").await?;
@@ -144,7 +145,7 @@ async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &St
     install(stage, launch).await?;
     cloud.status("an owner", |status| status["current"]["owner"].is_string()).await?;
     cloud.kept(&second, "Pod/late").await?;
-    site.released_by(&[TARGET], site.pods().delete("late")).await?;
+    fixture.released_by(&[TARGET], fixture.pods().delete("late")).await?;
     cloud.keystone_has(&[&third]).await?;
     cloud.delete().await?;
     cloud.keystone_has(&[]).await

@@ -8,8 +8,8 @@ use handover_lab::{
 use serde_json::{Value, json};
 
 use crate::{
+    fixture::{API, Fixture, HOLDS, expect, finalizers, items, text, workload},
     service::{crd, profiles, report, ship_profile},
-    site::{API, HOLDS, Site, expect, finalizers, items, text, workload},
 };
 
 const PATH: &str = "spec.auth.applicationCredentialSecret";
@@ -55,13 +55,13 @@ pub fn chains() -> Vec<Chain> {
     ]
 }
 
-pub struct Guarding(Site);
+pub struct Guarding(Fixture);
 
 impl Guarding {
     pub async fn start(stage: &Stage) -> Result<Self> {
-        let site = Site::of(stage);
-        site.launch().start().await?;
-        site.issue(&["a", "b", "c"]).await?;
+        let fixture = Fixture::of(stage);
+        fixture.launch().start().await?;
+        fixture.issue(&["a", "b", "c"]).await?;
         for (kind, secret) in [("Heat", "a"), ("Barbican", "b"), ("Cinder", "c")] {
             let name = kind.to_lowercase();
             let (group, plural) = (format!("{name}.openstack.org"), format!("{name}s"));
@@ -69,17 +69,17 @@ impl Guarding {
             ship_profile(stage, &name).await?;
             let (version, metadata) = (format!("{group}/v1beta1"), json!({"name": name}));
             let spec = json!({"auth": {"applicationCredentialSecret": secret}, "second": "b", "third": "c"});
-            let consumers = site.objects(&format!("{version}/{plural}"));
+            let consumers = fixture.objects(&format!("{version}/{plural}"));
             consumers.create(&json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})).await?;
             report(&consumers, &name, true).await?;
-            site.secrets().patch(secret, &json!({"metadata": {"labels": {"tier": secret}}})).await?;
+            fixture.secrets().patch(secret, &json!({"metadata": {"labels": {"tier": secret}}})).await?;
             // A running pod would keep its hold through every edit of a guard.
             let mut idle = workload("Deployment", secret, Some(secret));
             idle["spec"]["replicas"] = json!(0);
-            site.deployments().create(&idle).await?;
-            site.rolled(secret).await?;
+            fixture.deployments().create(&idle).await?;
+            fixture.rolled(secret).await?;
         }
-        Ok(Self(site))
+        Ok(Self(fixture))
     }
 
     /// A guard that has the profile of its own name.

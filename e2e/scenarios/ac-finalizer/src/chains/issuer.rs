@@ -12,7 +12,7 @@ use handover_runtime::{CLAIM, lock};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::site::{API, Site, finalizers, items, key, text};
+use crate::fixture::{API, Fixture, finalizers, items, key, text};
 
 const RENEW: &str = "credentials.handover.dev/renew";
 
@@ -60,26 +60,26 @@ pub fn chains() -> Vec<Chain> {
 }
 
 pub struct Issuing {
-    site: Site,
+    fixture: Fixture,
     keystone: &'static Keystone,
     users: Mutex<BTreeMap<String, User>>,
 }
 
 impl Issuing {
     pub async fn start(stage: &Stage) -> Result<Self> {
-        let site = Site::of(stage);
-        let issuer = site.launch().value("issuer", json!({"enabled": true})).start();
+        let fixture = Fixture::of(stage);
+        let issuer = fixture.launch().value("issuer", json!({"enabled": true})).start();
         let (_, keystone) = tokio::try_join!(issuer, Keystone::shared())?;
-        Ok(Self { site, keystone, users: Mutex::default() })
+        Ok(Self { fixture, keystone, users: Mutex::default() })
     }
 
     /// Its Secrets: whether each login is held, and the content of each that was issued.
     async fn secrets(&self, name: &str) -> Result<Value> {
         let mut found = json!({});
-        for login in self.site.secrets().list_where(&format!("labelSelector=login={name}")).await? {
+        for login in self.fixture.secrets().list_where(&format!("labelSelector=login={name}")).await? {
             found[text(&login["metadata"]["name"])] = json!(finalizers(&login));
         }
-        let issued = self.site.secrets().list_where("labelSelector=credentials.handover.dev/issued").await?;
+        let issued = self.fixture.secrets().list_where("labelSelector=credentials.handover.dev/issued").await?;
         for secret in issued.iter().filter(|secret| text(&secret["metadata"]["name"]).starts_with(name)) {
             let (id, password) = (key(secret, "AC_ID")?, key(secret, "AC_SECRET")?);
             let mut content = json!({"immutable": secret["immutable"]});
@@ -105,12 +105,12 @@ impl Issuing {
 
 impl Ground for Issuing {
     fn collection(&self, _: &str, _: &str) -> Objects {
-        self.site.objects(&format!("{API}/applicationcredentials"))
+        self.fixture.objects(&format!("{API}/applicationcredentials"))
     }
 
     async fn create(&self, name: &str, object: &Value) -> Result<()> {
         let user = self.keystone.create_user().await?;
-        self.site.stage.conceal(&user.password);
+        self.fixture.stage.conceal(&user.password);
         let url = format!("http://{}", self.keystone.address);
         let auth =
             json!({"auth_url": url, "user_id": user.id, "password": user.password, "project_id": user.project_id});
@@ -119,7 +119,7 @@ impl Ground for Issuing {
             let file = json!({"clouds": Value::from_iter(clouds.map(|cloud| (cloud, json!({"auth": auth}))))});
             let metadata = json!({"name": format!("{name}-{suffix}"), "labels": {"login": name}});
             let data = json!({"clouds.yaml": file.to_string()});
-            self.site.secrets().create(&json!({"metadata": metadata, "stringData": data})).await?;
+            self.fixture.secrets().create(&json!({"metadata": metadata, "stringData": data})).await?;
         }
         lock(&self.users).insert(name.to_owned(), user);
         self.collection("", name).apply(object).await.map(drop)

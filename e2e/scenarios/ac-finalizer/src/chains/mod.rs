@@ -8,7 +8,7 @@ use handover_lab::{Scenario, Stage, chain, scenarios};
 
 use crate::{
     NAME,
-    site::{HOLDS, nothing_in_use_is_exposed},
+    fixture::{HOLDS, nothing_in_use_is_exposed},
 };
 
 /// Finalizers, and what only the controller writes.

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    rights::{set_rules, withhold},
-    service::Heat,
-    site::{
-        GUARD, HOLDS, Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, items,
+    fixture::{
+        Fixture, GUARD, HOLDS, ensure_mentions, expect, expect_event, expect_gone, expect_metric, items,
         nothing_in_use_is_exposed, text,
     },
+    rights::{set_rules, withhold},
+    service::Heat,
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -29,20 +29,20 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn a_namespace_goes_once_its_consumers_have_torn_down(stage: &Stage) -> Result<()> {
-    let site = Site::doomed(stage).await?;
-    let (_, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::disposable(stage).await?;
+    let (_, heat) = Heat::on_a(&fixture).await?;
     heat.tears_down_slowly(true).await?;
     heat.names("b").await?;
-    site.held("b", &["Heat/heat"]).await?;
-    site.blocked("heat", "generation 2").await?;
+    fixture.held("b", &["Heat/heat"]).await?;
+    fixture.blocked("heat", "generation 2").await?;
 
     let namespaces = stage.cluster().objects("v1/namespaces");
-    namespaces.delete(&site.namespace).await?;
-    expect_gone(&site.guards(), GUARD).await?;
-    expect_gone(&site.secrets(), "c").await?;
-    site.listed("it is being deleted").await?;
-    site.released_by(&["a", "b"], heat.tears_down_slowly(false)).await?;
-    expect_gone(&namespaces, &site.namespace).await?;
+    namespaces.delete(&fixture.namespace).await?;
+    expect_gone(&fixture.guards(), GUARD).await?;
+    expect_gone(&fixture.secrets(), "c").await?;
+    fixture.listed("it is being deleted").await?;
+    fixture.released_by(&["a", "b"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&namespaces, &fixture.namespace).await?;
     let created = stage.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
     ensure!(created.is_none(), "something was created in the terminating namespace: {created:?}");
     Ok(())
@@ -50,69 +50,69 @@ async fn a_namespace_goes_once_its_consumers_have_torn_down(stage: &Stage) -> Re
 
 async fn a_namespace_goes_even_when_its_consumers_cannot_be_read(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::doomed(stage).await?;
-    let (controller, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::disposable(stage).await?;
+    let (controller, heat) = Heat::on_a(&fixture).await?;
     heat.tears_down_slowly(true).await?;
     // An issued Secret stays under guard when the namespace has taken the CredentialGuard.
-    site.secrets().patch("a", &json!({"metadata": {"labels": {"credentials.handover.dev/issued": "true"}}})).await?;
-    expect(&site.secrets(), "a", "held twice", |a| {
+    fixture.secrets().patch("a", &json!({"metadata": {"labels": {"credentials.handover.dev/issued": "true"}}})).await?;
+    expect(&fixture.secrets(), "a", "held twice", |a| {
         text(&a["metadata"]["annotations"][HOLDS]).matches("claim").count() == 2
     })
     .await?;
     controller.process().kill();
-    site.launch().value("profiles", json!({"disabled": ["heat"]})).start().await?;
+    fixture.launch().value("profiles", json!({"disabled": ["heat"]})).start().await?;
 
     let namespaces = stage.cluster().objects("v1/namespaces");
-    namespaces.delete(&site.namespace).await?;
-    expect_gone(&site.secrets(), "c").await?;
+    namespaces.delete(&fixture.namespace).await?;
+    expect_gone(&fixture.secrets(), "c").await?;
     expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 0.0).await?;
-    site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
-    expect_gone(&namespaces, &site.namespace).await
+    fixture.released_by(&["a"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&namespaces, &fixture.namespace).await
 }
 
 async fn a_missing_right_is_a_condition_and_releases_nothing(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::of(stage);
-    let (controller, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, heat) = Heat::on_a(&fixture).await?;
 
     stage.say("The watch on pods lives on and shows a finished rollout. Only a live list would be proof.");
-    let rules = withhold(&site, "pods", "list").await?;
+    let rules = withhold(&fixture, "pods", "list").await?;
     heat.names("b").await?;
-    site.held("b", &["Heat/heat"]).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
     heat.deploy().await?;
-    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot list")?;
-    site.blocked("heat", "a: cannot read").await?;
+    ensure_mentions(&fixture.guard_is("Forbidden").await?, "cannot list")?;
+    fixture.blocked("heat", "a: cannot read").await?;
     expect_event(stage, GUARD, "Forbidden").await?;
-    site.released_by(&["a"], set_rules(&site, &rules)).await?;
+    fixture.released_by(&["a"], set_rules(&fixture, &rules)).await?;
 
-    withhold(&site, "secrets", "patch").await?;
+    withhold(&fixture, "secrets", "patch").await?;
     heat.names("c").await?;
-    ensure_mentions(&site.guard_is("WriteFailed").await?, "cannot patch")?;
-    set_rules(&site, &rules).await?;
+    ensure_mentions(&fixture.guard_is("WriteFailed").await?, "cannot patch")?;
+    set_rules(&fixture, &rules).await?;
     heat.names("b").await?;
-    site.guard_is("Guarding").await?;
+    fixture.guard_is("Guarding").await?;
 
     stage.say("A controller that cannot list a kind does not take it for empty.");
-    withhold(&site, "heats", "list").await?;
-    withhold(&site, "heats", "get").await?;
+    withhold(&fixture, "heats", "list").await?;
+    withhold(&fixture, "heats", "get").await?;
     controller.restart(stage).await?;
-    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read heats")?;
-    site.blocked("heat", "b: cannot read heats").await?;
-    site.released_by(&["b"], site.guards().delete(GUARD)).await
+    ensure_mentions(&fixture.guard_is("Forbidden").await?, "cannot read heats")?;
+    fixture.blocked("heat", "b: cannot read heats").await?;
+    fixture.released_by(&["b"], fixture.guards().delete(GUARD)).await
 }
 
 async fn deleting_the_guard_frees_all_but_a_terminating_consumer(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, _) = Heat::on_a(&site).await?;
-    let leaving = Heat::create(&site, "leaving", "b").await?;
-    site.held("b", &["Heat/leaving"]).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, _) = Heat::on_a(&fixture).await?;
+    let leaving = Heat::create(&fixture, "leaving", "b").await?;
+    fixture.held("b", &["Heat/leaving"]).await?;
     leaving.tears_down_slowly(true).await?;
     leaving.objects.delete("leaving").await?;
 
-    site.released_by(&["a"], site.guards().delete(GUARD)).await?;
+    fixture.released_by(&["a"], fixture.guards().delete(GUARD)).await?;
     controller.restart(stage).await?;
-    site.listed("it is being deleted").await?;
-    site.released_by(&["b"], leaving.tears_down_slowly(false)).await?;
+    fixture.listed("it is being deleted").await?;
+    fixture.released_by(&["b"], leaving.tears_down_slowly(false)).await?;
     until("the gauges to go", async || {
         ensure!(controller.metric("handover_ac_holds", &[]).await?.is_none(), "they are still there");
         Ok(())
@@ -121,31 +121,31 @@ async fn deleting_the_guard_frees_all_but_a_terminating_consumer(stage: &Stage) 
 }
 
 async fn an_uninstall_that_deletes_the_guard_first_still_waits_for_the_consumer(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, heat) = Heat::on_a(&fixture).await?;
     heat.tears_down_slowly(true).await?;
-    let bystander = Heat::create(&site, "bystander", "b").await?;
-    site.held("b", &["Heat/bystander"]).await?;
+    let bystander = Heat::create(&fixture, "bystander", "b").await?;
+    fixture.held("b", &["Heat/bystander"]).await?;
 
     let uninstall = async {
-        site.secrets().delete("a").await?;
-        site.guards().delete(GUARD).await?;
+        fixture.secrets().delete("a").await?;
+        fixture.guards().delete(GUARD).await?;
         heat.objects.delete("heat").await
     };
     // The bystander's release shows that the controller has acted on the guard's deletion.
-    site.released_by(&["b"], uninstall).await?;
-    site.listed("it is being deleted").await?;
+    fixture.released_by(&["b"], uninstall).await?;
+    fixture.listed("it is being deleted").await?;
     bystander.objects.delete("bystander").await?;
-    site.released_by(&["a"], heat.tears_down_slowly(false)).await?;
-    expect_gone(&site.secrets(), "a").await
+    fixture.released_by(&["a"], heat.tears_down_slowly(false)).await?;
+    expect_gone(&fixture.secrets(), "a").await
 }
 
 async fn the_release_command_frees_holds_without_a_controller(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, heat) = Heat::on_a(&fixture).await?;
     heat.names("b").await?;
-    site.held("b", &["Heat/heat"]).await?;
-    site.blocked("heat", "generation 2").await?;
+    fixture.held("b", &["Heat/heat"]).await?;
+    fixture.blocked("heat", "generation 2").await?;
     controller.process().kill();
     let cli = async |args: &[&str]| stage.cli(NAME, &[args, &["-n", stage.namespace()]].concat(), "").await;
 
@@ -153,28 +153,28 @@ async fn the_release_command_frees_holds_without_a_controller(stage: &Stage) -> 
     let shown: Value = items(&rows).map(|row| json!([row["secret"], row["holder"], row["state"]])).collect();
     ensure!(shown == json!([["a", "Heat/heat", "Blocked"], ["b", "Heat/heat", "InUse"]]), "{rows}");
 
-    let before = site.secrets().list().await?;
+    let before = fixture.secrets().list().await?;
     ensure!(
         cli(&["release", "--all", "--dry-run"]).await?.matches("WouldRelease").count() == 2,
         "two Secrets are held"
     );
     let refusal = cli(&["release", "a", "typo"]).await.err().context("an unknown name was accepted")?;
     ensure_mentions(&refusal.to_string(), "there is no held Secret typo")?;
-    ensure!(site.secrets().list().await? == before, "a dry run or a refusal changed something");
+    ensure!(fixture.secrets().list().await? == before, "a dry run or a refusal changed something");
 
-    site.released_by(&["a"], site.release(&["a"])).await?;
-    site.secrets().delete("b").await?;
-    site.released_by(&["b"], cli(&["release", "--all"])).await?;
-    expect_gone(&site.secrets(), "b").await
+    fixture.released_by(&["a"], fixture.release(&["a"])).await?;
+    fixture.secrets().delete("b").await?;
+    fixture.released_by(&["b"], cli(&["release", "--all"])).await?;
+    expect_gone(&fixture.secrets(), "b").await
 }
 
 async fn a_copy_of_a_held_secret_gets_no_finalizer(stage: &Stage) -> Result<()> {
-    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
-    site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+    fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
     Heat::install(stage).await?;
-    Heat::guarded(&site).await?;
+    Heat::guarded(&fixture).await?;
     Heat::create(&other, "heat", "a").await?;
-    let annotations = site.secrets().get("a").await?["metadata"]["annotations"].take();
+    let annotations = fixture.secrets().get("a").await?["metadata"]["annotations"].take();
     let copy = json!({"metadata": {"name": "a", "annotations": annotations}});
     other.released_by(&["a"], other.secrets().create(&copy)).await?;
     let path = format!("/{}/secrets/a?", other.namespace);
@@ -185,26 +185,27 @@ async fn a_copy_of_a_held_secret_gets_no_finalizer(stage: &Stage) -> Result<()> 
 
 async fn a_refused_release_with_no_guard_left_is_an_event_on_the_secret(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::of(stage);
-    Heat::on_a(&site).await?;
-    let rules = withhold(&site, "secrets", "patch").await?;
-    site.guards().delete(GUARD).await?;
+    let fixture = Fixture::of(stage);
+    Heat::on_a(&fixture).await?;
+    let rules = withhold(&fixture, "secrets", "patch").await?;
+    fixture.guards().delete(GUARD).await?;
     ensure_mentions(&expect_event(stage, "a", "WriteFailed").await?, "cannot release Secret a")?;
     expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
-    site.released_by(&["a"], set_rules(&site, &rules)).await
+    fixture.released_by(&["a"], set_rules(&fixture, &rules)).await
 }
 
 async fn a_garbled_record_keeps_its_finalizer(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    Heat::on_a(&fixture).await?;
     stage.say("An erased record is rebuilt for a consumer that still names the Secret.");
-    site.secrets().patch("a", &json!({"metadata": {"annotations": {HOLDS: null}}})).await?;
-    site.held("a", &["Heat/heat"]).await?;
+    fixture.secrets().patch("a", &json!({"metadata": {"annotations": {HOLDS: null}}})).await?;
+    fixture.held("a", &["Heat/heat"]).await?;
 
-    site.secrets()
+    fixture
+        .secrets()
         .patch("a", &json!({"metadata": {"annotations": {HOLDS: "{\"version\": 9, \"holds\": []}"}}}))
         .await?;
-    ensure_mentions(&site.guard_is("UnreadableRecord").await?, "version 9")?;
-    expect(&site.guards(), GUARD, "no holds", |guard| guard["status"]["holds"] == 0).await?;
-    site.released_by(&["a"], site.guards().delete(GUARD)).await
+    ensure_mentions(&fixture.guard_is("UnreadableRecord").await?, "version 9")?;
+    expect(&fixture.guards(), GUARD, "no holds", |guard| guard["status"]["holds"] == 0).await?;
+    fixture.released_by(&["a"], fixture.guards().delete(GUARD)).await
 }

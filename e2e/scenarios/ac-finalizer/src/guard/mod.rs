@@ -1,12 +1,12 @@
 //! The guard's scenarios.
 
-mod crowds;
 mod edits;
 mod exits;
 pub mod profiles;
 mod rotation;
 pub mod rule;
-mod unseen;
+mod scale;
+mod unreadable;
 mod upgrade;
 mod waiting;
 mod workloads;
@@ -17,9 +17,9 @@ pub fn scenarios() -> Vec<Scenario> {
     [
         waiting::scenarios(),
         upgrade::scenarios(),
-        crowds::scenarios(),
+        scale::scenarios(),
         profiles::scenarios(),
-        unseen::scenarios(),
+        unreadable::scenarios(),
         edits::scenarios(),
         exits::scenarios(),
         rotation::scenarios(),

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    service::{Heat, crd, heat_crd, owners_crd, profiles, report, ship_profile},
-    site::{
-        GUARD, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, is_protected,
+    fixture::{
+        Fixture, GUARD, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, is_protected,
         nothing_in_use_is_exposed,
     },
+    service::{Heat, crd, heat_crd, owners_crd, profiles, report, ship_profile},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -33,14 +33,14 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    site.launch().start().await?;
-    site.guard(json!({"profiles": ["heat"]})).await?;
-    site.guard_is("ProfileNotFound").await?;
+    let fixture = Fixture::of(stage);
+    fixture.launch().start().await?;
+    fixture.guard(json!({"profiles": ["heat"]})).await?;
+    fixture.guard_is("ProfileNotFound").await?;
     let profile = ship_profile(stage, "heat").await?;
-    site.guard_is("KindNotServed").await?;
+    fixture.guard_is("KindNotServed").await?;
     stage.cluster().install_crd(&heat_crd()).await?;
-    let heat = Heat::guarded(&site).await?;
+    let heat = Heat::guarded(&fixture).await?;
 
     let breakages = [
         (json!({"secretPaths": ["spec..auth"]}), "InvalidProfile", "spec..auth"),
@@ -53,12 +53,12 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
     for (change, reason, why) in breakages {
         stage.say(format!("The profile is broken by {change}."));
         profiles(stage).patch("heat", &json!({"spec": change})).await?;
-        site.guard_is(reason).await?;
-        site.blocked("heat", why).await?;
+        fixture.guard_is(reason).await?;
+        fixture.blocked("heat", why).await?;
         profiles(stage).delete("heat").await?;
-        site.blocked("heat", "there is no ConsumerProfile heat").await?;
+        fixture.blocked("heat", "there is no ConsumerProfile heat").await?;
         profiles(stage).apply(&profile).await?;
-        site.guard_is("Guarding").await?;
+        fixture.guard_is("Guarding").await?;
     }
 
     stage.say("A kind that is no longer served may still have objects.");
@@ -66,43 +66,43 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
     unserved["spec"]["versions"][0]["served"] = json!(false);
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     definitions.apply(&unserved).await?;
-    site.blocked("heat", "exists but is not served").await?;
+    fixture.blocked("heat", "exists but is not served").await?;
     definitions.apply(&heat_crd()).await?;
-    site.guard_is("Guarding").await?;
+    fixture.guard_is("Guarding").await?;
 
     stage.say("A slip in the guard's list is no change of mind.");
-    site.guard(json!({"profiles": ["haet"]})).await?;
-    site.blocked("heat", "there is no ConsumerProfile haet").await?;
-    site.released_by(&["a"], site.guard(json!({"pods": {"secretSelector": {}}}))).await?;
+    fixture.guard(json!({"profiles": ["haet"]})).await?;
+    fixture.blocked("heat", "there is no ConsumerProfile haet").await?;
+    fixture.released_by(&["a"], fixture.guard(json!({"pods": {"secretSelector": {}}}))).await?;
     heat.names("b").await?;
-    site.guard(json!({"profiles": ["heat"]})).await?;
-    site.held("b", &["Heat/heat"]).await?;
-    site.released_by(&["b"], definitions.delete("heats.heat.openstack.org")).await
+    fixture.guard(json!({"profiles": ["heat"]})).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
+    fixture.released_by(&["b"], definitions.delete("heats.heat.openstack.org")).await
 }
 
 async fn guards_that_are_not_served_are_not_taken_for_deleted(stage: &Stage) -> Result<()> {
-    let (site, name) = (Site::of(stage), "credentialguards.credentials.handover.dev");
-    let controller = site.launch().start().await?;
+    let (fixture, name) = (Fixture::of(stage), "credentialguards.credentials.handover.dev");
+    let controller = fixture.launch().start().await?;
     stage.cluster().install_crd(&heat_crd()).await?;
     ship_profile(stage, "heat").await?;
-    let heat = Heat::guarded(&site).await?;
+    let heat = Heat::guarded(&fixture).await?;
     heat.names("b").await?;
-    site.held("b", &["Heat/heat"]).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
 
     let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let mut versions = definitions.get(name).await?["spec"]["versions"].take();
     versions[0]["served"] = json!(false);
     definitions.patch(name, &json!({"spec": {"versions": versions}})).await?;
-    expect_gone(&site.guards(), GUARD).await?;
+    expect_gone(&fixture.guards(), GUARD).await?;
     stage.say("The rotation ends, so the controller reads the guards live before it releases the old Secret.");
     heat.deploy().await?;
     let complaint = format!("{name} exists but is not served");
     until("the controller to say why it waits", async || ensure_mentions(&controller.process().log(), &complaint))
         .await?;
 
-    site.released_by(&["a"], definitions.delete(name)).await?;
-    site.listed("the CRD of its guard was deleted").await?;
-    site.released_by(&["b"], heat.objects.delete("heat")).await
+    fixture.released_by(&["a"], definitions.delete(name)).await?;
+    fixture.listed("the CRD of its guard was deleted").await?;
+    fixture.released_by(&["b"], heat.objects.delete("heat")).await
 }
 
 /// Each kind's service, its plural, and where its operator has the name, before `auth.applicationCredentialSecret`.
@@ -137,7 +137,7 @@ const SERVICES: [(&str, &str, &str, &[&str]); 22] = [
 ];
 
 async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
+    let fixture = Fixture::of(stage);
     let (release, dir) = (stage.namespace(), chart::dir(NAME).display().to_string());
     stage.helm(&["install", release, &dir, "--wait"]).await?;
     let installed = profiles(stage).list().await?;
@@ -154,12 +154,12 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
     });
     chart::verify(stage, NAME, &json!({"issuer": {"enabled": true}, "profiles": {"extra": extra}})).await?;
 
-    site.launch().cluster_wide().start().await?;
+    fixture.launch().cluster_wide().start().await?;
     let names: Vec<&Value> = installed.iter().map(|profile| &profile["metadata"]["name"]).collect();
     for name in &names {
         ship_profile(stage, name.as_str().unwrap_or_default()).await?;
     }
-    site.guard(json!({"profiles": names})).await?;
+    fixture.guard(json!({"profiles": names})).await?;
 
     let of_services = SERVICES.map(|(service, kind, plural, places)| {
         let paths = places.iter().map(|place| format!("{place}.auth.applicationCredentialSecret")).collect();
@@ -175,13 +175,13 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
     let rotations = of_services.into_iter().chain([capo]).map(
         async |(group, version, kind, plural, paths): (_, _, _, _, Vec<String>)| {
             stage.cluster().install_crd(&crd(&group, version, kind, plural)).await?;
-            let objects = site.objects(&format!("{group}/{version}/{plural}"));
+            let objects = fixture.objects(&format!("{group}/{version}/{plural}"));
             let name_all = async |age: &str| -> Result<Vec<String>> {
                 let mut object =
                     json!({"apiVersion": format!("{group}/{version}"), "kind": kind, "metadata": {"name": "x"}});
                 let secrets: Vec<String> = (0..paths.len()).map(|index| format!("{plural}-{index}-{age}")).collect();
                 for (path, secret) in paths.iter().zip(&secrets) {
-                    site.issue(&[secret]).await?;
+                    fixture.issue(&[secret]).await?;
                     *path
                         .split('.')
                         .filter(|part| !part.is_empty())
@@ -189,23 +189,23 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
                 }
                 until("the kind to be served", async || objects.apply(&object).await).await?;
                 for secret in &secrets {
-                    site.held(secret, &[&format!("{kind}/x")]).await?;
+                    fixture.held(secret, &[&format!("{kind}/x")]).await?;
                 }
                 Ok(secrets)
             };
             let old = name_all("old").await?;
             name_all("new").await?;
-            site.released_by(&old.iter().map(String::as_str).collect::<Vec<_>>(), report(&objects, "x", true)).await
+            fixture.released_by(&old.iter().map(String::as_str).collect::<Vec<_>>(), report(&objects, "x", true)).await
         },
     );
     futures::future::try_join_all(rotations).await?;
-    site.guard_is("Guarding").await.map(drop)
+    fixture.guard_is("Guarding").await.map(drop)
 }
 
 /// Plays keystone-operator: a credential of two days, in a Secret that its resource owns, about to end.
-pub async fn issue_expiring(site: &Site, secret: &str) -> Result<()> {
+pub async fn issue_expiring(fixture: &Fixture, secret: &str) -> Result<()> {
     let (version, kind) = ("keystone.openstack.org/v1beta1", "KeystoneApplicationCredential");
-    let owners = site.objects(&format!("{version}/keystoneapplicationcredentials"));
+    let owners = fixture.objects(&format!("{version}/keystoneapplicationcredentials"));
     let spec = json!({
         "userName": "heat", "secret": "passwords", "passwordSelector": "Heat", "roles": ["service"],
         "expirationDays": 2, "gracePeriodDays": 1,
@@ -215,42 +215,42 @@ pub async fn issue_expiring(site: &Site, secret: &str) -> Result<()> {
     let end = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(1)).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     owners.patch("ac-heat/status", &json!({"status": {"secretName": secret, "expiresAt": end}})).await?;
     let reference = json!({"apiVersion": version, "kind": kind, "name": "ac-heat", "uid": uid, "controller": true});
-    site.secrets().patch(secret, &json!({"metadata": {"ownerReferences": [reference]}})).await.map(drop)
+    fixture.secrets().patch(secret, &json!({"metadata": {"ownerReferences": [reference]}})).await.map(drop)
 }
 
-async fn warn_and_rotate(site: &Site, heat: &Heat) -> Result<()> {
-    issue_expiring(site, "a").await?;
+async fn warn_and_rotate(fixture: &Fixture, heat: &Heat) -> Result<()> {
+    issue_expiring(fixture, "a").await?;
     heat.names("b").await?;
-    let warning = expect_condition(&site.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await?;
+    let warning = expect_condition(&fixture.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await?;
     ensure_mentions(&warning, "Heat/heat holds Secret a")?;
-    expect_event(&site.stage, GUARD, "CredentialExpiring").await?;
-    expect_metric(&site.stage, "handover_ac_held_expiry_timestamp_seconds", &[], |at| at > 0.0).await?;
-    site.held("b", &["Heat/heat"]).await?;
-    site.released_by(&["a"], heat.deploy()).await?;
-    site.proven("heat", "b").await?;
-    let guard = site.guards().get(GUARD).await?;
+    expect_event(&fixture.stage, GUARD, "CredentialExpiring").await?;
+    expect_metric(&fixture.stage, "handover_ac_held_expiry_timestamp_seconds", &[], |at| at > 0.0).await?;
+    fixture.held("b", &["Heat/heat"]).await?;
+    fixture.released_by(&["a"], heat.deploy()).await?;
+    fixture.proven("heat", "b").await?;
+    let guard = fixture.guards().get(GUARD).await?;
     ensure!(!guard["status"].to_string().contains("CredentialExpiring"), "the warning outlived the hold");
     Ok(())
 }
 
 async fn a_held_credential_that_nears_its_end_is_warned_of(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
+    let fixture = Fixture::of(stage);
     stage.cluster().install_crd(&owners_crd()).await?;
-    warn_and_rotate(&site, &Heat::on_a(&site).await?.1).await
+    warn_and_rotate(&fixture, &Heat::on_a(&fixture).await?.1).await
 }
 
 async fn the_real_definitions_of_heat_and_keystone_work(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
+    let fixture = Fixture::of(stage);
     let data = Path::new(&env::var_os("HANDOVER_SHARED").context("HANDOVER_SHARED is not set")?).join("data/openstack");
     for file in ["heat.openstack.org_heats.yaml", "keystone.openstack.org_keystoneapplicationcredentials.yaml"] {
         stage.kubectl(&["apply", "--server-side", "--filename=-"], &fs_err::read_to_string(data.join(file))?).await?;
     }
-    site.launch().start().await?;
+    fixture.launch().start().await?;
     ship_profile(stage, "heat").await?;
-    let heat = Heat::guarded(&site).await?;
+    let heat = Heat::guarded(&fixture).await?;
     heat.objects.patch("heat/status", &json!({"status": {"applicationCredentialSecret": "a"}})).await?;
-    warn_and_rotate(&site, &heat).await?;
-    ensure!(!is_protected(&site.secrets().get("a").await?), "keystone-operator would not revoke the old credential");
+    warn_and_rotate(&fixture, &heat).await?;
+    ensure!(!is_protected(&fixture.secrets().get("a").await?), "keystone-operator would not revoke the old credential");
     let remembered = heat.objects.get("heat").await?["status"]["applicationCredentialSecret"].take();
     ensure!(remembered == "a", "heat-operator's memory of the old Secret was overwritten with {remembered}");
     Ok(())

@@ -13,8 +13,8 @@ use handover_runtime::lock;
 use serde_json::Value;
 
 use crate::{
+    fixture::{Fixture, HOLDS, is_protected, items, text},
     service::HEATS,
-    site::{HOLDS, Site, is_protected, items, text},
 };
 
 /// By namespace and name, the Secrets that were ever held, each with its UID and its ties when last seen protected.
@@ -31,17 +31,17 @@ pub enum Tie {
     Leaving { heat: String, generation: i64 },
 }
 
-pub async fn no_tie_is_cut(site: &Site, name: &str) -> Result<()> {
-    let (ties, key) = (site.stage.state::<Ties>(), (site.namespace.clone(), name.to_owned()));
+pub async fn no_tie_is_cut(fixture: &Fixture, name: &str) -> Result<()> {
+    let (ties, key) = (fixture.stage.state::<Ties>(), (fixture.namespace.clone(), name.to_owned()));
     let Some((uid, before)) = lock(&ties.0).get(&key).cloned() else { return Ok(()) };
-    let secret = site.secrets().find(name).await?.unwrap_or_default();
+    let secret = fixture.secrets().find(name).await?.unwrap_or_default();
     let record: Value = serde_json::from_str(text(&secret["metadata"]["annotations"][HOLDS])).unwrap_or_default();
     let heats = items(&record["holds"]).filter(|hold| hold["kind"] == "Heat").map(|hold| text(&hold["name"]));
     let earlier =
         before.iter().filter_map(|tie| if let Tie::Leaving { heat, .. } = tie { Some(&**heat) } else { None });
     let heats = heats.filter(|name| !name.starts_with('*')).take(3).chain(earlier).collect();
-    let now = read(site, name, heats).await?;
-    let was_protected = is_protected(&secret) && site.secrets().find(name).await?.as_ref() == Some(&secret);
+    let now = read(fixture, name, heats).await?;
+    let was_protected = is_protected(&secret) && fixture.secrets().find(name).await?.as_ref() == Some(&secret);
     let mut ties = lock(&ties.0);
     let Some(noted) = ties.get_mut(&key) else { return Ok(()) };
     let is_replaced = !secret.is_null() && secret["metadata"]["uid"] != uid;
@@ -51,15 +51,17 @@ pub async fn no_tie_is_cut(site: &Site, name: &str) -> Result<()> {
     Ok(())
 }
 
-async fn read(site: &Site, secret: &str, heats: BTreeSet<&str>) -> Result<BTreeSet<Tie>> {
+async fn read(fixture: &Fixture, secret: &str, heats: BTreeSet<&str>) -> Result<BTreeSet<Tie>> {
     let uid = |object: &Value| text(&object["metadata"]["uid"]).to_owned();
     let mut ties = BTreeSet::new();
     let mounts = |pod: &Value| items(&pod["spec"]["volumes"]).any(|volume| volume["secret"]["secretName"] == secret);
-    for pod in site.pods().list_where("fieldSelector=status.phase=Running").await?.iter().filter(|pod| mounts(pod)) {
-        ties.extend(site.guards().list().await?.iter().map(|guard| Tie::Mounted { pod: uid(pod), guard: uid(guard) }));
+    for pod in fixture.pods().list_where("fieldSelector=status.phase=Running").await?.iter().filter(|pod| mounts(pod)) {
+        ties.extend(
+            fixture.guards().list().await?.iter().map(|guard| Tie::Mounted { pod: uid(pod), guard: uid(guard) }),
+        );
     }
     for name in heats {
-        let Some(heat) = site.objects(HEATS).find(name).await? else { continue };
+        let Some(heat) = fixture.objects(HEATS).find(name).await? else { continue };
         let (spec, status, generation) = (&heat["spec"], &heat["status"], &heat["metadata"]["generation"]);
         let names_it = spec["auth"]["applicationCredentialSecret"] == secret || spec["credential"] == secret;
         let is_ready = status["observedGeneration"] == *generation && status["conditions"][0]["status"] == "True";

@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     NAME,
-    rights::{set_rules, withhold},
-    service::Heat,
-    site::{
-        FINALIZER, GUARD, HOLDS, Site, ensure_mentions, expect_event, expect_gone, expect_metric,
+    fixture::{
+        FINALIZER, Fixture, GUARD, HOLDS, ensure_mentions, expect_event, expect_gone, expect_metric,
         nothing_in_use_is_exposed,
     },
+    rights::{set_rules, withhold},
+    service::Heat,
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -23,20 +23,20 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn rotate(site: &Site, heat: &Heat, from: &str, to: &str) -> Result<()> {
+async fn rotate(fixture: &Fixture, heat: &Heat, from: &str, to: &str) -> Result<()> {
     heat.names(to).await?;
-    site.held(to, &["Heat/heat"]).await?;
-    site.released_by(&[from], heat.deploy()).await?;
-    site.proven("heat", to).await?;
-    site.guard_is("Guarding").await.map(drop)
+    fixture.held(to, &["Heat/heat"]).await?;
+    fixture.released_by(&[from], heat.deploy()).await?;
+    fixture.proven("heat", to).await?;
+    fixture.guard_is("Guarding").await.map(drop)
 }
 
 async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
-    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+    let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
     Heat::install(stage).await?;
-    let (heat, other_heat) = (Heat::guarded(&site).await?, Heat::guarded(&other).await?);
+    let (heat, other_heat) = (Heat::guarded(&fixture).await?, Heat::guarded(&other).await?);
     let is_reported = async || {
         let there = [("namespace", other.namespace.as_str())];
         expect_metric(stage, "handover_ac_guard_failures", &there, |failures| failures == 1.0).await?;
@@ -45,7 +45,7 @@ async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) 
         for gauge in ["handover_ac_holds", "handover_ac_unprotected_references"] {
             ensure!(controller.metric(gauge, &there).await?.is_none(), "{gauge} claims what cannot be seen");
         }
-        expect_metric(stage, "handover_ac_guard_failures", &[("namespace", &site.namespace)], |count| count == 0.0)
+        expect_metric(stage, "handover_ac_guard_failures", &[("namespace", &fixture.namespace)], |count| count == 0.0)
             .await
     };
 
@@ -58,7 +58,7 @@ async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) 
     other_heat.deploy().await?;
     controller.restart(stage).await?;
     is_reported().await?;
-    rotate(&site, &heat, "a", "b").await?;
+    rotate(&fixture, &heat, "a", "b").await?;
     other.released_by(&["a"], roles.patch(name, &json!({"rules": role["rules"]}))).await?;
     other.proven("heat", "b").await?;
 
@@ -68,50 +68,50 @@ async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) 
     expect_gone(&namespaces, &other.namespace).await?;
     controller.restart(stage).await?;
     is_reported().await?;
-    rotate(&site, &heat, "b", "c").await
+    rotate(&fixture, &heat, "b", "c").await
 }
 
 async fn a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::of(stage);
-    let controller = site.launch().start().await?;
-    let rules = withhold(&site, "cronjobs", "list").await?;
+    let fixture = Fixture::of(stage);
+    let controller = fixture.launch().start().await?;
+    let rules = withhold(&fixture, "cronjobs", "list").await?;
     controller.restart(stage).await?;
-    site.issue(&["a"]).await?;
-    site.guard(json!({"pods": {"secretSelector": {}}})).await?;
-    site.run_pod("worker", "a").await?;
-    site.held("a", &["Pod/worker"]).await?;
-    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read cronjobs")?;
+    fixture.issue(&["a"]).await?;
+    fixture.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    fixture.run_pod("worker", "a").await?;
+    fixture.held("a", &["Pod/worker"]).await?;
+    ensure_mentions(&fixture.guard_is("Forbidden").await?, "cannot read cronjobs")?;
     let unprotected = controller.metric("handover_ac_unprotected_references", &[]).await?;
     ensure!(unprotected.is_none(), "a CronJob may name anything, but the gauge says {unprotected:?}");
 
-    site.pods().delete("worker").await?;
-    site.blocked("worker", "a: cannot read cronjobs").await?;
-    site.released_by(&["a"], set_rules(&site, &rules)).await
+    fixture.pods().delete("worker").await?;
+    fixture.blocked("worker", "a: cannot read cronjobs").await?;
+    fixture.released_by(&["a"], set_rules(&fixture, &rules)).await
 }
 
 async fn a_guard_that_cannot_see_its_secrets_says_so(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let (site, other) = (Site::of(stage), Site::doomed(stage).await?);
-    let controller = site.launch().value("namespaces", json!([site.namespace, other.namespace])).start().await?;
+    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+    let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
     Heat::install(stage).await?;
-    Heat::guarded(&site).await?;
-    let rules = withhold(&site, "secrets", "list").await?;
+    Heat::guarded(&fixture).await?;
+    let rules = withhold(&fixture, "secrets", "list").await?;
     controller.restart(stage).await?;
-    ensure_mentions(&site.guard_is("Forbidden").await?, "cannot read secrets")?;
-    let status = site.guards().get(GUARD).await?["status"].take();
+    ensure_mentions(&fixture.guard_is("Forbidden").await?, "cannot read secrets")?;
+    let status = fixture.guards().get(GUARD).await?["status"].take();
     ensure!(status["conditions"][0]["status"] == "Unknown", "{status}");
-    set_rules(&site, &rules).await?;
-    site.guard_is("Guarding").await.map(drop)
+    set_rules(&fixture, &rules).await?;
+    fixture.guard_is("Guarding").await.map(drop)
 }
 
 async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()> {
     const ODD: &str = "../odd?x\nsecond line\x1b[2J";
-    let site = Site::of(stage);
-    let (controller, heat) = Heat::on_a(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, heat) = Heat::on_a(&fixture).await?;
     heat.names(format!("{ODD}{}", "x".repeat(100_000))).await?;
     heat.report(true).await?;
-    site.blocked("heat", r"Secret ../odd?x\nsecond line").await?;
+    fixture.blocked("heat", r"Secret ../odd?x\nsecond line").await?;
     let note = expect_event(stage, GUARD, "Unprotected").await?;
 
     let claim = json!({"profile": ODD, "resource": ODD, "group": ODD, "uid": "1", "path": ODD, "generation": 1});
@@ -119,19 +119,20 @@ async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()
         "kind": ODD, "name": ODD, "guard": GUARD, "finalizer": FINALIZER, "since": "2026-01-01T00:00:00Z",
         "basis": {"claim": claim},
     });
-    site.run_pod("worker", "c").await?;
+    fixture.run_pod("worker", "c").await?;
     let record = json!({"version": 1, "holds": [hold]}).to_string();
-    site.secrets()
+    fixture
+        .secrets()
         .patch("c", &json!({"metadata": {"finalizers": [FINALIZER], "annotations": {HOLDS: record}}}))
         .await?;
-    site.consumer(r"../odd?x\nsecond line\u{1b}[2J", "listed", |entry| entry["held"] == json!(["c"])).await?;
+    fixture.consumer(r"../odd?x\nsecond line\u{1b}[2J", "listed", |entry| entry["held"] == json!(["c"])).await?;
 
-    let status = site.guards().get(GUARD).await?["status"].take();
+    let status = fixture.guards().get(GUARD).await?["status"].take();
     ensure!(status.to_string().len() < 5000, "the status has {} bytes", status.to_string().len());
     let mut texts = vec![note, controller.process().log()];
     gather(&status, &mut texts);
     for command in [&["holds"][..], &["release", "--all", "--dry-run"]] {
-        texts.push(stage.cli(NAME, &[command, &["-n", &site.namespace]].concat(), "").await?);
+        texts.push(stage.cli(NAME, &[command, &["-n", &fixture.namespace]].concat(), "").await?);
         ensure_mentions(&texts[texts.len() - 1], "odd")?;
     }
     let raw = texts.iter().find(|text| text.contains("\nsecond line") || text.contains("\x1b[2J"));

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
 use serde_json::{Value, json};
 
-use crate::site::{Site, finalizers, nothing_in_use_is_exposed, pod_spec, workload};
+use crate::fixture::{Fixture, finalizers, nothing_in_use_is_exposed, pod_spec, workload};
 
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_exposed =>
@@ -13,65 +13,68 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn guarded(stage: &Stage) -> Result<Site> {
-    let site = Site::of(stage);
-    site.launch().start().await?;
-    site.issue(&["a", "b"]).await?;
-    site.guard(json!({"pods": {"secretSelector": {"matchLabels": {"application-credentials": "true"}}}})).await?;
-    Ok(site)
+async fn guarded(stage: &Stage) -> Result<Fixture> {
+    let fixture = Fixture::of(stage);
+    fixture.launch().start().await?;
+    fixture.issue(&["a", "b"]).await?;
+    fixture.guard(json!({"pods": {"secretSelector": {"matchLabels": {"application-credentials": "true"}}}})).await?;
+    Ok(fixture)
 }
 
 async fn every_kind_of_workload_holds_even_with_no_pods(stage: &Stage) -> Result<()> {
-    let site = guarded(stage).await?;
-    site.secrets().create(&json!({"metadata": {"name": "unselected"}})).await?;
-    site.run_pod("other", "unselected").await?;
-    site.run_pod("bare", "a").await?;
+    let fixture = guarded(stage).await?;
+    fixture.secrets().create(&json!({"metadata": {"name": "unselected"}})).await?;
+    fixture.run_pod("other", "unselected").await?;
+    fixture.run_pod("bare", "a").await?;
     for kind in ["Deployment", "StatefulSet", "ReplicaSet"] {
         let mut idle = workload(kind, &kind.to_lowercase(), Some("a"));
         idle["spec"]["replicas"] = json!(0);
-        site.objects(&format!("apps/v1/{}s", kind.to_lowercase())).apply(&idle).await?;
+        fixture.objects(&format!("apps/v1/{}s", kind.to_lowercase())).apply(&idle).await?;
     }
-    site.objects("apps/v1/daemonsets").apply(&workload("DaemonSet", "daemonset", Some("a"))).await?;
+    fixture.objects("apps/v1/daemonsets").apply(&workload("DaemonSet", "daemonset", Some("a"))).await?;
     let mut legacy = workload("ReplicationController", "replicationcontroller", Some("a"));
     (legacy["apiVersion"], legacy["spec"]["selector"]) = (json!("v1"), Value::Null);
-    site.objects("v1/replicationcontrollers").create(&legacy).await?;
+    fixture.objects("v1/replicationcontrollers").create(&legacy).await?;
     let mut job = json!({"suspend": true, "template": {"spec": pod_spec(Some("a"))}});
     job["template"]["spec"]["restartPolicy"] = json!("Never");
-    site.objects("batch/v1/jobs").create(&json!({"metadata": {"name": "job"}, "spec": job})).await?;
+    fixture.objects("batch/v1/jobs").create(&json!({"metadata": {"name": "job"}, "spec": job})).await?;
     let cron = json!({"schedule": "@yearly", "suspend": true, "jobTemplate": {"spec": job}});
-    site.objects("batch/v1/cronjobs").create(&json!({"metadata": {"name": "cronjob"}, "spec": cron})).await?;
+    fixture.objects("batch/v1/cronjobs").create(&json!({"metadata": {"name": "cronjob"}, "spec": cron})).await?;
 
     let kinds = ["CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "ReplicationController", "StatefulSet"];
     let workloads = kinds.map(|kind| format!("{kind}/{}", kind.to_lowercase()));
     let holders: Vec<&str> = workloads.iter().map(String::as_str).collect();
-    site.held("a", &[&holders[..], &["Pod/bare"]].concat()).await?;
-    ensure!(finalizers(&site.secrets().get("unselected").await?).is_empty(), "a Secret outside the selector is held");
+    fixture.held("a", &[&holders[..], &["Pod/bare"]].concat()).await?;
+    ensure!(
+        finalizers(&fixture.secrets().get("unselected").await?).is_empty(),
+        "a Secret outside the selector is held"
+    );
 
     stage.kubectl(&[&["delete", "--wait=false"], &holders[..]].concat(), "").await?;
-    site.held("a", &["Pod/bare"]).await?;
-    site.released_by(&["a"], site.pods().patch("bare/status", &json!({"status": {"phase": "Succeeded"}}))).await
+    fixture.held("a", &["Pod/bare"]).await?;
+    fixture.released_by(&["a"], fixture.pods().patch("bare/status", &json!({"status": {"phase": "Succeeded"}}))).await
 }
 
 async fn a_deployment_holds_its_old_secret_until_the_new_pods_are_ready(stage: &Stage) -> Result<()> {
-    let site = guarded(stage).await?;
+    let fixture = guarded(stage).await?;
     let deploy = async |secret, strategy| {
         let mut deployment = workload("Deployment", "csi", Some(secret));
         deployment["spec"]["strategy"] = strategy;
-        site.deployments().apply(&deployment).await
+        fixture.deployments().apply(&deployment).await
     };
     deploy("a", json!({"type": "Recreate"})).await?;
-    site.held("a", &["Deployment/csi"]).await?;
-    site.proven("csi", "a").await?;
+    fixture.held("a", &["Deployment/csi"]).await?;
+    fixture.proven("csi", "a").await?;
 
-    site.pods_behave(Behaviour::Lingering);
+    fixture.pods_behave(Behaviour::Lingering);
     deploy("b", json!({"type": "Recreate"})).await?;
-    site.held("b", &["Deployment/csi"]).await?;
-    site.blocked("csi", "a: Pod/csi-").await?;
+    fixture.held("b", &["Deployment/csi"]).await?;
+    fixture.blocked("csi", "a: Pod/csi-").await?;
 
     stage.say("The old pod is gone and the new one is stuck, so a rollback may yet need the old Secret.");
-    site.pods_behave(Behaviour::Stuck);
-    site.blocked("csi", "a: its rollout is not finished").await?;
-    site.proven("csi", "a").await?;
-    site.released_by(&["a"], site.let_pods_go()).await?;
-    site.proven("csi", "b").await
+    fixture.pods_behave(Behaviour::Stuck);
+    fixture.blocked("csi", "a: its rollout is not finished").await?;
+    fixture.proven("csi", "a").await?;
+    fixture.released_by(&["a"], fixture.let_pods_go()).await?;
+    fixture.proven("csi", "b").await
 }

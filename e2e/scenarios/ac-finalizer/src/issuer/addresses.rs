@@ -6,8 +6,8 @@ use serde_json::json;
 
 use crate::{
     cloud::{Cloud, LOGIN, TARGET, nothing_in_use_is_revoked},
+    fixture::{Fixture, ensure_mentions},
     gateway::Gateway,
-    site::{Site, ensure_mentions},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -18,10 +18,10 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let cloud = Cloud::new(&site).await?;
+    let fixture = Fixture::of(stage);
+    let cloud = Cloud::new(&fixture).await?;
     let gateway = Gateway::start(cloud.address).await?;
-    let launch = site.launch().value("issuer", json!({"enabled": true}));
+    let launch = fixture.launch().value("issuer", json!({"enabled": true}));
     let allowing = |hosts: &[_]| launch.clone().value("allowedHosts", hosts.iter().map(ToString::to_string).collect());
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
     let strict = allowing(&[cloud.address]).start().await?;
@@ -36,7 +36,7 @@ async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential
 
     stage.say("The resource moves to the listed address. Only the other login can revoke its old credential.");
     let keys = json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", cloud.address))});
-    site.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
+    fixture.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
     cloud.change(json!({"authSecretRef": {"name": "listed"}})).await?;
     let calls = gateway.calls().len();
     strict.restart(stage).await?;
@@ -51,17 +51,17 @@ async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential
 }
 
 async fn a_keystone_that_is_no_longer_listed_is_forgotten_when_its_credentials_expire(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (lenient, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (lenient, cloud) = Cloud::start(&fixture).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.issue(json!({"lifetime": "10s", "renewBefore": "1s"})).await?;
     lenient.process().kill();
 
     let keys = json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))});
-    site.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
+    fixture.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
     cloud.change(json!({"authSecretRef": {"name": "listed"}, "lifetime": "1h"})).await?;
-    let strict = site.launch().value("issuer", json!({"enabled": true}));
-    site.released_by(&[LOGIN], strict.value("allowedHosts", json!([gateway.address.to_string()])).start()).await?;
+    let strict = fixture.launch().value("issuer", json!({"enabled": true}));
+    fixture.released_by(&[LOGIN], strict.value("allowedHosts", json!([gateway.address.to_string()])).start()).await?;
     cloud.status("no earlier credential", |status| status["previous"].is_null()).await?;
     cloud.condition("Ready", "Issued").await.map(drop)
 }

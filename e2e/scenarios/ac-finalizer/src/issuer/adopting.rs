@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    site::{Site, ensure_mentions, expect_condition, expect_event, key, text},
+    fixture::{Fixture, ensure_mentions, expect_condition, expect_event, key, text},
 };
 
 const CONF: &str = "\u{feff}# Ask the platform team\r\n[Global]\r\nauth-url = http://old.invalid\r\nusername = csi\r\n\
@@ -23,8 +23,8 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
-    let secrets = cloud.site.secrets();
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+    let secrets = cloud.fixture.secrets();
     stage.conceal("the-password-of-csi");
     let clouds = cloud.clouds_yaml("http://old.invalid") + "    verify: true # always\n" + OTHER_CLOUD;
     let files = json!({"cloud.conf": CONF, "clouds.yaml": clouds, "notes": "keep me"});
@@ -76,8 +76,8 @@ async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> 
 }
 
 async fn what_another_resource_needs_is_never_adopted(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
-    let (secrets, clouds) = (cloud.site.secrets(), cloud.clouds_yaml(&format!("http://{}", cloud.address)));
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+    let (secrets, clouds) = (cloud.fixture.secrets(), cloud.clouds_yaml(&format!("http://{}", cloud.address)));
     let adopting = |name: &str| json!({"target": {"name": name, "adopt": true}});
     let refused = async |name: &str, why: &str| {
         ensure_mentions(&expect_condition(&cloud.resources, name, "Ready", "TargetConflict").await?, why)

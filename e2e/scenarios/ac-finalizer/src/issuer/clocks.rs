@@ -7,8 +7,8 @@ use serde_json::json;
 
 use crate::{
     cloud::{Cloud, TARGET, nothing_in_use_is_revoked},
+    fixture::{Fixture, text},
     service::Heat,
-    site::{Site, text},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -24,25 +24,25 @@ async fn a_clock_that_is_ahead_changes_nothing(stage: &Stage) -> Result<()> {
 }
 
 async fn rotate(stage: &Stage, error: i64) -> Result<()> {
-    let site = Site::of(stage);
-    site.launch().value("issuer", json!({"enabled": true})).wrong_clock(error).start().await?;
-    let (cloud, began) = (Cloud::new(&site).await?, Timestamp::now());
+    let fixture = Fixture::of(stage);
+    fixture.launch().value("issuer", json!({"enabled": true})).wrong_clock(error).start().await?;
+    let (cloud, began) = (Cloud::new(&fixture).await?, Timestamp::now());
     let old = cloud.issue(json!({"lifetime": "15m"})).await?;
     let end: Timestamp = text(&cloud.status("its end", |_| true).await?["current"]["expiresAt"]).parse()?;
     let life = |from| end.duration_since(from).as_secs();
     ensure!(life(began) >= 897 && life(Timestamp::now()) <= 902, "a credential of 15 minutes ends at {end}");
-    site.run_pod("early", TARGET).await?;
+    fixture.run_pod("early", TARGET).await?;
     let new = cloud.renew(&old).await?;
     cloud.kept(&old, "Pod/early").await?;
-    site.released_by(&[TARGET], site.pods().delete("early")).await?;
+    fixture.released_by(&[TARGET], fixture.pods().delete("early")).await?;
     cloud.keystone_has(&[&new]).await?;
 
     stage.say("The apiserver does not date the removal of a reference, so the guard has to.");
     Heat::install(stage).await?;
-    let heat = Heat::guarded(&site).await?;
+    let heat = Heat::guarded(&fixture).await?;
     heat.names(json!(null)).await?;
     heat.report(true).await?;
-    site.blocked("heat", "from before the change").await?;
+    fixture.blocked("heat", "from before the change").await?;
     super::copies::next_second().await?;
-    site.released_by(&["a"], heat.deploy()).await
+    fixture.released_by(&["a"], heat.deploy()).await
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked, transplanted},
-    site::{Site, ensure_mentions, expect_gone, text},
+    fixture::{Fixture, ensure_mentions, expect_gone, text},
 };
 
 const COPY: &str = "copy";
@@ -25,11 +25,11 @@ pub fn scenarios() -> Vec<Scenario> {
 
 /// Makes or updates a copy of the target that has these parts of its metadata.
 async fn copy(from: &Cloud, to: &Cloud, kept: &[&str]) -> Result<()> {
-    let mut copy = transplanted(&from.site.secrets().get(TARGET).await?);
+    let mut copy = transplanted(&from.fixture.secrets().get(TARGET).await?);
     let original = copy["metadata"].take();
     copy["metadata"] = kept.iter().map(|&field| (field, original[field].clone())).collect();
     copy["metadata"]["name"] = json!(COPY);
-    to.site.secrets().apply(&copy).await.map(drop)
+    to.fixture.secrets().apply(&copy).await.map(drop)
 }
 
 pub async fn next_second() -> Result<()> {
@@ -45,20 +45,20 @@ async fn deletion_waits_for_a_pod_that_uses_a_copy(stage: &Stage) -> Result<()> 
     let (_, cloud, other) = Cloud::start_with_neighbour(stage).await?;
     let id = cloud.issue(json!({})).await?;
     copy(&cloud, &other, &["labels", "annotations"]).await?;
-    other.site.run_pod("user", COPY).await?;
-    other.site.held(COPY, &["Pod/user"]).await?;
+    other.fixture.run_pod("user", COPY).await?;
+    other.fixture.held(COPY, &["Pod/user"]).await?;
 
     cloud.resources.delete(RESOURCE).await?;
-    let waits = format!("the copy {}/{COPY}: Pod/user", other.site.namespace);
+    let waits = format!("the copy {}/{COPY}: Pod/user", other.fixture.namespace);
     // While a read is refused, the message names that instead.
     until("the copy to be named", async || ensure_mentions(&cloud.condition("Ready", "InUse").await?, &waits)).await?;
     let told = stage.events(RESOURCE, "InUse").await?.concat();
     ensure!(!told.contains("Pod/user"), "an Event names another namespace's pod: {told}");
     cloud.published(TARGET, &id).await?;
-    other.site.released_by(&[COPY], other.site.pods().delete("user")).await?;
+    other.fixture.released_by(&[COPY], other.fixture.pods().delete("user")).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;
     cloud.keystone_has(&[]).await?;
-    other.site.secrets().get(COPY).await.map(drop)
+    other.fixture.secrets().get(COPY).await.map(drop)
 }
 
 async fn a_copy_that_is_kept_in_step_holds_what_its_pods_have_read(stage: &Stage) -> Result<()> {
@@ -67,7 +67,7 @@ async fn a_copy_that_is_kept_in_step_holds_what_its_pods_have_read(stage: &Stage
     for kept in ["annotations", "labels"] {
         stage.say(format!("The copy has only the {kept} of its original."));
         copy(&cloud, &other, &[kept]).await?;
-        other.site.run_pod("early", COPY).await?;
+        other.fixture.run_pod("early", COPY).await?;
         let new = cloud.renew(&old).await?;
         cloud.kept(&old, "Pod/early uses").await?;
 
@@ -77,11 +77,11 @@ async fn a_copy_that_is_kept_in_step_holds_what_its_pods_have_read(stage: &Stage
         controller.restart(stage).await?;
         cloud.kept(&old, "Pod/early started before").await?;
         next_second().await?;
-        other.site.run_pod("late", COPY).await?;
-        other.site.pods().delete("early").await?;
+        other.fixture.run_pod("late", COPY).await?;
+        other.fixture.pods().delete("early").await?;
         cloud.keystone_has(&[&new]).await?;
-        other.site.pods().delete("late").await?;
-        expect_gone(&other.site.pods(), "late").await?;
+        other.fixture.pods().delete("late").await?;
+        expect_gone(&other.fixture.pods(), "late").await?;
         old = new;
     }
     Ok(())
@@ -92,14 +92,14 @@ async fn a_namespace_that_cannot_be_seen_stops_revocations_alone_until_it_is_gon
     let (controller, cloud, other) = Cloud::start_with_neighbour(stage).await?;
     let first = cloud.issue(json!({})).await?;
     copy(&cloud, &other, &["annotations"]).await?;
-    other.site.run_pod("hidden", COPY).await?;
-    let bindings = other.site.objects("rbac.authorization.k8s.io/v1/rolebindings");
+    other.fixture.run_pod("hidden", COPY).await?;
+    let bindings = other.fixture.objects("rbac.authorization.k8s.io/v1/rolebindings");
     for binding in bindings.list().await? {
         bindings.delete(text(&binding["metadata"]["name"])).await?;
     }
 
     stage.say("Renewals go on, while its watches are still open and after a restart.");
-    let unseen = format!("namespace {} may have a copy", other.site.namespace);
+    let unseen = format!("namespace {} may have a copy", other.fixture.namespace);
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, &unseen).await?;
     controller.restart(stage).await?;
@@ -108,34 +108,34 @@ async fn a_namespace_that_cannot_be_seen_stops_revocations_alone_until_it_is_gon
     cloud.condition("Ready", "Issued").await?;
 
     let namespaces = stage.cluster().objects("v1/namespaces");
-    namespaces.delete(&other.site.namespace).await?;
-    expect_gone(&namespaces, &other.site.namespace).await?;
+    namespaces.delete(&other.fixture.namespace).await?;
+    expect_gone(&namespaces, &other.fixture.namespace).await?;
     let fourth = cloud.renew(&third).await?;
     cloud.keystone_has(&[&fourth]).await
 }
 
 async fn a_drill_anywhere_in_the_cluster_and_its_original_spare_each_other(stage: &Stage) -> Result<()> {
-    let cloud = Cloud::new(&Site::of(stage)).await?;
-    let controller = cloud.site.launch().cluster_wide().value("issuer", json!({"enabled": true})).start().await?;
+    let cloud = Cloud::new(&Fixture::of(stage)).await?;
+    let controller = cloud.fixture.launch().cluster_wide().value("issuer", json!({"enabled": true})).start().await?;
     let (first, drill) = (cloud.issue(json!({})).await?, cloud.neighbour().await?);
     let mut backup = cloud.back_up().await?;
-    cloud.site.run_pod("production", TARGET).await?;
+    cloud.fixture.run_pod("production", TARGET).await?;
     backup.resource["spec"]["suspend"] = json!(true);
     drill.restore(&backup, &controller).await?;
-    drill.site.run_pod("drill", TARGET).await?;
+    drill.fixture.run_pod("drill", TARGET).await?;
 
     stage.say("The drill overwrites its copy. Its ledger still tells the original who has read it.");
     drill.change(json!({"suspend": false})).await?;
     drill.after(&first).await?;
     let second = cloud.renew(&first).await?;
-    cloud.site.pods().delete("production").await?;
-    cloud.site.run_pod("successor", TARGET).await?;
+    cloud.fixture.pods().delete("production").await?;
+    cloud.fixture.run_pod("successor", TARGET).await?;
     let only_drill = |status: &Value| text(&status["previous"][0]["blockedBy"]).starts_with("the copy");
     cloud.status("a wait for the drill", only_drill).await?;
     cloud.kept(&first, "Pod/drill started before").await?;
 
     let namespaces = stage.cluster().objects("v1/namespaces");
-    namespaces.delete(&drill.site.namespace).await?;
-    expect_gone(&namespaces, &drill.site.namespace).await?;
+    namespaces.delete(&drill.fixture.namespace).await?;
+    expect_gone(&namespaces, &drill.fixture.namespace).await?;
     cloud.keystone_has(&[&second]).await
 }

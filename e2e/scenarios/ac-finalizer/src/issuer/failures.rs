@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    fixture::{API, Fixture, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric},
     gateway::{Fault, Gateway},
-    site::{API, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -25,7 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 pub async fn behind_a_gateway(stage: &Stage) -> Result<(Controller, Cloud, Gateway)> {
-    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
     Ok((controller, cloud, gateway))
@@ -45,7 +45,7 @@ async fn settled_on(cloud: &Cloud, id: &str) -> Result<()> {
         cloud.status("nothing in hand", |status| status["previous"].is_null() && status["pending"].is_null()).await?;
     ensure!(status["current"]["id"] == id, "one request led to a second credential");
     cloud.keystone_has(&[id]).await?;
-    ensure!(cloud.site.secrets().list().await?.len() == 2, "a Secret was left behind");
+    ensure!(cloud.fixture.secrets().list().await?.len() == 2, "a Secret was left behind");
     cloud.published(TARGET, id).await.map(drop)
 }
 
@@ -126,10 +126,10 @@ async fn nothing_is_published_until_it_has_logged_in(stage: &Stage) -> Result<()
 }
 
 async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let clouds = cloud.clouds_yaml(&format!("http://{}", cloud.address));
-    site.secrets().delete(LOGIN).await?;
+    fixture.secrets().delete(LOGIN).await?;
     cloud.create(json!({"roles": ["admin"]})).await?;
     ensure_mentions(&cloud.condition("Ready", "AuthSecretUnusable").await?, "does not exist")?;
     cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, "wrong")})).await?;
@@ -178,9 +178,9 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
 }
 
 async fn two_controllers_at_once_issue_one_credential(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
-    site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
+    fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     let mut current = cloud.issue(json!({})).await?;
     for _ in 0..3 {
         settled_on(&cloud, &current).await?;
@@ -202,35 +202,35 @@ async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &S
     gateway.inject(Fault::Pause);
     slow.restart(stage).await?;
     struck(&gateway).await?;
-    let fast = cloud.site.launch().value("issuer", json!({"enabled": true})).start().await?;
+    let fast = cloud.fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     let second = cloud.after(&first).await?;
     fast.process().kill();
     gateway.resume();
-    // Passes take turns, so a further renewal shows that the slow one is over.
+    // Reconciles never overlap, so a further renewal shows that the slow one is over.
     let third = cloud.renew(&second).await?;
     cloud.keystone_has(&[&first, &second, &third]).await?;
-    ensure!(cloud.site.secrets().list().await?.len() == 2, "a Secret was left behind");
+    ensure!(cloud.fixture.secrets().list().await?.len() == 2, "a Secret was left behind");
     Ok(())
 }
 
 async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, cloud) = Cloud::start(&fixture).await?;
     let mut current = cloud.issue(json!({})).await?;
     for (pod, roles) in [("resumed", ["member"]), ("abandoned", ["reader"])] {
         stage.say("The controller dies before it records a credential that a pod has, and then the Secret is deleted.");
-        site.run_pod(pod, TARGET).await?;
+        fixture.run_pod(pod, TARGET).await?;
         controller.process().kill();
         let rewound = json!({"pending": cloud.status("any", |_| true).await?["current"], "current": null});
         cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": rewound})).await?;
-        site.secrets().patch(TARGET, &json!({"metadata": {"finalizers": null}})).await?;
-        site.secrets().delete(TARGET).await?;
+        fixture.secrets().patch(TARGET, &json!({"metadata": {"finalizers": null}})).await?;
+        fixture.secrets().delete(TARGET).await?;
         cloud.change(json!({"roles": roles})).await?;
         controller.restart(stage).await?;
 
         let next = cloud.after(&current).await?;
         cloud.kept(&current, &format!("Pod/{pod}")).await?;
-        site.pods().delete(pod).await?;
+        fixture.pods().delete(pod).await?;
         settled_on(&cloud, &next).await?;
         current = next;
     }
@@ -238,7 +238,7 @@ async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &
 }
 
 async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let right = cloud.clouds_yaml(&format!("http://{}", cloud.address));
     let other = cloud.keystone.create_user().await?;
     let wrong = right.replace(&cloud.user.name, &other.name).replace(&cloud.user.password, &other.password);
@@ -263,8 +263,8 @@ async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<(
 }
 
 async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
-    let secrets = cloud.site.secrets();
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+    let secrets = cloud.fixture.secrets();
     let stage_late = async || {
         let uid = &cloud.resources.get(RESOURCE).await?["metadata"]["uid"];
         let owner = json!({"apiVersion": API, "kind": "ApplicationCredential", "name": RESOURCE, "uid": uid});
@@ -288,7 +288,7 @@ async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()
     stage.say("At rest, nothing but the late Secret itself wakes the controller.");
     cloud.change(json!({"roles": ["member"]})).await?;
     settled_on(&cloud, &cloud.after("").await?).await?;
-    // The rotation may have left a pass or two in the queue.
+    // The rotation may have left a reconcile or two in the queue.
     for _ in 0..4 {
         stage_late().await?;
     }

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    gateway,
-    site::{
-        API, Site, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, finalizers, items, key,
-        text,
+    fixture::{
+        API, Fixture, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, finalizers, items,
+        key, text,
     },
+    gateway,
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -26,7 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 async fn the_real_openstack_client_works_with_what_is_written(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let example = fs_err::read_to_string(workspace::root().join("deploy/ac-finalizer/examples/cloud-config.yaml"))?;
     let mut spec = serde_saphyr::from_str::<Value>(&example)?["spec"].take();
     spec["target"]["env"] = json!(true);
@@ -67,7 +67,7 @@ async fn the_real_openstack_client_works_with_what_is_written(stage: &Stage) -> 
 }
 
 async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let first = cloud.issue(json!({})).await?;
     cloud.change(json!({"renewBefore": "1d", "restartConsumers": true})).await?;
     ensure_mentions(&cloud.condition("Ready", "Issued").await?, &first)?;
@@ -89,7 +89,7 @@ async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &
     cloud.change(json!({"target": {"name": "moved"}})).await?;
     let third = cloud.after(&second).await?;
     cloud.keystone_has(&[&third]).await?;
-    expect_gone(&cloud.site.secrets(), TARGET).await?;
+    expect_gone(&cloud.fixture.secrets(), TARGET).await?;
 
     cloud.change(json!({"renewBefore": "99d"})).await?;
     ensure_mentions(&cloud.condition("Stalled", "InvalidSpec").await?, "renewBefore")?;
@@ -103,7 +103,7 @@ async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &
 }
 
 async fn clouds_yaml_is_read_as_people_write_it(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let (user, address) = (&cloud.user, cloud.address);
     let by_ids = format!(
         "  by-ids:\n    auth: {{auth_url: 'http://{address}/v3/', user_id: {}, password: {}, project_id: {}}}\n",
@@ -130,12 +130,12 @@ async fn clouds_yaml_is_read_as_people_write_it(stage: &Stage) -> Result<()> {
             &json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": "child"}, "spec": spec}),
         )
         .await?;
-    cloud.site.held(TARGET, &["ApplicationCredential/child"]).await?;
+    cloud.fixture.held(TARGET, &["ApplicationCredential/child"]).await?;
     expect_condition(&cloud.resources, "child", "Ready", "Issued").await.map(drop)
 }
 
 async fn a_private_ca_is_trusted_and_passed_on(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let authority = Authority::new()?;
     let (address, _front) = gateway::tls(cloud.address, &authority.issue(&["127.0.0.1"])?).await?;
     let clouds = cloud.clouds_yaml(&format!("https://{address}")) + "    verify: false\n";
@@ -150,15 +150,18 @@ async fn a_private_ca_is_trusted_and_passed_on(stage: &Stage) -> Result<()> {
 }
 
 async fn an_existing_secret_is_taken_over_only_with_adopt(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let metadata = json!({"name": TARGET, "labels": {"application-credentials": "true"}});
-    site.secrets().create(&json!({"metadata": metadata, "stringData": {"AC_ID": "mine", "notes": "keep me"}})).await?;
+    fixture
+        .secrets()
+        .create(&json!({"metadata": metadata, "stringData": {"AC_ID": "mine", "notes": "keep me"}}))
+        .await?;
     cloud.create(json!({})).await?;
     ensure_mentions(&cloud.condition("Ready", "TargetConflict").await?, "keystone-operator")?;
-    site.secrets().patch(TARGET, &json!({"metadata": {"labels": null}})).await?;
+    fixture.secrets().patch(TARGET, &json!({"metadata": {"labels": null}})).await?;
     cloud.status("a hint at adopt", |status| status["conditions"].to_string().contains("set target.adopt")).await?;
-    ensure!(key(&site.secrets().get(TARGET).await?, "AC_ID")? == "mine", "the Secret was overwritten");
+    ensure!(key(&fixture.secrets().get(TARGET).await?, "AC_ID")? == "mine", "the Secret was overwritten");
     cloud.keystone_has(&[]).await?;
 
     cloud.change(json!({"target": {"adopt": true}})).await?;
@@ -177,19 +180,19 @@ async fn an_existing_secret_is_taken_over_only_with_adopt(stage: &Stage) -> Resu
 
     cloud.resources.delete(RESOURCE).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;
-    let left = site.secrets().get(TARGET).await?;
+    let left = fixture.secrets().get(TARGET).await?;
     ensure!(key(&left, "notes")? == "keep me" && key(&left, "AC_SECRET").is_err(), "only our keys should have gone");
     cloud.keystone_has(&[]).await
 }
 
 async fn a_lost_secret_or_credential_is_replaced(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    site.launch().value("issuer", json!({"enabled": true, "verifyInterval": "1s"})).start().await?;
-    let cloud = Cloud::new(&site).await?;
+    let fixture = Fixture::of(stage);
+    fixture.launch().value("issuer", json!({"enabled": true, "verifyInterval": "1s"})).start().await?;
+    let cloud = Cloud::new(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
-    site.secrets().delete(TARGET).await?;
+    fixture.secrets().delete(TARGET).await?;
     let second = cloud.after(&first).await?;
-    site.secrets().patch(TARGET, &json!({"stringData": {"clouds.yaml": "edited"}})).await?;
+    fixture.secrets().patch(TARGET, &json!({"stringData": {"clouds.yaml": "edited"}})).await?;
     let third = cloud.after(&second).await?;
     cloud.revoke(&third).await?;
     let fourth = cloud.after(&third).await?;
@@ -201,12 +204,12 @@ async fn a_lost_secret_or_credential_is_replaced(stage: &Stage) -> Result<()> {
 }
 
 async fn the_issuer_is_off_by_default(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    site.launch().start().await?;
-    let cloud = Cloud::new(&site).await?;
+    let fixture = Fixture::of(stage);
+    fixture.launch().start().await?;
+    let cloud = Cloud::new(&fixture).await?;
     cloud.create(json!({})).await?;
-    site.guard(json!({"pods": {"secretSelector": {}}})).await?;
-    site.guard_is("Guarding").await?;
+    fixture.guard(json!({"pods": {"secretSelector": {}}})).await?;
+    fixture.guard_is("Guarding").await?;
     let resource = cloud.resources.get(RESOURCE).await?;
     ensure!(resource["status"].is_null() && finalizers(&resource).is_empty(), "it was acted on: {resource}");
     Ok(())

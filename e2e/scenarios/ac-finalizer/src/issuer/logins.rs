@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::failures::{behind_a_gateway, struck};
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    fixture::{Fixture, ensure_mentions, expect, expect_condition, expect_metric, items},
     gateway::{Fault, Gateway},
-    site::{Site, ensure_mentions, expect, expect_condition, expect_metric, items},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -52,7 +52,7 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
     }
 
     stage.say("A new label on the Secret is no new password, and the status has nothing that follows from the old.");
-    let labelled = cloud.site.secrets().patch(LOGIN, &json!({"metadata": {"labels": {"team": "cloud"}}})).await?;
+    let labelled = cloud.fixture.secrets().patch(LOGIN, &json!({"metadata": {"labels": {"team": "cloud"}}})).await?;
     let version = &labelled["metadata"]["resourceVersion"];
     cloud.status("the new version noted", |status| status["refusedLogins"][0]["secretVersion"] == *version).await?;
 
@@ -107,10 +107,10 @@ async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(stage: &Stage
 }
 
 async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     stage.say("A pod that never restarts keeps two expired credentials, and valid ones take up the other places.");
     let first = cloud.issue(json!({"lifetime": "6s", "revoke": "AtExpiry"})).await?;
-    cloud.site.run_pod("straggler", TARGET).await?;
+    cloud.fixture.run_pod("stale", TARGET).await?;
     cloud.status("two credentials", |status| status["previous"].is_array()).await?;
     cloud.change(json!({"lifetime": "1h"})).await?;
     let is_long = |status: &Value| status["current"]["reason"] != "Due" || status["observedGeneration"] == 2;
@@ -127,7 +127,7 @@ async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Re
     cloud.published(TARGET, &current).await?;
     cloud.status("one place made", |status| gave_way(status) == before + 1).await?;
     ensure!(cloud.described(&first).await.is_err(), "the oldest did not give way");
-    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/straggler")?;
+    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/stale")?;
 
     stage.say("It also gives way to another resource of the same user.");
     cloud.create_named("other", json!({})).await?;
@@ -186,7 +186,7 @@ async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
         let (name, clouds) =
             (format!("login-{number}"), cloud.clouds_yaml(&format!("http://{}/{number}", silent.address)));
         tenant
-            .site
+            .fixture
             .secrets()
             .create(&json!({"metadata": {"name": name}, "stringData": {"clouds.yaml": clouds}}))
             .await?;
@@ -210,23 +210,23 @@ async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
 
 async fn a_leader_that_wakes_without_its_lease_calls_keystone_no_more(stage: &Stage) -> Result<()> {
     const LEASE: Duration = Duration::from_secs(10);
-    let site = Site::of(stage);
+    let fixture = Fixture::of(stage);
     let launch =
-        site.launch().value("issuer", json!({"enabled": true})).value("leaderElection", json!({"enabled": true}));
+        fixture.launch().value("issuer", json!({"enabled": true})).value("leaderElection", json!({"enabled": true}));
     let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
-    let cloud = Cloud::new(&site).await?;
+    let cloud = Cloud::new(&fixture).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let second = cloud.renew(&first).await?;
-    expect(&site.secrets(), LOGIN, "held", |secret| secret["metadata"]["finalizers"].is_array()).await?;
+    expect(&fixture.secrets(), LOGIN, "held", |secret| secret["metadata"]["finalizers"].is_array()).await?;
 
     stage.say("It freezes while it logs in to revoke, and another takes the Lease.");
     gateway.inject(Fault::Pause);
     cloud.change(json!({"revoke": "WhenUnused"})).await?;
     struck(&gateway).await?;
     controller.process().signal(Signal::STOP)?;
-    let (frozen, calls, leases) = (Instant::now(), gateway.calls(), site.objects("coordination.k8s.io/v1/leases"));
+    let (frozen, calls, leases) = (Instant::now(), gateway.calls(), fixture.objects("coordination.k8s.io/v1/leases"));
     gateway.resume();
     until("its term to end", async || {
         ensure!(frozen.elapsed() > LEASE);

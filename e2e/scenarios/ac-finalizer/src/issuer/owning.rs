@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
-    site::{Site, ensure_mentions, expect, expect_event, expect_gone, items, text},
+    fixture::{Fixture, ensure_mentions, expect, expect_event, expect_gone, items, text},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -51,8 +51,8 @@ async fn a_restore_drill_that_is_deleted_leaves_the_original_alone(stage: &Stage
     drill.delete().await?;
     let namespaces = stage.cluster().objects("v1/namespaces");
     stage.expect_forbidden();
-    namespaces.delete(&drill.site.namespace).await?;
-    expect_gone(&namespaces, &drill.site.namespace).await?;
+    namespaces.delete(&drill.fixture.namespace).await?;
+    expect_gone(&namespaces, &drill.fixture.namespace).await?;
     cloud.keystone_has(&[&first, &second]).await?;
     cloud.published(TARGET, &second).await.map(drop)
 }
@@ -72,19 +72,19 @@ async fn a_moved_resource_revokes_what_it_inherited_once_it_is_claimed(stage: &S
 
     claim(&moved, &format!(" {}\n", moved.namespace_uid().await?.to_uppercase())).await?;
     moved.keystone_has(&[&own]).await?;
-    expect_gone(&moved.site.secrets(), inherited).await?;
+    expect_gone(&moved.fixture.secrets(), inherited).await?;
     moved.status("nothing inherited", |status| !has_inherited(status)).await.map(drop)
 }
 
 async fn a_resource_that_is_restored_in_place_is_the_same_owner(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let first = cloud.issue(json!({})).await?;
     let backup = cloud.back_up().await?;
     cloud.change(json!({"deletionPolicy": "Orphan"})).await?;
     cloud.delete().await?;
     for name in [LOGIN, TARGET] {
-        cloud.site.secrets().delete(name).await?;
-        expect_gone(&cloud.site.secrets(), name).await?;
+        cloud.fixture.secrets().delete(name).await?;
+        expect_gone(&cloud.fixture.secrets(), name).await?;
     }
     cloud.restore(&backup, &controller).await?;
     let second = cloud.renew(&first).await?;
@@ -94,7 +94,7 @@ async fn a_resource_that_is_restored_in_place_is_the_same_owner(stage: &Stage) -
 }
 
 async fn a_forged_ledger_revokes_nothing_of_anyone_else(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let own = cloud.issue(json!({})).await?;
     cloud.create_named("other", json!({"deletionPolicy": "Orphan"})).await?;
     let other = expect(&cloud.resources, "other", "issued", |it| it["status"]["current"].is_object()).await?;

@@ -8,18 +8,18 @@ use serde_json::{Value, json};
 use crate::{
     NAME,
     cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    fixture::{
+        Fixture, ensure_mentions, expect, expect_event, expect_gone, expect_metric, finalizers, items, text, workload,
+    },
     rights::{set_rules, withhold},
     service::{Heat, crd, ship_profile},
-    site::{
-        Site, ensure_mentions, expect, expect_event, expect_gone, expect_metric, finalizers, items, text, workload,
-    },
 };
 
 pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_revoked =>
-        renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off,
+        renewal_follows_the_expiry_and_a_stale_pod_is_warned_of_but_not_cut_off,
         a_deleted_namespace_revokes_first_and_then_lets_the_login_go,
-        restarts_reach_every_workload_and_a_straggler_is_named,
+        restarts_reach_every_workload_and_a_stale_pod_is_named,
         at_expiry_keeps_an_unused_credential,
         a_restored_secret_puts_its_credential_back_in_use,
         nothing_is_revoked_on_the_word_of_a_cache,
@@ -31,11 +31,11 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+async fn renewal_follows_the_expiry_and_a_stale_pod_is_warned_of_but_not_cut_off(stage: &Stage) -> Result<()> {
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"lifetime": "20s", "renewBefore": "10s", "revoke": "AtExpiry"})).await?;
-    site.run_pod("straggler", TARGET).await?;
+    fixture.run_pod("stale", TARGET).await?;
     let status = cloud.status("a time for renewal", |status| status["renewAt"].is_string()).await?;
     let described = cloud.described(text(&status["current"]["id"])).await?;
     let expiry: Timestamp = format!("{}Z", text(&described["expires_at"])).parse()?;
@@ -43,12 +43,12 @@ async fn renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off
 
     cloud.after(&first).await?;
     cloud.change(json!({"lifetime": "1h"})).await?;
-    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/straggler")?;
-    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/straggler")?;
+    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/stale")?;
+    ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/stale")?;
     expect_event(stage, RESOURCE, "CredentialExpiring").await?;
-    cloud.kept(&first, "Pod/straggler").await?;
+    cloud.kept(&first, "Pod/stale").await?;
 
-    site.pods().delete("straggler").await?;
+    fixture.pods().delete("stale").await?;
     let status = cloud.status("the expired ones revoked", |status| status["previous"].is_null()).await?;
     cloud.keystone_has(&[text(&status["current"]["id"])]).await?;
     expect_metric(stage, "handover_ac_credentials_issued_total", &[("reason", "Due")], |count| count >= 1.0).await?;
@@ -56,45 +56,45 @@ async fn renewal_follows_the_expiry_and_a_straggler_is_warned_of_but_not_cut_off
 }
 
 async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(stage: &Stage) -> Result<()> {
-    let site = Site::doomed(stage).await?;
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::disposable(stage).await?;
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
-    site.pods_behave(Behaviour::Lingering);
-    site.run_pod("slow", TARGET).await?;
-    site.held(TARGET, &["Pod/slow"]).await?;
-    site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+    fixture.pods_behave(Behaviour::Lingering);
+    fixture.run_pod("slow", TARGET).await?;
+    fixture.held(TARGET, &["Pod/slow"]).await?;
+    fixture.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "Pod/slow").await?;
 
     let namespaces = stage.cluster().objects("v1/namespaces");
-    namespaces.delete(&site.namespace).await?;
+    namespaces.delete(&fixture.namespace).await?;
     stage.say("The Secrets and the resource are deleted while the pod still runs.");
-    site.secrets().delete(LOGIN).await?;
+    fixture.secrets().delete(LOGIN).await?;
     // Newer apiservers delete nothing else in a namespace until its pods are gone.
     cloud.resources.delete(RESOURCE).await?;
     cloud.condition("Ready", "InUse").await?;
     cloud.keystone_has(&[&first, &second]).await?;
-    site.released_by(&[TARGET, LOGIN], site.let_pods_go()).await?;
-    expect_gone(&namespaces, &site.namespace).await?;
+    fixture.released_by(&[TARGET, LOGIN], fixture.let_pods_go()).await?;
+    expect_gone(&namespaces, &fixture.namespace).await?;
     cloud.keystone_has(&[]).await?;
     let created = stage.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
     ensure!(created.is_none(), "something was created in the terminating namespace: {created:?}");
     Ok(())
 }
 
-async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+async fn restarts_reach_every_workload_and_a_stale_pod_is_named(stage: &Stage) -> Result<()> {
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     let kinds = ["Deployment", "StatefulSet", "DaemonSet"];
-    let of_kind = |kind: &str| site.objects(&format!("apps/v1/{}s", kind.to_lowercase()));
+    let of_kind = |kind: &str| fixture.objects(&format!("apps/v1/{}s", kind.to_lowercase()));
     for kind in kinds {
         of_kind(kind).apply(&workload(kind, &kind.to_lowercase(), Some(TARGET))).await?;
         let is_ready = |found: &Value| found["status"]["readyReplicas"] == 1 || found["status"]["numberReady"] == 1;
         expect(&of_kind(kind), &kind.to_lowercase(), "ready", is_ready).await?;
     }
-    site.deployments().apply(&workload("Deployment", "unrelated", None)).await?;
-    site.run_pod("bare", TARGET).await?;
+    fixture.deployments().apply(&workload("Deployment", "unrelated", None)).await?;
+    fixture.run_pod("bare", TARGET).await?;
 
     stage.say("New content is not adoption, and nothing is restarted unasked.");
     let second = cloud.renew(&first).await?;
@@ -103,7 +103,7 @@ async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -
 
     cloud.change(json!({"restartConsumers": true})).await?;
     let only_bare = "Pod/bare started before the Secret changed";
-    cloud.status("one straggler", |status| status["previous"][0]["blockedBy"] == only_bare).await?;
+    cloud.status("one stale pod", |status| status["previous"][0]["blockedBy"] == only_bare).await?;
     ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, only_bare)?;
     for kind in kinds {
         ensure!(
@@ -111,7 +111,7 @@ async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -
             "{kind} was not restarted once"
         );
     }
-    ensure!(site.deployments().get("unrelated").await?["metadata"]["generation"] == 1, "a bystander was restarted");
+    ensure!(fixture.deployments().get("unrelated").await?["metadata"]["generation"] == 1, "a bystander was restarted");
 
     stage.say("The ledger is set to a day before the old credential ends.");
     let in_days = |days: i64| (Timestamp::now() + SignedDuration::from_hours(24 * days)).strftime("%FT%TZ").to_string();
@@ -122,32 +122,32 @@ async fn restarts_reach_every_workload_and_a_straggler_is_named(stage: &Stage) -
     ensure_mentions(&cloud.condition("CredentialExpiring", "ExpiresSoon").await?, only_bare)?;
     expect_event(stage, RESOURCE, "CredentialExpiring").await?;
 
-    site.pods().delete("bare").await?;
+    fixture.pods().delete("bare").await?;
     cloud.keystone_has(&[&second]).await?;
     cloud.condition("ConsumersCurrent", "Current").await?;
     expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Unused")], |count| count == 1.0).await
 }
 
 async fn a_restored_secret_puts_its_credential_back_in_use(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let backup = cloud.published(TARGET, &first).await?;
     let second = cloud.renew(&first).await?;
     cloud.change(json!({"suspend": true})).await?;
     cloud.condition("Ready", "Suspended").await?;
-    site.secrets().patch(TARGET, &json!({"data": backup["data"]})).await?;
-    site.run_pod("late", TARGET).await?;
+    fixture.secrets().patch(TARGET, &json!({"data": backup["data"]})).await?;
+    fixture.run_pod("late", TARGET).await?;
 
     cloud.change(json!({"suspend": false, "revoke": "WhenUnused"})).await?;
     let third = cloud.after(&second).await?;
     cloud.kept(&first, "Pod/late started before").await?;
-    site.pods().delete("late").await?;
+    fixture.pods().delete("late").await?;
     cloud.keystone_has(&[&third]).await
 }
 
 async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Site::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
     let first = cloud.issue(json!({"revoke": null})).await?;
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "revoke is AtExpiry").await?;
@@ -160,19 +160,19 @@ async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
 
 async fn nothing_is_revoked_on_the_word_of_a_cache(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
-    let rules = withhold(&site, "pods", "list").await?;
+    let rules = withhold(&fixture, "pods", "list").await?;
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "cannot list").await?;
-    set_rules(&site, &rules).await?;
+    set_rules(&fixture, &rules).await?;
     cloud.keystone_has(&[&second]).await
 }
 
 async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     Heat::install(stage).await?;
     let newest = async || anyhow::Ok(text(&cloud.status("any", |_| true).await?["secretName"]).to_owned());
     let first = cloud.issue(json!({"target": {"name": "ac", "immutable": true}})).await?;
@@ -182,26 +182,26 @@ async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage)
     stage.say("There is no guard here: issued Secrets are always guarded.");
     let mut idle = workload("Deployment", "idle", Some(&old));
     idle["spec"]["replicas"] = json!(0);
-    site.deployments().apply(&idle).await?;
-    let heat = Heat::create(&site, "heat", &old).await?;
+    fixture.deployments().apply(&idle).await?;
+    let heat = Heat::create(&fixture, "heat", &old).await?;
     heat.deploy().await?;
-    site.held(&old, &["Deployment/idle", "Heat/heat"]).await?;
+    fixture.held(&old, &["Deployment/idle", "Heat/heat"]).await?;
 
     let second = cloud.renew(&first).await?;
     cloud.published(&old, &first).await?;
     heat.names(newest().await?).await?;
     cloud.kept(&first, "Heat/heat uses").await?;
     heat.deploy().await?;
-    site.held(&old, &["Deployment/idle"]).await?;
+    fixture.held(&old, &["Deployment/idle"]).await?;
     cloud.kept(&first, "Deployment/idle uses").await?;
-    site.released_by(&[&old], site.deployments().delete("idle")).await?;
+    fixture.released_by(&[&old], fixture.deployments().delete("idle")).await?;
     cloud.keystone_has(&[&second]).await?;
-    expect_gone(&site.secrets(), &old).await
+    expect_gone(&fixture.secrets(), &old).await
 }
 
 async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let (group, version) = ("infrastructure.cluster.x-k8s.io", "v1beta2");
     stage.cluster().install_crd(&crd(group, version, "OpenStackCluster", "openstackclusters")).await?;
     ship_profile(stage, "openstackcluster").await?;
@@ -214,11 +214,11 @@ async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) ->
         "metadata": {"name": "prod"},
         "spec": spec,
     });
-    site.objects(&format!("{group}/{version}/openstackclusters")).create(&cluster).await?;
-    let heat = Heat::create(&site, "heat", TARGET).await?;
+    fixture.objects(&format!("{group}/{version}/openstackclusters")).create(&cluster).await?;
+    let heat = Heat::create(&fixture, "heat", TARGET).await?;
     heat.deploy().await?;
-    site.held(TARGET, &["Heat/heat", "OpenStackCluster/prod"]).await?;
-    let uid = site.secrets().get(TARGET).await?["metadata"]["uid"].take();
+    fixture.held(TARGET, &["Heat/heat", "OpenStackCluster/prod"]).await?;
+    let uid = fixture.secrets().get(TARGET).await?["metadata"]["uid"].take();
 
     stage.say("Cluster API reads the Secret anew each time. Heat's pods have a copy, though none mounts it.");
     let second = cloud.renew(&first).await?;
@@ -229,23 +229,23 @@ async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) ->
 }
 
 async fn deletion_waits_for_pods_and_then_revokes(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let second = cloud.renew(&first).await?;
-    site.run_pod("user", TARGET).await?;
-    site.held(TARGET, &["Pod/user"]).await?;
-    site.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
+    fixture.run_pod("user", TARGET).await?;
+    fixture.held(TARGET, &["Pod/user"]).await?;
+    fixture.held(LOGIN, &["ApplicationCredential/cloud"]).await?;
     cloud.change(json!({"suspend": true})).await?;
 
-    site.secrets().delete(LOGIN).await?;
+    fixture.secrets().delete(LOGIN).await?;
     cloud.resources.delete(RESOURCE).await?;
     ensure_mentions(&cloud.condition("Ready", "InUse").await?, "Pod/user")?;
     cloud.published(TARGET, &second).await?;
-    site.released_by(&[TARGET, LOGIN], site.pods().delete("user")).await?;
+    fixture.released_by(&[TARGET, LOGIN], fixture.pods().delete("user")).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;
     cloud.keystone_has(&[]).await?;
-    ensure!(site.secrets().list().await?.is_empty(), "a Secret is left");
+    ensure!(fixture.secrets().list().await?.is_empty(), "a Secret is left");
     until("the gauges to go", async || {
         ensure!(controller.metric("handover_ac_previous_credentials", &[]).await?.is_none());
         Ok(())
@@ -254,12 +254,12 @@ async fn deletion_waits_for_pods_and_then_revokes(stage: &Stage) -> Result<()> {
 }
 
 async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (controller, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (controller, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"deletionPolicy": "Orphan"})).await?;
-    site.run_pod("user", TARGET).await?;
-    site.held(TARGET, &["Pod/user"]).await?;
-    site.released_by(&[TARGET, LOGIN], cloud.resources.delete(RESOURCE)).await?;
+    fixture.run_pod("user", TARGET).await?;
+    fixture.held(TARGET, &["Pod/user"]).await?;
+    fixture.released_by(&[TARGET, LOGIN], cloud.resources.delete(RESOURCE)).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;
     cloud.published(TARGET, &first).await?;
 
@@ -271,16 +271,16 @@ async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -
     )?;
     ensure!(items(&rows).map(|row| text(&row["name"])).eq([LOGIN, RESOURCE]), "{rows}");
     expect_gone(&cloud.resources, RESOURCE).await?;
-    ensure!(finalizers(&site.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
+    ensure!(finalizers(&fixture.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
     cloud.keystone_has(&[&first, &second]).await
 }
 
 async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let issue = async |spec: Value| {
         cloud.issue(spec).await?;
-        let Value::Object(mut secret) = site.secrets().get(TARGET).await? else { bail!("the Secret is no object") };
+        let Value::Object(mut secret) = fixture.secrets().get(TARGET).await? else { bail!("the Secret is no object") };
         let metadata = &mut secret["metadata"];
         *metadata = json!({"name": TARGET, "labels": metadata["labels"], "annotations": metadata["annotations"]});
         anyhow::Ok(Value::Object(secret))
@@ -290,27 +290,27 @@ async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: 
         expect_gone(&cloud.resources, RESOURCE).await
     };
     let comes_back = async |secret: &Value| {
-        expect_gone(&site.secrets(), TARGET).await?;
-        site.secrets().create(secret).await
+        expect_gone(&fixture.secrets(), TARGET).await?;
+        fixture.secrets().create(secret).await
     };
     let reads = || {
         let requests = stage.requests()?;
         anyhow::Ok(requests.iter().filter(|request| request.verb == "get" && request.uri.contains(TARGET)).count())
     };
-    // Passes over one resource never overlap, so two that look at the Secret show that the first has left it.
+    // Reconciles of one resource never overlap, so two that read the Secret show that the first has left it.
     let stays = async |secret: &Value| {
         comes_back(secret).await?;
         for round in ["a", "b"] {
             let before = reads()?;
-            site.secrets().patch(TARGET, &json!({"metadata": {"labels": {"round": round}}})).await?;
+            fixture.secrets().patch(TARGET, &json!({"metadata": {"labels": {"round": round}}})).await?;
             until("the controller to look at the Secret", async || {
                 ensure!(reads()? > before);
                 Ok(())
             })
             .await?;
         }
-        ensure!(site.secrets().get(TARGET).await?["data"] == secret["data"], "the Secret was changed");
-        site.secrets().delete(TARGET).await
+        ensure!(fixture.secrets().get(TARGET).await?["data"] == secret["data"], "the Secret was changed");
+        fixture.secrets().delete(TARGET).await
     };
 
     stage.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
@@ -328,11 +328,11 @@ async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: 
     stage.say("So does one of the same name whose credential still works.");
     let restored = issue(json!({"deletionPolicy": "Orphan"})).await?;
     delete().await?;
-    site.secrets().delete(TARGET).await?;
+    fixture.secrets().delete(TARGET).await?;
     stays(&restored).await?;
 
     stage.say("A resource that has no use for the name does not keep the dead Secret.");
     cloud.issue(json!({"target": {"name": TARGET, "immutable": true}})).await?;
     comes_back(&late).await?;
-    expect_gone(&site.secrets(), TARGET).await
+    expect_gone(&fixture.secrets(), TARGET).await
 }

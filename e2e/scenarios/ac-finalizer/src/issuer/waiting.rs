@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::failures::behind_a_gateway;
 use crate::{
     cloud::{Cloud, RESOURCE, TARGET, nothing_in_use_is_revoked},
+    fixture::{Fixture, ensure_mentions, expect_condition, expect_gone, expect_metric, pod_spec, workload},
     rights::{set_rules, withhold},
-    site::{Site, ensure_mentions, expect_condition, expect_gone, expect_metric, pod_spec, workload},
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -27,17 +27,17 @@ pub fn scenarios() -> Vec<Scenario> {
 async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage) -> Result<()> {
     const BLOCKED: usize = 4;
     let (_, cloud, gateway) = behind_a_gateway(stage).await?;
-    let site = &cloud.site;
+    let fixture = &cloud.fixture;
     let is = async |name: &str, reason: &str| expect_condition(&cloud.resources, name, "Ready", reason).await;
     let first = cloud.issue(json!({})).await?;
-    site.run_pod("straggler", TARGET).await?;
+    fixture.run_pod("stale", TARGET).await?;
     cloud.renew(&first).await?;
     cloud.create_named("deleted", json!({})).await?;
     is("deleted", "Issued").await?;
-    site.run_pod("user", "deleted").await?;
+    fixture.run_pod("user", "deleted").await?;
     cloud.resources.delete("deleted").await?;
     is("deleted", "InUse").await?;
-    site.secrets().create(&json!({"metadata": {"name": "conflict"}})).await?;
+    fixture.secrets().create(&json!({"metadata": {"name": "conflict"}})).await?;
     cloud.create_named("conflict", json!({})).await?;
     cloud.create_named("rejected", json!({"roles": ["admin"]})).await?;
     for reason in ["TargetConflict", "RequestRejected"] {
@@ -47,8 +47,9 @@ async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage
     let count = || anyhow::Ok(stage.requests()?.iter().filter(|it| !it.is_upkeep()).count() + gateway.calls().len());
     let (before, began) = (count()?, Instant::now());
     until("a minute of other pods that come and go", async || {
-        let pod = site.pods().create(&json!({"metadata": {"generateName": "busy-"}, "spec": pod_spec(None)})).await?;
-        site.pods().delete(pod["metadata"]["name"].as_str().unwrap_or_default()).await?;
+        let pod =
+            fixture.pods().create(&json!({"metadata": {"generateName": "busy-"}, "spec": pod_spec(None)})).await?;
+        fixture.pods().delete(pod["metadata"]["name"].as_str().unwrap_or_default()).await?;
         ensure!(began.elapsed() > Duration::from_secs(60));
         Ok(())
     })
@@ -56,33 +57,33 @@ async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage
     let made = count()? - before;
     stage.say(format!("{BLOCKED} blocked resources made {made} requests in a minute."));
     ensure!(made < 10 * BLOCKED, "that is too many");
-    site.pods().delete("user").await?;
+    fixture.pods().delete("user").await?;
     expect_gone(&cloud.resources, "deleted").await
 }
 
 async fn a_step_that_the_apiserver_refuses_is_reported_as_that(stage: &Stage) -> Result<()> {
     stage.expect_forbidden();
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
-    let rules = withhold(&site, "applicationcredentials", "patch").await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
+    let rules = withhold(&fixture, "applicationcredentials", "patch").await?;
     cloud.create(json!({})).await?;
     ensure_mentions(&cloud.condition("Ready", "FinalizerRefused").await?, "this resource")?;
     cloud.keystone_has(&[]).await?;
-    set_rules(&site, &rules).await?;
+    set_rules(&fixture, &rules).await?;
     let first = cloud.after("").await?;
-    site.run_pod("straggler", TARGET).await?;
+    fixture.run_pod("stale", TARGET).await?;
     cloud.renew(&first).await?;
 
-    stage.say("The first step of a pass fails. The status says so, and still names the straggler.");
-    withhold(&site, "secrets", "get").await?;
+    stage.say("The first step of a reconcile fails. The status says so, and still names the stale pod.");
+    withhold(&fixture, "secrets", "get").await?;
     cloud.change(json!({"renewBefore": "1d"})).await?;
     ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "secrets")?;
-    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/straggler")
+    ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/stale")
 }
 
 async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"restartConsumers": true})).await?;
 
     stage.say("A Secret that would lose its label is not written, so credentials do not follow each other.");
@@ -94,8 +95,8 @@ async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) 
     let second = cloud.after(&first).await?;
     cloud.keystone_has(&[&second]).await?;
 
-    site.deployments().apply(&workload("Deployment", "csi", Some(TARGET))).await?;
-    site.rolled("csi").await?;
+    fixture.deployments().apply(&workload("Deployment", "csi", Some(TARGET))).await?;
+    fixture.rolled("csi").await?;
     let strip = |deployment: &mut Value| deployment["spec"]["template"]["metadata"]["annotations"] = json!({});
     let webhook = Webhook::install(stage, "deployments", strip).await?;
     let third = cloud.renew(&second).await?;
@@ -106,18 +107,18 @@ async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) 
 }
 
 async fn the_status_stays_small_with_a_thousand_users(stage: &Stage) -> Result<()> {
-    let site = Site::of(stage);
-    let (_, cloud) = Cloud::start(&site).await?;
+    let fixture = Fixture::of(stage);
+    let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     // They are never started, which spares the machine and makes no difference to the issuer.
-    stage.cluster().kubelet.run(&site.namespace, async |_, _| std::future::pending().await);
+    stage.cluster().kubelet.run(&fixture.namespace, async |_, _| std::future::pending().await);
     let create = async |number: usize| {
         // The renewal falls among them, so that many are of the same second.
         if number == 500 {
             cloud.request(&first).await?;
         }
         let pod = json!({"metadata": {"name": format!("user-{number:0>40}")}, "spec": pod_spec(Some(TARGET))});
-        site.pods().create(&pod).await.map(drop)
+        fixture.pods().create(&pod).await.map(drop)
     };
     futures::stream::iter(0..1000).map(create).buffer_unordered(8).try_collect::<()>().await?;
     cloud.kept(&first, "and more").await?;
