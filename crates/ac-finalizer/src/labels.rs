@@ -46,7 +46,8 @@ pub fn parse_selector(selector: &LabelSelector) -> Result<Vec<Expression>, Strin
         let has_values = expression.values.as_ref().is_some_and(|values| !values.is_empty());
         if !matches!((operator, has_values), ("In" | "NotIn", true) | ("Exists" | "DoesNotExist", false)) {
             return Err(format!(
-                "the operator {operator:?} on {key:?} must be In or NotIn with values, or Exists or DoesNotExist without"
+                "the operator {operator:?} on {key:?} must be In or NotIn with values, or Exists or \
+                 DoesNotExist without"
             ));
         }
     }

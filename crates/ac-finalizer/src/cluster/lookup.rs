@@ -145,7 +145,7 @@ mod tests {
             "Remaining: secrets. has 1 resource instances",
             "Some resources are remaining: secrets. has 1 resource instances, and 4 more",
             "Some resources are remaining: secrets. has many resource instances",
-            "Some resources are remaining: Heat (example.test) has 1 resource instances, secrets. has 1 resource instances",
+            "Some resources are remaining: Heat has 1 resource instances, secrets. has 1 resource instances",
         ] {
             assert!(!is_left_out(message, "heats.example.test"), "{message}");
         }

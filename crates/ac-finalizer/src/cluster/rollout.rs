@@ -80,7 +80,7 @@ impl Group<'_> {
 
 /// Whether the pod was made from what its consumer said before the cutoff.
 ///
-/// A pod of the cutoff's own second is not, if its workload was edited since: [`Group::unfinished`] then answers for it.
+/// A pod of the cutoff's own second is not, if its workload was edited since: [`Group::unfinished`] then covers it.
 pub fn predates(pod: &Pod, cutoff: &Cutoff, workloads: &Workloads) -> bool {
     let edited = || {
         workloads.workload_of(pod).is_some_and(|workload| workload.edited && workload.written >= Some(cutoff.time.0))

@@ -1,6 +1,6 @@
 //! Tries a password once, since Keystone locks a user out after a few failures.
 //!
-//! Logins with one password run one at a time, whichever resource or namespace they are for, and share its refusal. Each
+//! Logins with one password run one at a time, for whichever resource or namespace, and share its refusal. Each
 //! resource that meets the refusal notes it in its status, where the next process finds it. A process notes its first
 //! try beforehand, so that a crash loop is counted too.
 

@@ -35,7 +35,7 @@ use k8s_openapi::api::core::v1::Secret;
 use self::{
     issue::Obstacle,
     ledger::NOT_OURS,
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
 };
 pub use self::{
     restart::restarts_due,
@@ -59,23 +59,23 @@ const MOST_KEPT_FOR_PODS: usize = 90;
 
 pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
     let planned = match &snapshot.owner {
-        Ok(owner) => Planner::new(snapshot, owner, now).run(Task::Reconcile, reconcile),
+        Ok(owner) => TaskPlanner::new(snapshot, owner, now).run(Task::Reconcile, reconcile),
         Err(error) => Ok(Err(error.clone())),
     };
     planned.map_or_else(|next| next, Plan::Finished)
 }
 
-fn reconcile(p: &Planner) -> Flow {
+fn reconcile(p: &TaskPlanner) -> Flow {
     ledger::catch_up(p)?;
     let made_room = p.run(Task::MakeRoom, make_room_for_others)?;
     if p.snapshot.is_deleting() { finalize(p) } else { maintain(p) }?;
     Ok(made_room?)
 }
 
-fn maintain(p: &Planner) -> Flow {
+fn maintain(p: &TaskPlanner) -> Flow {
     p.run(Task::AddFinalizer, |p| p.end_with(Step::AddFinalizer))??;
     let issued = p.run(Task::Issue, issue)?;
-    // If issuing could not store the ledger, nothing more may rest on it.
+    // If issuing could not store the ledger, nothing more may rest on it. The read of the caches ends this check.
     let is_stored = || p.snapshot.resource.status.as_ref().unwrap_or(&Default::default()) == p.status;
     if p.snapshot.cached.is_none() && !is_stored() {
         return Ok(issued?);
@@ -92,7 +92,7 @@ fn maintain(p: &Planner) -> Flow {
 }
 
 /// A deleted resource creates nothing. It keeps its finalizer until its own credentials are revoked.
-fn finalize(p: &Planner) -> Flow {
+fn finalize(p: &TaskPlanner) -> Flow {
     let wants_revocation = p.spec.deletion_policy == DeletionPolicy::Revoke;
     // Deleting the CRD removes the product, and says nothing of who still needs a credential.
     let is_uninstall = wants_revocation && p.need(p.progress.uninstalling, || Read::Uninstalling)?;
@@ -114,7 +114,7 @@ fn finalize(p: &Planner) -> Flow {
 }
 
 /// Gathers the evidence on each credential that is to be revoked, and revokes those for which it suffices.
-fn retire(p: &Planner) -> Flow {
+fn retire(p: &TaskPlanner) -> Flow {
     let evidence = p.need(p.snapshot.evidence.as_ref(), || Read::CachedUsage)?;
     let decision_on = |credential: &Credential| Some(may_revoke(p, credential, evidence.usage.get(&credential.id)?));
     ledger::note_blockers(p, |credential| decision_on(credential).map(Result::err))?;
@@ -155,7 +155,7 @@ fn retire(p: &Planner) -> Flow {
 }
 
 /// Why a credential may be revoked, as far as the cluster tells, or else what it waits for.
-fn may_revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Result<Revocation, String> {
+fn may_revoke(p: &TaskPlanner, credential: &Credential, usage: &Usage) -> Result<Revocation, String> {
     if p.owner.has_inherited(&credential.origin) {
         return Err(p.owner.claim_required(&credential.origin));
     }
@@ -180,7 +180,7 @@ fn may_revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Result<Rev
 }
 
 /// The last checks on one candidate: its own Secret, and Keystone's record. `usage` is from live reads.
-fn revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Flow {
+fn revoke(p: &TaskPlanner, credential: &Credential, usage: &Usage) -> Flow {
     let Ok(why) = may_revoke(p, credential, usage) else { return Ok(()) };
     // This read adds the Secret's holds to `usage`, which the line above then judges again.
     let secret = p.progress.secrets.get(&credential.origin.secret_name);
@@ -203,7 +203,7 @@ fn revoke(p: &Planner, credential: &Credential, usage: &Usage) -> Flow {
 /// The deletion that Keystone's record allows, or else how the ledger must be corrected. An expiry counts only by
 /// Keystone's date and clock: ours may be ahead, or the ledger wrong.
 fn confirm(
-    p: &Planner,
+    p: &TaskPlanner,
     session: &Arc<Session>,
     credential: &Credential,
     found: &Issued,
@@ -221,14 +221,14 @@ fn confirm(
 }
 
 /// The Secret, if we put this credential in it. It is then withdrawn along with the credential.
-fn own_secret(p: &Planner, credential: &Credential, secret: Option<&Secret>) -> Option<Secret> {
+fn own_secret(p: &TaskPlanner, credential: &Credential, secret: Option<&Secret>) -> Option<Secret> {
     let has_it = |stamp: Stamp| stamp.id == credential.id && *stamp.owner == *p.snapshot.key.name;
     secret.filter(|secret| Stamp::of(secret).is_some_and(has_it)).cloned()
 }
 
 /// Whether a credential that could not be revoked for this reason is left in Keystone. What has expired is harmless,
 /// and no reason to keep a resource or its login for ever.
-fn may_give_up(p: &Planner, credential: &Credential, reason: IssuerReason) -> bool {
+fn may_give_up(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -> bool {
     use IssuerReason::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
     // The present login has to be mended anyway, and what is left in Keystone takes up a place for good.
     let will_be_mended = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
@@ -237,13 +237,13 @@ fn may_give_up(p: &Planner, credential: &Credential, reason: IssuerReason) -> bo
     credential.expires_at.0 <= p.now && !reason.is_local() && is_hopeless
 }
 
-fn give_up(p: &Planner, credential: &Credential, error: Error) -> Flow {
+fn give_up(p: &TaskPlanner, credential: &Credential, error: Error) -> Flow {
     let secret = own_secret(p, credential, p.secret(&credential.origin.secret_name)?);
     p.end_with(Step::GiveUp { credential: credential.clone(), secret, error })
 }
 
 /// Issues a credential when one is due, and deletes what stands in the way of that.
-fn issue(p: &Planner) -> Flow {
+fn issue(p: &TaskPlanner) -> Flow {
     match issue::advance(p)? {
         None => Ok(()),
         Some(Obstacle::Outdated(login)) => replace_pending(p, login),
@@ -258,14 +258,14 @@ fn issue(p: &Planner) -> Flow {
 }
 
 /// Keystone's limit is the user's, and only its owner may delete a credential. So another resource may have asked.
-fn make_room_for_others(p: &Planner) -> Flow {
+fn make_room_for_others(p: &TaskPlanner) -> Flow {
     let user_id = p.need(p.progress.user_at_limit.as_ref(), || Read::UserAtLimit)?.as_ref().filter(|_| !p.spec.suspend);
     let Some(oldest) = user_id.and_then(|user_id| oldest_expired(p, user_id, p.now)) else { return Ok(()) };
     give_way(p, p.session_for(&oldest.origin)?)?.map_or(Ok(()), |deletion| p.end_with(Step::GiveWay(deletion)))
 }
 
 /// The deletion of the oldest expired credential, whatever may still have it: it is of no use to them.
-fn give_way(p: &Planner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
+fn give_way(p: &TaskPlanner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
     let Some(credential) = oldest_expired(p, &session.user_id, session.time) else { return Ok(None) };
     match p.find_published(session, credential)?.map(|found| confirm(p, session, credential, found, true)) {
         Some(Ok(deletion)) => Ok(Some(deletion)),
@@ -274,12 +274,12 @@ fn give_way(p: &Planner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
     }
 }
 
-fn oldest_expired<'a>(p: &Planner<'a>, user_id: &str, now: Timestamp) -> Option<&'a Credential> {
+fn oldest_expired<'a>(p: &TaskPlanner<'a>, user_id: &str, now: Timestamp) -> Option<&'a Credential> {
     p.status.published().find(|it| !p.owner.has_inherited(&it.origin) && it.wastes_quota_of(user_id, now))
 }
 
 /// Gives up the pending credential for one of this login. An earlier login that is of no use must not stop that.
-fn replace_pending(p: &Planner, login: &Arc<Login>) -> Flow {
+fn replace_pending(p: &TaskPlanner, login: &Arc<Login>) -> Flow {
     let has_moved = p.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.endpoint.url);
     match p.run(Task::Abandon, abandon)? {
         Err(error) if error.reason().rules_out_login() || (has_moved && !error.reason().is_local()) => {
@@ -290,7 +290,7 @@ fn replace_pending(p: &Planner, login: &Arc<Login>) -> Flow {
 }
 
 /// Gives up the pending credential, and deletes it if Keystone got as far as making it.
-fn abandon(p: &Planner) -> Flow {
+fn abandon(p: &TaskPlanner) -> Flow {
     let Some(intent) = &p.status.pending else { return Ok(()) };
     let session = p.session_for(intent)?;
     let Some(issued) = p.find_pending(session, intent)? else { return p.end_with(Step::Abandon(None)) };
@@ -304,7 +304,7 @@ fn abandon(p: &Planner) -> Flow {
 }
 
 /// Deletes a pending credential that cannot log in. `is_new` says that this reconcile made it.
-fn discard(p: &Planner, deletion: Deletion, issued: &Issued, is_new: bool) -> Flow {
+fn discard(p: &TaskPlanner, deletion: Deletion, issued: &Issued, is_new: bool) -> Flow {
     if !is_new && let Some(credential) = may_have_been_read(p, &deletion.origin, issued)? {
         return p.fail_after(Step::Supersede(credential), Error::Overtaken);
     }
@@ -314,7 +314,7 @@ fn discard(p: &Planner, deletion: Deletion, issued: &Issued, is_new: bool) -> Fl
 
 /// An earlier attempt may have published the pending credential, in a Secret that has since been deleted or replaced.
 /// If something may have read it there, returns it as an entry that waits among the superseded ones.
-fn may_have_been_read(p: &Planner, intent: &Intent, issued: &Issued) -> Flow<Option<Credential>> {
+fn may_have_been_read(p: &TaskPlanner, intent: &Intent, issued: &Issued) -> Flow<Option<Credential>> {
     if p.is_overtaken(intent)? {
         return Err(Error::Overtaken.into());
     }

@@ -1,6 +1,6 @@
-//! When the next reconcile over a resource may run. No I/O.
+//! When the next reconcile of a resource may run. No I/O.
 //!
-//! Events in a busy namespace never cease, and each reconcile costs requests. So an event leads to a reconcile only if the
+//! Events in a busy namespace never cease, and each reconcile costs requests. So an event leads to one only if the
 //! caches show that it matters, and reconciles that get nowhere grow rare.
 
 use std::{

@@ -79,7 +79,7 @@ impl Reply {
         let status = self.status;
         if self.has_receipt {
             return IssuerReason::MultiFactorRequired.because(format!(
-                "cannot {action}: Keystone asks this user for a second factor. SecretUse a user without that rule, or an \
+                "cannot {action}: Keystone asks this user for a second factor. Use a user without that rule, or an \
                  unrestricted application credential that the rule allows"
             ));
         }

@@ -84,7 +84,7 @@ impl<'a> Policy<'a> {
         self.applies_to(secret) && self.secrets.as_ref().is_some_and(|selector| secret.labels.matches(selector))
     }
 
-    /// Whether the user still asks for holds like this one. A broken selector or profile does not mean that they have stopped.
+    /// Whether the user still asks for holds like this one. A broken selector or profile counts as asking.
     pub fn covers(&self, secret: &SecretInfo, hold: &Hold) -> bool {
         hold.guard.as_deref() == self.name() && self.asks_for(secret, hold)
     }

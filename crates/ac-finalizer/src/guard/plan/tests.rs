@@ -401,7 +401,7 @@ fn any_parameters() -> impl Strategy<Value = Parameters> {
     })
 }
 
-/// What happens between two checks. A change of name is always seen, though perhaps late: what is never seen cannot be held.
+/// What happens between two checks. A new name is always seen, though perhaps late: what is never seen cannot be held.
 fn actions() -> impl Strategy<Value = Vec<Change>> {
     let alone = prop::sample::select(vec![
         Change::StartPod,
@@ -466,9 +466,10 @@ proptest! {
         after in prop::collection::vec(actions(), 0..10),
     ) {
         let mut model = GuardModel::new(Parameters { selects: Some("heat"), ..parameters });
-        let failure = vec![Change::DeleteGuard, Change::EndGracePeriod, Change::Reconcile(Visibility::Full), Change::CreateGuard];
+        let seen = Change::Reconcile(Visibility::Full);
+        let gap = vec![Change::DeleteGuard, Change::EndGracePeriod, seen, Change::CreateGuard, seen];
         model.take(Change::Reconcile(Visibility::Full));
-        for steps in before.into_iter().chain([[failure, vec![Change::Reconcile(Visibility::Full)]].concat()]).chain(after) {
+        for steps in before.into_iter().chain([gap]).chain(after) {
             steps.into_iter().for_each(|step| model.take(step));
             for secret in model.in_use() {
                 prop_assert!(model.is_held(secret), "{} is in use and not held", SECRETS[secret]);

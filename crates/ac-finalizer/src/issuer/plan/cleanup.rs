@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
     step::Step,
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A leader that froze can still stage a secret after its successor has finished with that credential.
-pub fn remove_strays(p: &Planner, cached: &NamespaceView) -> Flow {
+pub fn remove_strays(p: &TaskPlanner, cached: &NamespaceView) -> Flow {
     for staging in cached.secrets.iter().filter(|secret| secret.staged_for.as_deref() == Some(&*p.snapshot.key.name)) {
         p.run(Task::RemoveStray(staging.name.to_string()), |p| {
             // An intent is stored before its secret, so this read cannot be too early to show it.
@@ -26,7 +26,7 @@ pub fn remove_strays(p: &Planner, cached: &NamespaceView) -> Flow {
 }
 
 /// Such a leader can also publish a credential that its successor has revoked. A Secret that we still use is left.
-pub fn remove_returned(p: &Planner) -> Flow {
+pub fn remove_returned(p: &TaskPlanner) -> Flow {
     let stable = (!p.spec.target.immutable).then_some(&p.spec.target.name);
     p.end_with(Step::RemoveReturned(
         p.status.ledger().map(|origin| &origin.secret_name).chain(stable).cloned().collect(),
@@ -34,7 +34,7 @@ pub fn remove_returned(p: &Planner) -> Flow {
 }
 
 /// The last steps of a deleted resource. The credentials that are still in its ledger stay in Keystone.
-pub fn let_go(p: &Planner, is_uninstall: bool) -> Flow {
+pub fn let_go(p: &TaskPlanner, is_uninstall: bool) -> Flow {
     if is_uninstall && p.status.published().next().is_some() {
         let ids = summarize(p.status.published().map(|credential| &credential.id));
         let note = format!("The CRD is being deleted, so these credentials stay until they expire, unrenewed: {ids}");

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{
     ledger::NOT_OURS,
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
     publish, renewal,
     step::{Deletion, Step},
 };
@@ -35,7 +35,7 @@ pub enum Obstacle<'a> {
 }
 
 /// Brings the current credential in line with the spec and the time.
-pub fn advance<'a>(p: &Planner<'a>) -> Flow<Option<Obstacle<'a>>> {
+pub fn advance<'a>(p: &TaskPlanner<'a>) -> Flow<Option<Obstacle<'a>>> {
     let schedule = Schedule::parse(p.spec)?;
     if p.spec.suspend || has_ended(p)? {
         return Ok(None);
@@ -55,7 +55,7 @@ pub fn advance<'a>(p: &Planner<'a>) -> Flow<Option<Obstacle<'a>>> {
 }
 
 /// Whether this reconcile is done with the pending credential. The ledger alone does not tell, once that has left it.
-fn has_ended(p: &Planner) -> Flow<bool> {
+fn has_ended(p: &TaskPlanner) -> Flow<bool> {
     let outcome = |task| p.snapshot.outcome(&task).cloned();
     if p.status.pending.is_none() {
         outcome(Task::Forget).or(outcome(Task::Abandon)).transpose()?;
@@ -65,7 +65,7 @@ fn has_ended(p: &Planner) -> Flow<bool> {
 }
 
 /// Stores the intent for a new credential, if one is needed.
-fn begin(p: &Planner, login: &Arc<Login>, schedule: Schedule, spec_hash: String) -> Flow {
+fn begin(p: &TaskPlanner, login: &Arc<Login>, schedule: Schedule, spec_hash: String) -> Flow {
     let Some(renewal) = renewal::due(p, login, schedule, &spec_hash)? else { return hold(p, login) };
     // Whatever can be known to fail does so before Keystone is asked for anything.
     renewal::check_backlog(p.status, renewal)?;
@@ -79,7 +79,7 @@ fn begin(p: &Planner, login: &Arc<Login>, schedule: Schedule, spec_hash: String)
 }
 
 /// Without a hold on the login, what we issue might never be revoked.
-fn hold(p: &Planner, login: &Arc<Login>) -> Flow {
+fn hold(p: &TaskPlanner, login: &Arc<Login>) -> Flow {
     let Login { secret, .. } = &**login;
     let is_recorded = secret.holds().iter().any(|hold| hold.is_login_of(&p.snapshot.key.name));
     if p.progress.is_login_held || (is_recorded && secret.has_finalizer(DEFAULT_FINALIZER)) {
@@ -94,7 +94,7 @@ fn hold(p: &Planner, login: &Arc<Login>) -> Flow {
 }
 
 fn fulfil<'a>(
-    p: &Planner<'a>,
+    p: &TaskPlanner<'a>,
     intent: &Intent,
     login: &'a Arc<Login>,
     schedule: Schedule,

@@ -24,7 +24,7 @@ use crate::{
 pub type Flow<T = ()> = Result<T, Plan>;
 
 /// The snapshot, as one task sees it.
-pub struct Planner<'a> {
+pub struct TaskPlanner<'a> {
     pub snapshot: &'a Snapshot,
     pub spec: &'a ApplicationCredentialSpec,
     pub status: &'a ApplicationCredentialStatus,
@@ -34,7 +34,7 @@ pub struct Planner<'a> {
     task: Task,
 }
 
-impl<'a> Planner<'a> {
+impl<'a> TaskPlanner<'a> {
     /// For the reconcile as a whole.
     pub fn new(snapshot: &'a Snapshot, owner: &'a Owner, now: Timestamp) -> Self {
         let (spec, status, task) = (&snapshot.resource.spec, &snapshot.status, Task::Reconcile);

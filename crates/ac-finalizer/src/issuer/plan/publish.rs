@@ -9,7 +9,7 @@ use secrecy::SecretString;
 
 use super::{
     ledger,
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
     step::Step,
 };
 use crate::{
@@ -24,13 +24,13 @@ use crate::{
 };
 
 /// Finds out, before Keystone is asked for anything, whether a credential could be published.
-pub fn check_target(p: &Planner, login: &Arc<Login>) -> Flow {
+pub fn check_target(p: &TaskPlanner, login: &Arc<Login>) -> Flow {
     let existing = if p.spec.target.immutable { None } else { p.secret(&p.spec.target.name)? };
     // They are as long as a real ID and secret, since the size counts.
     compose(p, existing, login, &"1d".repeat(16), &"5e".repeat(32).into()).map(drop)
 }
 
-pub fn publish(p: &Planner, intent: &Intent, login: &Arc<Login>, issued: &Issued, secret: &SecretString) -> Flow {
+pub fn publish(p: &TaskPlanner, intent: &Intent, login: &Arc<Login>, issued: &Issued, secret: &SecretString) -> Flow {
     if let Some(written) = &p.progress.written {
         return ledger::record(p, written);
     }
@@ -45,7 +45,7 @@ pub fn publish(p: &Planner, intent: &Intent, login: &Arc<Login>, issued: &Issued
 }
 
 fn compose(
-    p: &Planner,
+    p: &TaskPlanner,
     existing: Option<&Secret>,
     login: &Arc<Login>,
     id: &str,
@@ -67,7 +67,7 @@ fn compose(
 }
 
 /// By a list of the resources, since one that was created a moment ago holds nothing yet.
-fn ensure_nobody_needs(p: &Planner, secret: &String) -> Flow {
+fn ensure_nobody_needs(p: &TaskPlanner, secret: &String) -> Flow {
     for Neighbour { name, logins, target } in p.need(p.progress.neighbours.as_ref(), || Read::Neighbours)? {
         let why = if logins.contains(secret) {
             "has the login and the CA of"

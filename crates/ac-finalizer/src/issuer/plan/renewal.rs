@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
     step::Renewal,
 };
 use crate::{
@@ -37,7 +37,7 @@ pub fn spec_hash(spec: &ApplicationCredentialSpec, schedule: Schedule, identity:
 }
 
 /// Why the current credential must be replaced, if it must.
-pub fn due(p: &Planner, login: &Login, schedule: Schedule, spec_hash: &str) -> Flow<Option<Renewal>> {
+pub fn due(p: &TaskPlanner, login: &Login, schedule: Schedule, spec_hash: &str) -> Flow<Option<Renewal>> {
     let Some(current) = &p.status.current else { return Ok(Some(Renewal::First)) };
     let intact = p.secret(&current.origin.secret_name)?.filter(|secret| {
         // A Secret with a stable name goes on serving while it is held. An immutable one has to be replaced.
@@ -63,7 +63,7 @@ pub fn due(p: &Planner, login: &Login, schedule: Schedule, spec_hash: &str) -> F
 }
 
 /// The value of the renewal annotation, as the ledger has it.
-pub fn request(p: &Planner) -> Option<String> {
+pub fn request(p: &TaskPlanner) -> Option<String> {
     p.snapshot.resource.annotations().get(RENEW_ANNOTATION).map(|request| abridged(request))
 }
 

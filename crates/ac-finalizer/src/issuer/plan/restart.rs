@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    planner::{Flow, Planner},
+    planner::{Flow, TaskPlanner},
     step::Step,
 };
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
     issuer::usage,
 };
 
-pub fn restart(p: &Planner, cached: &NamespaceView) -> Flow {
+pub fn restart(p: &TaskPlanner, cached: &NamespaceView) -> Flow {
     let Some(current) = p.status.current.as_ref().filter(|_| p.spec.restart_consumers && !p.spec.suspend) else {
         return Ok(());
     };

@@ -51,7 +51,8 @@ fn hash(more: &Value) -> String {
 fn credential(id: &str, issued: i64, expires: i64) -> Credential {
     from_value(json!({
         "id": id, "name": id, "reason": "First", "secretName": "t", "authSecretRef": {"name": "login"}, "authUrl": URL,
-        "userId": USER, "owner": "uid/cloud", "specHash": hash(&json!({})), "issuedAt": at(issued), "expiresAt": at(expires),
+        "userId": USER, "owner": "uid/cloud", "specHash": hash(&json!({})),
+        "issuedAt": at(issued), "expiresAt": at(expires),
     }))
     .unwrap()
 }
@@ -230,7 +231,7 @@ fn only_an_expired_credential_is_left_in_keystone_and_only_without_hope() {
     check(|_| {}, &[
         ("valid", |c| _ = c.fail("revoke", Forbidden), "read all, revoke a Unused", Some(Forbidden)),
         ("expired", |c| _ = c.fail("revoke", Forbidden).at(300), "read all, revoke a Unused, give up a", None),
-        ("an outage", |c| _ = c.fail("revoke", KeystoneError).at(300), "read all, revoke a Unused", Some(KeystoneError)),
+        ("outage", |c| _ = c.fail("revoke", KeystoneError).at(300), "read all, revoke a Unused", Some(KeystoneError)),
         ("the login", |c| _ = c.fail("revoke", LoginRefused).at(300), "read all, revoke a Unused", Some(LoginRefused)),
     ]);
 }
@@ -305,7 +306,10 @@ fn each_cause_of_renewal_is_told_apart() {
         ("refused", |c| (c.is_test_due, c.outside.broken) = (true, vec!["b"]), "intend Refused, issue", None),
         ("tested", |c| c.is_test_due = true, "", None),
         ("a backlog", |c| c.backlog(99).outside.secrets.clear(), "", Some(TooManyCredentials)),
-        ("due with a backlog", |c| c.backlog(99).at(400).status.previous[0].expires_at = Time(at(900)), "intend Due, issue", None),
+        (
+            "due with a backlog", |c| c.backlog(99).at(400).status.previous[0].expires_at = Time(at(900)),
+            "intend Due, issue", None,
+        ),
         ("no schedule", |c| _ = c.set("lifetime", "1s"), "", Some(InvalidSpec)),
     ]);
 }

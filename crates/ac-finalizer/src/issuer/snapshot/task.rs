@@ -15,7 +15,7 @@ use crate::{
     keystone::{Endpoint, Issued, Session},
 };
 
-/// A part of a reconcile that succeeds or fails by itself. It runs once, and makes its own reads so that they are fresh.
+/// A part of a reconcile that succeeds or fails by itself. It runs once, with fresh reads of its own.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Task {
     /// The whole of it.
