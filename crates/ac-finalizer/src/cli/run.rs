@@ -51,7 +51,7 @@ async fn control(args: &Args, manager: &Manager) -> anyhow::Result<()> {
     let issue = async {
         match &dispatcher {
             Some(dispatcher) => {
-                issuer::run(manager, &index, &metrics, dispatcher, args.verify_interval, &args.egress).await
+                issuer::run(manager, &index, &metrics, dispatcher, args.verify_interval, &args.egress).await;
             }
             None => unserved::run(manager, &metrics).await,
         }

@@ -252,7 +252,7 @@ fn issue(p: &TaskPlanner) -> Flow {
             None => p.fail_after(Step::AskForRoom(session.user_id.clone()), refusal.clone()),
         },
         Some(Obstacle::Unusable { deletion, issued, is_new }) => {
-            Ok(p.run(Task::Discard, |p| discard(p, deletion, issued, is_new))??)
+            Ok(p.run(Task::Discard, |p| discard(p, *deletion, issued, is_new))??)
         }
     }
 }

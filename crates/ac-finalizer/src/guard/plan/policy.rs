@@ -35,7 +35,7 @@ impl<'a> Policy<'a> {
         match guard.spec.pods.as_ref().map(|pods| labels::parse_selector(&pods.secret_selector)).transpose() {
             Ok(selector) => policy.secrets = selector,
             Err(why) => {
-                policy.failures.push(Failure::new(GuardReason::InvalidSpec, format!("pods.secretSelector: {why}")))
+                policy.failures.push(Failure::new(GuardReason::InvalidSpec, format!("pods.secretSelector: {why}")));
             }
         }
         policy.read(&guard.spec.profiles, snapshot)

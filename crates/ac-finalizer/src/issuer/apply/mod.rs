@@ -40,7 +40,7 @@ async fn take(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &Task, s
         Step::NoteBlockers(blockers) => snapshot.note_blockers(blockers),
         Step::Warn(note) => warn(clients, snapshot, LEFT_IN_KEYSTONE, &note).await,
         Step::AddFinalizer => {
-            resource::edit_finalizers(clients, snapshot, Edit::default().with(ISSUER_FINALIZER)).await?
+            resource::edit_finalizers(clients, snapshot, Edit::default().with(ISSUER_FINALIZER)).await?;
         }
         Step::RemoveFinalizer => {
             resource::edit_finalizers(clients, snapshot, Edit::default().without(ISSUER_FINALIZER)).await?;

@@ -31,7 +31,7 @@ pub enum Obstacle<'a> {
     /// Keystone has refused a create with this error, perhaps because the user is at the limit.
     NoRoom(&'a Arc<Session>, &'a Error),
     /// The pending credential cannot log in.
-    Unusable { deletion: Deletion, issued: &'a Issued, is_new: bool },
+    Unusable { deletion: Box<Deletion>, issued: &'a Issued, is_new: bool },
 }
 
 /// Brings the current credential in line with the spec and the time.
@@ -134,7 +134,7 @@ fn fulfil<'a>(
     };
     let test = || Read::Test(session.endpoint.clone(), issued.id.clone(), secret.clone());
     if !*p.need(p.progress.tests.get(&issued.id), test)? {
-        let deletion = Deletion { session: session.clone(), origin: intent.clone(), owned };
+        let deletion = Box::new(Deletion { session: session.clone(), origin: intent.clone(), owned });
         return Ok(Some(Obstacle::Unusable { deletion, issued, is_new }));
     }
     p.run(Task::Publish, |p| publish::publish(p, intent, login, issued, &secret))??;

@@ -196,7 +196,7 @@ impl Simulation {
             Read::Stamp(name) => progress.stamp = Some(self.secrets.get(&name).and_then(Stamp::of)),
             Read::Login(_) => progress.login = Some(login()),
             Read::StoredPending => {
-                progress.stored_pending = Some(snapshot.status.pending.clone().filter(|_| !self.is_overtaken))
+                progress.stored_pending = Some(snapshot.status.pending.clone().filter(|_| !self.is_overtaken));
             }
             Read::Neighbours => progress.neighbours = Some(Vec::new()),
             Read::Terminating => progress.terminating = Some(false),
@@ -207,7 +207,7 @@ impl Simulation {
             Read::Composed { .. } => progress.composed = Some(Arc::default()),
             Read::Pending(_, intent) => progress.pending = Some(find(&|issued| issued.name == intent.name)),
             Read::Published(_, Credential { id, .. }) => {
-                _ = progress.published.insert(id.clone(), find(&|it| it.id == id))
+                _ = progress.published.insert(id.clone(), find(&|it| it.id == id));
             }
             Read::Test(_, id, _) => _ = progress.tests.insert(id.clone(), !self.broken.contains(&&*id)),
             Read::Caches => snapshot.cached = Some(Arc::new(view())),

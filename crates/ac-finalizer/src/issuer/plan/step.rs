@@ -32,6 +32,7 @@ pub struct Action {
     pub then: Option<Result<()>>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time, in a box")]
 pub enum Step {
     /// Nothing is left to do in the task.
     End,

@@ -58,7 +58,7 @@ pub async fn answer(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &T
         Read::Neighbours => progress.neighbours = Some(live::list(resources, |it| Some(neighbour(it))).await?),
         Read::Terminating => progress.terminating = Some(live::is_terminating(kube, &key.namespace).await?),
         Read::Uninstalling => {
-            progress.uninstalling = Some(live::is_being_removed::<ApplicationCredential>(kube).await?)
+            progress.uninstalling = Some(live::is_being_removed::<ApplicationCredential>(kube).await?);
         }
         Read::UserAtLimit => {
             progress.user_at_limit = Some(context.dispatcher.remember(key, |memory| memory.user_at_limit.take()));
