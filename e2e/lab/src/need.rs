@@ -17,6 +17,8 @@ pub enum Need {
     Variable(&'static str),
     /// This program, on the path.
     Program(&'static str),
+    /// Something that the caller has found to be missing, as this says.
+    Unmet(&'static str),
 }
 
 impl Need {
@@ -25,6 +27,7 @@ impl Need {
 
     fn unmet(self) -> Option<String> {
         match self {
+            Self::Unmet(why) => Some(why.to_owned()),
             Self::Variable(name) => {
                 env::var_os(name).is_none_or(|value| value.is_empty()).then(|| format!("{name} is not set"))
             }

@@ -34,7 +34,7 @@ const RECONCILES_AT_ONCE: usize = 16;
 /// Reconciles until the process is told to stop.
 pub async fn run(context: &Context<'_>) {
     let manager = &context.cluster.manager;
-    if manager.take_charge().await {
+    if manager.wait_until_leading().await {
         context.expect_workloads();
         context.queue.run(manager, NAME, RECONCILES_AT_ONCE, |id| reconcile(context, id)).await;
     }

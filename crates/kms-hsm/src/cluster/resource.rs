@@ -52,7 +52,7 @@ impl ResourceReader {
             }
         };
         tokio::select! {
-            _ = manager.take_charge() => {}
+            _ = manager.wait_until_leading() => {}
             () = probe => {}
         }
     }

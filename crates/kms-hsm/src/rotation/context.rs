@@ -78,7 +78,7 @@ impl Context {
     pub(super) fn cluster_of<'a>(&'a self, resource: &EtcdEncryption, usage: &'a UsageCounter) -> Cluster<'a> {
         let client = usage.attach(self.manager.client());
         let connect =
-            move || async move { Ok(usage.attach(self.manager.gate(connect(&self.settings.cluster).await?))) };
+            move || async move { Ok(usage.attach(self.manager.wrap_client(connect(&self.settings.cluster).await?))) };
         Cluster {
             reports: Api::all(client.clone()),
             client,

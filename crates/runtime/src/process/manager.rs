@@ -105,7 +105,7 @@ impl Manager {
     }
 
     /// Puts another client under the rules of [`Self::client`]: it is counted and throttled, and does not write without the Lease.
-    pub fn gate(&self, client: Client) -> Client {
+    pub fn wrap_client(&self, client: Client) -> Client {
         self.0.throttle.apply(client::leader_only(client, self.0.leadership.clone(), self.0.metrics.requests.clone()))
     }
 
@@ -120,7 +120,7 @@ impl Manager {
     }
 
     /// Waits until this replica is ready and leads. Returns false if it is told to stop first.
-    pub async fn take_charge(&self) -> bool {
+    pub async fn wait_until_leading(&self) -> bool {
         let waited = async {
             self.0.leadership.acquired().await;
             self.0.health.ready().await;

@@ -63,7 +63,7 @@ impl<K: Ord + Clone + Display> Queue<K> {
         E: Error + 'static,
         F: Future<Output = Result<Next, E>>,
     {
-        if !manager.take_charge().await {
+        if !manager.wait_until_leading().await {
             return;
         }
         let depth = manager.0.metrics.queue_depth.with_label_values(&[controller]);

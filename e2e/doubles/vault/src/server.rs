@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use axum::body::{Body, to_bytes};
-use handover_lab::{excess, pki::Authority};
+use handover_lab::{http_stub, pki::Authority};
 use handover_runtime::lock;
 use http::{HeaderMap, Response};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
@@ -144,7 +144,7 @@ async fn respond(request: http::Request<Incoming>, host: Option<&str>, state: &S
         body: to_bytes(Body::new(body), BODY_LIMIT).await?.to_vec(),
     };
     if host.is_some() && lock(state).flooding.as_deref() == host {
-        return Ok(Response::new(excess::endless()));
+        return Ok(Response::new(http_stub::endless()));
     }
     let reply = match host.map(|host| (host, Address::parse(host))) {
         None => lock(state).directory.managed(&request),

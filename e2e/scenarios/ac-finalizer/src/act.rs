@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use anyhow::{Result, ensure};
-use handover_lab::{Controller, Scenario, Stage, kubelet::Behaviour, until};
+use handover_lab::{Controller, Scenario, TestEnv, kubelet::Behaviour, until};
 use handover_runtime::lock;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -31,8 +31,8 @@ pub fn abridged() -> Scenario {
     Scenario::new("two_rotations_wait_for_a_stuck_consumer", play_in_brief, nothing_in_use_is_revoked)
 }
 
-async fn play_in_brief(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn play_in_brief(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = deploy(&cloud).await?;
     hamper(&fixture, Behaviour::Stuck);
@@ -45,12 +45,12 @@ async fn play_in_brief(stage: &Stage) -> Result<()> {
     cloud.published(TARGET, &third).await.map(drop)
 }
 
-async fn play(stage: &Stage) -> Result<()> {
-    stage.say("Starting a real Keystone, and ac-finalizer as its issuer.");
-    let fixture = Fixture::of(stage);
+async fn play(env: &TestEnv) -> Result<()> {
+    env.say("Starting a real Keystone, and ac-finalizer as its issuer.");
+    let fixture = Fixture::of(env);
     let (controller, cloud) = Cloud::start(&fixture).await?;
 
-    stage.say("First a control: a script revokes the old credential as soon as the new one is published.");
+    env.say("First a control: a script revokes the old credential as soon as the new one is published.");
     let watched = lock(&cloud.consumers()).watched.take();
     let first = begin(&cloud).await?;
     hamper(&fixture, Behaviour::Stuck);
@@ -61,14 +61,14 @@ async fn play(stage: &Stage) -> Result<()> {
         Ok(())
     })
     .await?;
-    stage.say(format!(
+    env.say(format!(
         "  {1} of {0} logins failed, under a consumer whose rollout was stuck.",
         tally(&cloud).0,
         tally(&cloud).1
     ));
     end(&cloud).await?;
 
-    stage.say(format!("Now {ROTATIONS} rotations in which ac-finalizer revokes, with revoke: WhenUnused."));
+    env.say(format!("Now {ROTATIONS} rotations in which ac-finalizer revokes, with revoke: WhenUnused."));
     let mut fresh = Consumers::default();
     fresh.watched = watched;
     *lock(&cloud.consumers()) = fresh;
@@ -84,7 +84,7 @@ async fn play(stage: &Stage) -> Result<()> {
         let waiting = items(&cloud.status("any", |_| true).await?["previous"]).count();
         let notes = [(is_stuck, ", cinder-csi is stuck"), (kills, ", the controller was killed")];
         let notes: String = notes.iter().filter_map(|(applies, note)| applies.then_some(*note)).collect();
-        stage.say(format!(
+        env.say(format!(
             "  Rotation {rotation:2}: {:4} logins so far, {waiting} old credentials kept{notes}",
             tally(&cloud).0
         ));
@@ -98,13 +98,13 @@ async fn play(stage: &Stage) -> Result<()> {
     cloud.published(TARGET, &current).await?;
     let (logins, failures) = tally(&cloud);
     ensure!(failures == 0 && logins >= ROTATIONS, "{failures} of {logins} logins failed");
-    stage.say(format!("None of {logins} logins failed, and Keystone has exactly the one credential that is in use."));
+    env.say(format!("None of {logins} logins failed, and Keystone has exactly the one credential that is in use."));
 
-    stage.suggest("kubectl get applicationcredentials");
-    stage.suggest(format!(
+    env.suggest("kubectl get applicationcredentials");
+    env.suggest(format!(
         "kubectl annotate applicationcredential {RESOURCE} --overwrite credentials.handover.dev/renew=$RANDOM"
     ));
-    stage.suggest("kubectl events --watch");
+    env.suggest("kubectl events --watch");
     Ok(())
 }
 
@@ -118,7 +118,7 @@ fn hamper(fixture: &Fixture, behaviour: Behaviour) {
     let policy = move |pod: &Pod| {
         if pod.name_any().starts_with(CONSUMERS[1]) { behaviour } else { Behaviour::Ready }
     };
-    fixture.stage.cluster().kubelet.behave(&fixture.namespace, policy);
+    fixture.env.cluster().kubelet.behave(&fixture.namespace, policy);
 }
 
 async fn begin(cloud: &Cloud) -> Result<String> {
@@ -144,7 +144,7 @@ async fn rotate(cloud: &Cloud, old: &str, victim: Option<&Controller>) -> Result
         cloud
             .status("work under way", |status| status["pending"].is_object() || status["current"]["id"] != old)
             .await?;
-        controller.restart(&cloud.fixture.stage).await?;
+        controller.restart(&cloud.fixture.env).await?;
     }
     let new = cloud.after(old).await?;
     let is_restarted = |deployment: &Value| {

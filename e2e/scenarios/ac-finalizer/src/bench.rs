@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_lab::{Controller, Stage, chart, harness, kubelet, until_within, workspace};
+use handover_lab::{Controller, TestEnv, chart, harness, kubelet, until_within, workspace};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api,
@@ -39,18 +39,18 @@ pub struct Args {
 /// Runs it, and fails if a target is missed.
 pub async fn run(args: &Args) -> Result<()> {
     let consumers = usize::try_from(args.consumers)?;
-    let stage = harness::bench_stage().await?;
-    let fixture = Fixture::of(&stage);
+    let env = harness::bench_env().await?;
+    let fixture = Fixture::of(&env);
     let heats = fixture.objects(HEATS);
     workspace::binary(NAME, workspace::Profile::Release).await?;
-    chart::install_rights(&stage, &chart::render(&stage, NAME, &json!({})).await?).await?;
-    Heat::install(&stage).await?;
-    profiles(&stage).patch("heat", &json!({"spec": {"pods": {"nameLabel": "owner"}}})).await?;
+    chart::install_rights(&env, &chart::render(&env, NAME, &json!({})).await?).await?;
+    Heat::install(&env).await?;
+    profiles(&env).patch("heat", &json!({"spec": {"pods": {"nameLabel": "owner"}}})).await?;
     let mut sites = vec![fixture.clone()];
     for index in 1..args.scale {
         let namespace = format!("cloud-{index}");
-        stage.cluster().create_namespace(&namespace).await?;
-        sites.push(Fixture { stage: stage.clone(), namespace });
+        env.cluster().create_namespace(&namespace).await?;
+        sites.push(Fixture { env: env.clone(), namespace });
     }
     for fixture in &sites {
         populate(fixture, consumers).await?;
@@ -61,7 +61,7 @@ pub async fn run(args: &Args) -> Result<()> {
     for fixture in &sites {
         expect_holds(fixture, consumers).await?;
     }
-    stage.say(format!("From start to all holds placed and reported: {:.1?}", began.elapsed()));
+    env.say(format!("From start to all holds placed and reported: {:.1?}", began.elapsed()));
 
     let (mut holds, mut patches) = (Vec::new(), Vec::new());
     for index in 0..SAMPLES {
@@ -75,17 +75,17 @@ pub async fn run(args: &Args) -> Result<()> {
     holds.sort();
     patches.sort();
     let (median, slow) = (holds[SAMPLES / 2], holds[SAMPLES * 9 / 10]);
-    stage.say(format!("From a consumer's change to its hold: median {median:.1?}, 90% {slow:.1?} (target {MEDIAN:?})"));
-    stage.say(format!("  A bare patch of a Secret, timed the same way: median {:.1?}", patches[SAMPLES / 2]));
+    env.say(format!("From a consumer's change to its hold: median {median:.1?}, 90% {slow:.1?} (target {MEDIAN:?})"));
+    env.say(format!("  A bare patch of a Secret, timed the same way: median {:.1?}", patches[SAMPLES / 2]));
 
     // Releases read the whole namespace live, which is when the controller needs most memory.
     each(SAMPLES * 5, async |index| fixture.pods().delete(&format!("pod-{index}")).await).await?;
     each(SAMPLES, async |index| report(&heats, &format!("heat-{index}"), true).await).await?;
     expect_holds(&fixture, consumers).await?;
-    let writes = rest(&stage, &controller).await?;
+    let writes = rest(&env, &controller).await?;
     let (peak, target) = (controller.process().usage()?.peak_mib, PEAK_MIB * f64::from(args.scale));
-    stage.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {target})"));
-    stage.say(format!("Load average: {}", fs_err::read_to_string("/proc/loadavg")?.trim()));
+    env.say(format!("Peak memory, after {SAMPLES} rotations and their releases: {peak:.1} MiB (target {target})"));
+    env.say(format!("Load average: {}", fs_err::read_to_string("/proc/loadavg")?.trim()));
     ensure!(peak <= target && median <= MEDIAN && writes == 0, "a target was missed");
     Ok(())
 }
@@ -97,7 +97,7 @@ async fn each(count: usize, step: impl AsyncFn(usize) -> Result<()>) -> Result<(
 async fn populate(fixture: &Fixture, consumers: usize) -> Result<()> {
     let (heats, secrets, pods) = (&fixture.objects(HEATS), consumers * 10, consumers * 5);
     fixture
-        .stage
+        .env
         .say(format!("Making {consumers} consumers, {secrets} Secrets and {pods} pods in {}.", fixture.namespace));
     each(secrets, async |index| {
         let metadata =
@@ -152,7 +152,7 @@ async fn time_until_written(
     secret: &str,
     cause: impl Future<Output = Result<Value>>,
 ) -> Result<Duration> {
-    let api = Api::<Secret>::namespaced(fixture.stage.cluster().client(), &fixture.namespace);
+    let api = Api::<Secret>::namespaced(fixture.env.cluster().client(), &fixture.namespace);
     let mut events = api.watch(&WatchParams::default().fields(&format!("metadata.name={secret}")), "0").await?.boxed();
     events.try_next().await?.context("the watch did not show the Secret")?;
     // The watch has taken our idle connection, and opening another is no part of what is measured.
@@ -167,12 +167,12 @@ async fn time_until_written(
 }
 
 /// Counts the writes while nothing changes.
-async fn rest(stage: &Stage, controller: &Controller) -> Result<usize> {
-    let writes = || anyhow::Ok(stage.requests()?.iter().filter(|request| request.is_write()).count());
+async fn rest(env: &TestEnv, controller: &Controller) -> Result<usize> {
+    let writes = || anyhow::Ok(env.requests()?.iter().filter(|request| request.is_write()).count());
     tokio::time::sleep(Duration::from_secs(2)).await;
     let (before, cpu) = (writes()?, controller.process().usage()?.cpu);
     tokio::time::sleep(REST).await;
     let (written, used) = (writes()? - before, controller.process().usage()?.cpu - cpu);
-    stage.say(format!("In {REST:?} of rest: {written} writes (target 0), and {used:?} of processor time"));
+    env.say(format!("In {REST:?} of rest: {written} writes (target 0), and {used:?} of processor time"));
     Ok(written)
 }

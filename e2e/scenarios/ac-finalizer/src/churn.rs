@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use handover_lab::{Launch, Stage, churn::Churn};
+use handover_lab::{Launch, TestEnv, churn::Churn};
 use serde_json::{Value, json};
 
 use crate::{
@@ -24,12 +24,12 @@ pub struct Rotations {
 
 impl Churn for Rotations {
     const NAME: &'static str = NAME;
-    const PACE: Duration = Duration::from_secs(12);
+    const INTERVAL: Duration = Duration::from_secs(12);
 
-    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self> {
-        let fixture = Fixture::of(stage);
-        dress(fixture.launch().value("issuer", json!({"enabled": true}))).start().await?;
-        Heat::install(stage).await?;
+    async fn start(env: &TestEnv, configure: impl Fn(Launch) -> Launch) -> Result<Self> {
+        let fixture = Fixture::of(env);
+        configure(fixture.launch().value("issuer", json!({"enabled": true}))).start().await?;
+        Heat::install(env).await?;
         let (heat, cloud) = (Heat::guarded(&fixture).await?, Cloud::new(&fixture).await?);
         let credential = cloud.issue(json!({"restartConsumers": true})).await?;
         fixture.deployments().create(&workload("Deployment", "csi", Some(TARGET))).await?;
@@ -52,7 +52,7 @@ impl Churn for Rotations {
             json!({"apiVersion": API, "kind": "ApplicationCredential", "metadata": {"name": name}, "spec": spec});
         cloud.resources.create(&passing).await?;
         expect_condition(&cloud.resources, &name, "Ready", "Issued").await?;
-        nothing_in_use_is_revoked(&fixture.stage).await?;
+        nothing_in_use_is_revoked(&fixture.env).await?;
         cloud.resources.delete(&name).await?;
         expect_gone(&cloud.resources, &name).await?;
         cloud.status("the old credential revoked", |status| status["previous"].is_null()).await?;

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
 use handover_lab::{
-    Controller, Objects, Stage,
+    Controller, Objects, TestEnv,
     keystone::{Keystone, User},
     kubelet::Running,
     route::Upstream,
@@ -37,7 +37,7 @@ const RULE_INTERVAL: Duration = Duration::from_secs(2);
 /// So pods log in one at a time: Keystone is never idle, and other callers still wait for one login at most.
 static LOGIN_TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
-/// What the pods of a stage have read, in any of its namespaces, and how their logins went.
+/// What the pods of a test have read, in any of its namespaces, and how their logins went.
 #[derive(Default)]
 pub struct Consumers {
     /// By the namespace and name of each running pod, the credential that it read when it started, and its expiry.
@@ -45,7 +45,7 @@ pub struct Consumers {
     namespaces: BTreeSet<String>,
     /// The credentials that the script itself has revoked.
     revoked: BTreeSet<String>,
-    /// The credentials that no resource of the stage owns.
+    /// The credentials that no resource of the test owns.
     pub bystanders: BTreeSet<String>,
     pub logins: usize,
     pub failures: usize,
@@ -56,24 +56,24 @@ pub struct Consumers {
 
 /// Keystone still has every unexpired credential that a running pod of any namespace has read, that is a resource's
 /// current one, or that is nobody's to revoke.
-pub async fn nothing_in_use_is_revoked(stage: &Stage) -> Result<()> {
-    nothing_in_use_is_exposed(stage).await?;
+pub async fn nothing_in_use_is_revoked(env: &TestEnv) -> Result<()> {
+    nothing_in_use_is_exposed(env).await?;
     let user = {
-        let consumers = stage.state::<Mutex<Consumers>>();
+        let consumers = env.state::<Mutex<Consumers>>();
         let mut consumers = lock(&consumers);
-        let is_due = stage.has_faults() || consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL);
+        let is_due = env.has_faults() || consumers.checked.is_none_or(|at| at.elapsed() > RULE_INTERVAL);
         let Some(user) = consumers.watched.clone().filter(|_| is_due) else { return Ok(()) };
         consumers.checked = Some(Instant::now());
         user
     };
-    let mut missing = needed(stage, &user).await;
+    let mut missing = needed(env, &user).await;
     if !missing.is_empty() {
         let existing = ids(&Keystone::shared().await?.credentials(&user).await?);
         missing.retain(|(id, _)| !existing.contains(id));
     }
     // It may have ceased to be needed while Keystone was asked.
     if !missing.is_empty()
-        && let Some((id, by)) = missing.intersection(&needed(stage, &user).await).next()
+        && let Some((id, by)) = missing.intersection(&needed(env, &user).await).next()
     {
         bail!("credential {id} was revoked under {by}");
     }
@@ -81,12 +81,12 @@ pub async fn nothing_in_use_is_revoked(stage: &Stage) -> Result<()> {
 }
 
 /// The credentials that must be in Keystone, each with what needs it.
-async fn needed(stage: &Stage, user: &User) -> BTreeSet<(String, String)> {
-    let consumers = stage.state::<Mutex<Consumers>>();
+async fn needed(env: &TestEnv, user: &User) -> BTreeSet<(String, String)> {
+    let consumers = env.state::<Mutex<Consumers>>();
     let (namespaces, mut all) = (lock(&consumers).namespaces.clone(), Vec::new());
     for namespace in namespaces {
         // The definition is installed only when the controller starts.
-        let listed = stage.cluster().objects_in(&namespace, &format!("{API}/applicationcredentials")).list().await;
+        let listed = env.cluster().objects_in(&namespace, &format!("{API}/applicationcredentials")).list().await;
         for resource in listed.iter().flatten().filter(|it| it["metadata"]["deletionTimestamp"].is_null()) {
             let (current, name) = (&resource["status"]["current"], text(&resource["metadata"]["name"]));
             if current["userId"] == user.id {
@@ -151,8 +151,8 @@ impl Cloud {
     pub async fn new(fixture: &Fixture) -> Result<Self> {
         let keystone = Keystone::shared().await?;
         let user = keystone.create_user().await?;
-        fixture.stage.conceal(&user.password);
-        let address = fixture.stage.route(Upstream::Http(keystone.address)).await?;
+        fixture.env.register_secret(&user.password);
+        let address = fixture.env.route(Upstream::Http(keystone.address)).await?;
         let resources = fixture.objects(&format!("{API}/applicationcredentials"));
         let cloud = Self { fixture: fixture.clone(), keystone, user, resources, address };
         cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{address}"))})).await?;
@@ -162,17 +162,16 @@ impl Cloud {
     }
 
     /// The usual beginning, with a second namespace that the issuer works in and that has no login yet.
-    pub async fn start_with_neighbour(stage: &Stage) -> Result<(Controller, Self, Self)> {
-        let cloud = Self::new(&Fixture::of(stage)).await?;
+    pub async fn start_with_neighbour(env: &TestEnv) -> Result<(Controller, Self, Self)> {
+        let cloud = Self::new(&Fixture::of(env)).await?;
         let neighbour = cloud.neighbour().await?;
-        let launch =
-            cloud.fixture.launch().value("namespaces", json!([stage.namespace(), neighbour.fixture.namespace]));
+        let launch = cloud.fixture.launch().value("namespaces", json!([env.namespace(), neighbour.fixture.namespace]));
         Ok((launch.value("issuer", json!({"enabled": true})).start().await?, cloud, neighbour))
     }
 
     /// The same user in a second namespace, which the safety rule watches too.
     pub async fn neighbour(&self) -> Result<Self> {
-        let fixture = Fixture::disposable(&self.fixture.stage).await?;
+        let fixture = Fixture::disposable(&self.fixture.env).await?;
         let resources = fixture.objects(&format!("{API}/applicationcredentials"));
         let neighbour = Self { fixture, resources, user: self.user.clone(), ..*self };
         neighbour.pods_log_in(false);
@@ -180,7 +179,7 @@ impl Cloud {
     }
 
     pub async fn namespace_uid(&self) -> Result<String> {
-        let namespace = self.fixture.stage.cluster().objects("v1/namespaces").get(&self.fixture.namespace).await?;
+        let namespace = self.fixture.env.cluster().objects("v1/namespaces").get(&self.fixture.namespace).await?;
         Ok(text(&namespace["metadata"]["uid"]).to_owned())
     }
 
@@ -190,18 +189,17 @@ impl Cloud {
 
     /// Restores a backup here, with its status. The controller is down meanwhile, so that it sees all of it at once.
     pub async fn restore(&self, backup: &Backup, controller: &Controller) -> Result<()> {
-        let stage = &self.fixture.stage;
-        stage
-            .spared(async {
-                controller.process().kill();
-                for secret in &backup.secrets {
-                    self.fixture.secrets().create(&transplanted(secret)).await?;
-                }
-                self.resources.create(&transplanted(&backup.resource)).await?;
-                self.set_status(backup.resource["status"].clone()).await?;
-                controller.restart(stage).await
-            })
-            .await
+        let env = &self.fixture.env;
+        env.without_faults(async {
+            controller.process().kill();
+            for secret in &backup.secrets {
+                self.fixture.secrets().create(&transplanted(secret)).await?;
+            }
+            self.resources.create(&transplanted(&backup.resource)).await?;
+            self.set_status(backup.resource["status"].clone()).await?;
+            controller.restart(env).await
+        })
+        .await
     }
 
     pub async fn set_status(&self, status: Value) -> Result<()> {
@@ -220,14 +218,14 @@ impl Cloud {
     }
 
     pub fn consumers(&self) -> Arc<Mutex<Consumers>> {
-        self.fixture.stage.state()
+        self.fixture.env.state()
     }
 
     /// From now on each new pod reads its Secret once, as Cinder CSI does, and may log in with it without pause.
     pub fn pods_log_in(&self, ceaselessly: bool) {
         let (secrets, consumers, keystone) = (self.fixture.secrets(), self.consumers(), self.keystone);
         lock(&consumers).namespaces.insert(self.fixture.namespace.clone());
-        self.fixture.stage.cluster().kubelet.run(&self.fixture.namespace, move |pod: Pod, _| {
+        self.fixture.env.cluster().kubelet.run(&self.fixture.namespace, move |pod: Pod, _| {
             let (secrets, consumers) = (secrets.clone(), consumers.clone());
             async move {
                 let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
@@ -355,7 +353,7 @@ impl Cloud {
     pub async fn published(&self, name: &str, id: &str) -> Result<Value> {
         let secret = self.fixture.secrets().get(name).await?;
         ensure!(key(&secret, "AC_ID")? == id, "Secret {name} has another credential than {id}");
-        self.fixture.stage.conceal(key(&secret, "AC_SECRET")?);
+        self.fixture.env.register_secret(key(&secret, "AC_SECRET")?);
         ensure!(self.keystone.accepts(id, &key(&secret, "AC_SECRET")?).await?, "the published credential is refused");
         Ok(secret)
     }

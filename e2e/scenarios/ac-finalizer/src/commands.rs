@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{
-    Launch, Scenario, Stage, chart, output, programs, scenarios, until,
+    Launch, Scenario, TestEnv, chart, output, programs, scenarios, until,
     workspace::{self, Profile},
 };
 use serde_json::{Value, json};
@@ -27,23 +27,23 @@ pub fn scenarios() -> Vec<Scenario> {
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
 }
 
-async fn release_works_in_the_pod_of_a_cluster_wide_controller(stage: &Stage) -> Result<()> {
-    release_in_the_pod(&Fixture::disposable(stage).await?, Fixture::of(stage).launch().cluster_wide()).await
+async fn release_works_in_the_pod_of_a_cluster_wide_controller(env: &TestEnv) -> Result<()> {
+    release_in_the_pod(&Fixture::disposable(env).await?, Fixture::of(env).launch().cluster_wide()).await
 }
 
-async fn release_works_in_the_pod_of_a_controller_with_listed_namespaces(stage: &Stage) -> Result<()> {
-    let (home, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+async fn release_works_in_the_pod_of_a_controller_with_listed_namespaces(env: &TestEnv) -> Result<()> {
+    let (home, other) = (Fixture::of(env), Fixture::disposable(env).await?);
     release_in_the_pod(&other, home.launch().value("namespaces", json!([home.namespace, other.namespace]))).await
 }
 
 /// Runs commands with the account, the namespace and the variables of the chart's pod.
-async fn exec(stage: &Stage, launch: &Launch) -> Result<impl AsyncFn(&[&str]) -> Result<String> + use<>> {
-    let (objects, cluster) = (launch.render().await?, stage.cluster());
+async fn exec(env: &TestEnv, launch: &Launch) -> Result<impl AsyncFn(&[&str]) -> Result<String> + use<>> {
+    let (objects, cluster) = (launch.render().await?, env.cluster());
     let pod = chart::pod_spec(&objects, "Deployment")?.clone();
-    let token = stage.kubectl(&["create", "token", text(&pod["serviceAccountName"])], "").await?;
-    let kubeconfig = cluster.credentials.kubeconfig(cluster.address, token.trim(), stage.namespace());
+    let token = env.kubectl(&["create", "token", text(&pod["serviceAccountName"])], "").await?;
+    let kubeconfig = cluster.credentials.kubeconfig(cluster.address, token.trim(), env.namespace());
     let (kubeconfig, binary) =
-        (stage.write("pod.kubeconfig", kubeconfig.to_string())?, workspace::binary(NAME, Profile::Debug).await?);
+        (env.write("pod.kubeconfig", kubeconfig.to_string())?, workspace::binary(NAME, Profile::Debug).await?);
     Ok(async move |args: &[&str]| {
         let mut command = Command::new(&binary);
         let variables = items(&pod["containers"][0]["env"]).map(|it| (text(&it["name"]), text(&it["value"])));
@@ -53,7 +53,7 @@ async fn exec(stage: &Stage, launch: &Launch) -> Result<impl AsyncFn(&[&str]) ->
 }
 
 async fn release_in_the_pod(other: &Fixture, launch: Launch) -> Result<()> {
-    let home = Fixture::of(&other.stage);
+    let home = Fixture::of(&other.env);
     let controller = launch.clone().start().await?;
     for fixture in [&home, other] {
         fixture.issue(&["a", "b"]).await?;
@@ -70,7 +70,7 @@ async fn release_in_the_pod(other: &Fixture, launch: Launch) -> Result<()> {
     });
     resources.create(&resource).await?;
     controller.process().kill();
-    let run = exec(&home.stage, &launch).await?;
+    let run = exec(&home.env, &launch).await?;
     let held = async || {
         let rows: Value = serde_json::from_str(&run(&["holds", "-o", "json"]).await?)?;
         let place = |row: &Value| if row["namespace"] == home.namespace { "home" } else { "other" };
@@ -102,7 +102,7 @@ async fn follow(fixture: &Fixture, block: usize) -> Result<String> {
     let script = section.split("```sh\n").nth(block + 1).and_then(|rest| rest.split("```").next());
     let programs = [programs::path("kubectl").await?, workspace::binary(NAME, Profile::Debug).await?];
     let folders = programs.iter().filter_map(|program| program.parent());
-    let mut shell = fixture.stage.cluster().command("/bin/sh", fixture.stage.namespace())?;
+    let mut shell = fixture.env.cluster().command("/bin/sh", fixture.env.namespace())?;
     shell.env("PATH", std::env::join_paths(folders)?).arg("-ec");
     shell.arg(script.context("the section has no such block")?.replace("NAMESPACE", &fixture.namespace));
     output(shell, "").await
@@ -125,22 +125,22 @@ async fn furnish(cloud: &Cloud) -> Result<String> {
     Ok(id)
 }
 
-async fn the_manuals_steps_revoke_before_a_listed_namespace_is_deleted(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let (_, _, disposable) = Cloud::start_with_neighbour(stage).await?;
+async fn the_manuals_steps_revoke_before_a_listed_namespace_is_deleted(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let (_, _, disposable) = Cloud::start_with_neighbour(env).await?;
     furnish(&disposable).await?;
     follow(&disposable.fixture, 0).await?;
-    expect_gone(&stage.cluster().objects("v1/namespaces"), &disposable.fixture.namespace).await?;
+    expect_gone(&env.cluster().objects("v1/namespaces"), &disposable.fixture.namespace).await?;
     ensure!(disposable.keystone.credentials(&disposable.user).await?.is_empty(), "a credential is left in Keystone");
     Ok(())
 }
 
-async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let (controller, _, disposable) = Cloud::start_with_neighbour(stage).await?;
+async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let (controller, _, disposable) = Cloud::start_with_neighbour(env).await?;
     let (id, fixture, namespaces) =
-        (furnish(&disposable).await?, &disposable.fixture, stage.cluster().objects("v1/namespaces"));
-    stage.say("Kubernetes empties a namespace in no set order. Here the Role has gone before the controller can act.");
+        (furnish(&disposable).await?, &disposable.fixture, env.cluster().objects("v1/namespaces"));
+    env.say("Kubernetes empties a namespace in no set order. Here the Role has gone before the controller can act.");
     controller.process().kill();
     namespaces.delete(&fixture.namespace).await?;
     until("the Role to go", async || {
@@ -148,7 +148,7 @@ async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(stage: &Stage)
         Ok(())
     })
     .await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     ensure!(finalizers(&disposable.resources.get(RESOURCE).await?) == [REVOKE]);
     ensure!(is_protected(&fixture.secrets().get("a").await?));
 

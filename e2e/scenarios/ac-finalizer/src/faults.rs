@@ -1,7 +1,7 @@
 //! The scenarios that are also played under faults.
 
 use anyhow::{Context, Result};
-use handover_lab::{Objects, Stage, Subject, keystone::Keystone};
+use handover_lab::{FaultScenario, Objects, TestEnv, keystone::Keystone};
 use handover_runtime::lock;
 use serde_json::{Value, json};
 
@@ -28,28 +28,30 @@ const MAIN: [(&str, usize); 11] = [
 const WITHOUT_CRDS: &str = "deleting_all_crds_ends_and_revokes_and_releases_nothing_in_use";
 
 /// The main scenarios, for the fault runs.
-pub fn subjects() -> Result<Vec<Subject>> {
+pub fn subjects() -> Result<Vec<FaultScenario>> {
     let subject = |(name, writes)| {
         let scenario = crate::all().into_iter().find(|scenario| scenario.name == name);
         let scenario = scenario.with_context(|| format!("no scenario is named {name}"))?;
         Ok(match name {
-            WITHOUT_CRDS => Subject::new(scenario, writes, |stage| vec![Fixture::of(stage).secrets()], built_in_state),
-            _ => Subject::new(scenario, writes, held, end_state),
+            WITHOUT_CRDS => {
+                FaultScenario::new(scenario, writes, |env| vec![Fixture::of(env).secrets()], built_in_state)
+            }
+            _ => FaultScenario::new(scenario, writes, held, end_state),
         })
     };
     MAIN.into_iter().map(subject).collect()
 }
 
-fn held(stage: &Stage) -> Vec<Objects> {
-    vec![Fixture::of(stage).secrets(), Fixture::of(stage).guards()]
+fn held(env: &TestEnv) -> Vec<Objects> {
+    vec![Fixture::of(env).secrets(), Fixture::of(env).guards()]
 }
 
 fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
 
-async fn end_state(stage: &Stage) -> Result<Value> {
-    let (fixture, mut state) = (Fixture::of(stage), built_in_state(stage).await?);
+async fn end_state(env: &TestEnv) -> Result<Value> {
+    let (fixture, mut state) = (Fixture::of(env), built_in_state(env).await?);
     for guard in fixture.guards().list().await? {
         state["guards"][name(&guard)] = guard["status"].clone();
     }
@@ -65,8 +67,8 @@ async fn end_state(stage: &Stage) -> Result<Value> {
 }
 
 /// What is in Keystone, and in the kinds that need no CRD.
-async fn built_in_state(stage: &Stage) -> Result<Value> {
-    let (fixture, mut state) = (Fixture::of(stage), json!({}));
+async fn built_in_state(env: &TestEnv) -> Result<Value> {
+    let (fixture, mut state) = (Fixture::of(env), json!({}));
     for secret in fixture.secrets().list().await? {
         let (finalizers, credential) = (&secret["metadata"]["finalizers"], key(&secret, "AC_ID").ok());
         state["secrets"][name(&secret)] =
@@ -75,7 +77,7 @@ async fn built_in_state(stage: &Stage) -> Result<Value> {
     for deployment in fixture.deployments().list().await? {
         state["templates"][name(&deployment)] = deployment["spec"]["template"]["metadata"]["annotations"].clone();
     }
-    let user = lock(&stage.state::<std::sync::Mutex<Consumers>>()).watched.clone();
+    let user = lock(&env.state::<std::sync::Mutex<Consumers>>()).watched.clone();
     if let Some(user) = user {
         let credentials = Keystone::shared().await?.credentials(&user).await?;
         state["keystone"] = credentials.iter().map(|credential| credential["id"].clone()).collect();

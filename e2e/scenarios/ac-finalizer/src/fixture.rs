@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Mutex};
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use handover_common::conditions;
-use handover_lab::{Launch, Objects, Stage, kubelet::Behaviour, until};
+use handover_lab::{Launch, Objects, TestEnv, kubelet::Behaviour, until};
 use handover_runtime::lock;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
@@ -27,17 +27,17 @@ struct InUse(Mutex<BTreeSet<(String, String)>>);
 
 /// No Secret that is in use, as the script says or by what the cluster shows, is without a finalizer that
 /// keystone-operator honours.
-pub async fn nothing_in_use_is_exposed(stage: &Stage) -> Result<()> {
-    let in_use = stage.state::<InUse>();
+pub async fn nothing_in_use_is_exposed(env: &TestEnv) -> Result<()> {
+    let in_use = env.state::<InUse>();
     let before = lock(&in_use.0).clone();
     for key @ (namespace, name) in &before {
-        let secret = stage.cluster().objects_in(namespace, "v1/secrets").find(name).await?;
+        let secret = env.cluster().objects_in(namespace, "v1/secrets").find(name).await?;
         let is_safe = secret.as_ref().is_some_and(is_protected);
         ensure!(is_safe || !lock(&in_use.0).contains(key), "Secret {name} is in use and unprotected");
     }
-    let ever_held = Vec::from_iter(lock(&stage.state::<Ties>().0).keys().cloned());
+    let ever_held = Vec::from_iter(lock(&env.state::<Ties>().0).keys().cloned());
     for (namespace, name) in ever_held {
-        no_tie_is_cut(&Fixture { stage: stage.clone(), namespace }, &name).await?;
+        no_tie_is_cut(&Fixture { env: env.clone(), namespace }, &name).await?;
     }
     Ok(())
 }
@@ -136,25 +136,25 @@ pub fn workload(kind: &str, name: &str, secret: Option<&str>) -> Value {
 
 #[derive(Clone)]
 pub struct Fixture {
-    pub stage: Stage,
+    pub env: TestEnv,
     pub namespace: String,
 }
 
 impl Fixture {
-    pub fn of(stage: &Stage) -> Self {
-        Self { stage: stage.clone(), namespace: stage.namespace().to_owned() }
+    pub fn of(env: &TestEnv) -> Self {
+        Self { env: env.clone(), namespace: env.namespace().to_owned() }
     }
 
     /// A second namespace, which can be deleted without taking the controller's account and rights with it.
-    pub async fn disposable(stage: &Stage) -> Result<Self> {
-        let namespace = format!("{}-second", stage.namespace());
-        stage.cluster().create_namespace(&namespace).await?;
-        Ok(Self { stage: stage.clone(), namespace })
+    pub async fn disposable(env: &TestEnv) -> Result<Self> {
+        let namespace = format!("{}-second", env.namespace());
+        env.cluster().create_namespace(&namespace).await?;
+        Ok(Self { env: env.clone(), namespace })
     }
 
     pub fn launch(&self) -> Launch {
-        let launch = self.stage.controller(NAME);
-        if self.namespace == self.stage.namespace() {
+        let launch = self.env.controller(NAME);
+        if self.namespace == self.env.namespace() {
             launch
         } else {
             launch.cluster_wide().args(&["--namespaces", &self.namespace])
@@ -162,7 +162,7 @@ impl Fixture {
     }
 
     pub fn objects(&self, resource: &str) -> Objects {
-        self.stage.cluster().objects_in(&self.namespace, resource)
+        self.env.cluster().objects_in(&self.namespace, resource)
     }
 
     pub fn secrets(&self) -> Objects {
@@ -197,7 +197,7 @@ impl Fixture {
             let data = json!({"AC_ID": name, "AC_SECRET": "the-secret-of-a-credential"});
             self.secrets().create(&json!({"metadata": metadata, "immutable": true, "stringData": data})).await?;
         }
-        self.stage.conceal("the-secret-of-a-credential");
+        self.env.register_secret("the-secret-of-a-credential");
         Ok(())
     }
 
@@ -207,7 +207,7 @@ impl Fixture {
     }
 
     pub fn pods_behave(&self, behaviour: Behaviour) {
-        self.stage.cluster().kubelet.behave(&self.namespace, move |_: &Pod| behaviour);
+        self.env.cluster().kubelet.behave(&self.namespace, move |_: &Pod| behaviour);
     }
 
     /// Lets stuck pods become ready, and lingering ones go.
@@ -245,20 +245,20 @@ impl Fixture {
 
     fn watch(&self, secret: &str) {
         let key = (self.namespace.clone(), secret.to_owned());
-        lock(&self.stage.state::<InUse>().0).insert(key.clone());
-        lock(&self.stage.state::<Ties>().0).entry(key).or_default();
+        lock(&self.env.state::<InUse>().0).insert(key.clone());
+        lock(&self.env.state::<Ties>().0).entry(key).or_default();
     }
 
     /// Runs `ac-finalizer release`, the one thing that may free a Secret whatever uses it.
     pub async fn release(&self, secrets: &[&str]) -> Result<String> {
-        lock(&self.stage.state::<Ties>().0).retain(|(_, name), _| !secrets.contains(&name.as_str()));
-        self.stage.cli(NAME, &[&["release", "-n", &self.namespace], secrets].concat(), "").await
+        lock(&self.env.state::<Ties>().0).retain(|(_, name), _| !secrets.contains(&name.as_str()));
+        self.env.cli(NAME, &[&["release", "-n", &self.namespace], secrets].concat(), "").await
     }
 
     /// Checks that the Secrets are still protected, does what should free them, and waits until it has.
     pub async fn released_by<T>(&self, secrets: &[&str], step: impl Future<Output = Result<T>>) -> Result<()> {
-        nothing_in_use_is_exposed(&self.stage).await?;
-        lock(&self.stage.state::<InUse>().0)
+        nothing_in_use_is_exposed(&self.env).await?;
+        lock(&self.env.state::<InUse>().0)
             .retain(|(namespace, name)| *namespace != self.namespace || !secrets.contains(&name.as_str()));
         step.await?;
         for name in secrets {
@@ -266,7 +266,7 @@ impl Fixture {
                 let secret = self.secrets().find(name).await?.unwrap_or_default();
                 let is_free =
                     secret["metadata"]["annotations"][HOLDS].is_null() && !finalizers(&secret).contains(&FINALIZER);
-                ensure!(is_free, "{}", self.stage.cli(NAME, &["holds", "-n", &self.namespace], "").await?);
+                ensure!(is_free, "{}", self.env.cli(NAME, &["holds", "-n", &self.namespace], "").await?);
                 Ok(())
             })
             .await?;
@@ -292,8 +292,7 @@ impl Fixture {
 
     /// Waits until `ac-finalizer holds`, which needs no guard's status, gives this reason.
     pub async fn listed(&self, why: &str) -> Result<()> {
-        let listing =
-            async || ensure_mentions(&self.stage.cli(NAME, &["holds", "-n", &self.namespace], "").await?, why);
+        let listing = async || ensure_mentions(&self.env.cli(NAME, &["holds", "-n", &self.namespace], "").await?, why);
         until("the list of holds", listing).await
     }
 
@@ -304,15 +303,15 @@ impl Fixture {
 
 /// Waits until the controller's metric has this value.
 pub async fn expect_metric(
-    stage: &Stage,
+    env: &TestEnv,
     name: &str,
     labels: &[(&str, &str)],
     check: impl Fn(f64) -> bool,
 ) -> Result<()> {
-    if stage.has_faults() && name.ends_with("_total") {
+    if env.has_faults() && name.ends_with("_total") {
         return Ok(());
     }
-    let controller = stage.controllers().pop().context("no controller runs")?;
+    let controller = env.controllers().pop().context("no controller runs")?;
     until(name, async || {
         let value = controller.metric(name, labels).await?;
         ensure!(value.is_some_and(&check), "it is {value:?}");
@@ -322,7 +321,7 @@ pub async fn expect_metric(
 }
 
 /// Waits for an Event, and returns the note of the last one.
-pub async fn expect_event(stage: &Stage, object: &str, reason: &str) -> Result<String> {
-    until(&format!("the Event {reason}"), async || stage.events(object, reason).await?.pop().context("there is none"))
+pub async fn expect_event(env: &TestEnv, object: &str, reason: &str) -> Result<String> {
+    until(&format!("the Event {reason}"), async || env.events(object, reason).await?.pop().context("there is none"))
         .await
 }

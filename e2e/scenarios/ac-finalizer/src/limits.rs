@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
-use handover_lab::{Scenario, Stage, excess, scenarios};
+use handover_lab::{Scenario, TestEnv, http_stub, memory_limit, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -15,9 +15,9 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_revoked => huge_input_is_refused_by_name_and_stops_nothing]
 }
 
-async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
-    excess::survives(&controller.process(), async {
+async fn huge_input_is_refused_by_name_and_stops_nothing(env: &TestEnv) -> Result<()> {
+    let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
+    memory_limit::survives(&controller.process(), async {
         templates(&cloud).await?;
         logins(&cloud).await?;
         let first = cloud.issue(json!({})).await?;
@@ -59,7 +59,7 @@ async fn templates(cloud: &Cloud) -> Result<()> {
 }
 
 async fn logins(cloud: &Cloud) -> Result<()> {
-    let (endless, _server) = excess::serve(|_| Router::new().fallback(async || excess::endless())).await?;
+    let (endless, _server) = http_stub::serve(|_| Router::new().fallback(async || http_stub::endless())).await?;
     let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9));
     let laughs = format!("a0: &a0 [x]\n{}", String::from_iter((1..30).map(level)));
     for (name, file, why) in [
@@ -94,12 +94,11 @@ async fn consumers(fixture: &Fixture) -> Result<()> {
         let spec = json!({"group": "heat.openstack.org", "kind": "Heat", "secretPaths": paths});
         json!({"apiVersion": API, "kind": "ConsumerProfile", "metadata": {"name": fixture.namespace}, "spec": spec})
     };
-    let refusal =
-        profiles(&fixture.stage).create(&profile(vec!["spec.a"; 33])).await.err().context("33 paths passed")?;
+    let refusal = profiles(&fixture.env).create(&profile(vec!["spec.a"; 33])).await.err().context("33 paths passed")?;
     ensure_mentions(&format!("{refusal:#}"), "at most 32")?;
 
-    fixture.stage.cluster().install_crd(&heat_crd()).await?;
-    profiles(&fixture.stage).create(&profile(vec!["spec.names.*"])).await?;
+    fixture.env.cluster().install_crd(&heat_crd()).await?;
+    profiles(&fixture.env).create(&profile(vec!["spec.names.*"])).await?;
     let names = Vec::from_iter((0..4000).map(|number| format!("{number:0>250}")));
     for name in ["first", "second"] {
         Heat::create(fixture, name, "").await?.patch(&json!({"spec": {"names": names}})).await?;

@@ -21,7 +21,7 @@ pub async fn withhold(fixture: &Fixture, resource: &str, verb: &str) -> Result<V
     set_rules(fixture, &role["rules"]).await?;
     let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", fixture.namespace);
     until("the right to go", async || {
-        let answer = fixture.stage.kubectl(&["auth", "can-i", verb, resource, &account], "").await;
+        let answer = fixture.env.kubectl(&["auth", "can-i", verb, resource, &account], "").await;
         ensure!(answer.is_err(), "it is still granted");
         Ok(before.clone())
     })

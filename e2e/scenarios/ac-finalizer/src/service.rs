@@ -1,7 +1,7 @@
 //! A double of heat-operator. As there, no pod mounts the credential: a changed hash rolls a Deployment.
 
 use anyhow::{Context, Result};
-use handover_lab::{Controller, Objects, Stage, chart, until};
+use handover_lab::{Controller, Objects, TestEnv, chart, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -33,16 +33,16 @@ pub fn owners_crd() -> Value {
     crd("keystone.openstack.org", "v1beta1", "KeystoneApplicationCredential", "keystoneapplicationcredentials")
 }
 
-pub fn profiles(stage: &Stage) -> Objects {
-    stage.cluster().objects(&format!("{API}/consumerprofiles"))
+pub fn profiles(env: &TestEnv) -> Objects {
+    env.cluster().objects(&format!("{API}/consumerprofiles"))
 }
 
 /// Applies one of the chart's profiles, and returns it.
-pub async fn ship_profile(stage: &Stage, name: &str) -> Result<Value> {
+pub async fn ship_profile(env: &TestEnv, name: &str) -> Result<Value> {
     let shipped: Value = serde_saphyr::from_str(&fs_err::read_to_string(chart::dir(NAME).join("profiles.yaml"))?)?;
     let spec = &shipped.get(name).context("no such profile is shipped")?["spec"];
     let profile = json!({"apiVersion": API, "kind": "ConsumerProfile", "metadata": {"name": name}, "spec": spec});
-    profiles(stage).apply(&profile).await?;
+    profiles(env).apply(&profile).await?;
     Ok(profile)
 }
 
@@ -62,15 +62,15 @@ pub struct Heat {
 }
 
 impl Heat {
-    pub async fn install(stage: &Stage) -> Result<()> {
-        stage.cluster().install_crd(&heat_crd()).await?;
-        ship_profile(stage, "heat").await.map(drop)
+    pub async fn install(env: &TestEnv) -> Result<()> {
+        env.cluster().install_crd(&heat_crd()).await?;
+        ship_profile(env, "heat").await.map(drop)
     }
 
     /// The usual beginning: a controller, a guard, Secrets a, b and c, and a Heat that is proven on a.
     pub async fn on_a(fixture: &Fixture) -> Result<(Controller, Self)> {
         let controller = fixture.launch().start().await?;
-        Self::install(&fixture.stage).await?;
+        Self::install(&fixture.env).await?;
         Ok((controller, Self::guarded(fixture).await?))
     }
 

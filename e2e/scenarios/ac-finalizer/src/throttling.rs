@@ -1,7 +1,7 @@
 //! An apiserver or a Keystone that answers 429.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, throttle::Throttling, until};
+use handover_lab::{Scenario, TestEnv, scenarios, throttle::Throttling, until};
 use serde_json::json;
 
 use crate::{
@@ -24,87 +24,86 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn a_throttled_list_ends_no_warning_also_after_a_restart(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
-    stage.cluster().install_crd(&owners_crd()).await?;
+async fn a_throttled_list_ends_no_warning_also_after_a_restart(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::of(env), Fixture::disposable(env).await?);
+    env.cluster().install_crd(&owners_crd()).await?;
     let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     Heat::guarded(&fixture).await?;
     issue_expiring(&fixture, "a").await?;
     let warning = async || expect_condition(&fixture.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await;
     let (before, end) = (warning().await?, controller.metric(HELD_EXPIRY, &[]).await?.context("no expiry")?);
     let still_warns = async || {
         ensure!(warning().await? == before);
-        expect_metric(stage, HELD_EXPIRY, &[], |at| at == end).await
+        expect_metric(env, HELD_EXPIRY, &[], |at| at == end).await
     };
 
-    let throttling = Throttling::start(stage, &["list"], &["keystoneapplicationcredentials"]).await?;
-    controller.restart(stage).await?;
+    let throttling = Throttling::start(env, &["list"], &["keystoneapplicationcredentials"]).await?;
+    controller.restart(env).await?;
     ensure_mentions(&fixture.guard_is("Throttled").await?, "keystoneapplicationcredentials")?;
     still_warns().await?;
-    expect_metric(stage, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
+    expect_metric(env, "handover_ac_guard_failures", &[], |failures| failures == 1.0).await?;
     throttling.end().await?;
     fixture.guard_is("Guarding").await?;
     still_warns().await?;
 
     for kind in ["heats", "pods", "consumerprofiles", "credentialguards"] {
-        stage.say(format!("Nor does it end when the list of {kind} is throttled."));
-        let throttling = Throttling::start(stage, &["list"], &[kind]).await?;
-        controller.crash(stage)?;
+        env.say(format!("Nor does it end when the list of {kind} is throttled."));
+        let throttling = Throttling::start(env, &["list"], &[kind]).await?;
+        controller.crash(env)?;
         let here = [("namespace", &*fixture.namespace)];
-        expect_metric(stage, "handover_ac_guard_failures", &here, |failures| failures >= 1.0).await?;
+        expect_metric(env, "handover_ac_guard_failures", &here, |failures| failures >= 1.0).await?;
         still_warns().await?;
         throttling.end().await?;
     }
     fixture.guard_is("Guarding").await?;
 
-    stage.say("Nor does it end while the Secrets cannot be listed.");
-    stage.expect_forbidden();
+    env.say("Nor does it end while the Secrets cannot be listed.");
+    env.expect_forbidden();
     withhold(&fixture, "secrets", "list").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.guard_is("Forbidden").await?;
     still_warns().await?;
-    ensure!(stage.events(GUARD, "CredentialExpiring").await?.len() == 1, "the warning went and came back");
+    ensure!(env.events(GUARD, "CredentialExpiring").await?.len() == 1, "the warning went and came back");
     Ok(())
 }
 
-async fn a_throttled_hold_is_called_so_and_its_warning_arrives(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_throttled_hold_is_called_so_and_its_warning_arrives(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
-    let throttling =
-        Throttling::start(stage, &["get", "patch", "create"], &["secrets", "namespaces", "events"]).await?;
+    let throttling = Throttling::start(env, &["get", "patch", "create"], &["secrets", "namespaces", "events"]).await?;
     heat.names("b").await?;
     ensure_mentions(&fixture.guard_is("Throttled").await?, "cannot hold Secret b")?;
     throttling.end().await?;
     fixture.held("b", &["Heat/heat"]).await?;
-    expect_event(stage, GUARD, "Throttled").await.map(drop)
+    expect_event(env, GUARD, "Throttled").await.map(drop)
 }
 
-async fn a_throttled_issuer_says_so_and_keeps_its_gauges(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_throttled_issuer_says_so_and_keeps_its_gauges(env: &TestEnv) -> Result<()> {
+    let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let old = cloud.issue(json!({})).await?;
-    let throttling = Throttling::start(stage, &["get"], &["secrets"]).await?;
+    let throttling = Throttling::start(env, &["get"], &["secrets"]).await?;
     cloud.request(&old).await?;
     cloud.condition("Ready", "Throttled").await?;
     throttling.end().await?;
     let new = cloud.after(&old).await?;
     cloud.keystone_has(&[&new]).await?;
 
-    let throttling = Throttling::start(stage, &["get"], &["applicationcredentials"]).await?;
-    controller.restart(stage).await?;
-    expect_metric(stage, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
+    let throttling = Throttling::start(env, &["get"], &["applicationcredentials"]).await?;
+    controller.restart(env).await?;
+    expect_metric(env, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
         .await?;
     let ready =
-        async |is| expect_metric(stage, "handover_ac_credential_condition", &[("type", "Ready")], |it| it == is).await;
+        async |is| expect_metric(env, "handover_ac_credential_condition", &[("type", "Ready")], |it| it == is).await;
     ready(0.0).await?;
     throttling.end().await?;
     ready(1.0).await?;
-    expect_event(stage, RESOURCE, "Throttled").await.map(drop)
+    expect_event(env, RESOURCE, "Throttled").await.map(drop)
 }
 
-async fn a_busy_keystone_is_left_alone_for_as_long_as_it_asks(stage: &Stage) -> Result<()> {
+async fn a_busy_keystone_is_left_alone_for_as_long_as_it_asks(env: &TestEnv) -> Result<()> {
     const WAIT: u64 = 6;
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let gateway = Gateway::start(cloud.address).await?;
     gateway.inject(Fault::Busy(WAIT));
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;

@@ -1,7 +1,7 @@
 //! From the last release to today's program, and back.
 
 use anyhow::{Context, Result};
-use handover_lab::{Controller, Launch, Scenario, Stage, kubelet::Behaviour, scenarios, upgrade, workspace::Profile};
+use handover_lab::{Controller, Launch, Scenario, TestEnv, kubelet::Behaviour, scenarios, upgrade, workspace::Profile};
 use serde_json::{Value, json};
 
 use crate::{
@@ -21,24 +21,24 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 /// Starts the controller, and applies the profiles of its chart.
-async fn install(stage: &Stage, launch: Launch) -> Result<Controller> {
+async fn install(env: &TestEnv, launch: Launch) -> Result<Controller> {
     let objects = launch.render().await?;
     let controller = launch.start().await?;
     for profile in objects.iter().filter(|object| object["kind"] == "ConsumerProfile") {
-        profiles(stage).apply(profile).await?;
+        profiles(env).apply(profile).await?;
     }
     Ok(controller)
 }
 
-async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn an_upgrade_issues_releases_and_revokes_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let launch = fixture.launch().value("issuer", json!({"enabled": true, "verifyInterval": "2s"}));
     for kind in [heat_crd(), crd("nova.openstack.org", "v1beta1", "Nova", "nova")] {
-        stage.cluster().install_crd(&kind).await?;
+        env.cluster().install_crd(&kind).await?;
     }
-    install(stage, launch.clone().profile(Profile::LastRelease)).await?;
+    install(env, launch.clone().profile(Profile::LastRelease)).await?;
 
-    stage.say("Under the last release's guard, Heat is on its way from a to b, and a pod uses c.");
+    env.say("Under the last release's guard, Heat is on its way from a to b, and a pod uses c.");
     let [guard] = upgrade::example("ac-finalizer/examples/guard.yaml").await?;
     fixture.issue(&["a", "b", "c"]).await?;
     fixture.guard(guard["spec"].clone()).await?;
@@ -48,7 +48,7 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     heat.names("b").await?;
     fixture.run_pod("job", "c").await?;
 
-    stage.say("Its issuer has renewed a credential, and keeps the old one for a rollout that is stuck.");
+    env.say("Its issuer has renewed a credential, and keeps the old one for a rollout that is stuck.");
     let cloud = Cloud::new(&fixture).await?;
     let [mut resource] = upgrade::example("ac-finalizer/examples/cloud-config.yaml").await?;
     resource["metadata"]["name"] = RESOURCE.into();
@@ -72,19 +72,19 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
         fixture.guard_is("Guarding").await?;
         cloud.kept(&first, &format!("of Deployment/{CONSUMER}")).await?;
         // The gauges are this process's own word that it has judged both.
-        expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
-        expect_metric(stage, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
-        let controller = stage.controllers().pop().context("no controller runs")?;
+        expect_metric(env, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
+        expect_metric(env, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
+        let controller = env.controllers().pop().context("no controller runs")?;
         controller.counts("handover_reconciles_total", &[("controller", "issuer"), ("result", "success")], 2).await
     };
     settled().await?;
     let stored = [fixture.secrets(), fixture.guards(), cloud.resources.clone(), fixture.deployments(), fixture.pods()];
-    let stored = upgrade::stop(stage, stored).await?;
+    let stored = upgrade::stop(env, stored).await?;
 
-    stage.say("Today's program keeps every hold, both credentials and the pods.");
+    env.say("Today's program keeps every hold, both credentials and the pods.");
     let (backup, drill) = (cloud.back_up().await?, cloud.neighbour().await?);
     let controller =
-        install(stage, launch.value("namespaces", json!([fixture.namespace, drill.fixture.namespace]))).await?;
+        install(env, launch.value("namespaces", json!([fixture.namespace, drill.fixture.namespace]))).await?;
     let owner = format!("{}/{RESOURCE}", cloud.namespace_uid().await?);
     let is_owned = |status: &Value| status["current"]["owner"] == owner && status["previous"][0]["owner"] == owner;
     cloud.status("an owner for each credential", is_owned).await?;
@@ -93,13 +93,13 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     cloud.keystone_has(&[&first, &second]).await?;
     cloud.published(TARGET, &second).await?;
 
-    stage.say("Restored in another namespace, a backup from before the upgrade owns nothing.");
+    env.say("Restored in another namespace, a backup from before the upgrade owns nothing.");
     drill.restore(&backup, &controller).await?;
     ensure_mentions(&drill.condition("Inherited", "ClaimRequired").await?, "(unknown)")?;
     drill.delete().await?;
     cloud.keystone_has(&[&first, &second]).await?;
 
-    stage.say("It ends the handovers that it inherited, and makes one of each kind itself.");
+    env.say("It ends the handovers that it inherited, and makes one of each kind itself.");
     fixture.let_pods_go().await?;
     cloud.keystone_has(&[&second]).await?;
     fixture.released_by(&["a"], heat.deploy()).await?;
@@ -113,11 +113,11 @@ async fn an_upgrade_issues_releases_and_revokes_nothing(stage: &Stage) -> Result
     ensure_mentions(&config, &format!("application-credential-id={third}"))
 }
 
-async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let launch = fixture.launch().value("issuer", json!({"enabled": true}));
-    stage.cluster().install_crd(&heat_crd()).await?;
-    let today = install(stage, launch.clone()).await?;
+    env.cluster().install_crd(&heat_crd()).await?;
+    let today = install(env, launch.clone()).await?;
     let (heat, cloud) = (Heat::guarded(&fixture).await?, Cloud::new(&fixture).await?);
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
@@ -127,11 +127,11 @@ async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &St
     cloud.kept(&first, "Pod/early").await?;
     today.process().kill();
 
-    stage.say("The last release comes back with its CRDs, which have no place for the ledger's owners.");
-    let former = install(stage, launch.clone().profile(Profile::LastRelease)).await?;
+    env.say("The last release comes back with its CRDs, which have no place for the ledger's owners.");
+    let former = install(env, launch.clone().profile(Profile::LastRelease)).await?;
     cloud.status("no owner", |status| status["current"]["owner"].is_null()).await?;
-    expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
-    expect_metric(stage, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
+    expect_metric(env, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
+    expect_metric(env, "handover_ac_previous_credentials", &[], |kept| kept == 1.0).await?;
     cloud.keystone_has(&[&first, &second]).await?;
     fixture.released_by(&["a"], heat.deploy()).await?;
     fixture.run_pod("late", TARGET).await?;
@@ -141,8 +141,8 @@ async fn a_rollback_and_a_second_upgrade_finish_each_others_handovers(stage: &St
     cloud.kept(&second, "Pod/late").await?;
     former.process().kill();
 
-    stage.say("Today's program again knows both for its own, whichever of the two made them.");
-    install(stage, launch).await?;
+    env.say("Today's program again knows both for its own, whichever of the two made them.");
+    install(env, launch).await?;
     cloud.status("an owner", |status| status["current"]["owner"].is_string()).await?;
     cloud.kept(&second, "Pod/late").await?;
     fixture.released_by(&[TARGET], fixture.pods().delete("late")).await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use handover_lab::{Launch, Stage, churn::Churn};
+use handover_lab::{Launch, TestEnv, churn::Churn};
 use serde_json::json;
 
 use crate::fixture::{App, Fixture, NAME, Pair, rule};
@@ -19,12 +19,12 @@ fn passing(round: u32) -> String {
 
 impl Churn for Renewals {
     const NAME: &'static str = NAME;
-    const PACE: Duration = Duration::from_secs(5);
+    const INTERVAL: Duration = Duration::from_secs(5);
 
-    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self> {
-        let (fixture, first) = (Fixture::on(stage), passing(0));
+    async fn start(env: &TestEnv, configure: impl Fn(Launch) -> Launch) -> Result<Self> {
+        let (fixture, first) = (Fixture::on(env), passing(0));
         let app = |name| App::new(name, name).spec("revisionHistoryLimit", json!(1));
-        fixture.open(dress(fixture.launch()), STANDING.into_iter().chain([first.as_str()]).map(app)).await?;
+        fixture.open(configure(fixture.launch()), STANDING.into_iter().chain([first.as_str()]).map(app)).await?;
         Ok(Self(fixture))
     }
 
@@ -40,8 +40,8 @@ impl Churn for Renewals {
         fixture.renew(&new).await?;
         fixture.deploy([App::new(&new, &new)]).await?;
         fixture.state(&new, "current").await?;
-        fixture.stage.objects("apps/v1/deployments").delete(&old).await?;
+        fixture.env.objects("apps/v1/deployments").delete(&old).await?;
         fixture.secrets().delete(&old).await?;
-        rule(&fixture.stage).await
+        rule(&fixture.env).await
     }
 }

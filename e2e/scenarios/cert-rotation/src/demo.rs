@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use handover_lab::{
-    Scenario, Stage,
+    Scenario, TestEnv,
     workspace::{self, Profile},
 };
 use serde_json::json;
@@ -17,43 +17,43 @@ pub fn act() -> Scenario {
     Scenario::new("a_renewal_rolls_and_a_broken_certificate_is_refused", script, rule)
 }
 
-async fn script(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    server::run_in_pods(stage);
+async fn script(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    server::run_in_pods(env);
     fixture.write("web-tls", &Pair::until(in_days(10))?).await?;
     fixture.deploy([App::new("web", "web-tls").spec("replicas", json!(3)).with("tls-port", "8443")]).await?;
-    stage.say(
+    env.say(
         "The Deployment web has 3 pods. Each read the Secret web-tls at its start; the certificate has 10 days left.",
     );
 
-    stage.controller(NAME).start().await?;
+    env.controller(NAME).start().await?;
     fixture.state("web", "Served").await?;
     fixture.has_rolled("web", 0).await?;
-    stage.say("cert-rotation starts, with only its chart's rights. It adopts web and restarts nothing.");
+    env.say("cert-rotation starts, with only its chart's rights. It adopts web and restarts nothing.");
 
-    stage.say("The certificate is renewed.");
+    env.say("The certificate is renewed.");
     let renewed = fixture.renew("web-tls").await?;
-    stage.say(format!("  Event CertRotated: {}", fixture.event("web", "CertRotated", &renewed.hash()[..8]).await?));
+    env.say(format!("  Event CertRotated: {}", fixture.event("web", "CertRotated", &renewed.hash()[..8]).await?));
     fixture.completes_roll("web", 1).await?;
-    stage.say(format!("  Event PodsCurrent: {}", fixture.event("web", "PodsCurrent", "Served").await?));
+    env.say(format!("  Event PodsCurrent: {}", fixture.event("web", "PodsCurrent", "Served").await?));
 
-    stage.say("Someone stores a certificate with the wrong key.");
+    env.say("Someone stores a certificate with the wrong key.");
     fixture.write_unusable("web-tls", &Pair::mismatched()?).await?;
     fixture.state("web", "Rejected").await?;
-    stage.say(format!("  Event CertRejected: {}", fixture.event("web", "CertRejected", "KeyMismatch").await?));
+    env.say(format!("  Event CertRejected: {}", fixture.event("web", "CertRejected", "KeyMismatch").await?));
     fixture.has_rolled("web", 1).await?;
-    stage.say("  The pods stay on the certificate that works.");
+    env.say("  The pods stay on the certificate that works.");
 
-    stage.say("The Secret is repaired with a new pair.");
+    env.say("The Secret is repaired with a new pair.");
     fixture.write("web-tls", &Pair::until(in_days(180))?).await?;
     fixture.completes_roll("web", 2).await?;
     fixture.status("web", "Served").await?;
-    stage.say("  web rolls once more, and `cert-rotation status` shows that it landed:");
-    stage.cli(NAME, &["status"], "").await?.lines().for_each(|line| stage.say(format!("  {line}")));
+    env.say("  web rolls once more, and `cert-rotation status` shows that it landed:");
+    env.cli(NAME, &["status"], "").await?.lines().for_each(|line| env.say(format!("  {line}")));
 
-    stage.suggest(format!("{} status", workspace::binary(NAME, Profile::Debug).await?.display()));
-    stage.suggest(r#"kubectl patch secret web-tls -p '{"stringData": {"tls.key": "oops"}}'"#);
-    stage.suggest("kubectl events --for deployment/web");
-    stage.suggest(format!("curl -s {}/metrics | grep cert_rotation", fixture.controller()?.admin_url()));
+    env.suggest(format!("{} status", workspace::binary(NAME, Profile::Debug).await?.display()));
+    env.suggest(r#"kubectl patch secret web-tls -p '{"stringData": {"tls.key": "oops"}}'"#);
+    env.suggest("kubectl events --for deployment/web");
+    env.suggest(format!("curl -s {}/metrics | grep cert_rotation", fixture.controller()?.admin_url()));
     Ok(())
 }

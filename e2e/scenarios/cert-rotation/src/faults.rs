@@ -1,7 +1,7 @@
 //! The scenarios that are also played under faults.
 
 use anyhow::Result;
-use handover_lab::{Objects, Stage, Subject, scenarios};
+use handover_lab::{FaultScenario, Objects, TestEnv, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -17,26 +17,29 @@ use crate::{
 };
 
 /// The main scenarios, for the fault runs.
-pub fn subjects() -> Vec<Subject> {
+pub fn subjects() -> Vec<FaultScenario> {
     let cases = scenarios![rule =>
         every_kind_rolls_once_however_it_uses_the_secret,
         named_secrets_and_configmaps_are_followed_whatever_they_hold,
         a_release_asks_takes_over_and_answers,
     ];
     let scenarios = [demo::act()].into_iter().chain(cases);
-    scenarios.zip([8, 12, 8, 8]).map(|(scenario, writes)| Subject::new(scenario, writes, sources, end_state)).collect()
+    scenarios
+        .zip([8, 12, 8, 8])
+        .map(|(scenario, writes)| FaultScenario::new(scenario, writes, sources, end_state))
+        .collect()
 }
 
 /// Not before the adoption: a pod that is older than a source that was never seen is rightly in doubt for good.
-fn sources(stage: &Stage) -> Vec<Objects> {
-    if !Fixture::on(stage).all_are_adopted() {
+fn sources(env: &TestEnv) -> Vec<Objects> {
+    if !Fixture::on(env).all_are_adopted() {
         return Vec::new();
     }
-    vec![stage.objects("v1/secrets"), stage.objects("v1/configmaps")]
+    vec![env.objects("v1/secrets"), env.objects("v1/configmaps")]
 }
 
-async fn end_state(stage: &Stage) -> Result<Value> {
-    let fixture = Fixture::on(stage);
+async fn end_state(env: &TestEnv) -> Result<Value> {
+    let fixture = Fixture::on(env);
     let mut workloads = Vec::new();
     for name in fixture.names() {
         let workload = fixture.get(&name).await?;

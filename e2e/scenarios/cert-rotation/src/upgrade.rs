@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_lab::{Scenario, Stage, scenarios, upgrade, workspace::Profile};
+use handover_lab::{Scenario, TestEnv, scenarios, upgrade, workspace::Profile};
 use serde_json::json;
 
 use crate::fixture::{App, Fixture, Pair, next_second, rule};
@@ -11,8 +11,8 @@ pub fn all() -> Vec<Scenario> {
     scenarios![rule => an_upgrade_rolls_nothing_and_keeps_what_is_owed].into_iter().map(Scenario::upgrading).collect()
 }
 
-async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     // As a chart with no values has it, so the Lease is handed over too.
     let launch = fixture.launch().cluster_wide().default_value("leaderElection");
     let set_password = async |password: &str| {
@@ -22,7 +22,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
         fixture.secrets().apply(&secret).await
     };
 
-    stage.say("The last release stamps two workloads, one of them under its key, and holds two others back.");
+    env.say("The last release stamps two workloads, one of them under its key, and holds two others back.");
     set_password("first").await?;
     let apps = [
         App::new("web", "web"),
@@ -48,21 +48,21 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
     };
     settled().await?;
     let kinds = ["apps/v1/deployments", "apps/v1/statefulsets", "apps/v1/daemonsets", "v1/pods", "v1/secrets"];
-    let stored = upgrade::stop(stage, kinds.map(|kind| stage.objects(kind))).await?;
+    let stored = upgrade::stop(env, kinds.map(|kind| env.objects(kind))).await?;
 
     let mut records = Vec::new();
     for name in ["web", "db", "adopted", "paused", "broken"] {
         records.push((name, fixture.record(name).await?));
     }
 
-    stage.say("Today's program finds each in the same state, signs each record, and changes no stamp, key or pod.");
+    env.say("Today's program finds each in the same state, signs each record, and changes no stamp, key or pod.");
     let controller = launch.clone().start().await?;
     settled().await?;
     // A status is Kubernetes' own here, and catching up rolls the sentinel.
     stored.ensure_kept(&["/status", "/sentinel", "~1record", "/metadata/generation"]).await?;
     for (name, mut wanted) in records {
         let found = fixture.record(name).await?;
-        wanted["servedBy"] = format!("{0}/{0}-cert-rotation-key", stage.namespace()).into();
+        wanted["servedBy"] = format!("{0}/{0}-cert-rotation-key", env.namespace()).into();
         wanted["serial"] = wanted["serial"].as_u64().map(|serial| serial + 1).into();
         if found["roll"]["landed"] == true {
             wanted["roll"]["landed"] = true.into();
@@ -70,7 +70,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
         ensure!(found == wanted, "the record of {name} is {found}, not {wanted}");
     }
 
-    stage.say("The roll that was owed is made, and each further change rolls once.");
+    env.say("The roll that was owed is made, and each further change rolls once.");
     fixture.annotate("paused", "paused", None).await?;
     fixture.stamped("paused", &owed).await?;
     set_password("third").await?;
@@ -82,7 +82,7 @@ async fn an_upgrade_rolls_nothing_and_keeps_what_is_owed(stage: &Stage) -> Resul
         fixture.completes_roll(name, rolls).await?;
     }
 
-    stage.say("After a rollback the last release reads the signed records, and rolls just what changed meanwhile.");
+    env.say("After a rollback the last release reads the signed records, and rolls just what changed meanwhile.");
     controller.process().terminate().await?;
     let signed = fixture.record("adopted").await?;
     set_password("fourth").await?;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use handover_lab::{Stage, output, programs, route::Direct, until_within, workspace::Profile};
+use handover_lab::{TestEnv, output, programs, route::Direct, until_within, workspace::Profile};
 use kms_hsm::{api::EncryptionStatus, key::Key};
 use serde_json::json;
 
@@ -103,18 +103,18 @@ async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Duration> {
 
 async fn rewrite(args: &BenchArgs) -> Result<()> {
     let cluster = Fixture::encrypted(TestVault::double(HOST).await?, 1, Profile::Release).await?;
-    let stage = &Stage::new(cluster.into(), "bench", std::sync::Arc::new(Direct), false).await?;
-    let handover = &Handover::adopt(stage).await?;
+    let env = &TestEnv::new(cluster.into(), "bench", std::sync::Arc::new(Direct), false).await?;
+    let handover = &Handover::adopt(env).await?;
     handover.edit(json!({"rewritesPerSecond": 0})).await?;
-    traffic::seed(stage, 0..args.secrets).await?;
-    let kubeconfig = stage.all_powerful("kubectl").await?;
+    traffic::seed(env, 0..args.secrets).await?;
+    let kubeconfig = env.cluster_admin_kubeconfig("kubectl").await?;
     let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
     for _ in 0..args.rounds {
         // Each side starts with every Secret stale, and is checked to have left none.
         let key = switch_key(handover).await?;
-        theirs = theirs.min(timed(kubectl_replace(stage, &kubeconfig)).await?);
+        theirs = theirs.min(timed(kubectl_replace(env, &kubeconfig)).await?);
         handover.fixture.all_under("secrets", &key).await?;
-        ours = ours.min(our_pass(stage, handover).await?);
+        ours = ours.min(our_pass(env, handover).await?);
     }
     let (ours, theirs) = (ours.as_secs_f64(), theirs.as_secs_f64());
     let figure = format!("{ours:.1} s against kubectl's {theirs:.1} s: {:.1} times (target 3)", theirs / ours);
@@ -122,8 +122,8 @@ async fn rewrite(args: &BenchArgs) -> Result<()> {
     let peak = || anyhow::Ok(handover.controller.process().usage()?.peak_mib);
     show("controller's peak memory", format!("{:.1} MiB", peak()?));
     if args.large > args.secrets {
-        traffic::seed(stage, args.secrets..args.large).await?;
-        let time = our_pass(stage, handover).await?.as_secs_f64();
+        traffic::seed(env, args.secrets..args.large).await?;
+        let time = our_pass(env, handover).await?.as_secs_f64();
         show(&format!("the same at {} Secrets", args.large), format!("{:.1} MiB, in {time:.0} s", peak()?));
     }
     Ok(())
@@ -143,21 +143,21 @@ async fn switch_key(handover: &Handover) -> Result<Key> {
 }
 
 /// Under a service account, so that the apiserver authorises and audits its requests as it does ours.
-async fn kubectl_replace(stage: &Stage, kubeconfig: &Path) -> Result<()> {
-    let mut shell = stage.cluster().command("sh", "default")?;
+async fn kubectl_replace(env: &TestEnv, kubeconfig: &Path) -> Result<()> {
+    let mut shell = env.cluster().command("sh", "default")?;
     shell.env("KUBECONFIG", kubeconfig);
     shell.args(["-c", r#""$0" get secrets -A -o json | "$0" replace -f -"#]).arg(programs::path("kubectl").await?);
     output(shell, "").await.map(drop)
 }
 
 /// Times the real controller from its start to the end of the rewriting pass, as its status shows that.
-async fn our_pass(stage: &Stage, handover: &Handover) -> Result<Duration> {
+async fn our_pass(env: &TestEnv, handover: &Handover) -> Result<Duration> {
     // The rotation in hand has nothing left to rewrite, and is let finish.
-    handover.controller.restart(stage).await?;
+    handover.controller.restart(env).await?;
     completed(handover).await?;
     let key = switch_key(handover).await?;
     let began = Instant::now();
-    handover.controller.restart(stage).await?;
+    handover.controller.restart(env).await?;
     let ended = |status: &EncryptionStatus| {
         let passes = status.proof.as_ref().map_or(0, |proof| proof.passes);
         passes > 1 || status.progress.as_ref().is_none_or(|progress| progress.pending.is_empty())

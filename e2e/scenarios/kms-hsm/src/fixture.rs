@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use futures::future::try_join_all;
 use handover_lab::{
-    Cluster, Objects, Stage,
+    Cluster, Objects, TestEnv,
     cluster::{ApiServer, Credentials, Etcd},
     free_port, output, programs,
     workspace::Profile,
@@ -144,8 +144,8 @@ impl Fixture {
         Ok(cluster)
     }
 
-    pub(crate) fn of(stage: &Stage) -> Result<Arc<Self>> {
-        stage.cluster().parts.get().cloned().context("this scenario needs a fixture")
+    pub(crate) fn of(env: &TestEnv) -> Result<Arc<Self>> {
+        env.cluster().parts.get().cloned().context("this scenario needs a fixture")
     }
 
     pub(crate) fn profile(&self) -> Profile {

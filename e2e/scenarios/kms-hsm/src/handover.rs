@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use handover_common::conditions;
-use handover_lab::{Controller, Launch, Objects, Stage, until, until_within, workspace::Profile};
+use handover_lab::{Controller, Launch, Objects, TestEnv, until, until_within, workspace::Profile};
 use handover_runtime::lock;
 use kms_hsm::{
     api::{EncryptionStatus, EtcdEncryption, KeyState, KeyStatus, Phase},
@@ -27,11 +27,11 @@ pub(crate) struct Handover {
     pub controller: Controller,
     pub agents: Vec<Controller>,
     pub resources: Objects,
-    pub stage: Stage,
+    pub env: TestEnv,
 }
 
-pub(crate) fn resources(stage: &Stage) -> Objects {
-    stage.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions")
+pub(crate) fn resources(env: &TestEnv) -> Objects {
+    env.cluster().objects("kms.handover.dev/v1alpha1/etcdencryptions")
 }
 
 pub(crate) fn reference(key: &Key) -> Value {
@@ -44,19 +44,19 @@ pub(crate) fn state_of(status: &EncryptionStatus, key: &Key) -> Option<KeyState>
 
 impl Handover {
     /// Starts the controller and an agent for each node, with the chart's rights on `encrypted`.
-    pub(crate) async fn install(stage: &Stage, encrypted: &[&str]) -> Result<Self> {
-        Self::install_as(stage, encrypted, |launch| launch).await
+    pub(crate) async fn install(env: &TestEnv, encrypted: &[&str]) -> Result<Self> {
+        Self::install_as(env, encrypted, |launch| launch).await
     }
 
     /// The same, with `adjust` applied to each launch, as each installs the chart's rights.
     pub(crate) async fn install_as(
-        stage: &Stage,
+        env: &TestEnv,
         encrypted: &[&str],
         adjust: impl Fn(Launch) -> Launch,
     ) -> Result<Self> {
-        let fixture = Fixture::of(stage)?;
+        let fixture = Fixture::of(env)?;
         let launch = || -> Launch {
-            let launch = stage.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
+            let launch = env.controller("kms-hsm").cluster_wide().value("encryptedResources", json!(encrypted));
             adjust(launch.value("writeDrain", "5s".into()).profile(fixture.profile()))
         };
         let controller = launch().start().await?;
@@ -70,7 +70,7 @@ impl Handover {
             }
             agents.push(agent.start().await?);
         }
-        Ok(Self { fixture, controller, agents, resources: resources(stage), stage: stage.clone() })
+        Ok(Self { fixture, controller, agents, resources: resources(env), env: env.clone() })
     }
 
     /// The resource that `kms-hsm config` prints, but with no retention to wait out.
@@ -81,8 +81,8 @@ impl Handover {
     }
 
     /// Installs it for Secrets, creates the resource, and waits until the first key is verified.
-    pub(crate) async fn adopt(stage: &Stage) -> Result<Self> {
-        let handover = Self::install(stage, &["secrets"]).await?;
+    pub(crate) async fn adopt(env: &TestEnv) -> Result<Self> {
+        let handover = Self::install(env, &["secrets"]).await?;
         handover.resources.create(&handover.manifest().await?).await?;
         handover.verified(&handover.fixture.first_key).await?;
         Ok(handover)
@@ -118,7 +118,7 @@ impl Handover {
             status.conditions[0].reason == reason && status.conditions[0].message.contains(culprit)
         };
         let status = self.until(&format!("{reason} to name {culprit}"), is_it).await?;
-        self.stage.say(format!("{:?}, {reason}: {}", status.phase, status.conditions[0].message));
+        self.env.say(format!("{:?}, {reason}: {}", status.phase, status.conditions[0].message));
         Ok(status)
     }
 
@@ -141,15 +141,15 @@ impl Handover {
     /// Waits for an Event with this reason.
     pub(crate) async fn has_event(&self, reason: &str) -> Result<()> {
         let (events, query) =
-            (self.stage.cluster().objects("events.k8s.io/v1/events"), format!("fieldSelector=reason={reason}"));
+            (self.env.cluster().objects("events.k8s.io/v1/events"), format!("fieldSelector=reason={reason}"));
         until(reason, async || events.list_where(&query).await?.first().map(drop).context("there is no Event")).await
     }
 
     /// Checks that no Event of ours names a key, a node or an object, and returns their reasons.
     pub(crate) async fn events_name_nothing(&self) -> Result<Vec<String>> {
-        let mut events = self.stage.cluster().objects_in("default", "events.k8s.io/v1/events").list().await?;
+        let mut events = self.env.cluster().objects_in("default", "events.k8s.io/v1/events").list().await?;
         events.retain(|event| event["regarding"]["kind"] == "EtcdEncryption");
-        let private = [self.fixture.vault.host.as_str(), &self.fixture.nodes[0].name, self.stage.namespace(), "seed-"];
+        let private = [self.fixture.vault.host.as_str(), &self.fixture.nodes[0].name, self.env.namespace(), "seed-"];
         let telling = events.iter().find(|event| private.iter().any(|name| event["note"].to_string().contains(name)));
         ensure!(telling.is_none() && !events.is_empty(), "{telling:?} among {} Events", events.len());
         Ok(events.iter().filter_map(|event| Some(event["reason"].as_str()?.to_owned())).collect())
@@ -157,7 +157,7 @@ impl Handover {
 
     /// Waits until a node's report is one that `accept` takes.
     pub(crate) async fn reported(&self, node: &str, accept: impl Fn(&Value) -> bool) -> Result<()> {
-        let reports = self.stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
+        let reports = self.env.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
         let check = async || {
             let report = reports.get(node).await?;
             ensure!(accept(&report["spec"]["plugin"]), "the report is {report}");
@@ -172,7 +172,7 @@ impl Handover {
 
     pub(crate) async fn resume(&self) -> Result<()> {
         for role in [&self.controller].into_iter().chain(&self.agents) {
-            role.restart(&self.stage).await?;
+            role.restart(&self.env).await?;
         }
         Ok(())
     }
@@ -194,18 +194,18 @@ struct LastCheck(Mutex<Option<Instant>>);
 
 /// The safety rule: no read or write fails, every node's keyring reads every value in etcd, and no value of any
 /// resource is under a key that is reported as retired, or as unused with only time to wait for.
-pub(crate) async fn nothing_is_lost(stage: &Stage) -> Result<()> {
-    if let Some(failure) = lock(&stage.state::<Ledger>().failure).clone() {
+pub(crate) async fn nothing_is_lost(env: &TestEnv) -> Result<()> {
+    if let Some(failure) = lock(&env.state::<Ledger>().failure).clone() {
         bail!("a reader or writer failed: {failure}");
     }
-    let last_check = stage.state::<LastCheck>();
-    if !stage.has_faults() && lock(&last_check.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
+    let last_check = env.state::<LastCheck>();
+    if !env.has_faults() && lock(&last_check.0).is_some_and(|last| last.elapsed() < RULE_INTERVAL) {
         return Ok(());
     }
     *lock(&last_check.0) = Some(Instant::now());
-    let fixture = Fixture::of(stage)?;
+    let fixture = Fixture::of(env)?;
     let claims = async || -> Result<Vec<Value>> {
-        let resource = resources(stage).find("cluster").await?.unwrap_or_default();
+        let resource = resources(env).find("cluster").await?.unwrap_or_default();
         Ok(resource["status"]["keys"].as_array().cloned().unwrap_or_default())
     };
     let before = claims().await?;

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_lab::{Objects, Stage, free_port, until};
+use handover_lab::{Objects, TestEnv, free_port, until};
 use handover_runtime::lock;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -34,9 +34,9 @@ fn secret(name: &str, content: &str) -> Value {
 }
 
 /// Creates the Secrets numbered `numbers`. Every tenth is immutable.
-pub(crate) async fn seed(stage: &Stage, numbers: std::ops::Range<usize>) -> Result<()> {
-    stage.conceal(MARK);
-    let (secrets, ledger) = (&stage.objects("v1/secrets"), &stage.state::<Ledger>());
+pub(crate) async fn seed(env: &TestEnv, numbers: std::ops::Range<usize>) -> Result<()> {
+    env.register_secret(MARK);
+    let (secrets, ledger) = (&env.objects("v1/secrets"), &env.state::<Ledger>());
     let create = async |number| {
         let (name, content) = (format!("seed-{number:06}"), format!("{MARK}-{number}"));
         let mut object = secret(&name, &content);
@@ -49,13 +49,13 @@ pub(crate) async fn seed(stage: &Stage, numbers: std::ops::Range<usize>) -> Resu
 }
 
 /// Keeps a Secret from being rewritten, until the webhook `guard` is deleted from the collection that is returned.
-pub(crate) async fn guard(stage: &Stage, name: &str) -> Result<Objects> {
-    guard_among(stage, &stage.objects("v1/secrets"), name).await
+pub(crate) async fn guard(env: &TestEnv, name: &str) -> Result<Objects> {
+    guard_among(env, &env.objects("v1/secrets"), name).await
 }
 
 /// The same for an object of any kind.
-pub(crate) async fn guard_among(stage: &Stage, objects: &Objects, name: &str) -> Result<Objects> {
-    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
+pub(crate) async fn guard_among(env: &TestEnv, objects: &Objects, name: &str) -> Result<Objects> {
+    let webhooks = env.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
     objects.patch(name, &json!({"metadata": {"labels": {"guarded": "true"}}})).await?;
     webhooks.create(&dead_webhook()?).await?;
     until("the webhook", async || objects.patch(name, &json!({})).await.err().context("it admits")).await?;
@@ -78,16 +78,16 @@ async fn expect(secrets: &Objects, name: &str, content: &str) -> Result<()> {
 }
 
 /// Reads every Secret through every apiserver, and compares it with the ledger.
-pub(crate) async fn verify(stage: &Stage) -> Result<usize> {
-    let contents = lock(&stage.state::<Ledger>().contents).clone();
-    let fixture = Fixture::of(stage)?;
-    fixture.vault.azure().into_iter().flat_map(Azure::secrets).for_each(|secret| stage.conceal(secret));
+pub(crate) async fn verify(env: &TestEnv) -> Result<usize> {
+    let contents = lock(&env.state::<Ledger>().contents).clone();
+    let fixture = Fixture::of(env)?;
+    fixture.vault.azure().into_iter().flat_map(Azure::secrets).for_each(|secret| env.register_secret(secret));
     for node in &fixture.nodes {
         // The vault searches this file. A plugin that is not ours has no such port.
         if let Ok(metrics) = async { node.plugin()?.metrics().await }.await {
             fixture.vault.sandbox.write(&format!("plugin-{}.metrics", node.name), metrics)?;
         }
-        let secrets = node.objects(stage.namespace(), "v1/secrets")?;
+        let secrets = node.objects(env.namespace(), "v1/secrets")?;
         secrets.list().await?;
         for (name, content) in &contents {
             expect(&secrets, name, content).await.with_context(|| format!("through {}", node.name))?;
@@ -103,10 +103,10 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn start(stage: &Stage) -> Result<Self> {
-        let fixture = Fixture::of(stage)?;
-        let routes = fixture.nodes.iter().map(|node| node.objects(stage.namespace(), "v1/secrets"));
-        let (routes, ledger, stop) = (routes.collect::<Result<_>>()?, stage.state(), CancellationToken::new());
+    pub(crate) fn start(env: &TestEnv) -> Result<Self> {
+        let fixture = Fixture::of(env)?;
+        let routes = fixture.nodes.iter().map(|node| node.objects(env.namespace(), "v1/secrets"));
+        let (routes, ledger, stop) = (routes.collect::<Result<_>>()?, env.state(), CancellationToken::new());
         Ok(Self { task: tokio::spawn(flow(routes, ledger, stop.clone())), stop })
     }
 

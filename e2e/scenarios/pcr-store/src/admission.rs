@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, need::shared_data, until};
+use handover_lab::{TestEnv, need::shared_data, until};
 use pcr_store::{
     boot::{event::Digest, machine::Addition},
     trustee::policy,
@@ -27,34 +27,34 @@ pub const SHARED: &str = "default/fleet/token";
 
 const REGO: &str = "package policy\nimport rego.v1\n";
 
-pub async fn a_recorded_boot_gets_its_secret_from_an_external_trustee(stage: &Stage) -> Result<()> {
+pub async fn a_recorded_boot_gets_its_secret_from_an_external_trustee(env: &TestEnv) -> Result<()> {
     let boots = shared_data("boots")?;
-    let (fixture, _) = Fixture::standard(stage).await?;
+    let (fixture, _) = Fixture::standard(env).await?;
     only_approved_boots_get_secrets(&fixture, &boots).await
 }
 
-pub async fn a_recorded_boot_gets_its_secret_from_a_managed_trustee(stage: &Stage) -> Result<()> {
+pub async fn a_recorded_boot_gets_its_secret_from_a_managed_trustee(env: &TestEnv) -> Result<()> {
     let boots = shared_data("boots")?;
-    let (fixture, _) = managed::start(stage, json!({})).await?;
+    let (fixture, _) = managed::start(env, json!({})).await?;
     only_approved_boots_get_secrets(&fixture, &boots).await
 }
 
 async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Result<()> {
-    let (stage, verifier) = (&fixture.stage, &*fixture.verifier);
+    let (env, verifier) = (&fixture.env, &*fixture.verifier);
     let log = |case: &str| tpm::recorded(&boots.join(case).join("eventlog.bin"));
     let add_platform = async |name: &str, case: &str| {
         let [log, efivars] = ["eventlog.bin", "efivars"].map(|file| boots.join(case).join(file).display().to_string());
         let platform =
-            stage.cli("pcr-store", &["platform", name, "--event-log", &log, "--efivars", &efivars], "").await?;
-        stage.kubectl(&["create", "--filename=-"], &platform).await
+            env.cli("pcr-store", &["platform", name, "--event-log", &log, "--efivars", &efivars], "").await?;
+        env.kubectl(&["create", "--filename=-"], &platform).await
     };
     ready(&fixture.trustees, "main").await?;
     tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
     let genuine = log("grub-secureboot-on")?;
-    let (mut a, b) = (Node::new(stage, &genuine).await?, Node::new(stage, &genuine).await?);
+    let (mut a, b) = (Node::new(env, &genuine).await?, Node::new(env, &genuine).await?);
     fixture.trust("node-a", &a).await?;
 
-    stage.say("An image without a platform is computed, and admits nobody.");
+    env.say("An image without a platform is computed, and admits nobody.");
     remove(&fixture.platforms, "default").await?;
     let reference = Image::recorded(&boots.join("grub-secureboot-on"))?.push(&fixture.registry).await?;
     fixture.images.create(&object("ApprovedImage", "grub", json!({"image": reference}))).await?;
@@ -64,14 +64,14 @@ async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Res
     );
     a.is_denied(verifier, OWN).await?;
 
-    stage.say("With its platform, the node gets its own secret and the shared one. The same boot under another key gets none.");
+    env.say("With its platform, the node gets its own secret and the shared one. The same boot under another key gets none.");
     add_platform("default", "grub-secureboot-on").await?;
     ready(&fixture.images, "grub").await?;
     a.gets(verifier, OWN).await?;
     a.gets(verifier, SHARED).await?;
     b.is_denied(verifier, SHARED).await?;
 
-    stage.say("A second node is trusted. Neither gets the other's disk key, even on a verdict from before.");
+    env.say("A second node is trusted. Neither gets the other's disk key, even on a verdict from before.");
     let earlier = a.attest(verifier).await?;
     fixture.trust("node-b", &b).await?;
     ensure!(a.fetch(verifier, &earlier, OTHERS).await?.is_none() && a.fetch(verifier, &earlier, OWN).await?.is_some());
@@ -83,7 +83,7 @@ async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Res
         a.is_denied(verifier, spelling).await?;
     }
 
-    stage.say("The second node goes. Its session lasts, and its paths stay reserved until they are declared shared.");
+    env.say("The second node goes. Its session lasts, and its paths stay reserved until they are declared shared.");
     let last = b.attest(verifier).await?;
     remove(&fixture.keys, "node-b").await?;
     ensure!(b.fetch(verifier, &last, OTHERS).await?.is_some(), "the manual says that a session outlives its key");
@@ -99,7 +99,7 @@ async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Res
     ensure!(ready(&fixture.trustees, "main").await?["status"]["reservedResources"] == json!(["default/node-a/*"]));
     a.gets(verifier, OTHERS).await?;
 
-    stage.say("The node boots with Secure Boot off, and then extends PCR 4 with the approved kernel.");
+    env.say("The node boots with Secure Boot off, and then extends PCR 4 with the approved kernel.");
     let kernel = *genuine.iter().rfind(|(pcr, _)| *pcr == 4).context("no kernel was measured")?;
     let forged = [log("grub-secureboot-off")?, vec![kernel; 2]].concat();
     let pcr4 = |boot: &tpm::Measurements| Vec::from_iter(boot.iter().filter(|(pcr, _)| *pcr == 4).copied());
@@ -107,7 +107,7 @@ async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Res
     a.boot(&forged).await?;
     a.is_denied(verifier, OWN).await?;
 
-    stage.say("A UKI passes as it is, and with more of a command line only once the platform declares that.");
+    env.say("A UKI passes as it is, and with more of a command line only once the platform declares that.");
     add_platform("sealed", "uki-secureboot-off").await?;
     let reference = Image::recorded(&boots.join("uki-secureboot-off"))?.push(&fixture.registry).await?;
     let spec = json!({"image": reference, "platformRefs": [{"name": "sealed"}]});
@@ -131,8 +131,8 @@ async fn only_approved_boots_get_secrets(fixture: &Fixture, boots: &Path) -> Res
     a.is_denied(verifier, OWN).await
 }
 
-pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (verifier, controller) = (&*fixture.verifier, fixture.launch().start().await?);
     fixture.connect(json!({})).await?;
     fixture.approve("os", &fixture.push(1, 1).await?).await?;
@@ -140,20 +140,20 @@ pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &
     let trustee = reaches(&fixture.trustees, "main", "Ready", "AdmitsStrangers").await?;
     ensure!(condition(&trustee, "Enforcing")["status"] == "False" && message(&trustee, "Ready").contains("takeOver"));
 
-    stage.say("That is no false alarm: a machine that nobody knows gets a secret. And no value is read while we wait.");
+    env.say("That is no false alarm: a machine that nobody knows gets a secret. And no value is read while we wait.");
     tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
-    let (stranger, reads) = (Node::new(stage, &vec![(4, Digest::of("anything"))]).await?, verifier.reads()?);
+    let (stranger, reads) = (Node::new(env, &vec![(4, Digest::of("anything"))]).await?, verifier.reads()?);
     stranger.gets(verifier, OWN).await?;
     some_checks_pass(&controller).await?;
     ensure!(verifier.reads()? == reads);
 
-    stage.say("Its administrator installs what `pcr-store policy` prints, one policy after the other.");
-    let printed = async |which| stage.cli("pcr-store", &["policy", which], "").await;
+    env.say("Its administrator installs what `pcr-store policy` prints, one policy after the other.");
+    let printed = async |which| env.cli("pcr-store", &["policy", which], "").await;
     verifier.set_policy("resource", &printed("resource").await?).await?;
     reaches(&fixture.trustees, "main", "Enforcing", "PolicyDiffers").await?;
     verifier.set_policy("attestation", &printed("attestation").await?).await?;
     ready(&fixture.trustees, "main").await?;
-    let a = Node::new(stage, &boot).await?;
+    let a = Node::new(env, &boot).await?;
     fixture.trust("node-a", &a).await?;
     fixture.trust("node-b", &stranger).await?;
     a.gets(verifier, OWN).await?;
@@ -161,7 +161,7 @@ pub async fn an_external_trustee_is_not_ready_until_it_has_our_policies(stage: &
     a.is_denied(verifier, OTHERS).await?;
     stranger.is_denied(verifier, OTHERS).await?;
 
-    stage.say("A key names other paths. What it named before stays reserved.");
+    env.say("A key names other paths. What it named before stays reserved.");
     fixture.keys.patch("node-a", &json!({"spec": {"resources": ["default/*/root"]}})).await?;
     ready(&fixture.keys, "node-a").await?;
     a.gets(verifier, OTHERS).await?;
@@ -198,8 +198,8 @@ fn wrong_policies() -> Vec<(&'static str, &'static str, String, &'static str)> {
     ]
 }
 
-pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let verifier = &*fixture.verifier;
     fixture.publish("os", 1, 1).await?;
     ready(&fixture.trustees, "main").await?;
@@ -209,7 +209,7 @@ pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &
     let are_back =
         async || until("our policies", async || (stored()? == ours).then_some(()).context("they differ")).await;
     for ((which, fault, rego, _), count) in wrong_policies().into_iter().zip(1..) {
-        stage.say(format!("With takeOver, the {which} policy {fault}."));
+        env.say(format!("With takeOver, the {which} policy {fault}."));
         verifier.set_policy(which, &rego).await?;
         are_back().await?;
         until("the repair to be counted", async || {
@@ -218,8 +218,8 @@ pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &
         })
         .await?;
     }
-    until("the Event", async || stage.events("main", "PolicyRestored").await?.pop().context("none")).await?;
-    stage.say("Again, each in the moment between a repair and its test.");
+    until("the Event", async || env.events("main", "PolicyRestored").await?.pop().context("none")).await?;
+    env.say("Again, each in the moment between a repair and its test.");
     for (which, _, rego, _) in wrong_policies() {
         verifier.set_policy(which, &rego).await?;
         are_back().await?;
@@ -227,7 +227,7 @@ pub async fn a_replaced_policy_is_noticed_and_put_back_where_it_is_ours(stage: &
 
     fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
     for (which, fault, rego, reason) in wrong_policies() {
-        stage.say(format!("Without takeOver, the {which} policy {fault}."));
+        env.say(format!("Without takeOver, the {which} policy {fault}."));
         ready(&fixture.trustees, "main").await?;
         verifier.set_policy(which, &rego).await?;
         let trustee = reaches(&fixture.trustees, "main", "Ready", reason).await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use handover_lab::{Controller, Launch, Stage, churn::Churn};
+use handover_lab::{Controller, Launch, TestEnv, churn::Churn};
 use serde_json::{Value, json};
 use trustee_double::Kind;
 
@@ -31,11 +31,11 @@ impl Upgrades {
 
 impl Churn for Upgrades {
     const NAME: &'static str = "pcr-store";
-    const PACE: Duration = Duration::from_secs(6);
+    const INTERVAL: Duration = Duration::from_secs(6);
 
-    async fn start(stage: &Stage, dress: impl Fn(Launch) -> Launch) -> Result<Self> {
-        let fixture = Fixture::new(stage, Kind::Memory).await?;
-        let controller = dress(fixture.launch().default_value("checkInterval")).start().await?;
+    async fn start(env: &TestEnv, configure: impl Fn(Launch) -> Launch) -> Result<Self> {
+        let fixture = Fixture::new(env, Kind::Memory).await?;
+        let controller = configure(fixture.launch().default_value("checkInterval")).start().await?;
         fixture.connect(json!({"takeOver": true})).await?;
         let upgrades = Self { fixture, controller };
         for number in 1..=APPROVED {
@@ -52,7 +52,7 @@ impl Churn for Upgrades {
         for list in ["tpm_pcr4", "trusted_aks"] {
             fixture.published(list, APPROVED as usize).await?;
         }
-        rule(&fixture.stage).await
+        rule(&fixture.env).await
     }
 
     async fn outside_writes(&self) -> Result<Value> {

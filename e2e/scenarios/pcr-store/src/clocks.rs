@@ -10,7 +10,7 @@ use axum::{
     response::IntoResponse,
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use handover_lab::{Stage, excess};
+use handover_lab::{TestEnv, http_stub};
 use handover_runtime::lock;
 use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimePrinter};
 use pcr_store::api::TRUSTEE_LABEL;
@@ -23,30 +23,30 @@ use crate::{
     managed::{FIRST, NAME, run_pods},
 };
 
-pub async fn a_clock_that_is_behind_and_then_ahead_changes_nothing(stage: &Stage) -> Result<()> {
-    with_clock_off_by(stage, -600).await
+pub async fn a_clock_that_is_behind_and_then_ahead_changes_nothing(env: &TestEnv) -> Result<()> {
+    with_clock_off_by(env, -600).await
 }
 
-pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(stage: &Stage) -> Result<()> {
-    with_clock_off_by(stage, 600).await
+pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(env: &TestEnv) -> Result<()> {
+    with_clock_off_by(env, 600).await
 }
 
-async fn with_clock_off_by(stage: &Stage, seconds: i64) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+async fn with_clock_off_by(env: &TestEnv, seconds: i64) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     run_pods(&fixture);
     let launch = fixture.launch().value("trusteeImage", json!(FIRST));
     let controller = launch.clone().wrong_clock(seconds).start().await?;
 
-    stage.say("A restore brings a Trustee and its volume. It is new, so it waits for its Secret.");
-    let (secrets, metadata) = (stage.objects("v1/secrets"), json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}}));
+    env.say("A restore brings a Trustee and its volume. It is new, so it waits for its Secret.");
+    let (secrets, metadata) = (env.objects("v1/secrets"), json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}}));
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
-    stage.objects("v1/persistentvolumeclaims").create(&json!({"metadata": metadata, "spec": claim})).await?;
+    env.objects("v1/persistentvolumeclaims").create(&json!({"metadata": metadata, "spec": claim})).await?;
     let spec = json!({"managed": {"url": format!("https://{}", fixture.verifier.address)}});
     fixture.trustees.create(&object("Trustee", "main", spec)).await?;
     reaches(&fixture.trustees, "main", "Deployed", "Restoring").await?;
     secrets.create(&json!({"metadata": metadata})).await?;
 
-    stage.say("Its new certificate and our admin tokens are good, and a rejected login gets the apiserver's time.");
+    env.say("Its new certificate and our admin tokens are good, and a rejected login gets the apiserver's time.");
     let reference = fixture.publish("os", 1, 1).await?["spec"]["image"].take();
     let (keys, host) = (secrets.get(NAME).await?["data"].take(), fixture.registry.address.to_string());
     fixture.registry.require_login("robot", "correct horse", &format!("http://{host}"));
@@ -59,7 +59,7 @@ async fn with_clock_off_by(stage: &Stage, seconds: i64) -> Result<()> {
     let leeway = SignedDuration::from_mins(1);
     ensure!((began - leeway..Timestamp::now() + leeway).contains(&at), "it was rejected at {at}");
 
-    stage.say("It moves to a node whose clock is wrong the other way.");
+    env.say("It moves to a node whose clock is wrong the other way.");
     controller.process().kill();
     let controller = launch.wrong_clock(-seconds).start().await?;
     controller.counts("handover_pcr_store_predictions_total", &[], 2).await?;
@@ -79,8 +79,8 @@ fn validity(request: &Request) -> Option<[i64; 2]> {
 }
 
 /// A double before Trustee has the wrong clock. It dates the replies, and judges `iat` and `exp` with no leeway.
-pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (verifier, minutes) = (fixture.verifier.address, Arc::new(Mutex::new(10)));
     let offset = minutes.clone();
     let judge = async move |request: Request| {
@@ -92,12 +92,12 @@ pub async fn admin_tokens_follow_a_trustees_clock_by_up_to_fifteen_minutes(stage
         }
         (date, relay(verifier, request).await).into_response()
     };
-    let (front, _front) = excess::serve(|_| Router::new().fallback(judge)).await?;
+    let (front, _front) = http_stub::serve(|_| Router::new().fallback(judge)).await?;
     let controller = fixture.launch().start().await?;
     fixture.connect(json!({"url": format!("http://{front}"), "takeOver": true})).await?;
     fixture.publish("ahead", 1, 1).await?;
     let reads = fixture.verifier.reads()?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.publish("restarted", 1, 2).await?;
     ensure!(fixture.verifier.reads()? == reads, "the first token after a restart led to reads");
     *lock(&minutes) = -10;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
-use handover_lab::{Controller, Stage, until};
+use handover_lab::{Controller, TestEnv, until};
 use pcr_store::upstream::GROUP;
 use serde_json::{Value, json};
 use trustee_double::{Kind, storage::RESOURCE_POLICY};
@@ -25,14 +25,14 @@ async fn count(controller: &Controller, what: &str) -> Result<f64> {
     Ok(controller.metric(&format!("handover_pcr_store_trustee_{what}_total"), &[]).await?.unwrap_or_default())
 }
 
-pub async fn the_operator_keeps_running_and_our_rules_apply(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn the_operator_keeps_running_and_our_rules_apply(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (operator, verifier) = (Operator::install(&fixture).await?, &*fixture.verifier);
     let controller = fixture.launch().start().await?;
     let image = computed(&fixture, "os", 1).await?;
     approve_upstream(&operator, &image).await?;
     let boot = tpm::predicted(&image)?;
-    let (a, b) = (Node::new(stage, &boot).await?, Node::new(stage, &boot).await?);
+    let (a, b) = (Node::new(env, &boot).await?, Node::new(env, &boot).await?);
     for (id, node) in [("a", &a), ("b", &b)] {
         operator.register(id, &node.public_key).await?;
         fixture.keys.create(&object("AttestationKey", id, json!({"publicKey": node.public_key}))).await?;
@@ -57,17 +57,17 @@ pub async fn the_operator_keeps_running_and_our_rules_apply(stage: &Stage) -> Re
     ready(&fixture.trustees, "main").await?;
     each_gets_its_own().await?;
 
-    stage.say("What we approve and withdraw leaves the operator's names alone.");
+    env.say("What we approve and withdraw leaves the operator's names alone.");
     fixture.publish("ours", 2, 2).await?;
     let (public_key, own_key) = attestation_key()?;
     fixture.keys.create(&object("AttestationKey", "own", json!({"publicKey": public_key}))).await?;
     ready(&fixture.keys, "own").await?;
     ensure!(their_values(&fixture).await? == before);
 
-    stage.say("What is written under those names changes no verdict, and causes no read, write or change of status.");
+    env.say("What is written under those names changes no verdict, and causes no read, write or change of status.");
     let at_rest = async || {
         // A fault leads to reads and writes of its own.
-        if stage.has_faults() {
+        if env.has_faults() {
             return Ok(None);
         }
         some_checks_pass(&controller).await?;
@@ -82,19 +82,19 @@ pub async fn the_operator_keeps_running_and_our_rules_apply(stage: &Stage) -> Re
     ensure!(verifier.accepts(&quote(&image, &own_key)).await? && !verifier.accepts(&quote(&image, &stranger)).await?);
     ensure!(verifier.list("trusted_aks").await? == [stranger]);
 
-    stage.say("The operator restarts, and sends its policies. Ours are put back without a read, and that is counted.");
+    env.say("The operator restarts, and sends its policies. Ours are put back without a read, and that is counted.");
     operator.restart().await?;
     each_gets_its_own().await?;
-    if !stage.has_faults() {
-        until("the Event", async || stage.events("main", "PolicyRestored").await?.pop().context("none")).await?;
+    if !env.has_faults() {
+        until("the Event", async || env.events("main", "PolicyRestored").await?.pop().context("none")).await?;
         ensure!(at_rest().await? == rest && count(&controller, "repairs").await? >= 1.0);
     }
 
-    stage.say("Trustee's pod is replaced, and the operator writes first. Then again, and we do.");
+    env.say("Trustee's pod is replaced, and the operator writes first. Then again, and we do.");
     fixture.excuse();
     controller.process().kill();
     operator.replace_trustee().await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     each_gets_its_own().await?;
     verifier.stop();
     verifier.storage.wipe()?;
@@ -103,32 +103,32 @@ pub async fn the_operator_keeps_running_and_our_rules_apply(stage: &Stage) -> Re
     ensure!(their_values(&fixture).await?.iter().all(Value::is_null));
     operator.restart().await?;
     each_gets_its_own().await?;
-    stage.say("And both at once.");
+    env.say("And both at once.");
     operator.replace_trustee().await?;
     each_gets_its_own().await?;
     ensure!(their_values(&fixture).await? == before);
 
-    stage.say("Without the operator, those names are ours again.");
+    env.say("Without the operator, those names are ours again.");
     for machine in ["machine-a", "machine-b"] {
         // The garbage collector does this only if it has come to know their kind in time.
         operator.machines.patch(machine, &json!({"metadata": {"ownerReferences": null}})).await?;
     }
     let orphan = ["delete", &format!("trustedexecutionclusters.{GROUP}"), "cluster", "--cascade=orphan"];
-    stage.kubectl(&orphan, "").await?;
-    ensure!(upstream(stage, "trustedexecutionclusters").list().await?.is_empty());
+    env.kubectl(&orphan, "").await?;
+    ensure!(upstream(env, "trustedexecutionclusters").list().await?.is_empty());
     remove(&fixture.images, "ours").await?;
     ensure!(fixture.published("trusted_aks", 3).await?.contains(&own_key));
     ready(&fixture.trustees, "main").await.map(drop)
 }
 
-pub async fn the_operators_names_are_left_alone_while_we_cannot_tell_whether_it_runs(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn the_operators_names_are_left_alone_while_we_cannot_tell_whether_it_runs(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let image = fixture.publish("os", 1, 1).await?;
-    install_upstream(stage).await?;
+    install_upstream(env).await?;
     let is_clusters =
         |rule: &Value| rule["resources"].as_array().is_some_and(|it| it.contains(&json!("trustedexecutionclusters")));
     let comes_to = async |verbs: &[&str], reason: &str| {
-        withhold(stage, stage.namespace(), is_clusters, verbs).await?;
+        withhold(env, env.namespace(), is_clusters, verbs).await?;
         until(reason, async || {
             let nudge = json!({"metadata": {"annotations": {"nudge": fastrand::u32(..).to_string()}}});
             fixture.platforms.patch("default", &nudge).await?;
@@ -150,15 +150,15 @@ pub async fn the_operators_names_are_left_alone_while_we_cannot_tell_whether_it_
         fixture.verifier.our_pcr4().await?.len() == 4 && fixture.verifier.list("tpm_pcr4").await? == [pcr(&image, 4)]
     );
 
-    stage.say("They are still known as ours afterwards, even without takeOver.");
+    env.say("They are still known as ours afterwards, even without takeOver.");
     fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
     reaches(&fixture.trustees, "main", "PolicyInstalled", "NotOurs").await?;
     comes_to(&allowed, "Published").await?;
     fixture.published("tpm_pcr4", 4).await.map(drop)
 }
 
-pub async fn the_same_keys_in_another_order_are_no_disagreement(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn the_same_keys_in_another_order_are_no_disagreement(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (verifier, controller) = (&*fixture.verifier, fixture.launch().start().await?);
     let mut claims = Vec::new();
     for name in ["a", "b", "c"] {
@@ -171,7 +171,7 @@ pub async fn the_same_keys_in_another_order_are_no_disagreement(stage: &Stage) -
     verifier.restart().await?;
     verifier.write("trusted_aks", shuffled([2, 0, 1, 2])).await?;
     for which in ["attestation", "resource"] {
-        verifier.set_policy(which, &stage.cli("pcr-store", &["policy", which], "").await?).await?;
+        verifier.set_policy(which, &env.cli("pcr-store", &["policy", which], "").await?).await?;
     }
     fixture.connect(json!({})).await?;
     ready(&fixture.trustees, "main").await?;

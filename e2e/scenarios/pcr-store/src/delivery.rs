@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, pki::Authority, registry::behind_tls, until};
+use handover_lab::{TestEnv, pki::Authority, registry::behind_tls, until};
 use handover_runtime::lock;
 use pcr_store::api::FINALIZER;
 use serde_json::{Value, json};
@@ -21,61 +21,59 @@ fn booted(image: &Value) -> Value {
 }
 
 /// Upstream does not notice an empty Trustee, and leaves the last image's values in it.
-pub async fn two_images_are_published_healed_and_withdrawn(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn two_images_are_published_healed_and_withdrawn(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let registry = if fixture.registry.real().is_some() { "a real registry" } else { "the lab's small registry" };
     let trustee = if REAL.is_some() { "the real one" } else { "a double" };
-    stage.say(format!(
-        "Two generated images, which differ in GRUB and kernel, are in {registry}. Trustee is {trustee}."
-    ));
+    env.say(format!("Two generated images, which differ in GRUB and kernel, are in {registry}. Trustee is {trustee}."));
     let old = fixture.publish("stable", 1, 1).await?;
-    stage.say(format!("Approved \"stable\". Its layers were streamed, and its PCR 4 is {:.16}...", pcr(&old, 4)));
+    env.say(format!("Approved \"stable\". Its layers were streamed, and its PCR 4 is {:.16}...", pcr(&old, 4)));
     let new = fixture.publish("next", 2, 2).await?;
-    stage.say("Approved \"next\". A node may have either loader with either kernel, so Trustee holds four values:");
+    env.say("Approved \"next\". A node may have either loader with either kernel, so Trustee holds four values:");
     let values = fixture.verifier.list("tpm_pcr4").await?;
     ensure!(values.len() == 4, "{values:?}");
     for value in &values {
         let own = [(&old, "stable"), (&new, "next")].into_iter().find(|(image, _)| pcr(image, 4) == *value);
-        stage.say(format!("  {value:.16}...  {}", own.map_or("in the middle of an upgrade", |(_, name)| name)));
+        env.say(format!("  {value:.16}...  {}", own.map_or("in the middle of an upgrade", |(_, name)| name)));
     }
     ready(&fixture.trustees, "main").await?;
     ensure!(fixture.verifier.approves(&booted(&old)).await? && fixture.verifier.approves(&booted(&new)).await?);
 
-    stage.say("Trustee restarts with empty storage.");
+    env.say("Trustee restarts with empty storage.");
     let wiped = Instant::now();
     fixture.verifier.restart().await?;
     ensure!(fixture.published("tpm_pcr4", 4).await? == values);
     until("the policy", async || fixture.verifier.approves(&booted(&old)).await?.then_some(()).context("refused"))
         .await?;
-    stage.say(format!("The values and the policy were back after {:.1} s.", wiped.elapsed().as_secs_f64()));
+    env.say(format!("The values and the policy were back after {:.1} s.", wiped.elapsed().as_secs_f64()));
     let repairs = async || controller.metric("handover_pcr_store_trustee_repairs_total", &[]).await?.context("none");
-    if !stage.has_faults() {
+    if !env.has_faults() {
         until("the repair to be counted", repairs).await?;
     }
 
     remove(&fixture.images, "stable").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&new, 4)]);
     ensure!(!fixture.verifier.approves(&booted(&old)).await? && fixture.verifier.approves(&booted(&new)).await?);
-    stage.say("Withdrew \"stable\". It went only once Trustee had dropped its values, and the policy now refuses it.");
+    env.say("Withdrew \"stable\". It went only once Trustee had dropped its values, and the policy now refuses it.");
 
     remove(&fixture.images, "next").await?;
     for name in ["tpm_pcr4", "tpm_pcr14", "tpm_pcr_tuples"] {
         ensure!(fixture.verifier.read(name).await? == json!([]), "{name} is not empty");
     }
     ensure!(!fixture.verifier.approves(&booted(&new)).await?);
-    stage.say("Withdrew the last image. Trustee holds empty lists, and not the last ones. Approving it once more.");
+    env.say("Withdrew the last image. Trustee holds empty lists, and not the last ones. Approving it once more.");
     fixture.approve("next", new["spec"]["image"].as_str().unwrap_or_default()).await?;
     ready(&fixture.images, "next").await?;
-    stage.suggest("kubectl get approvedimages,trustees");
-    stage.suggest("kubectl get approvedimage next -o yaml");
+    env.suggest("kubectl get approvedimages,trustees");
+    env.suggest("kubectl get approvedimage next -o yaml");
     // What `demo --keep` leaves running must outlive this script.
-    lock(&stage.state::<std::sync::Mutex<Vec<Fixture>>>()).push(fixture);
+    lock(&env.state::<std::sync::Mutex<Vec<Fixture>>>()).push(fixture);
     Ok(())
 }
 
 /// Upstream only logs a failed push: the image counts as usable, and finalizers are released.
-pub async fn an_unreachable_trustee_blocks_ready_and_deletion(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_unreachable_trustee_blocks_ready_and_deletion(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let controller = fixture.launch().start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     fixture.publish("old", 1, 1).await?;
@@ -88,7 +86,7 @@ pub async fn an_unreachable_trustee_blocks_ready_and_deletion(stage: &Stage) -> 
     fixture.images.delete("old").await?;
     let stored = reaches(&fixture.images, "old", "Ready", "TrusteeUnreachable").await?;
     ensure!(message(&stored, "Ready").contains(FINALIZER), "the way out is not named: {stored}");
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     some_checks_pass(&controller).await?;
     ensure!(controller.metric("handover_pcr_store_objects", &[("state", "withdrawing")]).await? == Some(1.0));
     ensure!(controller.metric("handover_pcr_store_trustee_ready", &[]).await? == Some(0.0));
@@ -96,7 +94,7 @@ pub async fn an_unreachable_trustee_blocks_ready_and_deletion(stage: &Stage) -> 
     gone(&fixture.images, "old").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&new, 4)]);
 
-    stage.say("Trustee is gone for good, and its resource is deleted.");
+    env.say("Trustee is gone for good, and its resource is deleted.");
     fixture.verifier.stop();
     fixture.images.delete("new").await?;
     reaches(&fixture.images, "new", "Ready", "TrusteeUnreachable").await?;
@@ -109,8 +107,8 @@ pub async fn an_unreachable_trustee_blocks_ready_and_deletion(stage: &Stage) -> 
 }
 
 /// With LocalJson, Trustee v0.20.0 answers 200 to an update and keeps the old value.
-pub async fn a_dropped_write_is_not_taken_for_success(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalJson).await?;
+pub async fn a_dropped_write_is_not_taken_for_success(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalJson).await?;
     fixture.launch().start().await?;
     fixture.approve("old", &fixture.push(1, 1).await?).await?;
     reaches(&fixture.images, "old", "Ready", "NoTrustee").await?;
@@ -124,15 +122,15 @@ pub async fn a_dropped_write_is_not_taken_for_success(stage: &Stage) -> Result<(
     reaches(&fixture.trustees, "main", "Ready", "WriteDropped").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);
 
-    stage.say("It drops our policies too.");
+    env.say("It drops our policies too.");
     fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": true}}})).await?;
     let trustee = reaches(&fixture.trustees, "main", "Enforcing", "AdmitsStrangers").await?;
     ensure!(message(&trustee, "Enforcing").contains("LocalJson"), "{trustee}");
     Ok(())
 }
 
-pub async fn what_others_wrote_is_overwritten_only_with_take_over(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn what_others_wrote_is_overwritten_only_with_take_over(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.excuse();
     fixture.verifier.restart().await?;
     fixture.verifier.write("tpm_pcr4", json!(["theirs"])).await?;
@@ -156,7 +154,7 @@ pub async fn what_others_wrote_is_overwritten_only_with_take_over(stage: &Stage)
     fixture.verifier.write("tpm_pcr4", json!(["one", "two"])).await?;
     fixture.published("tpm_pcr4", 1).await?;
 
-    stage.say("Without takeOver, what we wrote is still ours, until someone else writes it.");
+    env.say("Without takeOver, what we wrote is still ours, until someone else writes it.");
     take_over(false).await?;
     reaches(&fixture.trustees, "main", "PolicyInstalled", "NotOurs").await?;
     fixture.publish("next", 1, 2).await?;
@@ -167,8 +165,8 @@ pub async fn what_others_wrote_is_overwritten_only_with_take_over(stage: &Stage)
 }
 
 /// Upstream never passes on a changed key.
-pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn keys_are_trusted_changed_and_withdrawn(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     let image = fixture.publish("os", 1, 1).await?;
     ready(&fixture.trustees, "main").await?;
     let passes = async |key: &str| {
@@ -184,7 +182,7 @@ pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()>
     ready(&fixture.keys, "node").await?;
     ensure!(passes(&first_claim).await? && !passes(&second_claim).await?);
 
-    stage.say("Azure's vTPM names no key, and passes only where none is required.");
+    env.say("Azure's vTPM names no key, and passes only where none is required.");
     let azure = json!({"az-snp-vtpm": {"tpm": booted(&image)}});
     ensure!(!fixture.verifier.accepts(&azure).await?);
     fixture.trustees.patch("main", &json!({"spec": {"requireTrustedKey": false}})).await?;
@@ -212,28 +210,28 @@ pub async fn keys_are_trusted_changed_and_withdrawn(stage: &Stage) -> Result<()>
     Ok(())
 }
 
-pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_failed_list_or_a_restart_shrinks_nothing(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     fixture.publish("old", 1, 1).await?;
     fixture.publish("new", 2, 2).await?;
     fixture.keys.create(&object("AttestationKey", "node", json!({"publicKey": attestation_key()?.0}))).await?;
     ready(&fixture.keys, "node").await?;
     some_checks_pass(&controller).await?;
 
-    stage.say("The controller restarts while the registry is away, and has nothing to write.");
-    let writes = || anyhow::Ok(stage.requests()?.iter().filter(|request| request.is_write()).count());
+    env.say("The controller restarts while the registry is away, and has nothing to write.");
+    let writes = || anyhow::Ok(env.requests()?.iter().filter(|request| request.is_write()).count());
     let (before, downloads) = (writes()?, fixture.registry.pulled().len());
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     some_checks_pass(&controller).await?;
     ensure!(controller.metric("handover_pcr_store_trustee_writes_total", &[]).await? == Some(0.0));
     ensure!((writes()?, fixture.registry.pulled().len()) == (before, downloads));
 
     let withhold = async |group: &str| {
         let chosen = |rule: &Value| rule["apiGroups"][0] == group;
-        withhold(stage, stage.namespace(), chosen, &["get"]).await
+        withhold(env, env.namespace(), chosen, &["get"]).await
     };
 
-    stage.say("Upstream's keys cannot be listed: keys can be added, but none leaves.");
+    env.say("Upstream's keys cannot be listed: keys can be added, but none leaves.");
     withhold(pcr_store::upstream::GROUP).await?;
     until("the failure to be noticed", async || {
         fixture
@@ -258,12 +256,12 @@ pub async fn a_failed_list_or_a_restart_shrinks_nothing(stage: &Stage) -> Result
     fixture.published("trusted_aks", 1).await.map(drop)
 }
 
-pub async fn a_refused_write_does_not_delay_a_repair(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_refused_write_does_not_delay_a_repair(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     fixture.publish("os", 1, 1).await?;
     let forbid = async |resource: &str| {
         let chosen = |rule: &Value| rule["resources"].as_array().is_some_and(|all| all.contains(&json!(resource)));
-        withhold(stage, stage.namespace(), chosen, &["list", "watch"]).await
+        withhold(env, env.namespace(), chosen, &["list", "watch"]).await
     };
     // A Role takes a moment to bind, so keys are added until one is affected.
     let add_key = async || {
@@ -271,7 +269,7 @@ pub async fn a_refused_write_does_not_delay_a_repair(stage: &Stage) -> Result<()
         fixture.keys.create(&object("AttestationKey", &name, spec)).await
     };
 
-    stage.say("A new key is refused its finalizer, and Trustee restarts empty.");
+    env.say("A new key is refused its finalizer, and Trustee restarts empty.");
     forbid("attestationkeys").await?;
     until("a finalizer to be refused", async || {
         add_key().await?;
@@ -287,11 +285,11 @@ pub async fn a_refused_write_does_not_delay_a_repair(stage: &Stage) -> Result<()
     forbid("nothing").await?;
     fixture.published("trusted_aks", fixture.keys.list().await?.len()).await?;
 
-    stage.say("No status can be written. The retries of that back off, and the checks of Trustee do not.");
+    env.say("No status can be written. The retries of that back off, and the checks of Trustee do not.");
     forbid("trustees/status").await?;
     until("a status to be refused", async || {
         add_key().await?;
-        stage.events("main", "StatusRefused").await?.pop().context("not yet")
+        env.events("main", "StatusRefused").await?.pop().context("not yet")
     })
     .await?;
     controller.counts("handover_reconciles_total", &[("controller", "trustee")], 15).await?;
@@ -299,8 +297,8 @@ pub async fn a_refused_write_does_not_delay_a_repair(stage: &Stage) -> Result<()
     fixture.published("tpm_pcr4", 1).await.map(drop)
 }
 
-pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     // Sixteen combinations take 3,400 bytes of this, and twenty-five do not fit.
     fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 4096}})).await?;
     for index in 1..=3 {
@@ -321,8 +319,8 @@ pub async fn the_size_limit_is_announced_and_keeps_only_newcomers_out(stage: &St
     ready(&fixture.images, "a-newcomer").await.map(drop)
 }
 
-pub async fn tls_and_a_rotated_admin_key_need_no_restart(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn tls_and_a_rotated_admin_key_need_no_restart(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.launch().value("managedTrustees", json!({"enabled": false})).start().await?;
     let authority = Authority::new()?;
     let (address, _tls) = behind_tls(fixture.verifier.address, &authority.issue(&["127.0.0.1"])?).await?;

@@ -1,7 +1,7 @@
 //! The scenarios that are also played under faults.
 
 use anyhow::{Context, Result};
-use handover_lab::{Objects, Stage, Subject, scenarios};
+use handover_lab::{FaultScenario, Objects, TestEnv, scenarios};
 use pcr_store::{
     api::{MACHINE, WITHDRAWN},
     trustee::values::{ACCESS, IMAGES, NAMES, TUPLES},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// The main scenarios, for the fault runs.
-pub fn subjects() -> Vec<Subject> {
+pub fn subjects() -> Vec<FaultScenario> {
     let scenarios = [act()].into_iter().chain(scenarios![rule =>
         keys_are_trusted_changed_and_withdrawn,
         a_managed_trustee_is_deployed_and_gets_a_new_image,
@@ -43,18 +43,18 @@ pub fn subjects() -> Vec<Subject> {
     );
     let brief = scenarios![rule => a_release_takes_a_namespace_over_and_then_keeps_it];
     let with_writes = scenarios.map(|scenario| (scenario, 30)).chain(brief.into_iter().map(|scenario| (scenario, 8)));
-    with_writes.map(|(scenario, writes)| Subject::new(scenario, writes, resources, end_state)).collect()
+    with_writes.map(|(scenario, writes)| FaultScenario::new(scenario, writes, resources, end_state)).collect()
 }
 
-fn resources(stage: &Stage) -> Vec<Objects> {
-    ["approvedimages", "attestationkeys", "trustees"].map(|plural| stage.objects(&format!("{GROUP}/{plural}"))).into()
+fn resources(env: &TestEnv) -> Vec<Objects> {
+    ["approvedimages", "attestationkeys", "trustees"].map(|plural| env.objects(&format!("{GROUP}/{plural}"))).into()
 }
 
-async fn end_state(stage: &Stage) -> Result<Value> {
-    let verifier = fixture::verifier(stage).context("there is no verifier")?;
+async fn end_state(env: &TestEnv) -> Result<Value> {
+    let verifier = fixture::verifier(env).context("there is no verifier")?;
     let mut state = json!({"has a policy": verifier.has_policy()});
     state["resource policy"] = verifier.storage.policy(RESOURCE_POLICY)?.into();
-    for collection in resources(stage) {
+    for collection in resources(env) {
         for object in collection.list().await? {
             let (metadata, status) = (&object["metadata"], &object["status"]);
             state[format!("{}/{}", object["kind"], metadata["name"]).replace('"', "")] = json!({
@@ -71,7 +71,7 @@ async fn end_state(stage: &Stage) -> Result<Value> {
     }
     for plural in ["attestationkeys", "machines"] {
         // Most scenarios do not install these kinds.
-        for object in upstream(stage, plural).list().await.unwrap_or_default() {
+        for object in upstream(env, plural).list().await.unwrap_or_default() {
             let metadata = &object["metadata"];
             state["upstream"][metadata["name"].as_str().unwrap_or_default()] =
                 json!({"finalizers": metadata["finalizers"], "withdrawn": metadata["annotations"][WITHDRAWN]});

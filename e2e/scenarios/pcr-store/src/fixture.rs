@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::{conditions, duration};
-use handover_lab::{Controller, Launch, Objects, Stage, registry::Registry, route::Upstream, until};
+use handover_lab::{Controller, Launch, Objects, TestEnv, registry::Registry, route::Upstream, until};
 use handover_runtime::lock;
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -21,9 +21,9 @@ use crate::{generated::image::Distribution, rule::Ledger, tpm::Node, verifier::V
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub const GROUP: &str = "attestation.handover.dev/v1alpha1";
 
-/// A registry, a verifier that does not run yet, and the stage's collections.
+/// A registry, a verifier that does not run yet, and the test's collections.
 pub struct Fixture {
-    pub stage: Stage,
+    pub env: TestEnv,
     pub registry: Registry,
     pub distribution: Distribution,
     pub verifier: Arc<Verifier>,
@@ -35,14 +35,14 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    pub async fn new(stage: &Stage, storage: Kind) -> Result<Self> {
-        let verifier = Arc::new(Verifier::new(stage, storage)?);
-        stage.state::<Ledger>().verifier.get_or_init(|| verifier.clone());
-        let objects = |plural| stage.objects(&format!("{GROUP}/{plural}"));
-        let mut registry = Registry::start(&stage.cluster().sandbox).await?;
-        registry.address = stage.route(Upstream::Http(registry.address)).await?;
+    pub async fn new(env: &TestEnv, storage: Kind) -> Result<Self> {
+        let verifier = Arc::new(Verifier::new(env, storage)?);
+        env.state::<Ledger>().verifier.get_or_init(|| verifier.clone());
+        let objects = |plural| env.objects(&format!("{GROUP}/{plural}"));
+        let mut registry = Registry::start(&env.cluster().sandbox).await?;
+        registry.address = env.route(Upstream::Http(registry.address)).await?;
         Ok(Self {
-            stage: stage.clone(),
+            env: env.clone(),
             registry,
             distribution: Distribution::new()?,
             verifier,
@@ -55,16 +55,16 @@ impl Fixture {
     }
 
     /// A running controller, and an external Trustee that is its alone.
-    pub async fn standard(stage: &Stage) -> Result<(Self, Controller)> {
-        let fixture = Self::new(stage, Kind::Memory).await?;
+    pub async fn standard(env: &TestEnv) -> Result<(Self, Controller)> {
+        let fixture = Self::new(env, Kind::Memory).await?;
         let controller = fixture.launch().start().await?;
         fixture.connect(json!({"takeOver": true})).await?;
         Ok((fixture, controller))
     }
 
     pub fn launch(&self) -> Launch {
-        let launch = self.stage.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL)));
-        if self.stage.has_faults() {
+        let launch = self.env.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL)));
+        if self.env.has_faults() {
             // These runs share one rendering of the chart, and each has a registry of its own.
             return launch.env("HANDOVER_INSECURE_REGISTRY", self.registry.address.to_string());
         }
@@ -73,7 +73,7 @@ impl Fixture {
 
     /// The URL at which the controller reaches the verifier.
     pub async fn verifier_url(&self) -> Result<String> {
-        Ok(format!("http://{}", self.stage.route(Upstream::Http(self.verifier.address)).await?))
+        Ok(format!("http://{}", self.env.route(Upstream::Http(self.verifier.address)).await?))
     }
 
     /// Starts the verifier, and creates the Trustee `main` for it with these further fields of `external`.
@@ -104,13 +104,13 @@ impl Fixture {
 
     pub async fn share_admin_key(&self) -> Result<()> {
         let key = lock(&self.verifier.admin).private.clone();
-        self.stage.conceal(key.lines().nth(1).context("the key has no body")?);
+        self.env.register_secret(key.lines().nth(1).context("the key has no body")?);
         self.put_secret("trustee-auth", "private.key", &key).await
     }
 
     pub async fn put_secret(&self, name: &str, key: &str, value: &str) -> Result<()> {
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": {key: STANDARD.encode(value)}});
-        self.stage.objects("v1/secrets").apply(&secret).await.map(drop)
+        self.env.objects("v1/secrets").apply(&secret).await.map(drop)
     }
 
     /// Pushes an image with this GRUB and this kernel, and returns its reference.
@@ -141,13 +141,13 @@ impl Fixture {
 
     /// Lifts the part of the rule that is about the verifier, as the scenario goes behind the controller's back.
     pub fn excuse(&self) {
-        self.stage.state::<Ledger>().excused.store(true, Ordering::SeqCst);
+        self.env.state::<Ledger>().excused.store(true, Ordering::SeqCst);
     }
 }
 
-/// The verifier of the stage's fixture, which outlives the script.
-pub fn verifier(stage: &Stage) -> Option<Arc<Verifier>> {
-    stage.state::<Ledger>().verifier.get().cloned()
+/// The verifier of the test's fixture, which outlives the script.
+pub fn verifier(env: &TestEnv) -> Option<Arc<Verifier>> {
+    env.state::<Ledger>().verifier.get().cloned()
 }
 
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {
@@ -220,11 +220,11 @@ pub async fn some_checks_pass(controller: &Controller) -> Result<()> {
 }
 
 /// Leaves only these verbs in the chosen rules of the controller's Role in a namespace. The rest are as in the chart.
-pub async fn withhold(stage: &Stage, namespace: &str, chosen: impl Fn(&Value) -> bool, verbs: &[&str]) -> Result<()> {
-    stage.expect_forbidden();
-    let roles = stage.cluster().objects_in(namespace, "rbac.authorization.k8s.io/v1/roles");
+pub async fn withhold(env: &TestEnv, namespace: &str, chosen: impl Fn(&Value) -> bool, verbs: &[&str]) -> Result<()> {
+    env.expect_forbidden();
+    let roles = env.cluster().objects_in(namespace, "rbac.authorization.k8s.io/v1/roles");
     let mut role = roles.list().await?.pop().context("the chart made no Role")?;
-    let mut rules = lock(&stage.state::<ChartRules>().0).get_or_insert(role["rules"].take()).clone();
+    let mut rules = lock(&env.state::<ChartRules>().0).get_or_insert(role["rules"].take()).clone();
     rules
         .as_array_mut()
         .into_iter()

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
-use handover_lab::{Stage, need::shared_data, until};
+use handover_lab::{TestEnv, need::shared_data, until};
 use pcr_store::{
     api::{IMPORT_RECORD, IMPORTED},
     upstream::GROUP,
@@ -18,32 +18,29 @@ use crate::{
 };
 
 /// Creates a sample ConfigMap, and returns the JSON in it.
-async fn install_sample(stage: &Stage, file: &Path) -> Result<Value> {
+async fn install_sample(env: &TestEnv, file: &Path) -> Result<Value> {
     let map: Value = serde_saphyr::from_str(&fs::read_to_string(file)?)?;
-    stage.objects("v1/configmaps").create(&map).await?;
+    env.objects("v1/configmaps").create(&map).await?;
     let text =
         map["data"].as_object().and_then(|data| data.values().next()?.as_str()).context("the sample is empty")?;
     Ok(serde_json::from_str(text)?)
 }
 
-async fn approve_upstream(stage: &Stage, name: &str, reference: &Value) -> Result<()> {
-    upstream(stage, "approvedimages")
-        .create(&theirs("ApprovedImage", name, json!({"image": reference})))
-        .await
-        .map(drop)
+async fn approve_upstream(env: &TestEnv, name: &str, reference: &Value) -> Result<()> {
+    upstream(env, "approvedimages").create(&theirs("ApprovedImage", name, json!({"image": reference}))).await.map(drop)
 }
 
 /// Runs the import, and returns a line of `KIND/NAME ACTION` for each object.
-pub async fn import(stage: &Stage, flags: &[&str]) -> Result<Vec<String>> {
+pub async fn import(env: &TestEnv, flags: &[&str]) -> Result<Vec<String>> {
     let report: Value =
-        serde_json::from_str(&stage.cli("pcr-store", &[&["import", "-o", "json"], flags].concat(), "").await?)?;
+        serde_json::from_str(&env.cli("pcr-store", &[&["import", "-o", "json"], flags].concat(), "").await?)?;
     let line = |row: &Value| format!("{}/{} {}", row["kind"], row["name"], row["action"]).replace('"', "");
     Ok(report["objects"].as_array().into_iter().flatten().map(line).collect())
 }
 
 /// Runs a command that must fail with these words, and returns all that it printed.
-pub async fn refused(stage: &Stage, args: &[&str], words: &str) -> Result<String> {
-    let printed = match stage.cli("pcr-store", args, "").await {
+pub async fn refused(env: &TestEnv, args: &[&str], words: &str) -> Result<String> {
+    let printed = match env.cli("pcr-store", args, "").await {
         Ok(printed) => bail!("{args:?} has passed: {printed}"),
         Err(error) => format!("{error:#}"),
     };
@@ -55,7 +52,7 @@ pub async fn refused(stage: &Stage, args: &[&str], words: &str) -> Result<String
 pub async fn pushed(fixture: &Fixture, number: u32) -> Result<(String, Value)> {
     let (reference, registry) = (fixture.push(number, number).await?, fixture.registry.address.to_string());
     let args = ["predict", &reference, "--insecure-registry", &registry, "-o", "json"];
-    let mut predicted: Value = serde_json::from_str(&fixture.stage.cli("pcr-store", &args, "").await?)?;
+    let mut predicted: Value = serde_json::from_str(&fixture.env.cli("pcr-store", &args, "").await?)?;
     Ok((reference, predicted["pcrs"].take()))
 }
 
@@ -66,39 +63,39 @@ pub async fn offer(fixture: &Fixture, operator: &Operator<'_>, name: &str, numbe
     Ok((reference, pcrs))
 }
 
-pub async fn operator_0_2_2_is_refused_and_its_format_is_imported(stage: &Stage) -> Result<()> {
+pub async fn operator_0_2_2_is_refused_and_its_format_is_imported(env: &TestEnv) -> Result<()> {
     let samples = shared_data("tec")?;
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
-    install_upstream(stage).await?;
-    let entries = install_sample(stage, &samples.join("image-pcrs-0.2.2.yaml")).await?;
-    let trusted = install_sample(stage, &samples.join("trustee-data-0.2.2.yaml")).await?;
-    let maps = stage.objects("v1/configmaps");
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
+    install_upstream(env).await?;
+    let entries = install_sample(env, &samples.join("image-pcrs-0.2.2.yaml")).await?;
+    let trusted = install_sample(env, &samples.join("trustee-data-0.2.2.yaml")).await?;
+    let maps = env.objects("v1/configmaps");
     let configure = async |text: &str| maps.patch("trustee-data", &json!({"data": {"kbs-config.toml": text}})).await;
     configure("[admin]\ntype = \"DenyAll\"\n").await?;
     for name in ["coreos", "coreos-next"] {
-        approve_upstream(stage, name, &entries[name]["reference"]).await?;
+        approve_upstream(env, name, &entries[name]["reference"]).await?;
     }
     // The samples name a registry that does not exist, so the controller stays down until it has their values.
     let controller = fixture.launch().start().await?;
     controller.process().kill();
-    refused(stage, &["import"], "no admin API").await?;
-    stage.say("A later operator that installs again makes an admin key, and leaves the configuration.");
+    refused(env, &["import"], "no admin API").await?;
+    env.say("A later operator that installs again makes an admin key, and leaves the configuration.");
     fixture.share_admin_key().await?;
-    refused(stage, &["import"], "operator 0.2.2").await?;
+    refused(env, &["import"], "operator 0.2.2").await?;
     ensure!(fixture.images.list().await?.is_empty() && maps.find(IMPORT_RECORD).await?.is_none());
 
-    stage.say("With a Trustee that takes admin calls, values in the old format are imported.");
+    env.say("With a Trustee that takes admin calls, values in the old format are imported.");
     configure("").await?;
     let imported = ["ApprovedImage/coreos Import", "ApprovedImage/coreos-next Import"];
-    ensure!(import(stage, &["--dry-run"]).await? == imported && fixture.images.list().await?.is_empty());
-    ensure!(import(stage, &[]).await? == imported);
+    ensure!(import(env, &["--dry-run"]).await? == imported && fixture.images.list().await?.is_empty());
+    ensure!(import(env, &[]).await? == imported);
     let stored = fixture.images.list().await?;
     ensure!(
-        import(stage, &[]).await?.iter().all(|line| line.ends_with("Unchanged"))
+        import(env, &[]).await?.iter().all(|line| line.ends_with("Unchanged"))
             && fixture.images.list().await? == stored
     );
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     let image = reaches(&fixture.images, "coreos", "Committed", "ImageCommitted").await?;
     ensure!(pcr(&image, 4).starts_with("ff2b357b") && image["status"]["pcrs"][0]["events"][3]["id"] == "Pcr4Grub");
     fixture.connect(json!({"takeOver": true})).await?;
@@ -122,22 +119,22 @@ pub async fn operator_0_2_2_is_refused_and_its_format_is_imported(stage: &Stage)
     Ok(())
 }
 
-pub async fn the_later_format_is_imported_alongside_what_we_have(stage: &Stage) -> Result<()> {
+pub async fn the_later_format_is_imported_alongside_what_we_have(env: &TestEnv) -> Result<()> {
     let samples = shared_data("tec")?;
-    let (fixture, _) = Fixture::standard(stage).await?;
-    install_upstream(stage).await?;
-    let mut entries = install_sample(stage, &samples.join("image-pcrs-a49c6e0.yaml")).await?;
+    let (fixture, _) = Fixture::standard(env).await?;
+    install_upstream(env).await?;
+    let mut entries = install_sample(env, &samples.join("image-pcrs-a49c6e0.yaml")).await?;
     let predicted = fixture.publish("coreos", 1, 1).await?;
     entries["coreos"]["reference"] = predicted["spec"]["image"].clone();
     entries["coreos-next"]["reference"] = fixture.push(1, 2).await?.into();
     entries["coreos-next"]["pcrs"][0]["events"][2]["hash"] = "0".repeat(64).into();
-    let maps = stage.objects("v1/configmaps");
+    let maps = env.objects("v1/configmaps");
     maps.patch("image-pcrs", &json!({"data": {"image-pcrs.json": entries.to_string()}})).await?;
     for name in ["coreos", "coreos-next"] {
-        approve_upstream(stage, name, &entries[name]["reference"]).await?;
+        approve_upstream(env, name, &entries[name]["reference"]).await?;
     }
 
-    let done = import(stage, &["--again", "coreos,coreos-next"]).await?;
+    let done = import(env, &["--again", "coreos,coreos-next"]).await?;
     ensure!(done == ["ApprovedImage/coreos Import", "ApprovedImage/coreos-next Recompute"], "{done:?}");
     let (both, recomputed) = (ready(&fixture.images, "coreos").await?, ready(&fixture.images, "coreos-next").await?);
     let upstream_value = entries["coreos"]["pcrs"][0]["value"].as_str().unwrap_or_default().to_owned();
@@ -150,11 +147,11 @@ pub async fn the_later_format_is_imported_alongside_what_we_have(stage: &Stage) 
     Ok(())
 }
 
-pub async fn values_in_upstreams_status_are_imported_where_they_replay(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn values_in_upstreams_status_are_imported_where_they_replay(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.launch().start().await?;
-    install_upstream(stage).await?;
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    install_upstream(env).await?;
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let name = format!("approvedimages.{GROUP}");
     let mut versions = definitions.get(&name).await?["spec"]["versions"].take();
     versions[0]["schema"]["openAPIV3Schema"] = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
@@ -167,18 +164,18 @@ pub async fn values_in_upstreams_status_are_imported_where_they_replay(stage: &S
         ("nested", &nested.0, json!({"computed": {"values": nested.1}})),
         ("plain", &plain.0, json!({"pcrs": plain.1})),
     ] {
-        approve_upstream(stage, name, &json!(reference)).await?;
+        approve_upstream(env, name, &json!(reference)).await?;
         until("the wider schema", async || {
-            let (images, path) = (upstream(stage, "approvedimages"), format!("{name}/status"));
+            let (images, path) = (upstream(env, "approvedimages"), format!("{name}/status"));
             ensure!(images.patch(&path, &json!({"status": status})).await?["status"] == status, "it is pruned");
             Ok(())
         })
         .await?;
     }
 
-    let planned = stage.cli("pcr-store", &["import", "--dry-run"], "").await?;
+    let planned = env.cli("pcr-store", &["import", "--dry-run"], "").await?;
     ensure!(planned.contains("do not replay to its value, so it is left to be computed"), "{planned}");
-    let done = import(stage, &[]).await?;
+    let done = import(env, &[]).await?;
     ensure!(done == ["ApprovedImage/damaged Recompute", "ApprovedImage/nested Import", "ApprovedImage/plain Import"]);
     fixture.connect(json!({"takeOver": true})).await?;
     for (name, is_imported) in [("damaged", false), ("nested", true), ("plain", true)] {

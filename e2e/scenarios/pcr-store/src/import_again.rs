@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Stage, output, until,
+    TestEnv, output, until,
     workspace::{self, Profile},
 };
 use pcr_store::api::{BootPlatformSpec, IMPORT_RECORD, IMPORTED};
@@ -29,30 +29,30 @@ async fn approves(fixture: &Fixture, pcrs: &Value, expected: bool) -> Result<()>
     .await
 }
 
-async fn imports(stage: &Stage, flags: &[&str], expected: &[&str]) -> Result<()> {
-    let done = Vec::from_iter(import(stage, flags).await?.iter().map(|line| line.replace("ApprovedImage/", "")));
+async fn imports(env: &TestEnv, flags: &[&str], expected: &[&str]) -> Result<()> {
+    let done = Vec::from_iter(import(env, flags).await?.iter().map(|line| line.replace("ApprovedImage/", "")));
     ensure!(done == expected, "it did {done:?}");
     Ok(())
 }
 
-pub async fn a_repeated_import_undoes_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_repeated_import_undoes_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.excuse();
     let controller = fixture.launch().start().await?;
     let operator = Operator::install(&fixture).await?;
     let (bad, bad_pcrs) = offer(&fixture, &operator, "bad", 1).await?;
     let (_, strict) = offer(&fixture, &operator, "strict", 2).await?;
-    imports(stage, &[], &["bad Import", "strict Import"]).await?;
+    imports(env, &[], &["bad Import", "strict Import"]).await?;
 
-    stage.say("Before the takeover, an image is withdrawn, and brought back on request.");
+    env.say("Before the takeover, an image is withdrawn, and brought back on request.");
     remove(&fixture.images, "bad").await?;
-    imports(stage, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
-    imports(stage, &["--again", "bad"], &["bad Import", "strict Unchanged"]).await?;
+    imports(env, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
+    imports(env, &["--again", "bad"], &["bad Import", "strict Unchanged"]).await?;
     fixture.connect(json!({"takeOver": true})).await?;
     ready(&fixture.trustees, "main").await?;
     approves(&fixture, &strict, true).await?;
 
-    stage.say("After it, one is withdrawn and the other is bound to a platform's PCR 7.");
+    env.say("After it, one is withdrawn and the other is bound to a platform's PCR 7.");
     remove(&fixture.images, "bad").await?;
     let platform = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
     fixture.platforms.create(&object("BootPlatform", "lab", platform)).await?;
@@ -60,54 +60,54 @@ pub async fn a_repeated_import_undoes_nothing(stage: &Stage) -> Result<()> {
     fixture.images.patch("strict", &tighter).await?;
     approves(&fixture, &strict, false).await?;
     let before = ready(&fixture.images, "strict").await?;
-    imports(stage, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
+    imports(env, &[], &["bad Withdrawn", "strict Unchanged"]).await?;
     ensure!(fixture.images.list().await?.iter().map(|it| &it["spec"]).eq([&before["spec"]]));
     ensure!(fixture.images.get("strict").await?["metadata"]["annotations"][IMPORTED].is_null());
 
-    stage.say("One that was approved on both sides by hand, and withdrawn here, was never imported.");
+    env.say("One that was approved on both sides by hand, and withdrawn here, was never imported.");
     let (by_hand, _) = offer(&fixture, &operator, "hand", 3).await?;
     fixture.approve("hand", &by_hand).await?;
     ready(&fixture.images, "hand").await?;
     remove(&fixture.images, "hand").await?;
 
-    stage.say("Upstream gives the withdrawn image another name, and an old name to a new image.");
+    env.say("Upstream gives the withdrawn image another name, and an old name to a new image.");
     operator.withdraw("bad").await?;
     operator.approve("renamed", &bad, &bad_pcrs).await?;
     let (_, new) = offer(&fixture, &operator, "bad", 4).await?;
     let settled = ["bad Import", "hand Withdrawn", "renamed Withdrawn", "strict Unchanged"];
-    imports(stage, &[], &settled).await?;
+    imports(env, &[], &settled).await?;
 
-    stage.say("A restore brings everything back with new UIDs and no status.");
+    env.say("A restore brings everything back with new UIDs and no status.");
     controller.process().kill();
-    let maps = stage.objects("v1/configmaps");
+    let maps = env.objects("v1/configmaps");
     for objects in [&maps, &fixture.images, &fixture.trustees] {
         for object in lose(objects).await? {
             objects.create(&object).await?;
         }
     }
-    imports(stage, &[], &settled).await?;
-    controller.restart(stage).await?;
+    imports(env, &[], &settled).await?;
+    controller.restart(env).await?;
     reaches(&fixture.images, "strict", "Committed", "ImageCommitted").await?;
     for (pcrs, expected) in [(&new, true), (&bad_pcrs, false), (&strict, false)] {
         approves(&fixture, pcrs, expected).await?;
     }
 
-    stage.say("Without the record, nothing tells.");
+    env.say("Without the record, nothing tells.");
     maps.delete(IMPORT_RECORD).await?;
-    refused(stage, &["import"], "--again renamed").await?;
+    refused(env, &["import"], "--again renamed").await?;
     ensure!(fixture.images.list().await?.len() == 2);
     Ok(())
 }
 
-pub async fn a_withdrawn_image_stays_until_the_imports_record_has_it(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_withdrawn_image_stays_until_the_imports_record_has_it(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.launch().start().await?;
-    stage.expect_forbidden();
+    env.expect_forbidden();
     let operator = Operator::install(&fixture).await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     fixture.connect(json!({"takeOver": true})).await?;
     ready(&fixture.trustees, "main").await?;
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     webhook.enforce(|resource, _| if resource == "configmaps" { Decision::Refuse } else { Decision::Allow });
 
     let image = fixture.publish("hand", 1, 1).await?;
@@ -120,11 +120,11 @@ pub async fn a_withdrawn_image_stays_until_the_imports_record_has_it(stage: &Sta
     gone(&fixture.images, "hand").await?;
 
     approve_upstream(&operator, &image).await?;
-    imports(stage, &[], &["hand Withdrawn"]).await
+    imports(env, &[], &["hand Withdrawn"]).await
 }
 
-pub async fn an_import_after_an_upgrade_approves_nothing_that_may_have_been_withdrawn(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_import_after_an_upgrade_approves_nothing_that_may_have_been_withdrawn(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.excuse();
     let released = fixture.launch().profile(Profile::LastRelease).start().await?;
     let operator = Operator::install(&fixture).await?;
@@ -132,7 +132,7 @@ pub async fn an_import_after_an_upgrade_approves_nothing_that_may_have_been_with
         offer(&fixture, &operator, name, number).await?;
     }
     let program = workspace::binary("pcr-store", Profile::LastRelease).await?;
-    let mut command = stage.cluster().command(program, stage.namespace())?;
+    let mut command = env.cluster().command(program, env.namespace())?;
     command.arg("import");
     output(command, "").await?;
     remove(&fixture.images, "bad").await?;
@@ -140,11 +140,11 @@ pub async fn an_import_after_an_upgrade_approves_nothing_that_may_have_been_with
     released.process().terminate().await?;
 
     fixture.launch().start().await?;
-    refused(stage, &["import"], "--again bad").await?;
+    refused(env, &["import"], "--again bad").await?;
     offer(&fixture, &operator, "since", 3).await?;
-    refused(stage, &["import"], "--again bad").await?;
+    refused(env, &["import"], "--again bad").await?;
     let images = fixture.images.list().await?;
     let state = |image: &Value| json!([image["metadata"]["name"], image["metadata"]["annotations"][IMPORTED]]);
     ensure!(Value::from_iter(images.iter().map(state)) == json!([["since", "true"], ["strict", null]]), "{images:?}");
-    imports(stage, &["--again", "bad"], &["bad Import", "since Unchanged", "strict Unchanged"]).await
+    imports(env, &["--again", "bad"], &["bad Import", "since Unchanged", "strict Unchanged"]).await
 }

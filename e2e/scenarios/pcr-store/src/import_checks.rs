@@ -1,7 +1,7 @@
 //! What the import checks before it writes, and the rights that it needs.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until, workspace};
+use handover_lab::{TestEnv, until, workspace};
 use pcr_store::api::IMPORT_RECORD;
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -15,70 +15,69 @@ use crate::{
 };
 
 async fn nothing_is_written(fixture: &Fixture) -> Result<()> {
-    let record = fixture.stage.objects("v1/configmaps").find(IMPORT_RECORD).await?;
+    let record = fixture.env.objects("v1/configmaps").find(IMPORT_RECORD).await?;
     ensure!(record.is_none() && fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     Ok(())
 }
 
-pub async fn an_import_that_would_go_wrong_writes_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_import_that_would_go_wrong_writes_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.launch().start().await?;
     let spec = json!({"publicTrusteeAddr": "kbs-service:8443", "trusteeKbsPort": 8443, "trusteeSecret": "tls"});
     let operator = Operator::install_with(&fixture, spec).await?;
     offer(&fixture, &operator, "os", 1).await?;
     operator.add_machine("azure").await?;
-    let maps = stage.objects("v1/configmaps");
+    let maps = env.objects("v1/configmaps");
 
-    stage.say("The kubeconfig's namespace has nothing of upstream's.");
-    let elsewhere = stage.neighbour("empty").await?;
+    env.say("The kubeconfig's namespace has nothing of upstream's.");
+    let elsewhere = env.neighbour("empty").await?;
     for command in ["import", "check-revert"] {
         let printed = refused(&elsewhere, &[command], "has nothing of the trusted-execution-clusters operator").await?;
         let named = printed.split_once("It is in: ").context("it names no namespace")?.1;
-        ensure!(named.trim().split(", ").any(|name| name == stage.namespace()), "{printed}");
-        refused(stage, &[command, "--namespace", ""], "a value is required for '--namespace").await?;
+        ensure!(named.trim().split(", ").any(|name| name == env.namespace()), "{printed}");
+        refused(env, &[command, "--namespace", ""], "a value is required for '--namespace").await?;
     }
-    refused(stage, &["check-revert"], "whatever you delete upstream denies its nodes at once").await?;
+    refused(env, &["check-revert"], "whatever you delete upstream denies its nodes at once").await?;
     ensure!(elsewhere.objects("v1/configmaps").find(IMPORT_RECORD).await?.is_none());
 
-    refused(stage, &["import", "--delete-old"], "nothing was deleted").await?;
+    refused(env, &["import", "--delete-old"], "nothing was deleted").await?;
     ensure!(maps.find("image-pcrs").await?.is_some() && maps.find("trustee-rv-data").await?.is_some());
-    refused(stage, &["import", "--again", "slip"], "no image of that name").await?;
+    refused(env, &["import", "--again", "slip"], "no image of that name").await?;
     operator.secrets.delete("trustee-auth").await?;
-    refused(stage, &["import"], "trustee-auth").await?;
+    refused(env, &["import"], "trustee-auth").await?;
     fixture.share_admin_key().await?;
     let configure = async |text: &str| maps.patch("trustee-data", &json!({"data": {"kbs-config.toml": text}})).await;
     configure("http_server.certificate = \"/etc/tls/tls.crt\"").await?;
-    refused(stage, &["import"], "has no ca.crt").await?;
+    refused(env, &["import"], "has no ca.crt").await?;
     nothing_is_written(&fixture).await?;
 
-    stage.say("Without that Secret at its installation, the operator serves plain HTTP.");
+    env.say("Without that Secret at its installation, the operator serves plain HTTP.");
     configure("http_server.insecure_http = true\nattestation_token.insecure_header_jwk = true").await?;
-    let report: Value =
-        serde_json::from_str(&stage.cli("pcr-store", &["import", "--dry-run", "-o", "json"], "").await?)?;
+    let report: Value = serde_json::from_str(&env.cli("pcr-store", &["import", "--dry-run", "-o", "json"], "").await?)?;
     let (platform, trustee) = (&report["manifests"][0], &report["manifests"][1]["spec"]);
     ensure!(platform["kind"] == "BootPlatform" && platform["metadata"]["name"] == "default", "{report}");
-    ensure!(trustee["external"]["url"] == format!("http://kbs-service.{}.svc:8443", stage.namespace()), "{report}");
+    ensure!(trustee["external"]["url"] == format!("http://kbs-service.{}.svc:8443", env.namespace()), "{report}");
     ensure!(report["notes"].to_string().contains("whoever has signed it"), "{report}");
     ensure!(trustee["requireTrustedKey"] == false, "the Machine on Azure would be locked out: {report}");
     nothing_is_written(&fixture).await?;
 
-    stage.say("An earlier release has deleted the operator's ConfigMaps.");
+    env.say("An earlier release has deleted the operator's ConfigMaps.");
     maps.delete("image-pcrs").await?;
     maps.delete("trustee-rv-data").await?;
-    refused(stage, &["check-revert"], "After --delete-old").await?;
+    refused(env, &["check-revert"], "After --delete-old").await?;
     ensure!(operator.replace_trustee().await.is_err(), "the operator does without them");
-    follow(stage, "pcr-store-import.md", "--from-literal").await?;
+    follow(env, "pcr-store-import.md", "--from-literal").await?;
     operator.replace_trustee().await?;
-    ensure!(import(stage, &["--dry-run"]).await? == ["ApprovedImage/os Recompute"]);
+    ensure!(import(env, &["--dry-run"]).await? == ["ApprovedImage/os Recompute"]);
     Ok(())
 }
 
-pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stage: &Stage) -> Result<()> {
+pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(env: &TestEnv) -> Result<()> {
     // The webhook decides only for a name that ends so.
     const ACCOUNT: &str = "importer-of-pcr-store";
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.launch().start().await?.process().kill();
-    stage.expect_forbidden();
+    env.expect_forbidden();
     let operator = Operator::install(&fixture).await?;
     for (name, number) in [("one", 1), ("two", 2)] {
         offer(&fixture, &operator, name, number).await?;
@@ -94,27 +93,26 @@ pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stag
     }
     reader["rules"].as_array_mut().context("it has no rules")?.retain(|rule| rule["verbs"] != json!([]));
     let (roles, subject) =
-        (stage.objects("rbac.authorization.k8s.io/v1/roles"), format!("{}:{ACCOUNT}", stage.namespace()));
+        (env.objects("rbac.authorization.k8s.io/v1/roles"), format!("{}:{ACCOUNT}", env.namespace()));
     roles.apply(&reader).await?;
-    stage.kubectl(&["create", "serviceaccount", ACCOUNT], "").await?;
-    stage
-        .kubectl(&["create", "rolebinding", ACCOUNT, "--role=pcr-store-import", "--serviceaccount", &subject], "")
+    env.kubectl(&["create", "serviceaccount", ACCOUNT], "").await?;
+    env.kubectl(&["create", "rolebinding", ACCOUNT, "--role=pcr-store-import", "--serviceaccount", &subject], "")
         .await?;
-    let token = stage.kubectl(&["create", "token", ACCOUNT], "").await?;
-    let kubeconfig = stage.cluster().credentials.kubeconfig(stage.cluster().address, token.trim(), stage.namespace());
-    let flag = format!("--kubeconfig={}", stage.write("importer.kubeconfig", kubeconfig.to_string())?.display());
+    let token = env.kubectl(&["create", "token", ACCOUNT], "").await?;
+    let kubeconfig = env.cluster().credentials.kubeconfig(env.cluster().address, token.trim(), env.namespace());
+    let flag = format!("--kubeconfig={}", env.write("importer.kubeconfig", kubeconfig.to_string())?.display());
     let args = ["import", flag.as_str()];
 
-    stage.say("With only the Role's reads, it names the rights that are missing.");
-    until("the Role to hold", async || refused(stage, &args, "update approvedimages/status").await).await?;
-    refused(stage, &["check-revert", &flag], "going back would change").await?;
+    env.say("With only the Role's reads, it names the rights that are missing.");
+    until("the Role to hold", async || refused(env, &args, "update approvedimages/status").await).await?;
+    refused(env, &["check-revert", &flag], "going back would change").await?;
     nothing_is_written(&fixture).await?;
 
-    stage.say("With the whole Role, it is stopped at one write after another.");
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    env.say("With the whole Role, it is stopped at one write after another.");
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     webhook.enforce(|resource, _| refuse_if(resource == "configmaps"));
     roles.apply(&role).await?;
-    until("the Role to hold", async || refused(stage, &args, REFUSAL).await).await?;
+    until("the Role to hold", async || refused(env, &args, REFUSAL).await).await?;
     nothing_is_written(&fixture).await?;
     let stops: [fn(&str, &Value) -> Decision; 4] = [
         |resource, _| refuse_if(resource == "approvedimages"),
@@ -126,16 +124,16 @@ pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(stag
     ];
     for stop in stops {
         webhook.enforce(stop);
-        let printed = refused(stage, &args, REFUSAL).await?;
+        let printed = refused(env, &args, REFUSAL).await?;
         ensure!(!printed.contains("kind: Trustee"), "half an import gives a Trustee to apply: {printed}");
     }
     webhook.enforce(|_, _| Decision::Allow);
-    ensure!(stage.cli("pcr-store", &args, "").await?.contains("kind: Trustee"));
+    ensure!(env.cli("pcr-store", &args, "").await?.contains("kind: Trustee"));
     let images = fixture.images.list().await?;
     ensure!(images.len() == 2 && images.iter().all(|image| image["status"]["imported"] == true), "{images:?}");
     fixture.keys.get("ak-node").await?;
     fixture.describe_machines().await?;
-    stage.cli("pcr-store", &["check-revert", &flag], "").await.map(drop)
+    env.cli("pcr-store", &["check-revert", &flag], "").await.map(drop)
 }
 
 fn refuse_if(is_so: bool) -> Decision {

@@ -1,7 +1,7 @@
 //! The guide to running alongside the operator, as it is typed, and the way back.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, pki::Authority, registry::behind_tls, until};
+use handover_lab::{TestEnv, pki::Authority, registry::behind_tls, until};
 use pcr_store::api::{ENFORCING, MATCHES_UPSTREAM};
 use serde_json::{Value, json};
 use trustee_double::{Kind, Version};
@@ -34,19 +34,19 @@ async fn install_with_tls(fixture: &Fixture) -> Result<(Operator<'_>, impl Sized
     let data = json!({"ca.crt": authority.certificate(), "tls.crt": identity.certificate, "tls.key": identity.key});
     operator.secrets.create(&json!({"metadata": {"name": "tls"}, "stringData": data})).await?;
     let config = json!({"data": {"kbs-config.toml": "http_server.certificate = \"/etc/tls/tls.crt\""}});
-    fixture.stage.objects("v1/configmaps").patch("trustee-data", &config).await?;
+    fixture.env.objects("v1/configmaps").patch("trustee-data", &config).await?;
     let labels = json!({"app": "kbs"});
     let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "kbs", "image": "kbs"}]}});
     let spec = json!({"replicas": 0, "selector": {"matchLabels": labels}, "template": pod});
     let deployment = json!({"metadata": {"name": "trustee-deployment", "labels": labels}, "spec": spec});
-    fixture.stage.objects("apps/v1/deployments").create(&deployment).await?;
+    fixture.env.objects("apps/v1/deployments").create(&deployment).await?;
     Ok((operator, server))
 }
 
-pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &Stage) -> Result<()> {
+pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(env: &TestEnv) -> Result<()> {
     // The storage that the operator configures, to which only its later Trustee can write a name twice.
     let is_old = REAL.as_ref().is_some_and(|(_, version)| *version == Version::V0_20);
-    let fixture = Fixture::new(stage, if is_old { Kind::LocalFs } else { Kind::LocalJson }).await?;
+    let fixture = Fixture::new(env, if is_old { Kind::LocalFs } else { Kind::LocalJson }).await?;
     let verifier = &*fixture.verifier;
     fixture.excuse();
     let (operator, _tls) = install_with_tls(&fixture).await?;
@@ -54,33 +54,33 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
     let images = [offer(&fixture, &operator, "old", 1).await?.1, offer(&fixture, &operator, "new", 2).await?.1];
     let mut nodes = Vec::new();
     for number in 0..5 {
-        let (id, node) = (format!("node{number}"), Node::new(stage, &boot(&images[number % 2])?).await?);
+        let (id, node) = (format!("node{number}"), Node::new(env, &boot(&images[number % 2])?).await?);
         operator.register(&id, &node.public_key).await?;
         nodes.push((id, node));
     }
     all_unlock(&fixture, &nodes).await?;
 
-    stage.say("The three steps of the switch.");
+    env.say("The three steps of the switch.");
     let controller = fixture.launch().start().await?;
-    follow(stage, GUIDE, "--dry-run").await?;
-    follow(stage, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
+    follow(env, GUIDE, "--dry-run").await?;
+    follow(env, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
     ensure!(fixture.trustees.get("main").await?["spec"]["external"]["url"].to_string().contains("https://127.0.0.1:"));
     ensure!(!verifier.has_policy());
     all_unlock(&fixture, &nodes).await?;
-    follow(stage, GUIDE, r#""takeOver":true"#).await?;
+    follow(env, GUIDE, r#""takeOver":true"#).await?;
     ensure!(verifier.has_policy());
     reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
     all_unlock(&fixture, &nodes).await?;
 
-    stage.say("Trustee's pod is replaced, and both fill the new one.");
+    env.say("Trustee's pod is replaced, and both fill the new one.");
     operator.replace_trustee().await?;
     until("our policy", async || verifier.has_policy().then_some(()).context("the operator's holds")).await?;
     // The repair reads values, which must not meet an attestation.
     some_checks_pass(&controller).await?;
     all_unlock(&fixture, &nodes).await?;
 
-    stage.say("The operator goes on registering nodes.");
-    let sixth = Node::new(stage, &boot(&images[0])?).await?;
+    env.say("The operator goes on registering nodes.");
+    let sixth = Node::new(env, &boot(&images[0])?).await?;
     operator.register("node5", &sixth.public_key).await?;
     until("its disk key", async || sixth.gets(verifier, &disk_key("node5")).await).await?;
     operator.machines.delete("machine-node5").await?;
@@ -93,25 +93,25 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
     })
     .await?;
 
-    stage.say("One node moves to an image that only pcr-store approves, and an unused one is withdrawn only here.");
+    env.say("One node moves to an image that only pcr-store approves, and an unused one is withdrawn only here.");
     let (only_ours, pcrs) = pushed(&fixture, 3).await?;
     fixture.images.create(&object("ApprovedImage", "newest", json!({"image": only_ours}))).await?;
     offer(&fixture, &operator, "bad", 4).await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     remove(&fixture.images, "bad").await?;
     ready(&fixture.images, "newest").await?;
     nodes[0].1.boot(&boot(&pcrs)?).await?;
     until("five disk keys", async || all_unlock(&fixture, &nodes).await).await?;
 
-    stage.say("The way back is refused until both are mended.");
-    let refusal = follow(stage, GUIDE, "handed-back").await.err().context("a node would be lost")?;
+    env.say("The way back is refused until both are mended.");
+    let refusal = follow(env, GUIDE, "handed-back").await.err().context("a node would be lost")?;
     let refusal = format!("{refusal:#}");
     let rows = Vec::from_iter(refusal.lines().map(|line| Vec::from_iter(line.split_whitespace().take(3)).join(" ")));
     ensure!(["Image newest Lost", "Image bad Admitted"].iter().all(|row| rows.contains(&(*row).into())), "{refusal}");
     ensure!(fixture.trustees.get("main").await?["spec"]["external"]["takeOver"] == true);
     operator.withdraw("bad").await?;
-    follow(stage, GUIDE, "check-revert --namespace NAMESPACE --output yaml").await?;
-    refused(stage, &["check-revert"], "wait until upstream's image is Committed").await?;
+    follow(env, GUIDE, "check-revert --namespace NAMESPACE --output yaml").await?;
+    refused(env, &["check-revert"], "wait until upstream's image is Committed").await?;
     // The double computes an image only as it creates it.
     ensure!(operator.images.get("newest").await?["spec"]["image"] == only_ours);
     operator.images.delete("newest").await?;
@@ -119,35 +119,35 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(stage: &S
 
     let resync = async {
         until("a change to Trustee's Deployment", async || {
-            let deployment = stage.objects("apps/v1/deployments").get("trustee-deployment").await?;
+            let deployment = env.objects("apps/v1/deployments").get("trustee-deployment").await?;
             deployment["metadata"]["annotations"]["handed-back"].as_str().map(drop).context("there is none")
         })
         .await?;
         operator.restart().await
     };
-    tokio::try_join!(follow(stage, GUIDE, "handed-back"), resync)?;
+    tokio::try_join!(follow(env, GUIDE, "handed-back"), resync)?;
     ensure!(!verifier.has_policy() && fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     all_unlock(&fixture, &nodes).await?;
 
-    stage.say("Nothing is left that would keep a later switch from importing everything.");
-    let planned = import(stage, &["--dry-run"]).await?;
+    env.say("Nothing is left that would keep a later switch from importing everything.");
+    let planned = import(env, &["--dry-run"]).await?;
     ensure!(planned.iter().filter(|line| line.ends_with(" Import")).count() == 8, "{planned:?}");
     Ok(())
 }
 
-pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_warning(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_warning(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.excuse();
     let operator = Operator::install(&fixture).await?;
     fixture.launch().start().await?;
     let (_, pcrs) = offer(&fixture, &operator, "one", 1).await?;
     let (_, others) = offer(&fixture, &operator, "two", 2).await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     fixture.connect(json!({"takeOver": true})).await?;
     ready(&fixture.trustees, "main").await?;
     reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
     let differences = async || {
-        let printed = refused(stage, &["check-revert", "-o", "json"], r#""safe": false"#).await?;
+        let printed = refused(env, &["check-revert", "-o", "json"], r#""safe": false"#).await?;
         let json = printed.find('{').zip(printed.rfind('}')).and_then(|(from, to)| printed.get(from..=to));
         let report: Value = serde_json::from_str(json.context("there is no JSON")?)?;
         let row = |it: &Value| format!("{} {}", it["kind"], it["nodes"]).replace('"', "");
@@ -155,8 +155,8 @@ pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_war
         anyhow::Ok((rows, report["manifests"].clone()))
     };
 
-    stage.say("Upstream's lists have each image's own values, and no mixed state.");
-    let maps = stage.objects("v1/configmaps");
+    env.say("Upstream's lists have each image's own values, and no mixed state.");
+    let maps = env.objects("v1/configmaps");
     let whole = maps.get("trustee-rv-data").await?["data"].take();
     let mut lists: Value = serde_json::from_str(whole["reference-values.json"].as_str().unwrap_or_default())?;
     for list in lists.as_array_mut().into_iter().flatten().filter(|list| list["name"] == "tpm_pcr4") {
@@ -166,7 +166,7 @@ pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_war
     ensure!(differences().await?.0 == ["MixedState Lost"; 2]);
     maps.patch("trustee-rv-data", &json!({"data": whole})).await?;
 
-    stage.say("An image has no values, as after a restore with its registry away. Trustee may hold them all the same.");
+    env.say("An image has no values, as after a restore with its registry away. Trustee may hold them all the same.");
     let unpushed = format!("{}/{}", fixture.registry.address, fixture.distribution.image(3, 3)?.name());
     fixture.approve("restored", &unpushed).await?;
     until("it to be named", async || {
@@ -176,7 +176,7 @@ pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_war
     .await?;
     remove(&fixture.images, "restored").await?;
 
-    stage.say("A key is trusted only here. The printed manifests give it to upstream.");
+    env.say("A key is trusted only here. The printed manifests give it to upstream.");
     fixture.keys.create(&object("AttestationKey", "own", json!({"publicKey": attestation_key()?.0}))).await?;
     says(&fixture.trustees, "main", MATCHES_UPSTREAM, "denies the nodes of Key own").await?;
     let (rows, manifests) = differences().await?;
@@ -191,9 +191,9 @@ pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_war
     operator.secrets.create(&json!({"metadata": metadata, "stringData": data})).await?;
     set_true(&operator.keys, name, "Approved", "MachineCreated").await?;
     reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
-    stage.cli("pcr-store", &["check-revert"], "").await?;
+    env.cli("pcr-store", &["check-revert"], "").await?;
 
-    stage.say("An image is withdrawn upstream out of habit, and another one only here.");
+    env.say("An image is withdrawn upstream out of habit, and another one only here.");
     operator.withdraw("one").await?;
     remove(&fixture.images, "two").await?;
     let words = "denies the nodes of Image one, and admits the nodes of Image two";
@@ -204,32 +204,32 @@ pub async fn differences_after_an_import_are_on_the_resource_and_in_its_last_war
             && condition(&trustee, ENFORCING)["status"] == "True"
     );
     remove(&fixture.trustees, "main").await?;
-    if !stage.has_faults() {
-        event_says(stage, "main", "LeftInTrustee", words).await?;
+    if !env.has_faults() {
+        event_says(env, "main", "LeftInTrustee", words).await?;
     }
     Ok(())
 }
 
-pub async fn after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_named(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_named(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.excuse();
     let operator = Operator::install(&fixture).await?;
     let (_, pcrs) = offer(&fixture, &operator, "os", 1).await?;
-    let node = Node::new(stage, &tpm::predicted(&json!({"status": {"pcrs": pcrs}}))?).await?;
+    let node = Node::new(env, &tpm::predicted(&json!({"status": {"pcrs": pcrs}}))?).await?;
     operator.register("own", &node.public_key).await?;
     operator.register("other", &attestation_key()?.0).await?;
     fixture.launch().start().await?;
-    follow(stage, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
-    follow(stage, GUIDE, r#""takeOver":true"#).await?;
+    follow(env, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
+    follow(env, GUIDE, r#""takeOver":true"#).await?;
     node.gets(&fixture.verifier, &disk_key("own")).await?;
     node.is_denied(&fixture.verifier, &disk_key("other")).await?;
 
-    stage.say("An approval upstream is noticed by itself, and so is a key that is withdrawn only here.");
+    env.say("An approval upstream is noticed by itself, and so is a key that is withdrawn only here.");
     offer(&fixture, &operator, "habit", 2).await?;
     says(&fixture.trustees, "main", MATCHES_UPSTREAM, "admits the nodes of Image habit").await?;
     remove(&fixture.keys, "ak-own").await?;
     says(&fixture.trustees, "main", MATCHES_UPSTREAM, "Key ak-own").await?;
-    refused(stage, &["check-revert"], "kubectl delete attestationkeys.trusted-execution-clusters.io ak-own")
+    refused(env, &["check-revert"], "kubectl delete attestationkeys.trusted-execution-clusters.io ak-own")
         .await
         .map(drop)
 }

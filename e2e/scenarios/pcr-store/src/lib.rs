@@ -41,7 +41,7 @@ mod verifier;
 mod waiting;
 mod webhook;
 
-use handover_lab::{Scenario, Stage, need::Need, scenarios};
+use handover_lab::{Scenario, TestEnv, need::Need, scenarios};
 use handover_runtime::lock;
 use trustee_double::Version;
 
@@ -86,14 +86,14 @@ pub fn act() -> Scenario {
 /// The scenario, played against this release of Trustee.
 fn on(version: Version, scenario: Scenario) -> Scenario {
     let name = format!("{}_on_{version:?}", scenario.name).to_lowercase().leak();
-    let script = async move |stage: &Stage| {
-        *lock(&stage.state::<Release>().0) = Some(version);
-        scenario.perform(stage).await
+    let script = async move |env: &TestEnv| {
+        *lock(&env.state::<Release>().0) = Some(version);
+        scenario.run_script(env).await
     };
     let scenario = Scenario::new(name, script, rule);
     match REAL.as_ref() {
         // No variable has this name, which is what the report gives as missing.
-        Some((_, real)) if *real != version => scenario.needs(Need::Variable("a KBS_BIN of that release")),
+        Some((_, real)) if *real != version => scenario.needs(Need::Unmet("KBS_BIN is another release of Trustee")),
         _ => scenario,
     }
 }

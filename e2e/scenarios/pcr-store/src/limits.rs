@@ -12,7 +12,7 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_common::hash::sha256_hex;
-use handover_lab::{Stage, excess};
+use handover_lab::{TestEnv, http_stub, memory_limit};
 use pcr_store::boot::efi;
 use serde_json::json;
 use trustee_double::Kind;
@@ -22,10 +22,10 @@ use crate::{
     generated::image::{Image, MANIFEST, Tar, descriptor, layer_descriptor, manifest},
 };
 
-pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn huge_input_is_refused_by_name_and_stops_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (documents, named) = manifests();
-    let (address, _server) = excess::serve(|address| {
+    let (address, _server) = http_stub::serve(|address| {
         let challenge = [(WWW_AUTHENTICATE, format!("Bearer realm=\"http://{address}/token\""))];
         let locked = get(async move || (StatusCode::UNAUTHORIZED, challenge));
         let document = async move |Path(digest): Path<String>| documents.get(&digest).cloned().unwrap_or_default();
@@ -35,13 +35,17 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
             .route("/v2/stored/manifests/{digest}", get(document))
             .route(
                 "/{kind}/kbs/v0/resource-policy",
-                get(async |Path(kind): Path<String>| if kind == "endless" { excess::endless() } else { Body::empty() }),
+                get(
+                    async |Path(kind): Path<String>| {
+                        if kind == "endless" { http_stub::endless() } else { Body::empty() }
+                    },
+                ),
             )
             .route(
                 "/dense/kbs/v0/reference-value/{name}",
                 get(async || Body::from(format!("[{}0]", r#"{"":0},"#.repeat(1 << 20)))),
             )
-            .fallback(async || excess::endless())
+            .fallback(async || http_stub::endless())
     })
     .await?;
     // The cap counts what is mapped, and mimalloc would map 1 GiB in advance.
@@ -55,7 +59,7 @@ pub async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> R
     for (layer, why) in layers()? {
         images.push((Image(vec![layer]).push(&fixture.registry).await?, why));
     }
-    excess::survives(&controller.process(), async {
+    memory_limit::survives(&controller.process(), async {
         for (number, (reference, why)) in images.iter().enumerate() {
             fixture.approve(&format!("huge-{number}"), reference).await?;
             says(&fixture.images, &format!("huge-{number}"), "Ready", why).await?;

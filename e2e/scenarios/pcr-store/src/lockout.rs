@@ -3,7 +3,7 @@
 use std::{cell::Cell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use handover_runtime::lock;
 use pcr_store::trustee::{
     record::RECORD,
@@ -23,17 +23,17 @@ use crate::{
     verifier::Verifier,
 };
 
-pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn nodes_attest_undisturbed_as_no_value_is_read(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let (verifier, boot) = (&*fixture.verifier, tpm::predicted(&fixture.publish("os", 1, 1).await?)?);
-    let (a, b) = (Node::new(stage, &boot).await?, Node::new(stage, &boot).await?);
+    let (a, b) = (Node::new(env, &boot).await?, Node::new(env, &boot).await?);
     fixture.trust("node-a", &a).await?;
     fixture.trust("node-b", &b).await?;
     tpm::store(verifier, &[OWN, OTHERS]).await?;
     let reads = verifier.reads()?;
     ensure!(reads == 6, "a new Trustee is asked for its record and five lists, and was read {reads} times");
 
-    stage.say("Two nodes attest without a pause: at rest, while pcr-store restarts, and while images come and go.");
+    env.say("Two nodes attest without a pause: at rest, while pcr-store restarts, and while images come and go.");
     let is_over = Cell::new(false);
     let attest = async |node: &Node, path| {
         let mut rounds = 0;
@@ -45,7 +45,7 @@ pub async fn nodes_attest_undisturbed_as_no_value_is_read(stage: &Stage) -> Resu
     };
     let work = async {
         some_checks_pass(&controller).await?;
-        controller.restart(stage).await?;
+        controller.restart(env).await?;
         some_checks_pass(&controller).await?;
         fixture.publish("next", 2, 2).await?;
         remove(&fixture.images, "next").await?;
@@ -71,8 +71,8 @@ pub async fn hang(verifier: &Verifier) -> Result<()> {
     tokio::time::timeout(Duration::from_secs(120), readers).await.context("it does not hang")?.map(drop)
 }
 
-pub async fn a_hung_trustee_is_named_with_its_version(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn a_hung_trustee_is_named_with_its_version(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     fixture.publish("os", 1, 1).await?;
     hang(&fixture.verifier).await?;
     let trustee = reaches(&fixture.trustees, "main", "Ready", "TrusteeHung").await?;
@@ -81,8 +81,8 @@ pub async fn a_hung_trustee_is_named_with_its_version(stage: &Stage) -> Result<(
     ready(&fixture.trustees, "main").await.map(drop)
 }
 
-pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let (verifier, storage) = (&*fixture.verifier, &fixture.verifier.storage);
     fixture.excuse();
     fixture.publish("os", 1, 1).await?;
@@ -118,7 +118,7 @@ pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: 
         until(name, async || (verifier.read(name).await? == before).then_some(()).context("it differs")).await?;
     }
 
-    stage.say("Without takeOver, the record shows that a damaged value is ours, and a key can be withdrawn.");
+    env.say("Without takeOver, the record shows that a damaged value is ours, and a key can be withdrawn.");
     fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": false}}})).await?;
     ready(&fixture.trustees, "main").await?;
     comes_back(RECORD, &|| empty(&value_file(RECORD))).await?;
@@ -126,18 +126,18 @@ pub async fn what_a_crash_left_empty_or_someone_changed_is_written_again(stage: 
     remove(&fixture.keys, "withdrawn").await?;
     fixture.published(values::KEYS, 2).await?;
 
-    stage.say("The crash came at the first write of a withdrawal, which is that of the record.");
+    env.say("The crash came at the first write of a withdrawal, which is that of the record.");
     controller.process().kill();
     fixture.keys.delete("late").await?;
     empty(&value_file(RECORD))?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     gone(&fixture.keys, "late").await?;
     fixture.published(values::KEYS, 1).await?;
     ready(&fixture.trustees, "main").await.map(drop)
 }
 
-pub async fn an_issuer_and_an_audience_are_sent_and_a_refusal_names_them(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn an_issuer_and_an_audience_are_sent_and_a_refusal_names_them(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     *lock(&fixture.verifier.token_rules) = r#"issuer = "TrusteeInHelm", audience = "KBS", "#.to_owned();
     fixture.launch().start().await?;
     fixture.connect(json!({"takeOver": true})).await?;

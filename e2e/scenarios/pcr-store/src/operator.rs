@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use fs_err as fs;
-use handover_lab::{Objects, Stage, need::shared_data};
+use handover_lab::{Objects, TestEnv, need::shared_data};
 use pcr_store::{
     boot::{combine::combine, prediction::Prediction},
     upstream::GROUP,
@@ -41,9 +41,9 @@ default allow := false
 allow if input.submods.cpu0["ear.status"] == "affirming"
 "#;
 
-/// The stage's objects of one of upstream's kinds.
-pub fn upstream(stage: &Stage, plural: &str) -> Objects {
-    stage.objects(&format!("{GROUP}/v1alpha1/{plural}"))
+/// The test's objects of one of upstream's kinds.
+pub fn upstream(env: &TestEnv, plural: &str) -> Objects {
+    env.objects(&format!("{GROUP}/v1alpha1/{plural}"))
 }
 
 /// An object of one of upstream's kinds.
@@ -52,7 +52,7 @@ pub fn theirs(kind: &str, name: &str, spec: Value) -> Value {
 }
 
 /// Installs upstream's CRDs, or without the samples, some that take any content.
-pub async fn install_upstream(stage: &Stage) -> Result<()> {
+pub async fn install_upstream(env: &TestEnv) -> Result<()> {
     let loose = |kind: &str| {
         let plural = format!("{}s", kind.to_lowercase());
         let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -69,7 +69,7 @@ pub async fn install_upstream(stage: &Stage) -> Result<()> {
         None => ["TrustedExecutionCluster", "Machine", "ApprovedImage", "AttestationKey"].map(loose).into(),
     };
     for crd in &crds {
-        stage.cluster().install_crd(crd).await?;
+        env.cluster().install_crd(crd).await?;
     }
     Ok(())
 }
@@ -99,16 +99,16 @@ impl<'a> Operator<'a> {
 
     /// The same with this spec, whose fields cannot be changed later.
     pub async fn install_with(fixture: &'a Fixture, spec: Value) -> Result<Self> {
-        let stage = &fixture.stage;
-        install_upstream(stage).await?;
+        let env = &fixture.env;
+        install_upstream(env).await?;
         let cluster = theirs("TrustedExecutionCluster", "cluster", spec);
         let operator = Self {
-            images: upstream(stage, "approvedimages"),
-            keys: upstream(stage, "attestationkeys"),
-            machines: upstream(stage, "machines"),
-            secrets: stage.objects("v1/secrets"),
-            maps: stage.objects("v1/configmaps"),
-            cluster: upstream(stage, "trustedexecutionclusters").create(&cluster).await?,
+            images: upstream(env, "approvedimages"),
+            keys: upstream(env, "attestationkeys"),
+            machines: upstream(env, "machines"),
+            secrets: env.objects("v1/secrets"),
+            maps: env.objects("v1/configmaps"),
+            cluster: upstream(env, "trustedexecutionclusters").create(&cluster).await?,
             fixture,
         };
         let config = "[admin]\nauthorization_mode = \"AuthenticatedAuthorization\"\n";

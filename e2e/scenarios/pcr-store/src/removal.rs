@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_common::duration;
-use handover_lab::{Controller, Launch, Objects, Stage, chart, output, programs, until, workspace};
+use handover_lab::{Controller, Launch, Objects, TestEnv, chart, output, programs, until, workspace};
 use pcr_store::{
     api::{CLAIM, crds},
     trustee::values::{ACCESS, KEYS, TUPLES},
@@ -23,31 +23,31 @@ use crate::{
 const ALL: [&str; 4] = ["approvedimages", "attestationkeys", "bootplatforms", "trustees"];
 const LEFT: &str = "LeftInTrustee";
 
-fn definitions(stage: &Stage) -> Objects {
-    stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions")
+fn definitions(env: &TestEnv) -> Objects {
+    env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions")
 }
 
 fn crd_name(plural: &str) -> String {
     format!("{plural}.attestation.handover.dev")
 }
 
-async fn delete_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
+async fn delete_crds(env: &TestEnv, plurals: &[&str]) -> Result<()> {
     for plural in plurals {
-        definitions(stage).delete(&crd_name(plural)).await?;
+        definitions(env).delete(&crd_name(plural)).await?;
     }
-    crds_go(stage, plurals).await
+    crds_go(env, plurals).await
 }
 
-async fn crds_go(stage: &Stage, plurals: &[&str]) -> Result<()> {
+async fn crds_go(env: &TestEnv, plurals: &[&str]) -> Result<()> {
     for plural in plurals {
-        gone(&definitions(stage), &crd_name(plural)).await?;
+        gone(&definitions(env), &crd_name(plural)).await?;
     }
     Ok(())
 }
 
-async fn install_crds(stage: &Stage, plurals: &[&str]) -> Result<()> {
+async fn install_crds(env: &TestEnv, plurals: &[&str]) -> Result<()> {
     for crd in crds().iter().filter(|crd| plurals.contains(&crd.spec.names.plural.as_str())) {
-        stage.cluster().install_crd(&json!(crd)).await?;
+        env.cluster().install_crd(&json!(crd)).await?;
     }
     Ok(())
 }
@@ -77,9 +77,9 @@ async fn fill(fixture: &Fixture) -> Result<[Value; 3]> {
     stored(fixture).await
 }
 
-pub async fn event_says(stage: &Stage, name: &str, reason: &str, words: &str) -> Result<()> {
+pub async fn event_says(env: &TestEnv, name: &str, reason: &str, words: &str) -> Result<()> {
     until(&format!("an Event {reason} on {name} that says {words:?}"), async || {
-        let notes = stage.events(name, reason).await?;
+        let notes = env.events(name, reason).await?;
         ensure!(notes.iter().any(|note| note.contains(words)), "there are {notes:?}");
         Ok(())
     })
@@ -100,8 +100,8 @@ async fn log_says(controller: &Controller, words: &str) -> Result<()> {
     until(&format!("the log to say {words:?}"), says).await
 }
 
-/// Runs the commands of a page of the docs that have these words, with the stage's namespace for `NAMESPACE`.
-pub async fn follow(stage: &Stage, page: &str, words: &str) -> Result<()> {
+/// Runs the commands of a page of the docs that have these words, with the test's namespace for `NAMESPACE`.
+pub async fn follow(env: &TestEnv, page: &str, words: &str) -> Result<()> {
     let guide = fs_err::read_to_string(workspace::root().join("docs").join(page))?;
     let mut blocks = guide.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0));
     let commands = blocks.find(|block| block.contains(words)).with_context(|| format!("{page} lacks {words}"))?;
@@ -109,41 +109,41 @@ pub async fn follow(stage: &Stage, page: &str, words: &str) -> Result<()> {
     let ours = workspace::binary("pcr-store", workspace::Profile::Debug).await?;
     let [kubectl, ours] = [&kubectl, &ours].map(|program| program.parent().unwrap_or(program).display());
     let path = format!("{kubectl}:{ours}:{}", std::env::var("PATH")?);
-    let mut shell = stage.cluster().command("bash", "default")?;
-    shell.env("PATH", path).args(["-euc", &commands.replace("NAMESPACE", stage.namespace())]);
+    let mut shell = env.cluster().command("bash", "default")?;
+    shell.env("PATH", path).args(["-euc", &commands.replace("NAMESPACE", env.namespace())]);
     tokio::time::timeout(CHECK_INTERVAL * 400, output(shell, "")).await.context("the commands did not end")?.map(drop)
 }
 
-pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let other = fixture.publish("other", 1, 2).await?;
     let before = fill(&fixture).await?;
     let image = fixture.images.get("os").await?;
 
-    stage.say("The images' CRD is deleted. Keys come and go meanwhile.");
-    delete_crds(stage, &["approvedimages"]).await?;
+    env.say("The images' CRD is deleted. Keys come and go meanwhile.");
+    delete_crds(env, &["approvedimages"]).await?;
     says(&fixture.trustees, "main", "Ready", "combinations of PCR values: 2, keys: 1").await?;
     reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
-    event_says(stage, "os", LEFT, image["spec"]["image"].as_str().unwrap_or_default()).await?;
+    event_says(env, "os", LEFT, image["spec"]["image"].as_str().unwrap_or_default()).await?;
     counts_as_unknown(&controller, true).await?;
     still_has(&fixture, &before).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     add_key(&fixture, "passing").await?;
     remove(&fixture.keys, "passing").await?;
     let before = stored(&fixture).await?;
     ensure!(fixture.verifier.list(KEYS).await?.len() == 1 && fixture.verifier.list("tpm_pcr4").await?.len() == 2);
 
-    stage.say("It is installed again, empty, while the controller is down. Then Trustee loses its storage.");
+    env.say("It is installed again, empty, while the controller is down. Then Trustee loses its storage.");
     controller.process().kill();
-    install_crds(stage, &["approvedimages"]).await?;
-    controller.restart(stage).await?;
+    install_crds(env, &["approvedimages"]).await?;
+    controller.restart(env).await?;
     let waiting = reaches(&fixture.trustees, "main", "Ready", "CrdReinstalled").await?;
     ensure!(message(&waiting, "Ready").contains("the images os, other"), "{waiting}");
     still_has(&fixture, &before).await?;
     fixture.verifier.restart().await?;
     until("the values to be put back", async || still_has(&fixture, &before).await).await?;
 
-    stage.say("One comes back under another name. Deleting that withdraws it, and no other.");
+    env.say("One comes back under another name. Deleting that withdraws it, and no other.");
     fixture.approve("renamed", image["spec"]["image"].as_str().unwrap_or_default()).await?;
     ready(&fixture.images, "renamed").await?;
     says(&fixture.trustees, "main", "Ready", "the images other.").await?;
@@ -151,46 +151,46 @@ pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(stage:
     remove(&fixture.images, "renamed").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&other, 4)]);
 
-    stage.say("The rest is given up as the condition says.");
+    env.say("The rest is given up as the condition says.");
     let uid = message(&waiting, "Ready").rsplit_once(&format!("{CLAIM}=")).context("it names no claim")?.1;
     fixture.trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: uid}}})).await?;
     fixture.published("tpm_pcr4", 0).await?;
     ready(&fixture.trustees, "main").await.map(drop)
 }
 
-pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn the_keys_and_platforms_outlive_their_crds(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let before = fill(&fixture).await?;
     let (key, platform) = (fixture.keys.get("node").await?, fixture.platforms.get("default").await?);
 
-    stage.say("The keys' CRD is deleted and installed again, and the controller sees none of it.");
+    env.say("The keys' CRD is deleted and installed again, and the controller sees none of it.");
     controller.process().kill();
-    definitions(stage).delete(&crd_name("attestationkeys")).await?;
+    definitions(env).delete(&crd_name("attestationkeys")).await?;
     until("the key's deletion", async || {
         fixture.keys.get("node").await?["metadata"]["deletionTimestamp"].as_str().map(drop).context("not yet")
     })
     .await?;
     fixture.keys.patch("node", &json!({"metadata": {"finalizers": null}})).await?;
-    crds_go(stage, &["attestationkeys"]).await?;
-    install_crds(stage, &["attestationkeys"]).await?;
-    controller.restart(stage).await?;
+    crds_go(env, &["attestationkeys"]).await?;
+    install_crds(env, &["attestationkeys"]).await?;
+    controller.restart(env).await?;
     says(&fixture.trustees, "main", "Ready", "1 of its keys").await?;
     still_has(&fixture, &before).await?;
     fixture.keys.create(&backed_up(key)).await?;
     ready(&fixture.keys, "node").await?;
     ready(&fixture.trustees, "main").await?;
 
-    stage.say("The platforms' CRD is deleted. An image can still be withdrawn.");
+    env.say("The platforms' CRD is deleted. An image can still be withdrawn.");
     fixture.publish("other", 1, 2).await?;
-    delete_crds(stage, &["bootplatforms"]).await?;
+    delete_crds(env, &["bootplatforms"]).await?;
     reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
     some_checks_pass(&controller).await?;
     counts_as_unknown(&controller, true).await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await?.len() == 2);
     remove(&fixture.images, "other").await?;
     still_has(&fixture, &before).await?;
-    install_crds(stage, &["bootplatforms"]).await?;
-    controller.restart(stage).await?;
+    install_crds(env, &["bootplatforms"]).await?;
+    controller.restart(env).await?;
     says(&fixture.trustees, "main", "Ready", "the platform of os").await?;
     says(&fixture.images, "os", "Ready", "went with a deleted CRD").await?;
     still_has(&fixture, &before).await?;
@@ -199,16 +199,16 @@ pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<
     ready(&fixture.trustees, "main").await?;
     still_has(&fixture, &before).await?;
 
-    stage.say("All is back, so deleting the platform withdraws its images again.");
+    env.say("All is back, so deleting the platform withdraws its images again.");
     remove(&fixture.platforms, "default").await?;
     fixture.published("tpm_pcr4", 0).await?;
 
-    stage.say("The keys' CRD is deleted while the controller runs.");
-    delete_crds(stage, &["attestationkeys"]).await?;
-    event_says(stage, "node", LEFT, "key node stays").await?;
+    env.say("The keys' CRD is deleted while the controller runs.");
+    delete_crds(env, &["attestationkeys"]).await?;
+    event_says(env, "node", LEFT, "key node stays").await?;
     counts_as_unknown(&controller, true).await?;
     reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
-    install_crds(stage, &ALL).await?;
+    install_crds(env, &ALL).await?;
     says(&fixture.trustees, "main", "Ready", "1 of its keys").await?;
     ensure!(stored(&fixture).await?[1..] == before[1..]);
     add_key(&fixture, "new").await?;
@@ -217,33 +217,33 @@ pub async fn the_keys_and_platforms_outlive_their_crds(stage: &Stage) -> Result<
     Ok(())
 }
 
-pub async fn without_crds_it_does_what_it_can_and_every_deletion_ends(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn without_crds_it_does_what_it_can_and_every_deletion_ends(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let before = fill(&fixture).await?;
     let [trustee, key] = [fixture.trustees.get("main").await?, fixture.keys.get("node").await?].map(backed_up);
 
-    stage.say("The Trustees' CRD is deleted, and is missing at the next start.");
-    delete_crds(stage, &["trustees"]).await?;
-    event_says(stage, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
+    env.say("The Trustees' CRD is deleted, and is missing at the next start.");
+    delete_crds(env, &["trustees"]).await?;
+    event_says(env, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
     reaches(&fixture.keys, "node", "Ready", "CrdMissing").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.approve("new", &fixture.push(1, 2).await?).await?;
     says(&fixture.images, "new", "Ready", &crd_name("trustees")).await?;
     counts_as_unknown(&controller, true).await?;
     remove(&fixture.images, "new").await?;
-    install_crds(stage, &ALL).await?;
+    install_crds(env, &ALL).await?;
     fixture.trustees.create(&trustee).await?;
     ready(&fixture.images, "os").await?;
     ready(&fixture.trustees, "main").await?;
     counts_as_unknown(&controller, false).await?;
 
-    stage.say("All four are deleted at once.");
-    delete_crds(stage, &ALL).await?;
-    controller.restart(stage).await?;
+    env.say("All four are deleted at once.");
+    delete_crds(env, &ALL).await?;
+    controller.restart(env).await?;
     still_has(&fixture, &before).await?;
 
-    stage.say("A new Trustee resource without the images' CRD writes nothing, and holds up no deletion.");
-    install_crds(stage, &ALL[1..]).await?;
+    env.say("A new Trustee resource without the images' CRD writes nothing, and holds up no deletion.");
+    install_crds(env, &ALL[1..]).await?;
     fixture.trustees.create(&trustee).await?;
     fixture.keys.create(&key).await?;
     reaches(&fixture.trustees, "main", "Ready", "CrdMissing").await?;
@@ -251,21 +251,21 @@ pub async fn without_crds_it_does_what_it_can_and_every_deletion_ends(stage: &St
     remove(&fixture.keys, "node").await?;
     still_has(&fixture, &before).await?;
 
-    stage.say("Without the keys' CRD, it publishes images.");
-    delete_crds(stage, &["attestationkeys"]).await?;
-    install_crds(stage, &["approvedimages"]).await?;
+    env.say("Without the keys' CRD, it publishes images.");
+    delete_crds(env, &["attestationkeys"]).await?;
+    install_crds(env, &["approvedimages"]).await?;
     fixture.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
     fixture.publish("next", 1, 3).await?;
     ensure!(stored(&fixture).await?[1..] == before[1..]);
-    install_crds(stage, &ALL).await
+    install_crds(env, &ALL).await
 }
 
-pub async fn nothing_is_withdrawn_while_a_crd_cannot_be_read(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn nothing_is_withdrawn_while_a_crd_cannot_be_read(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     let before = fill(&fixture).await?;
-    stage.expect_forbidden();
-    let roles = stage.cluster().objects("rbac.authorization.k8s.io/v1/clusterroles");
-    let name = format!("{0}-pcr-store:{0}", stage.namespace());
+    env.expect_forbidden();
+    let roles = env.cluster().objects("rbac.authorization.k8s.io/v1/clusterroles");
+    let name = format!("{0}-pcr-store:{0}", env.namespace());
     let rules = roles.get(&name).await?["rules"].take();
     roles.patch(&name, &json!({"rules": []})).await?;
     reaches(&fixture.trustees, "main", "Ready", "ReadFailed").await?;
@@ -281,82 +281,82 @@ pub async fn nothing_is_withdrawn_while_a_crd_cannot_be_read(stage: &Stage) -> R
     Ok(())
 }
 
-pub async fn what_goes_with_the_trustee_resource_is_not_withdrawn(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn what_goes_with_the_trustee_resource_is_not_withdrawn(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     let before = fill(&fixture).await?;
-    stage.say("The resource lingers, as in a deletion in the foreground, while its images and keys go.");
+    env.say("The resource lingers, as in a deletion in the foreground, while its images and keys go.");
     fixture.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
     fixture.trustees.delete("main").await?;
     remove(&fixture.images, "os").await?;
     remove(&fixture.keys, "node").await?;
     still_has(&fixture, &before).await?;
     reaches(&fixture.trustees, "main", "Ready", "Deleting").await?;
-    if !stage.has_faults() {
-        event_says(stage, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
+    if !env.has_faults() {
+        event_says(env, "main", LEFT, "combinations of PCR values: 1, keys: 1").await?;
     }
     fixture.trustees.patch("main", &json!({"metadata": {"finalizers": null}})).await.map(drop)
 }
 
 /// A fixture in a namespace alongside the release's, and how to start a controller for both.
-async fn tenant(stage: &Stage) -> Result<(Fixture, Launch)> {
-    let fixture = Fixture::new(&stage.neighbour("going").await?, Kind::Memory).await?;
-    let launch = (stage.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL))))
+async fn tenant(env: &TestEnv) -> Result<(Fixture, Launch)> {
+    let fixture = Fixture::new(&env.neighbour("going").await?, Kind::Memory).await?;
+    let launch = (env.controller("pcr-store").value("checkInterval", json!(duration::format(CHECK_INTERVAL))))
         .value("insecureRegistries", json!([fixture.registry.address]))
-        .value("namespaces", json!([stage.namespace(), fixture.stage.namespace()]));
+        .value("namespaces", json!([env.namespace(), fixture.env.namespace()]));
     // A namespace that is being deleted refuses a new Lease, whatever the rights.
-    stage.expect_forbidden();
+    env.expect_forbidden();
     Ok((fixture, launch))
 }
 
-pub async fn a_deleted_namespace_withdraws_nothing_and_goes(stage: &Stage) -> Result<()> {
-    let (fixture, launch) = tenant(stage).await?;
+pub async fn a_deleted_namespace_withdraws_nothing_and_goes(env: &TestEnv) -> Result<()> {
+    let (fixture, launch) = tenant(env).await?;
     let controller = launch.cluster_wide().start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
-    let (before, namespaces) = (fill(&fixture).await?, stage.cluster().objects("v1/namespaces"));
+    let (before, namespaces) = (fill(&fixture).await?, env.cluster().objects("v1/namespaces"));
 
-    stage.say("Kubernetes empties a namespace in no fixed order. Here the image goes before the Trustee resource.");
-    namespaces.delete(fixture.stage.namespace()).await?;
+    env.say("Kubernetes empties a namespace in no fixed order. Here the image goes before the Trustee resource.");
+    namespaces.delete(fixture.env.namespace()).await?;
     // Kubernetes may have been quicker.
     _ = fixture.images.delete("os").await;
-    gone(&namespaces, fixture.stage.namespace()).await?;
+    gone(&namespaces, fixture.env.namespace()).await?;
     still_has(&fixture, &before).await?;
     log_says(&controller, "goes on trusting what it has (combinations of PCR values: 1, keys: 1)").await?;
     log_says(&controller, "key node stays in the Trustee").await
 }
 
-pub async fn a_deleted_namespace_takes_upstreams_objects_with_it(stage: &Stage) -> Result<()> {
-    let (fixture, launch) = tenant(stage).await?;
+pub async fn a_deleted_namespace_takes_upstreams_objects_with_it(env: &TestEnv) -> Result<()> {
+    let (fixture, launch) = tenant(env).await?;
     let operator = Operator::install(&fixture).await?;
     let _controller = launch.cluster_wide().start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     ready(&fixture.trustees, "main").await?;
     upstream_nodes::join(&fixture, &operator, "a").await?;
-    let (before, namespaces) = (fixture.verifier.read(ACCESS).await?, stage.cluster().objects("v1/namespaces"));
-    namespaces.delete(fixture.stage.namespace()).await?;
-    upstream_nodes::finalized(&operator, &namespaces, fixture.stage.namespace()).await?;
+    let (before, namespaces) = (fixture.verifier.read(ACCESS).await?, env.cluster().objects("v1/namespaces"));
+    namespaces.delete(fixture.env.namespace()).await?;
+    upstream_nodes::finalized(&operator, &namespaces, fixture.env.namespace()).await?;
     ensure!(fixture.verifier.read(ACCESS).await? == before);
     Ok(())
 }
 
-pub async fn a_listed_namespace_goes_by_the_steps_of_the_guide(stage: &Stage) -> Result<()> {
-    let (fixture, launch) = tenant(stage).await?;
+pub async fn a_listed_namespace_goes_by_the_steps_of_the_guide(env: &TestEnv) -> Result<()> {
+    let (fixture, launch) = tenant(env).await?;
     let controller = launch.start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
-    let (before, namespaces) = (fill(&fixture).await?, stage.cluster().objects("v1/namespaces"));
+    let (before, namespaces) = (fill(&fixture).await?, env.cluster().objects("v1/namespaces"));
 
-    stage.say("Its Role goes first, so the finalizers stay.");
-    fixture.stage.kubectl(&["delete", "roles", "--all"], "").await?;
+    env.say("Its Role goes first, so the finalizers stay.");
+    fixture.env.kubectl(&["delete", "roles", "--all"], "").await?;
     loses_sight(&controller).await?;
-    namespaces.delete(fixture.stage.namespace()).await?;
+    namespaces.delete(fixture.env.namespace()).await?;
     log_says(&controller, "If the namespace stays Terminating").await?;
     until("only our finalizers to be left", async || {
-        let conditions = namespaces.get(fixture.stage.namespace()).await?["status"]["conditions"].to_string();
+        let conditions = namespaces.get(fixture.env.namespace()).await?["status"]["conditions"].to_string();
         ensure!(conditions.contains("attestation.handover.dev/published in 2 resource instances"), "{conditions}");
         Ok(())
     })
     .await?;
-    follow(&fixture.stage, "pcr-store-removal.md", "--namespace NAMESPACE --output").await?;
-    gone(&namespaces, fixture.stage.namespace()).await?;
+    follow(&fixture.env, "pcr-store-removal.md", "--namespace NAMESPACE --output").await?;
+    gone(&namespaces, fixture.env.namespace()).await?;
     still_has(&fixture, &before).await?;
     until("its alerts to end", async || {
         for name in ["handover_pcr_store_trustee_ready", "handover_pcr_store_objects"] {
@@ -376,11 +376,11 @@ async fn loses_sight(controller: &Controller) -> Result<()> {
     .await
 }
 
-pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
-    let (release, chart) = (stage.namespace(), chart::dir("pcr-store").display().to_string());
+pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
+    let (release, chart) = (env.namespace(), chart::dir("pcr-store").display().to_string());
     let listed = format!("--set=namespaces={{{release}}}");
-    stage.helm(&["install", release, &chart, "--set=crds.keep=false", &listed]).await?;
+    env.helm(&["install", release, &chart, "--set=crds.keep=false", &listed]).await?;
     let controller = fixture.launch().value("crds", json!({"keep": false})).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     let before = fill(&fixture).await?;
@@ -388,8 +388,8 @@ pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(stage: &St
         [fixture.images.get("os").await?, fixture.keys.get("node").await?, fixture.trustees.get("main").await?]
             .map(backed_up);
 
-    stage.say("The guide's steps leave no object, and Trustee as it was.");
-    follow(stage, "install.md", "kubectl delete trustees").await?;
+    env.say("The guide's steps leave no object, and Trustee as it was.");
+    follow(env, "install.md", "kubectl delete trustees").await?;
     ensure!(fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     still_has(&fixture, &before).await?;
     for (objects, object) in [&fixture.images, &fixture.keys, &fixture.trustees].into_iter().zip(&backup) {
@@ -399,13 +399,13 @@ pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(stage: &St
         ready(objects, name).await?;
     }
 
-    stage.say("Without them, Helm takes the rights and then the CRDs, while the pod still runs.");
-    stage.expect_forbidden();
-    stage.helm(&["uninstall", release]).await?;
-    crds_go(stage, &["bootplatforms", "trustees"]).await?;
+    env.say("Without them, Helm takes the rights and then the CRDs, while the pod still runs.");
+    env.expect_forbidden();
+    env.helm(&["uninstall", release]).await?;
+    crds_go(env, &["bootplatforms", "trustees"]).await?;
     controller.process().kill();
-    follow(stage, "pcr-store-removal.md", "--all-namespaces --output").await?;
-    crds_go(stage, &ALL).await?;
+    follow(env, "pcr-store-removal.md", "--all-namespaces --output").await?;
+    crds_go(env, &ALL).await?;
     still_has(&fixture, &before).await?;
-    install_crds(stage, &ALL).await
+    install_crds(env, &ALL).await
 }

@@ -1,7 +1,7 @@
 //! Resources that come back from a backup, in place or somewhere else.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Objects, Stage, registry::Fault, until};
+use handover_lab::{Objects, TestEnv, registry::Fault, until};
 use pcr_store::{
     api::CLAIM,
     trustee::{
@@ -36,8 +36,8 @@ pub async fn lose(objects: &Objects) -> Result<Vec<Value>> {
     Ok(backup.into_iter().map(backed_up).collect())
 }
 
-pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let verifier = &*fixture.verifier;
     fixture.excuse();
     let [old, new] = [fixture.publish("old", 1, 1).await?, fixture.publish("new", 2, 2).await?];
@@ -51,12 +51,12 @@ pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted
         async || anyhow::Ok([verifier.read(TUPLES).await?, verifier.read(KEYS).await?, verifier.read(ACCESS).await?]);
     let before = stored().await?;
 
-    stage.say("Everything is lost, and comes back in the worst order while the registry is down.");
+    env.say("Everything is lost, and comes back in the worst order while the registry is down.");
     controller.process().kill();
     let collections = [&fixture.trustees, &fixture.images, &fixture.keys, &fixture.platforms];
     let backups = futures::future::try_join_all(collections.map(lose)).await?;
     fixture.registry.inject(Some(Fault::Outage));
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     for (objects, backup) in collections.iter().zip(&backups) {
         for object in backup {
             objects.create(object).await?;
@@ -69,11 +69,11 @@ pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted
     }
     let trustee = ready(&fixture.trustees, "main").await?;
     ensure!(trustee["status"]["reservedResources"].to_string().contains("default/gone/*"), "{trustee}");
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     some_checks_pass(&controller).await?;
     ensure!(stored().await? == before, "something was withdrawn at a restart");
 
-    stage.say("A key and an image that has no values yet are deleted. The other two keep their mixed states.");
+    env.say("A key and an image that has no values yet are deleted. The other two keep their mixed states.");
     remove(&fixture.keys, "withdrawn").await?;
     ensure!(verifier.list(KEYS).await?.len() == 1);
     fixture.put_secret("trustee-auth", "private.key", "lost").await?;
@@ -85,7 +85,7 @@ pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted
     let left = verifier.list("tpm_pcr4").await?;
     ensure!(left.len() == 4 && left.contains(&pcr(&old, 4)) && left.contains(&pcr(&new, 4)), "{left:?}");
 
-    stage.say("The registry is back. One image is computed, and the other fails for good.");
+    env.say("The registry is back. One image is computed, and the other fails for good.");
     fixture.images.patch("old", &json!({"spec": {"chain": "uki"}})).await?;
     fixture.registry.inject(None);
     ready(&fixture.images, "new").await?;
@@ -94,33 +94,33 @@ pub async fn a_restore_without_status_or_registry_withdraws_only_what_is_deleted
     Ok(())
 }
 
-pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed(stage: &Stage) -> Result<()> {
-    let (fixture, drill) = (Fixture::new(stage, Kind::Memory).await?, format!("{}-drill", stage.namespace()));
+pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed(env: &TestEnv) -> Result<()> {
+    let (fixture, drill) = (Fixture::new(env, Kind::Memory).await?, format!("{}-drill", env.namespace()));
     let verifier = &*fixture.verifier;
     fixture.excuse();
-    stage.cluster().create_namespace(&drill).await?;
-    let controller = fixture.launch().value("namespaces", json!([stage.namespace(), drill])).start().await?;
+    env.cluster().create_namespace(&drill).await?;
+    let controller = fixture.launch().value("namespaces", json!([env.namespace(), drill])).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     let image = fixture.publish("os", 1, 1).await?;
     let uid = async |namespace: &str| {
-        anyhow::Ok(stage.cluster().objects("v1/namespaces").get(namespace).await?["metadata"]["uid"].take())
+        anyhow::Ok(env.cluster().objects("v1/namespaces").get(namespace).await?["metadata"]["uid"].take())
     };
     let claim = async |trustees: &Objects, value: Value| {
         trustees.patch("main", &json!({"metadata": {"annotations": {CLAIM: value}}})).await
     };
-    claim(&fixture.trustees, uid(stage.namespace()).await?).await?;
+    claim(&fixture.trustees, uid(env.namespace()).await?).await?;
     until("the claim to be noted", async || {
         fixture.trustees.get("main").await?["status"]["ownership"]["claimed"].as_str().map(drop).context("not yet")
     })
     .await?;
 
-    stage.say(
+    env.say(
         "A drill restores the Trustee resource in another namespace, annotation and all, with a key and an image of its own.",
     );
     let [trustees, keys, images, platforms] = ["trustees", "attestationkeys", "approvedimages", "bootplatforms"]
-        .map(|it| stage.cluster().objects_in(&drill, &format!("{GROUP}/{it}")));
-    let secret = backed_up(stage.objects("v1/secrets").get("trustee-auth").await?);
-    stage.cluster().objects_in(&drill, "v1/secrets").create(&secret).await?;
+        .map(|it| env.cluster().objects_in(&drill, &format!("{GROUP}/{it}")));
+    let secret = backed_up(env.objects("v1/secrets").get("trustee-auth").await?);
+    env.cluster().objects_in(&drill, "v1/secrets").create(&secret).await?;
     keys.create(&object("AttestationKey", "drill", json!({"publicKey": attestation_key()?.0}))).await?;
     platforms.create(&backed_up(fixture.platforms.get("default").await?)).await?;
     images.create(&object("ApprovedImage", "os", json!({"image": fixture.push(2, 2).await?}))).await?;
@@ -134,7 +134,7 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     ensure!(verifier.reads()? == reads, "the drill keeps reading");
     ensure!(verifier.list("tpm_pcr4").await? == [pcr(&image, 4)] && verifier.list(KEYS).await?.is_empty());
 
-    stage.say("Trustee loses its storage while production cannot write. The drill does not move in.");
+    env.say("Trustee loses its storage while production cannot write. The drill does not move in.");
     fixture.put_secret("trustee-auth", "private.key", "lost").await?;
     reaches(&fixture.trustees, "main", "Ready", "InvalidSecret").await?;
     verifier.stop();
@@ -146,14 +146,14 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     fixture.share_admin_key().await?;
     ready(&fixture.trustees, "main").await?;
 
-    stage.say("It is a move after all. The first resource steps back, though it still has its own claim.");
+    env.say("It is a move after all. The first resource steps back, though it still has its own claim.");
     claim(&trustees, drill_uid).await?;
     let moved = ready(&images, "os").await?;
     reaches(&fixture.trustees, "main", "Ready", "ClaimRequired").await?;
     some_checks_pass(&controller).await?;
     ensure!(verifier.list(KEYS).await?.len() == 1 && verifier.list("tpm_pcr4").await? == [pcr(&moved, 4)]);
 
-    stage.say("Created again in place, the second is the same owner, with no claim.");
+    env.say("Created again in place, the second is the same owner, with no claim.");
     let mut again = backed_up(trustees.get("main").await?);
     again["metadata"]["annotations"].take();
     trustees.delete("main").await?;

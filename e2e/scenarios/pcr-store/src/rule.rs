@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use handover_common::finalizer;
-use handover_lab::Stage;
+use handover_lab::TestEnv;
 use handover_runtime::lock;
 use pcr_store::{
     api::{ApprovedImage, AttestationKey, FINALIZER, IMPORTED},
@@ -38,17 +38,17 @@ pub struct Ledger {
 /// Stored values replay and are held by the finalizer. An image is Ready only while the verifier holds its value, and
 /// is gone only once the verifier does not. A key is Ready only while the verifier holds it, and reserves its paths.
 /// Nothing that is approved is withdrawn, and every status is plain text that names its true cause.
-pub async fn rule(stage: &Stage) -> Result<()> {
-    let ledger = stage.state::<Ledger>();
+pub async fn rule(env: &TestEnv) -> Result<()> {
+    let ledger = env.state::<Ledger>();
     let Some(verifier) = ledger.verifier.get() else { return Ok(()) };
     if !ledger.excused.load(Ordering::SeqCst) {
-        keys_are_as_they_say(stage, verifier).await?;
+        keys_are_as_they_say(env, verifier).await?;
     }
-    let images = stage.objects(&format!("{GROUP}/approvedimages"));
+    let images = env.objects(&format!("{GROUP}/approvedimages"));
     let (before, stored, after) = (images.list().await?, verifier.our_pcr4().await, images.list().await?);
     let stored = stored.ok().filter(|_| lock(&verifier.running).is_some());
-    let has_default = stage.objects(&format!("{GROUP}/bootplatforms")).find("default").await?.is_some();
-    let trustees = stage.objects(&format!("{GROUP}/trustees")).list().await?;
+    let has_default = env.objects(&format!("{GROUP}/bootplatforms")).find("default").await?.is_some();
+    let trustees = env.objects(&format!("{GROUP}/trustees")).list().await?;
     after.iter().chain(&trustees).try_for_each(status_is_plain_and_true)?;
     let mut seen = lock(&ledger.seen);
     for value in &after {
@@ -80,8 +80,8 @@ pub async fn rule(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-async fn keys_are_as_they_say(stage: &Stage, verifier: &Verifier) -> Result<()> {
-    let keys = stage.objects(&format!("{GROUP}/attestationkeys"));
+async fn keys_are_as_they_say(env: &TestEnv, verifier: &Verifier) -> Result<()> {
+    let keys = env.objects(&format!("{GROUP}/attestationkeys"));
     let before = keys.list().await?;
     before.iter().try_for_each(status_is_plain_and_true)?;
     // Only a verifier that holds all of it can be judged: one that has restarted is being filled again.

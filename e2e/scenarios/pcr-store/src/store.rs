@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::future::try_join_all;
 use handover_lab::{
-    Stage, chart,
+    TestEnv, chart,
     pki::Authority,
     registry::{Fault, behind_tls},
     workspace,
@@ -27,8 +27,8 @@ use crate::{
 };
 
 /// Upstream's Jobs fight over one ConfigMap, and two images of one reference over one Job.
-pub async fn fifty_images_at_once_all_commit(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn fifty_images_at_once_all_commit(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     let mut references = Vec::new();
     for kernel in 0..48 {
         references.push(fixture.push(1, kernel).await?);
@@ -45,7 +45,7 @@ pub async fn fifty_images_at_once_all_commit(stage: &Stage) -> Result<()> {
 
     let pulled = fixture.registry.pulled();
     ensure!(pulled.len() == pulled.iter().collect::<BTreeSet<_>>().len(), "a layer was downloaded twice");
-    let shared = stage.requests()?.into_iter().find(|r| r.is_write() && ["jobs", "configmaps"].contains(&&*r.resource));
+    let shared = env.requests()?.into_iter().find(|r| r.is_write() && ["jobs", "configmaps"].contains(&&*r.resource));
     ensure!(shared.is_none(), "{shared:?}");
 
     // Of two approvals of one image, either is enough.
@@ -56,8 +56,8 @@ pub async fn fifty_images_at_once_all_commit(stage: &Stage) -> Result<()> {
 }
 
 /// Upstream's failed Job stays for good, and its image stays Computing.
-pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let reference = fixture.push(1, 1).await?;
     fixture.registry.inject(Some(Fault::Outage));
     fixture.approve("os", &reference).await?;
@@ -66,7 +66,7 @@ pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(stage
     fixture.registry.inject(None);
     ready(&fixture.images, "os").await?;
 
-    stage.say("An image is approved before it is pushed.");
+    env.say("An image is approved before it is pushed.");
     let late = fixture.distribution.image(1, 2)?;
     fixture.approve("late", &format!("{}/{}", fixture.registry.address, late.name())).await?;
     let failed = reaches(&fixture.images, "late", "Committed", "ComputationFailed").await?;
@@ -74,7 +74,7 @@ pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(stage
     late.push(&fixture.registry).await?;
     ready(&fixture.images, "late").await?;
 
-    stage.say("An image has a GRUB that is not modelled.");
+    env.say("An image has a GRUB that is not modelled.");
     let mut odd = fixture.distribution.image(1, 3)?;
     odd.0.push(Tar::default().file(GRUB, Pe::grub("unheard", "2.12").build()).gzip()?);
     let reference = odd.push(&fixture.registry).await?;
@@ -90,19 +90,19 @@ pub async fn a_passing_failure_is_retried_and_a_lasting_one_is_a_condition(stage
     fixture.images.patch("odd", &json!({"spec": {"overrides": {"kernelEvents": 1}}})).await?;
     ensure!(condition(&ready(&fixture.images, "odd").await?, "Stalled").is_null());
 
-    stage.say("An image that never committed goes even while Trustee is away.");
+    env.say("An image that never committed goes even while Trustee is away.");
     fixture.verifier.stop();
     remove(&fixture.images, "unwanted").await
 }
 
-pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn a_private_registry_opens_to_its_pull_secret(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let authority = Authority::new()?;
     let (address, _tls) = behind_tls(fixture.registry.address, &authority.issue(&["127.0.0.1"])?).await?;
     let image = fixture.distribution.image(1, 1)?;
     image.push(&fixture.registry).await?;
     fixture.registry.require_login("robot", "correct horse", &format!("https://{address}"));
-    let bundle = stage.write("registry-ca.pem", Authority::new()?.certificate())?;
+    let bundle = env.write("registry-ca.pem", Authority::new()?.certificate())?;
     fixture
         .launch()
         .value("log", json!({"level": "trace"}))
@@ -112,8 +112,8 @@ pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Resul
 
     let log_in = async |password: &str| {
         let auth = STANDARD.encode(format!("robot:{password}"));
-        stage.conceal(password);
-        stage.conceal(&auth);
+        env.register_secret(password);
+        env.register_secret(&auth);
         fixture
             .put_secret(
                 "pull",
@@ -128,26 +128,26 @@ pub async fn a_private_registry_opens_to_its_pull_secret(stage: &Stage) -> Resul
     let spec = json!({"image": format!("{address}/{}", image.name()), "imagePullSecrets": [{"name": "pull"}]});
     fixture.images.create(&object("ApprovedImage", "os", spec)).await?;
     complains("--registry-ca").await?;
-    stage.write("registry-ca.pem", authority.certificate())?;
+    env.write("registry-ca.pem", authority.certificate())?;
     complains("no login was accepted").await?;
     log_in("correct horse").await?;
     reaches(&fixture.images, "os", "Committed", "ImageCommitted").await?;
 
-    stage.say("Without a Trustee, nothing is Ready and nothing is held.");
+    env.say("Without a Trustee, nothing is Ready and nothing is held.");
     reaches(&fixture.images, "os", "Ready", "NoTrustee").await?;
     remove(&fixture.images, "os").await
 }
 
-pub async fn a_changed_platform_recomputes(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_changed_platform_recomputes(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     remove(&fixture.platforms, "default").await?;
     fixture.approve("os", &fixture.push(1, 1).await?).await?;
     let assumed = reaches(&fixture.images, "os", "Ready", "PlatformRequired").await?;
     ensure!(condition(&assumed, "Committed")["status"] == "True" && fixture.published("tpm_pcr4", 0).await.is_ok());
-    ensure!(stage.kubectl(&["get", "approvedimages.attestation.handover.dev"], "").await?.contains("PlatformRequired"));
+    ensure!(env.kubectl(&["get", "approvedimages.attestation.handover.dev"], "").await?.contains("PlatformRequired"));
     let downloads = fixture.registry.pulled().len();
 
-    stage.say("A platform that does not exist is no platform. The default one has no variables, and so no PCR 7.");
+    env.say("A platform that does not exist is no platform. The default one has no variables, and so no PCR 7.");
     let name_platforms =
         async |names: Value| fixture.images.patch("os", &json!({"spec": {"platformRefs": names}})).await;
     name_platforms(json!([{"name": "old"}])).await?;
@@ -167,7 +167,7 @@ pub async fn a_changed_platform_recomputes(stage: &Stage) -> Result<()> {
     let first = pcr(&reaches(&fixture.images, "os", "Ready", "Published").await?, 7);
     ensure!(fixture.verifier.list("tpm_pcr7").await? == [first.as_str()]);
 
-    stage.say("The firmware's dbx is updated on some machines, which get a platform of their own.");
+    env.say("The firmware's dbx is updated on some machines, which get a platform of their own.");
     machine
         .variables
         .iter_mut()
@@ -187,8 +187,8 @@ pub async fn a_changed_platform_recomputes(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-pub async fn a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
+pub async fn a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separator(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
     let layer = Tar::default()
         .file("boot/EFI/Linux/6.12.efi", Pe::uki(261, "kernel").build())
         .file("usr/lib/systemd/boot/efi/systemd-bootx64.efi", Pe::systemd_boot(261).build())
@@ -215,14 +215,14 @@ pub async fn a_sealed_image_passes_in_its_initrd_with_or_without_the_os_separato
     Ok(())
 }
 
-pub async fn the_chart_and_the_examples_are_valid_and_bad_specs_are_not(stage: &Stage) -> Result<()> {
-    let (fixture, _) = Fixture::standard(stage).await?;
-    chart::verify(stage, "pcr-store", &json!({})).await?;
+pub async fn the_chart_and_the_examples_are_valid_and_bad_specs_are_not(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = Fixture::standard(env).await?;
+    chart::verify(env, "pcr-store", &json!({})).await?;
     let values =
         json!({"replicaCount": 2, "trusteeImage": "registry.example/kbs:v0.21.0", "registryCa": {"configMap": "ca"}});
-    chart::verify(stage, "pcr-store", &values).await?;
+    chart::verify(env, "pcr-store", &values).await?;
     let examples = workspace::root().join("deploy/pcr-store/examples").display().to_string();
-    stage.kubectl(&["apply", "--dry-run=server", "--validate=strict", "-f", &examples], "").await?;
+    env.kubectl(&["apply", "--dry-run=server", "--validate=strict", "-f", &examples], "").await?;
 
     fixture.publish("os", 1, 1).await?;
     let other = json!({"spec": {"image": fixture.push(1, 2).await?}});

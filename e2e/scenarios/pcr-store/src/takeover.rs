@@ -1,7 +1,7 @@
 //! The first takeover of a Trustee that nodes depend on.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Controller, Stage, until};
+use handover_lab::{Controller, TestEnv, until};
 use pcr_store::{
     api::{ACCEPT_DIFFERENCE, BootPlatformSpec},
     trustee::record::RECORD,
@@ -30,7 +30,7 @@ pub async fn accept(fixture: &Fixture) -> Result<()> {
     until("the takeover", async || {
         let trustee = fixture.trustees.get("main").await?;
         if let Some((_, command)) = message(&trustee, "Ready").split_once("kubectl ") {
-            fixture.stage.kubectl(&Vec::from_iter(command.split(' ')), "").await?;
+            fixture.env.kubectl(&Vec::from_iter(command.split(' ')), "").await?;
         }
         ensure!(trustee["status"]["ownership"]["takenOver"] == true, "it has {}", trustee["status"]);
         Ok(())
@@ -72,8 +72,8 @@ async fn reads_end(fixture: &Fixture, controller: &Controller) -> Result<usize> 
     .await
 }
 
-pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (operator, verifier) = (Operator::install(&fixture).await?, &*fixture.verifier);
     let controller = fixture.launch().start().await?;
     fixture.excuse();
@@ -95,7 +95,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
         anyhow::Ok(verdicts)
     };
 
-    stage.say("Both sides agreed. Then upstream approves one image and withdraws another, and takeOver is set.");
+    env.say("Both sides agreed. Then upstream approves one image and withdraws another, and takeOver is set.");
     approve_upstream(&operator, &added).await?;
     operator.withdraw("withdrawn").await?;
     take_over(&fixture, json!({})).await?;
@@ -111,12 +111,12 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     }
     reaches(&fixture.images, "kept", "Ready", WAITS).await?;
 
-    stage.say("It reads nothing while it waits, also when a pass is made.");
+    env.say("It reads nothing while it waits, also when a pass is made.");
     let reads = reads_end(&fixture, &controller).await?;
     fixture.trustees.patch("main", &json!({"metadata": {"annotations": {"nudge": "1"}}})).await?;
     ensure!(reads_end(&fixture, &controller).await? == reads && !verifier.has_policy());
 
-    stage.say("Trustee's pod is replaced. That it holds nothing for now is no reason to go ahead.");
+    env.say("Trustee's pod is replaced. That it holds nothing for now is no reason to go ahead.");
     verifier.stop();
     verifier.storage.wipe()?;
     verifier.restart().await?;
@@ -125,7 +125,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     operator.restart().await?;
     ensure!(!verifier.has_policy());
 
-    stage.say("An image that is not computed or has no platform is waited for.");
+    env.say("An image that is not computed or has no platform is waited for.");
     let unpushed = format!("{}/{}", fixture.registry.address, fixture.distribution.image(4, 4)?.name());
     fixture.approve("late", &unpushed).await?;
     says(&fixture.trustees, "main", "Ready", "late (not computed)").await?;
@@ -135,7 +135,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     reaches(&fixture.trustees, "main", "Ready", "ImagesNotReady").await?;
     fixture.platforms.create(&object("BootPlatform", "default", json!({"secureBoot": true}))).await?;
 
-    stage.say("Each step that the message names is taken, and the mixed states of the two images are no difference.");
+    env.say("Each step that the message names is taken, and the mixed states of the two images are no difference.");
     remove(&fixture.images, "withdrawn").await?;
     approve_again(&fixture, &added).await?;
     ensure!(admitted().await? == [true, true, true, false] && !verifier.has_policy());
@@ -144,16 +144,16 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     ensure!(admitted().await? == [true, true, true, false] && verifier.has_policy());
     ensure!(verifier.our_pcr4().await? == verifier.list("tpm_pcr4").await? && verifier.our_pcr4().await?.len() == 4);
 
-    stage.say("From now on the two may differ. The wait does not come back with a new pod and a new controller.");
+    env.say("From now on the two may differ. The wait does not come back with a new pod and a new controller.");
     remove(&fixture.images, "added").await?;
     controller.process().kill();
     operator.replace_trustee().await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     until("our policy", async || verifier.has_policy().then_some(()).context("it is the operator's")).await?;
     ready(&fixture.trustees, "main").await?;
     ensure!(admitted().await? == [true, false, true, false]);
 
-    stage.say("Nor after a restore without status, unless the operator's rules have held meanwhile.");
+    env.say("Nor after a restore without status, unless the operator's rules have held meanwhile.");
     remove(&fixture.trustees, "main").await?;
     take_over(&fixture, json!({"requireTrustedKey": false})).await?;
     ensure!(ready(&fixture.trustees, "main").await?["status"]["ownership"]["takenOver"] == true);
@@ -166,8 +166,8 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(stage: &Stag
     Ok(())
 }
 
-pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn only_the_very_difference_that_was_shown_can_be_accepted(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (operator, verifier) = (Operator::install(&fixture).await?, &*fixture.verifier);
     let controller = fixture.launch().start().await?;
     fixture.excuse();
@@ -178,7 +178,7 @@ pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Sta
         fixture.trustees.patch("main", &json!({"metadata": {"annotations": {ACCEPT_DIFFERENCE: value}}})).await
     };
 
-    stage.say("Upstream has withdrawn its last image, whose values stay in Trustee. Empty lists would deny its nodes.");
+    env.say("Upstream has withdrawn its last image, whose values stay in Trustee. Empty lists would deny its nodes.");
     operator.withdraw("os").await?;
     remove(&fixture.images, "os").await?;
     take_over(&fixture, json!({})).await?;
@@ -187,11 +187,11 @@ pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Sta
     annotate("true").await?;
     says(&fixture.trustees, "main", "Ready", "for another difference").await?;
 
-    stage.say("Those lists are no approval either.");
+    env.say("Those lists are no approval either.");
     approve_again(&fixture, &image).await?;
     says(&fixture.trustees, "main", "Ready", "does not approve them, the images: os").await?;
 
-    stage.say("Both approve it, and we would check its PCR 7. The earlier digest does not stand for that.");
+    env.say("Both approve it, and we would check its PCR 7. The earlier digest does not stand for that.");
     let machine = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
     fixture.platforms.patch("default", &json!({"spec": machine})).await?;
     says(&fixture.trustees, "main", "Ready", "a PCR 7 that nothing checks now, the nodes of: image os").await?;
@@ -215,8 +215,8 @@ pub async fn only_the_very_difference_that_was_shown_can_be_accepted(stage: &Sta
 }
 
 /// As with a Trustee resource in another namespace than the operator's.
-pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_trustee_that_someone_else_filled_is_not_emptied(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (verifier, controller) = (&*fixture.verifier, fixture.launch().start().await?);
     fixture.excuse();
     let (image, (public_key, key)) = (computed(&fixture, "os", 1).await?, attestation_key()?);
@@ -240,12 +240,12 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) ->
     ensure!(verifier.read(RECORD).await?.is_null() && !verifier.has_policy(), "it has left a trace");
     ensure!(verifier.list("trusted_aks").await?.len() == 2);
 
-    stage.say("Its pod is replaced while pcr-store is down, and whoever filled it has yet to do so again.");
+    env.say("Its pod is replaced while pcr-store is down, and whoever filled it has yet to do so again.");
     controller.process().kill();
     verifier.stop();
     verifier.storage.wipe()?;
     verifier.restart().await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     says(&fixture.trustees, "main", "Ready", "has lost the lists that it had").await?;
     ensure!(verifier.read(RECORD).await?.is_null() && !verifier.has_policy(), "it has taken over");
     fill().await?;
@@ -257,8 +257,8 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(stage: &Stage) ->
     Ok(())
 }
 
-pub async fn a_trustee_without_an_admin_api_is_named(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_trustee_without_an_admin_api_is_named(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     Operator::install(&fixture).await?.secrets.delete("trustee-auth").await?;
     fixture.launch().start().await?;
     take_over(&fixture, json!({})).await?;

@@ -19,7 +19,7 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{
-    Controller, Objects, Stage, excess,
+    Controller, Objects, TestEnv, http_stub, memory_limit,
     registry::{Fault, Registry},
     until, until_within,
 };
@@ -33,16 +33,16 @@ use crate::{
     webhook::{Decision, Webhook, is_about},
 };
 
-/// A namespace alongside the stage's.
+/// A namespace alongside the test's.
 pub struct Tenant {
     pub name: String,
-    stage: Stage,
+    env: TestEnv,
 }
 
 impl Tenant {
-    pub async fn new(stage: &Stage, suffix: &str) -> Result<Self> {
-        let stage = stage.neighbour(suffix).await?;
-        Ok(Self { name: stage.namespace().to_owned(), stage })
+    pub async fn new(env: &TestEnv, suffix: &str) -> Result<Self> {
+        let env = env.neighbour(suffix).await?;
+        Ok(Self { name: env.namespace().to_owned(), env })
     }
 
     /// One of our kinds.
@@ -51,7 +51,7 @@ impl Tenant {
     }
 
     pub fn any(&self, resource: &str) -> Objects {
-        self.stage.objects(resource)
+        self.env.objects(resource)
     }
 
     pub async fn approve(&self, name: &str, reference: &str) -> Result<Value> {
@@ -69,19 +69,19 @@ impl Tenant {
     }
 }
 
-/// The value of `namespaces` for the stage's and these.
-pub fn namespaces<'a>(stage: &'a Stage, tenants: impl IntoIterator<Item = &'a Tenant>) -> Vec<&'a str> {
-    [stage.namespace()].into_iter().chain(tenants.into_iter().map(|tenant| tenant.name.as_str())).collect()
+/// The value of `namespaces` for the test's and these.
+pub fn namespaces<'a>(env: &'a TestEnv, tenants: impl IntoIterator<Item = &'a Tenant>) -> Vec<&'a str> {
+    [env.namespace()].into_iter().chain(tenants.into_iter().map(|tenant| tenant.name.as_str())).collect()
 }
 
-pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "slow").await?);
-    let slow = Registry::start(&stage.cluster().sandbox).await?;
-    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
+pub async fn slow_images_delay_no_other(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "slow").await?);
+    let slow = Registry::start(&env.cluster().sandbox).await?;
+    let launch = fixture.launch().value("namespaces", json!(namespaces(env, [&other])));
     launch.value("insecureRegistries", json!([fixture.registry.address, slow.address])).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
 
-    stage.say("An image has four layers, and each takes minutes at 20 KiB/s.");
+    env.say("An image has four layers, and each takes minutes at 20 KiB/s.");
     let layer = |number| Tar::default().file(&format!("file-{number}"), vec![0; 6 << 20]).plain();
     let large = Image((0..4).map(layer).collect::<Result<_>>()?);
     let (reference, images) = (large.push(&slow).await?, other.objects("approvedimages"));
@@ -91,7 +91,7 @@ pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
     other.approve("small", &fixture.push(1, 1).await?).await?;
     reaches(&images, "small", "Committed", "ImageCommitted").await?;
 
-    stage.say("Its namespace approves a dozen of them. Another's image has one of those layers, from a fast registry.");
+    env.say("Its namespace approves a dozen of them. Another's image has one of those layers, from a fast registry.");
     for number in 1..12 {
         other.approve(&format!("slow-{number}"), &reference).await?;
     }
@@ -102,7 +102,7 @@ pub async fn slow_images_delay_no_other(stage: &Stage) -> Result<()> {
     ready(&fixture.images, "os").await?;
     ensure!(condition(&images.get("slow-0").await?, "Committed")["reason"] == "Computing");
 
-    stage.say("A deleted image gives its place up.");
+    env.say("A deleted image gives its place up.");
     other.approve("last", &fixture.push(1, 2).await?).await?;
     for number in 0..12 {
         remove(&images, &format!("slow-{number}")).await?;
@@ -118,12 +118,12 @@ fn with_largest_window(tar: &Tar) -> Result<Vec<u8>> {
     Ok(encoder.finish()?)
 }
 
-pub async fn large_images_are_read_one_by_one_and_delay_no_other(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "large").await?);
-    let slow = Registry::start(&stage.cluster().sandbox).await?;
+pub async fn large_images_are_read_one_by_one_and_delay_no_other(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "large").await?);
+    let slow = Registry::start(&env.cluster().sandbox).await?;
     // The cap counts what is mapped, and mimalloc would map 1 GiB in advance.
     let launch = fixture.launch().env("MIMALLOC_ARENA_RESERVE", "32MiB");
-    let launch = launch.value("namespaces", json!(namespaces(stage, [&other])));
+    let launch = launch.value("namespaces", json!(namespaces(env, [&other])));
     let controller =
         launch.value("insecureRegistries", json!([fixture.registry.address, slow.address])).start().await?;
     let (images, mut random) = (other.objects("approvedimages"), fastrand::Rng::with_seed(0));
@@ -137,12 +137,12 @@ pub async fn large_images_are_read_one_by_one_and_delay_no_other(stage: &Stage) 
         references.push(Image(vec![layer()?, layer()?]).push(&slow).await?);
     }
 
-    stage.say("A namespace has two images whose layers take 128 MiB each, for minutes. Two of those exceed the cap.");
+    env.say("A namespace has two images whose layers take 128 MiB each, for minutes. Two of those exceed the cap.");
     slow.inject(Some(Fault::SlowLayers));
     let downloads = async |count| {
         until("the downloads", async || (slow.pulled().len() >= count).then_some(()).context("there are fewer")).await
     };
-    excess::survives(&controller.process(), async {
+    memory_limit::survives(&controller.process(), async {
         other.approve("first", &references[0]).await?;
         let is_read_again = |pulled: Vec<String>| pulled.len() > BTreeSet::from_iter(&pulled).len();
         until("its turn", async || is_read_again(slow.pulled()).then_some(()).context("it has not come")).await?;
@@ -155,8 +155,8 @@ pub async fn large_images_are_read_one_by_one_and_delay_no_other(stage: &Stage) 
     })
     .await?;
 
-    stage.say("Another namespace's large image does not wait for them.");
-    controller.restart(stage).await?;
+    env.say("Another namespace's large image does not wait for them.");
+    controller.restart(env).await?;
     downloads(slow.pulled().len() + 3).await?;
     let mut image = fixture.distribution.image(1, 1)?;
     image.0.push(with_largest_window(&Tar::default().file("file", "content"))?);
@@ -168,15 +168,15 @@ pub async fn large_images_are_read_one_by_one_and_delay_no_other(stage: &Stage) 
     Ok(())
 }
 
-pub async fn slow_admission_delays_no_other(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "delayed").await?);
-    let all = namespaces(stage, [&other]);
-    let webhook = Webhook::install(stage, &all).await?;
+pub async fn slow_admission_delays_no_other(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "delayed").await?);
+    let all = namespaces(env, [&other]);
+    let webhook = Webhook::install(env, &all).await?;
     webhook.enforce(|_, request| if is_about(request, "delayed") { Decision::Delay } else { Decision::Allow });
     let controller = fixture.launch().value("namespaces", json!(all)).start().await?;
     let reference = fixture.push(1, 1).await?;
 
-    stage.say("Each write in one namespace takes 30 s, and it has enough images to fill the queue for minutes.");
+    env.say("Each write in one namespace takes 30 s, and it has enough images to fill the queue for minutes.");
     for number in 0..80 {
         other.approve(&format!("os-{number}"), &reference).await?;
     }
@@ -190,8 +190,8 @@ pub async fn slow_admission_delays_no_other(stage: &Stage) -> Result<()> {
     reaches(&fixture.images, "os", "Committed", "ImageCommitted").await.map(drop)
 }
 
-pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "typo").await?);
+pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "typo").await?);
     let (behind, wrong) = (fixture.registry.address, Arc::new(AtomicUsize::new(0)));
     let counter = wrong.clone();
     // It has no token service, and answers 401 for any repository but one.
@@ -204,11 +204,11 @@ pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(st
         }
         (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic realm=\"lab\"")]).into_response()
     };
-    let (address, _server) = excess::serve(|_| Router::new().fallback(front)).await?;
-    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    let (address, _server) = http_stub::serve(|_| Router::new().fallback(front)).await?;
+    let launch = fixture.launch().value("namespaces", json!(namespaces(env, [&other])));
     let controller = launch.value("insecureRegistries", json!([address])).start().await?;
     let reference = fixture.push(1, 1).await?.replace(&behind.to_string(), &address.to_string());
-    let approve = async |within: &Stage, name: &str, reference: &str, password: &str, reason: &str| {
+    let approve = async |within: &TestEnv, name: &str, reference: &str, password: &str, reason: &str| {
         let config = json!({"auths": {address.to_string(): {"username": "robot", "password": password}}});
         let secret = json!({"metadata": {"name": name}, "stringData": {".dockerconfigjson": config.to_string()}});
         within.objects("v1/secrets").create(&secret).await?;
@@ -217,38 +217,38 @@ pub async fn a_shared_login_is_not_barred_by_a_repository_that_it_cannot_read(st
         images.create(&object("ApprovedImage", name, spec)).await?;
         reaches(&images, name, "Committed", reason).await
     };
-    approve(&other.stage, "typo", &reference.replace("/os@", "/oss@"), "correct horse", "ComputationFailed").await?;
-    approve(stage, "os", &reference, "correct horse", "ImageCommitted").await?;
+    approve(&other.env, "typo", &reference.replace("/os@", "/oss@"), "correct horse", "ComputationFailed").await?;
+    approve(env, "os", &reference, "correct horse", "ImageCommitted").await?;
 
-    approve(stage, "wrong", &reference, "wrong battery", "LoginRejected").await?;
+    approve(env, "wrong", &reference, "wrong battery", "LoginRejected").await?;
     controller.counts("handover_pcr_store_predictions_total", &[], 4).await?;
     ensure!(wrong.load(Ordering::SeqCst) == 1, "the wrong login was tried {wrong:?} times");
     Ok(())
 }
 
-pub async fn naming_a_private_layer_reveals_nothing_of_it(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "other").await?);
+pub async fn naming_a_private_layer_reveals_nothing_of_it(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "other").await?);
     let image = fixture.distribution.image(1, 1)?;
     let manifest = image.manifest().to_string();
-    let (address, _server) = excess::serve(|_| {
+    let (address, _server) = http_stub::serve(|_| {
         Router::new()
             .route("/v2/os/manifests/{digest}", get(async || manifest))
             .fallback(async || StatusCode::NOT_FOUND)
     })
     .await?;
-    let launch = fixture.launch().value("namespaces", json!(namespaces(stage, [&other])));
+    let launch = fixture.launch().value("namespaces", json!(namespaces(env, [&other])));
     launch.value("insecureRegistries", json!([fixture.registry.address, address])).start().await?;
     let reference = image.push(&fixture.registry).await?;
     fixture.approve("os", &reference).await?;
     reaches(&fixture.images, "os", "Committed", "ImageCommitted").await?;
 
-    stage.say("Another namespace's registry has a manifest that names those layers, and none of the layers.");
+    env.say("Another namespace's registry has a manifest that names those layers, and none of the layers.");
     let images = other.objects("approvedimages");
     other.approve("copy", &format!("{address}/{}", image.name())).await?;
     let copy = says(&images, "copy", "Committed", "was not found").await?;
     ensure!(copy["status"]["files"].is_null() && copy["status"]["pcrs"].is_null(), "{copy}");
 
-    stage.say("In the same registry too, each namespace has to get them by itself.");
+    env.say("In the same registry too, each namespace has to get them by itself.");
     other.approve("same", &reference).await?;
     reaches(&images, "same", "Committed", "ImageCommitted").await?;
     ensure!(fixture.registry.pulled().len() == image.0.len() * 2, "{:?}", fixture.registry.pulled());
@@ -266,8 +266,8 @@ fn ticks(controller: &Controller) -> Result<[u64; 2]> {
     Ok([read(format!("/proc/{pid}/stat"))?, read(format!("/proc/{pid}/task/{pid}/stat"))?])
 }
 
-pub async fn tangled_images_are_refused_away_from_the_main_thread(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn tangled_images_are_refused_away_from_the_main_thread(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let controller = fixture.launch().start().await?;
     for (name, layer, why) in [("links", link_chains(4000, 38), "too many links"), ("deep", deep_files(), "too deep")] {
         let reference = Image(vec![layer.zstd()?]).push(&fixture.registry).await?;
@@ -285,10 +285,10 @@ pub async fn tangled_images_are_refused_away_from_the_main_thread(stage: &Stage)
     fixture.publish("os", 1, 1).await.map(drop)
 }
 
-pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
-    let (fixture, mut tenants) = (Fixture::new(stage, Kind::Memory).await?, Vec::new());
+pub async fn trustees_that_hang_delay_no_other(env: &TestEnv) -> Result<()> {
+    let (fixture, mut tenants) = (Fixture::new(env, Kind::Memory).await?, Vec::new());
     for number in 0..12 {
-        tenants.push(Tenant::new(stage, &number.to_string()).await?);
+        tenants.push(Tenant::new(env, &number.to_string()).await?);
     }
     // Each request that is still open holds a clone.
     let open = Arc::new(());
@@ -297,8 +297,8 @@ pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
         let _open = counter.upgrade();
         std::future::pending::<()>().await;
     };
-    let (address, _server) = excess::serve(|_| Router::new().fallback(hang)).await?;
-    fixture.launch().value("namespaces", json!(namespaces(stage, &tenants))).start().await?;
+    let (address, _server) = http_stub::serve(|_| Router::new().fallback(hang)).await?;
+    fixture.launch().value("namespaces", json!(namespaces(env, &tenants))).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     for tenant in &tenants {
         tenant.connect(&fixture, &format!("http://{address}/{}", tenant.name)).await?;
@@ -314,18 +314,18 @@ pub async fn trustees_that_hang_delay_no_other(stage: &Stage) -> Result<()> {
     reaches(&tenants[0].objects("trustees"), "main", "Ready", "TrusteeHung").await.map(drop)
 }
 
-pub async fn a_deleted_namespace_stops_no_other(stage: &Stage) -> Result<()> {
-    let (fixture, other) = (Fixture::new(stage, Kind::Memory).await?, Tenant::new(stage, "deleted").await?);
-    let controller = fixture.launch().value("namespaces", json!(namespaces(stage, [&other]))).start().await?;
+pub async fn a_deleted_namespace_stops_no_other(env: &TestEnv) -> Result<()> {
+    let (fixture, other) = (Fixture::new(env, Kind::Memory).await?, Tenant::new(env, "deleted").await?);
+    let controller = fixture.launch().value("namespaces", json!(namespaces(env, [&other]))).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     fixture.publish("first", 1, 1).await?;
 
-    stage.expect_forbidden();
-    let all = stage.cluster().objects("v1/namespaces");
+    env.expect_forbidden();
+    let all = env.cluster().objects("v1/namespaces");
     all.delete(&other.name).await?;
     gone(&all, &other.name).await?;
     fixture.publish("second", 1, 2).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.publish("third", 1, 3).await?;
     remove(&fixture.images, "first").await?;
     fixture.verifier.restart().await?;
@@ -333,12 +333,12 @@ pub async fn a_deleted_namespace_stops_no_other(stage: &Stage) -> Result<()> {
     let up = async |namespace| {
         controller.metric("handover_watch_up", &[("watched_namespace", namespace), ("resource", "trustees")]).await
     };
-    ensure!((up(stage.namespace()).await?, up(&other.name).await?) == (Some(1.0), Some(0.0)));
+    ensure!((up(env.namespace()).await?, up(&other.name).await?) == (Some(1.0), Some(0.0)));
     Ok(())
 }
 
-pub async fn a_newline_or_an_escape_in_a_path_stays_text(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_newline_or_an_escape_in_a_path_stays_text(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let path = KERNEL.replace("6.12", "6\nERROR forged\x1b[2J");
     let mut image = fixture.distribution.image(1, 1)?;
     for (name, content) in [("good", crate::generated::pe::Pe::new("k").build()), ("junk", b"junk".to_vec())] {
@@ -350,7 +350,7 @@ pub async fn a_newline_or_an_escape_in_a_path_stays_text(stage: &Stage) -> Resul
     ensure!(good["status"]["files"][2]["path"].as_str().is_some_and(|path| path.contains(escaped)), "{good}");
     ensure!(message(&reaches(&fixture.images, "junk", "Ready", "ComputationFailed").await?, "Ready").contains(escaped));
     let note =
-        until("the Event", async || stage.events("junk", "ComputationFailed").await?.pop().context("none")).await?;
+        until("the Event", async || env.events("junk", "ComputationFailed").await?.pop().context("none")).await?;
     let log = controller.process().log();
     ensure!(
         note.contains(escaped) && log.contains(escaped) && !log.contains("\nERROR forged") && !log.contains("\x1b[2J")

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use handover_lab::{Controller, Objects, Stage, throttle::Throttling, until};
+use handover_lab::{Controller, Objects, TestEnv, throttle::Throttling, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -36,8 +36,8 @@ async fn unknown_becomes(controller: &Controller, expected: f64) -> Result<()> {
     .await
 }
 
-pub async fn a_throttled_read_is_called_so_and_ends_no_warning(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_throttled_read_is_called_so_and_ends_no_warning(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     fixture.trustees.patch("main", &json!({"spec": {"requestLimitBytes": 4096}})).await?;
     for index in 1..=4 {
         fixture.publish(&format!("os-{index}"), index, index).await?;
@@ -75,8 +75,8 @@ pub async fn a_throttled_read_is_called_so_and_ends_no_warning(stage: &Stage) ->
         (&["list"], &["trustees"]),
         (&["list", "get"], &["attestationkeys", "bootplatforms", "secrets"]),
     ] {
-        stage.say(format!("{verbs:?} of {resources:?} is throttled."));
-        let throttling = Throttling::start(stage, verbs, resources).await?;
+        env.say(format!("{verbs:?} of {resources:?} is throttled."));
+        let throttling = Throttling::start(env, verbs, resources).await?;
         touch(&fixture.trustees, "main").await?;
         is_throttled(&fixture.trustees, "main", "Ready").await?;
         unknown_becomes(&controller, 1.0).await?;
@@ -89,18 +89,18 @@ pub async fn a_throttled_read_is_called_so_and_ends_no_warning(stage: &Stage) ->
     Ok(())
 }
 
-pub async fn a_throttled_image_waits_as_asked_and_a_refused_one_stays_so(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_throttled_image_waits_as_asked_and_a_refused_one_stays_so(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     fixture.put_secret("pull", ".dockerconfigjson", r#"{"auths": {}}"#).await?;
     let spec = json!({"image": fixture.push(1, 1).await?, "imagePullSecrets": [{"name": "pull"}]});
-    let throttling = Throttling::start(stage, &["patch"], &["approvedimages"]).await?;
+    let throttling = Throttling::start(env, &["patch"], &["approvedimages"]).await?;
     fixture.images.create(&object("ApprovedImage", "unheld", spec.clone())).await?;
     is_throttled(&fixture.images, "unheld", "Ready").await?;
     throttling.end().await?;
     ready(&fixture.images, "unheld").await?;
 
-    stage.say("The pull secret cannot be read. The apiserver asks for a second at least between tries.");
-    let (throttling, began) = (Throttling::start(stage, &["get"], &["secrets"]).await?, Instant::now());
+    env.say("The pull secret cannot be read. The apiserver asks for a second at least between tries.");
+    let (throttling, began) = (Throttling::start(env, &["get"], &["secrets"]).await?, Instant::now());
     fixture.images.create(&object("ApprovedImage", "os", spec)).await?;
     is_throttled(&fixture.images, "os", "Committed").await?;
     let failed = [("result", "failed")];
@@ -114,7 +114,7 @@ pub async fn a_throttled_image_waits_as_asked_and_a_refused_one_stays_so(stage: 
     odd.0.push(Tar::default().file(GRUB, Pe::grub("unheard", "2.12").build()).gzip()?);
     fixture.approve("odd", &odd.push(&fixture.registry).await?).await?;
     let refused = reaches(&fixture.images, "odd", "Stalled", "ComputationFailed").await?;
-    let throttling = Throttling::start(stage, &["get"], &["bootplatforms"]).await?;
+    let throttling = Throttling::start(env, &["get"], &["bootplatforms"]).await?;
     touch(&fixture.platforms, "default").await?;
     is_throttled(&fixture.images, "os", "Committed").await?;
     controller.counts("handover_reconciles_total", &[("controller", "approvedimage")], 3).await?;
@@ -124,11 +124,11 @@ pub async fn a_throttled_image_waits_as_asked_and_a_refused_one_stays_so(stage: 
     ready(&fixture.images, "os").await.map(drop)
 }
 
-pub async fn a_throttled_deployment_is_not_called_a_failure(stage: &Stage) -> Result<()> {
-    let (fixture, _) = managed::start(stage, json!({})).await?;
+pub async fn a_throttled_deployment_is_not_called_a_failure(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = managed::start(env, json!({})).await?;
     for verb in ["get", "patch"] {
         ready(&fixture.trustees, "main").await?;
-        let throttling = Throttling::start(stage, &[verb], &["deployments"]).await?;
+        let throttling = Throttling::start(env, &[verb], &["deployments"]).await?;
         touch(&fixture.trustees, "main").await?;
         is_throttled(&fixture.trustees, "main", "Deployed").await?;
         throttling.end().await?;

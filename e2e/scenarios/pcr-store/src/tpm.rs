@@ -17,7 +17,7 @@ use base64::{
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
 use fs_err as fs;
-use handover_lab::{Process, Sandbox, Scenario, Stage, need::Need, output};
+use handover_lab::{Process, Sandbox, Scenario, TestEnv, need::Need, output};
 use pcr_store::boot::{event::Digest, eventlog};
 use reqwest::{
     Method,
@@ -67,8 +67,8 @@ pub struct Session(String);
 
 impl Node {
     /// A new one, which has booted `measurements`.
-    pub async fn new(stage: &Stage, measurements: &Measurements) -> Result<Self> {
-        let (name, sandbox) = (format!("tpm-{}", fastrand::u32(..)), stage.cluster().sandbox.clone());
+    pub async fn new(env: &TestEnv, measurements: &Measurements) -> Result<Self> {
+        let (name, sandbox) = (format!("tpm-{}", fastrand::u32(..)), env.cluster().sandbox.clone());
         let (directory, decryption) = (sandbox.dir().join(&name), PrivateDecryptingKey::generate(KeySize::Rsa2048)?);
         fs::create_dir_all(&directory)?;
         let mut node = Self { public_key: String::new(), name, directory, sandbox, tpm: None, decryption };

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use axum::{Router, extract::Request, http::Method};
 use futures::future::try_join_all;
 use handover_lab::{
-    Controller, Stage, excess, output, until, upgrade,
+    Controller, TestEnv, http_stub, output, until, upgrade,
     workspace::{self, Profile},
 };
 use handover_runtime::lock;
@@ -28,14 +28,14 @@ use crate::{
 /// The values that the last release writes to Trustee.
 const NAMES: [&str; 7] = ["tpm_pcr_tuples", "tpm_pcr4", "tpm_pcr7", "tpm_pcr11", "tpm_pcr14", "tpm_svn", "trusted_aks"];
 
-pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let released = fixture.launch().profile(Profile::LastRelease).start().await?;
     fixture.verifier.restart().await?;
     fixture.share_admin_key().await?;
     fixture.put_secret("registry-login", ".dockerconfigjson", r#"{"auths": {}}"#).await?;
 
-    stage.say("The last release publishes an image and a key, from its own examples.");
+    env.say("The last release publishes an image and a key, from its own examples.");
     let [mut trustee] = upgrade::example("pcr-store/examples/external-trustee.yaml").await?;
     let [mut platform, mut image] = upgrade::example("pcr-store/examples/approved-image.yaml").await?;
     let [mut key] = upgrade::example("pcr-store/examples/attestation-key.yaml").await?;
@@ -63,20 +63,20 @@ pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage
     let quote = json!({"tpm": {
         "pcr04": pcr(&stable, 4), "pcr07": pcr(&stable, 7), "pcr14": pcr(&stable, 14), "ak_public": node,
     }});
-    let stored = upgrade::stop(stage, collections.map(Clone::clone)).await?;
+    let stored = upgrade::stop(env, collections.map(Clone::clone)).await?;
 
-    stage.say("Today's program changes none of it, and the node still passes.");
+    env.say("Today's program changes none of it, and the node still passes.");
     let today = fixture.launch().start().await?;
     reaches(&fixture.trustees, "external", "Enforcing", "TestPassed").await?;
     let after = settled(&today).await?;
     ensure!(after == before, "Trustee had {before:?}, and has {after:?}");
     stored.ensure_kept(&[]).await?;
-    let namespace = stage.cluster().objects("v1/namespaces").get(stage.namespace()).await?;
+    let namespace = env.cluster().objects("v1/namespaces").get(env.namespace()).await?;
     let owner = format!("{}/external", namespace["metadata"]["uid"].as_str().unwrap_or_default());
     ensure!(fixture.verifier.read(RECORD).await?["owner"] == owner, "the values have not got their owner");
     ensure!(fixture.verifier.accepts(&quote).await?, "the node is locked out");
 
-    stage.say("Without takeOver, only the inherited record lets it replace the image.");
+    env.say("Without takeOver, only the inherited record lets it replace the image.");
     fixture.trustees.patch("external", &json!({"spec": {"external": {"takeOver": false}}})).await?;
     let next = fixture.publish("next", 2, 2).await?;
     remove(&fixture.images, "stable").await?;
@@ -85,8 +85,8 @@ pub async fn an_upgrade_keeps_the_values_and_the_record_in_trustee(stage: &Stage
 }
 
 /// The steps of `CHANGELOG.md`, for a user who has taken none of them beforehand.
-pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let verifier = &*fixture.verifier;
     fixture.excuse();
     run_pods(&fixture);
@@ -94,14 +94,14 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     let launch = fixture.launch().value("trusteeImage", json!(format!("registry.example/kbs:{tag}")));
     launch.clone().profile(Profile::LastRelease).start().await?;
 
-    stage.say("The last release runs a managed Trustee with its defaults, an image with no platform, and three keys.");
+    env.say("The last release runs a managed Trustee with its defaults, an image with no platform, and three keys.");
     fixture
         .trustees
         .create(&object("Trustee", "main", json!({"managed": {"url": fixture.verifier_url().await?}})))
         .await?;
     fixture.images.create(&object("ApprovedImage", "os", json!({"image": fixture.push(1, 1).await?}))).await?;
     let image = ready(&fixture.images, "os").await?;
-    let node = Node::new(stage, &tpm::predicted(&image)?).await?;
+    let node = Node::new(env, &tpm::predicted(&image)?).await?;
     fixture.trust("node-a", &node).await?;
     for (name, key) in [("node-b", KeyPair::generate_for(&PKCS_RSA_SHA256)?), ("elliptic", KeyPair::generate()?)] {
         fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": key.public_key_pem()}))).await?;
@@ -109,20 +109,20 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     }
     ready(&fixture.trustees, "main").await?;
     tpm::store(verifier, &[OWN, OTHERS, SHARED]).await?;
-    let stored = upgrade::stop(stage, ["v1/secrets", "v1/persistentvolumeclaims"].map(|it| stage.objects(it))).await?;
+    let stored = upgrade::stop(env, ["v1/secrets", "v1/persistentvolumeclaims"].map(|it| env.objects(it))).await?;
     let azure = json!({"az-snp-vtpm": {"tpm": {"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14)}}});
     ensure!(verifier.accepts(&azure).await?);
     node.gets(verifier, OTHERS).await?;
 
-    stage.say("After the upgrade it serves HTTPS, until plainHttp is set.");
+    env.say("After the upgrade it serves HTTPS, until plainHttp is set.");
     let today = launch.clone().start().await?;
     let refused = reaches(&fixture.trustees, "main", "Ready", "PlainHttpRefused").await?;
     ensure!(message(&refused, "Deployed").contains("plainHttp") && message(&refused, "Ready").contains("plainHttp"));
-    ensure!(stage.events("main", "NewAuthority").await?.len() == 1);
+    ensure!(env.events("main", "NewAuthority").await?.len() == 1);
     fixture.trustees.patch("main", &json!({"spec": {"managed": {"plainHttp": true}}})).await?;
     let trustee = ready(&fixture.trustees, "main").await?;
 
-    stage.say("The image is withdrawn until it has a platform.");
+    env.say("The image is withdrawn until it has a platform.");
     reaches(&fixture.images, "os", "Ready", "PlatformRequired").await?;
     node.is_denied(verifier, OWN).await?;
     fixture.describe_machines().await?;
@@ -130,7 +130,7 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
     node.gets(verifier, OWN).await?;
     node.gets(verifier, SHARED).await?;
 
-    stage.say("The node has lost another's secret, the elliptic-curve key is withdrawn, and Azure needs its setting.");
+    env.say("The node has lost another's secret, the elliptic-curve key is withdrawn, and Azure needs its setting.");
     node.is_denied(verifier, OTHERS).await?;
     ensure!(message(&ready(&fixture.keys, "node-a").await?, "Ready").contains("resources"));
     reaches(&fixture.keys, "elliptic", "Ready", "InvalidKey").await?;
@@ -142,16 +142,16 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
 
     // The admin key is the same one in another form, as public.pub shows.
     stored.ensure_kept(&["/data/private.key", "/metadata/ownerReferences"]).await?;
-    ensure!(stage.objects("v1/secrets").get(NAME).await?["metadata"]["ownerReferences"].is_null());
+    ensure!(env.objects("v1/secrets").get(NAME).await?["metadata"]["ownerReferences"].is_null());
 
-    stage.say("The way back needs the Secret's owner.");
+    env.say("The way back needs the Secret's owner.");
     today.process().terminate().await?;
-    let owners = stage.objects("v1/services").get(NAME).await?["metadata"]["ownerReferences"].take();
-    stage.objects("v1/secrets").patch(NAME, &json!({"metadata": {"ownerReferences": owners}})).await?;
+    let owners = env.objects("v1/services").get(NAME).await?["metadata"]["ownerReferences"].take();
+    env.objects("v1/secrets").patch(NAME, &json!({"metadata": {"ownerReferences": owners}})).await?;
     launch.profile(Profile::LastRelease).start().await?;
     remove(&fixture.keys, "node-b").await?;
     until("the old release to run it", async || {
-        let pod = stage.objects("apps/v1/deployments").get(NAME).await?["spec"]["template"]["spec"].take();
+        let pod = env.objects("apps/v1/deployments").get(NAME).await?["spec"]["template"]["spec"].take();
         ensure!(pod["containers"][0]["command"][0] == "/usr/local/bin/kbs", "{pod}");
         Ok(())
     })
@@ -161,15 +161,15 @@ pub async fn an_upgrade_fails_closed_and_each_refusal_names_its_edit(stage: &Sta
 /// Installs the policies that a program prints, as a user would.
 async fn install(fixture: &Fixture, profile: Profile) -> Result<()> {
     for which in ["attestation", "resource"] {
-        let mut command = fixture.stage.cluster().sandbox.command(workspace::binary("pcr-store", profile).await?);
+        let mut command = fixture.env.cluster().sandbox.command(workspace::binary("pcr-store", profile).await?);
         command.args(["policy", which]);
         fixture.verifier.set_policy(which, &output(command, "").await?).await?;
     }
     Ok(())
 }
 
-pub async fn an_upgrade_leaves_policies_that_the_user_installed_in_force(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_upgrade_leaves_policies_that_the_user_installed_in_force(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let verifier = &*fixture.verifier;
     fixture.launch().profile(Profile::LastRelease).start().await?;
     fixture.connect(json!({})).await?;
@@ -181,7 +181,7 @@ pub async fn an_upgrade_leaves_policies_that_the_user_installed_in_force(stage: 
     let (image, _) = (ready(&fixture.images, "os").await?, ready(&fixture.keys, "node").await?);
     ready(&fixture.trustees, "main").await?;
     let quote = json!({"tpm": {"pcr04": pcr(&image, 4), "pcr14": pcr(&image, 14), "ak_public": claim}});
-    let stored = upgrade::stop(stage, [&fixture.trustees, &fixture.images, &fixture.keys].map(Clone::clone)).await?;
+    let stored = upgrade::stop(env, [&fixture.trustees, &fixture.images, &fixture.keys].map(Clone::clone)).await?;
 
     fixture.launch().start().await?;
     let trustee = reaches(&fixture.trustees, "main", "Ready", "PolicyDiffers").await?;
@@ -196,11 +196,9 @@ pub async fn an_upgrade_leaves_policies_that_the_user_installed_in_force(stage: 
 /// The last release, after the cutover of its guide: the operator's objects are there, and it is scaled to zero.
 /// Returns the claims of the nodes `node-a` and `node-b`.
 async fn released_alongside_operator(fixture: &Fixture, external: Value) -> Result<[Value; 2]> {
-    let stage = &fixture.stage;
-    install_upstream(stage).await?;
-    upstream(stage, "trustedexecutionclusters")
-        .create(&theirs("TrustedExecutionCluster", "cluster", json!({})))
-        .await?;
+    let env = &fixture.env;
+    install_upstream(env).await?;
+    upstream(env, "trustedexecutionclusters").create(&theirs("TrustedExecutionCluster", "cluster", json!({}))).await?;
     fixture.launch().profile(Profile::LastRelease).start().await?;
     fixture.connect(external).await?;
     let spec = json!({"image": fixture.push(1, 1).await?, "platformRefs": [{"name": "default"}]});
@@ -214,12 +212,12 @@ async fn released_alongside_operator(fixture: &Fixture, external: Value) -> Resu
     };
     let nodes = [add("node-a").await?, add("node-b").await?];
     ready(&fixture.trustees, "main").await?;
-    upgrade::stop(stage, [fixture.trustees.clone()]).await?;
+    upgrade::stop(env, [fixture.trustees.clone()]).await?;
     Ok(nodes)
 }
 
-pub async fn an_upgrade_alongside_the_operator_denies_no_node_at_any_write(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn an_upgrade_alongside_the_operator_denies_no_node_at_any_write(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     // Who is watched, and whether each was served after each write.
     let watched = Arc::new(Mutex::new((Vec::<Value>::new(), Vec::<Vec<Option<bool>>>::new())));
     let (verifier, seen) = (fixture.verifier.clone(), watched.clone());
@@ -235,14 +233,14 @@ pub async fn an_upgrade_alongside_the_operator_denies_no_node_at_any_write(stage
         }
         response
     };
-    let (address, _server) = excess::serve(|_| Router::new().fallback(front)).await?;
+    let (address, _server) = http_stub::serve(|_| Router::new().fallback(front)).await?;
     let [node, other] =
         released_alongside_operator(&fixture, json!({"url": format!("http://{address}"), "takeOver": true})).await?;
     let mut stranger = node.clone();
     stranger["tpm"]["ak_public"] = attestation_key()?.1.into();
     lock(&watched).0 = vec![node, stranger];
 
-    stage.say("Upstream approves nothing of what we do, and yet there is no wait: this Trustee was taken over.");
+    env.say("Upstream approves nothing of what we do, and yet there is no wait: this Trustee was taken over.");
     fixture.launch().start().await?;
     reaches(&fixture.trustees, "main", "Enforcing", "TestPassed").await?;
     remove(&fixture.keys, "node-b").await?;
@@ -253,15 +251,15 @@ pub async fn an_upgrade_alongside_the_operator_denies_no_node_at_any_write(stage
 }
 
 pub async fn an_upgrade_alongside_the_operator_ends_no_deletion_that_the_users_policy_misses(
-    stage: &Stage,
+    env: &TestEnv,
 ) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let verifier = &*fixture.verifier;
     verifier.restart().await?;
     install(&fixture, Profile::LastRelease).await?;
     let [node, other] = released_alongside_operator(&fixture, json!({})).await?;
 
-    stage.say("That policy reads trusted_aks, which is now the operator's to write.");
+    env.say("That policy reads trusted_aks, which is now the operator's to write.");
     fixture.launch().start().await?;
     reaches(&fixture.trustees, "main", "Ready", "PolicyDiffers").await?;
     fixture.keys.delete("node-b").await?;

@@ -1,7 +1,7 @@
 //! When the deletion of upstream's Machines and keys waits, and when it does not.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use pcr_store::{
     api::{MACHINE, MATCHES_UPSTREAM, WITHDRAWN},
     trustee::values::ACCESS,
@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// It is played under faults too.
-pub async fn a_removed_node_is_denied_before_its_objects_go(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn a_removed_node_is_denied_before_its_objects_go(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, _controller) = alongside_operator(&fixture).await?;
     let mut claims = Vec::new();
     for id in ["a", "b", "c", "d"] {
@@ -45,10 +45,10 @@ pub async fn a_removed_node_is_denied_before_its_objects_go(stage: &Stage) -> Re
     gone(&operator.keys, "ak-b").await?;
     ensure!(paths_of(&fixture, &claims[1]).await?.is_null(), "its key has gone");
 
-    stage.say("Deleting a copy withdraws its key, until the annotation is removed from the original.");
+    env.say("Deleting a copy withdraws its key, until the annotation is removed from the original.");
     remove(&fixture.keys, "ak-c").await?;
     ensure!(paths_of(&fixture, &claims[2]).await?.is_null(), "its copy has gone");
-    ensure!(import(stage, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
+    ensure!(import(env, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
     ready(&fixture.trustees, "main").await?;
     let trusted = fixture.verifier.read(ACCESS).await?["keys"].take();
     ensure!(trusted == json!({&claims[3]: ["default/d/*"]}), "Trustee has {trusted}");
@@ -56,11 +56,11 @@ pub async fn a_removed_node_is_denied_before_its_objects_go(stage: &Stage) -> Re
     comes_to_name(&fixture, &claims[2], json!(["default/c/*"])).await?;
     finalizer_becomes(&operator, "c", true).await?;
 
-    stage.say("A copy is all that trusts a key that is not followed. No import brings it back.");
+    env.say("A copy is all that trusts a key that is not followed. No import brings it back.");
     fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
     finalizer_becomes(&operator, "c", false).await?;
     finalizer_becomes(&operator, "d", false).await?;
-    ensure!(import(stage, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
+    ensure!(import(env, &[]).await?.contains(&"AttestationKey/ak-c Skip".to_owned()));
     ensure!(
         paths_of(&fixture, &claims[2]).await?.is_null()
             && paths_of(&fixture, &claims[3]).await? == json!(["default/d/*"])
@@ -70,9 +70,9 @@ pub async fn a_removed_node_is_denied_before_its_objects_go(stage: &Stage) -> Re
     operator.finalize().await
 }
 
-pub async fn an_annotation_that_admission_strips_moves_no_path_and_lets_no_copy_go(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+pub async fn an_annotation_that_admission_strips_moves_no_path_and_lets_no_copy_go(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     let claim = join(&fixture, &operator, "a").await?;
     webhook.enforce(|_, request| match request["resource"]["group"].as_str() {
@@ -92,21 +92,21 @@ pub async fn an_annotation_that_admission_strips_moves_no_path_and_lets_no_copy_
     Ok(())
 }
 
-pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn upstreams_deletions_wait_for_proof_and_say_why(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     fixture.excuse();
     let (a, b) = (join(&fixture, &operator, "a").await?, join(&fixture, &operator, "b").await?);
 
-    stage.say("A Machine and a key are deleted while the controller is down. Then Trustee is away.");
+    env.say("A Machine and a key are deleted while the controller is down. Then Trustee is away.");
     controller.process().kill();
     operator.machines.delete("machine-a").await?;
     operator.keys.delete("ak-b").await?;
     operator.finalize().await?;
     fixture.verifier.stop();
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     for (objects, name) in [(&operator.machines, "machine-a"), (&operator.keys, "ak-b")] {
-        event_says(stage, name, "DeletionWaits", "proven to deny this node").await?;
+        event_says(env, name, "DeletionWaits", "proven to deny this node").await?;
         ensure!(has_finalizer(objects, name).await?);
     }
     fixture.verifier.restart().await?;
@@ -114,7 +114,7 @@ pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Re
     gone(&operator.keys, "ak-b").await?;
     ensure!(paths_of(&fixture, &a).await?.is_null() && paths_of(&fixture, &b).await?.is_null());
 
-    stage.say("Neither of two resources for one key goes while the other keeps it trusted.");
+    env.say("Neither of two resources for one key goes while the other keeps it trusted.");
     for (id, is_ours_first) in [("c", true), ("d", false)] {
         let (claim, key) = (join(&fixture, &operator, id).await?, format!("ak-{id}"));
         let public_key = operator.keys.get(&key).await?["spec"]["publicKey"].take();
@@ -127,7 +127,7 @@ pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Re
         } else {
             operator.keys.delete(&key).await?;
             says(&fixture.trustees, "main", "Ready", "pcr-store's AttestationKey twin has the same key").await?;
-            event_says(stage, &key, "DeletionWaits", "twin").await?;
+            event_says(env, &key, "DeletionWaits", "twin").await?;
             fixture.keys.delete("twin").await?;
         }
         gone(&fixture.keys, "twin").await?;
@@ -135,11 +135,9 @@ pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Re
         ensure!(paths_of(&fixture, &claim).await?.is_null());
     }
 
-    stage.say(
-        "A copy is deleted while its original has no Secret. The one that the operator makes brings nothing back.",
-    );
+    env.say("A copy is deleted while its original has no Secret. The one that the operator makes brings nothing back.");
     let claim = join(&fixture, &operator, "e").await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     let mut secret = operator.secrets.get("ak-e").await?;
     operator.secrets.delete("ak-e").await?;
     finalized(&operator, &operator.secrets, "ak-e").await?;
@@ -153,18 +151,18 @@ pub async fn upstreams_deletions_wait_for_proof_and_say_why(stage: &Stage) -> Re
     Ok(())
 }
 
-pub async fn nodes_wait_for_a_trustee_that_outlives_the_cluster(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn nodes_wait_for_a_trustee_that_outlives_the_cluster(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     fixture.excuse();
     let claim = join(&fixture, &operator, "a").await?;
     fixture.verifier.stop();
-    upstream(stage, "trustedexecutionclusters").delete("cluster").await?;
-    event_says(stage, "machine-a", "DeletionWaits", "proven to deny this node").await?;
+    upstream(env, "trustedexecutionclusters").delete("cluster").await?;
+    event_says(env, "machine-a", "DeletionWaits", "proven to deny this node").await?;
     some_checks_pass(&controller).await?;
     ensure!(has_finalizer(&operator.machines, "machine-a").await?);
 
-    stage.say("The operator's own Trustee goes with its admin key. No proof can come then, and the nodes are let go.");
+    env.say("The operator's own Trustee goes with its admin key. No proof can come then, and the nodes are let go.");
     operator.secrets.delete("trustee-auth").await?;
     finalizer_becomes(&operator, "a", false).await?;
     fixture.verifier.restart().await?;
@@ -173,8 +171,8 @@ pub async fn nodes_wait_for_a_trustee_that_outlives_the_cluster(stage: &Stage) -
     comes_to_name(&fixture, &claim, Value::Null).await
 }
 
-pub async fn keys_that_are_ignored_are_neither_trusted_nor_given_a_finalizer(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn keys_that_are_ignored_are_neither_trusted_nor_given_a_finalizer(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;
     ready(&fixture.trustees, "main").await?;
@@ -187,19 +185,19 @@ pub async fn keys_that_are_ignored_are_neither_trusted_nor_given_a_finalizer(sta
     some_checks_pass(&controller).await?;
     settle(&fixture).await?;
     ensure!(fixture.verifier.read(ACCESS).await? == before);
-    let has_written = stage.requests()?.iter().any(|it| it.verb == "patch" && it.uri.contains(GROUP));
+    let has_written = env.requests()?.iter().any(|it| it.verb == "patch" && it.uri.contains(GROUP));
     ensure!(!has_written, "an object of upstream's was changed");
     Ok(())
 }
 
-pub async fn our_finalizer_strands_none_of_upstreams_objects(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn our_finalizer_strands_none_of_upstreams_objects(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let operator = Operator::install(&fixture).await?;
     let controller = fixture.launch().start().await?;
     let take_over =
         async |on: bool| fixture.trustees.patch("main", &json!({"spec": {"external": {"takeOver": on}}})).await;
 
-    stage.say("Nothing is held while the operator's policy decides, before a takeover or after one.");
+    env.say("Nothing is held while the operator's policy decides, before a takeover or after one.");
     fixture.connect(json!({})).await?;
     let (public_key, claim) = attestation_key()?;
     operator.register("a", &public_key).await?;
@@ -216,10 +214,10 @@ pub async fn our_finalizer_strands_none_of_upstreams_objects(stage: &Stage) -> R
     take_over(true).await?;
     finalizer_becomes(&operator, "a", true).await?;
 
-    stage.say("The Trustee resource, the last thing of ours, goes while the controller is down.");
+    env.say("The Trustee resource, the last thing of ours, goes while the controller is down.");
     controller.process().kill();
     remove(&fixture.trustees, "main").await?;
-    let waiting = follow(stage, "install.md", "trusted-execution-clusters.io");
+    let waiting = follow(env, "install.md", "trusted-execution-clusters.io");
     let (is_stored, restarted) = tokio::join!(
         async {
             waiting.await?;
@@ -227,33 +225,33 @@ pub async fn our_finalizer_strands_none_of_upstreams_objects(stage: &Stage) -> R
                 has_finalizer(&operator.machines, "machine-a").await? || has_finalizer(&operator.keys, "ak-a").await?,
             )
         },
-        controller.restart(stage)
+        controller.restart(env)
     );
     restarted?;
     ensure!(!is_stored?, "the guide's wait has ended too early");
     ensure!(!paths_of(&fixture, &claim).await?.is_null(), "that withdraws nothing");
 
-    stage.say("The release goes without the steps. The guide's command removes our finalizer, and no other.");
+    env.say("The release goes without the steps. The guide's command removes our finalizer, and no other.");
     fixture.connect(json!({"takeOver": true})).await?;
     finalizer_becomes(&operator, "a", true).await?;
     controller.process().kill();
-    follow(stage, "pcr-store-removal.md", "trusted-execution-clusters.io").await?;
+    follow(env, "pcr-store-removal.md", "trusted-execution-clusters.io").await?;
     finalizer_becomes(&operator, "a", false).await?;
     ensure!(operator.machines.get("machine-a").await?["metadata"]["finalizers"].as_array().map(Vec::len) == Some(1));
     Ok(())
 }
 
-pub async fn uninstalling_the_operator_by_any_crd_withdraws_nothing(stage: &Stage) -> Result<()> {
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn uninstalling_the_operator_by_any_crd_withdraws_nothing(env: &TestEnv) -> Result<()> {
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     join(&fixture, &operator, "copied").await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     ready(&fixture.keys, "ak-copied").await?;
     join(&fixture, &operator, "followed").await?;
     let before = fixture.verifier.read(ACCESS).await?;
 
-    stage.say("The TrustedExecutionCluster goes with its CRD, and the nodes with that. Then the next CRD goes.");
+    env.say("The TrustedExecutionCluster goes with its CRD, and the nodes with that. Then the next CRD goes.");
     for crd in OWNER_CRDS.into_iter().rev() {
         definitions.delete(crd).await?;
         if crd != OWNER_CRDS[0] {
@@ -265,12 +263,12 @@ pub async fn uninstalling_the_operator_by_any_crd_withdraws_nothing(stage: &Stag
         }
         gone(&definitions, crd).await?;
         gone(&fixture.keys, "ak-copied").await?;
-        controller.restart(stage).await?;
+        controller.restart(env).await?;
         says(&fixture.trustees, "main", "Ready", crd).await?;
         ensure!(fixture.verifier.read(ACCESS).await? == before);
     }
-    install_upstream(stage).await?;
-    controller.restart(stage).await?;
+    install_upstream(env).await?;
+    controller.restart(env).await?;
     reaches(&fixture.trustees, "main", "Ready", "CrdReinstalled").await?;
     ensure!(fixture.verifier.read(ACCESS).await? == before);
     fixture.trustees.patch("main", &json!({"spec": {"ignoreUpstreamKeys": true}})).await?;

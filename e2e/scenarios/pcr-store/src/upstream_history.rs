@@ -1,7 +1,7 @@
 //! Upstream's nodes across a restore and across the upgrade from the last release.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Objects, Stage, output, until, upgrade, workspace};
+use handover_lab::{Objects, TestEnv, output, until, upgrade, workspace};
 use pcr_store::{api::MACHINE, trustee::values::ACCESS};
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -38,12 +38,12 @@ async fn restore(collections: &[&Objects], has_statuses: bool) -> Result<()> {
     Ok(())
 }
 
-async fn restore_alongside_a_second_tenant(stage: &Stage, has_statuses: bool) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
-    let other = Fixture::new(&stage.neighbour("other").await?, Kind::Memory).await?;
+async fn restore_alongside_a_second_tenant(env: &TestEnv, has_statuses: bool) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
+    let other = Fixture::new(&env.neighbour("other").await?, Kind::Memory).await?;
     fixture.excuse();
     let (operator, theirs) = (Operator::install(&fixture).await?, Operator::install(&other).await?);
-    let namespaces = json!([stage.namespace(), other.stage.namespace()]);
+    let namespaces = json!([env.namespace(), other.env.namespace()]);
     let controller = fixture.launch().value("namespaces", namespaces).start().await?;
     for tenant in [&fixture, &other] {
         tenant.connect(json!({"takeOver": true})).await?;
@@ -52,7 +52,7 @@ async fn restore_alongside_a_second_tenant(stage: &Stage, has_statuses: bool) ->
     let [copied, followed] = boot(&fixture).await?;
     operator.register("copied", &copied.public_key).await?;
     let early = join(&fixture, &operator, "early").await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     ready(&fixture.keys, "ak-copied").await?;
     operator.keys.patch("ak-early", &json!({"spec": {"publicKey": attestation_key()?.0}})).await?;
     operator.register("followed", &followed.public_key).await?;
@@ -66,21 +66,21 @@ async fn restore_alongside_a_second_tenant(stage: &Stage, has_statuses: bool) ->
     })
     .await?;
 
-    stage.say("No Secret has its owner after the restore, so upstream trusts no node. That is said.");
+    env.say("No Secret has its owner after the restore, so upstream trusts no node. That is said.");
     controller.process().kill();
     restore(&[&operator.machines, &operator.keys, &operator.secrets, &fixture.keys, &fixture.trustees], has_statuses)
         .await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     says(&fixture.trustees, "main", "Ready", "ak-copied, ak-early, ak-followed").await?;
     gets(&fixture, &followed, &disk_key("followed")).await?;
 
-    stage.say("A copy has lost its owner too. The deletion of its Machine does not end while it is trusted.");
+    env.say("A copy has lost its owner too. The deletion of its Machine does not end while it is trusted.");
     finalizer_becomes(&operator, "early", true).await?;
     operator.machines.delete("machine-early").await?;
-    event_says(stage, "machine-early", "DeletionWaits", "pcr-store's AttestationKey ak-early").await?;
+    event_says(env, "machine-early", "DeletionWaits", "pcr-store's AttestationKey ak-early").await?;
 
-    stage.say("The guide's command gives both their owners back.");
-    follow(stage, "pcr-store-upstream-keys.md", "restored").await?;
+    env.say("The guide's command gives both their owners back.");
+    follow(env, "pcr-store-upstream-keys.md", "restored").await?;
     gone(&operator.machines, "machine-early").await?;
     ensure!(paths_of(&fixture, &early).await?.is_null());
     ready(&fixture.trustees, "main").await?;
@@ -96,16 +96,16 @@ async fn restore_alongside_a_second_tenant(stage: &Stage, has_statuses: bool) ->
     finalizer_becomes(&theirs, "copied", true).await
 }
 
-pub async fn nodes_are_restored_without_owners_or_statuses(stage: &Stage) -> Result<()> {
-    restore_alongside_a_second_tenant(stage, false).await
+pub async fn nodes_are_restored_without_owners_or_statuses(env: &TestEnv) -> Result<()> {
+    restore_alongside_a_second_tenant(env, false).await
 }
 
-pub async fn nodes_are_restored_without_owners_and_with_statuses(stage: &Stage) -> Result<()> {
-    restore_alongside_a_second_tenant(stage, true).await
+pub async fn nodes_are_restored_without_owners_and_with_statuses(env: &TestEnv) -> Result<()> {
+    restore_alongside_a_second_tenant(env, true).await
 }
 
-pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(stage: &Stage) -> Result<()> {
-    let (fixture, released) = (Fixture::new(stage, Kind::LocalFs).await?, workspace::Profile::LastRelease);
+pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(env: &TestEnv) -> Result<()> {
+    let (fixture, released) = (Fixture::new(env, Kind::LocalFs).await?, workspace::Profile::LastRelease);
     fixture.excuse();
     let operator = Operator::install(&fixture).await?;
     fixture.launch().profile(released).start().await?;
@@ -115,17 +115,17 @@ pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(st
     let (measurements, mut nodes) = (tpm::predicted(&ready(&fixture.images, "os").await?)?, Vec::new());
     for id in ["copied", "removed", "followed"] {
         if id == "followed" {
-            let mut command = stage.cluster().command(workspace::binary("pcr-store", released).await?, "default")?;
-            command.args(["import", "--namespace", stage.namespace()]);
+            let mut command = env.cluster().command(workspace::binary("pcr-store", released).await?, "default")?;
+            command.args(["import", "--namespace", env.namespace()]);
             output(command, "").await?;
         }
-        let node = tpm::Node::new(stage, &measurements).await?;
+        let node = tpm::Node::new(env, &measurements).await?;
         operator.register(id, &node.public_key).await?;
         nodes.push(node);
     }
     let [copied, removed, followed] = &nodes[..] else { anyhow::bail!("a node is missing") };
 
-    stage.say("With the operator at zero, as that release's guide left it, a Machine's deletion denied no node.");
+    env.say("With the operator at zero, as that release's guide left it, a Machine's deletion denied no node.");
     operator.machines.delete("machine-removed").await?;
     ready(&fixture.keys, "ak-removed").await?;
     until("three keys", async || {
@@ -134,7 +134,7 @@ pub async fn an_upgrade_keeps_upstreams_nodes_and_denies_one_that_was_removed(st
         Ok(())
     })
     .await?;
-    upgrade::stop(stage, [fixture.keys.clone()]).await?;
+    upgrade::stop(env, [fixture.keys.clone()]).await?;
 
     fixture.launch().start().await?;
     reaches(&fixture.trustees, "main", "Enforcing", "TestPassed").await?;

@@ -1,7 +1,7 @@
 //! Nodes that the trusted-execution-clusters operator registers and removes.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Controller, Objects, Stage, until};
+use handover_lab::{Controller, Objects, TestEnv, until};
 use pcr_store::{
     api::{FINALIZER, IMPORTED, KEY_LABEL},
     boot::event::Digest,
@@ -33,7 +33,7 @@ pub async fn boot<const N: usize>(fixture: &Fixture) -> Result<[Node; N]> {
     let (measurements, mut nodes) = (tpm::predicted(&fixture.publish("os", 1, 1).await?)?, Vec::new());
     tpm::store(&fixture.verifier, &[SHARED]).await?;
     for _ in 0..N {
-        nodes.push(Node::new(&fixture.stage, &measurements).await?);
+        nodes.push(Node::new(&fixture.env, &measurements).await?);
     }
     nodes.try_into().ok().context("there are too few")
 }
@@ -123,8 +123,8 @@ enum Way {
     ChangeUuid,
 }
 
-pub async fn every_way_in_which_upstream_removes_a_node_denies_it(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn every_way_in_which_upstream_removes_a_node_denies_it(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, _controller) = alongside_operator(&fixture).await?;
     let [node, bystander] = boot(&fixture).await?;
     operator.register("stays", &bystander.public_key).await?;
@@ -133,7 +133,7 @@ pub async fn every_way_in_which_upstream_removes_a_node_denies_it(stage: &Stage)
     let ways = [&policies.map(Way::DeleteMachine)[..], &policies.map(Way::DeleteKey), &others].concat();
     let other_key = attestation_key()?.0;
     for (number, (way, is_copied)) in ways.into_iter().flat_map(|way| [(way, false), (way, true)]).enumerate() {
-        stage.say(format!("{way:?}, with the operator down. The key has a copy: {is_copied}."));
+        env.say(format!("{way:?}, with the operator down. The key has a copy: {is_copied}."));
         let id = format!("n{number}");
         let (machine, key) = (format!("machine-{id}"), format!("ak-{id}"));
         operator.register(&id, &node.public_key).await?;
@@ -175,22 +175,22 @@ pub async fn every_way_in_which_upstream_removes_a_node_denies_it(stage: &Stage)
     gets(&fixture, &bystander, &disk_key("stays")).await
 }
 
-pub async fn upstreams_secret_says_which_key_is_trusted(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn upstreams_secret_says_which_key_is_trusted(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, controller) = alongside_operator(&fixture).await?;
     let ([first, second], path) = (boot(&fixture).await?, disk_key("a"));
     operator.register("a", &first.public_key).await?;
 
-    stage.say("An edit of the spec reaches neither upstream's Trustee nor the import.");
+    env.say("An edit of the spec reaches neither upstream's Trustee nor the import.");
     operator.keys.patch("ak-a", &json!({"spec": {"publicKey": second.public_key}})).await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     ready(&fixture.keys, "ak-a").await?;
     gets(&fixture, &first, &path).await?;
     second.is_denied(&fixture.verifier, SHARED).await?;
 
-    stage.say("Nothing is withdrawn while the Secret or the Machines cannot be read.");
+    env.say("Nothing is withdrawn while the Secret or the Machines cannot be read.");
     for resources in [json!(["namespaces", "secrets"]), json!(["machines"])] {
-        withhold(stage, stage.namespace(), |rule| rule["resources"] == resources, &["watch"]).await?;
+        withhold(env, env.namespace(), |rule| rule["resources"] == resources, &["watch"]).await?;
         until("the failure to be noticed", async || {
             operator
                 .keys
@@ -203,11 +203,11 @@ pub async fn upstreams_secret_says_which_key_is_trusted(stage: &Stage) -> Result
         })
         .await?;
         first.gets(&fixture.verifier, &path).await?;
-        withhold(stage, stage.namespace(), |_| false, &[]).await?;
+        withhold(env, env.namespace(), |_| false, &[]).await?;
         ready(&fixture.trustees, "main").await?;
     }
 
-    stage.say("An edit of the Secret does.");
+    env.say("An edit of the Secret does.");
     operator.secrets.patch("ak-a", &json!({"stringData": {"public_key": second.public_key}})).await?;
     reaches(&fixture.keys, "ak-a", "Ready", "Superseded").await?;
     gets(&fixture, &second, &path).await?;
@@ -216,8 +216,8 @@ pub async fn upstreams_secret_says_which_key_is_trusted(stage: &Stage) -> Result
     gets(&fixture, &second, &path).await
 }
 
-pub async fn a_node_gets_its_own_disk_key_and_no_other(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn a_node_gets_its_own_disk_key_and_no_other(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (operator, _controller) = alongside_operator(&fixture).await?;
     let ([a, b], verifier) = (boot(&fixture).await?, &fixture.verifier);
     operator.register("a", &a.public_key).await?;
@@ -227,7 +227,7 @@ pub async fn a_node_gets_its_own_disk_key_and_no_other(stage: &Stage) -> Result<
     gets(&fixture, &b, &disk_key("b")).await?;
     a.is_denied(verifier, &disk_key("b")).await?;
 
-    stage.say("A Machine without a key has its path to itself, unless nodes may have no key.");
+    env.say("A Machine without a key has its path to itself, unless nodes may have no key.");
     operator.add_machine("keyless").await?;
     loses(&fixture, &a, &disk_key("keyless")).await?;
     remove(&operator.keys, "ak-b").await?;
@@ -240,7 +240,7 @@ pub async fn a_node_gets_its_own_disk_key_and_no_other(stage: &Stage) -> Result<
     ready(&fixture.trustees, "main").await?;
     a.is_denied(verifier, &disk_key("b")).await?;
 
-    stage.say("An id that is no part of a path gains and reserves nothing.");
+    env.say("An id that is no part of a path gains and reserves nothing.");
     operator.machines.create(&theirs("Machine", "star", json!({"id": "*"}))).await?;
     let key = operator
         .keys
@@ -251,16 +251,16 @@ pub async fn a_node_gets_its_own_disk_key_and_no_other(stage: &Stage) -> Result<
         json!({"apiVersion": key["apiVersion"], "kind": key["kind"], "name": "star", "uid": key["metadata"]["uid"]});
     let metadata = json!({"name": "star", "ownerReferences": [owner]});
     operator.secrets.create(&json!({"metadata": metadata, "stringData": {"public_key": b.public_key}})).await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     ready(&fixture.keys, "star").await?;
     gets(&fixture, &b, SHARED).await?;
     b.is_denied(verifier, &disk_key("a")).await?;
     gets(&fixture, &a, SHARED).await?;
 
-    stage.say("The resources of a copy are widened neither by its original nor by another import.");
+    env.say("The resources of a copy are widened neither by its original nor by another import.");
     fixture.keys.patch("ak-a", &json!({"spec": {"resources": ["default/a/other"]}})).await?;
     ready(&fixture.keys, "ak-a").await?;
-    import(stage, &[]).await?;
+    import(env, &[]).await?;
     settle(&fixture).await?;
     a.is_denied(verifier, &disk_key("a")).await?;
     b.is_denied(verifier, &disk_key("a")).await?;

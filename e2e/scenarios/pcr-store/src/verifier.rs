@@ -15,7 +15,7 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use handover_lab::{Process, Sandbox, Stage, free_port};
+use handover_lab::{Process, Sandbox, TestEnv, free_port};
 use handover_runtime::lock;
 use pcr_store::{
     boot::combine::Tuple,
@@ -66,9 +66,9 @@ pub struct Verifier {
 
 impl Verifier {
     /// One that does not run yet.
-    pub fn new(stage: &Stage, kind: Kind) -> Result<Self> {
-        let (port, sandbox) = (free_port()?, stage.cluster().sandbox.clone());
-        let played = *lock(&stage.state::<Release>().0);
+    pub fn new(env: &TestEnv, kind: Kind) -> Result<Self> {
+        let (port, sandbox) = (free_port()?, env.cluster().sandbox.clone());
+        let played = *lock(&env.state::<Release>().0);
         let storage = Storage::at(kind, sandbox.dir().join(format!("kbs-{port}/storage")));
         storage.wipe()?;
         Ok(Self {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use axum::{Router, extract::Path, http::StatusCode, routing::any};
-use handover_lab::{Stage, excess, registry::Fault, until};
+use handover_lab::{TestEnv, http_stub, registry::Fault, until};
 use pcr_store::{api::TRUSTEE_LABEL, trustee::record::RECORD};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -20,20 +20,20 @@ use crate::{
     webhook::{Decision, REFUSAL, Webhook, is_about},
 };
 
-pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage: &Stage) -> Result<()> {
-    let (fixture, mut tenants) = (Fixture::new(stage, Kind::Memory).await?, Vec::new());
+pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(env: &TestEnv) -> Result<()> {
+    let (fixture, mut tenants) = (Fixture::new(env, Kind::Memory).await?, Vec::new());
     for name in
         ["down", "throttled", "unlisted", "undeployed", "restoring", "taken", "unheld", "unreleased", "stripped"]
     {
-        tenants.push(Tenant::new(stage, name).await?);
+        tenants.push(Tenant::new(env, name).await?);
     }
     let [down, throttled, unlisted, undeployed, restoring, taken, unheld, unreleased, stripped] = &tenants[..] else {
         anyhow::bail!("a namespace is missing");
     };
     let answer = async |Path((code, ..)): Path<(u16, String)>| StatusCode::from_u16(code).unwrap_or_default();
-    let (balancer, _server) = excess::serve(|_| Router::new().route("/{code}/{*rest}", any(answer))).await?;
-    let all = namespaces(stage, &tenants);
-    let webhook = Webhook::install(stage, &all).await?;
+    let (balancer, _server) = http_stub::serve(|_| Router::new().route("/{code}/{*rest}", any(answer))).await?;
+    let all = namespaces(env, &tenants);
+    let webhook = Webhook::install(env, &all).await?;
     webhook.enforce(|resource, request| match resource {
         "services" if is_about(request, "undeployed") => Decision::Refuse,
         "approvedimages" if is_about(request, "unheld") => Decision::Refuse,
@@ -48,7 +48,7 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
     let reference = fixture.publish("os", 1, 1).await?["spec"]["image"].as_str().unwrap_or_default().to_owned();
 
     let url = |code: u16, tenant: &Tenant| format!("http://{balancer}/{code}/{}", tenant.name);
-    withhold(stage, &unlisted.name, |rule| rule["resources"] == json!(["attestationkeys"]), &["watch"]).await?;
+    withhold(env, &unlisted.name, |rule| rule["resources"] == json!(["attestationkeys"]), &["watch"]).await?;
     for (tenant, code) in [(down, 503), (throttled, 429), (unlisted, 503)] {
         tenant.connect(&fixture, &url(code, tenant)).await?;
     }
@@ -94,7 +94,7 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
         controller.counts("handover_reconciles_total", &labels, each * 8).await
     };
     let count = || {
-        let requests = Vec::from_iter(stage.requests()?.into_iter().filter(|request| !request.is_upkeep()));
+        let requests = Vec::from_iter(env.requests()?.into_iter().filter(|request| !request.is_upkeep()));
         let within = |namespace: &str| {
             requests.iter().filter(|it| it.uri.split(['/', '?']).any(|part| part == namespace)).count()
         };
@@ -106,7 +106,7 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
     let (after, minutes) = (count()?, began.elapsed().div_duration_f64(CHECK_INTERVAL * 6));
     let rates =
         Vec::from_iter(all.iter().zip(before.iter().zip(after)).map(|(at, (a, b))| (at, (b - a) as f64 / minutes)));
-    stage.say(format!("Requests a minute: {rates:.1?}"));
+    env.say(format!("Requests a minute: {rates:.1?}"));
     // Its minute of waiting may have ended meanwhile, with the passes of a deployment.
     let is_deployed = restoring.any("v1/secrets").find("main-kbs").await?.is_some();
     ensure!(
@@ -115,7 +115,7 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
     );
     ensure!(warnings().await? == 1, "the Warning is repeated");
 
-    stage.say("Admission gives way, which no watch shows.");
+    env.say("Admission gives way, which no watch shows.");
     webhook.enforce(|_, _| Decision::Allow);
     gone(&keys, "node").await?;
     for tenant in [unheld, stripped] {
@@ -125,9 +125,9 @@ pub async fn every_wait_is_reported_and_takes_under_ten_requests_a_minute(stage:
     reaches(&undeployed.objects("trustees"), "main", "Deployed", "RolledOut").await.map(drop)
 }
 
-pub async fn a_refused_write_is_not_repeated_at_every_event(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+pub async fn a_refused_write_is_not_repeated_at_every_event(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     let controller = fixture.launch().default_value("checkInterval").start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     ready(&fixture.trustees, "main").await?;
@@ -144,13 +144,13 @@ pub async fn a_refused_write_is_not_repeated_at_every_event(stage: &Stage) -> Re
         let change = json!({"metadata": {"labels": {"change": number.to_string()}}});
         tokio::try_join!(pass, fixture.trustees.patch("main", &change))?;
     }
-    let patches = stage.requests()?.iter().filter(|it| it.verb == "patch" && it.resource == "attestationkeys").count();
+    let patches = env.requests()?.iter().filter(|it| it.verb == "patch" && it.resource == "attestationkeys").count();
     ensure!(patches <= 5, "the finalizer was asked for {patches} times");
     Ok(())
 }
 
-pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let add_key = async |name: &str| {
         fixture.keys.create(&object("AttestationKey", name, json!({"publicKey": attestation_key()?.0}))).await?;
         ready(&fixture.keys, name).await
@@ -160,7 +160,7 @@ pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage
             rule["apiGroups"][0] == "attestation.handover.dev"
                 && rule["resources"].as_array().is_some_and(|all| all.contains(&json!(plural)))
         };
-        withhold(stage, stage.namespace(), has, &["get", "watch", "patch"]).await
+        withhold(env, env.namespace(), has, &["get", "watch", "patch"]).await
     };
     let is_unknown = async |objects, name, words: &str| {
         let found = says(objects, name, "Ready", words).await?;
@@ -178,7 +178,7 @@ pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage
     fixture.publish("old", 1, 1).await?;
     add_key("first").await?;
 
-    stage.say("The keys cannot be listed. Images come and go, and a Trustee that restarts empty gets its keys back.");
+    env.say("The keys cannot be listed. Images come and go, and a Trustee that restarts empty gets its keys back.");
     unlist("attestationkeys").await?;
     is_unknown(&fixture.trustees, "main", "AttestationKeys cannot be listed").await?;
     gauge("trustee_ready", &[], Some(0.0)).await?;
@@ -190,16 +190,16 @@ pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage
     fixture.published("trusted_aks", 1).await?;
     fixture.published("tpm_pcr4", 1).await?;
 
-    stage.say("The images cannot be listed, also after a restart. Keys come and go, and no image does.");
+    env.say("The images cannot be listed, also after a restart. Keys come and go, and no image does.");
     unlist("approvedimages").await?;
     is_unknown(&fixture.trustees, "main", "ApprovedImages cannot be listed").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.images.delete("new").await?;
     add_key("second").await?;
     remove(&fixture.keys, "first").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await?.len() == 1 && fixture.images.find("new").await?.is_some());
 
-    stage.say("The Trustees cannot be listed, which is not the same as there being none.");
+    env.say("The Trustees cannot be listed, which is not the same as there being none.");
     unlist("trustees").await?;
     is_unknown(&fixture.keys, "second", "Trustees cannot be listed").await?;
     is_unknown(&fixture.trustees, "main", "Trustees cannot be listed").await?;
@@ -210,19 +210,18 @@ pub async fn what_cannot_be_listed_is_unknown_and_the_rest_goes_on(stage: &Stage
     gone(&fixture.images, "new").await?;
     ready(&fixture.trustees, "main").await?;
 
-    stage.say("The keys can be listed and not watched.");
-    withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["attestationkeys"]), &["list", "patch"])
-        .await?;
-    controller.restart(stage).await?;
+    env.say("The keys can be listed and not watched.");
+    withhold(env, env.namespace(), |rule| rule["resources"] == json!(["attestationkeys"]), &["list", "patch"]).await?;
+    controller.restart(env).await?;
     is_unknown(&fixture.trustees, "main", "a watch is down").await
 }
 
-pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
+pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::Memory).await?;
     let (registry, host) = (&fixture.registry, fixture.registry.address.to_string());
     let (reference, names) = (fixture.push(1, 1).await?, ["a", "b", "c", "d", "e", "f"]);
     let log_in = async |password: &str| {
-        stage.conceal(password);
+        env.register_secret(password);
         let config = json!({"auths": {&host: {"username": "robot", "password": password}}});
         fixture.put_secret("pull", ".dockerconfigjson", &config.to_string()).await
     };
@@ -244,17 +243,17 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
         fixture.images.create(&object("ApprovedImage", name, spec.clone())).await?;
     }
     has_been_tried(1).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     has_been_tried(1).await?;
 
-    stage.say("Any change to the Secret buys one more try.");
-    stage.objects("v1/secrets").patch("pull", &json!({"metadata": {"annotations": {"try": "again"}}})).await?;
+    env.say("Any change to the Secret buys one more try.");
+    env.objects("v1/secrets").patch("pull", &json!({"metadata": {"annotations": {"try": "again"}}})).await?;
     has_been_tried(2).await?;
 
-    stage.say("The password is mended. A registry that is busy, or whose token service is down, rejects no login.");
+    env.say("The password is mended. A registry that is busy, or whose token service is down, rejects no login.");
     registry.inject(Some(Fault::RateLimit));
     log_in("correct horse").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     ensure!(message(&reaches(&fixture.images, "a", "Committed", "RateLimited").await?, "Committed").contains("429"));
     registry.inject(Some(Fault::TokenOutage));
     says(&fixture.images, "a", "Committed", "the token service of").await?;
@@ -263,10 +262,10 @@ pub async fn a_wrong_login_is_tried_once_across_images_and_restarts(stage: &Stag
     Ok(())
 }
 
-pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(stage: &Stage) -> Result<()> {
+pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(env: &TestEnv) -> Result<()> {
     const LEASE: Duration = Duration::from_secs(24);
-    let fixture = Fixture::new(stage, Kind::Memory).await?;
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+    let fixture = Fixture::new(env, Kind::Memory).await?;
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     let launch = fixture.launch().value("leaderElection", json!({"enabled": true}));
     let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
@@ -274,7 +273,7 @@ pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(sta
     ready(&fixture.trustees, "main").await?;
     some_checks_pass(&controller).await?;
 
-    stage.say("It freezes for its whole term, and Trustee restarts empty meanwhile.");
+    env.say("It freezes for its whole term, and Trustee restarts empty meanwhile.");
     controller.process().signal(Signal::STOP)?;
     let frozen = Instant::now();
     fixture.verifier.restart().await?;
@@ -287,23 +286,23 @@ pub async fn a_leader_that_wakes_without_its_lease_writes_nothing_to_trustee(sta
     ensure!(!controller.process().log().contains("TrusteeUnreachable"), "it blamed Trustee");
 
     webhook.enforce(|_, _| Decision::Allow);
-    controller.crash(stage)?;
+    controller.crash(env)?;
     fixture.published("tpm_pcr4", 1).await.map(drop)
 }
 
-pub async fn a_managed_trustee_that_cannot_be_read_is_unknown(stage: &Stage) -> Result<()> {
-    let (fixture, _) = managed::start(stage, json!({})).await?;
+pub async fn a_managed_trustee_that_cannot_be_read_is_unknown(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = managed::start(env, json!({})).await?;
     ready(&fixture.trustees, "main").await?;
-    withhold(stage, stage.namespace(), |rule| rule["resources"] == json!(["deployments"]), &["list", "watch"]).await?;
+    withhold(env, env.namespace(), |rule| rule["resources"] == json!(["deployments"]), &["list", "watch"]).await?;
     let trustee = reaches(&fixture.trustees, "main", "Deployed", "ReadFailed").await?;
     ensure!(["Deployed", "Ready"].iter().all(|type_| condition(&trustee, type_)["status"] == "Unknown"), "{trustee}");
     fixture.publish("os", 1, 1).await?;
-    withhold(stage, stage.namespace(), |_| false, &[]).await?;
+    withhold(env, env.namespace(), |_| false, &[]).await?;
     ready(&fixture.trustees, "main").await.map(drop)
 }
 
-pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = Fixture::standard(stage).await?;
+pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
     let old = fixture.publish("old", 1, 1).await?;
     fixture.registry.inject(Some(Fault::Outage));
     fixture.approve("new", old["spec"]["image"].as_str().unwrap_or_default()).await?;
@@ -311,8 +310,8 @@ pub async fn a_renamed_image_keeps_its_values_until_its_successor_has_them(stage
     some_checks_pass(&controller).await?;
     fixture.images.delete("old").await?;
     ensure!(message(&reaches(&fixture.images, "old", "Ready", "AwaitingSuccessor").await?, "Ready").contains("new"));
-    if !stage.has_faults() {
-        controller.restart(stage).await?;
+    if !env.has_faults() {
+        controller.restart(env).await?;
     }
     some_checks_pass(&controller).await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&old, 4)]);

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use axum::{Router, body::Bytes};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_lab::{Stage, excess, pki::Authority, registry::behind_tls, until};
+use handover_lab::{TestEnv, http_stub, pki::Authority, registry::behind_tls, until};
 use handover_runtime::lock;
 use serde_json::{Value, json};
 
@@ -39,8 +39,8 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// Puts it in force in these namespaces, of which the first is the stage's.
-    pub async fn install(stage: &Stage, namespaces: &[&str]) -> Result<Self> {
+    /// Puts it in force in these namespaces, of which the first is the test's.
+    pub async fn install(env: &TestEnv, namespaces: &[&str]) -> Result<Self> {
         let policy = Arc::new(Mutex::<Policy>::new(|_, _| Decision::Allow));
         let (current, authority) = (policy.clone(), Authority::new()?);
         let review = async move |body: Bytes| {
@@ -55,7 +55,7 @@ impl Webhook {
             let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
             ([("content-type", "application/json")], review.to_string())
         };
-        let (plain, server) = excess::serve(|_| Router::new().fallback(review)).await?;
+        let (plain, server) = http_stub::serve(|_| Router::new().fallback(review)).await?;
         let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
         let rule = |group: &str, resources: &[&str]| {
             let operations = ["CREATE", "UPDATE"];
@@ -77,10 +77,10 @@ impl Webhook {
             "failurePolicy": "Ignore",
             "timeoutSeconds": 30,
         });
-        let configurations = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
-        configurations.create(&json!({"metadata": {"name": stage.namespace()}, "webhooks": [webhook]})).await?;
+        let configurations = env.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+        configurations.create(&json!({"metadata": {"name": env.namespace()}, "webhooks": [webhook]})).await?;
         until("the webhook to be in force", async || {
-            let probe = stage.objects("v1/limitranges").create(&json!({"metadata": {"generateName": "probe-"}})).await;
+            let probe = env.objects("v1/limitranges").create(&json!({"metadata": {"generateName": "probe-"}})).await;
             ensure!(probe.is_err_and(|error| format!("{error:#}").contains(REFUSAL)), "it is not asked");
             Ok(())
         })

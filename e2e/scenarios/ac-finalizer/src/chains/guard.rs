@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Objects, Stage,
-    chain::{Chain, Field, Ground, conditions_of},
+    Objects, TestEnv,
+    chain::{Chain, Driver, Field, conditions_of},
 };
 use serde_json::{Value, json};
 
@@ -58,15 +58,15 @@ pub fn chains() -> Vec<Chain> {
 pub struct Guarding(Fixture);
 
 impl Guarding {
-    pub async fn start(stage: &Stage) -> Result<Self> {
-        let fixture = Fixture::of(stage);
+    pub async fn start(env: &TestEnv) -> Result<Self> {
+        let fixture = Fixture::of(env);
         fixture.launch().start().await?;
         fixture.issue(&["a", "b", "c"]).await?;
         for (kind, secret) in [("Heat", "a"), ("Barbican", "b"), ("Cinder", "c")] {
             let name = kind.to_lowercase();
             let (group, plural) = (format!("{name}.openstack.org"), format!("{name}s"));
-            stage.cluster().install_crd(&crd(&group, "v1beta1", kind, &plural)).await?;
-            ship_profile(stage, &name).await?;
+            env.cluster().install_crd(&crd(&group, "v1beta1", kind, &plural)).await?;
+            ship_profile(env, &name).await?;
             let (version, metadata) = (format!("{group}/v1beta1"), json!({"name": name}));
             let spec = json!({"auth": {"applicationCredentialSecret": secret}, "second": "b", "third": "c"});
             let consumers = fixture.objects(&format!("{version}/{plural}"));
@@ -96,9 +96,9 @@ impl Guarding {
     }
 }
 
-impl Ground for Guarding {
+impl Driver for Guarding {
     fn collection(&self, kind: &str, _: &str) -> Objects {
-        if kind == "ConsumerProfile" { profiles(&self.0.stage) } else { self.0.guards() }
+        if kind == "ConsumerProfile" { profiles(&self.0.env) } else { self.0.guards() }
     }
 
     async fn create(&self, name: &str, object: &Value) -> Result<()> {
@@ -127,7 +127,7 @@ impl Ground for Guarding {
         Ok(json!([conditions, guard["status"]["holds"], guard["status"]["consumers"], marks]))
     }
 
-    async fn complaints(&self, _: &str, name: &str) -> Result<String> {
+    async fn reported_errors(&self, _: &str, name: &str) -> Result<String> {
         Ok(conditions_of(&self.0.guards().get(name).await?)?.join("\n"))
     }
 }

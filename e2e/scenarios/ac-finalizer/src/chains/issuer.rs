@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Mutex};
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{
-    Objects, Stage,
-    chain::{Chain, Field, Ground, conditions_of},
+    Objects, TestEnv,
+    chain::{Chain, Driver, Field, conditions_of},
     keystone::{Keystone, User},
 };
 use handover_runtime::{CLAIM, lock};
@@ -66,8 +66,8 @@ pub struct Issuing {
 }
 
 impl Issuing {
-    pub async fn start(stage: &Stage) -> Result<Self> {
-        let fixture = Fixture::of(stage);
+    pub async fn start(env: &TestEnv) -> Result<Self> {
+        let fixture = Fixture::of(env);
         let issuer = fixture.launch().value("issuer", json!({"enabled": true})).start();
         let (_, keystone) = tokio::try_join!(issuer, Keystone::shared())?;
         Ok(Self { fixture, keystone, users: Mutex::default() })
@@ -103,14 +103,14 @@ impl Issuing {
     }
 }
 
-impl Ground for Issuing {
+impl Driver for Issuing {
     fn collection(&self, _: &str, _: &str) -> Objects {
         self.fixture.objects(&format!("{API}/applicationcredentials"))
     }
 
     async fn create(&self, name: &str, object: &Value) -> Result<()> {
         let user = self.keystone.create_user().await?;
-        self.fixture.stage.conceal(&user.password);
+        self.fixture.env.register_secret(&user.password);
         let url = format!("http://{}", self.keystone.address);
         let auth =
             json!({"auth_url": url, "user_id": user.id, "password": user.password, "project_id": user.project_id});

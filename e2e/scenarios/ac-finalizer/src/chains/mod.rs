@@ -4,7 +4,7 @@ mod guard;
 mod issuer;
 
 use anyhow::Result;
-use handover_lab::{Scenario, Stage, chain, scenarios};
+use handover_lab::{Scenario, TestEnv, chain, scenarios};
 
 use crate::{
     NAME,
@@ -21,11 +21,11 @@ pub fn scenarios() -> Vec<Scenario> {
     shared.into_iter().chain(alone.into_iter().map(Scenario::alone)).collect()
 }
 
-async fn every_field_of_a_credential_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
-    chain::walk(&issuer::Issuing::start(stage).await?, &issuer::chains()).await
+async fn every_field_of_a_credential_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
+    chain::run(&issuer::Issuing::start(env).await?, &issuer::chains()).await
 }
 
-async fn every_field_of_a_guard_or_profile_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
+async fn every_field_of_a_guard_or_profile_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
     chain::ensure_complete(NAME, &[guard::chains(), issuer::chains()].concat(), &[], &OURS)?;
-    chain::walk(&guard::Guarding::start(stage).await?, &guard::chains()).await
+    chain::run(&guard::Guarding::start(env).await?, &guard::chains()).await
 }

@@ -1,7 +1,7 @@
 //! A guard or a profile says too little, or is replaced.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, TestEnv, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -20,17 +20,17 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 /// A profile without `pods`, at a path that no other scenario's Heat has.
-pub async fn bare_profile(stage: &Stage, name: &str) -> Result<()> {
+pub async fn bare_profile(env: &TestEnv, name: &str) -> Result<()> {
     let spec = json!({"group": "heat.openstack.org", "kind": "Heat", "secretPaths": ["spec.credential"]});
     let profile = json!({"apiVersion": API, "kind": "ConsumerProfile", "metadata": {"name": name}, "spec": spec});
-    profiles(stage).apply(&profile).await.map(drop)
+    profiles(env).apply(&profile).await.map(drop)
 }
 
 /// A controller, Secrets a and b, a guard with a bare profile of this name, and a Heat that is proven on a.
 pub async fn bare_on_a(fixture: &Fixture, profile: &str) -> Result<Heat> {
     fixture.launch().start().await?;
-    Heat::install(&fixture.stage).await?;
-    bare_profile(&fixture.stage, profile).await?;
+    Heat::install(&fixture.env).await?;
+    bare_profile(&fixture.env, profile).await?;
     fixture.issue(&["a", "b"]).await?;
     let heat = Heat::create(fixture, "heat", "").await?;
     heat.patch(&json!({"spec": {"credential": "a"}})).await?;
@@ -41,8 +41,8 @@ pub async fn bare_on_a(fixture: &Fixture, profile: &str) -> Result<Heat> {
     Ok(heat)
 }
 
-async fn a_running_pod_keeps_its_secret_under_a_profile_without_pods(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_running_pod_keeps_its_secret_under_a_profile_without_pods(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     // Each profile is a watch in every controller of the cluster, so the runs of a fault campaign share one.
     let heat = bare_on_a(&fixture, "bare").await?;
     fixture.run_pod("worker", "a").await?;
@@ -51,14 +51,14 @@ async fn a_running_pod_keeps_its_secret_under_a_profile_without_pods(stage: &Sta
     heat.report(true).await?;
     fixture.blocked("heat", "a: Pod/worker still refers to it").await?;
 
-    stage.say("Nor does the consumer's deletion free it.");
+    env.say("Nor does the consumer's deletion free it.");
     fixture.released_by(&["b"], heat.objects.delete("heat")).await?;
     fixture.blocked("heat", "a: Pod/worker still refers to it").await?;
     fixture.released_by(&["a"], fixture.pods().delete("worker")).await
 }
 
-async fn a_running_pod_keeps_its_secret_when_the_selector_drops_it(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_running_pod_keeps_its_secret_when_the_selector_drops_it(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
     fixture.issue(&["a"]).await?;
     fixture.guard(json!({"pods": {"secretSelector": {"matchLabels": {"application-credentials": "true"}}}})).await?;
@@ -67,14 +67,14 @@ async fn a_running_pod_keeps_its_secret_when_the_selector_drops_it(stage: &Stage
     fixture.secrets().patch("a", &json!({"metadata": {"labels": null}})).await?;
     fixture.blocked("worker", "a: Pod/worker still refers to it; no guard asks for it now").await?;
 
-    stage.say("Deleting the guard is the way out.");
+    env.say("Deleting the guard is the way out.");
     fixture.released_by(&["a"], fixture.guards().delete(GUARD)).await
 }
 
 /// A Heat that is leaving a for b under the guard `old`.
 async fn leaving_under_old(fixture: &Fixture, finalizer: &str) -> Result<Heat> {
     fixture.launch().start().await?;
-    Heat::install(&fixture.stage).await?;
+    Heat::install(&fixture.env).await?;
     fixture.issue(&["a", "b", "c"]).await?;
     fixture.guard_named("old", json!({"profiles": ["heat"], "finalizer": finalizer})).await?;
     let heat = Heat::create(fixture, "heat", "a").await?;
@@ -93,8 +93,8 @@ async fn finish_under_successor(fixture: &Fixture, heat: &Heat) -> Result<()> {
     fixture.proven("heat", "b").await
 }
 
-async fn a_guard_that_is_created_before_the_old_one_goes_inherits_its_holds(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_guard_that_is_created_before_the_old_one_goes_inherits_its_holds(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let heat = leaving_under_old(&fixture, "openstack.org/old-ac-consumer").await?;
     fixture.guard(json!({"profiles": ["heat"]})).await?;
     fixture.consumer("heat", "holds the new one", |entry| entry["held"] == json!(["b"])).await?;
@@ -106,8 +106,8 @@ async fn a_guard_that_is_created_before_the_old_one_goes_inherits_its_holds(stag
     finish_under_successor(&fixture, &heat).await
 }
 
-async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let heat = leaving_under_old(&fixture, FINALIZER).await?;
     Heat::create(&fixture, "resting", "c").await?;
     fixture.held("c", &["Heat/resting"]).await?;
@@ -118,16 +118,16 @@ async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation
     finish_under_successor(&fixture, &heat).await
 }
 
-async fn a_renamed_profile_inherits_a_rotation(stage: &Stage) -> Result<()> {
-    let (fixture, renamed) = (Fixture::of(stage), format!("{}-renamed", stage.namespace()));
+async fn a_renamed_profile_inherits_a_rotation(env: &TestEnv) -> Result<()> {
+    let (fixture, renamed) = (Fixture::of(env), format!("{}-renamed", env.namespace()));
     let heat = bare_on_a(&fixture, &fixture.namespace).await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
     fixture.held("b", &["Heat/heat"]).await?;
-    stage.say("The worst order: the guard lists the new name while there is neither profile.");
-    profiles(stage).delete(&fixture.namespace).await?;
+    env.say("The worst order: the guard lists the new name while there is neither profile.");
+    profiles(env).delete(&fixture.namespace).await?;
     fixture.guard(json!({"profiles": [renamed]})).await?;
     fixture.blocked("heat", &format!("a: there is no ConsumerProfile {renamed}")).await?;
-    bare_profile(stage, &renamed).await?;
+    bare_profile(env, &renamed).await?;
     let is_inherited = |entry: &Value| entry["profile"] == renamed && entry["held"] == json!(["a", "b"]);
     fixture.consumer("heat", "holds both by the new profile", is_inherited).await?;
     let consumers = fixture.guards().get(GUARD).await?["status"]["consumers"].take();

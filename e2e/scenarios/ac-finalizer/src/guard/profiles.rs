@@ -3,7 +3,7 @@
 use std::{env, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, chart, scenarios, until, workspace};
+use handover_lab::{Scenario, TestEnv, chart, scenarios, until, workspace};
 use serde_json::{Value, json};
 
 use crate::{
@@ -32,14 +32,14 @@ pub fn scenarios() -> Vec<Scenario> {
     alone.chain(scenarios![nothing_in_use_is_exposed => a_held_credential_that_nears_its_end_is_warned_of]).collect()
 }
 
-async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
     fixture.guard(json!({"profiles": ["heat"]})).await?;
     fixture.guard_is("ProfileNotFound").await?;
-    let profile = ship_profile(stage, "heat").await?;
+    let profile = ship_profile(env, "heat").await?;
     fixture.guard_is("KindNotServed").await?;
-    stage.cluster().install_crd(&heat_crd()).await?;
+    env.cluster().install_crd(&heat_crd()).await?;
     let heat = Heat::guarded(&fixture).await?;
 
     let breakages = [
@@ -51,26 +51,26 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
         (json!({"pods": {"matchExpressions": [{"key": "a", "operator": "Like"}]}}), "InvalidProfile", "Like"),
     ];
     for (change, reason, why) in breakages {
-        stage.say(format!("The profile is broken by {change}."));
-        profiles(stage).patch("heat", &json!({"spec": change})).await?;
+        env.say(format!("The profile is broken by {change}."));
+        profiles(env).patch("heat", &json!({"spec": change})).await?;
         fixture.guard_is(reason).await?;
         fixture.blocked("heat", why).await?;
-        profiles(stage).delete("heat").await?;
+        profiles(env).delete("heat").await?;
         fixture.blocked("heat", "there is no ConsumerProfile heat").await?;
-        profiles(stage).apply(&profile).await?;
+        profiles(env).apply(&profile).await?;
         fixture.guard_is("Guarding").await?;
     }
 
-    stage.say("A kind that is no longer served may still have objects.");
+    env.say("A kind that is no longer served may still have objects.");
     let mut unserved = heat_crd();
     unserved["spec"]["versions"][0]["served"] = json!(false);
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     definitions.apply(&unserved).await?;
     fixture.blocked("heat", "exists but is not served").await?;
     definitions.apply(&heat_crd()).await?;
     fixture.guard_is("Guarding").await?;
 
-    stage.say("A slip in the guard's list is no change of mind.");
+    env.say("A slip in the guard's list is no change of mind.");
     fixture.guard(json!({"profiles": ["haet"]})).await?;
     fixture.blocked("heat", "there is no ConsumerProfile haet").await?;
     fixture.released_by(&["a"], fixture.guard(json!({"pods": {"secretSelector": {}}}))).await?;
@@ -80,21 +80,21 @@ async fn profiles_come_and_go_and_break_without_a_restart_or_a_release(stage: &S
     fixture.released_by(&["b"], definitions.delete("heats.heat.openstack.org")).await
 }
 
-async fn guards_that_are_not_served_are_not_taken_for_deleted(stage: &Stage) -> Result<()> {
-    let (fixture, name) = (Fixture::of(stage), "credentialguards.credentials.handover.dev");
+async fn guards_that_are_not_served_are_not_taken_for_deleted(env: &TestEnv) -> Result<()> {
+    let (fixture, name) = (Fixture::of(env), "credentialguards.credentials.handover.dev");
     let controller = fixture.launch().start().await?;
-    stage.cluster().install_crd(&heat_crd()).await?;
-    ship_profile(stage, "heat").await?;
+    env.cluster().install_crd(&heat_crd()).await?;
+    ship_profile(env, "heat").await?;
     let heat = Heat::guarded(&fixture).await?;
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
 
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let mut versions = definitions.get(name).await?["spec"]["versions"].take();
     versions[0]["served"] = json!(false);
     definitions.patch(name, &json!({"spec": {"versions": versions}})).await?;
     expect_gone(&fixture.guards(), GUARD).await?;
-    stage.say("The rotation ends, so the controller reads the guards live before it releases the old Secret.");
+    env.say("The rotation ends, so the controller reads the guards live before it releases the old Secret.");
     heat.deploy().await?;
     let complaint = format!("{name} exists but is not served");
     until("the controller to say why it waits", async || ensure_mentions(&controller.process().log(), &complaint))
@@ -136,28 +136,28 @@ const SERVICES: [(&str, &str, &str, &[&str]); 22] = [
     ("watcher", "Watcher", "watchers", &[""]),
 ];
 
-async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
-    let (release, dir) = (stage.namespace(), chart::dir(NAME).display().to_string());
-    stage.helm(&["install", release, &dir, "--wait"]).await?;
-    let installed = profiles(stage).list().await?;
-    stage.helm(&["upgrade", release, &dir, "--set=issuer.enabled=true"]).await?;
+async fn the_chart_installs_and_guards_every_kind_that_it_ships(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
+    let (release, dir) = (env.namespace(), chart::dir(NAME).display().to_string());
+    env.helm(&["install", release, &dir, "--wait"]).await?;
+    let installed = profiles(env).list().await?;
+    env.helm(&["upgrade", release, &dir, "--set=issuer.enabled=true"]).await?;
     let examples = workspace::root().join("deploy").join(NAME).join("examples").display().to_string();
-    stage.kubectl(&["apply", "--dry-run=server", "--validate=strict", "--filename", &examples], "").await?;
-    let adopted = stage.helm(&["get", "manifest", release]).await?.matches("\nkind: ConsumerProfile\n").count();
+    env.kubectl(&["apply", "--dry-run=server", "--validate=strict", "--filename", &examples], "").await?;
+    let adopted = env.helm(&["get", "manifest", release]).await?.matches("\nkind: ConsumerProfile\n").count();
     ensure!(adopted == installed.len(), "the upgrade adopted {adopted} profiles");
-    stage.helm(&["uninstall", release]).await?;
-    ensure!(profiles(stage).list().await?.len() == adopted, "uninstalling deleted profiles");
-    stage.kubectl(&["delete", "consumerprofiles", "--all"], "").await?;
+    env.helm(&["uninstall", release]).await?;
+    ensure!(profiles(env).list().await?.len() == adopted, "uninstalling deleted profiles");
+    env.kubectl(&["delete", "consumerprofiles", "--all"], "").await?;
     let extra = json!({
         "mine": {"resource": "backups", "spec": {"group": "example.com", "kind": "Backup", "secretPaths": ["spec.a"]}},
     });
-    chart::verify(stage, NAME, &json!({"issuer": {"enabled": true}, "profiles": {"extra": extra}})).await?;
+    chart::verify(env, NAME, &json!({"issuer": {"enabled": true}, "profiles": {"extra": extra}})).await?;
 
     fixture.launch().cluster_wide().start().await?;
     let names: Vec<&Value> = installed.iter().map(|profile| &profile["metadata"]["name"]).collect();
     for name in &names {
-        ship_profile(stage, name.as_str().unwrap_or_default()).await?;
+        ship_profile(env, name.as_str().unwrap_or_default()).await?;
     }
     fixture.guard(json!({"profiles": names})).await?;
 
@@ -174,7 +174,7 @@ async fn the_chart_installs_and_guards_every_kind_that_it_ships(stage: &Stage) -
     );
     let rotations = of_services.into_iter().chain([capo]).map(
         async |(group, version, kind, plural, paths): (_, _, _, _, Vec<String>)| {
-            stage.cluster().install_crd(&crd(&group, version, kind, plural)).await?;
+            env.cluster().install_crd(&crd(&group, version, kind, plural)).await?;
             let objects = fixture.objects(&format!("{group}/{version}/{plural}"));
             let name_all = async |age: &str| -> Result<Vec<String>> {
                 let mut object =
@@ -223,8 +223,8 @@ async fn warn_and_rotate(fixture: &Fixture, heat: &Heat) -> Result<()> {
     heat.names("b").await?;
     let warning = expect_condition(&fixture.guards(), GUARD, "CredentialExpiring", "ExpiresSoon").await?;
     ensure_mentions(&warning, "Heat/heat holds Secret a")?;
-    expect_event(&fixture.stage, GUARD, "CredentialExpiring").await?;
-    expect_metric(&fixture.stage, "handover_ac_held_expiry_timestamp_seconds", &[], |at| at > 0.0).await?;
+    expect_event(&fixture.env, GUARD, "CredentialExpiring").await?;
+    expect_metric(&fixture.env, "handover_ac_held_expiry_timestamp_seconds", &[], |at| at > 0.0).await?;
     fixture.held("b", &["Heat/heat"]).await?;
     fixture.released_by(&["a"], heat.deploy()).await?;
     fixture.proven("heat", "b").await?;
@@ -233,20 +233,20 @@ async fn warn_and_rotate(fixture: &Fixture, heat: &Heat) -> Result<()> {
     Ok(())
 }
 
-async fn a_held_credential_that_nears_its_end_is_warned_of(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
-    stage.cluster().install_crd(&owners_crd()).await?;
+async fn a_held_credential_that_nears_its_end_is_warned_of(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
+    env.cluster().install_crd(&owners_crd()).await?;
     warn_and_rotate(&fixture, &Heat::on_a(&fixture).await?.1).await
 }
 
-async fn the_real_definitions_of_heat_and_keystone_work(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn the_real_definitions_of_heat_and_keystone_work(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let data = Path::new(&env::var_os("HANDOVER_SHARED").context("HANDOVER_SHARED is not set")?).join("data/openstack");
     for file in ["heat.openstack.org_heats.yaml", "keystone.openstack.org_keystoneapplicationcredentials.yaml"] {
-        stage.kubectl(&["apply", "--server-side", "--filename=-"], &fs_err::read_to_string(data.join(file))?).await?;
+        env.kubectl(&["apply", "--server-side", "--filename=-"], &fs_err::read_to_string(data.join(file))?).await?;
     }
     fixture.launch().start().await?;
-    ship_profile(stage, "heat").await?;
+    ship_profile(env, "heat").await?;
     let heat = Heat::guarded(&fixture).await?;
     heat.objects.patch("heat/status", &json!({"status": {"applicationCredentialSecret": "a"}})).await?;
     warn_and_rotate(&fixture, &heat).await?;

@@ -1,7 +1,7 @@
 //! A consumer moves from one Secret to another.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
+use handover_lab::{Scenario, TestEnv, kubelet::Behaviour, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,8 +25,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
@@ -36,35 +36,35 @@ async fn the_new_secret_is_held_at_once_and_the_old_until_the_rollout_is_proven(
     fixture.blocked("heat", "a: it is not Ready").await?;
     let is_midway = |entry: &Value| entry["applicationCredentialSecret"] == "a" && entry["held"] == json!(["a", "b"]);
     fixture.consumer("heat", "still on a", is_midway).await?;
-    expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
-    expect_metric(stage, "handover_ac_oldest_hold_timestamp_seconds", &[("state", "blocked")], |at| at > 0.0).await?;
+    expect_metric(env, "handover_ac_holds", &[("state", "blocked")], |holds| holds == 1.0).await?;
+    expect_metric(env, "handover_ac_oldest_hold_timestamp_seconds", &[("state", "blocked")], |at| at > 0.0).await?;
 
     fixture.released_by(&["a"], heat.report(true)).await?;
     fixture.proven("heat", "b").await?;
     fixture.guard_is("Guarding").await?;
-    expect_metric(stage, "handover_ac_holds_released_total", &[], |released| released == 1.0).await?;
-    let touched = stage.requests()?.into_iter().find(|request| request.resource == "heats" && request.is_write());
+    expect_metric(env, "handover_ac_holds_released_total", &[], |released| released == 1.0).await?;
+    let touched = env.requests()?.into_iter().find(|request| request.resource == "heats" && request.is_write());
     ensure!(touched.is_none(), "the consumer is its operator's alone, but: {touched:?}");
     Ok(())
 }
 
-async fn a_stale_ready_releases_nothing_while_an_old_pod_is_left(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_stale_ready_releases_nothing_while_an_old_pod_is_left(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     fixture.pods_behave(Behaviour::Lingering);
     heat.names("b").await?;
     heat.report(true).await?;
     fixture.blocked("heat", "is from before the change").await?;
 
-    stage.say("The Deployment now counts as rolled out, but its old pod is still terminating.");
+    env.say("The Deployment now counts as rolled out, but its old pod is still terminating.");
     heat.roll().await?;
     fixture.listed("Blocked").await?;
     fixture.blocked("heat", "a: Pod/heat-").await?;
     fixture.released_by(&["a"], fixture.let_pods_go()).await
 }
 
-async fn a_to_b_to_c_before_ready_strands_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_to_b_to_c_before_ready_strands_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     for next in ["b", "c"] {
         heat.names(next).await?;
@@ -76,8 +76,8 @@ async fn a_to_b_to_c_before_ready_strands_nothing(stage: &Stage) -> Result<()> {
     fixture.proven("heat", "c").await
 }
 
-async fn a_to_b_to_a_frees_b_without_a_rollout(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_to_b_to_a_frees_b_without_a_rollout(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
@@ -85,7 +85,7 @@ async fn a_to_b_to_a_frees_b_without_a_rollout(stage: &Stage) -> Result<()> {
     fixture.blocked("heat", "b: its status is not yet about generation 3").await?;
     fixture.released_by(&["b"], heat.report(true)).await?;
 
-    stage.say("This time the pods do get c before the way back, so they have to go.");
+    env.say("This time the pods do get c before the way back, so they have to go.");
     heat.names("c").await?;
     fixture.held("c", &["Heat/heat"]).await?;
     heat.roll().await?;
@@ -94,26 +94,26 @@ async fn a_to_b_to_a_frees_b_without_a_rollout(stage: &Stage) -> Result<()> {
     fixture.released_by(&["c"], heat.deploy()).await
 }
 
-async fn a_killed_controller_rebuilds_its_holds_from_the_secrets(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_killed_controller_rebuilds_its_holds_from_the_secrets(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (controller, heat) = Heat::on_a(&fixture).await?;
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
     controller.process().kill();
     fixture.guards().patch("guard/status", &json!({"status": null})).await?;
 
-    stage.say("With no controller and no status, the spec moves on and the rollout ends.");
+    env.say("With no controller and no status, the spec moves on and the rollout ends.");
     heat.names("c").await?;
     heat.deploy().await?;
-    fixture.released_by(&["a", "b"], controller.restart(stage)).await?;
+    fixture.released_by(&["a", "b"], controller.restart(env)).await?;
     fixture.held("c", &["Heat/heat"]).await?;
     fixture.proven("heat", "c").await
 }
 
-async fn a_rotation_that_began_before_the_guard_is_found_in_status(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_rotation_that_began_before_the_guard_is_found_in_status(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     fixture.issue(&["a", "b"]).await?;
     let heat = Heat::create(&fixture, "heat", "a").await?;
     heat.deploy().await?;
@@ -126,8 +126,8 @@ async fn a_rotation_that_began_before_the_guard_is_found_in_status(stage: &Stage
     fixture.released_by(&["a"], heat.deploy()).await
 }
 
-async fn a_shared_secret_is_held_until_its_last_consumer_leaves(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_shared_secret_is_held_until_its_last_consumer_leaves(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, first) = Heat::on_a(&fixture).await?;
     let second = Heat::create(&fixture, "second", "a").await?;
     fixture.held("a", &["Heat/heat", "Heat/second"]).await?;
@@ -137,28 +137,28 @@ async fn a_shared_secret_is_held_until_its_last_consumer_leaves(stage: &Stage) -
     fixture.released_by(&["a"], second.objects.delete("second")).await
 }
 
-async fn a_terminating_secret_is_reported_and_others_are_still_served(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_terminating_secret_is_reported_and_others_are_still_served(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     fixture.secrets().patch("c", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
     fixture.secrets().delete("c").await?;
     Heat::create(&fixture, "late", "c").await?;
     fixture.consumer("late", "unprotected", |entry| entry["unprotected"] == json!(["c"])).await?;
     ensure_mentions(&fixture.guard_is("Unprotected").await?, "Heat/late names Secret c")?;
-    expect_metric(stage, "handover_ac_unprotected_references", &[], |count| count == 1.0).await?;
+    expect_metric(env, "handover_ac_unprotected_references", &[], |count| count == 1.0).await?;
 
-    stage.say("A Secret that was held before its deletion is still released.");
+    env.say("A Secret that was held before its deletion is still released.");
     fixture.secrets().delete("a").await?;
     heat.names("b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
     fixture.released_by(&["a"], heat.deploy()).await?;
-    let tried = stage.requests()?.into_iter().find(|request| request.is_write() && request.uri.contains("/secrets/c"));
+    let tried = env.requests()?.into_iter().find(|request| request.is_write() && request.uri.contains("/secrets/c"));
     ensure!(tried.is_none(), "the terminating Secret was written: {tried:?}");
     Ok(())
 }
 
-async fn clearing_the_reference_is_a_rotation_to_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn clearing_the_reference_is_a_rotation_to_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     heat.names(Value::Null).await?;
     heat.report(true).await?;
@@ -166,8 +166,8 @@ async fn clearing_the_reference_is_a_rotation_to_nothing(stage: &Stage) -> Resul
     fixture.released_by(&["a"], heat.roll()).await
 }
 
-async fn a_deleted_consumer_keeps_every_secret_until_it_is_gone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_deleted_consumer_keeps_every_secret_until_it_is_gone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     fixture.pods_behave(Behaviour::Lingering);
     heat.tears_down_slowly(true).await?;
@@ -181,17 +181,17 @@ async fn a_deleted_consumer_keeps_every_secret_until_it_is_gone(stage: &Stage) -
     fixture.released_by(&["a", "b"], fixture.let_pods_go()).await
 }
 
-async fn other_finalizers_survive_every_write(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn other_finalizers_survive_every_write(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, heat) = Heat::on_a(&fixture).await?;
     let add = async |index: usize| {
         let patch = json!([{"op": "add", "path": "/metadata/finalizers/-", "value": format!("example.com/{index}")}]);
-        stage.kubectl(&["patch", "secret", "a", "--type=json", "--patch", &patch.to_string()], "").await
+        env.kubectl(&["patch", "secret", "a", "--type=json", "--patch", &patch.to_string()], "").await
     };
     let upstream = json!([FINALIZER, "openstack.org/heat-ac-consumer"]);
     fixture.secrets().patch("a", &json!({"metadata": {"finalizers": upstream}})).await?;
 
-    stage.say("The guard takes another finalizer, and then releases, while others add theirs.");
+    env.say("The guard takes another finalizer, and then releases, while others add theirs.");
     let ours = "openstack.org/renamed-ac-consumer";
     let rotate = async {
         fixture.guard(json!({"profiles": ["heat"], "finalizer": ours})).await?;

@@ -32,7 +32,7 @@ pub enum Tie {
 }
 
 pub async fn no_tie_is_cut(fixture: &Fixture, name: &str) -> Result<()> {
-    let (ties, key) = (fixture.stage.state::<Ties>(), (fixture.namespace.clone(), name.to_owned()));
+    let (ties, key) = (fixture.env.state::<Ties>(), (fixture.namespace.clone(), name.to_owned()));
     let Some((uid, before)) = lock(&ties.0).get(&key).cloned() else { return Ok(()) };
     let secret = fixture.secrets().find(name).await?.unwrap_or_default();
     let record: Value = serde_json::from_str(text(&secret["metadata"]["annotations"][HOLDS])).unwrap_or_default();

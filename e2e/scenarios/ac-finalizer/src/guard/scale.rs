@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
+use handover_lab::{Scenario, TestEnv, kubelet::Behaviour, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -56,10 +56,10 @@ async fn fill(fixture: &Fixture, secret: &str, room: usize) -> Result<()> {
     fixture.secrets().patch(secret, &json!({"metadata": {"annotations": {"own": own}}})).await.map(drop)
 }
 
-async fn a_thousand_consumers_hold_one_secret_until_the_last_has_left(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_thousand_consumers_hold_one_secret_until_the_last_has_left(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let controller = fixture.launch().start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     fixture.issue(&["a", "b", "c"]).await?;
     // It never becomes Ready, and never had the Secret.
     Heat::create(&fixture, "stranger", "c").await?;
@@ -70,16 +70,15 @@ async fn a_thousand_consumers_hold_one_secret_until_the_last_has_left(stage: &St
     fixture.secrets().delete("a").await?;
     fixture.guard_is("Guarding").await?;
     expect_holds(&fixture, 1001).await?;
-    expect_metric(stage, "handover_ac_holds", &[("state", "in_use")], |holds| holds == 1001.0).await?;
-    let rows: Value =
-        serde_json::from_str(&stage.cli(NAME, &["holds", "-n", &fixture.namespace, "-o=json"], "").await?)?;
+    expect_metric(env, "handover_ac_holds", &[("state", "in_use")], |holds| holds == 1001.0).await?;
+    let rows: Value = serde_json::from_str(&env.cli(NAME, &["holds", "-n", &fixture.namespace, "-o=json"], "").await?)?;
     ensure!(items(&rows).filter(|row| row["state"] == "InUse").count() == 1001, "`holds` does not list them all");
 
-    stage.say("While the controller is down, all move on, and all but one become Ready.");
+    env.say("While the controller is down, all move on, and all but one become Ready.");
     controller.process().kill();
     name_all(&fixture, 0..1000, "b").await?;
     report_all(&fixture, 0..999).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.protected("b").await?;
     fixture.held("a", &["Heat/heat-999"]).await?;
     fixture.blocked("heat-999", "a: it has no condition Ready").await?;
@@ -88,10 +87,10 @@ async fn a_thousand_consumers_hold_one_secret_until_the_last_has_left(stage: &St
     expect_holds(&fixture, 1001).await
 }
 
-async fn a_secret_whose_annotations_are_full_is_held_all_the_same(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_secret_whose_annotations_are_full_is_held_all_the_same(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     fixture.issue(&["a", "b"]).await?;
     fill(&fixture, "a", 0).await?;
     let before = fixture.secrets().get("a").await?["metadata"].take();
@@ -102,7 +101,7 @@ async fn a_secret_whose_annotations_are_full_is_held_all_the_same(stage: &Stage)
     fixture.protected("a").await?;
     expect_holds(&fixture, 11).await?;
 
-    stage.say("The record is in labels and is a summary, and still tells an old pod from a new one.");
+    env.say("The record is in labels and is a summary, and still tells an old pod from a new one.");
     heat.names("b").await?;
     name_all(&fixture, 0..10, "b").await?;
     fixture.protected("b").await?;
@@ -116,8 +115,8 @@ async fn a_secret_whose_annotations_are_full_is_held_all_the_same(stage: &Stage)
     Ok(())
 }
 
-async fn many_workloads_hold_a_secret_until_the_last_has_rolled(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn many_workloads_hold_a_secret_until_the_last_has_rolled(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let controller = fixture.launch().start().await?;
     fixture.issue(&["a", "b"]).await?;
     fill(&fixture, "a", 100).await?;
@@ -133,11 +132,11 @@ async fn many_workloads_hold_a_secret_until_the_last_has_rolled(stage: &Stage) -
     fixture.protected("a").await?;
     expect_holds(&fixture, 20).await?;
 
-    stage.say("Nothing refers to the old Secret any more, but one rollout is stuck and may be undone.");
+    env.say("Nothing refers to the old Secret any more, but one rollout is stuck and may be undone.");
     controller.process().kill();
     fixture.pods_behave(Behaviour::Stuck);
     each(0..20, async |number| deploy(number, "b").await).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.blocked("app-0", "a: its rollout is not finished").await?;
     expect_holds(&fixture, 21).await?;
 
@@ -148,9 +147,9 @@ async fn many_workloads_hold_a_secret_until_the_last_has_rolled(stage: &Stage) -
     Ok(())
 }
 
-async fn resources_share_a_hold_on_their_login_until_the_last_has_gone(stage: &Stage) -> Result<()> {
+async fn resources_share_a_hold_on_their_login_until_the_last_has_gone(env: &TestEnv) -> Result<()> {
     const SHARED: &str = "ApplicationCredential/*";
-    let fixture = Fixture::of(stage);
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     fill(&fixture, LOGIN, 0).await?;
     // Long names fill the record with few credentials.
@@ -162,7 +161,7 @@ async fn resources_share_a_hold_on_their_login_until_the_last_has_gone(stage: &S
     fixture.protected(LOGIN).await?;
     fixture.listed(SHARED).await?;
 
-    stage.say("The last resource has only the shared hold, and still needs the login to revoke its credential.");
+    env.say("The last resource has only the shared hold, and still needs the login to revoke its credential.");
     fixture.secrets().delete(LOGIN).await?;
     let (last, others) = names.split_last().context("there are none")?;
     for name in others {

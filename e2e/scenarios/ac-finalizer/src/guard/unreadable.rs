@@ -1,7 +1,7 @@
 //! What cannot be seen is unknown for itself alone, and what is seen is only text.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, TestEnv, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
@@ -31,21 +31,21 @@ async fn rotate(fixture: &Fixture, heat: &Heat, from: &str, to: &str) -> Result<
     fixture.guard_is("Guarding").await.map(drop)
 }
 
-async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let (fixture, other) = (Fixture::of(env), Fixture::disposable(env).await?);
     let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     let (heat, other_heat) = (Heat::guarded(&fixture).await?, Heat::guarded(&other).await?);
     let is_reported = async || {
         let there = [("namespace", other.namespace.as_str())];
-        expect_metric(stage, "handover_ac_guard_failures", &there, |failures| failures == 1.0).await?;
-        expect_metric(stage, "handover_watch_up", &[("watched_namespace", &other.namespace)], |watches| watches == 0.0)
+        expect_metric(env, "handover_ac_guard_failures", &there, |failures| failures == 1.0).await?;
+        expect_metric(env, "handover_watch_up", &[("watched_namespace", &other.namespace)], |watches| watches == 0.0)
             .await?;
         for gauge in ["handover_ac_holds", "handover_ac_unprotected_references"] {
             ensure!(controller.metric(gauge, &there).await?.is_none(), "{gauge} claims what cannot be seen");
         }
-        expect_metric(stage, "handover_ac_guard_failures", &[("namespace", &fixture.namespace)], |count| count == 0.0)
+        expect_metric(env, "handover_ac_guard_failures", &[("namespace", &fixture.namespace)], |count| count == 0.0)
             .await
     };
 
@@ -56,27 +56,27 @@ async fn a_namespace_that_is_forbidden_or_deleted_stops_no_other(stage: &Stage) 
     roles.patch(name, &json!({"rules": []})).await?;
     other_heat.names("b").await?;
     other_heat.deploy().await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     is_reported().await?;
     rotate(&fixture, &heat, "a", "b").await?;
     other.released_by(&["a"], roles.patch(name, &json!({"rules": role["rules"]}))).await?;
     other.proven("heat", "b").await?;
 
     other.released_by(&["b"], other_heat.objects.delete("heat")).await?;
-    let namespaces = stage.cluster().objects("v1/namespaces");
+    let namespaces = env.cluster().objects("v1/namespaces");
     namespaces.delete(&other.namespace).await?;
     expect_gone(&namespaces, &other.namespace).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     is_reported().await?;
     rotate(&fixture, &heat, "b", "c").await
 }
 
-async fn a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::of(stage);
+async fn a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::of(env);
     let controller = fixture.launch().start().await?;
     let rules = withhold(&fixture, "cronjobs", "list").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.issue(&["a"]).await?;
     fixture.guard(json!({"pods": {"secretSelector": {}}})).await?;
     fixture.run_pod("worker", "a").await?;
@@ -90,14 +90,14 @@ async fn a_kind_that_cannot_be_listed_stops_no_hold_and_justifies_no_release(sta
     fixture.released_by(&["a"], set_rules(&fixture, &rules)).await
 }
 
-async fn a_guard_that_cannot_see_its_secrets_says_so(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let (fixture, other) = (Fixture::of(stage), Fixture::disposable(stage).await?);
+async fn a_guard_that_cannot_see_its_secrets_says_so(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let (fixture, other) = (Fixture::of(env), Fixture::disposable(env).await?);
     let controller = fixture.launch().value("namespaces", json!([fixture.namespace, other.namespace])).start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     Heat::guarded(&fixture).await?;
     let rules = withhold(&fixture, "secrets", "list").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     ensure_mentions(&fixture.guard_is("Forbidden").await?, "cannot read secrets")?;
     let status = fixture.guards().get(GUARD).await?["status"].take();
     ensure!(status["conditions"][0]["status"] == "Unknown", "{status}");
@@ -105,14 +105,14 @@ async fn a_guard_that_cannot_see_its_secrets_says_so(stage: &Stage) -> Result<()
     fixture.guard_is("Guarding").await.map(drop)
 }
 
-async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()> {
+async fn names_from_a_consumer_or_a_record_stay_text(env: &TestEnv) -> Result<()> {
     const ODD: &str = "../odd?x\nsecond line\x1b[2J";
-    let fixture = Fixture::of(stage);
+    let fixture = Fixture::of(env);
     let (controller, heat) = Heat::on_a(&fixture).await?;
     heat.names(format!("{ODD}{}", "x".repeat(100_000))).await?;
     heat.report(true).await?;
     fixture.blocked("heat", r"Secret ../odd?x\nsecond line").await?;
-    let note = expect_event(stage, GUARD, "Unprotected").await?;
+    let note = expect_event(env, GUARD, "Unprotected").await?;
 
     let claim = json!({"profile": ODD, "resource": ODD, "group": ODD, "uid": "1", "path": ODD, "generation": 1});
     let hold = json!({
@@ -132,14 +132,14 @@ async fn names_from_a_consumer_or_a_record_stay_text(stage: &Stage) -> Result<()
     let mut texts = vec![note, controller.process().log()];
     gather(&status, &mut texts);
     for command in [&["holds"][..], &["release", "--all", "--dry-run"]] {
-        texts.push(stage.cli(NAME, &[command, &["-n", &fixture.namespace]].concat(), "").await?);
+        texts.push(env.cli(NAME, &[command, &["-n", &fixture.namespace]].concat(), "").await?);
         ensure_mentions(&texts[texts.len() - 1], "odd")?;
     }
     let raw = texts.iter().find(|text| text.contains("\nsecond line") || text.contains("\x1b[2J"));
     ensure!(raw.is_none(), "the name is raw in {raw:?}");
-    let asked = stage.requests()?.into_iter().find(|request| request.uri.contains("odd"));
+    let asked = env.requests()?.into_iter().find(|request| request.uri.contains("odd"));
     ensure!(asked.is_none(), "the name reached a URL: {asked:?}");
-    let refusal = stage.cli(NAME, &["holds", "-n", "a/b"], "").await.err().context("a bad namespace was accepted")?;
+    let refusal = env.cli(NAME, &["holds", "-n", "a/b"], "").await.err().context("a bad namespace was accepted")?;
     ensure_mentions(&refusal.to_string(), "not the name of a namespace")
 }
 

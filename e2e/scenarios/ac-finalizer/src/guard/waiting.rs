@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use handover_lab::{Scenario, Stage, excess, pki::Authority, scenarios, until};
+use handover_lab::{Scenario, TestEnv, http_stub, pki::Authority, scenarios, until};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Semaphore};
 
@@ -46,11 +46,11 @@ pub fn scenarios() -> Vec<Scenario> {
 async fn waits_cheaply(fixture: &Fixture, blocked: usize) -> Result<()> {
     let requests = || {
         Ok::<_, anyhow::Error>(Vec::from_iter(
-            fixture.stage.requests()?.into_iter().filter(|request| !request.is_upkeep()),
+            fixture.env.requests()?.into_iter().filter(|request| !request.is_upkeep()),
         ))
     };
     fixture.run_pod("unrelated", "unrelated").await?;
-    let controller = fixture.stage.controllers().remove(0);
+    let controller = fixture.env.controllers().remove(0);
     let reconciles = async || controller.metric("handover_reconciles_total", &[("controller", "guard-settle")]).await;
     let (before, began) = (requests()?.len(), Instant::now());
     while began.elapsed() < MINUTE {
@@ -62,7 +62,7 @@ async fn waits_cheaply(fixture: &Fixture, blocked: usize) -> Result<()> {
     }
     let made = requests()?.split_off(before);
     let allowed = 10.0 * blocked as f64 * began.elapsed().div_duration_f64(MINUTE);
-    fixture.stage.say(format!("{} requests in {:.0?}, with {blocked} blocked.", made.len(), began.elapsed()));
+    fixture.env.say(format!("{} requests in {:.0?}, with {blocked} blocked.", made.len(), began.elapsed()));
     let first = Vec::from_iter(made.iter().take(30).map(|request| &request.uri));
     ensure!((made.len() as f64) < allowed, "{} requests in {:?}: {first:#?}", made.len(), began.elapsed());
     Ok(())
@@ -88,9 +88,9 @@ async fn admit_only(
     let rule = updates_of(rule);
     let validation = json!({"expression": expression, "message": "the policy says no", "reason": "Forbidden"});
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
-    fixture.stage.cluster().objects(POLICIES).create(&json!({"metadata": {"name": name}, "spec": spec})).await?;
+    fixture.env.cluster().objects(POLICIES).create(&json!({"metadata": {"name": name}, "spec": spec})).await?;
     let binding = json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}});
-    let bindings = fixture.stage.cluster().objects("admissionregistration.k8s.io/v1/validatingadmissionpolicybindings");
+    let bindings = fixture.env.cluster().objects("admissionregistration.k8s.io/v1/validatingadmissionpolicybindings");
     bindings.create(&binding).await?;
     until("the policy to be in force", async || probe().await.err().map(drop).context("it is not")).await
 }
@@ -98,8 +98,8 @@ async fn admit_only(
 /// A controller, a guard, and a Heat that names the Secrets s0 and up.
 async fn hold_many(fixture: &Fixture, count: usize) -> Result<()> {
     fixture.launch().start().await?;
-    Heat::install(&fixture.stage).await?;
-    profiles(&fixture.stage).patch("heat", &json!({"spec": {"secretPaths": ["spec.names.*", "spec.auth.*"]}})).await?;
+    Heat::install(&fixture.env).await?;
+    profiles(&fixture.env).patch("heat", &json!({"spec": {"secretPaths": ["spec.names.*", "spec.auth.*"]}})).await?;
     let names = Vec::from_iter((0..count).map(|number| format!("s{number}")));
     each(0..count, async |number| fixture.secrets().create(&json!({"metadata": {"name": names[number]}})).await)
         .await?;
@@ -108,9 +108,9 @@ async fn hold_many(fixture: &Fixture, count: usize) -> Result<()> {
     expect_holds(fixture, count).await
 }
 
-async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stage) -> Result<()> {
+async fn releases_that_admission_refuses_back_off_and_delay_no_hold(env: &TestEnv) -> Result<()> {
     const COUNT: usize = 500;
-    let fixture = Fixture::of(stage);
+    let fixture = Fixture::of(env);
     hold_many(&fixture, COUNT).await?;
 
     let keeps = "!has(oldObject.metadata.finalizers) || has(object.metadata.finalizers) || object.metadata.name == 'b'";
@@ -119,10 +119,10 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     fixture.objects(HEATS).delete("many").await?;
     ensure_mentions(&fixture.guard_is("WriteFailed").await?, "cannot release Secret s0")?;
     fixture.blocked("many", "the policy says no").await?;
-    expect_event(stage, GUARD, "WriteFailed").await?;
-    expect_metric(stage, "handover_ac_holds", &[("state", "blocked")], |holds| holds == COUNT as f64).await?;
+    expect_event(env, GUARD, "WriteFailed").await?;
+    expect_metric(env, "handover_ac_holds", &[("state", "blocked")], |holds| holds == COUNT as f64).await?;
 
-    stage.say("Admission also refuses the hold on a. That on b is placed and released all the same.");
+    env.say("Admission also refuses the hold on a. That on b is placed and released all the same.");
     fixture.issue(&["a", "b"]).await?;
     let probe = async || fixture.secrets().patch("a?dryRun=All", &json!({"metadata": {"labels": {"x": "y"}}})).await;
     admit_only(&fixture, "not-a", secrets(), "object.metadata.name != 'a'", probe).await?;
@@ -132,13 +132,13 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     fixture.held("b", &["Heat/heat"]).await?;
     fixture.released_by(&["b"], heat.objects.delete("heat")).await?;
     let tries =
-        || Ok::<_, anyhow::Error>(stage.requests()?.iter().filter(|made| made.uri.contains("/secrets/a?")).count());
+        || Ok::<_, anyhow::Error>(env.requests()?.iter().filter(|made| made.uri.contains("/secrets/a?")).count());
     let before = tries()?;
     waits_cheaply(&fixture, COUNT).await?;
     ensure!(tries()? - before < 10, "the refused hold was tried {} times", tries()? - before);
 
     for name in ["keep", "not-a"] {
-        stage.cluster().objects(POLICIES).delete(name).await?;
+        env.cluster().objects(POLICIES).delete(name).await?;
     }
     fixture.held("a", &["Heat/refused"]).await?;
     expect(&fixture.secrets(), "s0", "released", |secret| !is_protected(secret)).await?;
@@ -146,32 +146,32 @@ async fn releases_that_admission_refuses_back_off_and_delay_no_hold(stage: &Stag
     fixture.guard_is("Guarding").await.map(drop)
 }
 
-async fn releases_that_time_out_in_admission_are_reported_before_all_are_tried(stage: &Stage) -> Result<()> {
+async fn releases_that_time_out_in_admission_are_reported_before_all_are_tried(env: &TestEnv) -> Result<()> {
     const COUNT: usize = 200;
-    let fixture = Fixture::of(stage);
+    let fixture = Fixture::of(env);
     hold_many(&fixture, COUNT).await?;
     let silent = TcpListener::bind("127.0.0.1:0").await?;
     let webhook = json!({
         "name": "silent.example.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 5,
         "clientConfig": {"url": format!("https://{}", silent.local_addr()?)}, "rules": [updates_of(secrets())],
     });
-    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
+    let webhooks = env.cluster().objects("admissionregistration.k8s.io/v1/validatingwebhookconfigurations");
     webhooks.create(&json!({"metadata": {"name": "silent"}, "webhooks": [webhook]})).await?;
     let probe = async || fixture.secrets().patch("s0?dryRun=All", &json!({"metadata": {"finalizers": null}})).await;
     until("the webhook to be in force", async || probe().await.err().map(drop).context("it is not")).await?;
 
     fixture.objects(HEATS).delete("many").await?;
     ensure_mentions(&fixture.guard_is("WriteFailed").await?, "silent.example.test")?;
-    let tried = stage.requests()?.iter().filter(|made| made.verb == "patch" && made.code == 500).count();
+    let tried = env.requests()?.iter().filter(|made| made.verb == "patch" && made.code == 500).count();
     ensure!((1..COUNT).contains(&tried), "the status came after {tried} tries");
     webhooks.delete("silent").await?;
     expect_holds(&fixture, 0).await
 }
 
-async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     fixture.issue(&["a", "b"]).await?;
     // A call about a write with finalizers gives `called` a permit, and waits until `open` is closed.
     let (called, open) = (Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
@@ -187,7 +187,7 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
         let answer = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
         ([("content-type", "application/json")], answer.to_string())
     };
-    let (plain, _server) = excess::serve(|_| Router::new().fallback(review)).await?;
+    let (plain, _server) = http_stub::serve(|_| Router::new().fallback(review)).await?;
     let authority = Authority::new()?;
     let (address, _tls) = gateway::tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
     let client =
@@ -197,7 +197,7 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
         "clientConfig": client, "rules": [updates_of(secrets())],
         "matchConditions": [{"name": "a", "expression": "object.metadata.name == 'a'"}],
     });
-    let webhooks = stage.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+    let webhooks = env.cluster().objects("admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
     webhooks.create(&json!({"metadata": {"name": "strip"}, "webhooks": [webhook]})).await?;
     until("the webhook to be in force", async || {
         let probed = fixture.secrets().patch("a?dryRun=All", &json!({"metadata": {"finalizers": [FINALIZER]}})).await?;
@@ -211,7 +211,7 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
     until("the webhook to be called", async || Ok(called.try_acquire().map(drop)?)).await?;
     Heat::create(&fixture, "heat", "b").await?;
     fixture.held("b", &["Heat/heat"]).await?;
-    let ended = stage.requests()?.into_iter().find(|made| made.uri.contains("/secrets/a?"));
+    let ended = env.requests()?.into_iter().find(|made| made.uri.contains("/secrets/a?"));
     ensure!(ended.is_none(), "the hold on b waited for {ended:?}");
 
     open.close();
@@ -222,22 +222,22 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
     fixture.guard_is("Guarding").await.map(drop)
 }
 
-async fn a_guard_whose_profile_is_gone_waits_cheaply(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_guard_whose_profile_is_gone_waits_cheaply(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let heat = bare_on_a(&fixture, &fixture.namespace).await?;
-    profiles(stage).delete(&fixture.namespace).await?;
+    profiles(env).delete(&fixture.namespace).await?;
     fixture.secrets().delete("a").await?;
     fixture.guard_is("ProfileNotFound").await?;
     waits_cheaply(&fixture, 1).await?;
     ensure!(!fixture.secrets().get("a").await?["metadata"]["annotations"][HOLDS].is_null(), "the hold is gone");
-    bare_profile(stage, &fixture.namespace).await?;
+    bare_profile(env, &fixture.namespace).await?;
     fixture.released_by(&["a"], heat.objects.delete("heat")).await?;
     expect_gone(&fixture.secrets(), "a").await
 }
 
-async fn a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::of(stage);
+async fn a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::of(env);
     let heat = bare_on_a(&fixture, &fixture.namespace).await?;
     let rules = withhold(&fixture, "pods", "list").await?;
     heat.patch(&json!({"spec": {"credential": "b"}})).await?;
@@ -249,7 +249,7 @@ async fn a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait
     Heat::create(&fixture, "late", "").await?.patch(&json!({"spec": {"credential": "b"}})).await?;
     fixture.held("b", &["Heat/heat", "Heat/late"]).await?;
     waits_cheaply(&fixture, 2).await?;
-    stage.cluster().objects(POLICIES).delete("no-status").await?;
+    env.cluster().objects(POLICIES).delete("no-status").await?;
     fixture.released_by(&["a"], set_rules(&fixture, &rules)).await?;
     fixture.guard_is("Guarding").await.map(drop)
 }

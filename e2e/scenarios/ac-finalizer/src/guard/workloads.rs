@@ -1,7 +1,7 @@
 //! Plain pods, and the workloads that make them.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios};
+use handover_lab::{Scenario, TestEnv, kubelet::Behaviour, scenarios};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, finalizers, nothing_in_use_is_exposed, pod_spec, workload};
@@ -13,16 +13,16 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn guarded(stage: &Stage) -> Result<Fixture> {
-    let fixture = Fixture::of(stage);
+async fn guarded(env: &TestEnv) -> Result<Fixture> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
     fixture.issue(&["a", "b"]).await?;
     fixture.guard(json!({"pods": {"secretSelector": {"matchLabels": {"application-credentials": "true"}}}})).await?;
     Ok(fixture)
 }
 
-async fn every_kind_of_workload_holds_even_with_no_pods(stage: &Stage) -> Result<()> {
-    let fixture = guarded(stage).await?;
+async fn every_kind_of_workload_holds_even_with_no_pods(env: &TestEnv) -> Result<()> {
+    let fixture = guarded(env).await?;
     fixture.secrets().create(&json!({"metadata": {"name": "unselected"}})).await?;
     fixture.run_pod("other", "unselected").await?;
     fixture.run_pod("bare", "a").await?;
@@ -50,13 +50,13 @@ async fn every_kind_of_workload_holds_even_with_no_pods(stage: &Stage) -> Result
         "a Secret outside the selector is held"
     );
 
-    stage.kubectl(&[&["delete", "--wait=false"], &holders[..]].concat(), "").await?;
+    env.kubectl(&[&["delete", "--wait=false"], &holders[..]].concat(), "").await?;
     fixture.held("a", &["Pod/bare"]).await?;
     fixture.released_by(&["a"], fixture.pods().patch("bare/status", &json!({"status": {"phase": "Succeeded"}}))).await
 }
 
-async fn a_deployment_holds_its_old_secret_until_the_new_pods_are_ready(stage: &Stage) -> Result<()> {
-    let fixture = guarded(stage).await?;
+async fn a_deployment_holds_its_old_secret_until_the_new_pods_are_ready(env: &TestEnv) -> Result<()> {
+    let fixture = guarded(env).await?;
     let deploy = async |secret, strategy| {
         let mut deployment = workload("Deployment", "csi", Some(secret));
         deployment["spec"]["strategy"] = strategy;
@@ -71,7 +71,7 @@ async fn a_deployment_holds_its_old_secret_until_the_new_pods_are_ready(stage: &
     fixture.held("b", &["Deployment/csi"]).await?;
     fixture.blocked("csi", "a: Pod/csi-").await?;
 
-    stage.say("The old pod is gone and the new one is stuck, so a rollback may yet need the old Secret.");
+    env.say("The old pod is gone and the new one is stuck, so a rollback may yet need the old Secret.");
     fixture.pods_behave(Behaviour::Stuck);
     fixture.blocked("csi", "a: its rollout is not finished").await?;
     fixture.proven("csi", "a").await?;

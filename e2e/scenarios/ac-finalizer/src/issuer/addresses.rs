@@ -1,7 +1,7 @@
 //! Which Keystones the issuer may call. Every address here is a server of the scenario's own, on loopback.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, TestEnv, scenarios};
 use serde_json::json;
 
 use crate::{
@@ -17,8 +17,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let cloud = Cloud::new(&fixture).await?;
     let gateway = Gateway::start(cloud.address).await?;
     let launch = fixture.launch().value("issuer", json!({"enabled": true}));
@@ -34,24 +34,24 @@ async fn a_keystone_that_is_not_listed_gets_no_call_also_for_an_older_credential
     let old = cloud.after("").await?;
     lenient.process().kill();
 
-    stage.say("The resource moves to the listed address. Only the other login can revoke its old credential.");
+    env.say("The resource moves to the listed address. Only the other login can revoke its old credential.");
     let keys = json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", cloud.address))});
     fixture.secrets().create(&json!({"metadata": {"name": "listed"}, "stringData": keys})).await?;
     cloud.change(json!({"authSecretRef": {"name": "listed"}})).await?;
     let calls = gateway.calls().len();
-    strict.restart(stage).await?;
+    strict.restart(env).await?;
     let new = cloud.after(&old).await?;
     cloud.condition("Ready", "AddressRefused").await?;
     cloud.published(TARGET, &new).await?;
     cloud.status("the old credential", |status| status["previous"][0]["id"] == old).await?;
     ensure!(gateway.calls().len() == calls, "it was called for the old credential");
     strict.process().kill();
-    lenient.restart(stage).await?;
+    lenient.restart(env).await?;
     cloud.keystone_has(&[&new]).await
 }
 
-async fn a_keystone_that_is_no_longer_listed_is_forgotten_when_its_credentials_expire(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_keystone_that_is_no_longer_listed_is_forgotten_when_its_credentials_expire(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (lenient, cloud) = Cloud::start(&fixture).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.issue(json!({"lifetime": "10s", "renewBefore": "1s"})).await?;

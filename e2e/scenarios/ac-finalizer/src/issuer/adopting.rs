@@ -1,7 +1,7 @@
 //! `target.adopt` over what users and other resources have.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, output, scenarios, workspace};
+use handover_lab::{Scenario, TestEnv, output, scenarios, workspace};
 use serde_json::{Value, json};
 
 use crate::{
@@ -22,10 +22,10 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let secrets = cloud.fixture.secrets();
-    stage.conceal("the-password-of-csi");
+    env.register_secret("the-password-of-csi");
     let clouds = cloud.clouds_yaml("http://old.invalid") + "    verify: true # always\n" + OTHER_CLOUD;
     let files = json!({"cloud.conf": CONF, "clouds.yaml": clouds, "notes": "keep me"});
     secrets.create(&json!({"metadata": {"name": TARGET}, "stringData": files})).await?;
@@ -49,7 +49,7 @@ async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> 
     let conf = has_the_users(&cloud.published(TARGET, &first).await?)?;
     ensure_mentions(&conf, &format!("application-credential-id={first}\r\n"))?;
 
-    stage.say("A later edit is no reason for a new credential, and outlasts the next.");
+    env.say("A later edit is no reason for a new credential, and outlasts the next.");
     secrets.patch(TARGET, &json!({"stringData": {"cloud.conf": conf + "[Route]\r\nrouter-id = 7\r\n"}})).await?;
     let second = cloud.renew(&first).await?;
     cloud.status("a renewal on request", |status| status["current"]["reason"] == "Requested").await?;
@@ -58,32 +58,32 @@ async fn the_quick_start_over_a_real_cloud_conf_loses_nothing(stage: &Stage) -> 
     ensure!(conf.contains(&second) && conf.contains(&key(&secret, "AC_SECRET")?), "it lacks the new credential");
     ensure!(conf.ends_with("router-id = 7\r\n") && !conf.contains(&first), "the edit is lost");
     let mut client = cloud.keystone.client();
-    client.env("OS_CLIENT_CONFIG_FILE", stage.write("clouds.yaml", key(&secret, "clouds.yaml")?)?);
+    client.env("OS_CLIENT_CONFIG_FILE", env.write("clouds.yaml", key(&secret, "clouds.yaml")?)?);
     client.args(["--os-cloud=openstack", "token", "issue", "--format=value", "--column=project_id"]);
     ensure!(output(client, "").await?.trim() == cloud.user.project_id, "the merged clouds.yaml does not log in");
 
-    stage.say("Deletion takes out the credential alone. One Secret has the files as they were.");
+    env.say("Deletion takes out the credential alone. One Secret has the files as they were.");
     cloud.delete().await?;
     ensure!(!has_the_users(&secrets.get(TARGET).await?)?.contains(&second), "the dead credential is left");
     let original = secrets.get(&format!("{TARGET}-original-2")).await?;
     ensure!(key(&original, "cloud.conf")? == CONF && key(&original, "clouds.yaml")? == clouds, "it differs");
     ensure!(secrets.list().await?.len() == 4, "there is more than one new original");
     // Under faults, the Event itself may be the write that is lost.
-    if !stage.has_faults() {
-        ensure_mentions(&expect_event(stage, RESOURCE, "Adopted").await?, text(&original["metadata"]["name"]))?;
+    if !env.has_faults() {
+        ensure_mentions(&expect_event(env, RESOURCE, "Adopted").await?, text(&original["metadata"]["name"]))?;
     }
     Ok(())
 }
 
-async fn what_another_resource_needs_is_never_adopted(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn what_another_resource_needs_is_never_adopted(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let (secrets, clouds) = (cloud.fixture.secrets(), cloud.clouds_yaml(&format!("http://{}", cloud.address)));
     let adopting = |name: &str| json!({"target": {"name": name, "adopt": true}});
     let refused = async |name: &str, why: &str| {
         ensure_mentions(&expect_condition(&cloud.resources, name, "Ready", "TargetConflict").await?, why)
     };
 
-    stage.say("The login of a resource that has not held it yet.");
+    env.say("The login of a resource that has not held it yet.");
     secrets.create(&json!({"metadata": {"name": "theirs"}, "stringData": {"clouds.yaml": clouds}})).await?;
     cloud.create_named("idle", json!({"authSecretRef": {"name": "theirs"}, "suspend": true})).await?;
     cloud.create_named("taker", adopting("theirs")).await?;
@@ -91,7 +91,7 @@ async fn what_another_resource_needs_is_never_adopted(stage: &Stage) -> Result<(
     ensure!(key(&secrets.get("theirs").await?, "clouds.yaml")? == clouds, "the login was overwritten");
     cloud.keystone_has(&[]).await?;
 
-    stage.say("A target that has lost its marks, as to a tool that applies the Secret anew.");
+    env.say("A target that has lost its marks, as to a tool that applies the Secret anew.");
     secrets.create(&json!({"metadata": {"name": TARGET}, "stringData": {"notes": "mine"}})).await?;
     let first = cloud.issue(adopting(TARGET)).await?;
     cloud.change(json!({"suspend": true})).await?;
@@ -103,7 +103,7 @@ async fn what_another_resource_needs_is_never_adopted(stage: &Stage) -> Result<(
     cloud.change(json!({"suspend": false})).await?;
     let second = cloud.after(&first).await?;
 
-    stage.say("An adopted Secret that is given the login of a resource which comes later.");
+    env.say("An adopted Secret that is given the login of a resource which comes later.");
     cloud.create_named("later", json!({"authSecretRef": {"name": TARGET}, "suspend": true})).await?;
     secrets.patch(TARGET, &json!({"stringData": {"clouds.yaml": clouds}})).await?;
     cloud.request(&second).await?;

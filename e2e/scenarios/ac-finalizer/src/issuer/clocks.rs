@@ -1,7 +1,7 @@
 //! A controller whose own clock is wrong, beside an apiserver and a Keystone whose clocks are right.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, TestEnv, scenarios};
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -15,16 +15,16 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_revoked => a_clock_that_is_behind_changes_nothing, a_clock_that_is_ahead_changes_nothing]
 }
 
-async fn a_clock_that_is_behind_changes_nothing(stage: &Stage) -> Result<()> {
-    rotate(stage, -1200).await
+async fn a_clock_that_is_behind_changes_nothing(env: &TestEnv) -> Result<()> {
+    rotate(env, -1200).await
 }
 
-async fn a_clock_that_is_ahead_changes_nothing(stage: &Stage) -> Result<()> {
-    rotate(stage, 1200).await
+async fn a_clock_that_is_ahead_changes_nothing(env: &TestEnv) -> Result<()> {
+    rotate(env, 1200).await
 }
 
-async fn rotate(stage: &Stage, error: i64) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn rotate(env: &TestEnv, error: i64) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().value("issuer", json!({"enabled": true})).wrong_clock(error).start().await?;
     let (cloud, began) = (Cloud::new(&fixture).await?, Timestamp::now());
     let old = cloud.issue(json!({"lifetime": "15m"})).await?;
@@ -37,8 +37,8 @@ async fn rotate(stage: &Stage, error: i64) -> Result<()> {
     fixture.released_by(&[TARGET], fixture.pods().delete("early")).await?;
     cloud.keystone_has(&[&new]).await?;
 
-    stage.say("The apiserver does not date the removal of a reference, so the guard has to.");
-    Heat::install(stage).await?;
+    env.say("The apiserver does not date the removal of a reference, so the guard has to.");
+    Heat::install(env).await?;
     let heat = Heat::guarded(&fixture).await?;
     heat.names(json!(null)).await?;
     heat.report(true).await?;

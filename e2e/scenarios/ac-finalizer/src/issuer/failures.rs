@@ -1,7 +1,7 @@
 //! Kills, lost replies, and Keystone's refusals.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Controller, Scenario, Stage, keystone::USER_LIMIT, scenarios, until};
+use handover_lab::{Controller, Scenario, TestEnv, keystone::USER_LIMIT, scenarios, until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -24,8 +24,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-pub async fn behind_a_gateway(stage: &Stage) -> Result<(Controller, Cloud, Gateway)> {
-    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+pub async fn behind_a_gateway(env: &TestEnv) -> Result<(Controller, Cloud, Gateway)> {
+    let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let gateway = Gateway::start(cloud.address).await?;
     cloud.set_login(json!({"clouds.yaml": cloud.clouds_yaml(&format!("http://{}", gateway.address))})).await?;
     Ok((controller, cloud, gateway))
@@ -49,23 +49,23 @@ async fn settled_on(cloud: &Cloud, id: &str) -> Result<()> {
     cloud.published(TARGET, id).await.map(drop)
 }
 
-async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(stage: &Stage) -> Result<()> {
-    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(env).await?;
     let mut current = cloud.issue(json!({})).await?;
     let to_issue = ["check of the password", "login", "search", "creation", "test"];
     let to_revoke = ["second check of the password", "second login", "look-up", "revocation"];
     for (index, call) in to_issue.iter().chain(&to_revoke).enumerate() {
-        stage.say(format!("The controller dies as Keystone answers its {call}."));
+        env.say(format!("The controller dies as Keystone answers its {call}."));
         cloud.condition("Ready", "Issued").await?;
         gateway.inject(Fault::HangAfter(index));
         cloud.request(&current).await?;
         struck(&gateway).await?;
-        controller.restart(stage).await?;
+        controller.restart(env).await?;
         current = cloud.after(&current).await?;
         settled_on(&cloud, &current).await?;
     }
 
-    stage.say("The status is set back to what a kill between the Secret's write and its own would leave.");
+    env.say("The status is set back to what a kill between the Secret's write and its own would leave.");
     cloud.change(json!({"revoke": "AtExpiry"})).await?;
     let newest = cloud.renew(&current).await?;
     controller.process().kill();
@@ -75,18 +75,18 @@ async fn a_kill_after_any_call_leaves_neither_an_orphan_nor_a_duplicate(stage: &
     let rewound = json!({"pending": status["current"], "current": old, "previous": null, "lastHandledRenew": null});
     cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": rewound})).await?;
     cloud.change(json!({"revoke": "WhenUnused"})).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     settled_on(&cloud, &newest).await
 }
 
-async fn a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted(stage: &Stage) -> Result<()> {
-    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(env).await?;
     gateway.inject(Fault::LoseCreation);
     let first = cloud.issue(json!({})).await?;
     ensure!(gateway.has_struck(), "no reply was lost");
     settled_on(&cloud, &first).await?;
 
-    stage.say("The resource is deleted while Keystone has a credential that the controller never heard of.");
+    env.say("The resource is deleted while Keystone has a credential that the controller never heard of.");
     cloud.condition("Ready", "Issued").await?;
     gateway.inject(Fault::HangAfter(3));
     cloud.request(&first).await?;
@@ -95,17 +95,17 @@ async fn a_lost_reply_is_recovered_and_an_abandoned_credential_is_deleted(stage:
     ensure!(cloud.keystone.credentials(&cloud.user).await?.len() == 2, "the creation did not get through");
     cloud.resources.delete(RESOURCE).await?;
 
-    stage.say("A web server's 404 is not Keystone saying that a credential is gone.");
+    env.say("A web server's 404 is not Keystone saying that a credential is gone.");
     gateway.inject(Fault::NotFound);
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     ensure_mentions(&cloud.condition("Ready", "KeystoneError").await?, "check auth_url")?;
     gateway.inject(Fault::None);
     expect_gone(&cloud.resources, RESOURCE).await?;
     cloud.keystone_has(&[]).await
 }
 
-async fn nothing_is_published_until_it_has_logged_in(stage: &Stage) -> Result<()> {
-    let (_, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn nothing_is_published_until_it_has_logged_in(env: &TestEnv) -> Result<()> {
+    let (_, cloud, gateway) = behind_a_gateway(env).await?;
     let first = cloud.issue(json!({})).await?;
     gateway.inject(Fault::RefuseCredentials);
     cloud.request(&first).await?;
@@ -115,18 +115,18 @@ async fn nothing_is_published_until_it_has_logged_in(stage: &Stage) -> Result<()
     gateway.inject(Fault::QuoteRequest);
     let message = cloud.condition("Ready", "RequestRejected").await?;
     ensure_mentions(&message, "Could not use token [redacted]")?;
-    expect_event(stage, RESOURCE, "RequestRejected").await?;
+    expect_event(env, RESOURCE, "RequestRejected").await?;
     for secret in gateway.quoted() {
         ensure!(secret.len() >= 64 && !message.contains(&secret), "the condition quotes a secret");
-        stage.conceal(secret);
+        env.register_secret(secret);
     }
     cloud.keystone_has(&[&first]).await?;
     gateway.inject(Fault::None);
     settled_on(&cloud, &cloud.after(&first).await?).await
 }
 
-async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn keystones_refusals_become_conditions_that_name_the_cause(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let clouds = cloud.clouds_yaml(&format!("http://{}", cloud.address));
     fixture.secrets().delete(LOGIN).await?;
@@ -134,8 +134,7 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
     ensure_mentions(&cloud.condition("Ready", "AuthSecretUnusable").await?, "does not exist")?;
     cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, "wrong")})).await?;
     cloud.condition("Ready", "LoginRefused").await?;
-    expect_metric(stage, "handover_ac_issuer_errors_total", &[("reason", "LoginRefused")], |count| count >= 1.0)
-        .await?;
+    expect_metric(env, "handover_ac_issuer_errors_total", &[("reason", "LoginRefused")], |count| count >= 1.0).await?;
     cloud.set_login(json!({"clouds.yaml": clouds})).await?;
     ensure_mentions(&cloud.condition("Ready", "RequestRejected").await?, "role")?;
     cloud.change(json!({"roles": ["no-such-role"]})).await?;
@@ -143,9 +142,9 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
     cloud.change(json!({"roles": ["member"]})).await?;
     let first = cloud.after("").await?;
     settled_on(&cloud, &first).await?;
-    expect_event(stage, RESOURCE, "Recovered").await?;
+    expect_event(env, RESOURCE, "Recovered").await?;
 
-    stage.say("A restricted credential is no login for an issuer.");
+    env.say("A restricted credential is no login for an issuer.");
     let spec = json!({"authSecretRef": {"name": TARGET}, "target": {"name": "child"}});
     cloud
         .resources
@@ -157,14 +156,14 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
     cloud.resources.delete("child").await?;
     expect_gone(&cloud.resources, "child").await?;
 
-    stage.say("A new password takes effect with no restart, and is no reason for a new credential.");
+    env.say("A new password takes effect with no restart, and is no reason for a new credential.");
     let password = "it's #new: yes";
     cloud.keystone.update(&cloud.user, json!({"password": password})).await?;
     cloud.set_login(json!({"clouds.yaml": clouds.replace(&cloud.user.password, &json!(password).to_string())})).await?;
     let second = cloud.renew(&first).await?;
     settled_on(&cloud, &second).await?;
 
-    stage.say("Rotation needs a spare place under Keystone's limit.");
+    env.say("Rotation needs a spare place under Keystone's limit.");
     cloud.change(json!({"revoke": "AtExpiry"})).await?;
     let mut current = second;
     for _ in 1..USER_LIMIT {
@@ -177,8 +176,8 @@ async fn keystones_refusals_become_conditions_that_name_the_cause(stage: &Stage)
     settled_on(&cloud, &cloud.after(&current).await?).await
 }
 
-async fn two_controllers_at_once_issue_one_credential(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn two_controllers_at_once_issue_one_credential(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     let mut current = cloud.issue(json!({})).await?;
@@ -189,8 +188,8 @@ async fn two_controllers_at_once_issue_one_credential(stage: &Stage) -> Result<(
     settled_on(&cloud, &current).await
 }
 
-async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &Stage) -> Result<()> {
-    let (slow, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn an_overtaken_controller_leaves_the_published_credential_alone(env: &TestEnv) -> Result<()> {
+    let (slow, cloud, gateway) = behind_a_gateway(env).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     cloud.condition("Ready", "Issued").await?;
     gateway.inject(Fault::HangAfter(2));
@@ -198,9 +197,9 @@ async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &S
     struck(&gateway).await?;
     slow.process().kill();
 
-    stage.say("One controller takes up the pending credential and waits for its login, while another publishes it.");
+    env.say("One controller takes up the pending credential and waits for its login, while another publishes it.");
     gateway.inject(Fault::Pause);
-    slow.restart(stage).await?;
+    slow.restart(env).await?;
     struck(&gateway).await?;
     let fast = cloud.fixture.launch().value("issuer", json!({"enabled": true})).start().await?;
     let second = cloud.after(&first).await?;
@@ -213,12 +212,12 @@ async fn an_overtaken_controller_leaves_the_published_credential_alone(stage: &S
     Ok(())
 }
 
-async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (controller, cloud) = Cloud::start(&fixture).await?;
     let mut current = cloud.issue(json!({})).await?;
     for (pod, roles) in [("resumed", ["member"]), ("abandoned", ["reader"])] {
-        stage.say("The controller dies before it records a credential that a pod has, and then the Secret is deleted.");
+        env.say("The controller dies before it records a credential that a pod has, and then the Secret is deleted.");
         fixture.run_pod(pod, TARGET).await?;
         controller.process().kill();
         let rewound = json!({"pending": cloud.status("any", |_| true).await?["current"], "current": null});
@@ -226,7 +225,7 @@ async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &
         fixture.secrets().patch(TARGET, &json!({"metadata": {"finalizers": null}})).await?;
         fixture.secrets().delete(TARGET).await?;
         cloud.change(json!({"roles": roles})).await?;
-        controller.restart(stage).await?;
+        controller.restart(env).await?;
 
         let next = cloud.after(&current).await?;
         cloud.kept(&current, &format!("Pod/{pod}")).await?;
@@ -237,8 +236,8 @@ async fn a_credential_that_was_published_unrecorded_outlasts_its_secret(stage: &
     Ok(())
 }
 
-async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_refused_attempt_does_not_outlast_its_login(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let right = cloud.clouds_yaml(&format!("http://{}", cloud.address));
     let other = cloud.keystone.create_user().await?;
     let wrong = right.replace(&cloud.user.name, &other.name).replace(&cloud.user.password, &other.password);
@@ -248,22 +247,22 @@ async fn a_refused_attempt_does_not_outlast_its_login(stage: &Stage) -> Result<(
         cloud.condition("Ready", "RequestRejected").await
     };
 
-    stage.say("A resource that never had a credential can be deleted when its login has ceased to work.");
+    env.say("A resource that never had a credential can be deleted when its login has ceased to work.");
     fail().await?;
     cloud.set_login(json!({"clouds.yaml": wrong.replace(&other.password, "wrong")})).await?;
     cloud.resources.delete(RESOURCE).await?;
     expect_gone(&cloud.resources, RESOURCE).await?;
-    expect_event(stage, RESOURCE, "LeftInKeystone").await?;
+    expect_event(env, RESOURCE, "LeftInKeystone").await?;
 
-    stage.say("The right user may not look among the wrong user's credentials, and gets one all the same.");
+    env.say("The right user may not look among the wrong user's credentials, and gets one all the same.");
     fail().await?;
     cloud.set_login(json!({"clouds.yaml": right})).await?;
     cloud.change(json!({"roles": ["member"]})).await?;
     settled_on(&cloud, &cloud.after("").await?).await
 }
 
-async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_secret_that_is_staged_too_late_is_deleted(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let secrets = cloud.fixture.secrets();
     let stage_late = async || {
         let uid = &cloud.resources.get(RESOURCE).await?["metadata"]["uid"];
@@ -275,7 +274,7 @@ async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()
         anyhow::Ok(secrets.list().await?.iter().map(|secret| secret["metadata"]["uid"].clone()).collect::<Vec<_>>())
     };
 
-    stage.say("The pending credential's Secret stays, and so does one that only has such a name.");
+    env.say("The pending credential's Secret stays, and so does one that only has such a name.");
     secrets.create(&json!({"metadata": {"name": "handover-pending-by-a-user"}})).await?;
     cloud.create(json!({"roles": ["admin"]})).await?;
     cloud.condition("Ready", "RequestRejected").await?;
@@ -285,7 +284,7 @@ async fn a_secret_that_is_staged_too_late_is_deleted(stage: &Stage) -> Result<()
     ensure!(uids().await? == before, "another Secret was deleted");
     secrets.delete("handover-pending-by-a-user").await?;
 
-    stage.say("At rest, nothing but the late Secret itself wakes the controller.");
+    env.say("At rest, nothing but the late Secret itself wakes the controller.");
     cloud.change(json!({"roles": ["member"]})).await?;
     settled_on(&cloud, &cloud.after("").await?).await?;
     // The rotation may have left a reconcile or two in the queue.

@@ -1,7 +1,7 @@
 //! What is issued, when, and in what form.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, output, pki::Authority, scenarios, workspace};
+use handover_lab::{Scenario, TestEnv, output, pki::Authority, scenarios, workspace};
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,21 +25,21 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn the_real_openstack_client_works_with_what_is_written(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn the_real_openstack_client_works_with_what_is_written(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let example = fs_err::read_to_string(workspace::root().join("deploy/ac-finalizer/examples/cloud-config.yaml"))?;
     let mut spec = serde_saphyr::from_str::<Value>(&example)?["spec"].take();
     spec["target"]["env"] = json!(true);
     let id = cloud.issue(spec).await?;
     let secret = cloud.published(TARGET, &id).await?;
     cloud.condition("Ready", "Issued").await?;
-    expect_event(stage, RESOURCE, "Issued").await?;
-    expect_metric(stage, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
+    expect_event(env, RESOURCE, "Issued").await?;
+    expect_metric(env, "handover_ac_credential_expiry_timestamp_seconds", &[("state", "current")], |at| at > 0.0)
         .await?;
 
     let mut by_file = cloud.keystone.client();
     by_file
-        .env("OS_CLIENT_CONFIG_FILE", stage.write("clouds.yaml", key(&secret, "clouds.yaml")?)?)
+        .env("OS_CLIENT_CONFIG_FILE", env.write("clouds.yaml", key(&secret, "clouds.yaml")?)?)
         .env("OS_CLOUD", "openstack");
     let mut by_variables = cloud.keystone.client();
     for name in
@@ -66,8 +66,8 @@ async fn the_real_openstack_client_works_with_what_is_written(stage: &Stage) -> 
     Ok(())
 }
 
-async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let first = cloud.issue(json!({})).await?;
     cloud.change(json!({"renewBefore": "1d", "restartConsumers": true})).await?;
     ensure_mentions(&cloud.condition("Ready", "Issued").await?, &first)?;
@@ -85,7 +85,7 @@ async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &
     ensure!(roles == ["reader"] && described["unrestricted"] == true, "{described}");
     ensure!(described["access_rules"][0]["path"] == rule["path"], "{described}");
 
-    stage.say("A new target gets a new credential, and the old Secret goes with the old one.");
+    env.say("A new target gets a new credential, and the old Secret goes with the old one.");
     cloud.change(json!({"target": {"name": "moved"}})).await?;
     let third = cloud.after(&second).await?;
     cloud.keystone_has(&[&third]).await?;
@@ -102,8 +102,8 @@ async fn a_changed_spec_gets_a_new_credential_and_suspend_holds_it_back(stage: &
     ensure_mentions(&cloud.condition("Ready", "Issued").await?, &third)
 }
 
-async fn clouds_yaml_is_read_as_people_write_it(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn clouds_yaml_is_read_as_people_write_it(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let (user, address) = (&cloud.user, cloud.address);
     let by_ids = format!(
         "  by-ids:\n    auth: {{auth_url: 'http://{address}/v3/', user_id: {}, password: {}, project_id: {}}}\n",
@@ -122,7 +122,7 @@ async fn clouds_yaml_is_read_as_people_write_it(stage: &Stage) -> Result<()> {
         ensure_mentions(&key(&cloud.published(TARGET, &id).await?, "clouds.yaml")?, name)?;
     }
 
-    stage.say("An unrestricted credential can itself be a login.");
+    env.say("An unrestricted credential can itself be a login.");
     let spec = json!({"authSecretRef": {"name": TARGET}, "target": {"name": "child"}});
     cloud
         .resources
@@ -134,8 +134,8 @@ async fn clouds_yaml_is_read_as_people_write_it(stage: &Stage) -> Result<()> {
     expect_condition(&cloud.resources, "child", "Ready", "Issued").await.map(drop)
 }
 
-async fn a_private_ca_is_trusted_and_passed_on(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_private_ca_is_trusted_and_passed_on(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let authority = Authority::new()?;
     let (address, _front) = gateway::tls(cloud.address, &authority.issue(&["127.0.0.1"])?).await?;
     let clouds = cloud.clouds_yaml(&format!("https://{address}")) + "    verify: false\n";
@@ -149,8 +149,8 @@ async fn a_private_ca_is_trusted_and_passed_on(stage: &Stage) -> Result<()> {
     ensure_mentions(&key(&secret, "clouds.yaml")?, "cacert: \"/etc/openstack/cacert\"")
 }
 
-async fn an_existing_secret_is_taken_over_only_with_adopt(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn an_existing_secret_is_taken_over_only_with_adopt(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let metadata = json!({"name": TARGET, "labels": {"application-credentials": "true"}});
     fixture
@@ -185,8 +185,8 @@ async fn an_existing_secret_is_taken_over_only_with_adopt(stage: &Stage) -> Resu
     cloud.keystone_has(&[]).await
 }
 
-async fn a_lost_secret_or_credential_is_replaced(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_lost_secret_or_credential_is_replaced(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().value("issuer", json!({"enabled": true, "verifyInterval": "1s"})).start().await?;
     let cloud = Cloud::new(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
@@ -198,13 +198,13 @@ async fn a_lost_secret_or_credential_is_replaced(stage: &Stage) -> Result<()> {
     let fourth = cloud.after(&third).await?;
     cloud.published(TARGET, &fourth).await?;
     cloud.keystone_has(&[&fourth]).await?;
-    expect_metric(stage, "handover_ac_credentials_issued_total", &[("reason", "SecretChanged")], |count| count == 2.0)
+    expect_metric(env, "handover_ac_credentials_issued_total", &[("reason", "SecretChanged")], |count| count == 2.0)
         .await?;
-    expect_metric(stage, "handover_ac_credentials_issued_total", &[("reason", "Refused")], |count| count == 1.0).await
+    expect_metric(env, "handover_ac_credentials_issued_total", &[("reason", "Refused")], |count| count == 1.0).await
 }
 
-async fn the_issuer_is_off_by_default(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn the_issuer_is_off_by_default(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     fixture.launch().start().await?;
     let cloud = Cloud::new(&fixture).await?;
     cloud.create(json!({})).await?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Scenario, Stage,
+    Scenario, TestEnv,
     keystone::{LOCKOUT_ATTEMPTS, USER_LIMIT},
     scenarios, until,
 };
@@ -30,8 +30,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) -> Result<()> {
-    let (controller, cloud, other) = Cloud::start_with_neighbour(stage).await?;
+async fn a_changed_password_is_tried_once_and_locks_nobody_out(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, other) = Cloud::start_with_neighbour(env).await?;
     let (keystone, user, gateway) = (cloud.keystone, &cloud.user, Gateway::start(cloud.address).await?);
     let clouds = cloud.clouds_yaml(&format!("http://{}", gateway.address));
     cloud.set_login(json!({"clouds.yaml": clouds})).await?;
@@ -41,7 +41,7 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
         ensure_mentions(&expect_condition(&cloud.resources, name, "Ready", "LoginRefused").await?, "not tried again")
     };
 
-    stage.say("The password changes, and then many resources need it at once. A proxy hides Keystone's words.");
+    env.say("The password changes, and then many resources need it at once. A proxy hides Keystone's words.");
     gateway.inject(Fault::ErrorPage);
     keystone.update(user, json!({"password": "the-next-password"})).await?;
     let names = Vec::from_iter((0..=LOCKOUT_ATTEMPTS).map(|number| format!("more-{number}")));
@@ -51,16 +51,16 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
         refused(&cloud, name).await?;
     }
 
-    stage.say("A new label on the Secret is no new password, and the status has nothing that follows from the old.");
+    env.say("A new label on the Secret is no new password, and the status has nothing that follows from the old.");
     let labelled = cloud.fixture.secrets().patch(LOGIN, &json!({"metadata": {"labels": {"team": "cloud"}}})).await?;
     let version = &labelled["metadata"]["resourceVersion"];
     cloud.status("the new version noted", |status| status["refusedLogins"][0]["secretVersion"] == *version).await?;
 
-    stage.say("After a restart, the first to need it is in another namespace, and has never heard of the refusal.");
+    env.say("After a restart, the first to need it is in another namespace, and has never heard of the refusal.");
     for name in names.iter().map(String::as_str).chain([RESOURCE]) {
         cloud.resources.patch(name, &json!({"spec": {"suspend": true}})).await?;
     }
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     other.create(json!({})).await?;
     refused(&other, RESOURCE).await?;
     cloud.change(json!({"suspend": false})).await?;
@@ -71,7 +71,7 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
     cloud.keystone_has(&[&cloud.after(&first).await?]).await?;
     cloud.status("the refusal forgotten", |status| status["refusedLogins"].is_null()).await?;
 
-    stage.say("A control: this Keystone does lock out.");
+    env.say("A control: this Keystone does lock out.");
     for _ in 0..LOCKOUT_ATTEMPTS {
         keystone.accepts_password(user, "wrong").await?;
     }
@@ -79,12 +79,12 @@ async fn a_changed_password_is_tried_once_and_locks_nobody_out(stage: &Stage) ->
     Ok(())
 }
 
-async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(stage: &Stage) -> Result<()> {
-    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(env).await?;
     cloud.keystone.update(&cloud.user, json!({"password": "the-next-password"})).await?;
     gateway.inject(Fault::HangAfter(0));
     cloud.create(json!({})).await?;
-    stage.say("Each process dies as Keystone refuses the password.");
+    env.say("Each process dies as Keystone refuses the password.");
     for _ in 0..LOCKOUT_ATTEMPTS {
         until("a try, or the end of them", async || {
             let status = &cloud.resources.get(RESOURCE).await?["status"];
@@ -94,7 +94,7 @@ async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(stage: &Stage
         .await?;
         controller.process().kill();
         gateway.inject(Fault::HangAfter(0));
-        controller.restart(stage).await?;
+        controller.restart(env).await?;
     }
     ensure!(gateway.refused_passwords() == 3, "the password was tried {} times", gateway.refused_passwords());
     ensure_mentions(&cloud.condition("Ready", "LoginRefused").await?, "kept stopping")?;
@@ -106,9 +106,9 @@ async fn a_crash_loop_that_never_stores_a_refusal_locks_nobody_out(stage: &Stage
     cloud.status("the tries forgotten", |status| status["refusedLogins"].is_null()).await.map(drop)
 }
 
-async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
-    stage.say("A pod that never restarts keeps two expired credentials, and valid ones take up the other places.");
+async fn an_expired_credential_gives_way_at_the_users_limit(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
+    env.say("A pod that never restarts keeps two expired credentials, and valid ones take up the other places.");
     let first = cloud.issue(json!({"lifetime": "6s", "revoke": "AtExpiry"})).await?;
     cloud.fixture.run_pod("stale", TARGET).await?;
     cloud.status("two credentials", |status| status["previous"].is_array()).await?;
@@ -129,14 +129,14 @@ async fn an_expired_credential_gives_way_at_the_users_limit(stage: &Stage) -> Re
     ensure!(cloud.described(&first).await.is_err(), "the oldest did not give way");
     ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/stale")?;
 
-    stage.say("It also gives way to another resource of the same user.");
+    env.say("It also gives way to another resource of the same user.");
     cloud.create_named("other", json!({})).await?;
     expect_condition(&cloud.resources, "other", "Ready", "Issued").await?;
-    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "GaveWay")], |count| count >= 2.0).await
+    expect_metric(env, "handover_ac_revocations_total", &[("reason", "GaveWay")], |count| count >= 2.0).await
 }
 
-async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()> {
-    let (controller, cloud, gateway) = behind_a_gateway(stage).await?;
+async fn each_refusal_of_a_login_has_its_true_reason(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, gateway) = behind_a_gateway(env).await?;
     let clouds = cloud.clouds_yaml(&format!("http://{}", gateway.address));
     let reason = async |reason: &str, words: &str| {
         let message = cloud.condition("Ready", reason).await?;
@@ -154,7 +154,7 @@ async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()
     reason("MultiFactorRequired", "second factor").await?;
     cloud.keystone.update(&cloud.user, json!({"options": {"multi_factor_auth_enabled": false}})).await?;
 
-    stage.say("A cloud's name stays text, and a wrong project does not count against the password.");
+    env.say("A cloud's name stays text, and a wrong project does not count against the password.");
     let forging = "  \"x\\n\\e[2Jforged\": {}\n";
     cloud.set_login(json!({"clouds.yaml": clouds.replace("project_name: ", "project_name: not-") + forging})).await?;
     reason("InvalidCloudsYaml", r"x\n\u{1b}[2Jforged").await?;
@@ -163,7 +163,7 @@ async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()
     cloud.set_login(json!({"clouds.yaml": clouds})).await?;
     let first = cloud.after("").await?;
 
-    stage.say("Nor does a project that is disabled after it has worked.");
+    env.say("Nor does a project that is disabled after it has worked.");
     let project = format!("projects/{}", cloud.user.project_id);
     let enable = async |enabled: bool| {
         cloud.keystone.admin(Method::PATCH, &project, Some(&json!({"project": {"enabled": enabled}}))).await
@@ -178,8 +178,8 @@ async fn each_refusal_of_a_login_has_its_true_reason(stage: &Stage) -> Result<()
     Ok(())
 }
 
-async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
-    let (_, cloud, tenant) = Cloud::start_with_neighbour(stage).await?;
+async fn a_silent_keystone_delays_no_other(env: &TestEnv) -> Result<()> {
+    let (_, cloud, tenant) = Cloud::start_with_neighbour(env).await?;
     let silent = Gateway::start(cloud.address).await?;
     silent.inject(Fault::Silence);
     for number in 0..12 {
@@ -194,7 +194,7 @@ async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
             tenant.create_named(&format!("{copy}-{number}"), json!({"authSecretRef": {"name": name}})).await?;
         }
     }
-    stage.say("More resources wait for it than run at once, and another is served before any of them has given up.");
+    env.say("More resources wait for it than run at once, and another is served before any of them has given up.");
     until("the calls", async || {
         ensure!(silent.calls().len() >= 8);
         Ok(())
@@ -208,9 +208,9 @@ async fn a_silent_keystone_delays_no_other(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-async fn a_leader_that_wakes_without_its_lease_calls_keystone_no_more(stage: &Stage) -> Result<()> {
+async fn a_leader_that_wakes_without_its_lease_calls_keystone_no_more(env: &TestEnv) -> Result<()> {
     const LEASE: Duration = Duration::from_secs(10);
-    let fixture = Fixture::of(stage);
+    let fixture = Fixture::of(env);
     let launch =
         fixture.launch().value("issuer", json!({"enabled": true})).value("leaderElection", json!({"enabled": true}));
     let controller = launch.env("HANDOVER_LEASE_DURATION", format!("{}s", LEASE.as_secs())).start().await?;
@@ -221,7 +221,7 @@ async fn a_leader_that_wakes_without_its_lease_calls_keystone_no_more(stage: &St
     let second = cloud.renew(&first).await?;
     expect(&fixture.secrets(), LOGIN, "held", |secret| secret["metadata"]["finalizers"].is_array()).await?;
 
-    stage.say("It freezes while it logs in to revoke, and another takes the Lease.");
+    env.say("It freezes while it logs in to revoke, and another takes the Lease.");
     gateway.inject(Fault::Pause);
     cloud.change(json!({"revoke": "WhenUnused"})).await?;
     struck(&gateway).await?;

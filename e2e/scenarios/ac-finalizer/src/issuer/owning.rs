@@ -1,7 +1,7 @@
 //! Restores, claims and forged ledgers: a resource revokes only what it owns.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, output, scenarios};
+use handover_lab::{Scenario, TestEnv, output, scenarios};
 use handover_runtime::{CLAIM, lock};
 use serde_json::{Value, json};
 
@@ -27,8 +27,8 @@ fn has_inherited(status: &Value) -> bool {
     items(&status["conditions"]).any(|condition| condition["type"] == "Inherited")
 }
 
-async fn a_restore_drill_that_is_deleted_leaves_the_original_alone(stage: &Stage) -> Result<()> {
-    let (controller, cloud, drill) = Cloud::start_with_neighbour(stage).await?;
+async fn a_restore_drill_that_is_deleted_leaves_the_original_alone(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, drill) = Cloud::start_with_neighbour(env).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let second = cloud.renew(&first).await?;
     let record = format!("owner {}/{RESOURCE}", cloud.namespace_uid().await?);
@@ -39,7 +39,7 @@ async fn a_restore_drill_that_is_deleted_leaves_the_original_alone(stage: &Stage
     let mut backup = cloud.back_up().await?;
     backup.resource["spec"]["revoke"] = json!("WhenUnused");
 
-    stage.say("The drill gets a credential of its own, and says what it has inherited. The claim is not for it.");
+    env.say("The drill gets a credential of its own, and says what it has inherited. The claim is not for it.");
     drill.restore(&backup, &controller).await?;
     let own = drill.after(&second).await?;
     let message = drill.condition("Inherited", "ClaimRequired").await?;
@@ -49,16 +49,16 @@ async fn a_restore_drill_that_is_deleted_leaves_the_original_alone(stage: &Stage
 
     // The controller's Role goes with the namespace, so its holds must have gone first.
     drill.delete().await?;
-    let namespaces = stage.cluster().objects("v1/namespaces");
-    stage.expect_forbidden();
+    let namespaces = env.cluster().objects("v1/namespaces");
+    env.expect_forbidden();
     namespaces.delete(&drill.fixture.namespace).await?;
     expect_gone(&namespaces, &drill.fixture.namespace).await?;
     cloud.keystone_has(&[&first, &second]).await?;
     cloud.published(TARGET, &second).await.map(drop)
 }
 
-async fn a_moved_resource_revokes_what_it_inherited_once_it_is_claimed(stage: &Stage) -> Result<()> {
-    let (controller, cloud, moved) = Cloud::start_with_neighbour(stage).await?;
+async fn a_moved_resource_revokes_what_it_inherited_once_it_is_claimed(env: &TestEnv) -> Result<()> {
+    let (controller, cloud, moved) = Cloud::start_with_neighbour(env).await?;
     let first = cloud.issue(json!({"target": {"name": TARGET, "immutable": true}})).await?;
     let backup = cloud.back_up().await?;
     let inherited = text(&backup.resource["status"]["secretName"]);
@@ -76,8 +76,8 @@ async fn a_moved_resource_revokes_what_it_inherited_once_it_is_claimed(stage: &S
     moved.status("nothing inherited", |status| !has_inherited(status)).await.map(drop)
 }
 
-async fn a_resource_that_is_restored_in_place_is_the_same_owner(stage: &Stage) -> Result<()> {
-    let (controller, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_resource_that_is_restored_in_place_is_the_same_owner(env: &TestEnv) -> Result<()> {
+    let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let first = cloud.issue(json!({})).await?;
     let backup = cloud.back_up().await?;
     cloud.change(json!({"deletionPolicy": "Orphan"})).await?;
@@ -89,12 +89,12 @@ async fn a_resource_that_is_restored_in_place_is_the_same_owner(stage: &Stage) -
     cloud.restore(&backup, &controller).await?;
     let second = cloud.renew(&first).await?;
     cloud.keystone_has(&[&second]).await?;
-    ensure!(stage.events(RESOURCE, "ClaimRequired").await?.is_empty(), "a claim was asked for");
+    ensure!(env.events(RESOURCE, "ClaimRequired").await?.is_empty(), "a claim was asked for");
     cloud.status("a renewal on request", |status| status["current"]["reason"] == "Requested").await.map(drop)
 }
 
-async fn a_forged_ledger_revokes_nothing_of_anyone_else(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn a_forged_ledger_revokes_nothing_of_anyone_else(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let own = cloud.issue(json!({})).await?;
     cloud.create_named("other", json!({"deletionPolicy": "Orphan"})).await?;
     let other = expect(&cloud.resources, "other", "issued", |it| it["status"]["current"].is_object()).await?;
@@ -103,7 +103,7 @@ async fn a_forged_ledger_revokes_nothing_of_anyone_else(stage: &Stage) -> Result
     cloud.resources.delete("other").await?;
     expect_gone(&cloud.resources, "other").await?;
     let mut client = cloud.keystone.client();
-    let login = stage.write("clouds.yaml", cloud.clouds_yaml(&format!("http://{}/v3", cloud.keystone.address)))?;
+    let login = env.write("clouds.yaml", cloud.clouds_yaml(&format!("http://{}/v3", cloud.keystone.address)))?;
     client.env("OS_CLIENT_CONFIG_FILE", login).env("OS_CLOUD", "openstack");
     client.envs(["OS_USER_DOMAIN_ID", "OS_PROJECT_DOMAIN_ID"].map(|name| (name, "default")));
     client.args(["application", "credential", "create", "by-hand", "--format=value", "--column=ID"]);
@@ -117,12 +117,12 @@ async fn a_forged_ledger_revokes_nothing_of_anyone_else(stage: &Stage) -> Result
         (entry["id"], entry["name"], entry["secretName"]) = (json!(id), name.clone(), json!("other"));
         entry
     };
-    stage.say("The ledger lists another resource's credential as old, and as its own.");
+    env.say("The ledger lists another resource's credential as old, and as its own.");
     cloud.set_status(json!({"previous": [forged(all[1], &theirs["name"])]})).await?;
     cloud.kept(all[1], text(&theirs["owner"])).await?;
-    ensure_mentions(&expect_event(stage, RESOURCE, "ClaimRequired").await?, all[1])?;
+    ensure_mentions(&expect_event(env, RESOURCE, "ClaimRequired").await?, all[1])?;
 
-    stage.say("It lists that credential as pending, which would have it tested with the wrong secret and deleted.");
+    env.say("It lists that credential as pending, which would have it tested with the wrong secret and deleted.");
     for digest in [&template["specHash"], &json!("outdated")] {
         let mut pending = forged("", &theirs["name"]);
         (pending["secretName"], pending["specHash"]) = (json!(TARGET), digest.clone());
@@ -130,7 +130,7 @@ async fn a_forged_ledger_revokes_nothing_of_anyone_else(stage: &Stage) -> Result
         cloud.status("nothing pending", |status| status["pending"].is_null()).await?;
     }
 
-    stage.say("Not even a claim reaches a credential that a person made, and an ID is never taken for a path.");
+    env.say("Not even a claim reaches a credential that a person made, and an ID is never taken for a path.");
     claim(&cloud, &cloud.namespace_uid().await?).await?;
     cloud.set_status(json!({"previous": [forged(&by_hand, &json!("by-hand"))]})).await?;
     cloud.status("the entry dropped", |status| status["previous"].is_null()).await?;

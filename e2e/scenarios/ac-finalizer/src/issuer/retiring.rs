@@ -1,7 +1,7 @@
 //! When an old credential goes, and when it does not.
 
 use anyhow::{Result, bail, ensure};
-use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios, until};
+use handover_lab::{Scenario, TestEnv, kubelet::Behaviour, scenarios, until};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -31,8 +31,8 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn renewal_follows_the_expiry_and_a_stale_pod_is_warned_of_but_not_cut_off(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn renewal_follows_the_expiry_and_a_stale_pod_is_warned_of_but_not_cut_off(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"lifetime": "20s", "renewBefore": "10s", "revoke": "AtExpiry"})).await?;
     fixture.run_pod("stale", TARGET).await?;
@@ -45,18 +45,18 @@ async fn renewal_follows_the_expiry_and_a_stale_pod_is_warned_of_but_not_cut_off
     cloud.change(json!({"lifetime": "1h"})).await?;
     ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/stale")?;
     ensure_mentions(&cloud.condition("CredentialExpiring", "Expired").await?, "Pod/stale")?;
-    expect_event(stage, RESOURCE, "CredentialExpiring").await?;
+    expect_event(env, RESOURCE, "CredentialExpiring").await?;
     cloud.kept(&first, "Pod/stale").await?;
 
     fixture.pods().delete("stale").await?;
     let status = cloud.status("the expired ones revoked", |status| status["previous"].is_null()).await?;
     cloud.keystone_has(&[text(&status["current"]["id"])]).await?;
-    expect_metric(stage, "handover_ac_credentials_issued_total", &[("reason", "Due")], |count| count >= 1.0).await?;
-    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Expired")], |count| count >= 2.0).await
+    expect_metric(env, "handover_ac_credentials_issued_total", &[("reason", "Due")], |count| count >= 1.0).await?;
+    expect_metric(env, "handover_ac_revocations_total", &[("reason", "Expired")], |count| count >= 2.0).await
 }
 
-async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::disposable(stage).await?;
+async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::disposable(env).await?;
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     fixture.pods_behave(Behaviour::Lingering);
@@ -66,9 +66,9 @@ async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(stage: &St
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "Pod/slow").await?;
 
-    let namespaces = stage.cluster().objects("v1/namespaces");
+    let namespaces = env.cluster().objects("v1/namespaces");
     namespaces.delete(&fixture.namespace).await?;
-    stage.say("The Secrets and the resource are deleted while the pod still runs.");
+    env.say("The Secrets and the resource are deleted while the pod still runs.");
     fixture.secrets().delete(LOGIN).await?;
     // Newer apiservers delete nothing else in a namespace until its pods are gone.
     cloud.resources.delete(RESOURCE).await?;
@@ -77,13 +77,13 @@ async fn a_deleted_namespace_revokes_first_and_then_lets_the_login_go(stage: &St
     fixture.released_by(&[TARGET, LOGIN], fixture.let_pods_go()).await?;
     expect_gone(&namespaces, &fixture.namespace).await?;
     cloud.keystone_has(&[]).await?;
-    let created = stage.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
+    let created = env.requests()?.into_iter().find(|request| request.verb == "create" && request.code != 201);
     ensure!(created.is_none(), "something was created in the terminating namespace: {created:?}");
     Ok(())
 }
 
-async fn restarts_reach_every_workload_and_a_stale_pod_is_named(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn restarts_reach_every_workload_and_a_stale_pod_is_named(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     let kinds = ["Deployment", "StatefulSet", "DaemonSet"];
@@ -96,10 +96,10 @@ async fn restarts_reach_every_workload_and_a_stale_pod_is_named(stage: &Stage) -
     fixture.deployments().apply(&workload("Deployment", "unrelated", None)).await?;
     fixture.run_pod("bare", TARGET).await?;
 
-    stage.say("New content is not adoption, and nothing is restarted unasked.");
+    env.say("New content is not adoption, and nothing is restarted unasked.");
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "of Deployment/deployment started before").await?;
-    ensure!(stage.events(RESOURCE, "Restarted").await?.is_empty(), "something was restarted");
+    ensure!(env.events(RESOURCE, "Restarted").await?.is_empty(), "something was restarted");
 
     cloud.change(json!({"restartConsumers": true})).await?;
     let only_bare = "Pod/bare started before the Secret changed";
@@ -113,23 +113,23 @@ async fn restarts_reach_every_workload_and_a_stale_pod_is_named(stage: &Stage) -
     }
     ensure!(fixture.deployments().get("unrelated").await?["metadata"]["generation"] == 1, "a bystander was restarted");
 
-    stage.say("The ledger is set to a day before the old credential ends.");
+    env.say("The ledger is set to a day before the old credential ends.");
     let in_days = |days: i64| (Timestamp::now() + SignedDuration::from_hours(24 * days)).strftime("%FT%TZ").to_string();
     let mut old = cloud.status("any", |_| true).await?["previous"][0].take();
     (old["issuedAt"], old["expiresAt"]) = (json!(in_days(-29)), json!(in_days(1)));
     cloud.resources.patch(&format!("{RESOURCE}/status"), &json!({"status": {"previous": [old]}})).await?;
     cloud.change(json!({"renewBefore": "10d"})).await?;
     ensure_mentions(&cloud.condition("CredentialExpiring", "ExpiresSoon").await?, only_bare)?;
-    expect_event(stage, RESOURCE, "CredentialExpiring").await?;
+    expect_event(env, RESOURCE, "CredentialExpiring").await?;
 
     fixture.pods().delete("bare").await?;
     cloud.keystone_has(&[&second]).await?;
     cloud.condition("ConsumersCurrent", "Current").await?;
-    expect_metric(stage, "handover_ac_revocations_total", &[("reason", "Unused")], |count| count == 1.0).await
+    expect_metric(env, "handover_ac_revocations_total", &[("reason", "Unused")], |count| count == 1.0).await
 }
 
-async fn a_restored_secret_puts_its_credential_back_in_use(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_restored_secret_puts_its_credential_back_in_use(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let backup = cloud.published(TARGET, &first).await?;
@@ -146,8 +146,8 @@ async fn a_restored_secret_puts_its_credential_back_in_use(stage: &Stage) -> Res
     cloud.keystone_has(&[&third]).await
 }
 
-async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
-    let (_, cloud) = Cloud::start(&Fixture::of(stage)).await?;
+async fn at_expiry_keeps_an_unused_credential(env: &TestEnv) -> Result<()> {
+    let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let first = cloud.issue(json!({"revoke": null})).await?;
     let second = cloud.renew(&first).await?;
     cloud.kept(&first, "revoke is AtExpiry").await?;
@@ -158,9 +158,9 @@ async fn at_expiry_keeps_an_unused_credential(stage: &Stage) -> Result<()> {
     cloud.keystone_has(&[&second]).await
 }
 
-async fn nothing_is_revoked_on_the_word_of_a_cache(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::of(stage);
+async fn nothing_is_revoked_on_the_word_of_a_cache(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     let rules = withhold(&fixture, "pods", "list").await?;
@@ -170,16 +170,16 @@ async fn nothing_is_revoked_on_the_word_of_a_cache(stage: &Stage) -> Result<()> 
     cloud.keystone_has(&[&second]).await
 }
 
-async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn an_immutable_secret_lasts_until_its_consumers_have_moved(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
-    Heat::install(stage).await?;
+    Heat::install(env).await?;
     let newest = async || anyhow::Ok(text(&cloud.status("any", |_| true).await?["secretName"]).to_owned());
     let first = cloud.issue(json!({"target": {"name": "ac", "immutable": true}})).await?;
     let old = newest().await?;
     ensure!(cloud.published(&old, &first).await?["immutable"] == true, "the Secret can be changed");
 
-    stage.say("There is no guard here: issued Secrets are always guarded.");
+    env.say("There is no guard here: issued Secrets are always guarded.");
     let mut idle = workload("Deployment", "idle", Some(&old));
     idle["spec"]["replicas"] = json!(0);
     fixture.deployments().apply(&idle).await?;
@@ -199,13 +199,13 @@ async fn an_immutable_secret_lasts_until_its_consumers_have_moved(stage: &Stage)
     expect_gone(&fixture.secrets(), &old).await
 }
 
-async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_stable_name_serves_consumers_that_profiles_describe(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let (group, version) = ("infrastructure.cluster.x-k8s.io", "v1beta2");
-    stage.cluster().install_crd(&crd(group, version, "OpenStackCluster", "openstackclusters")).await?;
-    ship_profile(stage, "openstackcluster").await?;
-    Heat::install(stage).await?;
+    env.cluster().install_crd(&crd(group, version, "OpenStackCluster", "openstackclusters")).await?;
+    ship_profile(env, "openstackcluster").await?;
+    Heat::install(env).await?;
     let first = cloud.issue(json!({})).await?;
     let spec = json!({"identityRef": {"name": TARGET, "cloudName": "openstack"}});
     let cluster = json!({
@@ -220,16 +220,16 @@ async fn a_stable_name_serves_consumers_that_profiles_describe(stage: &Stage) ->
     fixture.held(TARGET, &["Heat/heat", "OpenStackCluster/prod"]).await?;
     let uid = fixture.secrets().get(TARGET).await?["metadata"]["uid"].take();
 
-    stage.say("Cluster API reads the Secret anew each time. Heat's pods have a copy, though none mounts it.");
+    env.say("Cluster API reads the Secret anew each time. Heat's pods have a copy, though none mounts it.");
     let second = cloud.renew(&first).await?;
     ensure!(cloud.published(TARGET, &second).await?["metadata"]["uid"] == uid, "the Secret was replaced");
     cloud.kept(&first, "of Deployment/heat started before").await?;
-    stage.kubectl(&["rollout", "restart", "deployment/heat"], "").await?;
+    env.kubectl(&["rollout", "restart", "deployment/heat"], "").await?;
     cloud.keystone_has(&[&second]).await
 }
 
-async fn deletion_waits_for_pods_and_then_revokes(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn deletion_waits_for_pods_and_then_revokes(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (controller, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"revoke": "AtExpiry"})).await?;
     let second = cloud.renew(&first).await?;
@@ -253,8 +253,8 @@ async fn deletion_waits_for_pods_and_then_revokes(stage: &Stage) -> Result<()> {
     .await
 }
 
-async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn orphan_and_the_release_command_leave_credentials_alone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (controller, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"deletionPolicy": "Orphan"})).await?;
     fixture.run_pod("user", TARGET).await?;
@@ -266,17 +266,16 @@ async fn orphan_and_the_release_command_leave_credentials_alone(stage: &Stage) -
     let second = cloud.issue(json!({"target": {"name": "another"}})).await?;
     controller.process().kill();
     cloud.resources.delete(RESOURCE).await?;
-    let rows: Value = serde_json::from_str(
-        &stage.cli(NAME, &["release", "--all", "-n", stage.namespace(), "-o", "json"], "").await?,
-    )?;
+    let rows: Value =
+        serde_json::from_str(&env.cli(NAME, &["release", "--all", "-n", env.namespace(), "-o", "json"], "").await?)?;
     ensure!(items(&rows).map(|row| text(&row["name"])).eq([LOGIN, RESOURCE]), "{rows}");
     expect_gone(&cloud.resources, RESOURCE).await?;
     ensure!(finalizers(&fixture.secrets().get(LOGIN).await?).is_empty(), "the login is still held");
     cloud.keystone_has(&[&first, &second]).await
 }
 
-async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let issue = async |spec: Value| {
         cloud.issue(spec).await?;
@@ -294,7 +293,7 @@ async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: 
         fixture.secrets().create(secret).await
     };
     let reads = || {
-        let requests = stage.requests()?;
+        let requests = env.requests()?;
         anyhow::Ok(requests.iter().filter(|request| request.verb == "get" && request.uri.contains(TARGET)).count())
     };
     // Reconciles of one resource never overlap, so two that read the Secret show that the first has left it.
@@ -313,25 +312,25 @@ async fn a_secret_that_comes_back_goes_only_if_we_revoked_its_credential(stage: 
         fixture.secrets().delete(TARGET).await
     };
 
-    stage.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
+    env.say("A frozen leader's Secret arrives when its credential and its resource have gone.");
     let late = issue(json!({})).await?;
     delete().await?;
     comes_back(&late).await?;
 
-    stage.say("It stays if a user has changed a key, or added one.");
+    env.say("It stays if a user has changed a key, or added one.");
     for key in ["AC_SECRET", "note"] {
         let mut edited = late.clone();
         edited["data"][key] = json!("bWluZQ==");
         stays(&edited).await?;
     }
 
-    stage.say("So does one of the same name whose credential still works.");
+    env.say("So does one of the same name whose credential still works.");
     let restored = issue(json!({"deletionPolicy": "Orphan"})).await?;
     delete().await?;
     fixture.secrets().delete(TARGET).await?;
     stays(&restored).await?;
 
-    stage.say("A resource that has no use for the name does not keep the dead Secret.");
+    env.say("A resource that has no use for the name does not keep the dead Secret.");
     cloud.issue(json!({"target": {"name": TARGET, "immutable": true}})).await?;
     comes_back(&late).await?;
     expect_gone(&fixture.secrets(), TARGET).await

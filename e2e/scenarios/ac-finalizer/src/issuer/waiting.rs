@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
+use handover_lab::{Scenario, TestEnv, admission::Webhook, scenarios, until};
 use serde_json::{Value, json};
 
 use super::failures::behind_a_gateway;
@@ -24,9 +24,9 @@ pub fn scenarios() -> Vec<Scenario> {
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
 }
 
-async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage) -> Result<()> {
+async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(env: &TestEnv) -> Result<()> {
     const BLOCKED: usize = 4;
-    let (_, cloud, gateway) = behind_a_gateway(stage).await?;
+    let (_, cloud, gateway) = behind_a_gateway(env).await?;
     let fixture = &cloud.fixture;
     let is = async |name: &str, reason: &str| expect_condition(&cloud.resources, name, "Ready", reason).await;
     let first = cloud.issue(json!({})).await?;
@@ -41,10 +41,10 @@ async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage
     cloud.create_named("conflict", json!({})).await?;
     cloud.create_named("rejected", json!({"roles": ["admin"]})).await?;
     for reason in ["TargetConflict", "RequestRejected"] {
-        expect_metric(stage, "handover_ac_issuer_errors_total", &[("reason", reason)], |tries| tries >= 3.0).await?;
+        expect_metric(env, "handover_ac_issuer_errors_total", &[("reason", reason)], |tries| tries >= 3.0).await?;
     }
 
-    let count = || anyhow::Ok(stage.requests()?.iter().filter(|it| !it.is_upkeep()).count() + gateway.calls().len());
+    let count = || anyhow::Ok(env.requests()?.iter().filter(|it| !it.is_upkeep()).count() + gateway.calls().len());
     let (before, began) = (count()?, Instant::now());
     until("a minute of other pods that come and go", async || {
         let pod =
@@ -55,15 +55,15 @@ async fn blocked_credentials_cost_few_requests_in_a_busy_namespace(stage: &Stage
     })
     .await?;
     let made = count()? - before;
-    stage.say(format!("{BLOCKED} blocked resources made {made} requests in a minute."));
+    env.say(format!("{BLOCKED} blocked resources made {made} requests in a minute."));
     ensure!(made < 10 * BLOCKED, "that is too many");
     fixture.pods().delete("user").await?;
     expect_gone(&cloud.resources, "deleted").await
 }
 
-async fn a_step_that_the_apiserver_refuses_is_reported_as_that(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::of(stage);
+async fn a_step_that_the_apiserver_refuses_is_reported_as_that(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let rules = withhold(&fixture, "applicationcredentials", "patch").await?;
     cloud.create(json!({})).await?;
@@ -74,20 +74,20 @@ async fn a_step_that_the_apiserver_refuses_is_reported_as_that(stage: &Stage) ->
     fixture.run_pod("stale", TARGET).await?;
     cloud.renew(&first).await?;
 
-    stage.say("The first step of a reconcile fails. The status says so, and still names the stale pod.");
+    env.say("The first step of a reconcile fails. The status says so, and still names the stale pod.");
     withhold(&fixture, "secrets", "get").await?;
     cloud.change(json!({"renewBefore": "1d"})).await?;
     ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "secrets")?;
     ensure_mentions(&cloud.condition("ConsumersCurrent", "RolloutPending").await?, "Pod/stale")
 }
 
-async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn a_secret_or_a_restart_that_admission_undoes_is_reported(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({"restartConsumers": true})).await?;
 
-    stage.say("A Secret that would lose its label is not written, so credentials do not follow each other.");
-    let webhook = Webhook::install(stage, "secrets", |secret| secret["metadata"]["labels"] = json!({})).await?;
+    env.say("A Secret that would lose its label is not written, so credentials do not follow each other.");
+    let webhook = Webhook::install(env, "secrets", |secret| secret["metadata"]["labels"] = json!({})).await?;
     cloud.request(&first).await?;
     ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "admission changes our keys")?;
     cloud.published(TARGET, &first).await?;
@@ -98,20 +98,20 @@ async fn a_secret_or_a_restart_that_admission_undoes_is_reported(stage: &Stage) 
     fixture.deployments().apply(&workload("Deployment", "csi", Some(TARGET))).await?;
     fixture.rolled("csi").await?;
     let strip = |deployment: &mut Value| deployment["spec"]["template"]["metadata"]["annotations"] = json!({});
-    let webhook = Webhook::install(stage, "deployments", strip).await?;
+    let webhook = Webhook::install(env, "deployments", strip).await?;
     let third = cloud.renew(&second).await?;
     ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "cannot restart Deployment/csi")?;
-    ensure!(stage.events(RESOURCE, "Restarted").await?.is_empty(), "a restart was announced that did not happen");
+    ensure!(env.events(RESOURCE, "Restarted").await?.is_empty(), "a restart was announced that did not happen");
     drop(webhook);
     cloud.keystone_has(&[&third]).await
 }
 
-async fn the_status_stays_small_with_a_thousand_users(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage);
+async fn the_status_stays_small_with_a_thousand_users(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let first = cloud.issue(json!({})).await?;
     // They are never started, which spares the machine and makes no difference to the issuer.
-    stage.cluster().kubelet.run(&fixture.namespace, async |_, _| std::future::pending().await);
+    env.cluster().kubelet.run(&fixture.namespace, async |_, _| std::future::pending().await);
     let create = async |number: usize| {
         // The renewal falls among them, so that many are of the same second.
         if number == 500 {

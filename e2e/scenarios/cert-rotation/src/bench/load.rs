@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::{StreamExt, TryStreamExt, stream};
-use handover_lab::{Stage, until_within};
+use handover_lab::{TestEnv, until_within};
 use handover_runtime::{cache::Key, lock};
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::PodTemplateSpec};
 use kube::{
@@ -38,7 +38,7 @@ struct TemplateChanges {
 /// At scale 1: 10 namespaces, 1,000 Deployments with one pod and one TLS Secret each, 8,000 small Secrets, and 1,000
 /// of 100 KB, as Helm leaves them.
 pub struct Load {
-    pub stage: Stage,
+    pub env: TestEnv,
     /// The Deployments, each named as its Secret, by turns from every namespace.
     pub apps: Vec<Key>,
     changes: Arc<Mutex<TemplateChanges>>,
@@ -50,10 +50,10 @@ fn noise(bytes: usize) -> Value {
 }
 
 impl Load {
-    pub async fn populate(stage: Stage, scale: f64) -> Result<Self> {
+    pub async fn populate(env: TestEnv, scale: f64) -> Result<Self> {
         let namespaces: Vec<String> =
             (0..(10.0 * scale).round().max(3.0) as usize).map(|n| format!("team-{n}")).collect();
-        let (cluster, pair) = (stage.cluster(), Pair::new()?);
+        let (cluster, pair) = (env.cluster(), Pair::new()?);
         let fill = async |namespace: &String| {
             cluster.create_namespace(namespace).await?;
             let secrets = cluster.objects_in(namespace, "v1/secrets");
@@ -77,7 +77,7 @@ impl Load {
             (0..100).flat_map(|n| namespaces.iter().map(move |namespace| Key::new(namespace, &format!("app-{n}"))));
         let (changes, mut watch) = (Arc::<Mutex<TemplateChanges>>::default(), JoinSet::new());
         watch.spawn(follow(Api::all(cluster.client()), changes.clone()));
-        let load = Self { apps: apps.collect(), stage, changes, _watch: watch };
+        let load = Self { apps: apps.collect(), env, changes, _watch: watch };
         load.settled().await?;
         Ok(load)
     }
@@ -102,7 +102,7 @@ impl Load {
         let patch = json!({"data": Pair::new()?.data()});
         let began = Instant::now();
         for app in apps {
-            self.stage.cluster().objects_in(&app.namespace, "v1/secrets").patch(&app.name, &patch).await?;
+            self.env.cluster().objects_in(&app.namespace, "v1/secrets").patch(&app.name, &patch).await?;
         }
         until_within(PATIENCE, "the rolls", async || {
             let changes = lock(&self.changes);
@@ -117,7 +117,7 @@ impl Load {
     /// Changes Secrets that no workload uses.
     pub async fn disturb(&self, count: usize) -> Result<()> {
         for (n, app) in self.apps.iter().take(count).enumerate() {
-            let secrets = self.stage.cluster().objects_in(&app.namespace, "v1/secrets");
+            let secrets = self.env.cluster().objects_in(&app.namespace, "v1/secrets");
             secrets.patch(&format!("other-{n}"), &json!({"data": noise(200)})).await?;
         }
         Ok(())

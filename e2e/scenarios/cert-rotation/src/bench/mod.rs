@@ -54,13 +54,13 @@ pub async fn run(args: Args) -> Result<()> {
     contenders.extend(args.peer.map(|peer| ("peer", vec!["sh".into(), "-c".into(), format!("exec {peer}").into()])));
 
     eprintln!("Filling a cluster at scale {}.", args.scale);
-    let load = Load::populate(harness::bench_stage().await?, args.scale).await?;
+    let load = Load::populate(harness::bench_env().await?, args.scale).await?;
     // A peer's needs are not known, so all have every right.
-    let kubeconfig = load.stage.all_powerful("contender").await?;
+    let kubeconfig = load.env.cluster_admin_kubeconfig("contender").await?;
     let mut results = Map::new();
     for (name, command) in contenders {
         eprintln!("Measuring {name}.");
-        let sandbox = &load.stage.cluster().sandbox;
+        let sandbox = &load.env.cluster().sandbox;
         let mut launch = sandbox.command(&command[0]);
         launch.args(&command[1..]).env("KUBECONFIG", &kubeconfig);
         let process = sandbox.start(name, launch.env("HANDOVER_ADMIN_ADDR", format!("127.0.0.1:{}", free_port()?)))?;
@@ -129,7 +129,7 @@ impl Trial<'_> {
     }
 
     fn mark(&self) -> Result<Mark> {
-        let requests: Vec<_> = self.load.stage.requests()?.into_iter().filter(|request| !request.is_upkeep()).collect();
+        let requests: Vec<_> = self.load.env.requests()?.into_iter().filter(|request| !request.is_upkeep()).collect();
         let lists = requests.iter().filter(|request| request.verb == "list").count();
         Ok(Mark { requests: requests.len(), lists, cpu: self.process.usage().context("the contender has ended")?.cpu })
     }

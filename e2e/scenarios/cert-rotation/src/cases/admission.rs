@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, admission::Webhook, scenarios, until};
+use handover_lab::{Scenario, TestEnv, admission::Webhook, scenarios, until};
 use serde_json::{Value, json};
 
 use crate::fixture::{App, Fixture, HASH, Pair, RECORD, rule};
@@ -22,10 +22,10 @@ fn remove(object: &mut Value, annotations: &str, key: &str) {
     object.pointer_mut(annotations).and_then(Value::as_object_mut).map(|all| all.remove(key));
 }
 
-async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_record_that_admission_removes_costs_no_roll(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch().default_value("settle"), [App::new("web", "web")]).await?;
-    let webhook = Webhook::install(stage, "deployments", |web| remove(web, "/metadata/annotations", RECORD)).await?;
+    let webhook = Webhook::install(env, "deployments", |web| remove(web, "/metadata/annotations", RECORD)).await?;
     fixture.patch("web", json!({"metadata": {"labels": {"edited": "yes"}}})).await?;
     fixture.event("web", "RecordReverted", "an admission webhook or policy removes").await?;
     for rolls in 1..=2 {
@@ -34,8 +34,8 @@ async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<
     }
     ensure!(fixture.get("web").await?["metadata"]["annotations"][RECORD].is_null());
 
-    stage.say("It goes on after a restart, and stores its record once that is let through.");
-    controller.restart(stage).await?;
+    env.say("It goes on after a restart, and stores its record once that is let through.");
+    controller.restart(env).await?;
     fixture.state("web", "current").await?;
     drop(webhook);
     fixture.status("web", "StartedAfterChange").await?;
@@ -43,10 +43,10 @@ async fn a_record_that_admission_removes_costs_no_roll(stage: &Stage) -> Result<
     fixture.completes_roll("web", 3).await
 }
 
-async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_stamp_that_admission_removes_is_reported(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
-    let _webhook = Webhook::install(stage, "deployments", |web| {
+    let _webhook = Webhook::install(env, "deployments", |web| {
         remove(web, "/metadata/annotations", RECORD);
         remove(web, "/spec/template/metadata/annotations", HASH);
     })
@@ -60,12 +60,12 @@ async fn a_stamp_that_admission_removes_is_reported(stage: &Stage) -> Result<()>
         .await?;
         fixture.state("web", "StampReverted").await?;
     }
-    ensure!(stage.events("web", "CertRotated").await?.is_empty(), "it tells of rolls that changed nothing");
+    ensure!(env.events("web", "CertRotated").await?.is_empty(), "it tells of rolls that changed nothing");
     fixture.event("web", "PodsStale", "StampReverted").await.map(drop)
 }
 
-async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.renew("web").await?;
     // The apiserver allows 256 KiB of annotations. A StatefulSet, as a Deployment's are copied to its ReplicaSets.
     fixture.deploy([App::of_kind("StatefulSet", "web", "web").annotated("notes", &"x".repeat(262_000))]).await?;
@@ -73,7 +73,7 @@ async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Sta
     fixture.event("web", "RollWaiting", "Too long").await?;
     fixture.state("web", "WriteRefused").await?;
 
-    stage.say("Changes to the workload call for a reconcile each, and not for a write each.");
+    env.say("Changes to the workload call for a reconcile each, and not for a write each.");
     let count = async || controller.metric("handover_reconciles_total", &[]).await.map(Option::unwrap_or_default);
     let (goal, mut edits) = (count().await? + 25.0, 0);
     until("25 reconciles", async || {
@@ -83,10 +83,10 @@ async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Sta
     })
     .await?;
     // The back-off allows for seven in the two minutes that the wait can take.
-    let refused = stage.requests()?.iter().filter(|request| request.code == 422).count();
+    let refused = env.requests()?.iter().filter(|request| request.code == 422).count();
     ensure!((1..=7).contains(&refused), "it was refused {refused} times");
 
-    stage.say("A refused record hides no broken certificate.");
+    env.say("A refused record hides no broken certificate.");
     fixture.write_unusable("web", &Pair::mismatched()?).await?;
     fixture.event("web", "CertRejected", "KeyMismatch").await?;
     fixture.state("web", "Rejected").await?;
@@ -96,12 +96,12 @@ async fn a_record_that_has_no_room_costs_no_roll_and_is_seldom_tried(stage: &Sta
     fixture.event("web", "RecordReverted", "is refused").await.map(drop)
 }
 
-async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn refused_rolls_back_off_though_they_queue(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let apps = ["web", "other"].map(|name| App::new(name, name));
     fixture.open(fixture.launch().value("maxRollouts", json!(1)), apps).await?;
     // No template may lack its labels, so validation refuses each stamp of web, and lets its record through.
-    let webhook = Webhook::install(stage, "deployments", |app| {
+    let webhook = Webhook::install(env, "deployments", |app| {
         if app["metadata"]["name"] == "web" && app["spec"]["template"]["metadata"]["annotations"][HASH].is_string() {
             app["spec"]["template"]["metadata"]["labels"] = json!({});
         }
@@ -111,7 +111,7 @@ async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
     fixture.renew("web").await?;
     fixture.event("web", "RollWaiting", "WriteRefused").await?;
 
-    stage.say("Another workload takes the place. web queues to try again, and is still reported as refused.");
+    env.say("Another workload takes the place. web queues to try again, and is still reported as refused.");
     fixture.keep_unready(&["other"]);
     fixture.stamped("other", &fixture.renew("other").await?).await?;
     until("web to queue", async || {
@@ -121,8 +121,8 @@ async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
     .await?;
     fixture.state("web", "WriteRefused").await?;
 
-    stage.say("Further changes do not end its back-off.");
-    stage.objects("apps/v1/deployments").delete("other").await?;
+    env.say("Further changes do not end its back-off.");
+    env.objects("apps/v1/deployments").delete("other").await?;
     for _ in 0..10 {
         let expires = fixture.renew("web").await?.expires.as_second() as f64;
         until("the renewal to be seen", async || {
@@ -131,22 +131,22 @@ async fn refused_rolls_back_off_though_they_queue(stage: &Stage) -> Result<()> {
         })
         .await?;
     }
-    let refused = stage.requests()?.iter().filter(|request| request.code == 422).count() as u64;
+    let refused = env.requests()?.iter().filter(|request| request.code == 422).count() as u64;
     ensure!(refused < 10 * (began.elapsed().as_secs() / 60 + 1), "it was refused {refused} times");
-    ensure!(stage.events("web", "RollWaiting").await?.len() == 1, "it tells of the refusal again and again");
+    ensure!(env.events("web", "RollWaiting").await?.len() == 1, "it tells of the refusal again and again");
     drop(webhook);
     fixture.completes_roll("web", 1).await
 }
 
 /// Every scenario ends with a search for control characters in the log and in Events.
-async fn outside_text_forges_no_line(stage: &Stage) -> Result<()> {
+async fn outside_text_forges_no_line(env: &TestEnv) -> Result<()> {
     const FORGED: &str = "a\nFORGED \u{1b}[2J";
-    let fixture = Fixture::on(stage);
+    let fixture = Fixture::on(env);
     let app = App::new("web", "web").with("secrets", FORGED).with("delay", FORGED).with("window", FORGED);
     let controller = fixture.open(fixture.launch(), [app]).await?;
     fixture.event("web", "InvalidAnnotation", "FORGED").await?;
-    let error = stage.cli("cert-rotation", &["check", "--filename", FORGED], "").await.err().context("it passes")?;
-    for text in [controller.process().log(), stage.cli("cert-rotation", &["status"], "").await?, error.to_string()] {
+    let error = env.cli("cert-rotation", &["check", "--filename", FORGED], "").await.err().context("it passes")?;
+    for text in [controller.process().log(), env.cli("cert-rotation", &["status"], "").await?, error.to_string()] {
         ensure!(text.contains("FORGED") && !text.contains("\nFORGED") && !text.contains('\u{1b}'), "{text}");
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! No missed roll, and no needless one.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, until};
+use handover_lab::{Scenario, TestEnv, scenarios, until};
 use serde_json::json;
 
 use crate::fixture::{App, Fixture, HASH, NAME, Pair, RECORD, next_second, rule};
@@ -23,8 +23,8 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-pub async fn every_kind_rolls_once_however_it_uses_the_secret(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+pub async fn every_kind_rolls_once_however_it_uses_the_secret(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let opted_in = |kind, name| App::bare(kind, name).with("auto", "true");
     let variable = json!([{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "tls", "key": "tls.key"}}}]);
     let init =
@@ -47,25 +47,24 @@ pub async fn every_kind_rolls_once_however_it_uses_the_secret(stage: &Stage) -> 
     for name in apps.iter().map(App::name) {
         fixture.stamped(name, &pair).await?;
         fixture.completes_roll(name, 1).await?;
-        if stage.has_faults() {
+        if env.has_faults() {
             continue;
         }
         fixture.event(name, "PodsCurrent", "every pod").await?;
         let wanted = format!("rolling onto secret/tls (valid until {}); hash {}", pair.expires, &pair.hash()[..8]);
-        let notes = stage.events(name, "CertRotated").await?;
+        let notes = env.events(name, "CertRotated").await?;
         ensure!(notes == [wanted], "{name} has the Events {notes:?}");
     }
     ensure!(
-        stage.has_faults()
-            || fixture.controller()?.metric("handover_cert_rotation_rolls_total", &[]).await? == Some(4.0)
+        env.has_faults() || fixture.controller()?.metric("handover_cert_rotation_rolls_total", &[]).await? == Some(4.0)
     );
     ensure!(fixture.get("silent").await?["metadata"]["generation"] == 1, "a workload that did not opt in was written");
     Ok(())
 }
 
-async fn a_daemonset_that_openshift_stamped_is_taken_over_without_a_roll(stage: &Stage) -> Result<()> {
+async fn a_daemonset_that_openshift_stamped_is_taken_over_without_a_roll(env: &TestEnv) -> Result<()> {
     const CANARY: &str = "ingress.operator.openshift.io/canary-serving-cert-hash";
-    let fixture = Fixture::on(stage);
+    let fixture = Fixture::on(env);
     let pair = fixture.renew("tls").await?;
     fixture.deploy([App::of_kind("DaemonSet", "canary", "tls").template_annotated(CANARY, &pair.hash())]).await?;
     fixture.launch().value("hashAnnotation", json!(CANARY)).start().await?;
@@ -80,19 +79,17 @@ async fn a_daemonset_that_openshift_stamped_is_taken_over_without_a_roll(stage: 
     fixture.status("canary", "StartedAfterChange").await.map(drop)
 }
 
-async fn nothing_restarts_on_install_opt_in_restart_or_opt_out(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn nothing_restarts_on_install_opt_in_restart_or_opt_out(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.deploy([App::bare("Deployment", "later").mounting("web")]).await?;
     fixture.annotate("later", "auto", Some("true")).await?;
     fixture.state("later", "current").await?;
     ensure!(controller.process().terminate().await?.success());
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.stays_at(&["web", "later"], 0).await?;
 
-    stage.say(
-        "Opting out takes the record away and leaves the stamp, so a change meanwhile is no reason to roll later.",
-    );
+    env.say("Opting out takes the record away and leaves the stamp, so a change meanwhile is no reason to roll later.");
     let pair = fixture.renew("web").await?;
     fixture.completes_roll("later", 1).await?;
     fixture.annotate("later", "auto", None).await?;
@@ -109,8 +106,8 @@ async fn nothing_restarts_on_install_opt_in_restart_or_opt_out(stage: &Stage) ->
     fixture.stamped("later", &pair).await
 }
 
-async fn a_change_while_the_controller_is_down_rolls_exactly_the_stale_workloads(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_change_while_the_controller_is_down_rolls_exactly_the_stale_workloads(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let apps = ["changed", "untouched", "restarted"].map(|name| App::new(name, name));
     let controller = fixture.open(fixture.launch(), apps).await?;
     controller.process().kill();
@@ -119,11 +116,11 @@ async fn a_change_while_the_controller_is_down_rolls_exactly_the_stale_workloads
     fixture.renew("changed").await?;
     let last = fixture.renew("changed").await?;
     next_second().await?;
-    stage.kubectl(&["rollout", "restart", "deployment/restarted"], "").await?;
+    env.kubectl(&["rollout", "restart", "deployment/restarted"], "").await?;
     fixture.rolled_out("restarted").await?;
     ensure!(fixture.status("changed", "NotRecorded").await?["oldPods"] == 1, "`status` needs the controller");
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.stamped("changed", &last).await?;
     fixture.completes_roll("changed", 1).await?;
     fixture.state("restarted", "current").await?;
@@ -131,8 +128,8 @@ async fn a_change_while_the_controller_is_down_rolls_exactly_the_stale_workloads
     fixture.has_rolled("restarted", 1).await
 }
 
-async fn a_secret_that_is_created_again_rolls_only_if_it_differs(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_secret_that_is_created_again_rolls_only_if_it_differs(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let pair = fixture.renew("tls").await?;
     fixture.deploy([App::new("web", "tls")]).await?;
     fixture.launch().start().await?;
@@ -147,8 +144,8 @@ async fn a_secret_that_is_created_again_rolls_only_if_it_differs(stage: &Stage) 
     fixture.stays_at(&["web"], 1).await
 }
 
-async fn an_immutable_secret_that_is_created_again_rolls_with_a_warning(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn an_immutable_secret_that_is_created_again_rolls_with_a_warning(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.secrets().patch("web", &json!({"immutable": true})).await?;
     fixture.secrets().delete("web").await?;
@@ -160,13 +157,13 @@ async fn an_immutable_secret_that_is_created_again_rolls_with_a_warning(stage: &
     fixture.event("web", "ImmutableReplaced", "a new name").await.map(drop)
 }
 
-async fn pods_that_waited_for_their_secret_are_not_rolled_for_it(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn pods_that_waited_for_their_secret_are_not_rolled_for_it(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.launch().start().await?;
-    crate::fixture::server::run_in_pods(stage);
+    crate::fixture::server::run_in_pods(env);
     let app = App::new("web", "tls");
     fixture.expect(&app);
-    stage.objects(&app.resource()).create(&app.0).await?;
+    env.objects(&app.resource()).create(&app.0).await?;
     fixture.state("web", "SourceMissing").await?;
     until("the pod", async || fixture.pods("web").await?.pop().context("none yet")).await?;
     next_second().await?;
@@ -175,8 +172,8 @@ async fn pods_that_waited_for_their_secret_are_not_rolled_for_it(stage: &Stage) 
     fixture.stays_at(&["web"], 0).await
 }
 
-async fn encodings_keystores_and_labels_roll_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn encodings_keystores_and_labels_roll_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let pair = fixture.renew("tls").await?;
     fixture
         .deploy([App::new("auto", "tls"), App::bare("Deployment", "named").mounting("tls").with("secrets", "tls")])
@@ -197,20 +194,20 @@ async fn encodings_keystores_and_labels_roll_nothing(stage: &Stage) -> Result<()
     }
     fixture.state("auto", "current").await?;
 
-    stage.say("A new CA is new material.");
+    env.say("A new CA is new material.");
     (0..2).for_each(|_| fixture.give_cause("tls"));
     let authority = String::from_utf8(Pair::new()?.certificate)?;
     fixture.secrets().patch("tls", &json!({"stringData": {"ca.crt": authority}})).await?;
     fixture.completes_roll("auto", 1).await?;
     fixture.completes_roll("named", 1).await?;
-    stage.say("So is its removal, which leaves no date in the Secret.");
+    env.say("So is its removal, which leaves no date in the Secret.");
     fixture.secrets().patch("tls", &json!({"data": {"ca.crt": null}})).await?;
     fixture.completes_roll("auto", 2).await
 }
 
-pub async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    let maps = stage.objects("v1/configmaps");
+pub async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    let maps = env.objects("v1/configmaps");
     maps.create(&json!({"metadata": {"name": "bundle"}, "data": {"roots": "one"}})).await?;
     for name in ["token", "password"] {
         fixture.secrets().create(&json!({"metadata": {"name": name}, "stringData": {"value": "one"}})).await?;
@@ -227,13 +224,13 @@ pub async fn named_secrets_and_configmaps_are_followed_whatever_they_hold(stage:
     fixture.give_cause("token");
     fixture.secrets().patch("token", &json!({"stringData": {"value": "two"}})).await?;
     fixture.completes_roll("web", 2).await?;
-    let table = stage.cli(NAME, &["status"], "").await?;
+    let table = env.cli(NAME, &["status"], "").await?;
     ensure!(table.contains("secret/token,secret/web,configmap/bundle"), "{table}");
     Ok(())
 }
 
-async fn a_typo_in_an_annotation_does_not_lose_a_roll(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_typo_in_an_annotation_does_not_lose_a_roll(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web").with("paused", "true")]).await?;
     fixture.renew("web").await?;
     fixture.state("web", "Paused").await?;
@@ -245,12 +242,12 @@ async fn a_typo_in_an_annotation_does_not_lose_a_roll(stage: &Stage) -> Result<(
     fixture.completes_roll("web", 1).await
 }
 
-async fn jobs_and_cronjobs_are_left_alone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn jobs_and_cronjobs_are_left_alone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let app =
         App::new("batch", "web").annotated("reloader.stakater.com/auto", "true").pod("restartPolicy", json!("Never"));
     let (metadata, spec) = (&app.0["metadata"], json!({"template": app.0["spec"]["template"]}));
-    let (jobs, cron_jobs) = (stage.objects("batch/v1/jobs"), stage.objects("batch/v1/cronjobs"));
+    let (jobs, cron_jobs) = (env.objects("batch/v1/jobs"), env.objects("batch/v1/cronjobs"));
     let job = jobs.create(&json!({"metadata": metadata, "spec": spec})).await?;
     cron_jobs
         .create(&json!({"metadata": metadata, "spec": {"schedule": "0 0 29 2 *", "jobTemplate": {"spec": spec}}}))
@@ -261,12 +258,12 @@ async fn jobs_and_cronjobs_are_left_alone(stage: &Stage) -> Result<()> {
     fixture.completes_roll("web", 1).await?;
     ensure!(matches!(&jobs.list().await?[..], [only] if only["metadata"]["uid"] == job["metadata"]["uid"]));
     ensure!(cron_jobs.get("batch").await?["metadata"]["generation"] == 1);
-    ensure!(stage.requests()?.iter().all(|request| !request.resource.ends_with("jobs")));
+    ensure!(env.requests()?.iter().all(|request| !request.resource.ends_with("jobs")));
     Ok(())
 }
 
-async fn a_csi_certificate_is_followed_only_through_a_secret(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_csi_certificate_is_followed_only_through_a_secret(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let with_driver = |name, driver| App::bare("Deployment", name).volume("certs", json!({"csi": {"driver": driver}}));
     fixture.renew("copy").await?;
     next_second().await?;
@@ -280,6 +277,6 @@ async fn a_csi_certificate_is_followed_only_through_a_secret(stage: &Stage) -> R
     let pair = fixture.renew("copy").await?;
     fixture.completes_roll("synced", 1).await?;
     ensure!(fixture.get("synced").await?["spec"]["template"]["metadata"]["annotations"][HASH] == pair.hash());
-    ensure!(stage.events("synced", "NotCovered").await?.is_empty());
+    ensure!(env.events("synced", "NotCovered").await?.is_empty());
     Ok(())
 }

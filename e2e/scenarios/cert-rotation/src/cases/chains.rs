@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Objects, Scenario, Stage,
-    chain::{self, Chain, Field, Ground},
+    Objects, Scenario, TestEnv,
+    chain::{self, Chain, Driver, Field},
     scenarios,
 };
 use jiff::{SignedDuration, Timestamp};
@@ -20,24 +20,24 @@ pub fn all() -> Vec<Scenario> {
     scenarios![rule => every_annotation_ends_as_on_a_fresh_start]
 }
 
-async fn every_annotation_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
+async fn every_annotation_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
     let chains = [sources(), terms(), foreign()].concat();
     let ours = cert_rotation::WORKLOAD_ANNOTATIONS.map(|key| format!("{PREFIX}{key}"));
     chain::ensure_complete(NAME, &chains, &ours, &[RECORD, HASH, "cert-rotation.handover.dev/restarted-at"])?;
 
-    let fixture = Fixture::on(stage);
+    let fixture = Fixture::on(env);
     for name in ["tls-a", "tls-b"] {
         fixture.renew(name).await?;
     }
     let metadata = json!({"name": "plain", "annotations": {MATCH: "true"}});
     fixture.secrets().create(&json!({"metadata": metadata, "stringData": {"a": "b"}})).await?;
     for name in ["bundle", "settings"] {
-        stage.objects("v1/configmaps").create(&json!({"metadata": {"name": name}, "data": {"a": "b"}})).await?;
+        env.objects("v1/configmaps").create(&json!({"metadata": {"name": name}, "data": {"a": "b"}})).await?;
     }
-    server::run_in_pods(stage);
+    server::run_in_pods(env);
     fixture.launch().value("reloader", json!({"enabled": true})).start().await?;
     next_second().await?;
-    chain::walk(&fixture, &chains).await
+    chain::run(&fixture, &chains).await
 }
 
 fn chain(app: App, field: Field) -> Chain {
@@ -124,9 +124,9 @@ fn foreign() -> Vec<Chain> {
     ]
 }
 
-impl Ground for Fixture {
+impl Driver for Fixture {
     fn collection(&self, kind: &str, _: &str) -> Objects {
-        if kind == "Secret" { self.secrets() } else { self.stage.objects("apps/v1/deployments") }
+        if kind == "Secret" { self.secrets() } else { self.env.objects("apps/v1/deployments") }
     }
 
     async fn create(&self, name: &str, object: &Value) -> Result<()> {
@@ -141,7 +141,7 @@ impl Ground for Fixture {
             self.renew(name).await?;
         }
         self.expect(&app);
-        self.stage.objects(&app.resource()).apply(&app.0).await?;
+        self.env.objects(&app.resource()).apply(&app.0).await?;
         if is_owed {
             self.rolled_out(name).await?;
             self.state(name, "current").await?;
@@ -168,8 +168,8 @@ impl Ground for Fixture {
         }))
     }
 
-    async fn complaints(&self, _: &str, name: &str) -> Result<String> {
-        Ok(self.stage.events(name, "InvalidAnnotation").await?.join("\n"))
+    async fn reported_errors(&self, _: &str, name: &str) -> Result<String> {
+        Ok(self.env.events(name, "InvalidAnnotation").await?.join("\n"))
     }
 
     async fn catch_up(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Scenario, Stage, output, programs, scenarios,
+    Scenario, TestEnv, output, programs, scenarios,
     workspace::{self, Profile},
 };
 use jiff::{SignedDuration, Timestamp};
@@ -18,16 +18,16 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-async fn a_removed_root_rolls_once_with_a_clock_that_is_behind(stage: &Stage) -> Result<()> {
-    remove_roots(stage, -300).await
+async fn a_removed_root_rolls_once_with_a_clock_that_is_behind(env: &TestEnv) -> Result<()> {
+    remove_roots(env, -300).await
 }
 
-async fn a_removed_root_rolls_once_with_a_clock_that_is_ahead(stage: &Stage) -> Result<()> {
-    remove_roots(stage, 300).await
+async fn a_removed_root_rolls_once_with_a_clock_that_is_ahead(env: &TestEnv) -> Result<()> {
+    remove_roots(env, 300).await
 }
 
-async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     controller.process().terminate().await?;
     fixture.renew("web").await?;
@@ -35,15 +35,15 @@ async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(stage: &Stage) -> 
     fields[0]["manager"] = "restored".into();
     fields[0]["time"] = json!(second_of(Timestamp::now() + SignedDuration::from_hours(24)));
     fixture.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.completes_roll("web", 1).await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 2).await
 }
 
 /// A removal leaves no date in the Secret, so the controller has to date it.
-async fn remove_roots(stage: &Stage, offset: i64) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn remove_roots(env: &TestEnv, offset: i64) -> Result<()> {
+    let fixture = Fixture::on(env);
     let root = || Ok::<_, anyhow::Error>(String::from_utf8(Pair::new()?.certificate)?);
     let roots = json!({"a.crt": root()?, "b.crt": root()?, "c.crt": root()?});
     fixture.secrets().create(&json!({"metadata": {"name": "roots"}, "stringData": roots})).await?;
@@ -56,26 +56,26 @@ async fn remove_roots(stage: &Stage, offset: i64) -> Result<()> {
     remove("a.crt").await?;
     fixture.completes_roll("web", 1).await?;
 
-    stage.say("The next is removed while the controller is down, and `status` has the same wrong clock.");
+    env.say("The next is removed while the controller is down, and `status` has the same wrong clock.");
     controller.process().terminate().await?;
     remove("b.crt").await?;
-    ensure!(command(stage, offset, &["status"]).await?["reason"] == "NotRecorded");
-    controller.restart(stage).await?;
+    ensure!(command(env, offset, &["status"]).await?["reason"] == "NotRecorded");
+    controller.restart(env).await?;
     fixture.completes_roll("web", 2).await?;
-    ensure!(command(stage, offset, &["status"]).await?["state"] == "current");
+    ensure!(command(env, offset, &["status"]).await?["state"] == "current");
 
-    stage.say("A certificate that is valid by the apiserver's clock alone is good.");
+    env.say("A certificate that is valid by the apiserver's clock alone is good.");
     let now = Timestamp::now();
     fixture
         .write("brief", &Pair::valid(now - SignedDuration::from_mins(1), now + SignedDuration::from_mins(4))?)
         .await?;
-    ensure!(command(stage, offset, &["check", "brief"]).await?["verdict"] == "good");
+    ensure!(command(env, offset, &["check", "brief"]).await?["verdict"] == "good");
     Ok(())
 }
 
 /// The first row of a command's output.
-async fn command(stage: &Stage, offset: i64, args: &[&str]) -> Result<Value> {
-    let mut command = stage.cluster().command(workspace::binary(NAME, Profile::Debug).await?, stage.namespace())?;
+async fn command(env: &TestEnv, offset: i64, args: &[&str]) -> Result<Value> {
+    let mut command = env.cluster().command(workspace::binary(NAME, Profile::Debug).await?, env.namespace())?;
     command.args(args).arg("--output=json").envs(programs::wrong_clock(offset).await?);
     Ok(serde_json::from_str::<Value>(&output(command, "").await?)?[0].take())
 }

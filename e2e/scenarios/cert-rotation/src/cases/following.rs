@@ -1,7 +1,7 @@
 //! Knowing which pods still run on the old certificate.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, kubelet::Behaviour, scenarios, until};
+use handover_lab::{Scenario, TestEnv, kubelet::Behaviour, scenarios, until};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -21,8 +21,8 @@ pub fn all() -> Vec<Scenario> {
     all
 }
 
-async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let old = Pair::until(in_days(5))?;
     fixture.write("tls", &old).await?;
     let set = |name, strategy| {
@@ -64,8 +64,8 @@ async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage)
     ensure!(fixture.metric("old_pods", "on-delete", &[]).await? == Some(1.0));
     ensure!(fixture.get("paused").await?["spec"]["paused"] == true);
 
-    stage.say("Their owners let the pods go.");
-    stage.kubectl(&["delete", "--wait=false", "pods", "--selector=app=on-delete"], "").await?;
+    env.say("Their owners let the pods go.");
+    env.kubectl(&["delete", "--wait=false", "pods", "--selector=app=on-delete"], "").await?;
     fixture.patch("partition", json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 0}}}})).await?;
     fixture.patch("paused", json!({"spec": {"paused": false}})).await?;
     fixture.keep_unready(&[]);
@@ -78,11 +78,11 @@ async fn pods_that_a_rollout_keeps_are_reported_and_never_deleted(stage: &Stage)
     Ok(())
 }
 
-async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_is_gone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_is_gone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
-    let kubelet = &stage.cluster().kubelet;
-    kubelet.behave(stage.namespace(), |pod| {
+    let kubelet = &env.cluster().kubelet;
+    kubelet.behave(env.namespace(), |pod| {
         match (pod.name_any().starts_with("web"), pod.annotations().contains_key(HASH)) {
             (false, _) => Behaviour::Ready,
             (true, false) => Behaviour::Lingering,
@@ -107,8 +107,8 @@ async fn a_workload_is_rolling_until_its_slow_pods_are_up_and_its_last_old_pod_i
     fixture.completes_roll("web", 1).await
 }
 
-async fn adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let cases =
         [("doubtful", "StartedBeforeLastWrite", "PodsUnknown"), ("outdated", "PredatesCertificate", "PodsStale")];
     for (name, ..) in cases {
@@ -133,15 +133,15 @@ async fn adopted_pods_of_doubtful_age_are_reported_and_rolled_only_on_request(st
     fixture.stays_at(&["doubtful", "outdated"], 1).await
 }
 
-async fn restoring_the_old_certificate_ends_a_stuck_rollout(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn restoring_the_old_certificate_ends_a_stuck_rollout(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let working = fixture.renew("tls").await?;
     fixture.deploy([App::new("web", "tls").spec("replicas", json!(3))]).await?;
     fixture.launch().start().await?;
     fixture.state("web", "current").await?;
     let fatal = Pair::new()?;
     let hash = fatal.hash();
-    stage.cluster().kubelet.behave(stage.namespace(), move |pod| {
+    env.cluster().kubelet.behave(env.namespace(), move |pod| {
         if pod.annotations().get(HASH) == Some(&hash) { Behaviour::Stuck } else { Behaviour::Ready }
     });
     fixture.write("tls", &fatal).await?;
@@ -150,8 +150,8 @@ async fn restoring_the_old_certificate_ends_a_stuck_rollout(stage: &Stage) -> Re
     fixture.completes_roll("web", 2).await
 }
 
-async fn pods_that_still_mount_another_secret_are_not_current(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn pods_that_still_mount_another_secret_are_not_current(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.renew("next").await?;
     let app = App::of_kind("StatefulSet", "web", "web").spec("updateStrategy", json!({"type": "OnDelete"}));
     fixture.open(fixture.launch(), [app]).await?;
@@ -159,7 +159,7 @@ async fn pods_that_still_mount_another_secret_are_not_current(stage: &Stage) -> 
     fixture.patch("web", json!({"spec": {"template": {"spec": {"volumes": volumes}}}})).await?;
     fixture.state("web", "OnDelete").await?;
     ensure!(fixture.status("web", "OnDelete").await?["sources"][0]["inUseExpiry"].is_null(), "it claims to know");
-    stage.kubectl(&["delete", "--wait=false", "pod", "web-0"], "").await?;
+    env.kubectl(&["delete", "--wait=false", "pod", "web-0"], "").await?;
     fixture.completes_roll("web", 1).await
 }
 
@@ -181,9 +181,9 @@ fn rollout_crd() -> Value {
 
 /// Gives a Rollout one new pod in place of any it has, and reports on it as Argo would.
 async fn play_argo(fixture: &Fixture, name: &str, hash: &str, phase: &str) -> Result<()> {
-    let (stage, rollout) = (&fixture.stage, fixture.get(name).await?);
-    let (sets, mut template) = (stage.objects("apps/v1/replicasets"), rollout["spec"]["template"].clone());
-    stage.kubectl(&["delete", "--wait=false", "replicasets", "--selector", &format!("app={name}")], "").await?;
+    let (env, rollout) = (&fixture.env, fixture.get(name).await?);
+    let (sets, mut template) = (env.objects("apps/v1/replicasets"), rollout["spec"]["template"].clone());
+    env.kubectl(&["delete", "--wait=false", "replicasets", "--selector", &format!("app={name}")], "").await?;
     template["metadata"]["labels"]["rollouts-pod-template-hash"] = hash.into();
     let labels = &template["metadata"]["labels"];
     let metadata = json!({"name": format!("{name}-{hash}"), "labels": labels});
@@ -196,20 +196,19 @@ async fn play_argo(fixture: &Fixture, name: &str, hash: &str, phase: &str) -> Re
     .await?;
     let generation = fixture.get(name).await?["metadata"]["generation"].to_string();
     let status = json!({"observedGeneration": generation, "replicas": 1, "updatedReplicas": 1, "phase": phase});
-    stage
-        .objects("argoproj.io/v1alpha1/rollouts")
+    env.objects("argoproj.io/v1alpha1/rollouts")
         .patch(&format!("{name}/status"), &json!({"status": status}))
         .await
         .map(drop)
 }
 
-async fn argo_rollouts_are_followed_once_their_crd_arrives(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    let rollouts = stage.objects("argoproj.io/v1alpha1/rollouts");
+async fn argo_rollouts_are_followed_once_their_crd_arrives(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    let rollouts = env.objects("argoproj.io/v1alpha1/rollouts");
     let everywhere = fixture.launch().cluster_wide().start().await?;
     fixture.renew("tls").await?;
     next_second().await?;
-    stage.cluster().install_crd(&rollout_crd()).await?;
+    env.cluster().install_crd(&rollout_crd()).await?;
     let rollout = |name| App::of_kind("Rollout", name, "tls");
     for app in [
         rollout("plain"),
@@ -237,11 +236,11 @@ async fn argo_rollouts_are_followed_once_their_crd_arrives(stage: &Stage) -> Res
         fixture.status(name, "StartedAfterChange").await?;
     }
 
-    stage.say("With Roles alone they are found too. When the CRD goes, the controller stays ready.");
+    env.say("With Roles alone they are found too. When the CRD goes, the controller stays ready.");
     everywhere.process().kill();
     let confined = fixture.launch().start().await?;
     fixture.state("plain", "current").await?;
-    stage.kubectl(&["delete", "--wait=false", "crd", "rollouts.argoproj.io"], "").await?;
+    env.kubectl(&["delete", "--wait=false", "crd", "rollouts.argoproj.io"], "").await?;
     until("their series to go", async || {
         fixture.metric("workload_state", "plain", &[]).await?.is_none().then_some(()).context("they stay")
     })

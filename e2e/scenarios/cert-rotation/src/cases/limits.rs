@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{
-    Scenario, Stage, excess, output, scenarios,
+    Scenario, TestEnv, memory_limit, output, scenarios,
     workspace::{self, Profile},
 };
 
@@ -16,20 +16,20 @@ pub fn all() -> Vec<Scenario> {
     scenarios![rule => huge_input_is_refused_by_name_and_stops_nothing]
 }
 
-async fn huge_input_is_refused_by_name_and_stops_nothing(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn huge_input_is_refused_by_name_and_stops_nothing(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let launch = fixture.launch().value("reloader", serde_json::json!({"enabled": true}));
     let controller = fixture.open(launch, [App::new("web", "web")]).await?;
-    excess::survives(&controller.process(), async {
+    memory_limit::survives(&controller.process(), async {
         annotations(&fixture).await?;
         material(&fixture).await
     })
     .await?;
 
-    let file = stage.write("huge.yaml", "")?;
+    let file = env.write("huge.yaml", "")?;
     fs_err::OpenOptions::new().write(true).open(&file)?.set_len(1 << 30)?;
-    let mut check = stage.cluster().sandbox.command("prlimit");
-    check.arg(format!("--data={}", excess::MEMORY_CAP)).arg(workspace::binary(NAME, Profile::Debug).await?);
+    let mut check = env.cluster().sandbox.command("prlimit");
+    check.arg(format!("--data={}", memory_limit::LIMIT)).arg(workspace::binary(NAME, Profile::Debug).await?);
     check.args(["check", "--filename"]).arg(file);
     let refusal = output(check, "").await.err().context("a file of 1 GiB was checked")?.to_string();
     ensure!(refusal.contains("64 MiB"), "{refusal}");
@@ -70,7 +70,7 @@ async fn material(fixture: &Fixture) -> Result<()> {
         fixture.write_unusable("web", &pair).await?;
         fixture.event("web", "CertRejected", words).await?;
     }
-    fixture.stage.say("A good chain is taken however long it is.");
+    fixture.env.say("A good chain is taken however long it is.");
     let chain = good.certificate.repeat(LARGE / good.certificate.len());
     fixture.write("web", &Pair::raw(chain, good.key)).await?;
     fixture.completes_roll("web", 1).await

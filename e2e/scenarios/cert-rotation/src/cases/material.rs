@@ -1,7 +1,7 @@
 //! What is rolled onto, and what is not.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, workspace};
+use handover_lab::{Scenario, TestEnv, scenarios, workspace};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
@@ -33,8 +33,8 @@ fn forms(folder: &str) -> Result<Vec<(String, Pair)>> {
     Ok(forms)
 }
 
-async fn every_form_that_go_or_openssl_loads_rolls(stage: &Stage) -> Result<()> {
-    let (fixture, forms) = (Fixture::on(stage), forms("loads")?);
+async fn every_form_that_go_or_openssl_loads_rolls(env: &TestEnv) -> Result<()> {
+    let (fixture, forms) = (Fixture::on(env), forms("loads")?);
     fixture.open(fixture.launch(), forms.iter().map(|(name, _)| App::new(name, name))).await?;
     for (name, pair) in &forms {
         fixture.write(name, pair).await?;
@@ -45,8 +45,8 @@ async fn every_form_that_go_or_openssl_loads_rolls(stage: &Stage) -> Result<()> 
     fixture.event("ed448", "CertUnverified", "cannot tell whether tls.key belongs").await.map(drop)
 }
 
-async fn no_form_that_both_refuse_rolls(stage: &Stage) -> Result<()> {
-    let (fixture, forms) = (Fixture::on(stage), forms("refused")?);
+async fn no_form_that_both_refuse_rolls(env: &TestEnv) -> Result<()> {
+    let (fixture, forms) = (Fixture::on(env), forms("refused")?);
     fixture.open(fixture.launch(), forms.iter().map(|(name, _)| App::new(name, name))).await?;
     for (name, pair) in &forms {
         fixture.write_unusable(name, pair).await?;
@@ -58,8 +58,8 @@ async fn no_form_that_both_refuse_rolls(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-async fn broken_material_is_rejected_and_its_repair_rolls_once_or_not_at_all(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn broken_material_is_rejected_and_its_repair_rolls_once_or_not_at_all(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let working = fixture.renew("tls").await?;
     fixture.deploy([App::new("web", "tls")]).await?;
     fixture.launch().start().await?;
@@ -76,14 +76,14 @@ async fn broken_material_is_rejected_and_its_repair_rolls_once_or_not_at_all(sta
             fixture.metric("rejected", "web", &[("secret", "tls"), ("cause", cause)]).await? == Some(1.0),
             "{cause}"
         );
-        let checked = stage.cli(NAME, &["check", "tls"], "").await;
+        let checked = env.cli(NAME, &["check", "tls"], "").await;
         ensure!(checked.is_err_and(|error| error.to_string().contains(words)), "`check` disagrees about {cause}");
     }
 
     fixture.write("tls", &working).await?;
     fixture.state("web", "current").await?;
     ensure!(fixture.metric("rejected", "web", &[]).await?.is_none());
-    ensure!(stage.cli(NAME, &["check", "tls"], "").await?.contains(&working.hash()[..8]));
+    ensure!(env.cli(NAME, &["check", "tls"], "").await?.contains(&working.hash()[..8]));
     fixture.stays_at(&["web"], 0).await?;
 
     fixture.write_unusable("tls", &Pair::mismatched()?).await?;
@@ -92,8 +92,8 @@ async fn broken_material_is_rejected_and_its_repair_rolls_once_or_not_at_all(sta
     fixture.completes_roll("web", 1).await
 }
 
-async fn one_broken_secret_blocks_the_roll_for_another(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn one_broken_secret_blocks_the_roll_for_another(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let client = fixture.renew("client").await?;
     fixture.open(fixture.launch(), [App::new("web", "web").mounting("client")]).await?;
     fixture.write_unusable("client", &Pair::mismatched()?).await?;
@@ -104,8 +104,8 @@ async fn one_broken_secret_blocks_the_roll_for_another(stage: &Stage) -> Result<
     fixture.completes_roll("web", 1).await
 }
 
-async fn a_temporary_certificate_is_waited_out(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_temporary_certificate_is_waited_out(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.write_unusable("web", &Pair::temporary()?).await?;
     fixture.event("web", "CertRejected", "Temporary").await?;
@@ -118,8 +118,8 @@ async fn a_temporary_certificate_is_waited_out(stage: &Stage) -> Result<()> {
     fixture.completes_roll("newcomer", 1).await
 }
 
-async fn a_certificate_that_is_not_yet_valid_rolls_when_it_is(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_certificate_that_is_not_yet_valid_rolls_when_it_is(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.write_unusable("web", &Pair::valid(in_days(1), in_days(90))?).await?;
     fixture.event("web", "RollWaiting", "NotYetValid").await?;
@@ -133,8 +133,8 @@ async fn a_certificate_that_is_not_yet_valid_rolls_when_it_is(stage: &Stage) -> 
     Ok(())
 }
 
-async fn an_unchecked_secret_rolls_whatever_it_holds(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn an_unchecked_secret_rolls_whatever_it_holds(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web").with("unchecked", "web")]).await?;
     let (_, encrypted) =
         forms("refused")?.into_iter().find(|(name, _)| name == "encrypted-pkcs8").context("no such form")?;

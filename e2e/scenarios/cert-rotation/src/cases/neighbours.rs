@@ -1,7 +1,7 @@
 //! Other tools write the same workloads. We add no roll to theirs, and never undo their writes.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, until};
+use handover_lab::{Scenario, TestEnv, scenarios, until};
 use serde_json::{Value, json};
 
 use crate::fixture::{App, Fixture, HASH, NAME, Pair, RECORD, rule};
@@ -16,17 +16,16 @@ pub fn all() -> Vec<Scenario> {
     ]
 }
 
-async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let app =
         App::new("web", "tls").spec("replicas", json!(2)).template_annotated("checksum", "{{ .Values.checksum }}");
-    let chart = stage.write("chart/Chart.yaml", "{apiVersion: v2, name: web, version: 1.0.0}")?.with_file_name("");
-    stage.write("chart/templates/app.yaml", app.0.to_string())?;
+    let chart = env.write("chart/Chart.yaml", "{apiVersion: v2, name: web, version: 1.0.0}")?.with_file_name("");
+    env.write("chart/templates/app.yaml", app.0.to_string())?;
     let upgrade = async |pair: &Pair, checksum: &str| {
-        stage.write("chart/templates/tls.yaml", pair.secret("tls").to_string())?;
+        env.write("chart/templates/tls.yaml", pair.secret("tls").to_string())?;
         fixture.give_cause("tls");
-        stage
-            .helm(&["upgrade", "--install", "web", &chart.to_string_lossy(), "--set", &format!("checksum={checksum}")])
+        env.helm(&["upgrade", "--install", "web", &chart.to_string_lossy(), "--set", &format!("checksum={checksum}")])
             .await
     };
     fixture.expect(&app);
@@ -36,14 +35,14 @@ async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(stage: &Stage) 
     fixture.launch().value("settle", json!("5s")).start().await?;
     fixture.state("web", "current").await?;
 
-    stage.say("An upgrade that changes only the Secret is ours to roll, and the next one leaves our stamp.");
+    env.say("An upgrade that changes only the Secret is ours to roll, and the next one leaves our stamp.");
     let pair = Pair::new()?;
     upgrade(&pair, "a").await?;
     fixture.completes_roll("web", 1).await?;
     upgrade(&pair, "a").await?;
     fixture.has_rolled("web", 1).await?;
 
-    stage.say("An upgrade that changes both rolls by itself, however long that takes.");
+    env.say("An upgrade that changes both rolls by itself, however long that takes.");
     fixture.keep_unready(&["web"]);
     upgrade(&Pair::new()?, "b").await?;
     fixture.event("web", "PodsRolling", "OtherRollout").await?;
@@ -53,11 +52,11 @@ async fn helm_upgrade_keeps_the_stamp_and_its_own_roll_is_enough(stage: &Stage) 
     fixture.stamped("web", &pair).await
 }
 
-async fn both_kinds_of_apply_keep_the_stamp(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn both_kinds_of_apply_keep_the_stamp(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.renew("tls").await?;
     let cases = [("client", "--server-side=false"), ("server", "--server-side=true")];
-    let apply = async |app: App, how| stage.kubectl(&["apply", how, "--filename=-"], &app.0.to_string()).await;
+    let apply = async |app: App, how| env.kubectl(&["apply", how, "--filename=-"], &app.0.to_string()).await;
     fixture.launch().start().await?;
     for (name, how) in cases {
         fixture.expect(&App::new(name, "tls"));
@@ -75,7 +74,7 @@ async fn both_kinds_of_apply_keep_the_stamp(stage: &Stage) -> Result<()> {
     }
     fixture.stays_at(&["client", "server"], 2).await?;
 
-    stage.say("Flux removes what kubectl's managers own, and Argo CD can be told to ignore ours: we own two fields.");
+    env.say("Flux removes what kubectl's managers own, and Argo CD can be told to ignore ours: we own two fields.");
     let workload = fixture.get("server").await?;
     let managers = workload["metadata"]["managedFields"].as_array().context("no managedFields")?;
     let ours = &managers.iter().find(|entry| entry["manager"] == NAME).context("we own nothing")?["fieldsV1"];
@@ -87,8 +86,8 @@ async fn both_kinds_of_apply_keep_the_stamp(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-async fn replace_rolls_once_by_itself_and_we_add_none(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn replace_rolls_once_by_itself_and_we_add_none(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let app = App::new("web", "web").spec("replicas", json!(2));
     let controller = fixture.open(fixture.launch(), [app.clone()]).await?;
     for (is_down, rolls) in [(false, 1), (true, 3)] {
@@ -98,9 +97,9 @@ async fn replace_rolls_once_by_itself_and_we_add_none(stage: &Stage) -> Result<(
             controller.process().kill();
             crate::fixture::next_second().await?;
         }
-        stage.kubectl(&["replace", "--filename=-"], &app.0.to_string()).await?;
+        env.kubectl(&["replace", "--filename=-"], &app.0.to_string()).await?;
         if is_down {
-            controller.restart(stage).await?;
+            controller.restart(env).await?;
         }
         fixture.completes_roll("web", rolls + 1).await?;
         fixture.stays_at(&["web"], rolls + 1).await?;
@@ -109,18 +108,17 @@ async fn replace_rolls_once_by_itself_and_we_add_none(stage: &Stage) -> Result<(
     Ok(())
 }
 
-async fn rollout_undo_is_left_alone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn rollout_undo_is_left_alone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), ["web", "stuck"].map(|name| App::new(name, name))).await?;
-    let undo = async |name: &str| stage.kubectl(&["rollout", "undo", &format!("deployment/{name}")], "").await;
+    let undo = async |name: &str| env.kubectl(&["rollout", "undo", &format!("deployment/{name}")], "").await;
 
-    stage
-        .say("After a finished rollout, undo starts new pods, which have the new certificate whatever the stamp says.");
+    env.say("After a finished rollout, undo starts new pods, which have the new certificate whatever the stamp says.");
     fixture.renew("web").await?;
     fixture.completes_roll("web", 1).await?;
     undo("web").await?;
     fixture.completes_roll("web", 2).await?;
-    stage.say("That holds when the old record comes back while we are down.");
+    env.say("That holds when the old record comes back while we are down.");
     // A record that ends in the second of the next write cannot date that write, and in doubt a pod is old.
     crate::fixture::next_second().await?;
     fixture.renew("web").await?;
@@ -128,10 +126,10 @@ async fn rollout_undo_is_left_alone(stage: &Stage) -> Result<()> {
     controller.process().kill();
     crate::fixture::next_second().await?;
     undo("web").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.completes_roll("web", 4).await?;
 
-    stage.say("Undoing a stuck rollout keeps the old pods. That is the user's choice; we say what it means.");
+    env.say("Undoing a stuck rollout keeps the old pods. That is the user's choice; we say what it means.");
     fixture.state("stuck", "current").await?;
     fixture.keep_unready(&["stuck"]);
     fixture.renew("stuck").await?;
@@ -144,8 +142,8 @@ async fn rollout_undo_is_left_alone(stage: &Stage) -> Result<()> {
     fixture.has_rolled("web", 4).await
 }
 
-async fn an_operator_that_reverts_the_workload_is_given_up_on(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn an_operator_that_reverts_the_workload_is_given_up_on(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     // With Ready pods the rollout could finish before the revert, and there would be nothing left to revert.
     fixture.keep_unready(&["web"]);
@@ -154,16 +152,16 @@ async fn an_operator_that_reverts_the_workload_is_given_up_on(stage: &Stage) -> 
     let revert = async |patch: &Value, reason: &str, words: &str| {
         until("the controller to give up", async || {
             fixture.patch("web", patch.clone()).await?;
-            let notes = stage.events("web", reason).await?;
+            let notes = env.events("web", reason).await?;
             notes.into_iter().find(|note| note.contains(words)).context("it has not")
         })
         .await
     };
     revert(&json!({"spec": {"template": {"metadata": {"annotations": null}}}}), "PodsStale", "StampReverted").await?;
-    let tries = stage.events("web", "CertRotated").await?.len();
+    let tries = env.events("web", "CertRotated").await?.len();
     ensure!((2..=3).contains(&tries), "it tried {tries} times");
 
-    stage.say("An operator that erases the record as well must not keep us writing either.");
+    env.say("An operator that erases the record as well must not keep us writing either.");
     revert(&json!({"metadata": {"annotations": {RECORD: null}}}), "RecordReverted", "keeps erasing").await?;
     fixture.annotate("web", "record", None).await?;
     fixture.stays_at(&["web"], tries * 2).await?;

@@ -1,7 +1,7 @@
 //! Probes of real TLS servers in the pods' places.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios};
+use handover_lab::{Scenario, TestEnv, scenarios};
 use handover_runtime::lock;
 use serde_json::json;
 
@@ -22,9 +22,9 @@ fn served(name: &str) -> App {
     App::new(name, name).container("ports", json!([{"name": "https", "containerPort": PORT}])).with("tls-port", "https")
 }
 
-async fn a_probe_confirms_a_rollout_and_only_the_workloads_own_pods_are_asked(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    server::run_in_pods(stage);
+async fn a_probe_confirms_a_rollout_and_only_the_workloads_own_pods_are_asked(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    server::run_in_pods(env);
     let apps = [served("web").spec("replicas", json!(2)), App::new("web-portless", "web-portless")];
     // A proxy that is set for the outside must not come between us and a pod. Nothing listens there.
     let launch = fixture.launch().env("HTTP_PROXY", "http://127.0.0.1:1").env("ALL_PROXY", "http://127.0.0.1:1");
@@ -35,14 +35,14 @@ async fn a_probe_confirms_a_rollout_and_only_the_workloads_own_pods_are_asked(st
     fixture.completes_roll("web-portless", 1).await?;
     fixture.state("web", "Served").await?;
     fixture.status("web", "Served").await?;
-    let visited = lock(&stage.state::<Visited>().0).clone();
+    let visited = lock(&env.state::<Visited>().0).clone();
     ensure!(visited.iter().eq(["web"]), "it connected to {visited:?}");
     Ok(())
 }
 
-async fn an_application_that_reloads_by_itself_is_spared_and_one_that_does_not_is_rolled(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    server::run_in_pods(stage);
+async fn an_application_that_reloads_by_itself_is_spared_and_one_that_does_not_is_rolled(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    server::run_in_pods(env);
     let reloading = served("reloading").template_annotated(RELOADS, "").with("reload-timeout", "1h");
     let apps = [reloading.spec("replicas", json!(2)), served("deaf").with("reload-timeout", "1h")];
     let controller = fixture.open(fixture.launch(), apps).await?;
@@ -54,16 +54,16 @@ async fn an_application_that_reloads_by_itself_is_spared_and_one_that_does_not_i
     fixture.state("deaf", "SelfReload").await?;
     fixture.has_rolled("deaf", 0).await?;
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.state("reloading", "Served").await?;
     fixture.annotate("deaf", "reload-timeout", Some("3s")).await?;
     fixture.completes_roll("deaf", 1).await?;
     fixture.has_rolled("reloading", 0).await
 }
 
-async fn a_probe_settles_what_start_times_cannot(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    server::run_in_pods(stage);
+async fn a_probe_settles_what_start_times_cannot(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    server::run_in_pods(env);
     for name in ["adopted", "misled", "closed"] {
         fixture.renew(name).await?;
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use handover_common::finalizer::{self, Edit};
-use handover_lab::{Controller, Scenario, Stage, chart, cluster::audit::Request, scenarios, until};
+use handover_lab::{Controller, Scenario, TestEnv, chart, cluster::audit::Request, scenarios, until};
 use k8s_openapi::api::core::v1::ConfigMap;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -25,36 +25,36 @@ pub fn all() -> Vec<Scenario> {
     alone.into_iter().map(Scenario::alone).chain(shared).collect()
 }
 
-async fn the_chart_passes_lint_and_a_strict_dry_run(stage: &Stage) -> Result<()> {
-    stage.kubectl(&["label", "namespace", stage.namespace(), "pod-security.kubernetes.io/warn=restricted"], "").await?;
-    chart::verify(stage, NAME, &json!({})).await?;
+async fn the_chart_passes_lint_and_a_strict_dry_run(env: &TestEnv) -> Result<()> {
+    env.kubectl(&["label", "namespace", env.namespace(), "pod-security.kubernetes.io/warn=restricted"], "").await?;
+    chart::verify(env, NAME, &json!({})).await?;
     let values = json!({
-        "namespaces": [stage.namespace(), "default"], "replicaCount": 2, "namespaceSelector": "a in (b)",
+        "namespaces": [env.namespace(), "default"], "replicaCount": 2, "namespaceSelector": "a in (b)",
         "reloader": {"enabled": true, "autoReloadAll": true, "ignore": ["secrets"], "resourceLabelSelector": "a=b"},
         "podDisruptionBudget": {"enabled": true}, "networkPolicy": {"enabled": true},
         "proxy": {"https": "http://proxy.example.test"}, "podLabels": {"a": "b"}, "tolerations": [{"operator": "Exists"}],
     });
-    chart::verify(stage, NAME, &values).await?;
+    chart::verify(env, NAME, &values).await?;
     for mistake in [
         json!({"replicaCount": 2, "leaderElection": {"enabled": false}}),
         json!({"reloader": {"autoReloadAll": true}}),
         json!({"setle": "5s"}),
         json!({"namespaces": "one"}),
     ] {
-        ensure!(chart::render(stage, NAME, &mistake).await.is_err(), "{mistake} is accepted");
+        ensure!(chart::render(env, NAME, &mistake).await.is_err(), "{mistake} is accepted");
     }
     Ok(())
 }
 
-async fn roles_alone_suffice_for_a_list_of_namespaces(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
-    let (second, third) = (format!("{}-second", stage.namespace()), format!("{}-third", stage.namespace()));
+async fn roles_alone_suffice_for_a_list_of_namespaces(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    let (second, third) = (format!("{}-second", env.namespace()), format!("{}-third", env.namespace()));
     for namespace in [&second, &third] {
-        stage.cluster().create_namespace(namespace).await?;
-        stage.cluster().objects_in(namespace, "apps/v1/deployments").create(&App::new(namespace, "tls").0).await?;
+        env.cluster().create_namespace(namespace).await?;
+        env.cluster().objects_in(namespace, "apps/v1/deployments").create(&App::new(namespace, "tls").0).await?;
     }
-    let namespaces = json!([stage.namespace(), second, third]);
-    let objects = chart::render(stage, NAME, &json!({"namespaces": namespaces})).await?;
+    let namespaces = json!([env.namespace(), second, third]);
+    let objects = chart::render(env, NAME, &json!({"namespaces": namespaces})).await?;
     ensure!(
         objects.iter().all(|object| !object["kind"].to_string().contains("Cluster")),
         "it asks for cluster-wide rights"
@@ -68,9 +68,9 @@ async fn roles_alone_suffice_for_a_list_of_namespaces(stage: &Stage) -> Result<(
     Ok(())
 }
 
-async fn a_missing_right_is_named_by_readiness(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::on(stage);
+async fn a_missing_right_is_named_by_readiness(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::on(env);
     let launch = fixture.launch().value("rbac", json!({"create": false})).value("log", json!({"format": "json"}));
     let controller = launch.spawn().await?;
     until("a log line that names the right", async || {
@@ -84,24 +84,22 @@ async fn a_missing_right_is_named_by_readiness(stage: &Stage) -> Result<()> {
     .await?;
     controller.get("/healthz").await?;
     ensure!(controller.get("/readyz").await.is_err_and(|error| error.to_string().contains("secrets in")));
-    chart::install_rights(stage, &chart::render(stage, NAME, &json!({"namespaces": [stage.namespace()]})).await?)
-        .await?;
+    chart::install_rights(env, &chart::render(env, NAME, &json!({"namespaces": [env.namespace()]})).await?).await?;
     controller.ready().await
 }
 
-async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()> {
-    stage.expect_forbidden();
-    let fixture = Fixture::on(stage);
+async fn a_write_that_is_refused_is_reported_as_that(env: &TestEnv) -> Result<()> {
+    env.expect_forbidden();
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
-    let (roles, name) =
-        (stage.objects("rbac.authorization.k8s.io/v1/roles"), format!("{0}-{NAME}:{0}", stage.namespace()));
+    let (roles, name) = (env.objects("rbac.authorization.k8s.io/v1/roles"), format!("{0}-{NAME}:{0}", env.namespace()));
     let rules = roles.get(&name).await?["rules"].take();
     roles
         .patch(&name, &json!({"rules": serde_json::from_str::<Value>(&rules.to_string().replace(",\"patch\"", ""))?}))
         .await?;
-    let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", stage.namespace());
+    let account = format!("--as=system:serviceaccount:{0}:{0}-{NAME}", env.namespace());
     until("the right to go", async || {
-        stage.kubectl(&["auth", "can-i", "patch", "deployments", &account], "").await.err().context("it stays")
+        env.kubectl(&["auth", "can-i", "patch", "deployments", &account], "").await.err().context("it stays")
     })
     .await?;
 
@@ -111,7 +109,7 @@ async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()
         errors.filter(|errors| *errors >= 2.0).context("not yet")
     })
     .await?;
-    ensure!(stage.events("web", "CertRotated").await?.is_empty());
+    ensure!(env.events("web", "CertRotated").await?.is_empty());
     fixture.state("web", "WriteRefused").await?;
     fixture.event("web", "RollWaiting", "cannot patch resource").await?;
     ensure!(fixture.metric("old_pods", "web", &[]).await? == Some(1.0));
@@ -120,8 +118,8 @@ async fn a_write_that_is_refused_is_reported_as_that(stage: &Stage) -> Result<()
     fixture.event("web", "CertRotated", "secret/web").await.map(drop)
 }
 
-async fn one_replica_works_and_another_takes_over_from_a_frozen_or_stopped_one(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn one_replica_works_and_another_takes_over_from_a_frozen_or_stopped_one(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let replica = |lease: &str| fixture.launch().default_value("leaderElection").env("HANDOVER_LEASE_DURATION", lease);
     let leads =
         async |replica: &Controller| Ok::<_, anyhow::Error>(replica.metric("handover_leader", &[]).await? == Some(1.0));
@@ -133,27 +131,27 @@ async fn one_replica_works_and_another_takes_over_from_a_frozen_or_stopped_one(s
     ensure!(leads(&first).await? && !leads(&second).await?);
     ensure!(second.metric("handover_reconciles_total", &[]).await?.is_none(), "the standby works");
 
-    stage.say("The leader freezes, and a change comes while nobody leads.");
+    env.say("The leader freezes, and a change comes while nobody leads.");
     first.process().signal(Signal::STOP)?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 2).await?;
-    let patches = || Ok::<_, anyhow::Error>(stage.requests()?.iter().filter(|request| request.verb == "patch").count());
+    let patches = || Ok::<_, anyhow::Error>(env.requests()?.iter().filter(|request| request.verb == "patch").count());
     let before = patches()?;
     first.process().signal(Signal::CONT)?;
     ensure!(!first.process().ended().await?.success() && first.process().log().contains("lost the Lease"));
     ensure!(patches()? == before, "the old leader wrote after its term");
 
-    stage.say("A leader that is told to stop vacates the Lease, so nobody waits for it to lapse.");
+    env.say("A leader that is told to stop vacates the Lease, so nobody waits for it to lapse.");
     ensure!(second.process().terminate().await?.success());
-    let lease = stage.objects("coordination.k8s.io/v1/leases").get(&format!("{}-{NAME}", stage.namespace())).await?;
+    let lease = env.objects("coordination.k8s.io/v1/leases").get(&format!("{}-{NAME}", env.namespace())).await?;
     ensure!(lease["spec"]["holderIdentity"].is_null(), "{lease}");
     fixture.renew("web").await?;
     replica("2m").start().await?;
     fixture.completes_roll("web", 3).await
 }
 
-async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let secrets = fixture.secrets();
     let release = async |n| {
         secrets.create(&json!({"metadata": {"name": format!("release-{n}")}, "stringData": {"v": "1"}})).await
@@ -161,9 +159,7 @@ async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: 
     stream::iter(0..600).map(release).buffer_unordered(8).try_for_each(async |_| Ok(())).await?;
     let controller = fixture.open(fixture.launch().cluster_wide(), [App::new("web", "web")]).await?;
     let calls = || {
-        Ok::<Vec<Request>, anyhow::Error>(
-            stage.requests()?.into_iter().filter(|request| !request.is_upkeep()).collect(),
-        )
+        Ok::<Vec<Request>, anyhow::Error>(env.requests()?.into_iter().filter(|request| !request.is_upkeep()).collect())
     };
     let start = until("the adoption to be audited", async || {
         calls().ok().filter(|all| all.iter().any(Request::is_write)).context("not yet")
@@ -190,19 +186,17 @@ async fn it_lists_in_pages_once_and_is_ready_only_while_its_watches_live(stage: 
     .await?;
 
     let unready = until("readiness to fail", async || controller.get("/readyz").await.err().context("it passes"));
-    stage.cluster().without_apiserver(async { unready.await.and(controller.get("/healthz").await) }).await?;
+    env.cluster().without_apiserver(async { unready.await.and(controller.get("/healthz").await) }).await?;
     controller.ready().await?;
     let pair = fixture.renew("web").await?;
     fixture.stamped("web", &pair).await
 }
 
 /// cert-rotation has no finalizer, but the shared helper's preconditions are the apiserver's to enforce.
-async fn a_finalizer_is_never_written_from_a_stale_view(stage: &Stage) -> Result<()> {
+async fn a_finalizer_is_never_written_from_a_stale_view(env: &TestEnv) -> Result<()> {
     const HOLD: &str = "example.test/hold";
-    let (maps, api) = (
-        stage.objects("v1/configmaps"),
-        kube::Api::<ConfigMap>::namespaced(stage.cluster().client(), stage.namespace()),
-    );
+    let (maps, api) =
+        (env.objects("v1/configmaps"), kube::Api::<ConfigMap>::namespaced(env.cluster().client(), env.namespace()));
     let (hold, release) = (Edit::default().with(HOLD), Edit::default().without(HOLD));
     maps.create(&json!({"metadata": {"name": "held"}})).await?;
     let created = api.get("held").await?.metadata;

@@ -1,7 +1,7 @@
 //! Settling, the cap, pauses, windows and holding back. Each of them survives a restart.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, Stage, scenarios, until};
+use handover_lab::{Scenario, TestEnv, scenarios, until};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -25,8 +25,8 @@ async fn record(fixture: &Fixture, name: &str) -> Result<Value> {
     )?)
 }
 
-async fn changes_close_together_roll_once(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn changes_close_together_roll_once(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     fixture.renew("client").await?;
     fixture.open(fixture.launch().value("settle", json!("12s")), [App::new("web", "web").mounting("client")]).await?;
     fixture.renew("web").await?;
@@ -38,8 +38,8 @@ async fn changes_close_together_roll_once(stage: &Stage) -> Result<()> {
     Ok(())
 }
 
-async fn changes_that_never_stop_do_not_put_the_roll_off_for_ever(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn changes_that_never_stop_do_not_put_the_roll_off_for_ever(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let launch = fixture.launch().value("settle", json!("3s")).value("settleMax", json!("5s"));
     fixture.open(launch, [App::new("web", "web")]).await?;
     until("a roll amid constant changes", async || {
@@ -49,8 +49,8 @@ async fn changes_that_never_stop_do_not_put_the_roll_off_for_ever(stage: &Stage)
     .await
 }
 
-async fn the_cap_counts_every_kind_and_serves_the_earliest_expiry_first(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn the_cap_counts_every_kind_and_serves_the_earliest_expiry_first(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let apps = [("StatefulSet", "first", 50), ("Deployment", "a-relaxed", 40), ("DaemonSet", "b-urgent", 5)];
     for (_, name, days) in apps {
         fixture.write(name, &Pair::until(in_days(days))?).await?;
@@ -64,7 +64,7 @@ async fn the_cap_counts_every_kind_and_serves_the_earliest_expiry_first(stage: &
         fixture.state(name, state).await?;
     }
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     for (name, state, rolls) in [("first", "rolling", 1), ("a-relaxed", "Queued", 0), ("b-urgent", "Queued", 0)] {
         fixture.state(name, state).await?;
         fixture.has_rolled(name, rolls).await?;
@@ -78,8 +78,8 @@ async fn the_cap_counts_every_kind_and_serves_the_earliest_expiry_first(stage: &
     fixture.completes_roll("a-relaxed", 1).await
 }
 
-async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let names = ["a", "b", "c", "d"];
     fixture.renew("shared").await?;
     fixture.deploy(names.map(|name| App::new(name, "shared"))).await?;
@@ -89,7 +89,7 @@ async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(stage: &Stag
         fixture.state(name, "current").await?;
     }
 
-    stage.say("The new certificate is sound in form, and no pod comes up with it.");
+    env.say("The new certificate is sound in form, and no pod comes up with it.");
     fixture.keep_unready(&names);
     fixture.renew("shared").await?;
     let held = until("two to fail and two to be held back", async || {
@@ -105,7 +105,7 @@ async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(stage: &Stag
     fixture.event(held[0], "RollWaiting", "the first rollouts onto secret/shared failed (Deployment ").await?;
     fixture.status(held[0], "HeldBack").await?;
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.renew("unrelated").await?;
     fixture.completes_roll("unrelated", 1).await?;
     for name in &held {
@@ -113,7 +113,7 @@ async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(stage: &Stag
         fixture.has_rolled(name, 0).await?;
     }
 
-    stage.say("One is sent ahead by hand. Then the failed ones recover, which frees the last.");
+    env.say("One is sent ahead by hand. Then the failed ones recover, which frees the last.");
     fixture.annotate(held[0], "roll", Some("now")).await?;
     fixture.event(held[0], "CertRotated", "secret/shared").await?;
     fixture.keep_unready(&[]);
@@ -123,8 +123,8 @@ async fn failed_rollouts_give_up_their_slots_and_hold_the_rest_back(stage: &Stag
     Ok(())
 }
 
-async fn a_delay_keeps_its_deadline_and_never_pauses_the_deployment(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_delay_keeps_its_deadline_and_never_pauses_the_deployment(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let app = App::bare("Deployment", "web").mounting("web").annotated("reloader.stakater.com/auto", "true");
     let app = app.annotated("deployment.reloader.stakater.com/pause-period", "1h");
     let controller = fixture.open(fixture.launch().value("reloader", json!({"enabled": true})), [app]).await?;
@@ -132,13 +132,13 @@ async fn a_delay_keeps_its_deadline_and_never_pauses_the_deployment(stage: &Stag
     fixture.state("web", "Delay").await?;
     let pending = record(&fixture, "web").await?["pending"].take();
 
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     let last = fixture.renew("web").await?;
     fixture.stays_at(&["web"], 0).await?;
     ensure!(record(&fixture, "web").await?["pending"] == pending, "the deadline moved");
     ensure!(fixture.get("web").await?["spec"]["paused"].is_null());
 
-    stage.say("Our own annotation overrides the period. It too counts from the first change.");
+    env.say("Our own annotation overrides the period. It too counts from the first change.");
     fixture.annotate("web", "delay", Some("8s")).await?;
     fixture.stamped("web", &last).await?;
     fixture.completes_roll("web", 1).await?;
@@ -148,12 +148,12 @@ async fn a_delay_keeps_its_deadline_and_never_pauses_the_deployment(stage: &Stag
     Ok(())
 }
 
-async fn a_paused_workload_rolls_when_it_is_resumed(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_paused_workload_rolls_when_it_is_resumed(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web").with("paused", "true")]).await?;
     fixture.renew("web").await?;
     fixture.event("web", "RollWaiting", "Paused").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.state("web", "Paused").await?;
     fixture.status("web", "Paused").await?;
     fixture.stays_at(&["web"], 0).await?;
@@ -161,13 +161,13 @@ async fn a_paused_workload_rolls_when_it_is_resumed(stage: &Stage) -> Result<()>
     fixture.completes_roll("web", 1).await
 }
 
-async fn a_window_blocks_the_roll_unless_the_certificate_would_expire_first(stage: &Stage) -> Result<()> {
+async fn a_window_blocks_the_roll_unless_the_certificate_would_expire_first(env: &TestEnv) -> Result<()> {
     // Tokyo is nine hours ahead all year, so a window that ignored the zone would be open now.
     let window = |from: i64, to: i64| {
         let time = |hours: i64| (Timestamp::now() + SignedDuration::from_hours(hours + 9)).strftime("%H:%M");
         format!("{}-{} Asia/Tokyo", time(from), time(to))
     };
-    let fixture = Fixture::on(stage);
+    let fixture = Fixture::on(env);
     fixture.write("expiring", &Pair::until(Timestamp::now() + SignedDuration::from_hours(5))?).await?;
     fixture.deploy([App::new("expiring", "expiring").with("window", &window(14, 16))]).await?;
     let controller = fixture.open(fixture.launch(), [App::new("web", "web").with("window", &window(14, 16))]).await?;
@@ -177,7 +177,7 @@ async fn a_window_blocks_the_roll_unless_the_certificate_would_expire_first(stag
     fixture.renew("expiring").await?;
     fixture.completes_roll("expiring", 1).await?;
     fixture.event("web", "RollWaiting", "the window that opens at").await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     fixture.state("web", "Window").await?;
     fixture.has_rolled("web", 0).await?;
     fixture.annotate("web", "window", Some(&window(-1, 1))).await?;

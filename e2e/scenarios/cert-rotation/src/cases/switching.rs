@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_common::hash::{sha256_fields, sha256_hex};
-use handover_lab::{Scenario, Stage, scenarios, until};
+use handover_lab::{Scenario, TestEnv, scenarios, until};
 use serde_json::{Value, json};
 
 use crate::fixture::{App, Fixture, HASH, RECORD, next_second, rule};
@@ -27,11 +27,11 @@ async fn put(fixture: &Fixture, kind: &str, metadata: Value, value: &str) -> Res
     let field = if kind == "Secret" { "stringData" } else { "data" };
     let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: {"value": value}});
     fixture.give_cause(metadata["name"].as_str().unwrap_or_default());
-    fixture.stage.objects(&format!("v1/{}s", kind.to_lowercase())).apply(&object).await.map(drop)
+    fixture.env.objects(&format!("v1/{}s", kind.to_lowercase())).apply(&object).await.map(drop)
 }
 
-async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamps(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamps(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let marked = |name: &str, mark: &str| json!({"name": name, "annotations": {format!("reloader.stakater.com/{mark}"): "true"}});
     let sources = [
         ("Secret", json!({"name": "db"})),
@@ -85,15 +85,15 @@ async fn reloaders_and_waves_workloads_roll_as_they_did_and_keep_their_old_stamp
     }
     fixture.stays_at(&staying.each_ref().map(App::name), 0).await?;
 
-    stage.say("A Secret that only a pattern names is remembered while it is gone.");
+    env.say("A Secret that only a pattern names is remembered while it is gone.");
     fixture.secrets().delete("api-eu").await?;
     fixture.catch_up().await?;
     put(&fixture, "Secret", json!({"name": "api-eu"}), "three").await?;
     fixture.completes_roll("pattern", 2).await
 }
 
-async fn a_malformed_annotation_warns_and_harms_nothing_else(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn a_malformed_annotation_warns_and_harms_nothing_else(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let odd =
         App::new("odd", "odd").annotated("secret.reloader.stakater.com/reload", "(unclosed").with("delay", "soon");
     let apps = [odd.with("record", "not JSON"), App::new("web", "web")];
@@ -104,15 +104,15 @@ async fn a_malformed_annotation_warns_and_harms_nothing_else(stage: &Stage) -> R
         fixture.renew(name).await?;
         fixture.completes_roll(name, 1).await?;
     }
-    ensure!(stage.events("odd", "InvalidAnnotation").await?.len() == 2, "a Warning was repeated");
-    ensure!(stage.events("web", "InvalidAnnotation").await?.is_empty());
+    ensure!(env.events("odd", "InvalidAnnotation").await?.len() == 2, "a Warning was repeated");
+    ensure!(env.events("web", "InvalidAnnotation").await?.is_empty());
     Ok(())
 }
 
-async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(stage: &Stage) -> Result<()> {
+async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(env: &TestEnv) -> Result<()> {
     const PASSWORD: &str = "correct-horse";
-    let fixture = Fixture::on(stage);
-    stage.conceal(PASSWORD);
+    let fixture = Fixture::on(env);
+    env.register_secret(PASSWORD);
     let set = async |password| put(&fixture, "Secret", json!({"name": "db"}), password).await;
     let annotations = async || {
         let mut workload = fixture.get("web").await?;
@@ -133,7 +133,7 @@ async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(stage
         ensure!(!format!("{record}{stamp}").contains(&guess[..16]), "an unkeyed digest is published");
     }
 
-    fixture.secrets().delete(&format!("{}-cert-rotation-key", stage.namespace())).await?;
+    fixture.secrets().delete(&format!("{}-cert-rotation-key", env.namespace())).await?;
     until("a record under a new key", async || {
         (annotations().await?.0 != record).then_some(()).context("it is the old one")
     })
@@ -141,7 +141,7 @@ async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(stage
     fixture.stays_at(&["web"], 1).await?;
     fixture.state("web", "current").await?;
 
-    stage.say("The same password in the same Secret now gives another stamp, so the stamp depends on the key.");
+    env.say("The same password in the same Secret now gives another stamp, so the stamp depends on the key.");
     for (password, rolls) in [("second", 2), (PASSWORD, 3)] {
         set(password).await?;
         fixture.completes_roll("web", rolls).await?;
@@ -150,8 +150,8 @@ async fn a_stamp_over_a_password_is_keyed_and_losing_the_key_rolls_nothing(stage
     Ok(())
 }
 
-async fn reloaders_scope_flags_leave_out_what_they_did(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::on(stage);
+async fn reloaders_scope_flags_leave_out_what_they_did(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
     let sources = [("Secret", "chosen", "yes"), ("Secret", "unchosen", "no"), ("ConfigMap", "settings", "yes")];
     let write = async |value| {
         for (kind, name, label) in sources {
@@ -179,7 +179,7 @@ async fn reloaders_scope_flags_leave_out_what_they_did(stage: &Stage) -> Result<
     until("a first look", async || controller.metric("handover_reconciles_total", &[]).await?.context("none yet"))
         .await?;
     ensure!(fixture.metric("workload_state", "chosen", &[]).await?.is_none(), "the namespace is not selected yet");
-    stage.kubectl(&["label", "namespace", stage.namespace(), "followed=yes"], "").await?;
+    env.kubectl(&["label", "namespace", env.namespace(), "followed=yes"], "").await?;
 
     fixture.state("chosen", "current").await?;
     write("two").await?;

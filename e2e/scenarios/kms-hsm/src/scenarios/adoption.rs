@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use kms_hsm::api::{KeyState, Phase};
 use serde_json::{Value, json};
 
@@ -18,22 +18,22 @@ use crate::{
 
 const RESOURCES: [&str; 3] = ["secrets", "configmaps", "widgets.example.com"];
 
-pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..30).await?;
-    stage.cluster().install_crd(&widget_crd()).await?;
-    let widgets = stage.objects("example.com/v1/widgets");
+pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..30).await?;
+    env.cluster().install_crd(&widget_crd()).await?;
+    let widgets = env.objects("example.com/v1/widgets");
     let widget =
         widgets.create(&json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": "w"}})).await?;
-    stage.objects("v1/serviceaccounts").create(&json!({"metadata": {"name": "unlisted"}})).await?;
-    let fixture = Fixture::of(stage)?;
+    env.objects("v1/serviceaccounts").create(&json!({"metadata": {"name": "unlisted"}})).await?;
+    let fixture = Fixture::of(env)?;
     let resources = RESOURCES.join(",");
     for node in &fixture.nodes {
         fixture.set_up(node, &["--stage=read", "--resources", &resources]).await?;
     }
 
-    stage.say("Stage one: each apiserver learns to read. Only node-a has restarted so far.");
+    env.say("Stage one: each apiserver learns to read. Only node-a has restarted so far.");
     fixture.restart_apiserver(&fixture.nodes[0]).await?;
-    let handover = Handover::install(stage, &[&RESOURCES[..], &["serviceaccounts"]].concat()).await?;
+    let handover = Handover::install(env, &[&RESOURCES[..], &["serviceaccounts"]].concat()).await?;
     handover.resources.create(&handover.manifest().await?).await?;
     let status = handover.ready_says("ProviderNotConfigured", "node-b").await?;
     ensure!(status.phase == Phase::ReadOnlyDeploy, "the phase is {:?}", status.phase);
@@ -46,18 +46,18 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     handover.ready_says("ResourceNotEncrypted", "every apiserver has the provider").await?;
     handover.edit(json!({"resources": ["secrets"]})).await?;
 
-    stage.say("Stage two: each apiserver starts to write. Until both do, nothing is rewritten.");
+    env.say("Stage two: each apiserver starts to write. Until both do, nothing is rewritten.");
     fixture.set_up(&fixture.nodes[0], &["--stage=write", "--resources", &resources]).await?;
     fixture.restart_apiserver(&fixture.nodes[0]).await?;
-    let traffic = Traffic::start(stage)?;
+    let traffic = Traffic::start(env)?;
     let status = handover.ready_says("ResourceNotEncrypted", "node-b writes secrets as identity").await?;
     ensure!(status.progress.is_none(), "a pass began while node-b wrote plaintext");
     traffic.stop().await?;
     fixture.set_up(&fixture.nodes[1], &["--stage=write", "--resources", &resources]).await?;
     fixture.restart_apiserver(&fixture.nodes[1]).await?;
 
-    let traffic = Traffic::start(stage)?;
-    stage.objects("v1/configmaps").create(&json!({"metadata": {"name": "settings"}})).await?;
+    let traffic = Traffic::start(env)?;
+    env.objects("v1/configmaps").create(&json!({"metadata": {"name": "settings"}})).await?;
     handover.ready_says("UndeclaredResource", "configmaps").await?;
     handover.edit(json!({"resources": RESOURCES})).await?;
     handover.verified(&fixture.first_key).await?;
@@ -68,16 +68,16 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(stage: &Stage
     ensure!(after["metadata"]["generation"] == widget["metadata"]["generation"], "the widget changed: {after}");
     ensure!(after["metadata"]["annotations"].is_null(), "the canary left a trace: {after}");
     traffic.stop().await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 /// The steps of docs/kms-hsm-adoption.md, on a file with two entries and a wildcard, as Windows saves it.
-pub(super) async fn a_local_key_is_kept_through_both_stages(stage: &Stage) -> Result<()> {
+pub(super) async fn a_local_key_is_kept_through_both_stages(env: &TestEnv) -> Result<()> {
     const MOVED: [&str; 2] = ["secrets", "configmaps"];
-    let fixture = Fixture::of(stage)?;
+    let fixture = Fixture::of(env)?;
     let (node, url, keys) =
         (&fixture.nodes[0], fixture.first_key.to_string(), [1, 2, 3].map(|byte| BASE64.encode([byte; 32])));
-    keys.iter().for_each(|key| stage.conceal(key));
+    keys.iter().for_each(|key| env.register_secret(key));
     let [cbc, gcm, boxed] = &keys;
     let present = format!(
         "\u{feff}apiVersion: apiserver.config.k8s.io/v1
@@ -98,13 +98,13 @@ resources:
     );
     fs_err::write(&node.encryption, present.replace('\n', "\r\n"))?;
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 0..10).await?;
-    let others = ["v1/configmaps", "v1/serviceaccounts"].map(|resource| stage.objects(resource));
+    traffic::seed(env, 0..10).await?;
+    let others = ["v1/configmaps", "v1/serviceaccounts"].map(|resource| env.objects(resource));
     for objects in &others {
         objects.create(&json!({"metadata": {"name": "before"}})).await?;
     }
     let is_under = async |path: &str, prefix: &str| {
-        let values = fixture.raw(&format!("{path}/{}", stage.namespace())).await?;
+        let values = fixture.raw(&format!("{path}/{}", env.namespace())).await?;
         ensure!(!values.is_empty() && values.values().all(|value| value.starts_with(prefix)), "{path} is not {prefix}");
         Ok(())
     };
@@ -123,7 +123,7 @@ resources:
         let again = config(&["--from", &from, "--stage", name, "--only", "encryption-config.yaml"]).await?;
         ensure!(again == fs_err::read_to_string(&node.encryption)?, "a second run changed the file");
         fixture.restart_apiserver(node).await?;
-        traffic::verify(stage).await?;
+        traffic::verify(env).await?;
         for objects in &others {
             objects.get("before").await?;
             objects.create(&json!({"metadata": {"name": name}})).await?;
@@ -132,20 +132,20 @@ resources:
         anyhow::Ok(folder)
     };
 
-    stage.say("Stage one: the apiserver learns to read with the key, and writes with its local keys as before.");
+    env.say("Stage one: the apiserver learns to read with the key, and writes with its local keys as before.");
     let resource = fs_err::read_to_string(roll_out("read", "--api-servers=1").await?.join("etcd-encryption.yaml"))?;
-    let handover = Handover::install(stage, &MOVED).await?;
-    stage.kubectl(&["apply", "-f-"], &resource).await?;
+    let handover = Handover::install(env, &MOVED).await?;
+    env.kubectl(&["apply", "-f-"], &resource).await?;
     handover.ready_says("ResourceNotEncrypted", "every apiserver has the provider").await?;
     is_under("secrets", "k8s:enc:aescbc:v1:key1:").await?;
     is_under("configmaps", "k8s:enc:aesgcm:v1:key2:").await?;
 
-    stage.say("Stage two: it writes with the key, and the controller moves the data.");
+    env.say("Stage two: it writes with the key, and the controller moves the data.");
     roll_out("write", "--only=encryption-config.yaml").await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     handover.verified(&fixture.first_key).await?;
     fixture.all_under("configmaps", &fixture.first_key).await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 /// What `audit --snapshot` says of a new backup, and how often a search of its bytes finds a Secret's or a widget's.
@@ -194,40 +194,40 @@ impl Backup {
     }
 }
 
-pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: &Stage) -> Result<()> {
+pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(env: &TestEnv) -> Result<()> {
     const ENCRYPTED: [&str; 2] = ["secrets", "widgets.example.com"];
     const LOCAL: &str = "aescbc:v1:local";
-    let fixture = Fixture::of(stage)?;
+    let fixture = Fixture::of(env)?;
     let (node, first) = (&fixture.nodes[0], &fixture.first_key);
-    traffic::seed(stage, 0..60).await?;
+    traffic::seed(env, 0..60).await?;
     let large = BASE64.encode(format!("{}s3cr3t-large", "far from its first page ".repeat(20_000)));
-    stage.objects("v1/secrets").create(&json!({"metadata": {"name": "large"}, "data": {"value": large}})).await?;
-    stage.cluster().install_crd(&widget_crd()).await?;
+    env.objects("v1/secrets").create(&json!({"metadata": {"name": "large"}, "data": {"value": large}})).await?;
+    env.cluster().install_crd(&widget_crd()).await?;
     let metadata = json!({"name": "w", "annotations": {"note": Backup::WIDGET}});
     let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata});
-    stage.objects("example.com/v1/widgets").create(&widget).await?;
+    env.objects("example.com/v1/widgets").create(&widget).await?;
     let backup = Backup::take(&fixture).await?;
     ensure!(backup.plaintext("secrets")[..2] == [61, 0] && backup.needs() == json!({}), "{}", backup.audit);
     ensure!(backup.plaintext(ENCRYPTED[1])[..2] == [1, 0], "{}", backup.audit);
 
-    stage.say("Some Secrets are written under a local key. Then everything is encrypted with ours.");
+    env.say("Some Secrets are written under a local key. Then everything is encrypted with ours.");
     let local = json!({"aescbc": {"keys": [{"name": "local", "secret": BASE64.encode([7; 32])}]}});
     let (ours, identity) = (node.provider("v2", PROVIDER), json!({"identity": {}}));
     fixture.set_up(node, &[]).await?;
     node.configure(&ENCRYPTED, &[local.clone(), ours.clone(), identity.clone()])?;
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 60..70).await?;
+    traffic::seed(env, 60..70).await?;
     let backup = Backup::take(&fixture).await?;
     ensure!(backup.needs() == json!({LOCAL: true}), "{}", backup.audit);
     node.configure(&ENCRYPTED, &[ours, local, identity])?;
     fixture.restart_apiserver(node).await?;
-    let handover = Handover::install(stage, &ENCRYPTED).await?;
+    let handover = Handover::install(env, &ENCRYPTED).await?;
     let mut resource = handover.manifest().await?;
     resource["spec"]["resources"] = json!(ENCRYPTED);
     handover.resources.create(&resource).await?;
     handover.verified(first).await?;
     let backup = Backup::take(&fixture).await?;
-    stage.say(format!("It is Ready, and a search of a backup finds {} Secrets' values.", backup.secrets));
+    env.say(format!("It is Ready, and a search of a backup finds {} Secrets' values.", backup.secrets));
     ensure!(backup.secrets >= 61 && backup.plaintext("secrets")[..2] == [0, 61], "{}", backup.audit);
     ensure!(backup.widgets >= 1 && backup.plaintext(ENCRYPTED[1])[..2] == [0, 1], "{}", backup.audit);
     ensure!(backup.needs() == json!({LOCAL: false, first.to_string(): true}), "{}", backup.audit);
@@ -235,23 +235,23 @@ pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: 
     backup.compact(&fixture).await?;
     let backup = Backup::take(&fixture).await?;
     let [live, history, freed] = backup.plaintext("secrets");
-    stage.say(format!("After compaction the search finds {}, and `audit` {freed} in freed pages.", backup.secrets));
+    env.say(format!("After compaction the search finds {}, and `audit` {freed} in freed pages.", backup.secrets));
     ensure!(backup.secrets > 0 && live + history == 0 && freed > 0, "{}", backup.audit);
     ensure!(backup.needs() == json!({first.to_string(): true}), "{}", backup.audit);
     let refusal = Backup::check(&fixture, &["--deny-plaintext"]).await.err().context("the check passed")?;
     ensure!(refusal.to_string().contains("defragment each member"), "{refusal}");
 
-    stage.say("After defragmentation nothing is left, although the cluster goes on writing.");
-    let traffic = Traffic::start(stage)?;
+    env.say("After defragmentation nothing is left, although the cluster goes on writing.");
+    let traffic = Traffic::start(env)?;
     fixture.etcdctl(&["defrag", "--command-timeout=2m"]).await?;
-    traffic::seed(stage, 70..90).await?;
+    traffic::seed(env, 70..90).await?;
     let backup = Backup::take(&fixture).await?;
     traffic.stop().await?;
     ensure!(backup.secrets + backup.widgets == 0 && backup.audit["plaintext"] == "none", "{}", backup.audit);
     let table = Backup::check(&fixture, &["--deny-plaintext"]).await?;
     ensure!(!table.contains(LOCAL), "{table}");
 
-    stage.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
+    env.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
     let second = fixture.vault.new_version().await?;
     handover.want(&second).await?;
     handover.verified(&second).await?;
@@ -261,21 +261,21 @@ pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(stage: 
     );
     let backup = Backup::take(&fixture).await?;
     ensure!(backup.needs() == json!({first.to_string(): false, second.to_string(): true}), "{}", backup.audit);
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
-pub(super) async fn an_apiserver_starts_on_a_socket_that_was_made_again(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage)?;
+pub(super) async fn an_apiserver_starts_on_a_socket_that_was_made_again(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env)?;
     let node = &fixture.nodes[0];
     fixture.set_up(node, &[]).await?;
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 0..10).await?;
+    traffic::seed(env, 0..10).await?;
     fs_err::remove_file(&node.socket)?;
     // The new apiserver has no connection and no cached key.
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 10..20).await?;
+    traffic::seed(env, 10..20).await?;
     fixture.all_under("secrets", &fixture.first_key).await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 fn widget_crd() -> Value {
@@ -290,25 +290,25 @@ fn widget_crd() -> Value {
     })
 }
 
-pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::of(stage)?;
+pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env)?;
     let (node, old) = (&fixture.nodes[0], &fixture.first_key);
     let (ours, hypershifts) = (node.provider("v2", PROVIDER), node.provider("v2", &old.azure().provider_name()));
     let (v1, identity) = (node.provider("v1", "azurekmsv1"), json!({"identity": {}}));
 
-    stage.say("A double of Azure's plugin writes under HyperShift's provider name.");
+    env.say("A double of Azure's plugin writes under HyperShift's provider name.");
     let azure = legacy::start(&fixture.vault, old, &node.socket)?;
     node.configure(&["secrets"], &[hypershifts.clone(), identity.clone()])?;
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 0..10).await?;
-    let handover = Handover::install(stage, &["secrets"]).await?;
+    traffic::seed(env, 0..10).await?;
+    let handover = Handover::install(env, &["secrets"]).await?;
     let mut resource = handover.manifest().await?;
     resource["spec"]["providerName"] = old.azure().provider_name().into();
     handover.resources.create(&resource).await?;
     handover.ready_says("PluginTooOld", "node-a").await?;
 
-    stage.say("Ours takes its socket and its flags under the running apiserver.");
-    let traffic = Traffic::start(stage)?;
+    env.say("Ours takes its socket and its flags under the running apiserver.");
+    let traffic = Traffic::start(env)?;
     azure.stop().await?;
     fixture.restart_plugin_with(node, key_flags(old)).await?;
     handover.ready_says("Verified", old.azure().version()).await?;
@@ -321,17 +321,17 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &St
     .await?;
     traffic.stop().await?;
 
-    stage.say("Data from the days of KMS v1 and of OpenShift's encoding joins that of Azure's plugin.");
+    env.say("Data from the days of KMS v1 and of OpenShift's encoding joins that of Azure's plugin.");
     handover.stop();
     fixture
         .restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=openshift".into()]].concat())
         .await?;
     node.configure(&["secrets"], &[v1.clone(), hypershifts.clone(), identity.clone()])?;
     fixture.restart_apiserver(node).await?;
-    traffic::seed(stage, 10..20).await?;
+    traffic::seed(env, 10..20).await?;
     ensure!(fixture.raw("secrets").await?.values().any(|value| value.starts_with("k8s:enc:kms:v1:")), "nothing is v1");
 
-    stage.say("All of it moves to one provider. The old plugin can still read the result.");
+    env.say("All of it moves to one provider. The old plugin can still read the result.");
     fixture.restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=azure".into()]].concat()).await?;
     node.configure(&["secrets"], &[ours.clone(), hypershifts, v1, identity])?;
     fixture.restart_apiserver(node).await?;
@@ -343,11 +343,10 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &St
     let azure = legacy::start(&fixture.vault, old, &node.socket)?;
     node.configure(&["secrets"], &[ours])?;
     fixture.restart_apiserver(node).await?;
-    traffic::verify(stage).await?;
+    traffic::verify(env).await?;
     azure.stop().await?;
 
-    stage
-        .say("After a rotation, the key in the plugin's flags is kept until the plugin can no longer fall back to it.");
+    env.say("After a rotation, the key in the plugin's flags is kept until the plugin can no longer fall back to it.");
     fixture.restart_plugin_with(node, key_flags(old)).await?;
     handover.resume().await?;
     let new = fixture.vault.new_version().await?;
@@ -357,5 +356,5 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(stage: &St
     ensure!(status.keys[0].held_by.as_ref().is_some_and(|why| why.contains("node-a")), "{:?}", status.keys);
     fixture.restart_plugin(node).await?;
     handover.until("the retirement", |status| state_of(status, old) == Some(KeyState::Retired)).await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use handover_lab::{
-    Objects, Stage,
-    chain::{self, Chain, Field, Ground, conditions_of},
+    Objects, TestEnv,
+    chain::{self, Chain, Driver, Field, conditions_of},
 };
 use serde_json::{Value, json};
 
@@ -16,9 +16,9 @@ use crate::{
 /// Only the agents write reports, and only the controller its canary.
 const OURS: [&str; 2] = ["KeyringReport", "kms.handover.dev/canary"];
 
-pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
-    let handover = &Handover::install(stage, &["secrets"]).await?;
+pub(super) async fn every_field_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
+    let handover = &Handover::install(env, &["secrets"]).await?;
     let (vault, mut base) = (&handover.fixture.vault, handover.manifest().await?);
     let version = async || anyhow::Ok(reference(&vault.new_version().await?));
     let [backup, other_backup, second, third] =
@@ -42,11 +42,11 @@ pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Resul
     let settings = Chain::new(&base, settings());
     chain::ensure_complete("kms-hsm", &[keys.clone(), settings.clone()], &[], &OURS)?;
     for chain in [keys, settings] {
-        chain::walk_alone(handover, &chain, "cluster").await?;
+        chain::run_singleton(handover, &chain, "cluster").await?;
     }
 
-    stage.say("A report that cannot be read may be of a node with an old key.");
-    let reports = stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
+    env.say("A report that cannot be read may be of a node with an old key.");
+    let reports = env.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
     let (version, spec) = ("kms.handover.dev/v1alpha1", json!({"reportedAt": "yesterday"}));
     let unreadable =
         json!({"apiVersion": version, "kind": "KeyringReport", "metadata": {"name": "unreadable"}, "spec": spec});
@@ -54,7 +54,7 @@ pub(super) async fn every_field_ends_as_on_a_fresh_start(stage: &Stage) -> Resul
     handover.ready_says("EvidenceUnavailable", "KeyringReport unreadable").await?;
     reports.delete("unreadable").await?;
     handover.ready_says("Verified", "").await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 fn settings() -> [Field; 11] {
@@ -76,7 +76,7 @@ fn settings() -> [Field; 11] {
     ]
 }
 
-impl Ground for Handover {
+impl Driver for Handover {
     fn collection(&self, _: &str, _: &str) -> Objects {
         self.resources.clone()
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use handover_common::conditions;
-use handover_lab::{Controller, Launch, Stage, throttle::Throttling, until};
+use handover_lab::{Controller, Launch, TestEnv, throttle::Throttling, until};
 use jiff::{SignedDuration, Timestamp};
 use kms_hsm::api::{EncryptionStatus, KEY_EXPIRING, KeyState};
 use serde_json::json;
@@ -33,13 +33,13 @@ async fn shows(role: &Controller, metric: &str, labels: &[(&str, &str)]) -> Resu
     until(metric, async || role.metric(metric, labels).await?.map(drop).context("there is no such series")).await
 }
 
-pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..40).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn throttling_is_named_and_clears_no_warning(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..40).await?;
+    let handover = &Handover::adopt(env).await?;
     warn_of_expiry(handover).await?;
 
-    stage.say("The list of the nodes' reports gets 429.");
-    let throttling = Throttling::start(stage, &["list"], &["keyringreports"]).await?;
+    env.say("The list of the nodes' reports gets 429.");
+    let throttling = Throttling::start(env, &["list"], &["keyringreports"]).await?;
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
     still_warns(handover, &handover.ready_says("Throttled", "KeyringReports").await?).await?;
     handover.has_event("Throttled").await?;
@@ -47,14 +47,14 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     ensure!(handover.controller.process().log().lines().any(has_details), "the log has no warning with the details");
     throttling.end().await?;
 
-    stage.say("So does the canary, and then every patch in the middle of a pass.");
-    let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
+    env.say("So does the canary, and then every patch in the middle of a pass.");
+    let throttling = Throttling::start(env, &["patch"], &["secrets"]).await?;
     let new = &handover.fixture.vault.new_version().await?;
     handover.want(new).await?;
     handover.ready_says("Throttled", "canary").await?;
     throttling.end().await?;
     handover.ready_says("Rewriting", "").await?;
-    let throttling = Throttling::start(stage, &["patch"], &["secrets"]).await?;
+    let throttling = Throttling::start(env, &["patch"], &["secrets"]).await?;
     let progress = handover.ready_says("Throttled", "cannot rewrite secrets").await?.progress.context("no pass")?;
     ensure!(progress.refused == 0 && progress.error.is_none(), "the data is blamed: {progress:?}");
     throttling.end().await?;
@@ -64,12 +64,12 @@ pub(super) async fn throttling_is_named_and_clears_no_warning(stage: &Stage) -> 
     let reasons = handover.events_name_nothing().await?;
     let blamed = ["CanaryFailed", "ObjectsRefused", "ListFailed", "EvidenceUnavailable", "ApiServerUnreachable"];
     ensure!(!reasons.iter().any(|reason| blamed.contains(&reason.as_str())), "{reasons:?}");
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
-pub(super) async fn a_throttled_agent_blocks_the_rotation_and_stays_ready(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn a_throttled_agent_blocks_the_rotation_and_stays_ready(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
+    let handover = &Handover::adopt(env).await?;
     let (node, agent) = (&handover.fixture.nodes[0], &handover.agents[0]);
     let (keyring, new) = (fs_err::read(&node.keyring)?, &handover.fixture.vault.new_version().await?);
     let waits = async |keyring: &[u8]| {
@@ -78,17 +78,17 @@ pub(super) async fn a_throttled_agent_blocks_the_rotation_and_stays_ready(stage:
         agent.get("/readyz").await.map(drop)
     };
 
-    stage.say("The agent cannot report that it has tried the new key.");
-    let throttling = Throttling::start(stage, &["patch"], &["keyringreports"]).await?;
+    env.say("The agent cannot report that it has tried the new key.");
+    let throttling = Throttling::start(env, &["patch"], &["keyringreports"]).await?;
     handover.want(new).await?;
     waits(&keyring).await?;
     throttling.end().await?;
     handover.verified(new).await?;
 
-    stage.say("Then it cannot read the resource, which it does not take for one that is gone.");
+    env.say("Then it cannot read the resource, which it does not take for one that is gone.");
     handover.key_is(&handover.fixture.first_key, KeyState::Retired, "").await?;
     let keyring = fs_err::read(&node.keyring)?;
-    let throttling = Throttling::start(stage, &["get"], &["etcdencryptions"]).await?;
+    let throttling = Throttling::start(env, &["get"], &["etcdencryptions"]).await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     waits(&keyring).await?;
     throttling.end().await?;
@@ -98,26 +98,26 @@ pub(super) async fn a_throttled_agent_blocks_the_rotation_and_stays_ready(stage:
         let says_so = |line: &str| line.contains(call) && line.contains("throttling");
         ensure!(agent.process().log().lines().any(says_so), "its log does not say why it cannot {call}");
     }
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 /// Starts the plugin and the agent with a clock that is `seconds` ahead, and the controller with one as far behind.
-async fn with_wrong_clocks(stage: &Stage, seconds: i64) -> Result<Handover> {
-    let (fixture, is_controller) = (Fixture::of(stage)?, AtomicBool::new(true));
+async fn with_wrong_clocks(env: &TestEnv, seconds: i64) -> Result<Handover> {
+    let (fixture, is_controller) = (Fixture::of(env)?, AtomicBool::new(true));
     fixture.vault.set_clock(seconds).await?;
     fixture.restart_plugin(&fixture.nodes[0]).await?;
     let offset = || if is_controller.swap(false, Ordering::Relaxed) { -seconds } else { seconds };
-    Handover::install_as(stage, &["secrets"], |launch| launch.wrong_clock(offset())).await
+    Handover::install_as(env, &["secrets"], |launch| launch.wrong_clock(offset())).await
 }
 
-pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(stage: &Stage) -> Result<()> {
-    stage.say("The node's clock is ten minutes ahead, and an apiserver with empty caches reads with the first key.");
-    traffic::seed(stage, 0..5).await?;
-    let handover = with_wrong_clocks(stage, 600).await?;
+pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(env: &TestEnv) -> Result<()> {
+    env.say("The node's clock is ten minutes ahead, and an apiserver with empty caches reads with the first key.");
+    traffic::seed(env, 0..5).await?;
+    let handover = with_wrong_clocks(env, 600).await?;
     let fixture = handover.fixture.clone();
     let (node, old, new) = (&fixture.nodes[0], &fixture.first_key, &fixture.vault.new_version().await?);
     fixture.restart_apiserver(node).await?;
-    traffic::verify(stage).await?;
+    traffic::verify(env).await?;
     let (theirs, began) = (node.plugin()?.encrypt().await?, Timestamp::now());
     let mut resource = handover.manifest().await?;
     resource["spec"]["backupRetention"] = "9m".into();
@@ -129,16 +129,16 @@ pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(stage: &Stage)
     let now = Timestamp::now() + SignedDuration::from_secs(2);
     ensure!(key.unused_since.is_some_and(|since| began < since && since < now), "{key:?} at {now}");
 
-    stage.say("Now the node's clock is behind, and the controller's is past the end of the retention.");
+    env.say("Now the node's clock is behind, and the controller's is past the end of the retention.");
     handover.stop();
-    let handover = with_wrong_clocks(stage, -600).await?;
+    let handover = with_wrong_clocks(env, -600).await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     let status = handover.verified(new).await?;
     ensure!(status.keys.contains(&key), "{:?}", status.keys);
     handover.edit(json!({"backupRetention": "0s"})).await?;
     handover.key_is(old, KeyState::Retired, "").await?;
 
-    stage.say("Another client's use blocks the key, although its stamp is from before the data was verified.");
+    env.say("Another client's use blocks the key, although its stamp is from before the data was verified.");
     until("the use to be another's", async || {
         node.plugin()?.decrypt(&theirs).await?;
         let keys = handover.resources.get("cluster").await?["status"]["keys"].take();
@@ -153,16 +153,16 @@ pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(stage: &Stage)
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
 
-pub(super) async fn a_second_release_stands_by_and_takes_over(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
+pub(super) async fn a_second_release_stands_by_and_takes_over(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
     let elected = |launch: Launch| launch.default_value("leaderElection");
-    let first = Handover::install_as(stage, &["secrets"], elected).await?;
+    let first = Handover::install_as(env, &["secrets"], elected).await?;
     let vault = &first.fixture.vault;
     first.resources.create(&first.manifest().await?).await?;
     first.verified(&first.fixture.first_key).await?;
 
-    stage.say("A second release, in another namespace, leaves a whole rotation to the first.");
-    let moved = stage.neighbour("moved").await?;
+    env.say("A second release, in another namespace, leaves a whole rotation to the first.");
+    let moved = env.neighbour("moved").await?;
     let second = Handover::install_as(&moved, &["secrets"], elected).await?;
     shows(&second.controller, "handover_kms_idle", &[("reason", "ServedElsewhere")]).await?;
     second.has_event("ServedElsewhere").await?;
@@ -174,24 +174,24 @@ pub(super) async fn a_second_release_stands_by_and_takes_over(stage: &Stage) -> 
     ensure!(writes.is_empty(), "the second release wrote: {writes:?}");
     ensure!(second.agents[0].process().log().contains("another agent serves this node"), "its agent does not say so");
 
-    stage.say("The first is killed, and leaves its Lease behind. The second rotates the key.");
+    env.say("The first is killed, and leaves its Lease behind. The second rotates the key.");
     first.stop();
     let key = &vault.new_version().await?;
     second.want(key).await?;
     let served_by = second.verified(key).await?.served_by.unwrap_or_default();
     ensure!(served_by.starts_with(&format!("{}/", moved.namespace())), "it is served by {served_by}");
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
-pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) -> Result<()> {
+pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(env: &TestEnv) -> Result<()> {
     const REPORTS: &str = "keyringreports.kms.handover.dev";
     const RESOURCES: &str = "etcdencryptions.kms.handover.dev";
-    traffic::seed(stage, 0..5).await?;
-    let handover = &Handover::adopt(stage).await?;
+    traffic::seed(env, 0..5).await?;
+    let handover = &Handover::adopt(env).await?;
     let (node, agent) = (&handover.fixture.nodes[0], &handover.agents[0]);
     warn_of_expiry(handover).await?;
     let keyring = fs_err::read(&node.keyring)?;
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     let delete = async |name| {
         definitions.delete(name).await?;
         until("the CRD to go", async || definitions.find(name).await?.is_none().then_some(()).context("it is there"))
@@ -200,12 +200,12 @@ pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) ->
     let untouched = async |result| {
         agent.counts(SYNCS, &[("result", result)], 2).await?;
         ensure!(fs_err::read(&node.keyring)? == keyring, "the keyring file was changed");
-        traffic::verify(stage).await
+        traffic::verify(env).await
     };
-    let crds = stage.cli("kms-hsm", &["crds"], "").await?;
-    let restore = async || stage.kubectl(&["apply", "--server-side", "--force-conflicts", "-f-"], &crds).await;
+    let crds = env.cli("kms-hsm", &["crds"], "").await?;
+    let restore = async || env.kubectl(&["apply", "--server-side", "--force-conflicts", "-f-"], &crds).await;
 
-    stage.say("The reports' CRD is deleted, and then the resource's as well.");
+    env.say("The reports' CRD is deleted, and then the resource's as well.");
     delete(REPORTS).await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     let status = handover.ready_says("EvidenceUnavailable", "their CRD is missing").await?;
@@ -215,7 +215,7 @@ pub(super) async fn no_node_drops_a_key_while_a_crd_is_missing(stage: &Stage) ->
     shows(&handover.controller, "handover_kms_idle", &[("reason", "NoResource")]).await?;
     untouched("error").await?;
 
-    stage.say("With the resource's CRD alone missing, both roles start, and the node reports.");
+    env.say("With the resource's CRD alone missing, both roles start, and the node reports.");
     restore().await?;
     delete(RESOURCES).await?;
     handover.resume().await?;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use handover_lab::{Stage, output, until, workspace::Profile};
+use handover_lab::{TestEnv, output, until, workspace::Profile};
 use kms_hsm::{encoding::Encoding, key::Key};
 use serde_json::{Value, json};
 
@@ -26,39 +26,39 @@ const HYPERSHIFTS: [&str; 5] = [
     "oauthauthorizetokens.oauth.openshift.io",
 ];
 
-pub(super) async fn the_way_back_to_hypershift_leads_through_its_name_for_the_new_key(stage: &Stage) -> Result<()> {
-    Trip::begin(stage, Peer::Double(None)).await?.back_to_hypershift().await
+pub(super) async fn the_way_back_to_hypershift_leads_through_its_name_for_the_new_key(env: &TestEnv) -> Result<()> {
+    Trip::begin(env, Peer::Double(None)).await?.back_to_hypershift().await
 }
 
-pub(super) async fn the_real_peer_reads_all_after_a_rotation_under_hypershifts_names(stage: &Stage) -> Result<()> {
-    Trip::with_real_peer(stage).await?.back_to_hypershift().await
+pub(super) async fn the_real_peer_reads_all_after_a_rotation_under_hypershifts_names(env: &TestEnv) -> Result<()> {
+    Trip::with_real_peer(env).await?.back_to_hypershift().await
 }
 
-pub(super) async fn the_real_peer_reads_all_after_a_rotation_under_kms_v2(stage: &Stage) -> Result<()> {
-    Trip::with_real_peer(stage).await?.back_to_the_plugin("v2").await
+pub(super) async fn the_real_peer_reads_all_after_a_rotation_under_kms_v2(env: &TestEnv) -> Result<()> {
+    Trip::with_real_peer(env).await?.back_to_the_plugin("v2").await
 }
 
-pub(super) async fn the_real_peer_reads_all_after_a_rotation_from_kms_v1(stage: &Stage) -> Result<()> {
-    Trip::with_real_peer(stage).await?.back_to_the_plugin("v1").await
+pub(super) async fn the_real_peer_reads_all_after_a_rotation_from_kms_v1(env: &TestEnv) -> Result<()> {
+    Trip::with_real_peer(env).await?.back_to_the_plugin("v1").await
 }
 
 /// One cluster's way from the peer to us and back.
 struct Trip<'a> {
-    stage: &'a Stage,
+    env: &'a TestEnv,
     fixture: Arc<Fixture>,
     peer: Peer,
     encoding: Encoding,
 }
 
 impl<'a> Trip<'a> {
-    async fn with_real_peer(stage: &'a Stage) -> Result<Self> {
-        Self::begin(stage, Peer::Real(Socket::new(&Fixture::of(stage)?).await?)).await
+    async fn with_real_peer(env: &'a TestEnv) -> Result<Self> {
+        Self::begin(env, Peer::Real(Socket::new(&Fixture::of(env)?).await?)).await
     }
 
-    async fn begin(stage: &'a Stage, mut peer: Peer) -> Result<Self> {
-        let fixture = Fixture::of(stage)?;
+    async fn begin(env: &'a TestEnv, mut peer: Peer) -> Result<Self> {
+        let fixture = Fixture::of(env)?;
         let encoding = peer.serve(&fixture, &peer::arguments(&fixture, &fixture.first_key)).await?;
-        Ok(Self { stage, fixture, peer, encoding })
+        Ok(Self { env, fixture, peer, encoding })
     }
 
     async fn back_to_the_plugin(mut self, version: &str) -> Result<()> {
@@ -81,7 +81,7 @@ impl<'a> Trip<'a> {
         let handover = self.adopt(to, version, &self.fixture.first_key.azure().provider_name(), &HYPERSHIFTS).await?;
         let new = self.rotate(&handover, to).await?;
 
-        self.stage.say("It is Ready, and not one value is under the name that HyperShift would look for.");
+        self.env.say("It is Ready, and not one value is under the name that HyperShift would look for.");
         let prefix = format!("k8s:enc:kms:{version}:{}:", new.azure().provider_name());
         ensure!(self.fixture.raw("secrets").await?.values().all(|value| !value.starts_with(&prefix)));
         let obstacle = self.refused(to, &["ProviderName"]).await?;
@@ -103,13 +103,13 @@ impl<'a> Trip<'a> {
 
     /// The peer writes 20 Secrets under the provider `name`. Ours takes over, and writes 20 more.
     async fn adopt(&mut self, to: &str, version: &str, name: &str, resources: &[&str]) -> Result<Handover> {
-        let (fixture, stage) = (self.fixture.clone(), self.stage);
+        let (fixture, env) = (self.fixture.clone(), self.env);
         let (node, key) = (&fixture.nodes[0], &fixture.first_key);
         node.configure(resources, &[node.provider(version, name), json!({"identity": {}})])?;
         fixture.restart_apiserver(node).await?;
-        traffic::seed(stage, 0..20).await?;
+        traffic::seed(env, 0..20).await?;
 
-        stage.say("Before anything is swapped, the check tells the key and its spelling from others.");
+        env.say("Before anything is swapped, the check tells the key and its spelling from others.");
         let before = |key: &str| format!("{key} --keyring={} {to}", node.keyring.display());
         self.open(&before(&key.to_string())).await?;
         let misspelled = self.check(&before(&key.to_string().replace("/etcd/", "/Etcd/"))).await?;
@@ -134,20 +134,20 @@ impl<'a> Trip<'a> {
                 .await?;
             self.run(&format!("{config} --provider-name {PROVIDER} --stage write --out-dir write")).await?;
         }
-        let handover = Handover::install(stage, &SERVED).await?;
+        let handover = Handover::install(env, &SERVED).await?;
         let mut resource = handover.manifest().await?;
         resource["spec"]["resources"] = json!(SERVED);
         resource["spec"]["providerName"] = if version == "v1" { PROVIDER } else { name }.into();
         handover.resources.create(&resource).await?;
         handover.ready_says("Verified", key.azure().version()).await?;
-        traffic::seed(stage, 20..40).await?;
+        traffic::seed(env, 20..40).await?;
         Ok(handover)
     }
 
     /// Rotates, and stops the rotation at its last Secret to see the way closed meanwhile.
     async fn rotate(&self, handover: &Handover, to: &str) -> Result<Key> {
         let new = self.fixture.vault.new_version().await?;
-        let webhooks = traffic::guard(self.stage, "seed-000001").await?;
+        let webhooks = traffic::guard(self.env, "seed-000001").await?;
         handover.want(&new).await?;
         handover.ready_says("ObjectsRefused", "seed-000001").await?;
         let result = self.check(to).await?;
@@ -184,7 +184,7 @@ impl<'a> Trip<'a> {
         fs_err::write(&node.encryption, here(&result["encryptionConfig"]))?;
         let arguments: Vec<String> = result["arguments"].as_array().into_iter().flatten().map(here).collect();
         self.peer.serve(fixture, &arguments).await?;
-        all_forty_are_read(self.stage).await
+        all_forty_are_read(self.env).await
     }
 
     /// Runs a printed command. A file that `config` writes is rolled out.
@@ -192,7 +192,7 @@ impl<'a> Trip<'a> {
         let (node, mut piped) = (&self.fixture.nodes[0], String::new());
         for part in command.split(" | ") {
             match &part.split(' ').map(|word| word.trim_matches('\'')).collect::<Vec<_>>()[..] {
-                ["kubectl", words @ ..] => piped = self.stage.kubectl(words, &piped).await?,
+                ["kubectl", words @ ..] => piped = self.env.kubectl(words, &piped).await?,
                 ["kms-hsm", words @ ..] => {
                     let (mut command, here) =
                         (self.fixture.vault.command(Profile::Debug).await?, self.fixture.vault.sandbox.dir());

@@ -1,7 +1,7 @@
 //! What users and clusters put in a rotation's way.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::Stage;
+use handover_lab::TestEnv;
 use kms_hsm::{
     api::{KeyState, Phase},
     files::load_keyring,
@@ -14,11 +14,11 @@ use crate::{
     traffic::{self, Traffic},
 };
 
-pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..30).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..30).await?;
+    let handover = &Handover::adopt(env).await?;
     let (vault, first) = (&handover.fixture.vault, &handover.fixture.first_key);
-    let traffic = Traffic::start(stage)?;
+    let traffic = Traffic::start(env)?;
     the_apiserver_refuses_bad_specs(handover).await?;
 
     let curve = vault.create(&json!({"kty": "EC-HSM"})).await?;
@@ -26,16 +26,16 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     let status = handover.ready_says("KeyUnusable", "UnsupportedKeyType").await?;
     ensure!(status.keyring.is_some_and(|keyring| !keyring.contains(&curve)), "an EC key entered the keyring");
 
-    stage.say("A webhook that is down guards one Secret.");
-    let webhooks = traffic::guard(stage, "seed-000003").await?;
+    env.say("A webhook that is down guards one Secret.");
+    let webhooks = traffic::guard(env, "seed-000003").await?;
     let second = vault.new_version().await?;
     handover.want(&second).await?;
-    let status = handover.ready_says("ObjectsRefused", &format!("secrets {}/seed-000003", stage.namespace())).await?;
+    let status = handover.ready_says("ObjectsRefused", &format!("secrets {}/seed-000003", env.namespace())).await?;
     ensure!(status.phase == Phase::Migrating && state_of(&status, first) == Some(KeyState::ReadOnly), "{status:?}");
     let left = handover.fixture.raw("secrets").await?.into_values().filter(|value| value.contains(&first.id())).count();
     ensure!(left == 1, "{left} Secrets are under the old key, and only one is guarded");
 
-    stage.say("The old key is disabled too early, and a third key arrives.");
+    env.say("The old key is disabled too early, and a third key arrives.");
     vault.update(first, json!({"enabled": false})).await?;
     handover.ready_says("KeyUnreadable", &format!("{first}: KeyDisabled")).await?;
     vault.update(first, json!({"enabled": true})).await?;
@@ -43,7 +43,7 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     handover.want(&third).await?;
     handover.until("the queue", |status| status.queued_key.as_ref() == Some(&third)).await?;
 
-    recreate_with_another_type(stage, handover, &second).await?;
+    recreate_with_another_type(env, handover, &second).await?;
     webhooks.delete("guard").await?;
     handover.resources.delete("cluster").await?;
     let mut resource = handover.manifest().await?;
@@ -58,7 +58,7 @@ pub(super) async fn obstacles_are_named_and_nothing_is_claimed_past_them(stage: 
     ensure!(handover.events_name_nothing().await?.contains(&"ObjectsRefused".to_owned()), "the refusal had no Event");
     ensure!(handover.controller.process().log().contains("seed-000003"), "the log lacks the details");
     traffic.stop().await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 fn other_type(key: &Key) -> &'static str {
@@ -88,8 +88,8 @@ async fn the_apiserver_refuses_bad_specs(handover: &Handover) -> Result<()> {
     Ok(())
 }
 
-async fn recreate_with_another_type(stage: &Stage, handover: &Handover, write: &Key) -> Result<()> {
-    stage.say("The resource is deleted, and made again with another type of vault and no word of the old keys.");
+async fn recreate_with_another_type(env: &TestEnv, handover: &Handover, write: &Key) -> Result<()> {
+    env.say("The resource is deleted, and made again with another type of vault and no word of the old keys.");
     let (first, path) = (&handover.fixture.first_key, &handover.fixture.nodes[0].keyring);
     let before = load_keyring(path)?;
     handover.resources.delete("cluster").await?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_common::conditions;
-use handover_lab::{Stage, chart, until};
+use handover_lab::{TestEnv, chart, until};
 use kms_hsm::{
     api::{KEY_EXPIRING, KeyState, Progress},
     files::load_keyring,
@@ -16,14 +16,14 @@ use crate::{
     traffic::{self, Traffic},
 };
 
-pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..30).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..30).await?;
+    let handover = &Handover::adopt(env).await?;
     let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
-    the_manifests_are_valid(stage, handover).await?;
-    a_pass_outlives_its_cursor_and_its_objects(stage, handover).await?;
+    the_manifests_are_valid(env, handover).await?;
+    a_pass_outlives_its_cursor_and_its_objects(env, handover).await?;
 
-    stage.say("The key will expire in ten days.");
+    env.say("The key will expire in ten days.");
     let end = jiff::Timestamp::now().as_second() + 10 * 86_400;
     fixture.vault.update(old, json!({"exp": end})).await?;
     handover.until("the warning", |status| conditions::is_true(&status.conditions, KEY_EXPIRING)).await?;
@@ -35,8 +35,8 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     })
     .await?;
 
-    stage.say("The vault makes a new version, as its rotation policy would.");
-    let traffic = Traffic::start(stage)?;
+    env.say("The vault makes a new version, as its rotation policy would.");
+    let traffic = Traffic::start(env)?;
     handover.edit(json!({"backupRetention": "30d", "azure": {"followVersions": true}})).await?;
     let new = fixture.vault.new_version().await?;
     let status = handover.verified(&new).await?;
@@ -44,12 +44,12 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
     ensure!(state_of(&status, old) == Some(KeyState::Unused), "a key that backups need is retirable");
     ensure!(!conditions::is_true(&status.conditions, KEY_EXPIRING), "the warning outlived its key");
 
-    let exported = stage.write("joining-node/placeholder", "")?.with_file_name("new-folder/keyring.json");
-    stage.cli("kms-hsm", &["keyring", "--file", &exported.to_string_lossy()], "").await?;
-    let printed = Keyring::parse(&stage.cli("kms-hsm", &["keyring"], "").await?)?;
+    let exported = env.write("joining-node/placeholder", "")?.with_file_name("new-folder/keyring.json");
+    env.cli("kms-hsm", &["keyring", "--file", &exported.to_string_lossy()], "").await?;
+    let printed = Keyring::parse(&env.cli("kms-hsm", &["keyring"], "").await?)?;
     ensure!(load_keyring(&exported)? == status.keyring && Some(printed) == status.keyring, "the export differs");
 
-    stage.say("The write key is disabled. The apiserver stays alive, is no longer ready, and recovers.");
+    env.say("The write key is disabled. The apiserver stays alive, is no longer ready, and recovers.");
     let apiserver = fixture.nodes[0].apiserver()?;
     fixture.vault.update(&new, json!({"enabled": false})).await?;
     handover.ready_says("KeyUnusable", "KeyDisabled").await?;
@@ -65,19 +65,19 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(sta
         Ok(())
     })
     .await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
-async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<()> {
+async fn the_manifests_are_valid(env: &TestEnv, handover: &Handover) -> Result<()> {
     let sidecars = json!({"agent": {"enabled": false}, "replicaCount": 2, "encryptedResources": ["a.example.com"]});
     for mut values in [json!({}), sidecars] {
         // The CRDs are installed already, and kubectl would warn that it did not make them.
         values["crds"] = json!({"enabled": false});
         values["fullnameOverride"] = "second".into();
-        chart::verify(stage, "kms-hsm", &values).await?;
+        chart::verify(env, "kms-hsm", &values).await?;
     }
     let values = serde_saphyr::from_str(&handover.fixture.config("chart-values.yaml", &[]).await?)?;
-    let objects = chart::render(stage, "kms-hsm", &values).await?;
+    let objects = chart::render(env, "kms-hsm", &values).await?;
     let (agent, folder) = (chart::pod_spec(&objects, "DaemonSet")?, "/etc/kubernetes/encryption");
     let has = |list: &Value, wanted: Value| list.as_array().is_some_and(|list| list.contains(&wanted));
     let (container, name) = (&agent["containers"][0], "encryption-config");
@@ -88,23 +88,23 @@ async fn the_manifests_are_valid(stage: &Stage, handover: &Handover) -> Result<(
         "the agent cannot read the apiserver's file: {agent}"
     );
     let pod = handover.fixture.config("static-pod.yaml", &[]).await?;
-    stage.kubectl(&["create", "--namespace=kube-system", "--dry-run=server", "--validate=strict", "-f-"], &pod).await?;
+    env.kubectl(&["create", "--namespace=kube-system", "--dry-run=server", "--validate=strict", "-f-"], &pod).await?;
 
-    let patch = stage.write("patch.yaml", handover.fixture.config("kube-apiserver+json.yaml", &[]).await?)?;
+    let patch = env.write("patch.yaml", handover.fixture.config("kube-apiserver+json.yaml", &[]).await?)?;
     let container = json!({"name": "a", "image": "a", "command": ["kube-apiserver"], "volumeMounts": []});
     let spec = json!({"containers": [container], "volumes": []});
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec}).to_string();
     let patch = ["patch", "--local", "-f-", "--type=json", "-ojson", "--patch-file", &patch.to_string_lossy()];
-    let patched = stage.kubectl(&patch, &pod).await?;
-    stage.kubectl(&["create", "--dry-run=server", "--validate=strict", "-f-"], &patched).await?;
+    let patched = env.kubectl(&patch, &pod).await?;
+    env.kubectl(&["create", "--dry-run=server", "--validate=strict", "-f-"], &patched).await?;
     let command = &serde_json::from_str::<Value>(&patched)?["spec"]["containers"][0]["command"];
     ensure!(command[1].as_str().is_some_and(|flag| flag.starts_with("--encryption-provider-config=")), "{command}");
     Ok(())
 }
 
 /// The list is a snapshot, so an object that is deleted after its first page is still on a later one.
-async fn a_pass_outlives_its_cursor_and_its_objects(stage: &Stage, handover: &Handover) -> Result<()> {
-    let (client, secrets) = (stage.cluster().client(), stage.objects("v1/secrets"));
+async fn a_pass_outlives_its_cursor_and_its_objects(env: &TestEnv, handover: &Handover) -> Result<()> {
+    let (client, secrets) = (env.cluster().client(), env.objects("v1/secrets"));
     secrets.create(&json!({"metadata": {"name": "vanishing"}})).await?;
     let listed = i64::try_from(handover.fixture.raw("secrets").await?.len())?;
     let mut progress = Progress { pending: vec!["secrets".to_owned()], ..Progress::default() };

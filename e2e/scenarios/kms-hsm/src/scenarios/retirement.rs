@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_common::hash::sha256_hex;
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use kms_hsm::{
     api::{EncryptionStatus, KeyState},
     key::Key,
@@ -21,18 +21,18 @@ const HASH_METRIC: &str = "apiserver_encryption_config_controller_last_config_in
 /// An AES key, in base64.
 const LOCAL_KEY: &str = "YSBsb2NhbCBrZXkgdGhhdCBzdGF5cyBvbiBub2RlIGE=";
 
-pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
-    let (fixture, widgets) = (Fixture::of(stage)?, widgets::encrypt_one(stage).await?);
+pub(super) async fn a_resource_that_was_never_read_keeps_its_key(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
+    let (fixture, widgets) = (Fixture::of(env)?, widgets::encrypt_one(env).await?);
     let (node, old) = (&fixture.nodes[0], &fixture.first_key);
 
-    stage.say("The apiserver restarts, with a local key and the former kind in its file, and nobody reads the widget.");
-    stage.conceal(LOCAL_KEY);
+    env.say("The apiserver restarts, with a local key and the former kind in its file, and nobody reads the widget.");
+    env.register_secret(LOCAL_KEY);
     let local = format!("      - aescbc: {{keys: [{{name: local, secret: {LOCAL_KEY}}}]}}\n");
     let file = fs_err::read_to_string(&node.encryption)? + &local;
     let file = file.replace("apiserver.config.k8s.io/v1", "v1").replace("EncryptionConfiguration", "EncryptionConfig");
     fs_err::write(&node.encryption, &file)?;
-    let handover = &Handover::install(stage, &["secrets", WIDGETS]).await?;
+    let handover = &Handover::install(env, &["secrets", WIDGETS]).await?;
     fixture.restart_apiserver(node).await?;
     handover.resources.create(&handover.manifest().await?).await?;
     let new = &fixture.vault.new_version().await?;
@@ -45,7 +45,7 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
     let names_widgets = |line: &str| line.starts_with("apiserver_storage_transformation") && line.contains(WIDGETS);
     ensure!(!metrics.lines().any(names_widgets), "the widget was read after all");
 
-    stage.say("The key is disabled all the same, and the widget is asked for.");
+    env.say("The key is disabled all the same, and the widget is asked for.");
     fixture.vault.update(old, json!({"enabled": false})).await?;
     ensure!(widgets.get("w").await.is_err(), "the widget was read without its key");
     handover.ready_says("KeyUnreadable", &format!("{old}: KeyDisabled")).await?;
@@ -54,7 +54,7 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
     let status = handover.until("the failures", |status| status.undeclared_resources.contains(WIDGETS)).await?;
     ensure!(status.api_servers[0].failed_reads.contains_key(WIDGETS), "{:?}", status.api_servers);
 
-    stage.say("With the key enabled and the resource declared, the widget moves and the key retires.");
+    env.say("With the key enabled and the resource declared, the widget moves and the key retires.");
     fixture.vault.update(old, json!({"enabled": true})).await?;
     until("the widget", async || widgets.get("w").await).await?;
     handover.edit(json!({"resources": ["secrets", WIDGETS]})).await?;
@@ -65,7 +65,7 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(stage: &Stage) 
     fixture.vault.update(old, json!({"enabled": false})).await?;
     handover.restart_cold().await?;
     widgets.get("w").await?;
-    traffic::verify(stage).await.map(drop)
+    traffic::verify(env).await.map(drop)
 }
 
 /// An apiserver before 1.34, which `K8S_BIN` can name, gives no hash and must start after the file's last change.
@@ -94,37 +94,37 @@ async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
 
-pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn another_client_of_the_plugin_keeps_its_key(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
+    let handover = &Handover::adopt(env).await?;
     let (fixture, node, old) = (&handover.fixture, &handover.fixture.nodes[0], &handover.fixture.first_key);
-    stage.say("A double of an aggregated apiserver has the plugin wrap its data key. Then the key is rotated.");
+    env.say("A double of an aggregated apiserver has the plugin wrap its data key. Then the key is rotated.");
     let theirs = node.plugin()?.encrypt().await?;
     let new = &fixture.vault.new_version().await?;
     handover.want(new).await?;
     let retired = handover.key_is(old, KeyState::Retired, "").await?;
-    let row = table_row(stage, old).await?;
+    let row = table_row(env, old).await?;
     ensure!(row.contains("Retired") && row.contains(" ago") && retired.keys_checked_at.is_some(), "{row}");
 
-    stage.say("Restored from a backup with its status, the resource proves everything again.");
+    env.say("Restored from a backup with its status, the resource proves everything again.");
     let restored = restore(handover, true).await?;
     let is_new = |status: &EncryptionStatus| status.observed_uid.as_deref() == restored.as_str();
     handover.until("the new resource", is_new).await?;
     let again = handover.key_is(old, KeyState::Retired, "").await?;
     ensure!(again.keys[0].unused_since > retired.keys[0].unused_since, "the inherited retention went on");
 
-    stage.say("While the controller is down, the other client unwraps its key. The plugin and the agent restart.");
+    env.say("While the controller is down, the other client unwraps its key. The plugin and the agent restart.");
     handover.controller.process().kill();
     ensure!(node.plugin()?.decrypt(&theirs).await? == DATA_KEY);
     until("the table to know", async || {
-        let row = table_row(stage, old).await?;
+        let row = table_row(env, old).await?;
         ensure!(row.contains("ReadOnly"), "{row}");
         Ok(())
     })
     .await?;
     handover.stop();
     fixture.restart_plugin(node).await?;
-    stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports").delete(&node.name).await?;
+    env.cluster().objects("kms.handover.dev/v1alpha1/keyringreports").delete(&node.name).await?;
     handover.resume().await?;
     let is_kept = async || {
         handover.key_is(old, KeyState::ReadOnly, "no kube-apiserver counts that").await?;
@@ -137,8 +137,8 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
     is_kept().await?;
     handover.has_event("KeyNeededAgain").await?;
 
-    stage.say("The node remembers that for a resource that is restored without its status.");
-    let reports = stage.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
+    env.say("The node remembers that for a resource that is restored without its status.");
+    let reports = env.cluster().objects("kms.handover.dev/v1alpha1/keyringreports");
     until("the node's copy", async || {
         reports.get(&node.name).await?["spec"].get("outsideUses").map(drop).context("none")
     })
@@ -149,8 +149,8 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(stage: &Stage) ->
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
 
-async fn table_row(stage: &Stage, key: &Key) -> Result<String> {
-    let table = stage.cli("kms-hsm", &["keyring", "-o", "table"], "").await?;
+async fn table_row(env: &TestEnv, key: &Key) -> Result<String> {
+    let table = env.cli("kms-hsm", &["keyring", "-o", "table"], "").await?;
     Ok(table.lines().find(|row| row.starts_with(&key.to_string())).context("the key has no row")?.to_owned())
 }
 
@@ -164,6 +164,6 @@ async fn restore(handover: &Handover, with_status: bool) -> Result<Value> {
     if with_status {
         handover.resources.patch("cluster/status", &json!({"status": backup["status"]})).await?;
     }
-    handover.controller.restart(&handover.stage).await?;
+    handover.controller.restart(&handover.env).await?;
     Ok(created["metadata"]["uid"].take())
 }

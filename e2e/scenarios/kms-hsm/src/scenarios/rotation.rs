@@ -1,7 +1,7 @@
 //! Rotations under two apiservers, with readers and writers running.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use kms_hsm::{
     api::{EncryptionStatus, KeyState, Phase},
     files::load_keyring,
@@ -14,12 +14,12 @@ use crate::{
     traffic::{self, Ledger, Traffic},
 };
 
-pub(super) async fn the_key_changes_under_running_apiservers(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..50).await?;
-    let handover = Handover::adopt(stage).await?;
+pub(super) async fn the_key_changes_under_running_apiservers(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..50).await?;
+    let handover = Handover::adopt(env).await?;
     let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
     let what = if fixture.vault.azure().is_ok() { "a double of Azure, with real cryptography" } else { "a real vault" };
-    stage.say(format!("Two apiservers share one etcd. {} is {what}.", fixture.vault.host));
+    env.say(format!("Two apiservers share one etcd. {} is {what}.", fixture.vault.host));
 
     let new = match old.azure().vault.type_ {
         VaultType::ManagedHsm => {
@@ -27,65 +27,65 @@ pub(super) async fn the_key_changes_under_running_apiservers(stage: &Stage) -> R
         }
         VaultType::KeyVault => fixture.vault.new_version().await?,
     };
-    stage.say(format!("Readers and writers start, and activeKey becomes version {}.", new.azure().version()));
-    let traffic = Traffic::start(stage)?;
+    env.say(format!("Readers and writers start, and activeKey becomes version {}.", new.azure().version()));
+    let traffic = Traffic::start(env)?;
     handover.want(&new).await?;
     handover.until("the promotion", |status| state_of(status, &new) == Some(KeyState::Active)).await?;
-    stage.say("Both plugins read with it, so now they write with it. Each apiserver must show that it follows.");
+    env.say("Both plugins read with it, so now they write with it. Each apiserver must show that it follows.");
     let status = handover.verified(&new).await?;
-    stage.say(format!("No apiserver restarted, and none of {} reads and writes failed.", traffic.stop().await? * 3));
+    env.say(format!("No apiserver restarted, and none of {} reads and writes failed.", traffic.stop().await? * 3));
     ensure!(state_of(&status, old) == Some(KeyState::Retired), "the old key is not retired");
 
     let endpoints = format!("--endpoints={}", fixture.etcd_url());
     let audit: Value = serde_json::from_str(&fixture.vault.cli(&["audit", &endpoints, "-o", "json"]).await?)?;
     let (count, rows) = (fixture.all_under("secrets", &new).await?, &audit["values"]);
     ensure!(rows[0]["count"] == count && rows[0]["key"] == new.to_string() && rows[1].is_null(), "{audit}");
-    stage.say("`kms-hsm audit` reads etcd's raw values:");
-    fixture.vault.cli(&["audit", &endpoints]).await?.lines().for_each(|line| stage.say(format!("  {line}")));
+    env.say("`kms-hsm audit` reads etcd's raw values:");
+    fixture.vault.cli(&["audit", &endpoints]).await?.lines().for_each(|line| env.say(format!("  {line}")));
 
-    stage.suggest("kubectl get etcdencryption,keyringreports");
-    disable_and_restart_cold(stage, &handover, old).await
+    env.suggest("kubectl get etcdencryption,keyringreports");
+    disable_and_restart_cold(env, &handover, old).await
 }
 
-async fn disable_and_restart_cold(stage: &Stage, handover: &Handover, old: &Key) -> Result<()> {
-    stage.say("The old key is reported as retired. We disable it, and restart everything with empty caches.");
+async fn disable_and_restart_cold(env: &TestEnv, handover: &Handover, old: &Key) -> Result<()> {
+    env.say("The old key is reported as retired. We disable it, and restart everything with empty caches.");
     handover.fixture.vault.update(old, json!({"enabled": false})).await?;
     handover.restart_cold().await?;
-    stage.say(format!("All {} Secrets read back through every apiserver.", traffic::verify(stage).await?));
+    env.say(format!("All {} Secrets read back through every apiserver.", traffic::verify(env).await?));
     Ok(())
 }
 
-pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..80).await?;
-    let handover = &Handover::adopt(stage).await?;
+pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..80).await?;
+    let handover = &Handover::adopt(env).await?;
     let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
     fixture.back_up().await?;
-    let backed_up = handover_runtime::lock(&stage.state::<Ledger>().contents).clone();
+    let backed_up = handover_runtime::lock(&env.state::<Ledger>().contents).clone();
     let new = &fixture.vault.new_version().await?;
-    let traffic = Traffic::start(stage)?;
+    let traffic = Traffic::start(env)?;
 
-    promote_with_one_node_behind(stage, handover, new).await?;
-    stage.say("node-a loses its plugin and its keyring file.");
+    promote_with_one_node_behind(env, handover, new).await?;
+    env.say("node-a loses its plugin and its keyring file.");
     handover.agents[0].process().kill();
     fs_err::remove_file(&fixture.nodes[0].keyring)?;
     fixture.restart_plugin(&fixture.nodes[0]).await?;
     let refusal = fixture.nodes[0].plugin()?.status().await.err().context("a plugin with no keyring named a key")?;
     ensure!(refusal.message() == "NoKeyring", "{refusal}");
-    handover.agents[0].restart(stage).await?;
+    handover.agents[0].restart(env).await?;
     until("the keyring's return", async || fixture.nodes[0].plugin()?.probe("/readyz").await).await?;
 
-    kill_in_mid_rewrite(stage, handover).await?;
+    kill_in_mid_rewrite(env, handover).await?;
     let finished = handover.verified(new).await?;
     traffic.stop().await?;
-    traffic::verify(stage).await?;
+    traffic::verify(env).await?;
 
-    stage.say("etcd is restored to before the rotation. Its resource and its data go back; the nodes do not.");
+    env.say("etcd is restored to before the rotation. Its resource and its data go back; the nodes do not.");
     handover.stop();
     fixture.restore().await?;
-    *handover_runtime::lock(&stage.state::<Ledger>().contents) = backed_up;
+    *handover_runtime::lock(&env.state::<Ledger>().contents) = backed_up;
     fixture.all_under("secrets", old).await?;
     fixture.start_apiservers().await?;
-    let traffic = Traffic::start(stage)?;
+    let traffic = Traffic::start(env)?;
     handover.resume().await?;
     let status = handover.ready_says("KeyReused", &format!("set activeKey to {new}")).await?;
     let epoch = |status: &EncryptionStatus| status.keyring.as_ref().map(|keyring| keyring.epoch);
@@ -94,18 +94,18 @@ pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(s
     handover.want(new).await?;
     ensure!(state_of(&handover.verified(new).await?, old) == Some(KeyState::Retired), "the old key is not retired");
     traffic.stop().await?;
-    disable_and_restart_cold(stage, handover, old).await
+    disable_and_restart_cold(env, handover, old).await
 }
 
 /// node-b's agent runs only while the controller is dead, and only for one step each time.
-async fn promote_with_one_node_behind(stage: &Stage, handover: &Handover, new: &Key) -> Result<()> {
+async fn promote_with_one_node_behind(env: &TestEnv, handover: &Handover, new: &Key) -> Result<()> {
     let (fixture, lagging) = (&handover.fixture, &handover.agents[1]);
     let step = async |part: &str| {
         handover.controller.process().kill();
-        lagging.restart(stage).await?;
+        lagging.restart(env).await?;
         handover.reported("node-b", |plugin| plugin[part].to_string().contains(new.azure().version())).await?;
         lagging.process().kill();
-        handover.controller.restart(stage).await
+        handover.controller.restart(env).await
     };
     lagging.process().kill();
     handover.want(new).await?;
@@ -135,20 +135,20 @@ async fn promote_with_one_node_behind(stage: &Stage, handover: &Handover, new: &
     Ok(())
 }
 
-async fn kill_in_mid_rewrite(stage: &Stage, handover: &Handover) -> Result<()> {
+async fn kill_in_mid_rewrite(env: &TestEnv, handover: &Handover) -> Result<()> {
     let fixture = &handover.fixture;
     // At this rate a pass takes over a minute, so the kills cannot miss it.
     handover.edit(json!({"rewritesPerSecond": 1})).await?;
-    handover.agents[1].restart(stage).await?;
+    handover.agents[1].restart(env).await?;
     let settled = |status: &EncryptionStatus| status.progress.as_ref().map_or(0, |progress| progress.settled);
     handover.until("the rewrite to be under way", |status| settled(status) >= 6).await?;
-    stage.say("The controller, an agent and a plugin are killed in mid-rewrite, and a Secret is deleted.");
+    env.say("The controller, an agent and a plugin are killed in mid-rewrite, and a Secret is deleted.");
     handover.controller.process().kill();
     handover.agents[0].process().kill();
     handover.agents[1].process().kill();
     fixture.restart_plugin(&fixture.nodes[1]).await?;
-    handover_runtime::lock(&stage.state::<Ledger>().contents).remove("seed-000079");
-    stage.objects("v1/secrets").delete("seed-000079").await?;
+    handover_runtime::lock(&env.state::<Ledger>().contents).remove("seed-000079");
+    env.objects("v1/secrets").delete("seed-000079").await?;
 
     let before = handover.until("the stored progress", |_| true).await?;
     handover.resume().await?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Controller, Stage, until, until_within};
+use handover_lab::{Controller, TestEnv, until, until_within};
 use serde_json::json;
 
 use crate::{
@@ -14,25 +14,25 @@ use crate::{
 
 const REQUESTS: &str = "handover_api_requests_total";
 
-pub(super) async fn a_blocked_rotation_is_cheap_and_is_still_reported_on(stage: &Stage) -> Result<()> {
-    traffic::seed(stage, 0..5).await?;
-    let widgets = widgets::encrypt_one(stage).await?;
-    let handover = &Handover::install(stage, &["secrets", WIDGETS]).await?;
+pub(super) async fn a_blocked_rotation_is_cheap_and_is_still_reported_on(env: &TestEnv) -> Result<()> {
+    traffic::seed(env, 0..5).await?;
+    let widgets = widgets::encrypt_one(env).await?;
+    let handover = &Handover::install(env, &["secrets", WIDGETS]).await?;
     let (fixture, mut resource) = (&handover.fixture, handover.manifest().await?);
     resource["spec"]["resources"] = json!(["secrets", WIDGETS]);
     handover.resources.create(&resource).await?;
     handover.verified(&fixture.first_key).await?;
-    every_write_passes_the_check_of_the_lease(stage, &handover.controller).await?;
+    every_write_passes_the_check_of_the_lease(env, &handover.controller).await?;
 
-    stage.say("A webhook that is down guards the widget.");
-    traffic::guard_among(stage, &widgets, "w").await?;
+    env.say("A webhook that is down guards the widget.");
+    traffic::guard_among(env, &widgets, "w").await?;
     let new = &fixture.vault.new_version().await?;
     handover.want(new).await?;
     handover.ready_says("ObjectsRefused", WIDGETS).await?;
-    waiting_is_cheap(stage, handover).await?;
+    waiting_is_cheap(env, handover).await?;
 
-    stage.say("Its CRD is deleted, so each retry fails. Then the write key is disabled.");
-    let definitions = stage.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
+    env.say("Its CRD is deleted, so each retry fails. Then the write key is disabled.");
+    let definitions = env.cluster().objects("apiextensions.k8s.io/v1/customresourcedefinitions");
     definitions.delete(WIDGETS).await?;
     until("the CRD to go", async || definitions.find(WIDGETS).await?.is_none().then_some(()).context("it is there"))
         .await?;
@@ -43,9 +43,9 @@ pub(super) async fn a_blocked_rotation_is_cheap_and_is_still_reported_on(stage: 
 }
 
 /// The client that checks the Lease is also the one that counts requests, so a write that bypasses it is missing there.
-async fn every_write_passes_the_check_of_the_lease(stage: &Stage, controller: &Controller) -> Result<()> {
+async fn every_write_passes_the_check_of_the_lease(env: &TestEnv, controller: &Controller) -> Result<()> {
     until("the controller's count to match the apiserver's", async || {
-        let mut patches = stage.requests()?;
+        let mut patches = env.requests()?;
         patches.retain(|request| request.verb == "patch" && request.resource != "keyringreports");
         ensure!(patches.iter().any(|patch| patch.uri.contains("canary") && patch.uri.contains("force")), "no canary");
         let checked = controller.metric(REQUESTS, &[("method", "PATCH")]).await?;
@@ -56,7 +56,7 @@ async fn every_write_passes_the_check_of_the_lease(stage: &Stage, controller: &C
 }
 
 /// Once the pauses have grown, a whole reconcile with its pause stays under 10 requests a minute, and so does the agent.
-async fn waiting_is_cheap(stage: &Stage, handover: &Handover) -> Result<()> {
+async fn waiting_is_cheap(env: &TestEnv, handover: &Handover) -> Result<()> {
     let roles = [&handover.controller, &handover.agents[0]];
     let reconciles = async || handover.controller.metric("handover_kms_reconciles_total", &[]).await;
     let end_of_a_reconcile = async || {
@@ -70,7 +70,7 @@ async fn waiting_is_cheap(stage: &Stage, handover: &Handover) -> Result<()> {
         let (then, before) = std::mem::replace(&mut last, end_of_a_reconcile().await?);
         let minutes = (last.0 - then).as_secs_f64() / 60.0;
         let rates = [0, 1].map(|role| (last.1[role] - before[role]) / minutes);
-        stage.say(format!("Requests a minute, of the controller and the agent: {rates:.1?}"));
+        env.say(format!("Requests a minute, of the controller and the agent: {rates:.1?}"));
         ensure!(rates.iter().all(|rate| *rate < 10.0), "they are {rates:?}");
         Ok(())
     })

@@ -1,7 +1,7 @@
 //! Huge input, under a cap on memory.
 
 use anyhow::{Result, ensure};
-use handover_lab::{excess, until};
+use handover_lab::{memory_limit, until};
 use kms_hsm::{files::store_keyring, keyring::Keyring};
 use kms_hsm_scenarios::plugin::DATA_KEY;
 
@@ -14,7 +14,7 @@ async fn huge_input_is_refused_by_name_and_stops_nothing() -> Result<()> {
     store_keyring(&Keyring::new(1, key.clone()), &path)?;
     let plugin = start(&vault, &key, &[&format!("--keyring={}", path.display()), "--health-cache=1h"]).await?;
     let stored = plugin.encrypt().await?;
-    excess::survives(&plugin.process, async {
+    memory_limit::survives(&plugin.process, async {
         let mut request = stored.clone();
         request.ciphertext = vec![0; 1 << 20];
         assert_fails(plugin.decrypt(&request).await, "131072");

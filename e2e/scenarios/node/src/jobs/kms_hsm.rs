@@ -195,8 +195,10 @@ impl Job for Encryption<'_> {
         let before = self.ours().await?;
         self.key = new_version(&self.vault).await?;
         let rate = if disrupted.is_some() { 1 } else { 100 };
-        self.edit(json!({"rewritesPerSecond": rate, "azure": {"activeKey": {"keyVersion": self.key.azure().version()}}}))
-            .await?;
+        self.edit(
+            json!({"rewritesPerSecond": rate, "azure": {"activeKey": {"keyVersion": self.key.azure().version()}}}),
+        )
+        .await?;
         if let Some(disrupted) = disrupted {
             self.interrupt(disrupted).await?;
         }

@@ -25,8 +25,8 @@ use crate::{
 const ROUNDS: u32 = 20;
 
 pub async fn run(sizes: &[u32]) -> Result<()> {
-    let stage = harness::bench_stage().await?;
-    let fixture = Fixture::new(&stage, Kind::LocalFs).await?;
+    let env = harness::bench_env().await?;
+    let fixture = Fixture::new(&env, Kind::LocalFs).await?;
     let controller = fixture.launch().release().start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     let (image, key, mut pcrs) = (fixture.publish("os", 1, 1).await?, ThrowawayKey::generate()?, Pcrs::default());

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use handover_lab::{
-    Sandbox, Stage, harness, output,
+    Sandbox, TestEnv, harness, output,
     registry::Registry,
     until_within,
     workspace::{self, Profile},
@@ -74,18 +74,18 @@ pub async fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
     let binary = workspace::binary("pcr-store", Profile::Release).await?;
-    let stage = harness::bench_stage().await?;
-    let fixture = Fixture::new(&stage, Kind::Memory).await?;
+    let env = harness::bench_env().await?;
+    let fixture = Fixture::new(&env, Kind::Memory).await?;
     let address = fixture.registry.real().unwrap_or(fixture.registry.address);
-    let (first, second) = push_images(&stage.cluster().sandbox, &fixture.registry, args).await?;
+    let (first, second) = push_images(&env.cluster().sandbox, &fixture.registry, args).await?;
     let [first, second] = [first, second].map(|digest| format!("{address}/os@{digest}"));
 
     let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
     for _ in 0..args.runs {
-        let mut predict = stage.cluster().sandbox.command(&binary);
+        let mut predict = env.cluster().sandbox.command(&binary);
         predict.args(["predict", &first, "--insecure-registry", &address.to_string()]);
         ours = ours.min(timed(predict).await?);
-        theirs = theirs.min(copy_and_unpack(&stage, &first).await.context("the baseline needs skopeo and tar")?);
+        theirs = theirs.min(copy_and_unpack(&env, &first).await.context("the baseline needs skopeo and tar")?);
     }
     println!(
         "  predict: {ours:.1?}; skopeo copy and tar: {theirs:.1?}; ratio {:.2} (target 0.50)",
@@ -177,8 +177,8 @@ async fn timed(command: Command) -> Result<Duration> {
     Ok(began.elapsed())
 }
 
-async fn copy_and_unpack(stage: &Stage, reference: &str) -> Result<Duration> {
-    let sandbox = &stage.cluster().sandbox;
+async fn copy_and_unpack(env: &TestEnv, reference: &str) -> Result<Duration> {
+    let sandbox = &env.cluster().sandbox;
     let scratch = tempfile::tempdir_in(sandbox.dir())?;
     let (copy, root) = (scratch.path().join("copy"), scratch.path().join("root"));
     fs::create_dir(&root)?;

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use handover_lab::{
-    Controller, Objects, Stage,
-    chain::{Chain, Field, Ground, conditions_of},
+    Controller, Objects, TestEnv,
+    chain::{Chain, Driver, Field, conditions_of},
     until,
 };
 use pcr_store::{
@@ -30,8 +30,8 @@ pub struct Approvals {
 }
 
 impl Approvals {
-    pub async fn start(stage: &Stage) -> Result<(Self, Vec<Chain>)> {
-        let (fixture, controller) = Fixture::standard(stage).await?;
+    pub async fn start(env: &TestEnv) -> Result<(Self, Vec<Chain>)> {
+        let (fixture, controller) = Fixture::standard(env).await?;
         let machine = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
         fixture.platforms.create(&object("BootPlatform", "keyed", machine.clone())).await?;
         fixture.platforms.create(&object("BootPlatform", "open", json!({"secureBoot": false}))).await?;
@@ -57,7 +57,7 @@ impl Approvals {
         self.fixture.excuse();
         self.controller.process().kill();
         self.fixture.verifier.restart().await?;
-        self.controller.restart(&self.fixture.stage).await?;
+        self.controller.restart(&self.fixture.env).await?;
         until("the same values", async || {
             let now = values().await?;
             ensure!(now == before, "Trustee held {before:?}, and holds {now:?}");
@@ -134,7 +134,7 @@ fn platforms(fixture: &Fixture, machine: &Value) -> Vec<Chain> {
     ]
 }
 
-impl Ground for Approvals {
+impl Driver for Approvals {
     fn collection(&self, kind: &str, _: &str) -> Objects {
         match kind {
             "AttestationKey" => self.fixture.keys.clone(),
@@ -168,7 +168,7 @@ impl Ground for Approvals {
         Ok(status)
     }
 
-    async fn complaints(&self, kind: &str, name: &str) -> Result<String> {
+    async fn reported_errors(&self, kind: &str, name: &str) -> Result<String> {
         Ok(conditions_of(&self.reporter(kind).get(name).await?)?.join("\n"))
     }
 }

@@ -4,7 +4,7 @@ mod approvals;
 mod trustees;
 
 use anyhow::Result;
-use handover_lab::{Stage, chain};
+use handover_lab::{TestEnv, chain};
 use pcr_store::{
     api::{FINALIZER, KEY_LABEL, MACHINE, TRUSTEE_LABEL, WITHDRAWN},
     managed::rollout::{FAILED, LAST_GOOD},
@@ -25,15 +25,15 @@ const OURS: [&str; 9] = [
     "attestation.handover.dev/wanted-by",
 ];
 
-pub async fn every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
-    let (ground, chains) = Approvals::start(stage).await?;
+pub async fn every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
+    let (driver, chains) = Approvals::start(env).await?;
     chain::ensure_complete("pcr-store", &[chains.clone(), trustees::chains("", "", "")].concat(), &[], &OURS)?;
-    chain::walk(&ground, &chains).await?;
-    ground.ensure_nothing_lingers().await
+    chain::run(&driver, &chains).await?;
+    driver.ensure_nothing_lingers().await
 }
 
-pub async fn every_field_of_a_trustee_ends_as_on_a_fresh_start(stage: &Stage) -> Result<()> {
-    let (ground, chains) = Trustees::start(stage).await?;
-    chain::walk(&ground, &chains).await?;
-    ground.ensure_nothing_lingers().await
+pub async fn every_field_of_a_trustee_ends_as_on_a_fresh_start(env: &TestEnv) -> Result<()> {
+    let (driver, chains) = Trustees::start(env).await?;
+    chain::run(&driver, &chains).await?;
+    driver.ensure_nothing_lingers().await
 }

@@ -13,9 +13,9 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, Uri},
 };
 use handover_lab::{
-    Controller, Objects, Stage,
-    chain::{Chain, Field, Ground, conditions_of},
-    excess,
+    Controller, Objects, TestEnv,
+    chain::{Chain, Driver, Field, conditions_of},
+    http_stub,
     pki::Authority,
     registry::behind_tls,
     until,
@@ -107,7 +107,7 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
 }
 
 pub struct Trustees {
-    stage: Stage,
+    env: TestEnv,
     controller: Controller,
     verifiers: Verifiers,
     key: String,
@@ -115,7 +115,7 @@ pub struct Trustees {
 }
 
 impl Trustees {
-    pub async fn start(stage: &Stage) -> Result<(Self, Vec<Chain>)> {
+    pub async fn start(env: &TestEnv) -> Result<(Self, Vec<Chain>)> {
         let (verifiers, authority) = (Verifiers::default(), Authority::new()?);
         let (known, http) = (verifiers.clone(), reqwest::Client::builder().no_proxy().build()?);
         let relay = async move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
@@ -129,15 +129,15 @@ impl Trustees {
                 reply.bytes().await.map_err(|_| StatusCode::BAD_GATEWAY)?,
             ))
         };
-        let (plain, front) = excess::serve(|_| Router::new().fallback(relay)).await?;
+        let (plain, front) = http_stub::serve(|_| Router::new().fallback(relay)).await?;
         let (secure, tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
-        let launch = stage.controller("pcr-store").cluster_wide();
+        let launch = env.controller("pcr-store").cluster_wide();
         let controller = launch.value("trusteeImage", json!("registry.example/kbs:v0.20.0")).start().await?;
         let mut chains = chains(&format!("http://{plain}"), &format!("https://{secure}"), &authority.certificate());
         // The last sets an audience, which v0.20.0 refuses.
         chains.pop_if(|_| matches!(*REAL, Some((_, Version::V0_20))));
-        let (stage, key) = (stage.clone(), attestation_key()?.0);
-        Ok((Self { stage, controller, verifiers, key, _servers: Box::new((front, tls)) }, chains))
+        let (env, key) = (env.clone(), attestation_key()?.0);
+        Ok((Self { env, controller, verifiers, key, _servers: Box::new((front, tls)) }, chains))
     }
 
     /// No series outlives the last object of its namespace.
@@ -155,24 +155,24 @@ impl Trustees {
     }
 
     fn objects(&self, namespace: &str, resource: &str) -> Objects {
-        self.stage.cluster().objects_in(namespace, resource)
+        self.env.cluster().objects_in(namespace, resource)
     }
 }
 
-impl Ground for Trustees {
+impl Driver for Trustees {
     fn collection(&self, _: &str, name: &str) -> Objects {
         self.objects(name, &format!("{GROUP}/trustees"))
     }
 
     async fn create(&self, name: &str, manifest: &Value) -> Result<()> {
-        let verifier = Arc::new(Verifier::new(&self.stage, Kind::Memory)?);
+        let verifier = Arc::new(Verifier::new(&self.env, Kind::Memory)?);
         verifier.restart().await?;
         verifier.set_policy("attestation", &policy::attestation()).await?;
         verifier.set_policy("resource", &ResourcePolicy::printed().text).await?;
         let admin = lock(&verifier.admin).private.clone();
-        self.stage.conceal(admin.lines().nth(1).context("the key has no body")?);
+        self.env.register_secret(admin.lines().nth(1).context("the key has no body")?);
         lock(&self.verifiers).insert(name.to_owned(), verifier);
-        self.stage.cluster().create_namespace(name).await?;
+        self.env.cluster().create_namespace(name).await?;
         for secret in ["first", "second"] {
             let data = json!({"private.key": admin, "tls.crt": secret});
             self.objects(name, "v1/secrets").create(&json!({"metadata": {"name": secret}, "stringData": data})).await?;

@@ -1,7 +1,7 @@
 //! A new image for a managed Trustee.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Stage, until};
+use handover_lab::{TestEnv, until};
 use pcr_store::{
     api::TRUSTEE_LABEL,
     managed::rollout::{FAILED, LAST_GOOD},
@@ -22,8 +22,8 @@ const TRIAL: &str = "main-kbs-trial";
 const IMAGE: &str = "/spec/template/spec/containers/0/image";
 
 /// Makes a Deployment's deadline pass, by telling its controller that the last progress was long ago.
-async fn let_the_deadline_pass(stage: &Stage, name: &str) -> Result<()> {
-    let deployments = stage.objects("apps/v1/deployments");
+async fn let_the_deadline_pass(env: &TestEnv, name: &str) -> Result<()> {
+    let deployments = env.objects("apps/v1/deployments");
     until("the deadline to pass", async || {
         let mut deployment = deployments.get(name).await?;
         let status = &deployment["status"];
@@ -54,9 +54,9 @@ async fn says(fixture: &Fixture, words: &str) -> Result<()> {
     .await
 }
 
-pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &Stage) -> Result<()> {
-    let (fixture, mut controller) = start(stage, json!({})).await?;
-    let (deployments, pods) = (stage.objects("apps/v1/deployments"), stage.objects("v1/pods"));
+pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(env: &TestEnv) -> Result<()> {
+    let (fixture, mut controller) = start(env, json!({})).await?;
+    let (deployments, pods) = (env.objects("apps/v1/deployments"), env.objects("v1/pods"));
     let mut upgrade_to = async |image: &str| {
         controller.process().kill();
         controller = fixture.launch().value("trusteeImage", json!(image)).start().await?;
@@ -65,22 +65,22 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
     ready(&fixture.trustees, "main").await?;
     let pod = pods.list().await?.pop().context("there is no pod")?["metadata"]["name"].take();
 
-    stage.say("The new image cannot be pulled. The pod that serves is not touched.");
+    env.say("The new image cannot be pulled. The pod that serves is not touched.");
     upgrade_to(&format!("registry.example/kbs:{MISSING}")).await?;
-    let_the_deadline_pass(stage, TRIAL).await?;
+    let_the_deadline_pass(env, TRIAL).await?;
     says(&fixture, &format!("{FIRST}, serves meanwhile")).await?;
     fixture.publish("os", 1, 1).await?;
     ensure!(pods.get(pod.as_str().unwrap_or_default()).await?["metadata"]["deletionTimestamp"].is_null());
 
-    stage.say("The next starts in its trial, and not with the volume. The last good one comes back, and stays.");
+    env.say("The next starts in its trial, and not with the volume. The last good one comes back, and stays.");
     let fussy = format!("registry.example/kbs:{FUSSY}");
     upgrade_to(&fussy).await?;
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
-    let_the_deadline_pass(stage, NAME).await?;
+    let_the_deadline_pass(env, NAME).await?;
     let is_back = format!("{FAILED} from Secret {NAME}. The last good image, {FIRST}, serves");
     says(&fixture, &is_back).await?;
 
-    stage.say("Even a Trustee that is created again knows both.");
+    env.say("Even a Trustee that is created again knows both.");
     let again = backed_up(fixture.trustees.get("main").await?);
     remove(&fixture.trustees, "main").await?;
     gone(&deployments, NAME).await?;
@@ -89,7 +89,7 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
     ensure!(
         fixture.trustees.get("main").await?["status"]["image"] == FIRST && deployments.find(TRIAL).await?.is_none()
     );
-    stage.objects("v1/secrets").patch(NAME, &json!({"metadata": {"annotations": {FAILED: null}}})).await?;
+    env.objects("v1/secrets").patch(NAME, &json!({"metadata": {"annotations": {FAILED: null}}})).await?;
     field_becomes(&deployments, NAME, IMAGE, &json!(fussy)).await?;
 
     upgrade_to(SECOND).await?;
@@ -99,11 +99,11 @@ pub async fn the_last_good_image_serves_while_a_new_one_does_not_start(stage: &S
 }
 
 /// For the fault runs, whose proxy speaks plain HTTP. The last good image is an earlier one, as after an upgrade.
-pub async fn a_managed_trustee_is_deployed_and_gets_a_new_image(stage: &Stage) -> Result<()> {
+pub async fn a_managed_trustee_is_deployed_and_gets_a_new_image(env: &TestEnv) -> Result<()> {
     let metadata = json!({"name": NAME, "labels": {TRUSTEE_LABEL: NAME}, "annotations": {LAST_GOOD: SECOND}});
-    stage.objects("v1/secrets").create(&json!({"metadata": metadata})).await?;
-    let (fixture, _) = start(stage, json!({"managed": {"plainHttp": true}})).await?;
+    env.objects("v1/secrets").create(&json!({"metadata": metadata})).await?;
+    let (fixture, _) = start(env, json!({"managed": {"plainHttp": true}})).await?;
     field_becomes(&fixture.trustees, "main", "/status/image", &json!(FIRST)).await?;
-    gone(&stage.objects("apps/v1/deployments"), TRIAL).await?;
+    gone(&env.objects("apps/v1/deployments"), TRIAL).await?;
     ready(&fixture.trustees, "main").await.map(drop)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_lab::{Stage, output, programs, until, workspace};
+use handover_lab::{TestEnv, output, programs, until, workspace};
 use handover_runtime::lock;
 use pcr_store::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
@@ -15,11 +15,11 @@ use crate::{
     restore::backed_up,
 };
 
-pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = start(stage, json!({})).await?;
+pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = start(env, json!({})).await?;
     let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
-    let kinds = ["v1/secrets", "v1/configmaps", "v1/services", "apps/v1/deployments"].map(|it| stage.objects(it));
-    let ([secrets, .., deployments], claims) = (&kinds, stage.objects("v1/persistentvolumeclaims"));
+    let kinds = ["v1/secrets", "v1/configmaps", "v1/services", "apps/v1/deployments"].map(|it| env.objects(it));
+    let ([secrets, .., deployments], claims) = (&kinds, env.objects("v1/persistentvolumeclaims"));
     let kept = async || {
         let (secret, claim) = (secrets.get(NAME).await?, claims.get(NAME).await?);
         ensure!([&secret, &claim].iter().all(|it| it["metadata"]["ownerReferences"].is_null()), "it has an owner");
@@ -32,21 +32,21 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
         node.gets(verifier, OWN).await
     };
 
-    stage.say("The resource is deleted and created again.");
+    env.say("The resource is deleted and created again.");
     remove(&fixture.trustees, "main").await?;
     gone(deployments, NAME).await?;
     fixture.trustees.create(&trustee).await?;
     is_as_before().await?;
 
-    stage.say("It is stopped, as for a snapshot of its volume.");
+    env.say("It is stopped, as for a snapshot of its volume.");
     fixture.trustees.patch("main", &json!({"spec": {"managed": {"stopped": true}}})).await?;
     reaches(&fixture.trustees, "main", "Ready", "Stopped").await?;
-    until("its pod to go", async || stage.objects("v1/pods").list().await?.is_empty().then_some(()).context("it runs"))
+    until("its pod to go", async || env.objects("v1/pods").list().await?.is_empty().then_some(()).context("it runs"))
         .await?;
     fixture.trustees.patch("main", &json!({"spec": {"managed": {"stopped": null}}})).await?;
     is_as_before().await?;
 
-    stage.say("A restore brings the resource before the Secret.");
+    env.say("A restore brings the resource before the Secret.");
     let secret = backed_up(secrets.get(NAME).await?);
     remove(&fixture.trustees, "main").await?;
     gone(deployments, NAME).await?;
@@ -56,7 +56,7 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
     secrets.create(&secret).await?;
     is_as_before().await?;
 
-    stage.say("All its objects are restored by another program, the Trustee last.");
+    env.say("All its objects are restored by another program, the Trustee last.");
     controller.process().kill();
     let mut backup = Vec::new();
     for objects in &kinds {
@@ -72,17 +72,17 @@ pub async fn a_managed_trustee_takes_its_keys_ca_and_volume_back(stage: &Stage) 
         objects.create(&object).await?;
     }
     let restored = fixture.trustees.create(&trustee).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     is_as_before().await?;
     ensure!(deployments.get(NAME).await?["metadata"]["ownerReferences"][0]["uid"] == restored["metadata"]["uid"]);
 
-    stage.say("It gets another name. Only the server's certificate changes.");
+    env.say("It gets another name. Only the server's certificate changes.");
     fixture.trustees.patch("main", &json!({"spec": {"managed": {"serverNames": ["KBS.example", "::1"]}}})).await?;
     ready(&fixture.trustees, "main").await?;
     let after = kept().await?;
     let changed = before[0].as_object().into_iter().flatten().filter(|(key, value)| after[0][key] != **value);
     ensure!(Vec::from_iter(changed.map(|(key, _)| key)) == ["tls.crt", "tls.key"] && after[2] == before[2]);
-    ensure!(stage.events("main", "NewAuthority").await?.is_empty());
+    ensure!(env.events("main", "NewAuthority").await?.is_empty());
     node.gets(verifier, OWN).await
 }
 
@@ -98,23 +98,23 @@ fn short_signer() -> Result<Value> {
     Ok(json!({TOKEN_KEY: key.serialize_pem(), TOKEN_CHAIN: chain, TOKEN_AUTHORITY: authority.pem()}))
 }
 
-pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = start(stage, json!({})).await?;
+pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = start(env, json!({})).await?;
     let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
     controller.process().kill();
-    let (secrets, signer) = (stage.objects("v1/secrets"), short_signer()?);
+    let (secrets, signer) = (env.objects("v1/secrets"), short_signer()?);
     secrets.patch(NAME, &json!({"stringData": signer})).await?;
     replace_pod(&fixture).await?;
     let refusal = node.gets(verifier, OWN).await.err().context("this key does no harm")?;
     ensure!(refusal.to_string().contains("TokenVerifierError"), "{refusal}");
 
-    stage.say("A pcr-store that may not replace the key names the cause.");
+    env.say("A pcr-store that may not replace the key names the cause.");
     let (url, authority) = (format!("https://{}", verifier.address), lock(&verifier.authority).clone());
     let external = json!({"url": url, "caBundle": authority, "adminKeySecretRef": {"name": NAME}});
     let managed = backed_up(fixture.trustees.get("main").await?);
-    stage.kubectl(&["delete", "trustees.attestation.handover.dev", "main", "--cascade=orphan"], "").await?;
+    env.kubectl(&["delete", "trustees.attestation.handover.dev", "main", "--cascade=orphan"], "").await?;
     fixture.trustees.create(&object("Trustee", "main", json!({"external": external}))).await?;
-    controller.restart(stage).await?;
+    controller.restart(env).await?;
     reaches(&fixture.trustees, "main", "Ready", "VerdictRefused").await?;
 
     remove(&fixture.trustees, "main").await?;
@@ -127,8 +127,8 @@ pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(stage: &Stage) ->
 }
 
 /// Runs the guide's own commands, which need OpenSSL to read the admin key.
-pub async fn a_secret_is_stored_as_the_guide_shows(stage: &Stage) -> Result<()> {
-    let (fixture, _) = start(stage, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
+pub async fn a_secret_is_stored_as_the_guide_shows(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = start(env, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
     let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
     let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store.md"))?;
     let mut blocks = guide.split("```sh\n").filter_map(|rest| Some(rest.split_once("```")?.0));
@@ -138,8 +138,8 @@ pub async fn a_secret_is_stored_as_the_guide_shows(stage: &Stage) -> Result<()> 
         .replace("kubectl port-forward service/main-kbs 8080", "sleep 600")
         .replace("127.0.0.1:8080", &verifier.address.to_string());
 
-    let (disk_key, kubectl) = (stage.write("guide/disk.key", "what the node needs")?, programs::path("kubectl").await?);
-    let mut shell = stage.cluster().command("bash", stage.namespace())?;
+    let (disk_key, kubectl) = (env.write("guide/disk.key", "what the node needs")?, programs::path("kubectl").await?);
+    let mut shell = env.cluster().command("bash", env.namespace())?;
     let path = format!("{}:{}", kubectl.parent().context("no folder")?.display(), std::env::var("PATH")?);
     shell
         .current_dir(disk_key.parent().context("no folder")?)

@@ -5,7 +5,7 @@ mod keys;
 mod pod;
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Controller, Launch, Objects, Stage, kubelet::Behaviour, pki::Authority, until};
+use handover_lab::{Controller, Launch, Objects, TestEnv, kubelet::Behaviour, pki::Authority, until};
 use handover_runtime::lock;
 use pcr_store::trustee::policy::ResourcePolicy;
 use serde_json::{Value, json};
@@ -26,8 +26,8 @@ pub const FIRST: &str = "registry.example/kbs:stable";
 const SECOND: &str = "registry.example/kbs:next";
 
 /// A running controller, and the managed Trustee `main` with these further fields of its spec.
-pub async fn start(stage: &Stage, mut spec: Value) -> Result<(Fixture, Controller)> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn start(env: &TestEnv, mut spec: Value) -> Result<(Fixture, Controller)> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     run_pods(&fixture);
     let controller = fixture.launch().value("trusteeImage", json!(FIRST)).start().await?;
     let plain = spec["managed"]["plainHttp"] == true;
@@ -49,51 +49,51 @@ async fn field_becomes(objects: &Objects, name: &str, pointer: &str, expected: &
 
 /// Deletes its pod, and waits until another serves.
 async fn replace_pod(fixture: &Fixture) -> Result<()> {
-    fixture.stage.kubectl(&["delete", "pods", "--all"], "").await?;
+    fixture.env.kubectl(&["delete", "pods", "--all"], "").await?;
     until("a new pod", async || lock(&fixture.verifier.running).as_ref().map(drop).context("none runs")).await
 }
 
 /// A trusted node that has booted an approved image, and a stored secret of its own.
 async fn node(fixture: &Fixture) -> Result<Node> {
-    let node = Node::new(&fixture.stage, &tpm::predicted(&fixture.publish("os", 1, 1).await?)?).await?;
+    let node = Node::new(&fixture.env, &tpm::predicted(&fixture.publish("os", 1, 1).await?)?).await?;
     fixture.trust("node-a", &node).await?;
     tpm::store(&fixture.verifier, &[OWN]).await?;
     Ok(node)
 }
 
 /// Upstream only ever creates its workloads, so a new operator leaves old images running.
-pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = start(stage, json!({})).await?;
+pub async fn a_managed_trustee_converges_and_upgrades(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = start(env, json!({})).await?;
     let trustee = ready(&fixture.trustees, "main").await?;
     ensure!(trustee["status"]["version"] == "stable" && trustee["status"]["operatorVersion"] == pcr_store::VERSION);
     fixture.publish("os", 1, 1).await?;
     let [deployments, services, maps, secrets] =
-        ["apps/v1/deployments", "v1/services", "v1/configmaps", "v1/secrets"].map(|r| stage.objects(r));
+        ["apps/v1/deployments", "v1/services", "v1/configmaps", "v1/secrets"].map(|r| env.objects(r));
     let (keys, config) = (secrets.get(NAME).await?, maps.get(NAME).await?);
     let affinity = deployments.get(NAME).await?["spec"]["template"]["spec"]["affinity"].to_string();
     ensure!(affinity.contains("kubernetes.io/arch") && affinity.contains("amd64"), "{affinity}");
 
-    stage.say("pcr-store is upgraded, with a new RELATED_IMAGE_TRUSTEE whose pod is slow to come up.");
+    env.say("pcr-store is upgraded, with a new RELATED_IMAGE_TRUSTEE whose pod is slow to come up.");
     controller.process().kill();
-    stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Stuck);
+    env.cluster().kubelet.behave(env.namespace(), |_| Behaviour::Stuck);
     fixture.launch().value("trusteeImage", json!(SECOND)).start().await?;
     let rolling = reaches(&fixture.trustees, "main", "Deployed", "RollingOut").await?;
     ensure!(rolling["status"]["image"] == FIRST, "the status is ahead of the pods");
-    stage.cluster().kubelet.behave(stage.namespace(), |_| Behaviour::Ready);
+    env.cluster().kubelet.behave(env.namespace(), |_| Behaviour::Ready);
     field_becomes(&fixture.trustees, "main", "/status/version", &json!("next")).await?;
     ensure!(secrets.get(NAME).await?["data"] == keys["data"], "the keys changed");
 
-    stage.say("Its objects are edited and deleted by hand.");
+    env.say("Its objects are edited and deleted by hand.");
     services.delete(NAME).await?;
     maps.patch(NAME, &json!({"data": {"kbs-config.toml": "edited"}})).await?;
     field_becomes(&services, NAME, "/spec/ports/0/port", &json!(8080)).await?;
     field_becomes(&maps, NAME, "/data", &config["data"]).await?;
-    stage.kubectl(&["set", "image", &format!("deployment/{NAME}"), "kbs=registry.example/other:1"], "").await?;
+    env.kubectl(&["set", "image", &format!("deployment/{NAME}"), "kbs=registry.example/other:1"], "").await?;
     field_becomes(&deployments, NAME, "/spec/template/spec/containers/0/image", &json!(SECOND)).await?;
 
-    stage.say("Its admin key is replaced.");
+    env.say("Its admin key is replaced.");
     let admin = Admin::generate()?;
-    stage.conceal(admin.private.lines().nth(1).unwrap_or_default());
+    env.register_secret(admin.private.lines().nth(1).unwrap_or_default());
     secrets.patch(NAME, &json!({"stringData": {"private.key": admin.private}})).await?;
     until("a pod with the new key", async || {
         (lock(&fixture.verifier.admin).public == admin.public).then_some(()).context("no")
@@ -102,7 +102,7 @@ pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<(
     fixture.publish("next", 1, 2).await?;
     ready(&fixture.trustees, "main").await?;
 
-    stage.say("It is being deleted, and no longer answers. Images do not wait for it.");
+    env.say("It is being deleted, and no longer answers. Images do not wait for it.");
     fixture.trustees.patch("main", &json!({"metadata": {"finalizers": ["example.com/slow"]}})).await?;
     fixture.trustees.delete("main").await?;
     // That withdraws nothing, and its liveness probe may start it again before its pod is collected.
@@ -113,17 +113,17 @@ pub async fn a_managed_trustee_converges_and_upgrades(stage: &Stage) -> Result<(
     gone(&deployments, NAME).await
 }
 
-pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(stage: &Stage) -> Result<()> {
-    let (fixture, controller) = start(stage, json!({"keepResourcePolicy": true})).await?;
+pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = start(env, json!({"keepResourcePolicy": true})).await?;
     let verifier = &*fixture.verifier;
     fixture.excuse();
     let closed = reaches(&fixture.trustees, "main", "Ready", "NoResourcePolicy").await?;
     ensure!(message(&closed, "Ready").contains("keepResourcePolicy"), "{closed}");
-    let stranger = Node::new(stage, &vec![(4, Default::default())]).await?;
+    let stranger = Node::new(env, &vec![(4, Default::default())]).await?;
     tpm::store(verifier, &[SHARED]).await?;
     stranger.is_denied(verifier, SHARED).await?;
 
-    stage.say("The user's policy is never replaced, and is judged by whether it refuses a stranger.");
+    env.say("The user's policy is never replaced, and is judged by whether it refuses a stranger.");
     verifier.set_policy("resource", "package policy\ndefault allow := true\n").await?;
     reaches(&fixture.trustees, "main", "Ready", "AdmitsStrangers").await?;
     stranger.gets(verifier, SHARED).await?;
@@ -135,7 +135,7 @@ pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(sta
     fixture.trustees.patch("main", &json!({"spec": {"keepResourcePolicy": false}})).await?;
     ready(&fixture.trustees, "main").await?;
 
-    stage.say("While pcr-store is down, a new pod serves as before, and one that has lost its storage serves nobody.");
+    env.say("While pcr-store is down, a new pod serves as before, and one that has lost its storage serves nobody.");
     controller.process().kill();
     replace_pod(&fixture).await?;
     node.gets(verifier, OWN).await?;
@@ -145,22 +145,22 @@ pub async fn a_managed_trustee_serves_nothing_until_it_has_a_resource_policy(sta
     tpm::store(verifier, &[OWN, SHARED]).await?;
     stranger.is_denied(verifier, SHARED).await?;
     node.is_denied(verifier, OWN).await?;
-    controller.restart(stage).await?;
-    until("the repair", async || stage.events("main", "Repaired").await?.pop().context("none")).await?;
+    controller.restart(env).await?;
+    until("the repair", async || env.events("main", "Repaired").await?.pop().context("none")).await?;
     node.gets(verifier, OWN).await
 }
 
-pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(stage: &Stage) -> Result<()> {
-    let (fixture, _) = start(stage, json!({"managed": {"tlsSecretRef": {"name": "given"}}})).await?;
+pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = start(env, json!({"managed": {"tlsSecretRef": {"name": "given"}}})).await?;
     let (verifier, authority) = (&*fixture.verifier, Authority::new()?);
     let identity = authority.issue(&[&verifier.address.ip().to_string()])?;
     let data = json!({"tls.crt": identity.certificate, "tls.key": identity.key, "ca.crt": authority.certificate()});
-    stage.objects("v1/secrets").create(&json!({"metadata": {"name": "given"}, "stringData": data})).await?;
+    env.objects("v1/secrets").create(&json!({"metadata": {"name": "given"}, "stringData": data})).await?;
     ready(&fixture.trustees, "main").await?;
     ensure!(*lock(&verifier.authority) == Some(authority.certificate()) && verifier.has_policy());
 
     let other_key = json!({"stringData": {"tls.key": authority.issue(&["other"])?.key}});
-    stage.objects("v1/secrets").patch("given", &other_key).await?;
+    env.objects("v1/secrets").patch("given", &other_key).await?;
     fixture.trustees.patch("main", &json!({"metadata": {"labels": {"touched": "again"}}})).await?;
     ensure!(
         condition(&reaches(&fixture.trustees, "main", "Deployed", "InvalidSecret").await?, "Enforcing")["status"]
@@ -179,20 +179,20 @@ pub async fn a_managed_trustee_speaks_plain_http_only_when_told_to(stage: &Stage
     Ok(answers_plainly().await.map(drop)?)
 }
 
-pub async fn a_hung_managed_trustee_is_restarted_by_its_liveness_probe(stage: &Stage) -> Result<()> {
-    let (fixture, _) = start(stage, json!({})).await?;
+pub async fn a_hung_managed_trustee_is_restarted_by_its_liveness_probe(env: &TestEnv) -> Result<()> {
+    let (fixture, _) = start(env, json!({})).await?;
     fixture.publish("os", 1, 1).await?;
     hang(&fixture.verifier).await?;
     fixture.publish("next", 1, 2).await.map(drop)
 }
 
-pub async fn an_object_that_appears_during_a_deployment_is_left_alone(stage: &Stage) -> Result<()> {
-    let webhook = Webhook::install(stage, &[stage.namespace()]).await?;
+pub async fn an_object_that_appears_during_a_deployment_is_left_alone(env: &TestEnv) -> Result<()> {
+    let webhook = Webhook::install(env, &[env.namespace()]).await?;
     webhook.enforce(|resource, _| if resource == "services" { Decision::Delay } else { Decision::Allow });
-    let (fixture, _) = start(stage, json!({})).await?;
-    stage.say("pcr-store has found no ConfigMap and made its Secret. Just then, someone creates one of that name.");
-    until("the Secret", async || stage.objects("v1/secrets").get(NAME).await).await?;
-    let maps = stage.objects("v1/configmaps");
+    let (fixture, _) = start(env, json!({})).await?;
+    env.say("pcr-store has found no ConfigMap and made its Secret. Just then, someone creates one of that name.");
+    until("the Secret", async || env.objects("v1/secrets").get(NAME).await).await?;
+    let maps = env.objects("v1/configmaps");
     let theirs = maps.create(&json!({"metadata": {"name": NAME}, "data": {"mine": "kept"}})).await?;
     webhook.enforce(|_, _| Decision::Allow);
     until("the ConfigMap to be noticed", async || {
@@ -205,10 +205,10 @@ pub async fn an_object_that_appears_during_a_deployment_is_left_alone(stage: &St
     Ok(())
 }
 
-pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     fixture.verifier.restart().await?;
-    stage.kubectl(&["create", "deployment", NAME, "--image=registry.example/kbs:v0.17.0", "--replicas=0"], "").await?;
+    env.kubectl(&["create", "deployment", NAME, "--image=registry.example/kbs:v0.17.0", "--replicas=0"], "").await?;
     fixture.launch().value("trusteeImage", json!("registry.example/kbs:v0.17.0")).start().await?;
     fixture
         .trustees
@@ -217,16 +217,16 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     let trustee = reaches(&fixture.trustees, "main", "Ready", "NotOurs").await?;
     ensure!(message(&trustee, "Deployed").contains("Deployment main-kbs"), "{trustee}");
     let written = || {
-        let mut requests = stage.requests()?.into_iter();
+        let mut requests = env.requests()?.into_iter();
         anyhow::Ok(requests.find(|r| r.is_write() && !["trustees", "events", "leases"].contains(&&*r.resource)))
     };
     ensure!(written()?.is_none() && fixture.verifier.read("tpm_pcr4").await?.is_null(), "{:?}", written()?);
 
-    stage.say("Nor is any other kind, though its user has made the Trustee its owner to have it collected.");
+    env.say("Nor is any other kind, though its user has made the Trustee its owner to have it collected.");
     let uid = &trustee["metadata"]["uid"];
     let owners = json!([{"apiVersion": GROUP, "kind": "Trustee", "name": "main", "uid": uid}]);
     let (trial, storage) = (format!("{NAME}-trial"), json!({"requests": {"storage": "1Gi"}}));
-    let mut last = (stage.objects("apps/v1/deployments"), NAME);
+    let mut last = (env.objects("apps/v1/deployments"), NAME);
     let workload = last.0.get(NAME).await?["spec"].take();
     for (resource, kind, name, spec) in [
         ("v1/secrets", "Secret", NAME, Value::Null),
@@ -240,7 +240,7 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
             json!({"accessModes": ["ReadWriteOnce"], "resources": storage}),
         ),
     ] {
-        let objects = stage.objects(resource);
+        let objects = env.objects(resource);
         objects.create(&json!({"metadata": {"name": name, "ownerReferences": owners}, "spec": spec})).await?;
         remove(&last.0, last.1).await?;
         fixture.trustees.patch("main", &json!({"metadata": {"annotations": {"touched": kind}}})).await?;
@@ -256,8 +256,8 @@ pub async fn a_trustee_that_we_did_not_deploy_is_left_alone(stage: &Stage) -> Re
     Ok(())
 }
 
-pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) -> Result<()> {
-    let fixture = Fixture::new(stage, Kind::LocalFs).await?;
+pub async fn a_managed_trustee_without_an_image_says_what_to_set(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::new(env, Kind::LocalFs).await?;
     run_pods(&fixture);
     let mut controller = fixture.launch().start().await?;
     let spec = json!({"managed": {"url": format!("https://{}", fixture.verifier.address)}});
@@ -267,7 +267,7 @@ pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) 
         let found = reaches(objects, name, "Ready", "UnusableImage").await?;
         ensure!(message(&found, "Ready").contains("trusteeImage"), "{found}");
     }
-    let forbidden = stage.requests()?.into_iter().find(|request| request.forbidden);
+    let forbidden = env.requests()?.into_iter().find(|request| request.forbidden);
     ensure!(forbidden.is_none(), "it wants a right that the chart withholds: {forbidden:?}");
 
     let mut replace_by = async |launch: Launch| {
@@ -278,8 +278,8 @@ pub async fn a_managed_trustee_without_an_image_says_what_to_set(stage: &Stage) 
     replace_by(fixture.launch().value("trusteeImage", json!(FIRST))).await?;
     ready(&fixture.images, "os").await?;
 
-    stage.say("The image comes without the rights, as with the plain manifests. Withdrawals still reach Trustee.");
-    stage.expect_forbidden();
+    env.say("The image comes without the rights, as with the plain manifests. Withdrawals still reach Trustee.");
+    env.expect_forbidden();
     replace_by(fixture.launch().env("RELATED_IMAGE_TRUSTEE", FIRST)).await?;
     says(&fixture.trustees, "main", "Deployed", "deploy/pcr-store/managed").await?;
     remove(&fixture.images, "os").await?;

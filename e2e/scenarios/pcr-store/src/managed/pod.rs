@@ -50,10 +50,10 @@ impl Drop for Serving {
 
 /// Makes the namespace's pod with a claim run the fixture's verifier, and any other pod one of its own.
 pub fn run_pods(fixture: &Fixture) {
-    let (stage, verifier) = (&fixture.stage, fixture.verifier.clone());
-    let (secrets, maps) = (stage.objects("v1/secrets"), stage.objects("v1/configmaps"));
-    let kubelet = Kubelet { verifier, sandbox: stage.cluster().sandbox.clone(), secrets, maps };
-    stage.cluster().kubelet.run(stage.namespace(), move |pod, address| {
+    let (env, verifier) = (&fixture.env, fixture.verifier.clone());
+    let (secrets, maps) = (env.objects("v1/secrets"), env.objects("v1/configmaps"));
+    let kubelet = Kubelet { verifier, sandbox: env.cluster().sandbox.clone(), secrets, maps };
+    env.cluster().kubelet.run(env.namespace(), move |pod, address| {
         let (kubelet, pod) = (kubelet.clone(), json!(pod));
         async move {
             let server = kubelet.start(&pod, address).await?;
