@@ -58,6 +58,10 @@ impl Campaign<'_> {
         }
         let words = self.args.selection.scenario.as_deref().unwrap_or_default();
         cases.retain(|(_, case)| case.scenario.name.contains(words));
+        cases.retain(|(controller, case)| {
+            let unmet = case.scenario.unmet_need();
+            unmet.inspect(|why| println!("ignored  {controller} {}: {why}", case.scenario.name)).is_none()
+        });
         let planned = join_all(cases.iter().map(|(controller, case)| self.plan(*controller, case))).await;
         let mut trials: Vec<Trial> = planned.into_iter().flatten().collect();
         // Shuffled, so that a campaign that is cut short still covers each scenario and kind of fault.

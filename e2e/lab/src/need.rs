@@ -25,7 +25,7 @@ impl Need {
     /// The recorded boots and other projects' samples, which are too large or not ours to commit: see [`shared_data`].
     pub const SHARED_DATA: Self = Self::Variable(SHARED);
 
-    fn unmet(self) -> Option<String> {
+    pub(crate) fn unmet(self) -> Option<String> {
         match self {
             Self::Unmet(why) => Some(why.to_owned()),
             Self::Variable(name) => {

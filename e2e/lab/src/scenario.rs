@@ -78,6 +78,11 @@ impl Scenario {
         self
     }
 
+    /// Why it cannot run on this machine, if it cannot.
+    pub fn unmet_need(&self) -> Option<String> {
+        self.needs.iter().find_map(|need| need.unmet())
+    }
+
     /// Whether it needs a cluster of its own.
     pub fn is_alone(&self) -> bool {
         self.own_cluster.is_some()

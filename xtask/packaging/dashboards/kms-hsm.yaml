@@ -27,7 +27,7 @@
       about: Empty between rotations.
       queries:
         "{{outcome}}": max by (outcome) (handover_kms_pass_objects{job="NAME", $scope})
-    - title: Turns of the loops
+    - title: Reconciles of the controller and the agents
       unit: ops
       queries:
         "controller {{result}}": sum by (result) (rate(handover_kms_reconciles_total{job="NAME", $scope}[5m]))

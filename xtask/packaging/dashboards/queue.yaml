@@ -1,4 +1,3 @@
-# For the controllers that work from watches and a queue.
 - title: The work queue
   panels:
     - title: Reconciles

@@ -44,10 +44,8 @@ struct Stat {
 }
 
 pub fn of(name: &str) -> Result<Value> {
-    // kms-hsm polls, and has no queue.
-    let parts = [name, "queue", "shared"].into_iter().filter(|part| (name, *part) != ("kms-hsm", "queue"));
     let mut rows = Vec::new();
-    for part in parts {
+    for part in [name, "queue", "shared"] {
         let text = read(&format!("xtask/packaging/dashboards/{part}.yaml"))?;
         rows.extend(serde_saphyr::from_str::<Vec<Row>>(&text.replace("NAME", name).replace("$scope", SCOPE))?);
     }

@@ -135,16 +135,18 @@ tests:
               summary: "The KMS agent at dead is down or not ready, which blocks every rotation"
       - {alertname: HandoverKmsAgentDown, eval_time: 25m, exp_alerts: []}
 
-  - name: the controller's own counter stands in for that of a queue
+  - name: reconciles that two counters count fire one alert
     interval: 1m
     input_series:
       - series: handover_kms_reconciles_total{job="kms-hsm", result="error"}
+        values: 0+30x60
+      - series: handover_reconciles_total{job="kms-hsm", controller="rotation", result="error"}
         values: 0+30x60
     alert_rule_test:
       - alertname: HandoverReconcilesFailing
         eval_time: 45m
         exp_alerts:
-          - exp_labels: {severity: warning, job: kms-hsm}
+          - exp_labels: {severity: warning, job: kms-hsm, controller: rotation}
             exp_annotations:
               runbook: docs/alerts.md#handoverreconcilesfailing
               summary: "Most reconciles of kms-hsm fail"
