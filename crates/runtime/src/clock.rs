@@ -20,12 +20,12 @@ pub fn now() -> Timestamp {
     known().map_or_else(local, |range| local().clamp(range.earliest, range.latest))
 }
 
-/// A time that no stamp which the apiserver has made so far is after. It is at most about a second ahead of [`now`].
+/// An upper bound on the apiserver's time, and so on every stamp so far. At most about a second ahead of [`now`].
 pub fn latest() -> Timestamp {
     known().map_or_else(local, |range| range.latest)
 }
 
-/// A time that no stamp which the apiserver makes from now on is before, but for its rounding to seconds.
+/// A lower bound on the apiserver's time, and so on every stamp from now on, which it rounds down to seconds.
 pub fn earliest() -> Timestamp {
     known().map_or_else(local, |range| range.earliest)
 }

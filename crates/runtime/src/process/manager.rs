@@ -99,7 +99,8 @@ impl Manager {
         self.0.health.failing().is_empty()
     }
 
-    /// Why the caches do not show `namespace` as it is, if they do not. Separable and optional kinds do not count.
+    /// Why the caches do not show `namespace` as it is, if they do not. A watch that is [`Watch::separable`] or
+    /// [`Watch::optional`] does not count.
     pub fn unseen(&self, namespace: &str) -> Option<String> {
         self.0.health.unseen(namespace)
     }

@@ -49,7 +49,7 @@ use self::{
 
 /// Less than the 30 s that a kubelet allows by default, which leaves time to release the Lease.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
-/// Throttling can cost a leader its Lease. Its Events then outwait the apiserver's longest `Retry-After`, of 32 s.
+/// How long a leader that lost its Lease to throttling stays to send its Events. `Retry-After` is at most 32 s.
 const EVENTS_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Runs `controller` until it ends, the process is told to stop, or the Lease is lost.

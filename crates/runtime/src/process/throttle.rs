@@ -24,7 +24,7 @@ const USUAL_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// If this many classes of request are newly throttled, with no other answer between them, all are paused.
 const SIGN_OF_OVERLOAD: usize = 5;
-/// Longer than any back-off, so that a class which stays throttled is never new again.
+/// Longer than any back-off, so that a class which stays throttled counts only once towards an overload.
 const REMEMBERED_FOR: Duration = Duration::from_secs(900);
 
 /// What the apiserver has asked of this process. Clones share it.

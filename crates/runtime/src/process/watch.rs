@@ -32,7 +32,7 @@ use crate::{
 /// The apiserver ends each watch after this long, so a silent connection is noticed soon after.
 const WATCH_SECONDS: u32 = 120;
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
-/// A namespace may be gone for good, with its RoleBinding, and has a watch for each kind.
+/// A deleted namespace of `--namespaces` refuses each of its watches for good, so these are retried less often.
 const LONGEST_RETRY_OF_A_NAMESPACE: Duration = Duration::from_secs(120);
 
 /// The watches on one kind: one for each namespace in scope, or one for the whole cluster.
@@ -253,7 +253,7 @@ struct Driver<K> {
     namespace: Option<Arc<str>>,
     errors: IntCounter,
     failures: u32,
-    /// The refusals in a row. An apiserver that is starting refuses everyone, which must not prolong its outage.
+    /// The 403s in a row. They back off apart from `failures`, as an apiserver that restarts answers 403 for a moment.
     refusals: u32,
     longest_when_refused: Duration,
 }
@@ -281,7 +281,7 @@ impl<K> Driver<K> {
             let is_refused = is_refusal(&error);
             let (code, pause) = (status_code(&error), throttled_for(&error));
             let error = std::error::Error::source(&error).map_or_else(|| error.to_string(), causes);
-            // A quiet kind shows no event that would end the count.
+            // An event resets the back-off. For a kind that has none, having been live for a while does.
             if lock(&self.scope).live_since.is_some_and(|since| since.elapsed() > LONGEST_RETRY) {
                 (self.failures, self.refusals) = (0, 0);
             }
