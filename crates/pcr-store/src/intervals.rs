@@ -47,10 +47,21 @@ impl Intervals {
         self.unit() * 30
     }
 
-    /// Counts a failure. The first retry is due at once, the second within 40 s, and then that doubles up to `longest`.
-    pub fn fail(self, retry: &mut Retry, longest: Duration, now: Instant) {
-        let first = if retry.failures() == 0 { Duration::ZERO } else { self.unit() * 2 };
-        retry.fail(Backoff::new(first, longest), now, None);
+    /// Notes how a reconcile that `began` then has ended. One that an event brought early does not move the retry.
+    ///
+    /// The first retry is due at once, and the next three within 40, 80 and 160 s. From then on there is one for each
+    /// resync, without jitter, which would only add requests.
+    pub fn schedule(self, retry: &mut Retry, is_unfinished: bool, began: Instant) {
+        if !is_unfinished {
+            *retry = Retry::default();
+        } else if retry.is_due(began) {
+            let (first, pause) = match retry.failures() {
+                0 => (Duration::ZERO, None),
+                1..=3 => (self.unit() * 2, None),
+                _ => (Duration::ZERO, Some(self.resync())),
+            };
+            retry.fail(Backoff::new(first, self.resync()), began, pause);
+        }
     }
 }
 
@@ -59,11 +70,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_retry_is_immediate_and_the_later_ones_thin_out() {
-        let (mut retry, intervals, now) = (Retry::default(), Intervals { check: UNIT * 6 }, Instant::now());
-        for most in [0, 40, 80, 160, 300, 300] {
-            intervals.fail(&mut retry, intervals.resync(), now);
-            assert!((most / 2..=most).contains(&retry.left(now).as_secs()), "{retry:?}");
+    fn the_first_retry_is_immediate_and_the_later_ones_thin_out_to_one_for_each_resync() {
+        let (mut retry, intervals, mut now) = (Retry::default(), Intervals { check: UNIT * 6 }, Instant::now());
+        for seconds in [0..=0, 20..=40, 40..=80, 80..=160, 300..=300, 300..=300] {
+            intervals.schedule(&mut retry, true, now);
+            assert!(seconds.contains(&retry.left(now).as_secs()), "{retry:?}");
+            now += retry.left(now);
         }
     }
 }

@@ -49,14 +49,9 @@ impl Context {
         state.filter(|it| it.uid == uid).unwrap_or(ImageState { uid, ..ImageState::default() })
     }
 
-    /// Keeps the state if work is outstanding, and returns when to retry. A reconcile that an event brought early does
-    /// not move the retry.
+    /// Keeps the state if work is outstanding, and returns when to retry.
     pub(super) fn keep_state(&self, key: Key, mut state: ImageState, is_unfinished: bool, began: Instant) -> Next {
-        if !is_unfinished {
-            state.retry = Retry::default();
-        } else if state.retry.is_due(began) {
-            self.intervals.fail(&mut state.retry, self.intervals.resync(), began);
-        }
+        self.intervals.schedule(&mut state.retry, is_unfinished, began);
         let next = if is_unfinished { Next::After(state.retry.left(began)) } else { Next::OnChange };
         if state.task.is_some() || is_unfinished {
             lock(&self.states).insert(key, state);

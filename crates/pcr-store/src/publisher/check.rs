@@ -22,7 +22,7 @@ pub async fn is_due(context: &Context, namespace: &str, state: &mut NamespaceSta
     has_changed |= state.key_secrets.refresh(&secrets, intervals.check, intervals.secrets()).await;
     let was_unwatched = state.watch_failure.is_some();
     state.watch_failure = watch_failure(context, namespace, state);
-    if has_changed || state.is_retry_due(Instant::now()) || state.watch_failure.is_some() != was_unwatched {
+    if has_changed || state.is_due(Instant::now()) || state.watch_failure.is_some() != was_unwatched {
         return true;
     }
     match &mut state.connection {

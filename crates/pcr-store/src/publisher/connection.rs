@@ -78,10 +78,8 @@ impl Connection {
 
     /// Notes whether Trustee has answered a delivery.
     pub fn note_answer(&mut self, now: Reachability, intervals: Intervals) {
-        if now == Reachability::Answered {
-            self.probe_retry = Retry::default();
-        } else if self.reachability == Reachability::Recovering {
-            intervals.fail(&mut self.probe_retry, intervals.resync() * 2, Instant::now());
+        if now == Reachability::Answered || self.reachability == Reachability::Recovering {
+            intervals.schedule(&mut self.probe_retry, now != Reachability::Answered, Instant::now());
         }
         self.reachability = now;
     }

@@ -68,26 +68,19 @@ pub struct NamespaceState {
     /// By UID, the reason that an Event has last given for the wait of each of upstream's objects.
     pub node_blockers: BTreeMap<Option<String>, Reason>,
     pub refusals: Refusals,
-    retry: Retry,
+    pub retry: Retry,
     resync_at: Option<Instant>,
 }
 
 impl NamespaceState {
-    /// Whether it is time for a resync, or to try unfinished work again. A resync counts as a retry.
-    pub fn is_retry_due(&self, now: Instant) -> bool {
+    /// Whether it is time for a resync, or to try unfinished work again.
+    pub fn is_due(&self, now: Instant) -> bool {
         [self.retry.due(), self.resync_at].into_iter().flatten().any(|at| at <= now)
     }
 
-    /// Notes how a reconcile has ended. One that an event brought early moves neither the retry nor its resync.
+    /// Notes how a reconcile has ended.
     pub fn schedule(&mut self, intervals: Intervals, is_unfinished: bool, began: Instant) {
-        if !is_unfinished {
-            self.retry = Retry::default();
-        } else if self.retry.failures() == 0 || self.is_retry_due(began) {
-            // Twice the resync, so that even with its jitter the longest delay adds no reconcile between two resyncs.
-            intervals.fail(&mut self.retry, intervals.resync() * 2, began);
-        } else {
-            return;
-        }
+        intervals.schedule(&mut self.retry, is_unfinished, began);
         self.resync_at = Some(began + intervals.resync());
     }
 }
@@ -183,7 +176,7 @@ mod tests {
         let (mut state, start, mut retries) = (NamespaceState::default(), Instant::now(), Vec::new());
         for second in 0..900 {
             let now = start + std::time::Duration::from_secs(second);
-            retries.extend(state.is_retry_due(now).then_some(second));
+            retries.extend(state.is_due(now).then_some(second));
             state.schedule(Intervals::DEFAULT, true, now);
         }
         assert!(retries[0] == 1 && (21..=41).contains(&retries[1]) && retries.len() == 6, "{retries:?}");

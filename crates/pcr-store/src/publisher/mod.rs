@@ -36,8 +36,8 @@ pub(crate) async fn reconcile(context: &Context, namespace: Arc<str>) -> Result<
     let mut error = None;
     if check::is_due(context, &namespace, &mut state).await {
         let began = Instant::now();
-        let (is_retry, mut refusals) = (state.is_retry_due(began), std::mem::take(&mut state.refusals));
-        let mut writer = Writer::new(&context.manager, &mut refusals, is_retry);
+        let mut refusals = std::mem::take(&mut state.refusals);
+        let mut writer = Writer::new(&context.manager, &mut refusals, state.retry.is_due(began));
         let may_clear = publish(context, &namespace, &mut state, &mut writer).await;
         let ending = writer.finish();
         state.schedule(context.options.intervals, ending.is_unfinished || may_clear, began);
