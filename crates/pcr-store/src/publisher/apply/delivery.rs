@@ -16,7 +16,7 @@ use crate::{
             delivered::{Delivered, LastDelivery, Test},
             delivery::{self, Attempt, Step, Written},
             planner::Planner,
-            prepare,
+            prepare::{self, Contact},
             writes::{Failures, PolicyKind, ValueWrites},
         },
         snapshot::{Approved, Snapshot, Target},
@@ -29,9 +29,6 @@ use crate::{
         values::{self, to_json},
     },
 };
-
-/// The operator sends its two policies one after the other, and several times as a rollout goes on.
-const REPEATS: u32 = 2;
 
 /// Connects to Trustee, and brings it in step as far as it can be.
 pub async fn deliver(
@@ -80,13 +77,10 @@ async fn connect(
     let secrets = Secrets::read(context.manager.client(), trustee).await;
     connection.secret_versions = secrets.versions();
     let kbs = connection::connect(&context.manager, &context.options.egress, trustee, &secrets, connection.kbs.take());
-    match deployment {
-        // One that an earlier revision deployed goes on serving nodes, so withdrawals must still reach it.
-        Some(why) if context.options.external_only => kbs.await.map_err(|_| why.clone()),
-        _ => match prepare::connection_blocker(trustee, &approved.operator, deployment, secrets.is_missing()) {
-            Some(why) => Err(why),
-            None => kbs.await,
-        },
+    match prepare::contact(trustee, &approved.operator, deployment, secrets.is_missing(), context.options.external_only) {
+        Contact::Connect => kbs.await,
+        Contact::Try(why) => kbs.await.map_err(|_| why),
+        Contact::Blocked(why) => Err(why),
     }
 }
 
@@ -101,12 +95,12 @@ async fn run(kbs: &Kbs, planner: &Planner<'_>) -> Result<LastDelivery, Finding> 
         result => result,
     };
     let mut latest = try_once(first.clone()).await?;
-    for _ in 0..REPEATS {
-        if delivery::was_overwritten(planner, &latest) {
-            let writes = latest.delivered.writes;
-            latest = try_once(test(kbs, planner, &planner.presumed).await?).await?;
-            latest.delivered.writes += writes;
-        }
+    let mut repeats = 0;
+    while delivery::should_repeat(planner, &latest, repeats) {
+        let writes = latest.delivered.writes;
+        latest = try_once(test(kbs, planner, &planner.presumed).await?).await?;
+        latest.delivered.writes += writes;
+        repeats += 1;
     }
     Ok(delivery::remember(planner, latest, &first.seen, Instant::now()))
 }

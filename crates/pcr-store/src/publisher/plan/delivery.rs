@@ -32,6 +32,9 @@ use crate::{
 /// A retry may have to read values, so a lasting failure is not retried often. Any change is acted on at once.
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
+/// The operator sends its two policies one after the other, and several times as a rollout goes on.
+const REPEATS: u32 = 2;
+
 /// The lists that the operator's policy reads. Its 0.2.2 also had one of PCR 7.
 const OPERATORS_LISTS: [&str; 3] = [KEYS, "tpm_pcr4", "tpm_pcr14"];
 
@@ -316,10 +319,11 @@ fn repair(planner: &Planner, now: &Observation, contents: &Contents) -> Option<R
     is_replaced.then_some(Repair::Policy)
 }
 
-/// Whether the operator may have written between our writes and their test, so that the attempt is made again.
-pub(crate) fn was_overwritten(planner: &Planner, Attempt { delivered, is_unfinished, .. }: &Attempt) -> bool {
+/// Whether the attempt is made once more, as the operator may have written between our writes and their test.
+pub(crate) fn should_repeat(planner: &Planner, attempt: &Attempt, repeats: u32) -> bool {
+    let Attempt { delivered, is_unfinished, .. } = attempt;
     let differs = delivered.enforcing.doubt().is_some_and(|why| why.reason == Reason::PolicyDiffers);
-    planner.approved.operator.is_present() && delivered.policy.is_ok() && *is_unfinished && differs
+    repeats < REPEATS && planner.approved.operator.is_present() && delivered.policy.is_ok() && *is_unfinished && differs
 }
 
 /// What to remember of the last attempt. `first` is what the delivery's first test saw.

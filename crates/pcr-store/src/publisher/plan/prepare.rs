@@ -103,27 +103,39 @@ pub fn nodes_to_protect<'a>(
     if is_due { nodes::unprotected(nodes, &snapshot.approved) } else { Vec::new() }
 }
 
-/// Why no connection is made to Trustee, if so. `deployment` is what keeps a managed one from being as it is asked for.
-pub fn connection_blocker(
+/// Whether to connect to Trustee.
+#[derive(Debug, PartialEq)]
+pub enum Contact {
+    Connect,
+    /// Connect, and report this if that fails.
+    Try(Finding),
+    Blocked(Finding),
+}
+
+/// `deployment` is what keeps a managed Trustee from being as it is asked for.
+pub fn contact(
     trustee: &Trustee,
     operator: &Operator,
     deployment: Option<&Finding>,
     lacks_secret: bool,
-) -> Option<Finding> {
+    external_only: bool,
+) -> Contact {
     let names_operators_secret =
         trustee.spec.external.as_ref().is_some_and(|it| it.admin_key_secret_ref.name == ADMIN_SECRET);
     match deployment {
-        Some(why) if why.reason == Reason::NotOurs => Some(why.clone()),
+        // One that an earlier revision deployed goes on serving nodes, so withdrawals must still reach it.
+        Some(why) if external_only => Contact::Try(why.clone()),
+        Some(why) if why.reason == Reason::NotOurs => Contact::Blocked(why.clone()),
         // Without an image its Secret was never made, which is not the Secret's fault.
-        Some(why) if why.reason == Reason::UnusableImage && lacks_secret => Some(why.clone()),
+        Some(why) if why.reason == Reason::UnusableImage && lacks_secret => Contact::Blocked(why.clone()),
         _ if lacks_secret && operator.is_present() && names_operators_secret => {
-            Some(Reason::NoAdminApi.because(format!(
+            Contact::Blocked(Reason::NoAdminApi.because(format!(
                 "the operator has made no Secret {ADMIN_SECRET}. Unless it is still installing, it is 0.2.2 or older, \
                  whose Trustee has no admin API and cannot be taken over. Leave that Trustee as it is: it serves the \
                  disk keys"
             )))
         }
-        _ => None,
+        _ => Contact::Connect,
     }
 }
 

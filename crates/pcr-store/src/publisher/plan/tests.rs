@@ -197,6 +197,22 @@ fn a_finalizer_leaves_on_proof_or_where_none_can_come() {
     assert_eq!(finalizers(&snapshot(namespace()), Some(&proof())).images, [Decision::Keep]);
 }
 
+#[test]
+fn a_managed_trustee_is_called_unless_it_is_someone_elses_or_was_never_deployed() {
+    use prepare::Contact::{Blocked, Connect, Try};
+    let [not_ours, no_image] = [Reason::NotOurs, Reason::UnusableImage].map(|reason| reason.because(""));
+    for (case, deployment, lacks_secret, external_only, expected) in [
+        ("it is deployed", None, false, false, Connect),
+        ("its objects are someone else's", Some(&not_ours), false, false, Blocked(not_ours.clone())),
+        ("we no longer deploy any", Some(&not_ours), false, true, Try(not_ours.clone())),
+        ("there never was an image", Some(&no_image), true, false, Blocked(no_image.clone())),
+        ("there is no longer an image", Some(&no_image), false, false, Connect),
+    ] {
+        let (managed, operator) = (trustee(json!({"managed": {}})), namespace().operator);
+        assert_eq!(prepare::contact(&managed, &operator, deployment, lacks_secret, external_only), expected, "{case}");
+    }
+}
+
 /// `values` is the claim by which our policy answers the test, if that policy is in force.
 fn seen(values: Option<i64>, resource: Answer) -> Observation {
     let vector = [("configuration", 32), ("hardware", 97)].into_iter().chain(values.map(|it| ("sourced-data", it)));
