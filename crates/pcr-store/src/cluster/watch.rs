@@ -1,9 +1,8 @@
 //! Watches that carry only metadata. They trigger reconciles, and no decision rests on them.
 
 use futures::{StreamExt, stream::BoxStream};
-use handover_runtime::cache::Update;
 use handover_runtime::{
-    cache::{Cache, Key},
+    cache::{Cache, Key, Update},
     process::{Manager, Watch, WatchHealth},
 };
 use kube::{Resource, api::PartialObjectMeta, runtime::watcher::Config};

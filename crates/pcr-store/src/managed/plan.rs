@@ -64,7 +64,7 @@ pub(super) fn plan<'a>(snapshot: &'a Snapshot, image: &'a str, now: Timestamp) -
     })
 }
 
-/// The image to deploy, unless only its tag speaks for its schema and says that it is too old.
+/// The image to deploy, unless its tag says that it is too old and `adminSchema` is not set.
 pub fn usable<'a>(image: &'a str, spec: &Managed) -> Result<&'a str, Finding> {
     let minor = version(image).rsplit_once("v0.").and_then(|(_, rest)| rest.split('.').next()?.parse::<u32>().ok());
     if minor.is_some_and(|minor| minor < 20) && spec.admin_schema.is_none() {

@@ -343,7 +343,7 @@ pub(super) struct Plan<'a> {
     /// For each of the snapshot's images, in its order.
     pub images: Vec<Decision>,
     pub for_images: Evidence<'a>,
-    /// Likewise.
+    /// For each of the snapshot's keys, in its order.
     pub keys: Vec<Decision>,
     pub for_keys: Evidence<'a>,
     /// `None` while it is not known whether there is a Trustee.
@@ -372,7 +372,7 @@ pub(super) fn finalizers<'a>(snapshot: &'a Snapshot, delivered: Option<&'a Deliv
     }
 }
 
-/// Why the images, and why the keys, are let go without proof when they are deleted, if they are.
+/// Why the images, and why the keys, lose their finalizer without proof when they are deleted, if they do.
 fn exemptions(snapshot: &Snapshot) -> [Option<Finding>; 2] {
     let crds = snapshot.crds.as_ref();
     let all = snapshot.removal.clone().or_else(|| start_blocker(crds?, &snapshot.active()?.trustee));

@@ -17,11 +17,10 @@ use tracing::warn;
 
 use self::gauges::{Gauges, IMAGE, KEY};
 use super::{
-    apply::finalizers::Applied,
     connection::Connection,
     context::{Context, NamespaceState},
     plan::{
-        Evidence,
+        Decision, Evidence,
         delivered::{Delivered, Delivery, Repair},
         nodes::{NodeObject, NodeRemovals},
     },
@@ -113,15 +112,15 @@ impl<'a> Report<'a> {
     pub async fn image(
         &mut self,
         image: &ApprovedImage,
-        applied: Applied,
+        applied: Result<Decision, Finding>,
         evidence: &Evidence<'_>,
         writer: &mut Writer<'_>,
     ) {
         let status = match applied {
-            Applied::Kept => objects::image(image, &self.snapshot.approved, evidence, clock::now()),
-            Applied::Waiting(why) => Some(objects::unready(image, &why, clock::now())),
-            Applied::Failed(why) => objects::failed_write(image, &why, clock::now()),
-            Applied::Removed => {
+            Ok(Decision::Keep) => objects::image(image, &self.snapshot.approved, evidence, clock::now()),
+            Ok(Decision::Wait(why)) => Some(objects::unready(image, &why, clock::now())),
+            Err(why) => objects::failed_write(image, &why, clock::now()),
+            Ok(Decision::Remove) => {
                 let why = not_withdrawn(evidence, None).filter(|_| image.was_published());
                 return self.removed(image, &format!("image {} ({})", image.name_any(), image.spec.image), why).await;
             }
@@ -132,16 +131,16 @@ impl<'a> Report<'a> {
     pub async fn key(
         &mut self,
         key: &AttestationKey,
-        applied: Applied,
+        applied: Result<Decision, Finding>,
         evidence: &Evidence<'_>,
         writer: &mut Writer<'_>,
     ) {
         let Snapshot { approved, crds, .. } = self.snapshot;
         let status = match applied {
-            Applied::Kept => Some(objects::key(key, approved, evidence, None, clock::now())),
-            Applied::Waiting(why) => Some(objects::key(key, approved, evidence, Some(why), clock::now())),
-            Applied::Failed(why) => objects::failed_write(key, &why, clock::now()),
-            Applied::Removed => {
+            Ok(Decision::Keep) => Some(objects::key(key, approved, evidence, None, clock::now())),
+            Ok(Decision::Wait(why)) => Some(objects::key(key, approved, evidence, Some(why), clock::now())),
+            Err(why) => objects::failed_write(key, &why, clock::now()),
+            Ok(Decision::Remove) => {
                 let lost_crd = crds.as_ref().and_then(Crds::missing_upstream).unwrap_or(upstream::KEYS_CRD);
                 let orphaned = approved
                     .has_lost_original(key)

@@ -7,7 +7,7 @@ use kube::{Api, ResourceExt};
 
 use super::context::SeenLease;
 
-/// Its name.
+/// The name of that Lease.
 pub const LEASE: &str = "pcr-store.attestation.handover.dev";
 /// On the Lease: the mark of a release that asks for the namespace.
 pub const WANTED_BY: &str = "attestation.handover.dev/wanted-by";

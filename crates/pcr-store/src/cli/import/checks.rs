@@ -57,15 +57,15 @@ pub fn trustee_config(text: Option<String>) -> Result<TrusteeConfig> {
 
 /// Says that upstream is not in this namespace, and where it is.
 pub async fn wrong_namespace(context: &Context) -> Error {
-    let (mut found, mut is_blind) = (BTreeSet::new(), false);
+    let (mut found, mut has_failed) = (BTreeSet::new(), false);
     for kind in ["TrustedExecutionCluster", "ApprovedImage"] {
         let api = Api::<DynamicObject>::all_with(context.client.clone(), &upstream::resource(kind));
         match api.list_metadata(&ListParams::default()).await {
             Ok(all) => found.extend(all.iter().filter_map(ResourceExt::namespace)),
-            Err(_) => is_blind = true,
+            Err(_) => has_failed = true,
         }
     }
-    let hint = match (found.is_empty(), is_blind) {
+    let hint = match (found.is_empty(), has_failed) {
         (false, _) => {
             format!("name its namespace with --namespace. It is in: {}", Vec::from_iter(found).join(", "))
         }

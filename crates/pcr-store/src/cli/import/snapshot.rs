@@ -1,18 +1,17 @@
 //! Reads both sides of a namespace.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::collections::BTreeSet;
 
 use anyhow::{Context as _, Result};
 use kube::{
-    Resource, ResourceExt,
+    ResourceExt,
     api::{DynamicObject, ListParams},
-    core::NamespaceResourceScope,
 };
-use serde::de::DeserializeOwned;
 
 use super::{checks, context::Context, plan::SourceImage, stored};
 use crate::{
     api::{ApprovedImage, AttestationKey, BootPlatform, Trustee},
+    cluster::Namespaced,
     upstream::{
         KeySecrets, UpstreamCluster, UpstreamImage, UpstreamNodes,
         operator::{LISTS_KEY, LISTS_MAP},
@@ -65,10 +64,7 @@ pub async fn gather(context: &Context) -> Result<Snapshot> {
     })
 }
 
-async fn ours<K>(context: &Context) -> Result<Vec<K>>
-where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned,
-{
+async fn ours<K: Namespaced>(context: &Context) -> Result<Vec<K>> {
     match context.api::<K>().list(&ListParams::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => {
             anyhow::bail!("this cluster has no kind {}.{}: install pcr-store first", K::kind(&()), K::group(&()))

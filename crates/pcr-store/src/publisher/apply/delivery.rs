@@ -77,7 +77,8 @@ async fn connect(
     let secrets = Secrets::read(context.manager.client(), trustee).await;
     connection.secret_versions = secrets.versions();
     let kbs = connection::connect(&context.manager, &context.options.egress, trustee, &secrets, connection.kbs.take());
-    match prepare::contact(trustee, &approved.operator, deployment, secrets.is_missing(), context.options.external_only) {
+    match prepare::contact(trustee, &approved.operator, deployment, secrets.is_missing(), context.options.external_only)
+    {
         Contact::Connect => kbs.await,
         Contact::Try(why) => kbs.await.map_err(|_| why),
         Contact::Blocked(why) => Err(why),

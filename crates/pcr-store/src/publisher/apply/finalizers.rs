@@ -23,21 +23,16 @@ use crate::{
     upstream,
 };
 
-/// What came of a [`Decision`].
-pub enum Applied {
-    Kept,
-    Waiting(Finding),
-    Removed,
-    /// The write failed.
-    Failed(Finding),
-}
-
-pub async fn carry_out<K: Namespaced>(object: &K, decision: Decision, writer: &mut Writer<'_>) -> Applied {
-    match decision {
-        Decision::Keep => Applied::Kept,
-        Decision::Wait(why) => Applied::Waiting(why),
-        Decision::Remove => writer.remove_finalizer(object).await.map_or_else(Applied::Failed, |()| Applied::Removed),
+/// Returns the decision, unless its write has failed.
+pub async fn carry_out<K: Namespaced>(
+    object: &K,
+    decision: Decision,
+    writer: &mut Writer<'_>,
+) -> Result<Decision, Finding> {
+    if decision == Decision::Remove {
+        writer.remove_finalizer(object).await?;
     }
+    Ok(decision)
 }
 
 /// A key gets its finalizer before it is trusted.
@@ -51,7 +46,7 @@ pub async fn add_to_keys(snapshot: &mut Snapshot, writer: &mut Writer<'_>) {
     }
 }
 
-/// Makes the edits, and the snapshot show them.
+/// Makes the edits, and updates the snapshot with them.
 pub async fn annotate_copies(
     manager: &Manager,
     edits: Vec<CopyEdit>,
@@ -86,7 +81,7 @@ pub async fn annotate_copies(
     }
 }
 
-/// Returns why one did not get it, unless that one has only changed meanwhile.
+/// Gives upstream's objects our finalizer. Returns why one did not get it, unless that write only lost a race.
 pub async fn add_to_nodes(manager: &Manager, objects: Vec<NodeObject<'_>>, writer: &mut Writer<'_>) -> Option<Finding> {
     let mut failure = None;
     for object in objects {
@@ -96,7 +91,7 @@ pub async fn add_to_nodes(manager: &Manager, objects: Vec<NodeObject<'_>>, write
     failure
 }
 
-/// Returns the objects that keep it, each with why.
+/// Removes our finalizer from upstream's objects. Returns those that keep it, each with why.
 pub async fn remove_from_nodes<'a>(
     manager: &Manager,
     namespace: &str,
@@ -123,7 +118,7 @@ pub async fn remove_from_nodes<'a>(
     waiting
 }
 
-/// Lets go of what can still be listed, under whichever version it is served. The reconcile is repeated in any case.
+/// Removes it from what can still be listed, under whichever version it is served. The reconcile is repeated in any case.
 async fn remove_from_unread(manager: &Manager, namespace: &str, writer: &mut Writer<'_>) {
     for kind in upstream::NODE_KINDS {
         let Ok(Some(version)) = upstream::served_as(&manager.client(), kind).await else { continue };

@@ -82,10 +82,14 @@ impl Contents {
         self
     }
 
+    /// The digests of what the record says that we wrote under `name`.
+    pub fn recorded(&self, name: &str) -> &[Digest] {
+        self.record.as_ref().map_or(&[], |record| record.digests(name))
+    }
+
     /// Whether the record shows that `stored` is what we wrote under `name`.
     pub fn has_written(&self, name: &str, stored: &Stored) -> bool {
-        let digests = self.record.as_ref().map_or(&[][..], |record| record.digests(name));
-        stored.text().is_some_and(|text| digests.contains(&Digest::of(text)))
+        stored.text().is_some_and(|text| self.recorded(name).contains(&Digest::of(text)))
     }
 
     /// The values that can be used.
@@ -112,7 +116,7 @@ pub(super) fn inspect(planner: &Planner, stored: &Stored, reads: &Reads) -> Resu
     }
     let has_lost = planner.approved.lost != Lost::default();
     if is_recorded && (has_lost || !planner.trustee.has_published()) {
-        // Where a predecessor has left no account of a list, a restore goes by the list itself.
+        // Where a predecessor has not said whom a list is for, a restore goes by the list itself.
         let left = contents.inherited().values;
         let lacks_keys = values::parse::<Access>(&left, ACCESS).is_none();
         let lacks_images = values::parse::<Images>(&left, IMAGES).is_none();
@@ -157,8 +161,7 @@ fn add_values(
 ) -> Result<(), Unread> {
     let is_ours = |name: &str| planner.is_alone() || !is_upstreams(name);
     // The operator's lists never feed ours. But the last release kept its keys only under that name.
-    let has_only_list =
-        contents.record.as_ref().is_some_and(|it| it.digests(ACCESS).is_empty() && !it.digests(KEYS).is_empty());
+    let has_only_list = contents.recorded(ACCESS).is_empty() && !contents.recorded(KEYS).is_empty();
     let lacking = NAMES.into_iter().filter(|name| is_needed(name) && !contents.values.contains_key(name));
     for (name, stored) in reads.get(lacking.filter(|name| is_ours(name) || (*name == KEYS && has_only_list)))? {
         if is_ours(name) || contents.has_written(name, stored) {
@@ -168,7 +171,7 @@ fn add_values(
     Ok(())
 }
 
-/// Stands for a damaged record. Only we write copies, so they tell as well what we wrote.
+/// Replaces a damaged record. Only we write copies, so they tell as well what we wrote.
 fn record_from_copies(contents: &Contents, owner: &Owner, reads: &Reads) -> Result<Record, Unread> {
     let mut digests = BTreeMap::new();
     for (name, stored) in contents.values.iter().filter(|(name, _)| !is_private(name)) {

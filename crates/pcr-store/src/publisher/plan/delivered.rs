@@ -134,7 +134,7 @@ pub(crate) struct Circumstances {
     pub generation: Option<i64>,
     pub is_claiming: bool,
     pub is_alone: bool,
-    /// While a takeover is pending, all in the cluster that it may wait for.
+    /// While a takeover is pending, a digest of all in the cluster that it may wait for.
     pub takeover: Option<Digest>,
 }
 

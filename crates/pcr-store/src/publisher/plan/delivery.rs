@@ -122,7 +122,7 @@ pub(crate) fn plan(planner: &Planner, before: &Test, reads: &Reads) -> Result<St
         }
         blocker => blocker,
     };
-    // They were read back then, and are not written and read again at each reconcile.
+    // While a takeover waits no test can prove the values, so the read-back of the last delivery counts.
     let was_proven =
         |it: &LastDelivery| !it.may_have_restarted && it.delivered.pcrs.is_ok() && it.delivered.keys.is_ok();
     contents.is_proven |= blocker.is_some() && planner.comparable().is_some_and(was_proven);
@@ -142,7 +142,8 @@ fn takeover_blocker(
     if !trustee.awaits_takeover() || seen.recognises_policy() {
         return Ok(None);
     }
-    // Whoever filled it is about to fill it again. With our record there, the takeover was only cut short.
+    // If a takeover has waited before, an empty Trustee has only restarted, and its other writer will fill it again.
+    // With our record there, the takeover was only cut short.
     let was_foreign = !contents.is_recorded && trustee.status.as_ref().is_some_and(|it| it.takeover_waits);
     let (mut lists, mut is_foreign) = (Lists::new(), was_foreign || !is_alone);
     let matters = |name: &&str| is_alone || (approved.operator.doubt().is_none() && OPERATORS_LISTS.contains(name));
@@ -180,7 +181,7 @@ impl Changes {
         writes::policies(planner.trustee, before, has_resource_policy, failures)
     }
 
-    /// Whether the test before the writes no longer speaks for Trustee.
+    /// Whether the test before the writes may no longer show how Trustee is.
     pub fn need_test(&self, planner: &Planner, written: &Written) -> bool {
         !self.writes.copies.is_empty()
             || written.installed != Ok(false)
@@ -229,8 +230,7 @@ fn outdated(planner: &Planner, seen: &Observation, changes: &Changes, reads: &Re
     }
     let trusted = Ours::new(planner.approved, desired);
     for (name, ours) in [(KEYS, trusted.keys()), (PCR_LISTS[0], trusted.values(4))] {
-        let recorded = contents.record.as_ref().map_or(&[][..], |record| record.digests(name));
-        if recorded.iter().all(|digest| *digest == values::digest(&ours)) {
+        if contents.recorded(name).iter().all(|digest| *digest == values::digest(&ours)) {
             continue;
         }
         let stored = reads.one(name)?;

@@ -53,7 +53,7 @@ impl Desired {
     }
 }
 
-/// What stays in Trustee for that reason alone.
+/// What stays in Trustee only because its object went with a CRD.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Left {
     /// The images that the namespace lacks.

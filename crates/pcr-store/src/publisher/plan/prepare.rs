@@ -36,7 +36,7 @@ pub fn without_finalizer(snapshot: &mut Snapshot, key: AttestationKey, why: Find
     }
 }
 
-/// Notes in `approved` which lists may lack objects that went with a CRD. A claim gives up what was left.
+/// Notes in `approved` which lists may lack objects that went with a CRD. The claim annotation withdraws those.
 pub fn qualify(Snapshot { approved, target, crds, .. }: &mut Snapshot) {
     let (Ok(Some(Target { trustee, owner })), Some(crds)) = (target, crds) else { return };
     let is_claiming = owner.as_ref().is_ok_and(Owner::is_claiming);

@@ -38,8 +38,7 @@ pub fn values(desired: &Values, contents: &Contents, owner: &Owner, take_over: b
     let mut writes =
         ValueWrites { record: Record::new(owner, earlier), values: vec![], copies: vec![], foreign: vec![] };
     for (name, value) in NAMES.into_iter().filter_map(|name| Some((name, desired.get(name)?))) {
-        let (stored, recorded) =
-            (contents.values.get(name), contents.record.as_ref().map_or(&[][..], |it| it.digests(name)));
+        let (stored, recorded) = (contents.values.get(name), contents.recorded(name));
         let (old, new) = (stored.and_then(Stored::text).map(Digest::of), Digest::of(value));
         let is_ours = match (stored, old) {
             _ if take_over || is_private(name) => true,
@@ -56,10 +55,8 @@ pub fn values(desired: &Values, contents: &Contents, owner: &Owner, take_over: b
         writes.values.extend(differs.then_some(name));
         writes.copies.extend((differs || !contents.is_proven).then_some(name));
         if is_ours {
-            writes
-                .record
-                .values
-                .insert(name.to_owned(), old.filter(|old| *old != new).into_iter().chain([new]).collect());
+            let digests = old.filter(|old| *old != new).into_iter().chain([new]);
+            writes.record.values.insert(name.to_owned(), digests.collect());
         }
     }
     writes

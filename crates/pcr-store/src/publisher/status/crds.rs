@@ -25,8 +25,8 @@ pub fn to_record(
     delivered: &Delivered,
 ) -> BTreeMap<String, String> {
     let (desired, lost, mut recorded) = (&delivered.desired, approved.lost, recorded(trustee));
-    let has_keys = delivered.keys.is_ok() && desired.keep_keys.is_none() && desired.left.keys == 0;
-    let has_pcrs = delivered.pcrs.is_ok() && desired.keep_pcrs.is_none();
+    let has_keys = delivered.doubt_on_keys().is_none() && desired.left.keys == 0;
+    let has_pcrs = delivered.doubt_on_pcrs().is_none();
     let is_settled = [
         !lost.images || (has_pcrs && desired.left.images.is_empty()),
         !lost.keys || has_keys,

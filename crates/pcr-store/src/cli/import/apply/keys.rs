@@ -27,12 +27,8 @@ pub async fn keys(context: &Context, keys: &[UpstreamKey], rows: &mut Vec<Row>) 
         // Only after the copy exists, as the label without a copy says that the user has deleted it.
         if matches!(action, Action::Import | Action::Unchanged) && !key.was_imported {
             label_secret(context, &key.name).await?;
-            rows.push(Row {
-                kind: "Secret",
-                name: key.name.clone(),
-                action: Action::Label,
-                detail: KEY_LABEL.to_owned(),
-            });
+            let (name, detail) = (key.name.clone(), KEY_LABEL.to_owned());
+            rows.push(Row { kind: "Secret", name, action: Action::Label, detail });
         }
     }
     Ok(())
@@ -75,7 +71,6 @@ async fn label_secret(context: &Context, name: &str) -> Result<()> {
         let labelled = context.api::<Secret>().patch_metadata(name, &PatchParams::default(), &patch).await;
         labelled.with_context(|| format!("cannot label the Secret {name}"))?;
     }
-
     Ok(())
 }
 
