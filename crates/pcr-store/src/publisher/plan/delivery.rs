@@ -32,6 +32,9 @@ use crate::{
 /// A retry may have to read values, so a lasting failure is not retried often. Any change is acted on at once.
 const LONGEST_RETRY: Duration = Duration::from_secs(600);
 
+/// The operator sends its two policies one after the other, and several times as a rollout goes on.
+const REPEATS: u32 = 2;
+
 /// The lists that the operator's policy reads. Its 0.2.2 also had one of PCR 7.
 const OPERATORS_LISTS: [&str; 3] = [KEYS, "tpm_pcr4", "tpm_pcr14"];
 
@@ -119,7 +122,7 @@ pub(crate) fn plan(planner: &Planner, before: &Test, reads: &Reads) -> Result<St
         }
         blocker => blocker,
     };
-    // They were read back then, and are not written and read again at each reconcile.
+    // While a takeover waits no test can prove the values, so the read-back of the last delivery counts.
     let was_proven =
         |it: &LastDelivery| !it.may_have_restarted && it.delivered.pcrs.is_ok() && it.delivered.keys.is_ok();
     contents.is_proven |= blocker.is_some() && planner.comparable().is_some_and(was_proven);
@@ -139,7 +142,8 @@ fn takeover_blocker(
     if !trustee.awaits_takeover() || seen.recognises_policy() {
         return Ok(None);
     }
-    // Whoever filled it is about to fill it again. With our record there, the takeover was only cut short.
+    // If a takeover has waited before, an empty Trustee has only restarted, and its other writer will fill it again.
+    // With our record there, the takeover was only cut short.
     let was_foreign = !contents.is_recorded && trustee.status.as_ref().is_some_and(|it| it.takeover_waits);
     let (mut lists, mut is_foreign) = (Lists::new(), was_foreign || !is_alone);
     let matters = |name: &&str| is_alone || (approved.operator.doubt().is_none() && OPERATORS_LISTS.contains(name));
@@ -177,7 +181,7 @@ impl Changes {
         writes::policies(planner.trustee, before, has_resource_policy, failures)
     }
 
-    /// Whether the test before the writes no longer speaks for Trustee.
+    /// Whether the test before the writes may no longer show how Trustee is.
     pub fn need_test(&self, planner: &Planner, written: &Written) -> bool {
         !self.writes.copies.is_empty()
             || written.installed != Ok(false)
@@ -226,8 +230,7 @@ fn outdated(planner: &Planner, seen: &Observation, changes: &Changes, reads: &Re
     }
     let trusted = Ours::new(planner.approved, desired);
     for (name, ours) in [(KEYS, trusted.keys()), (PCR_LISTS[0], trusted.values(4))] {
-        let recorded = contents.record.as_ref().map_or(&[][..], |record| record.digests(name));
-        if recorded.iter().all(|digest| *digest == values::digest(&ours)) {
+        if contents.recorded(name).iter().all(|digest| *digest == values::digest(&ours)) {
             continue;
         }
         let stored = reads.one(name)?;
@@ -316,10 +319,11 @@ fn repair(planner: &Planner, now: &Observation, contents: &Contents) -> Option<R
     is_replaced.then_some(Repair::Policy)
 }
 
-/// Whether the operator may have written between our writes and their test, so that the attempt is made again.
-pub(crate) fn was_overwritten(planner: &Planner, Attempt { delivered, is_unfinished, .. }: &Attempt) -> bool {
+/// Whether the attempt is made once more, as the operator may have written between our writes and their test.
+pub(crate) fn should_repeat(planner: &Planner, attempt: &Attempt, repeats: u32) -> bool {
+    let Attempt { delivered, is_unfinished, .. } = attempt;
     let differs = delivered.enforcing.doubt().is_some_and(|why| why.reason == Reason::PolicyDiffers);
-    planner.approved.operator.is_present() && delivered.policy.is_ok() && *is_unfinished && differs
+    repeats < REPEATS && planner.approved.operator.is_present() && delivered.policy.is_ok() && *is_unfinished && differs
 }
 
 /// What to remember of the last attempt. `first` is what the delivery's first test saw.
