@@ -1,21 +1,17 @@
 //! What the reconciles share, and what each leaves for the next.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Mutex,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use handover_runtime::{
     cache::Key as ResourceKey,
-    clock, lock,
+    clock,
     process::{ClusterArgs, Manager, connect},
 };
 use jiff::{SignedDuration, Timestamp};
 use kube::Api;
 use tokio::time::Instant;
 
-use super::{requeue::Requeue, standby::OtherRelease};
+use super::requeue::Requeue;
 use crate::{
     api::EtcdEncryption,
     cluster::{
@@ -24,12 +20,11 @@ use crate::{
         usage::UsageCounter,
         watch::{Cache, Digest},
     },
-    heartbeat::Member,
     key::Key,
     metrics::Metrics,
 };
 
-/// What the flags of `run` come to.
+/// The flags of `run`, with their defaults filled in.
 pub(crate) struct Settings {
     pub write_drain: Duration,
     pub canary_namespace: String,
@@ -52,7 +47,8 @@ pub(super) struct Context {
 #[derive(Default)]
 pub(super) struct ResourceMemory {
     pub requeue: Requeue,
-    pub other_release: OtherRelease,
+    /// The version of another release's Lease, and since when we have seen that.
+    pub other_lease: Option<(Option<String>, Instant)>,
     /// Why the last reconcile served nothing.
     pub idle: Option<&'static str>,
     /// How far the cluster's clock is ahead of this machine's, while the apiservers' clocks differ.
@@ -86,11 +82,6 @@ impl Context {
             api_servers: resource.spec.api_servers,
             canary_namespace: self.settings.canary_namespace.clone(),
         }
-    }
-
-    /// Whose heartbeats are arriving.
-    pub(super) fn heard(&self) -> BTreeSet<Member> {
-        lock(&self.cache).heard()
     }
 }
 

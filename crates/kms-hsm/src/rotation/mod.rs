@@ -10,7 +10,6 @@ pub mod plan;
 mod reason;
 mod requeue;
 mod snapshot;
-mod standby;
 pub mod status;
 
 use std::time::Duration;
@@ -28,7 +27,7 @@ use self::{
     apply::{Throttled, apply},
     context::{Context, ResourceMemory},
     error::Error,
-    plan::{Step, plan},
+    plan::{Step, plan, stands_by},
     requeue::Stored,
 };
 pub use self::{
@@ -51,7 +50,7 @@ const LONGEST_PAUSE_IF_THROTTLED: Duration = Duration::from_secs(30);
 /// Reconciles until the process is told to stop.
 pub(crate) async fn run(manager: &Manager, settings: Settings) -> prometheus::Result<()> {
     let (context, queue) = (&Context::new(manager, settings)?, &Queue::default());
-    // Also if it does not exist, which is reported too.
+    // The resource is queued even if it does not exist, as its absence is reported too.
     queue.add(ResourceKey::new("", NAME));
     let work = async {
         context.reader.stand_by(manager).await;
@@ -83,10 +82,7 @@ async fn reconcile(
         status::report_no_resource(context, memory);
         return Ok(None);
     };
-    let served_by = resource.status.as_ref().and_then(|status| status.served_by.as_ref());
-    if let Some(lease) = served_by.filter(|_| served_by != context.settings.own_lease.as_ref())
-        && memory.other_release.is_running(&client, lease).await?
-    {
+    if stands_by(snapshot::other_lease(context, memory, &client, &resource).await?) {
         status::report_served_elsewhere(context, memory, &resource).await;
         return Ok(None);
     }
@@ -100,7 +96,7 @@ async fn reconcile(
         decided = plan(&snapshot, memory.now());
     }
     if let Err(Throttled(why)) = apply(&cluster, &snapshot, &mut decided).await {
-        // That says nothing of the data, so it is planned for like a read that was throttled.
+        // A 429 says nothing of the data, so plan again, from the progress so far, as after a throttled read.
         (snapshot.status, snapshot.scrape) = (status::describe(&snapshot, &decided), None);
         (snapshot.membership.gap, snapshot.membership.throttled) = (Some(why), true);
         decided = plan(&snapshot, memory.now());

@@ -44,7 +44,7 @@ pub use self::uses::new_uses;
 use self::{members::Members, target::Wanted, warnings::Expiry};
 use super::{
     reason::{Finding, Reason, list},
-    snapshot::Snapshot,
+    snapshot::{OtherLease, Snapshot},
 };
 use crate::{
     api::{EncryptionStatus, KeyState, KeyStatus, OutsideUse, Progress, Proof, Rotation},
@@ -106,6 +106,14 @@ pub enum Blocker {
     Fallback(Vec<String>),
     /// This field of the spec names it.
     NamedBySpec(String),
+}
+
+/// Whether to leave the resource to another release. Each has a Lease of its own, so the status names the Lease of the
+/// one that serves it, and the others stand by until that is gone or has lapsed.
+///
+/// This is asked before [`plan`], so that a release that stands by reads nothing more.
+pub(super) fn stands_by(other: Option<OtherLease>) -> bool {
+    other.is_some_and(|lease| lease.unchanged_for < lease.duration)
 }
 
 /// Decides. It does no I/O, and claims nothing that `snapshot` does not prove.
@@ -170,6 +178,7 @@ struct Planner<'a> {
     target: Option<Key>,
     /// Why the spec's key is not followed. The data is verified under the write key all the same.
     objection: Option<Finding>,
+    /// Whether every apiserver was seen to have the provider, and every plugin to work.
     all_can_read: bool,
     /// Why `spec.resources` is not proven to be all that the apiservers encrypt.
     configuration_gap: Option<String>,

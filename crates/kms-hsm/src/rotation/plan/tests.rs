@@ -1,4 +1,4 @@
-//! The rule for one key. `tests/planner` has the cases of whole clusters.
+//! The rules for one key and for standing by. `tests/planner` has the cases of whole clusters.
 
 use KeyState::*;
 
@@ -43,5 +43,14 @@ fn any_blocker_keeps_a_key_and_is_named() {
     ] {
         assert!(held_by(&blocker).contains(words), "{blocker:?}");
         assert_eq!(retirement(&Evidence { blockers: vec![blocker], ..clear() }, NOW).0, state, "{words}");
+    }
+}
+
+#[test]
+fn a_release_stands_by_until_the_others_lease_is_gone_or_has_lapsed() {
+    let lease = |seconds| OtherLease { duration: Duration::from_secs(15), unchanged_for: Duration::from_secs(seconds) };
+    for (other, expected) in [(Some(lease(0)), true), (Some(lease(14)), true), (Some(lease(15)), false), (None, false)]
+    {
+        assert_eq!(stands_by(other), expected, "{other:?}");
     }
 }
