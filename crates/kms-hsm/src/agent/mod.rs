@@ -17,7 +17,7 @@ use std::{sync::atomic::Ordering, time::Duration};
 use futures::StreamExt;
 use handover_runtime::{
     cache::Key as ResourceKey,
-    calls::{is_refusal, throttled_for},
+    calls::throttled_for,
     process::{Manager, Next, Queue},
 };
 use kube::{core::DeserializeGuard, runtime::watcher};
@@ -28,11 +28,12 @@ use self::{
     error::Error,
     plan::{Plan, plan},
 };
-use crate::api::{EtcdEncryption, NAME};
+use crate::{
+    api::{EtcdEncryption, NAME},
+    cluster::resource::longest_retry,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
-const LONGEST_RETRY: Duration = Duration::from_secs(8);
-const LONGEST_RETRY_IF_REFUSED: Duration = Duration::from_secs(30);
 
 /// Reconciles until the process is told to stop.
 pub(crate) async fn run(manager: &Manager, node: Node) -> prometheus::Result<()> {
@@ -44,12 +45,11 @@ pub(crate) async fn run(manager: &Manager, node: Node) -> prometheus::Result<()>
         context.reconciles.count(&result);
         // The queue's own back-off grows to minutes, and a report is stale after one.
         result.map(|()| Next::After(POLL_INTERVAL)).inspect_err(|error| {
-            let longest = if is_refusal(error) { LONGEST_RETRY_IF_REFUSED } else { LONGEST_RETRY };
-            queue.add_after(key, longest.max(throttled_for(error).unwrap_or_default()));
+            queue.add_after(key, longest_retry(error).max(throttled_for(error).unwrap_or_default()));
         })
     };
     let work = async {
-        context.reader.stand_by(manager).await;
+        context.reader.probe_until_leading(manager, &context.reconciles).await;
         queue.run(manager, "agent", 1, &reconcile_and_requeue).await;
     };
     tokio::select! {

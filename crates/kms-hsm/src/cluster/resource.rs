@@ -1,9 +1,13 @@
 //! Reads an `EtcdEncryption`. The controller and the agent are ready while they can.
 
-use std::time::Duration;
+use std::{
+    error::Error,
+    time::{Duration, Instant},
+};
 
 use handover_runtime::{
-    calls::throttled_for,
+    backoff::{Backoff, Retry},
+    calls::{is_refusal, throttled_for},
     output::causes,
     process::{Check, Manager},
 };
@@ -11,11 +15,13 @@ use kube::{Api, Client};
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::api::{EtcdEncryption, NAME};
+use crate::{
+    api::{EtcdEncryption, NAME},
+    metrics::ResultCounter,
+};
 
-/// Until a replica leads, it confirms this often that it can read the resource, and sooner after a failure.
-const STANDBY_INTERVAL: Duration = Duration::from_secs(30);
-const STANDBY_RETRY: Duration = Duration::from_secs(4);
+/// Until a replica leads, it confirms this often that it can read the resource.
+const PROBE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read the EtcdEncryption")]
@@ -39,21 +45,50 @@ impl ResourceReader {
         Ok(found?)
     }
 
-    /// Keeps readiness current until this replica leads or stops. No reconcile does that before.
-    pub(crate) async fn stand_by(&self, manager: &Manager) {
-        let probe = async {
-            loop {
-                let Err(error) = self.get(manager.client(), NAME).await else {
-                    sleep(STANDBY_INTERVAL).await;
-                    continue;
-                };
-                warn!(error = causes(&error), "will try again");
-                sleep(STANDBY_RETRY.max(throttled_for(&error).unwrap_or_default())).await;
-            }
-        };
+    /// Keeps readiness current until this replica is ready and leads, or stops. The queue runs no reconcile before.
+    pub(crate) async fn probe_until_leading(&self, manager: &Manager, reconciles: &ResultCounter) {
         tokio::select! {
             _ = manager.wait_until_leading() => {}
-            () = probe => {}
+            () = probe(async || self.get(manager.client(), NAME).await.map(drop), reconciles) => {}
         }
+    }
+}
+
+/// Each read counts as a reconcile, or a replica that cannot read from its start would show no failures to alert on.
+async fn probe(read: impl AsyncFn() -> Result<(), ReadError>, reconciles: &ResultCounter) {
+    let mut retry = Retry::default();
+    loop {
+        let result = read().await;
+        reconciles.count(&result);
+        let pause = if let Err(error) = result {
+            warn!(error = causes(&error), "will try again");
+            retry.fail(Backoff::slow(longest_retry(&error)), Instant::now(), throttled_for(&error))
+        } else {
+            retry = Retry::default();
+            PROBE_INTERVAL
+        };
+        sleep(pause).await;
+    }
+}
+
+/// The longest pause after `error`. A refusal lasts until someone changes something, so it is tried less often.
+pub(crate) fn longest_retry(error: &(dyn Error + 'static)) -> Duration {
+    Duration::from_secs(if is_refusal(error) { 30 } else { 8 })
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus::{Registry, TextEncoder};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_read_that_is_refused_before_the_first_reconcile_counts_as_a_failure() {
+        let registry = Registry::new();
+        let reconciles = ResultCounter::new(&registry, "reconciles", "Reconciles.").unwrap();
+        let refused = async || Err(kube::Error::Api(kube::core::Status::failure("", "").with_code(403).into()).into());
+        tokio::time::timeout(Duration::from_millis(50), probe(refused, &reconciles)).await.unwrap_err();
+        let page = TextEncoder::new().encode_to_string(&registry.gather()).unwrap();
+        assert!(page.lines().any(|line| line == r#"reconciles{result="error"} 1"#), "{page}");
     }
 }

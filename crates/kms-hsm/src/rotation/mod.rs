@@ -53,7 +53,7 @@ pub(crate) async fn run(manager: &Manager, settings: Settings) -> prometheus::Re
     // The resource is queued even if it does not exist, as its absence is reported too.
     queue.add(ResourceKey::new("", NAME));
     let work = async {
-        context.reader.stand_by(manager).await;
+        context.reader.probe_until_leading(manager, &context.metrics.reconciles).await;
         queue.run(manager, "rotation", 1, |key| reconcile_and_requeue(context, queue, key)).await;
     };
     tokio::select! {
