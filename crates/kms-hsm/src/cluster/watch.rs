@@ -64,7 +64,8 @@ impl Digest {
         let is_edited = self.version != before.version && self.version.as_deref() != own_version;
         is_edited
             || (&self.live_leases, self.restarts) != (&before.live_leases, before.restarts)
-            || reports(self) != reports(before)
+            // This runs every second, so the reports are copied only if they differ at all.
+            || (self.reports != before.reports && reports(self) != reports(before))
     }
 }
 
@@ -169,6 +170,38 @@ impl Cache {
                 .collect(),
             live_leases: live.map(|(name, _)| name.clone()).collect(),
             restarts: self.restarts,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        key::example,
+        report::{KeyUse, PluginReport},
+    };
+
+    fn digest(version: &str, used: &[&str]) -> Digest {
+        let at = Timestamp::UNIX_EPOCH;
+        let uses = used.iter().map(|key| KeyUse { key: example(key), count: 1, last_used_at: at, failed: false });
+        let plugin = Some(PluginReport { uses: Some(uses.collect()), ..PluginReport::default() });
+        let reports = vec![("a".to_owned(), Some((true, ReportSpec { plugin, ..ReportSpec::default() })))];
+        Digest { version: Some(version.to_owned()), reports, live_leases: Vec::new(), restarts: 0 }
+    }
+
+    #[test]
+    fn an_edit_or_a_use_of_a_watched_key_calls_for_a_reconcile_and_our_own_write_does_not() {
+        for (case, now, expected) in [
+            ("nothing", digest("1", &[]), false),
+            ("our own write", digest("2", &[]), false),
+            ("an edit", digest("3", &[]), true),
+            ("a deletion", Digest { version: None, ..digest("1", &[]) }, true),
+            ("a restart", Digest { restarts: 1, ..digest("1", &[]) }, true),
+            ("a use of a watched key", digest("1", &["retired"]), true),
+            ("a use of another", digest("1", &["needed"]), false),
+        ] {
+            assert_eq!(now.differs_from(&digest("1", &[]), Some("2"), &[example("retired")]), expected, "{case}");
         }
     }
 }
