@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{files, keyring::Keyring};
 
-/// Replaces the keyring file, after a copy if it has `damage`. An error is in words, for the report.
+/// Replaces the keyring file, after a copy if it has `damage`. An error is a message for the report.
 pub(super) fn write_keyring(path: &Path, keyring: &Keyring, damage: Option<&str>) -> Result<(), String> {
     if let Some(error) = damage {
         let aside = path.with_added_extension("damaged");

@@ -231,8 +231,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_lost_lease_is_no_refusal() {
-        let gate = tower::service_fn(|_| std::future::ready(Err::<http::Response<kube::client::Body>, _>(NotLeading)));
-        let secrets = Collection { client: Client::new(gate, "default"), ..secrets(Vec::new()) };
+        let refusing =
+            tower::service_fn(|_| std::future::ready(Err::<http::Response<kube::client::Body>, _>(NotLeading)));
+        let secrets = Collection { client: Client::new(refusing, "default"), ..secrets(Vec::new()) };
         let settled = secrets.settle(&Name { namespace: None, name: "db".to_owned() }).await;
         assert!(lost_lease(&settled.unwrap_err()));
     }

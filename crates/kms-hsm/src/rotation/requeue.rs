@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::reason::Reason;
 use crate::api::{EncryptionStatus, KeyState, Phase, Progress};
 
-/// The pauses while reconciles end alike. After these, the longest one applies.
+/// The pauses, in seconds, while reconciles keep having the same outcome. After these, the longest one applies.
 const PAUSES: [u64; 5] = [2, 4, 8, 24, 72];
 /// With the renewals of its watches, this keeps a waiting controller under 10 requests a minute.
 const PAUSE_PER_REQUEST: Duration = Duration::from_secs(8);

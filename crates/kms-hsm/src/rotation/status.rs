@@ -1,4 +1,4 @@
-//! Words what the plan has decided, as the status, Events and metrics. It decides nothing.
+//! Reports what the plan has decided, as the status, Events and metrics. It decides nothing.
 
 use handover_common::{
     conditions::{self, Conditions, READY, RECONCILING, STALLED, Status},
