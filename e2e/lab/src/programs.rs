@@ -120,14 +120,18 @@ pub async fn path(program: &str) -> Result<PathBuf> {
             return Ok(dir.join(program));
         }
     }
-    let control_plane = control_plane(&env::var("K8S_VERSION").unwrap_or_default())?;
+    let control_plane = control_plane(&kubernetes_version())?;
     let package = PACKAGES.into_iter().chain([control_plane]).find(|package| package.programs.contains(&program));
     Ok(package.with_context(|| format!("no pinned package holds {program}"))?.install().await?.join(program))
 }
 
+/// The minor version that `K8S_VERSION` names, or nothing for the default.
+pub(crate) fn kubernetes_version() -> String {
+    env::var("K8S_VERSION").unwrap_or_default().trim_start_matches('v').to_owned()
+}
+
 fn control_plane(version: &str) -> Result<Package> {
-    let found =
-        CONTROL_PLANES.into_iter().rfind(|(minor, ..)| version.is_empty() || version.trim_start_matches('v') == *minor);
+    let found = CONTROL_PLANES.into_iter().rfind(|(minor, ..)| version.is_empty() || version == *minor);
     let known = CONTROL_PLANES.map(|(minor, ..)| minor).join(", ");
     let (_, file, sha256) = found.with_context(|| {
         format!("the lab has no Kubernetes {version}, only {known}; K8S_BIN can name a folder with your own")

@@ -5,12 +5,14 @@
 //! Only when it is `Retired`, which `retirement` alone says, anew in every reconcile. All of this must be true:
 //!
 //! 1. It is not the write key, nor about to be.
-//! 2. All live data is verified, right now, to be under the write key: `Planner::advance` gets to its end.
+//! 2. All live data is verified, right now, to be under the write key: `Planner::advance` gets to its end. It does
+//!    not while the resource is suspended, a node is missing or behind, or the plugins' flags disagree.
 //! 3. No plugin has been asked to decrypt with it since the last reconcile.
 //! 4. It has been unused for `spec.backupRetention`, so that no backup needs it. Any use starts that time again.
 //! 5. It has no [`Blocker`].
 //!
-//! Whatever cannot be read counts against the key.
+//! Whatever cannot be read counts against the key. A stopped controller cannot take `Retired` back, so the command
+//! `keyring` does not repeat it from a status that is out of date.
 //!
 //! # How the data comes to be verified
 //!
@@ -18,7 +20,7 @@
 //! 2. **Promote.** Once all of them serve that keyring, the key becomes the write key. A canary write through each
 //!    apiserver must show up under it in that apiserver's own metrics.
 //! 3. **Rewrite.** Every object is patched with `{}`.
-//! 4. **Verify.** Passes repeat until one, begun after earlier writes have landed, settles every object while no
+//! 4. **Verify.** Passes repeat until one, begun after earlier writes have landed, gets through every object while no
 //!    apiserver restarts, joins, or counts a single read or write under another key. Any of those voids it later too.
 //!
 //! A change of encoding takes steps 2 to 4 twice; `conversion` says why.
@@ -316,7 +318,7 @@ impl<'a> Planner<'a> {
     fn void_outdated_proof(&mut self, wanted: &Wanted, keyring: &Keyring) {
         let Members { reports, leases, .. } = self.members;
         let writers: Vec<&Key> = reports.iter().filter_map(|(_, report)| Some(&report.served()?.write)).collect();
-        // No scrape is made while a node is behind, and its apiserver's counters may be gone before the next one.
+        // A node that still writes with an old key restarts that key's retention here: no scrape may ever show it.
         self.status.restart_retention(|key| writers.contains(&key));
         let Some(proof) = &self.status.proof else { return };
         let is_current = proof.provider_name == wanted.provider
@@ -342,7 +344,7 @@ impl<'a> Planner<'a> {
             self.status.void_proof();
         }
         changes.old_uses.iter().for_each(|label| self.note_old_use(label));
-        // A failure names no key, and is common while a node boots, so the plugins' counts say whose retention it ends.
+        // A failed decryption names no key, and is common while a node boots, so it restarts no key's retention.
         self.failure = changes.failure;
         if !changes.old_uses.is_empty() || self.failure.is_some() {
             self.verify_again();
@@ -454,7 +456,7 @@ fn own_status(snapshot: &Snapshot) -> EncryptionStatus {
     let mut status = snapshot.status.clone();
     let is_restored = match status.observed_uid {
         Some(_) => status.observed_uid != snapshot.uid,
-        // An earlier release noted no UID.
+        // An earlier version noted no UID.
         None => status.keys.iter().filter_map(|key| key.unused_since).any(|since| Some(since) < snapshot.created),
     };
     if is_restored {

@@ -3,8 +3,11 @@
 //! **What goes to Trustee** ([`desired`]): the PCR values of each image that has a prediction and a BootPlatform, with
 //! the mixed states of an upgrade between them; each valid key of ours and each key that upstream trusts; and the paths
 //! that those keys name.
+//! Where upstream's operator runs, only the names that it does not write go ([`our_share`]). Without `takeOver`, a name
+//! that someone else has written is reported and not overwritten.
 //!
-//! **A value is withdrawn** only when a complete live list shows that the user no longer approves it. It stays while
+//! **A value is withdrawn** only when a complete live list shows that its image or key is deleted or edited, that its
+//! platform has gone, or that its image is refused and has no prediction. It stays while
 //! - a list has failed, or a stored prediction is damaged;
 //! - its object may have gone with a CRD, or a restore may still bring it;
 //! - its image has lost its status, or has a successor that is yet to be computed;
@@ -15,7 +18,7 @@
 //! On one of upstream's nodes, it also waits while another object has the same key.
 //!
 //! The two are separate calls because the proof comes between them. [`delivery`] works out the reads and writes that
-//! get the desired values into Trustee, and what they prove. It never changes which values those are.
+//! get the desired values into Trustee, and what they prove.
 
 mod access;
 pub mod contents;
@@ -82,6 +85,12 @@ pub fn desired(approved: &Approved, trustee: &Trustee, inherited: &Inherited, no
     let mut desired = Desired::default();
     add_pcrs(&mut desired, &inputs);
     add_keys(&mut desired, &inputs);
+    desired
+}
+
+/// Leaves out the names that upstream's operator writes, unless we are alone in Trustee.
+fn our_share(mut desired: Desired, is_alone: bool) -> Desired {
+    desired.values.retain(|name, _| is_alone || !values::is_upstreams(name));
     desired
 }
 
@@ -226,8 +235,8 @@ fn add_keys(desired: &mut Desired, inputs: &Inputs) {
     earlier.reserved = &earlier.reserved - &earlier.awaited;
     earlier.reserved.extend(trustee.status.iter().flat_map(|status| status.reserved_resources.iter().cloned()));
     let mut reserved = earlier.reserved.clone();
-    // Only as they are spelled: a wide pattern must not free the paths of nodes that have gone. And not while a key
-    // that we do not see may still name them.
+    // A pattern frees only the reservation that is the same text, or a wide one would free the paths of nodes that have
+    // gone. Nothing is freed while a key that we cannot see may still name it.
     if missing.is_none() && !has_lost {
         trustee.spec.shared_resources.iter().for_each(|shared| _ = reserved.remove(shared));
     }
@@ -321,7 +330,7 @@ pub enum Evidence<'a> {
     Exempt(Finding),
     /// Something that the kind depends on cannot be listed.
     Unknown(&'a Finding),
-    /// The namespace has none.
+    /// The namespace has no Trustee.
     NoTrustee,
     /// What a delivery has just shown.
     Delivered(&'a Trustee, &'a Delivered),
@@ -350,7 +359,7 @@ pub(super) struct Plan<'a> {
     pub nodes: Option<NodeRemovals<'a>>,
 }
 
-/// Decides about the finalizers. `delivered` is there if a Trustee counts.
+/// Decides about the finalizers. `delivered` is absent if the namespace has no Trustee that we write to.
 pub(super) fn finalizers<'a>(snapshot: &'a Snapshot, delivered: Option<&'a Delivered>) -> Plan<'a> {
     let (approved, [images_exempt, keys_exempt]) = (&snapshot.approved, exemptions(snapshot));
     let delivery = snapshot.active().map(|target| &target.trustee).zip(delivered);

@@ -85,6 +85,9 @@ impl ApiServer {
             // etcd 3.4.16 cannot report a watch's progress, which streaming lists need.
             "--feature-gates=WatchList=false",
         ]);
+        // The priority level of `Throttling` has no shares, which 1.29 takes only with this.
+        let is_1_29 = programs::kubernetes_version() == "1.29";
+        command.args(is_1_29.then_some("--feature-gates=ZeroLimitedNominalConcurrencyShares=true"));
         let process = sandbox.start(&format!("kube-apiserver-{port}"), command.args(flags))?;
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         Ok(Self { address, client: credentials.admin(address).await?, process })

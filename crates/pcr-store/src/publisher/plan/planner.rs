@@ -64,7 +64,7 @@ impl<'a> Planner<'a> {
 
     /// The desired values, but for those that are not ours to write.
     pub fn desired(&self, inherited: &Inherited) -> Desired {
-        self.our_share(plan::desired(self.approved, self.trustee, inherited, self.now))
+        plan::our_share(plan::desired(self.approved, self.trustee, inherited, self.now), self.is_alone())
     }
 
     /// The last delivery, if it was made in the same circumstances. What a takeover waits for may differ.
@@ -90,14 +90,9 @@ impl<'a> Planner<'a> {
         self.last?.delivered.known_images.clone()
     }
 
-    fn our_share(&self, mut desired: Desired) -> Desired {
-        desired.values.retain(|name, _| self.is_alone() || !is_upstreams(name));
-        desired
-    }
-
     /// Names that are ours again are taken to be in step, so that one list that failed leads to no read.
     fn presume(&self, last: &Desired) -> Desired {
-        let mut presumed = self.our_share(last.clone());
+        let mut presumed = plan::our_share(last.clone(), self.is_alone());
         if self.is_alone() && !last.values.contains_key(KEYS) {
             let all = self.desired(&Inherited { values: last.values.clone(), is_recorded: true });
             presumed.values.extend(all.values.into_iter().filter(|(name, _)| is_upstreams(name)));

@@ -24,6 +24,7 @@ use crate::{
     },
     upstream::{UpstreamMachine, UpstreamNodes},
 };
+use handover_common::conditions::{Conditions, STALLED};
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -89,7 +90,7 @@ fn an_images_values_are_withdrawn_only_when_the_user_is_known_to_want_that() {
     let (resource, later) = (trustee(json!({})), NOW + RESTORE_WINDOW);
     let earlier =
         Inherited { values: desired(&namespace(), &resource, &Inherited::default(), later).values, is_recorded: true };
-    let cases: [(&str, Edit<Approved>, Timestamp, bool); 10] = [
+    let cases: [(&str, Edit<Approved>, Timestamp, bool); 11] = [
         ("it is approved", |_| {}, later, true),
         ("it is being deleted", delete, later, false),
         ("it has gone", |it| it.images.clear(), later, false),
@@ -99,6 +100,15 @@ fn an_images_values_are_withdrawn_only_when_the_user_is_known_to_want_that() {
         ("its platform went with its CRD", |it| (it.platforms, it.lost.platforms) = ([].into(), true), later, true),
         ("a restore may still bring it", |it| it.images.clear(), NOW, true),
         ("it has lost its status", |it| it.images[0].status = None, later, true),
+        (
+            "it has lost its status, and is then refused",
+            |it| {
+                let status = it.images[0].status.insert(Default::default());
+                Conditions::new(&mut status.conditions, None, NOW).set(STALLED, true, "Refused", "");
+            },
+            later,
+            false,
+        ),
         (
             "its successor is not computed yet",
             |it| {
