@@ -34,10 +34,10 @@ pub fn ak_public(text: &str) -> Result<String, InvalidKey> {
         let key = rsa::PublicKey::from_der(&pem::block(text.as_bytes(), "RSA PUBLIC KEY").ok()?).ok()?;
         Some(key.as_der().ok()?.as_ref().to_vec())
     };
-    claim_of(&pem::block(text.as_bytes(), "PUBLIC KEY").ok().or_else(from_pkcs1).ok_or(InvalidKey::NotPem)?)
+    ak_of(&pem::block(text.as_bytes(), "PUBLIC KEY").ok().or_else(from_pkcs1).ok_or(InvalidKey::NotPem)?)
 }
 
-fn claim_of(der: &[u8]) -> Result<String, InvalidKey> {
+fn ak_of(der: &[u8]) -> Result<String, InvalidKey> {
     match SubjectPublicKeyInfo::from_der(der) {
         Ok(([], key)) => match key.parsed() {
             Ok(PublicKey::RSA(key)) if key.key_size() >= 2048 => Ok(STANDARD.encode(der)),
@@ -49,6 +49,6 @@ fn claim_of(der: &[u8]) -> Result<String, InvalidKey> {
 }
 
 /// Whether `claim` is a key that [`ak_public`] would accept.
-pub fn is_valid_claim(claim: &str) -> bool {
-    STANDARD.decode(claim).is_ok_and(|der| claim_of(&der).is_ok())
+pub fn is_valid_ak(ak: &str) -> bool {
+    STANDARD.decode(ak).is_ok_and(|der| ak_of(&der).is_ok())
 }

@@ -77,13 +77,13 @@ impl AttestationKey {
     }
 
     /// The key that was last published for it, if that is still valid.
-    pub fn published_claim(&self) -> Option<String> {
-        self.status.as_ref()?.ak_public.clone().filter(|claim| rsa_key::is_valid_claim(claim))
+    pub fn published_ak(&self) -> Option<String> {
+        self.status.as_ref()?.ak_public.clone().filter(|claim| rsa_key::is_valid_ak(claim))
     }
 
     /// The key that it stands for: that of its spec, or else the one that was last published.
-    pub fn claim(&self) -> Option<String> {
-        rsa_key::ak_public(&self.spec.public_key).ok().or_else(|| self.published_claim())
+    pub fn ak(&self) -> Option<String> {
+        rsa_key::ak_public(&self.spec.public_key).ok().or_else(|| self.published_ak())
     }
 
     /// The resources that it names.

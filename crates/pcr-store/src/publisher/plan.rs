@@ -247,7 +247,7 @@ fn add_keys(desired: &mut Desired, inputs: &Inputs) {
         ..Access::default()
     });
 
-    let mut keys = Vec::from_iter(approved.keys.iter().map(|key| (key, key.published_claim())));
+    let mut keys = Vec::from_iter(approved.keys.iter().map(|key| (key, key.published_ak())));
     keys.retain(|(key, _)| key.metadata.deletion_timestamp.is_none() || !approved.has_lost_original(key));
     keys.sort_by_cached_key(|(key, in_use)| (in_use.is_none(), key.creation_timestamp(), key.name_any()));
     let may_lack_copies = approved.keys_unknown.is_some() || approved.lost.keys || inputs.is_restoring;
@@ -256,11 +256,11 @@ fn add_keys(desired: &mut Desired, inputs: &Inputs) {
         let is_trusted = key.metadata.deletion_timestamp.is_none() && !copies::is_superseded(key, approved);
         let priority =
             if in_use.is_some() { Priority::Published } else { Priority::NewOfOurs(position, key.name_any()) };
-        KeyCandidate { claim: key.claim().filter(|_| is_trusted), named: key.resources(), priority }
+        KeyCandidate { ak: key.ak().filter(|_| is_trusted), named: key.resources(), priority }
     }));
     candidates.sort_by(|a, b| a.priority.cmp(&b.priority));
-    for KeyCandidate { claim, named, priority } in candidates {
-        match (list.add(claim, named, limit), priority) {
+    for KeyCandidate { ak, named, priority } in candidates {
+        match (list.add(ak, named, limit), priority) {
             (true, _) => {}
             (false, Priority::Published) => desired.keep_keys = Some(too_large(limit)),
             (false, Priority::NewOfOurs(_, name)) => _ = desired.left_out_keys.insert(name),
@@ -295,14 +295,14 @@ fn keep_absent_keys(desired: &mut Desired, access: &mut Access, earlier: Access,
     let (upstream, has_lost) = (approved.followed_keys(trustee), approved.lost.keys || approved.lost.upstream);
     let mut absent = earlier.keys;
     let listed: Option<BTreeSet<String>> = values::parse(inputs.inherited, KEYS);
-    for claim in listed.iter().flatten() {
-        absent.entry(claim.clone()).or_default();
+    for ak in listed.iter().flatten() {
+        absent.entry(ak.clone()).or_default();
     }
     // A key that we do not see may be upstream's too, and would lose its paths.
-    for (claim, patterns) in access.keys.iter_mut().filter(|_| approved.keys_unknown.is_some()) {
-        patterns.extend(absent.get(claim).into_iter().flatten().cloned());
+    for (ak, patterns) in access.keys.iter_mut().filter(|_| approved.keys_unknown.is_some()) {
+        patterns.extend(absent.get(ak).into_iter().flatten().cloned());
     }
-    absent.retain(|claim, _| !access.keys.contains_key(claim) && listed.as_ref().is_none_or(|it| it.contains(claim)));
+    absent.retain(|ak, _| !access.keys.contains_key(ak) && listed.as_ref().is_none_or(|it| it.contains(ak)));
     if desired.keep_keys.is_some() {
         desired.awaits_restore |= inputs.is_restoring && !absent.is_empty();
         access.keys.extend(absent);
@@ -313,10 +313,10 @@ fn keep_absent_keys(desired: &mut Desired, access: &mut Access, earlier: Access,
             Some(_) => !approved.has_lost_original(key),
             None => !(inputs.is_restoring && is_copy(key)),
         });
-        let ours = ours.flat_map(|key| [ak_public(&key.spec.public_key).ok(), key.published_claim()]);
+        let ours = ours.flat_map(|key| [ak_public(&key.spec.public_key).ok(), key.published_ak()]);
         let theirs = upstream.iter().filter(|key| key.is_removed || !inputs.is_restoring);
-        for claim in ours.flatten().chain(theirs.map(UpstreamKey::claim)) {
-            absent.remove(&claim);
+        for ak in ours.flatten().chain(theirs.map(UpstreamKey::ak)) {
+            absent.remove(&ak);
         }
         desired.awaits_restore |= inputs.is_restoring && !absent.is_empty();
         desired.left.keys = if has_lost { absent.len() } else { 0 };

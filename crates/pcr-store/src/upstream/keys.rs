@@ -98,12 +98,12 @@ impl UpstreamKey {
     }
 
     /// Its claim, if a node can pass with it under upstream's policy.
-    pub fn valid_claim(&self) -> Option<String> {
-        Some(self.claim()).filter(|claim| !self.public_key.is_empty() && rsa_key::is_valid_claim(claim))
+    pub fn valid_ak(&self) -> Option<String> {
+        Some(self.ak()).filter(|claim| !self.public_key.is_empty() && rsa_key::is_valid_ak(claim))
     }
 
     /// The key as upstream spells it in Trustee. Without a Secret, that of the spec, which the Secret was made of.
-    pub fn claim(&self) -> String {
+    pub fn ak(&self) -> String {
         let text = if self.public_key.is_empty() { &self.registered_key } else { &self.public_key };
         text.lines().filter(|line| !line.starts_with("-----")).collect()
     }

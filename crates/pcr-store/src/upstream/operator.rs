@@ -87,7 +87,7 @@ impl Theirs {
         lists: Option<PcrLists>,
     ) -> Self {
         let (mut names, mut by_machine) = (BTreeMap::new(), BTreeMap::<_, Vec<String>>::new());
-        for (key, claim) in keys.iter().filter_map(|key| Some((key, key.valid_claim()?))) {
+        for (key, claim) in keys.iter().filter_map(|key| Some((key, key.valid_ak()?))) {
             by_machine.entry(key.machine_id.as_ref()).or_default().push(claim.clone());
             names.insert(claim, key.name.clone());
         }

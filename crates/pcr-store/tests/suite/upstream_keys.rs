@@ -50,7 +50,7 @@ fn after(earlier: &Inherited, approved: &Approved, spec: Value) -> Desired {
 #[test]
 fn an_imported_key_keeps_its_trust_while_its_original_cannot_be_read() {
     let [first, second] = [(); 2].map(|()| rsa_key());
-    let (mut copy, claim) = (copy("a", json!({"publicKey": first})), original("a", &first).claim());
+    let (mut copy, claim) = (copy("a", json!({"publicKey": first})), original("a", &first).ak());
     let holding = |public_key: &str| following(vec![original("a", public_key)]);
     let unlisted = || Approved { upstream_keys: Err(Reason::ListFailed.because("forbidden")), ..Approved::default() };
     for (step, mut approved, trusted) in [
@@ -116,7 +116,7 @@ fn reservations_that_have_piled_up_keep_out_a_new_node_and_delay_no_removal() {
     let approved = following(vec![new.clone(), stays.clone()]);
     let found = after(&earlier, &approved, json!({}));
     assert!(found.lacks_room && found.keep_keys.is_none());
-    assert_eq!(Vec::from_iter(access(&found).keys.into_keys()), [stays.claim()]);
+    assert_eq!(Vec::from_iter(access(&found).keys.into_keys()), [stays.ak()]);
     let found = after(&earlier, &approved, json!({"sharedResources": [gone(0), gone(1)]}));
-    assert!(!found.lacks_room && access(&found).keys.contains_key(&new.claim()));
+    assert!(!found.lacks_room && access(&found).keys.contains_key(&new.ak()));
 }

@@ -15,7 +15,7 @@ use crate::{
 /// A key, and the paths that it reserves.
 pub struct KeyCandidate {
     /// None if it is not trusted. It reserves its paths all the same, or they would be every node's.
-    pub claim: Option<String>,
+    pub ak: Option<String>,
     pub named: Vec<ResourcePattern>,
     pub priority: Priority,
 }
@@ -41,14 +41,14 @@ pub fn upstream_candidates(
     let mut candidates = Vec::new();
     for key in upstream {
         let own = Vec::from_iter(key.machine_id.as_deref().and_then(ResourcePattern::of_machine));
-        let claim = key.valid_claim().filter(|_| key.trusted);
-        let is_published = claim.as_ref().is_some_and(|claim| earlier.keys.contains_key(claim))
+        let ak = key.valid_ak().filter(|_| key.trusted);
+        let is_published = ak.as_ref().is_some_and(|ak| earlier.keys.contains_key(ak))
             || own.iter().any(|path| earlier.reserved.contains(path));
         let priority = || if is_published { Priority::Published } else { Priority::NewUpstream };
-        let as_before = || Some(Vec::from_iter(earlier.keys.get(claim.as_ref()?).filter(|_| may_lack_copies)?.clone()));
+        let as_before = || Some(Vec::from_iter(earlier.keys.get(ak.as_ref()?).filter(|_| may_lack_copies)?.clone()));
         let named = chosen.remove(&key.uid).or_else(as_before).unwrap_or_else(|| own.clone());
-        candidates.push(KeyCandidate { claim: None, named: own, priority: priority() });
-        candidates.extend(claim.map(|claim| KeyCandidate { claim: Some(claim), named, priority: priority() }));
+        candidates.push(KeyCandidate { ak: None, named: own, priority: priority() });
+        candidates.extend(ak.map(|ak| KeyCandidate { ak: Some(ak), named, priority: priority() }));
     }
     candidates
 }
@@ -66,10 +66,10 @@ impl AccessList {
     }
 
     /// Returns whether they fit.
-    pub fn add(&mut self, claim: Option<String>, patterns: Vec<ResourcePattern>, limit: usize) -> bool {
+    pub fn add(&mut self, ak: Option<String>, patterns: Vec<ResourcePattern>, limit: usize) -> bool {
         let reserving = bytes(patterns.iter().filter(|pattern| !self.access.reserved.contains(pattern)));
-        let naming = claim.as_ref().map_or(0, |claim| {
-            bytes(&patterns) + if self.access.keys.contains_key(claim) { 0 } else { claim.len() + r#""":[],"#.len() }
+        let naming = ak.as_ref().map_or(0, |ak| {
+            bytes(&patterns) + if self.access.keys.contains_key(ak) { 0 } else { ak.len() + r#""":[],"#.len() }
         });
         self.length += reserving + naming;
         self.reserved_length += reserving;
@@ -77,7 +77,7 @@ impl AccessList {
             || (needed_bytes(ACCESS, self.length) <= limit && self.reserved_length <= MAX_RESERVED_BYTES);
         if fits {
             self.access.reserved.extend(patterns.iter().cloned());
-            claim.into_iter().for_each(|claim| self.access.keys.entry(claim).or_default().extend(patterns.clone()));
+            ak.into_iter().for_each(|ak| self.access.keys.entry(ak).or_default().extend(patterns.clone()));
         }
         fits
     }

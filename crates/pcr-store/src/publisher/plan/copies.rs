@@ -17,7 +17,7 @@ pub fn original<'a>(key: &AttestationKey, upstream: &'a [UpstreamKey]) -> Option
 
 /// Whether `original` admits the very key that `copy` holds.
 fn agree(copy: &AttestationKey, original: &UpstreamKey) -> bool {
-    original.trusted && copy.claim() == Some(original.claim())
+    original.trusted && copy.ak() == Some(original.ak())
 }
 
 /// Whether this is the imported copy of a key that upstream no longer admits.
@@ -43,6 +43,6 @@ pub fn followed_twin<'a>(key: &AttestationKey, approved: &'a Approved, trustee: 
     if original_of(key).is_some() && original(key, upstream).is_none() {
         return None;
     }
-    let claim = key.claim()?;
-    upstream.iter().find(|it| it.trusted && it.claim() == claim)
+    let claim = key.ak()?;
+    upstream.iter().find(|it| it.trusted && it.ak() == claim)
 }

@@ -127,8 +127,8 @@ impl<'a> NodeTrust<'a> {
         let copy = ours.get(&key.name).filter(|copy| copy.metadata.deletion_timestamp.is_none());
         let is_superseded = copy.is_some_and(|copy| copies::is_superseded(copy, approved));
         // A detached copy may hold the key that its original had before.
-        let copied = copy.filter(|copy| is_copy(copy) && !is_superseded).and_then(|copy| copy.claim());
-        if let Some(claim) = [key.claim()].into_iter().chain(copied).find(|claim| access.keys.contains_key(claim)) {
+        let copied = copy.filter(|copy| is_copy(copy) && !is_superseded).and_then(|copy| copy.ak());
+        if let Some(claim) = [key.ak()].into_iter().chain(copied).find(|claim| access.keys.contains_key(claim)) {
             let source = self.sources.get_or_init(|| sources(nodes, approved)).get(&claim);
             return Some(Reason::StillTrusted.because(format!(
                 "upstream's key {} is removed, and {} has the same key: delete that too",
@@ -151,8 +151,8 @@ fn trusted_keys(approved: &Approved) -> impl Iterator<Item = &AttestationKey> {
 /// By claim, an object that keeps it trusted.
 fn sources(nodes: &UpstreamNodes, approved: &Approved) -> BTreeMap<String, String> {
     let theirs = nodes.keys.iter().filter(|key| key.trusted);
-    let theirs = theirs.map(|key| (key.claim(), format!("upstream's AttestationKey {}", key.name)));
+    let theirs = theirs.map(|key| (key.ak(), format!("upstream's AttestationKey {}", key.name)));
     let ours = trusted_keys(approved)
-        .filter_map(|key| Some((key.claim()?, format!("pcr-store's AttestationKey {}", key.name_any()))));
+        .filter_map(|key| Some((key.ak()?, format!("pcr-store's AttestationKey {}", key.name_any()))));
     theirs.chain(ours).collect()
 }

@@ -77,7 +77,7 @@ pub fn copy_edits(snapshot: &Snapshot) -> Vec<CopyEdit> {
         let (original, is_attached) = (copies::original(copy, originals)?, upstream::original_of(copy).is_some());
         if copy.metadata.deletion_timestamp.is_some() {
             // Also while upstream does not send the key, as it makes a Secret again that is missing.
-            let may_return = !original.is_removed && copy.claim() == Some(original.claim());
+            let may_return = !original.is_removed && copy.ak() == Some(original.ak());
             return (is_users_will && is_attached && may_return)
                 .then(|| CopyEdit::MarkWithdrawn(original.clone().into()));
         }

@@ -90,7 +90,7 @@ pub fn key(
         Evidence::NoTrustee => None,
         Evidence::Delivered(trustee, delivered) => Some((*trustee, *delivered)),
     };
-    let (claim, in_use) = (ak_public(&key.spec.public_key), key.published_claim());
+    let (claim, in_use) = (ak_public(&key.spec.public_key), key.published_ak());
     let is_superseded = copies::is_superseded(key, approved);
     let published = match (blocker, &claim, delivery) {
         (Some(why), ..) => Err(why),

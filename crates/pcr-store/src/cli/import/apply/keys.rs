@@ -47,7 +47,7 @@ async fn copy(context: &Context, key: &UpstreamKey) -> Result<(Action, String)> 
         Some(ours) if ours.metadata.deletion_timestamp.is_some() => {
             return Ok((Action::Skip, "ours of that name is being deleted".to_owned()));
         }
-        Some(ours) if ours.claim().as_ref() == Some(&claim) => {
+        Some(ours) if ours.ak().as_ref() == Some(&claim) => {
             return Ok((Action::Unchanged, String::new()));
         }
         Some(_) => return Ok((Action::Fail, "ours of that name holds another key".to_owned())),

@@ -132,7 +132,7 @@ fn keys(ours: &Ours, theirs: &Theirs) -> Vec<Difference> {
     let trusted = &ours.access.keys;
     let mut all = Vec::new();
     for key in &ours.approved.keys {
-        let claim = key.claim();
+        let claim = key.ak();
         if let Some(claim) = claim.filter(|claim| trusted.contains_key(claim) && !theirs.keys.contains_key(claim)) {
             all.push(Difference { nodes: Effect::Lost, kind: Kind::Key, name: key.name_any(), lacking: Some(claim) });
         }
