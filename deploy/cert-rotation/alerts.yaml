@@ -19,8 +19,8 @@ groups:
       runbook: docs/alerts.md#handoverreconcilesfailing
       summary: Most reconciles of cert-rotation fail
     expr: |
-      sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="cert-rotation", result="error"}[10m]))
-      / sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="cert-rotation"}[10m]))
+      sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="cert-rotation", result="error"}[10m]))
+      / sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="cert-rotation"}[10m]))
       > 0.5
     for: 30m
     labels:

@@ -19,8 +19,8 @@ groups:
       runbook: docs/alerts.md#handoverreconcilesfailing
       summary: Most reconciles of kms-hsm fail
     expr: |
-      sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="kms-hsm", result="error"}[10m]))
-      / sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="kms-hsm"}[10m]))
+      sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="kms-hsm", result="error"}[10m]))
+      / sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="kms-hsm"}[10m]))
       > 0.5
     for: 30m
     labels:

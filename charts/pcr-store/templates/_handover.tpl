@@ -375,8 +375,8 @@ spec:
     summary: No replica of {{ .Chart.Name }} is ready and leading, so its other alerts are blind
 - alert: HandoverReconcilesFailing
   expr: |
-    sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="{{ .Chart.Name }}", result="error"}[10m]))
-    / sum by (job, handover_release, controller) (rate({__name__=~"handover(_kms)?_reconciles_total", job="{{ .Chart.Name }}"}[10m]))
+    sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="{{ .Chart.Name }}", result="error"}[10m]))
+    / sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="{{ .Chart.Name }}"}[10m]))
     > 0.5
   for: 30m
   labels: {severity: warning}

@@ -48,7 +48,7 @@ fn ak_of(der: &[u8]) -> Result<String, InvalidKey> {
     }
 }
 
-/// Whether `claim` is a key that [`ak_public`] would accept.
+/// Whether `ak` is a key that [`ak_public`] would accept.
 pub fn is_valid_ak(ak: &str) -> bool {
     STANDARD.decode(ak).is_ok_and(|der| ak_of(&der).is_ok())
 }

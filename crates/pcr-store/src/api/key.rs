@@ -78,7 +78,7 @@ impl AttestationKey {
 
     /// The key that was last published for it, if that is still valid.
     pub fn published_ak(&self) -> Option<String> {
-        self.status.as_ref()?.ak_public.clone().filter(|claim| rsa_key::is_valid_ak(claim))
+        self.status.as_ref()?.ak_public.clone().filter(|ak| rsa_key::is_valid_ak(ak))
     }
 
     /// The key that it stands for: that of its spec, or else the one that was last published.

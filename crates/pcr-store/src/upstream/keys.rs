@@ -97,9 +97,9 @@ impl UpstreamKey {
         keys
     }
 
-    /// Its claim, if a node can pass with it under upstream's policy.
+    /// Its AK, if a node can pass with it under upstream's policy.
     pub fn valid_ak(&self) -> Option<String> {
-        Some(self.ak()).filter(|claim| !self.public_key.is_empty() && rsa_key::is_valid_ak(claim))
+        Some(self.ak()).filter(|ak| !self.public_key.is_empty() && rsa_key::is_valid_ak(ak))
     }
 
     /// The key as upstream spells it in Trustee. Without a Secret, that of the spec, which the Secret was made of.
