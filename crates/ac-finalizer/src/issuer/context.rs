@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{cached::CachedViews, concurrency::ConcurrencyLimiter, dispatch::Dispatcher, lockout::Passwords};
+use super::{cached::CachedViews, concurrency::ConcurrencyLimiter, dispatch::Dispatcher, passwords::Passwords};
 use crate::{api::ApplicationCredential, cluster::Index, keystone::Keystone, metrics::Metrics};
 
 /// What all reconciles share.

@@ -13,8 +13,8 @@ mod context;
 mod copies;
 mod dispatch;
 mod error;
-mod lockout;
 mod login;
+mod passwords;
 mod plan;
 mod rate_limit;
 mod revoked;
@@ -23,7 +23,10 @@ mod status;
 mod target;
 mod usage;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use futures::StreamExt;
 use handover_runtime::{
@@ -92,7 +95,7 @@ async fn reconcile(clients: &mut Clients<'_>) -> Result<Next> {
     let gathered = read::gather(clients).await.inspect_err(|error| status::report_unread(clients, error));
     let Some(mut snapshot) = gathered? else {
         status::forget(clients);
-        return apply::clean_up_after_deletion(clients).await.map(|()| Next::OnChange);
+        return clean_up(clients).await.map(|()| Next::OnChange);
     };
     let before = snapshot.status.conditions.clone();
     let result = loop {
@@ -115,6 +118,20 @@ async fn reconcile(clients: &mut Clients<'_>) -> Result<Next> {
         }
         _ => Ok(Next::After(schedule_next(clients, snapshot, started, None))),
     }
+}
+
+/// A resource that is gone needs none of its logins, and none of its Secrets.
+async fn clean_up(clients: &Clients<'_>) -> Result<()> {
+    let key = clients.key;
+    let cached = clients.context.index.secrets(&key.namespace);
+    apply::release_logins(clients, &plan::unneeded_logins(&cached, &key.name, &BTreeSet::new())).await?;
+    for (name, revoked) in read::revoked_by_secret(clients) {
+        let secret = clients.secrets.get_opt(&name).await?;
+        if let Some(secret) = secret.filter(|secret| plan::has_only_revoked(secret, &key.name, &revoked)) {
+            apply::remove_returned(clients, secret).await?;
+        }
+    }
+    Ok(())
 }
 
 /// How long the resource can still be left alone, by the caches.

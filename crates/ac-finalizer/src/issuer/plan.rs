@@ -13,6 +13,7 @@
 mod cleanup;
 mod issue;
 mod ledger;
+mod lockout;
 #[cfg(test)]
 mod model;
 mod planner;
@@ -32,14 +33,16 @@ use handover_runtime::output::causes;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 
+pub use self::{
+    cleanup::{has_only_revoked, unneeded_logins},
+    lockout::{FirstTry, Password, Refusal},
+    restart::restarts_due,
+    step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
+};
 use self::{
     issue::Obstacle,
     ledger::NOT_OURS,
     planner::{Flow, TaskPlanner},
-};
-pub use self::{
-    restart::restarts_due,
-    step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
 };
 use super::{
     error::{Error, Result},
@@ -85,10 +88,10 @@ fn maintain(p: &TaskPlanner) -> Flow {
     let restarted = p.run(Task::Restart, |p| restart::restart(p, cached))?;
     let retired = p.run(Task::Retire, retire)?;
     let unstaged = p.run(Task::RemoveStrays, |p| cleanup::remove_strays(p, cached))?;
-    let removed = p.run(Task::RemoveReturned, cleanup::remove_returned)?;
+    let removed = p.run(Task::RemoveAllReturned, cleanup::remove_returned)?;
     issued.and(restarted).and(retired).and(unstaged).and(removed)?;
-    let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.clone()).collect();
-    Ok(p.run(Task::ReleaseLogins, |p| p.end_with(Step::ReleaseLogins(needed())))??)
+    let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.as_str()).collect();
+    Ok(p.run(Task::ReleaseLogins, |p| cleanup::release_logins(p, &needed()))??)
 }
 
 /// A deleted resource creates nothing. It keeps its finalizer until its own credentials are revoked.
@@ -110,7 +113,7 @@ fn finalize(p: &TaskPlanner) -> Flow {
         }
         abandoned => abandoned?,
     }
-    cleanup::let_go(p, is_uninstall)
+    cleanup::finish_deletion(p, is_uninstall)
 }
 
 /// Gathers the evidence on each credential that is to be revoked, and revokes those for which it suffices.

@@ -1,6 +1,6 @@
-//! Logs in to Keystone within the limits of `lockout`, and holds the Secrets that logins are in.
+//! Logs in to Keystone within the limits of `plan/lockout.rs`, and holds the Secrets that logins are in.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use handover_common::conditions::Because;
 use handover_runtime::{clock, whole_second};
@@ -15,8 +15,8 @@ use crate::{
     issuer::{
         context::Clients,
         error::{Error, Result},
-        lockout::{FirstTry, Password, Refusal},
         login::Login,
+        plan::{FirstTry, Password, Refusal},
         snapshot::Snapshot,
     },
     keystone::Session,
@@ -31,6 +31,7 @@ pub async fn log_in(clients: &Clients<'_>, snapshot: &mut Snapshot, login: &Logi
         return Ok(keystone.log_in(endpoint, cloud).await?);
     };
     let mut session = None;
+    password.note_secret(login.uid(), login.digest);
     if password.may_be_tried(login.uid(), login.digest, clock::now()) {
         if password.first_try != FirstTry::Noted {
             password.first_try = FirstTry::Begun;
@@ -40,8 +41,7 @@ pub async fn log_in(clients: &Clients<'_>, snapshot: &mut Snapshot, login: &Logi
         // A wrong project gets the same answer as a wrong password, and must not stop this user's other logins.
         match keystone.check_password(endpoint, cloud).await.map_err(Error::from) {
             Ok(()) => {
-                password.refusal = None;
-                password.secrets.clear();
+                password.accept();
                 session = Some(keystone.log_in(endpoint, cloud).await.map_err(|error| blame_project(error.into())));
             }
             Err(error) if error.reason() == IssuerReason::LoginRefused => {
@@ -133,13 +133,10 @@ pub async fn hold(clients: &Clients<'_>, secret: &SecretInfo) -> Result<()> {
     write(clients, secret, &Vec::from_iter(secret.holds().iter().chain((!is_recorded).then_some(&hold)))).await
 }
 
-/// Releases each login Secret of this resource that is not `needed`.
-pub async fn release(clients: &Clients<'_>, needed: &BTreeSet<String>) -> Result<()> {
-    for secret in clients.context.index.secrets(&clients.key.namespace) {
+pub async fn release_logins(clients: &Clients<'_>, secrets: &[Arc<SecretInfo>]) -> Result<()> {
+    for secret in secrets {
         let others = Vec::from_iter(secret.holds().iter().filter(|hold| !hold.is_login_of(&clients.key.name)));
-        if others.len() < secret.holds().len() && !needed.contains(&*secret.name) {
-            write(clients, &secret, &others).await?;
-        }
+        write(clients, secret, &others).await?;
     }
     Ok(())
 }

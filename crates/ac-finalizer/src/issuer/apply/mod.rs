@@ -6,12 +6,16 @@ mod resource;
 mod secrets;
 mod workloads;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use handover_common::finalizer::Edit;
 
 use self::resource::LEFT_IN_KEYSTONE;
-pub use self::resource::{save, warn};
+pub use self::{
+    logins::release_logins,
+    resource::{save, warn},
+    secrets::remove_returned,
+};
 use super::{
     context::Clients,
     error::{Error, Result},
@@ -24,12 +28,6 @@ use crate::api::ISSUER_FINALIZER;
 pub async fn apply(clients: &mut Clients<'_>, snapshot: &mut Snapshot, Action { task, step, then }: Action) {
     let result = take(clients, snapshot, &task, step).await;
     snapshot.note_step(task, result, then);
-}
-
-/// A resource that is gone needs none of its logins, and none of its Secrets.
-pub async fn clean_up_after_deletion(clients: &Clients<'_>) -> Result<()> {
-    logins::release(clients, &BTreeSet::new()).await?;
-    secrets::remove_returned(clients, &BTreeSet::new()).await
 }
 
 async fn take(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &Task, step: Step) -> Result<()> {
@@ -59,7 +57,7 @@ async fn take(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &Task, s
             logins::hold(clients, &login.secret).await?;
             snapshot.progress(task).is_login_held = true;
         }
-        Step::ReleaseLogins(needed) => logins::release(clients, &needed).await?,
+        Step::ReleaseLogins(unneeded) => release_logins(clients, &unneeded).await?,
 
         Step::StoreIntent { renewal, spec_hash, request, session } => {
             credentials::store_intent(clients, snapshot, renewal, spec_hash, request, &session).await?;
@@ -109,7 +107,7 @@ async fn take(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &Task, s
         Step::Forget(why) => credentials::forget(clients, snapshot, &why).await?,
 
         Step::Disown(secret) => secrets::disown(clients, secret).await?,
-        Step::RemoveReturned(in_use) => secrets::remove_returned(clients, &in_use).await?,
+        Step::RemoveReturned(secret) => remove_returned(clients, secret).await?,
     }
     Ok(())
 }

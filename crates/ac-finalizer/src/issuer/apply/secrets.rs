@@ -1,7 +1,5 @@
 //! Writes to the Secrets that credentials wait in and are published in.
 
-use std::collections::BTreeSet;
-
 use handover_common::{conditions::Because, truncate};
 use handover_runtime::calls::written_by;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
@@ -17,11 +15,7 @@ use crate::{
     NAME,
     adopt::{Composed, Pair},
     api::{ApplicationCredential, ISSUED, Intent, IssuerReason, Stamp, stamp},
-    issuer::{
-        context::{Clients, Context},
-        error::Result,
-        snapshot::Snapshot,
-    },
+    issuer::{context::Clients, error::Result, snapshot::Snapshot},
     keystone::Issued,
     render::{Data, SECRET_KEY},
     summarize,
@@ -147,21 +141,10 @@ fn remove_our_part(secret: &mut Secret) {
     secret.data = Some(data);
 }
 
-/// Deletes each Secret that has nothing but a credential which this resource has revoked, unless it is `in_use`.
-pub async fn remove_returned(clients: &Clients<'_>, in_use: &BTreeSet<String>) -> Result<()> {
-    let (Context { index, dispatcher, .. }, key) = (clients.context, clients.key);
-    let revoked = dispatcher.revoked.by_secret(key);
-    for seen in index.secrets(&key.namespace).iter().filter(|seen| seen.is_issued() && seen.deleted.is_none()) {
-        if let Some(ids) = revoked.get(&*seen.name).filter(|_| !in_use.contains(&*seen.name))
-            && let Some(secret) = clients.secrets.get_opt(&seen.name).await?
-            && let Some(stamp) = Stamp::of(&secret).filter(|stamp| *stamp.owner == *key.name)
-            && ids.contains(&stamp.id)
-            && stamp.is_all_ours(&secret)
-        {
-            withdraw(clients, secret).await?;
-            info!(secret = &*seen.name, "deleted a Secret that came back with a revoked credential");
-        }
-    }
+pub async fn remove_returned(clients: &Clients<'_>, secret: Secret) -> Result<()> {
+    let name = secret.name_any();
+    withdraw(clients, secret).await?;
+    info!(secret = name, "deleted a Secret that came back with a revoked credential");
     Ok(())
 }
 

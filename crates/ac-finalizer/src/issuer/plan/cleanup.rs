@@ -1,6 +1,8 @@
 //! Removes what a resource has left in the cluster and no longer needs.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
+
+use k8s_openapi::api::core::v1::Secret;
 
 use super::{
     planner::{Flow, TaskPlanner},
@@ -8,8 +10,11 @@ use super::{
 };
 use crate::{
     api::Stamp,
-    cluster::NamespaceView,
-    issuer::{snapshot::Task, target},
+    cluster::{NamespaceView, SecretInfo},
+    issuer::{
+        snapshot::{Read, Task},
+        target,
+    },
     summarize,
 };
 
@@ -28,13 +33,39 @@ pub fn remove_strays(p: &TaskPlanner, cached: &NamespaceView) -> Flow {
 /// Such a leader can also publish a credential that its successor has revoked. A Secret that we still use is left.
 pub fn remove_returned(p: &TaskPlanner) -> Flow {
     let stable = (!p.spec.target.immutable).then_some(&p.spec.target.name);
-    p.end_with(Step::RemoveReturned(
-        p.status.ledger().map(|origin| &origin.secret_name).chain(stable).cloned().collect(),
-    ))
+    let is_in_use = |name: &String| stable == Some(name) || p.status.ledger().any(|origin| origin.secret_name == *name);
+    let by_secret = p.need(p.progress.revoked.as_ref(), || Read::Revoked)?;
+    for (name, revoked) in by_secret.iter().filter(|(name, _)| !is_in_use(name)) {
+        p.run(Task::RemoveReturned(name.clone()), |p| match p.secret(name)? {
+            Some(secret) if has_only_revoked(secret, &p.snapshot.key.name, revoked) => {
+                p.end_with(Step::RemoveReturned(secret.clone()))
+            }
+            _ => Ok(()),
+        })??;
+    }
+    Ok(())
+}
+
+/// Whether the Secret has nothing but one of these credentials, as this resource wrote it.
+pub fn has_only_revoked(secret: &Secret, resource: &str, revoked: &[String]) -> bool {
+    Stamp::of(secret)
+        .is_some_and(|stamp| stamp.owner == resource && revoked.contains(&stamp.id) && stamp.is_all_ours(secret))
+}
+
+pub fn release_logins(p: &TaskPlanner, needed: &BTreeSet<&str>) -> Flow {
+    let cached = p.need(p.progress.cached_secrets.as_ref(), || Read::CachedSecrets)?;
+    let unneeded = unneeded_logins(cached, &p.snapshot.key.name, needed);
+    if unneeded.is_empty() { Ok(()) } else { p.end_with(Step::ReleaseLogins(unneeded)) }
+}
+
+/// The Secrets that this resource holds as logins, less the `needed` ones.
+pub fn unneeded_logins(secrets: &[Arc<SecretInfo>], resource: &str, needed: &BTreeSet<&str>) -> Vec<Arc<SecretInfo>> {
+    let held = secrets.iter().filter(|secret| secret.holds().iter().any(|hold| hold.is_login_of(resource)));
+    held.filter(|secret| !needed.contains(&*secret.name)).cloned().collect()
 }
 
 /// The last steps of a deleted resource. The credentials that are still in its ledger stay in Keystone.
-pub fn let_go(p: &TaskPlanner, is_uninstall: bool) -> Flow {
+pub fn finish_deletion(p: &TaskPlanner, is_uninstall: bool) -> Flow {
     if is_uninstall && p.status.published().next().is_some() {
         let ids = summarize(p.status.published().map(|credential| &credential.id));
         let note = format!("The CRD is being deleted, so these credentials stay until they expire, unrenewed: {ids}");
@@ -49,6 +80,6 @@ pub fn let_go(p: &TaskPlanner, is_uninstall: bool) -> Flow {
             _ => Ok(()),
         })??;
     }
-    p.run(Task::ReleaseLogins, |p| p.end_with(Step::ReleaseLogins(BTreeSet::new())))??;
+    p.run(Task::ReleaseLogins, |p| release_logins(p, &BTreeSet::new()))??;
     p.end_with(Step::RemoveFinalizer)
 }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{AuthSecretRef, Credential, Cutoff, GuardReason, ISSUED, Intent, IssuerReason, Stamp, stamp},
-    cluster::{Failure, NamespaceView, Workloads},
+    cluster::{Failure, NamespaceView, SecretInfo, Workloads},
     issuer::{
         copies::FoundCopy,
         error::Result,
@@ -33,6 +33,9 @@ use crate::{
 #[derive(Default)]
 pub struct Simulation {
     pub secrets: BTreeMap<String, Secret>,
+    pub cached_secrets: Vec<Arc<SecretInfo>>,
+    /// By the name of their Secret, the IDs that this process has revoked.
+    pub revoked: BTreeMap<String, Vec<String>>,
     pub keystone: Vec<Issued>,
     /// How far Keystone's clock is behind ours.
     pub keystone_lag: SignedDuration,
@@ -77,10 +80,11 @@ pub fn login() -> Arc<Login> {
 pub fn issued_secret(name: &str, id: &str) -> Secret {
     let data = [(ID_KEY, id), (SECRET_KEY, "secret")].map(|(key, text)| (key.to_owned(), ByteString(text.into())));
     let mut secret = Secret { data: Some(data.into()), ..Secret::default() };
-    let digest = stamp::digest(&secret, &[ID_KEY.to_owned()]);
+    let keys = [ID_KEY, SECRET_KEY].map(str::to_owned);
+    let digest = stamp::digest(&secret, &keys);
     let stamp = json!({
         "version": 1, "owner": "cloud", "name": name, "id": id, "expiresAt": at(900), "replaced": false,
-        "keys": [ID_KEY], "digest": digest,
+        "keys": keys, "digest": digest,
     });
     secret.labels_mut().insert(ISSUED.to_owned(), "true".to_owned());
     secret.annotations_mut().insert(ISSUED.to_owned(), stamp.to_string());
@@ -203,6 +207,8 @@ impl Simulation {
             Read::Uninstalling => progress.uninstalling = Some(self.is_uninstalling),
             Read::UserAtLimit => progress.user_at_limit = Some(self.user_at_limit.clone()),
             Read::Users => progress.users = Some(view()),
+            Read::CachedSecrets => progress.cached_secrets = Some(self.cached_secrets.clone()),
+            Read::Revoked => progress.revoked = Some(self.revoked.clone()),
             Read::Cutoff(written) => progress.cutoff = Some(Cutoff::new(written, now, [])),
             Read::Composed { .. } => progress.composed = Some(Arc::default()),
             Read::Pending(_, intent) => progress.pending = Some(find(&|issued| issued.name == intent.name)),
@@ -237,6 +243,9 @@ fn describe(step: &Step) -> String {
         Step::Revoke { credential, .. } => format!("remove {}", credential.id),
         Step::GiveUp { credential, .. } => format!("give up {}", credential.id),
         Step::GiveWay(deletion) => format!("give way {}", deletion.owned.id()),
+        Step::ReleaseLogins(secrets) => {
+            format!("release {}", Vec::from_iter(secrets.iter().map(|it| &*it.name)).join(" "))
+        }
         step => match step {
             Step::Amend(_) => "amend",
             Step::Stage(_) => "stage",
@@ -251,7 +260,8 @@ fn describe(step: &Step) -> String {
             Step::Forget(_) => "forget",
             Step::Warn(_) => "warn",
             Step::Disown(_) => "disown",
-            Step::RemoveFinalizer => "let go",
+            Step::RemoveReturned(_) => "remove returned",
+            Step::RemoveFinalizer => "finish",
             _ => "",
         }
         .to_owned(),

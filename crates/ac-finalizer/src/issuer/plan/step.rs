@@ -1,6 +1,6 @@
 //! What a plan can say.
 
-use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
+use std::sync::Arc;
 
 use handover_common::conditions::Finding;
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use secrecy::SecretString;
 use crate::{
     adopt::Composed,
     api::{ApplicationCredentialStatus, Credential, Holder, Intent, IssuerReason},
-    cluster::WorkloadKind,
+    cluster::{SecretInfo, WorkloadKind},
     issuer::{
         error::{Error, Result},
         login::Login,
@@ -50,8 +50,8 @@ pub enum Step {
     /// Brings the status's note of a refused password up to date.
     RefreshRefusal(Arc<Login>),
     HoldLogin(Arc<Login>),
-    /// Releases each login Secret but these.
-    ReleaseLogins(BTreeSet<String>),
+    /// Takes this resource's hold off each of these login Secrets.
+    ReleaseLogins(Vec<Arc<SecretInfo>>),
 
     /// Names a new credential, and stores that as the pending one.
     StoreIntent {
@@ -110,8 +110,8 @@ pub enum Step {
 
     /// Makes it an ordinary Secret.
     Disown(Secret),
-    /// Deletes the Secrets that came back with a credential that we have revoked, but these.
-    RemoveReturned(BTreeSet<String>),
+    /// Deletes a Secret that came back with a credential that we have revoked.
+    RemoveReturned(Secret),
 }
 
 /// What deleting a credential in Keystone takes. Only Keystone's own record of it yields the `owned`.

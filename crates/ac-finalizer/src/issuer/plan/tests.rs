@@ -1,6 +1,6 @@
 //! Each case changes a resource at rest, and names the steps that the plan must then take and how it must end.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use handover_runtime::CLAIM;
 use jiff::SignedDuration;
@@ -14,9 +14,10 @@ use super::{
 };
 use crate::{
     api::{
-        ApplicationCredential, ApplicationCredentialSpec, ApplicationCredentialStatus, Credential, Cutoff,
-        IssuerReason, RENEW_ANNOTATION, Schedule,
+        ApplicationCredential, ApplicationCredentialSpec, ApplicationCredentialStatus, Basis, Credential, Cutoff,
+        DEFAULT_FINALIZER, HOLDS_ANNOTATION, Hold, Holder, IssuerReason, RENEW_ANNOTATION, Schedule, record,
     },
+    cluster::SecretInfo,
     issuer::{
         snapshot::{Snapshot, UsageSource},
         usage::Usage,
@@ -269,14 +270,14 @@ fn a_credential_says_what_it_waits_for() {
 fn a_deleted_resource_stays_until_its_own_credentials_are_revoked() {
     use IssuerReason::{Forbidden, KeystoneError};
     check(|c| _ = c.delete(), &[
-        ("unused", |_| {}, "read all, revoke a Deleted, revoke b Deleted, let go", None),
-        ("suspended", |c| _ = c.set("suspend", true), "read all, revoke a Deleted, revoke b Deleted, let go", None),
+        ("unused", |_| {}, "read all, revoke a Deleted, revoke b Deleted, finish", None),
+        ("suspended", |c| _ = c.set("suspend", true), "read all, revoke a Deleted, revoke b Deleted, finish", None),
         ("used", |c| _ = c.cached(used()), "read all, revoke b Deleted", None),
-        ("a cached doubt", |c| _ = c.cached(doubted()), "read all, revoke a Deleted, revoke b Deleted, let go", None),
-        ("inherited", |c| _ = c.inherit(), "read all, revoke b Deleted, let go", None),
-        ("orphaned", |c| _ = c.set("deletionPolicy", "Orphan"), "disown, disown, let go", None),
-        ("uninstalled", |c| c.outside.is_uninstalling = true, "warn, disown, disown, let go", None),
-        ("pending", |c| _ = c.pend(true), "abandon, read all, revoke a Deleted, revoke b Deleted, let go", None),
+        ("a cached doubt", |c| _ = c.cached(doubted()), "read all, revoke a Deleted, revoke b Deleted, finish", None),
+        ("inherited", |c| _ = c.inherit(), "read all, revoke b Deleted, finish", None),
+        ("orphaned", |c| _ = c.set("deletionPolicy", "Orphan"), "disown, disown, finish", None),
+        ("uninstalled", |c| c.outside.is_uninstalling = true, "warn, disown, disown, finish", None),
+        ("pending", |c| _ = c.pend(true), "abandon, read all, revoke a Deleted, revoke b Deleted, finish", None),
         ("an outage", |c| _ = c.fail("revoke", KeystoneError), "read all, revoke a Deleted", Some(KeystoneError)),
         (
             "a refusal", |c| _ = c.fail("revoke", Forbidden),
@@ -358,6 +359,54 @@ fn only_an_expired_credential_makes_room() {
         ("inherited", |c| _ = fill(c).at(300).inherit(), "stage, create, ask for room", Some(LimitReached)),
         ("for another", |c| c.at(300).outside.user_at_limit = Some(USER.into()), "give way a", None),
         ("for another user", |c| c.at(300).outside.user_at_limit = Some("other".into()), "", None),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_login_is_released_once_no_credential_needs_it() {
+    use IssuerReason::InvalidSpec;
+    fn hold<'a>(case: &'a mut Case, secret: &str, resource: &str) -> &'a mut Case {
+        let (holder, finalizer) = (Holder::new("ApplicationCredential", resource), DEFAULT_FINALIZER.to_owned());
+        let hold = Hold { holder, guard: None, finalizer, since: at(0), basis: Basis::Login };
+        let metadata = json!({"name": secret, "annotations": {HOLDS_ANNOTATION: record::text(&[&hold])}});
+        case.outside.cached_secrets.push(Arc::new(SecretInfo::new(&from_value(metadata).unwrap())));
+        case
+    }
+    check(all_in_use, &[
+        ("in use", |c| _ = hold(c, "login", "cloud"), "", None),
+        ("earlier", |c| _ = hold(c, "old", "cloud"), "release old", None),
+        ("another's", |c| _ = hold(c, "old", "other"), "", None),
+        ("to revoke", |c| hold(c, "old", "cloud").status.previous[0].origin.auth_secret_ref.name = "old".into(), "", None),
+        ("after a failure", |c| _ = hold(c, "old", "cloud").set("lifetime", "1s"), "", Some(InvalidSpec)),
+        ("waiting to go", |c| _ = hold(c, "login", "cloud").delete(), "", None),
+        (
+            "orphaned", |c| _ = hold(c, "login", "cloud").delete().set("deletionPolicy", "Orphan"),
+            "disown, disown, release login, finish", None,
+        ),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn a_secret_that_came_back_is_deleted_only_if_it_has_nothing_but_a_revoked_credential() {
+    fn bring_back(case: &mut Case) {
+        all_in_use(case);
+        case.outside.secrets.insert("back".to_owned(), issued_secret("x", "x"));
+        case.outside.revoked.insert("back".to_owned(), vec!["x".to_owned()]);
+    }
+    fn put(case: &mut Case, key: &str) {
+        let data = case.outside.secrets.get_mut("back").unwrap().data.get_or_insert_default();
+        data.insert(key.to_owned(), k8s_openapi::ByteString("mine".into()));
+    }
+    check(bring_back, &[
+        ("revoked", |_| {}, "remove returned", None),
+        ("not revoked", |c| _ = c.outside.secrets.insert("back".into(), issued_secret("y", "y")), "", None),
+        ("gone again", |c| _ = c.outside.secrets.remove("back"), "", None),
+        ("edited", |c| put(c, "AC_SECRET"), "", None),
+        ("with the user's key", |c| put(c, "other"), "", None),
+        ("in the ledger", |c| c.status.previous[0].origin.secret_name = "back".into(), "", None),
+        ("the target", |c| _ = c.set("suspend", true).set("target", json!({"name": "back"})), "", None),
     ]);
 }
 

@@ -1,6 +1,6 @@
 //! Gathers a snapshot, and reads what the plan asks for.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use handover_common::{conditions::Because, finalizer};
 use handover_runtime::clock;
@@ -64,6 +64,8 @@ pub async fn answer(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &T
             progress.user_at_limit = Some(context.dispatcher.remember(key, |memory| memory.user_at_limit.take()));
         }
         Read::Users => progress.users = Some(live::users(kube, &key.namespace).await?),
+        Read::CachedSecrets => progress.cached_secrets = Some(context.index.secrets(&key.namespace)),
+        Read::Revoked => progress.revoked = Some(revoked_by_secret(clients)),
         Read::Cutoff(written) => progress.cutoff = Some(cutoff(clients, written).await),
         Read::Composed { existing, login, id, secret } => {
             let (spec, owner) = (snapshot.resource.spec.target.clone(), key.name.clone());
@@ -104,6 +106,14 @@ pub async fn answer(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &T
         }
     }
     Ok(())
+}
+
+/// The IDs that this resource has revoked, for each of their Secrets that the cache shows as issued and not deleted.
+pub fn revoked_by_secret(Clients { context, key, .. }: &Clients<'_>) -> BTreeMap<String, Vec<String>> {
+    let mut revoked = context.dispatcher.revoked.by_secret(key);
+    let cached = context.index.secrets(&key.namespace);
+    let issued = cached.iter().filter(|secret| secret.is_issued() && secret.deleted.is_none());
+    issued.filter_map(|secret| Some((secret.name.to_string(), revoked.remove(&*secret.name)?))).collect()
 }
 
 async fn live_usage(

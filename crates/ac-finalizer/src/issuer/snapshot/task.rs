@@ -10,7 +10,7 @@ use super::evidence::UsageSource;
 use crate::{
     adopt::Composed,
     api::{AuthSecretRef, Credential, Cutoff, Intent, Stamp},
-    cluster::NamespaceView,
+    cluster::{NamespaceView, SecretInfo},
     issuer::{error::Result, login::Login},
     keystone::{Endpoint, Issued, Session},
 };
@@ -40,9 +40,10 @@ pub enum Task {
     GiveUp(String),
     Disown(String),
     RemoveStrays,
-    /// The name of a staging Secret.
+    RemoveAllReturned,
+    /// These have the name of a Secret.
     RemoveStray(String),
-    RemoveReturned,
+    RemoveReturned(String),
     WarnOfUninstall,
     ReleaseLogins,
 }
@@ -55,12 +56,14 @@ pub enum Read {
     Login(AuthSecretRef),
     /// The pending credential of the status that is stored now.
     StoredPending,
-    /// This and the next four fill the fields of the same names.
+    /// This and the next six fill the fields of the same names.
     Neighbours,
     Terminating,
     Uninstalling,
     UserAtLimit,
     Users,
+    CachedSecrets,
+    Revoked,
     /// The cutoff for a Secret that was written at this time.
     Cutoff(Option<Timestamp>),
     /// What this Secret would have with this credential.
@@ -106,6 +109,10 @@ pub struct Progress {
     pub user_at_limit: Option<Option<String>>,
     /// A live read of all that could use a Secret of the namespace.
     pub users: Option<NamespaceView>,
+    /// The Secrets of the namespace, as the cache has them now.
+    pub cached_secrets: Option<Vec<Arc<SecretInfo>>>,
+    /// By the name of an issued Secret that exists, the IDs that this resource once put there and has revoked.
+    pub revoked: Option<BTreeMap<String, Vec<String>>>,
     pub cutoff: Option<Cutoff>,
     pub composed: Option<Arc<Composed>>,
     /// Keystone's records, of the pending credential and by ID.

@@ -1,36 +1,30 @@
-//! Tries a password once, since Keystone locks a user out after a few failures.
+//! When a password may be tried. Keystone locks a user out after a few failures, so a refused one is tried seldom.
 //!
 //! Logins with one password run one at a time, for whichever resource or namespace, and share its refusal. Each
 //! resource that meets the refusal notes it in its status, where the next process finds it. A process notes its first
 //! try beforehand, so that a crash loop is counted too.
+//!
+//! These rules are no step of their own. `apply` asks them while it has the password's lock, and keeps that until
+//! Keystone has answered: otherwise several reconciles could each be allowed the same try.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::collections::BTreeMap;
 
 use handover_common::conditions::Because;
-use handover_runtime::{clock, lock, whole_second};
+use handover_runtime::whole_second;
 use jiff::{SignedDuration, Timestamp};
-use tokio::sync::OnceCell;
 
-use super::{error::Error, login::Login};
-use crate::api::{IssuerReason, RefusedLogin};
+use crate::{
+    api::{IssuerReason, RefusedLogin},
+    issuer::{error::Error, login::Login},
+};
 
 const FIRST_WAIT: SignedDuration = SignedDuration::from_mins(15);
 const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(24);
 /// A try whose answer was lost to a kill is repeated at once. So is one after an edit that keeps the password, as
 /// after an unlock. Both end at this many tries.
 const MOST_PROMPT_TRIES: u32 = 3;
-const REMEMBERED: usize = 4096;
 
 type Digest = [u8; 32];
-
-#[derive(Default)]
-pub struct Passwords {
-    by_account: Mutex<BTreeMap<Digest, Arc<tokio::sync::Mutex<Password>>>>,
-    pub recalled: OnceCell<()>,
-}
 
 /// What is known of one password of one user.
 #[derive(Default)]
@@ -38,7 +32,7 @@ pub struct Password {
     pub first_try: FirstTry,
     pub refusal: Option<Refusal>,
     /// By UID, the digest that each Secret had when it last met the refusal.
-    pub secrets: BTreeMap<String, Digest>,
+    secrets: BTreeMap<String, Digest>,
 }
 
 /// How far this process has got with a password.
@@ -59,17 +53,6 @@ pub struct Refusal {
     pub answer: Option<String>,
 }
 
-impl Passwords {
-    pub fn of(&self, account: Digest) -> Arc<tokio::sync::Mutex<Password>> {
-        let mut all = lock(&self.by_account);
-        if all.len() >= REMEMBERED {
-            let matters = |known: &Password| known.refusal.as_ref().is_some_and(|it| it.retry_at > clock::now());
-            all.retain(|_, known| Arc::strong_count(known) > 1 || known.try_lock().is_ok_and(|known| matters(&known)));
-        }
-        all.entry(account).or_default().clone()
-    }
-}
-
 impl Password {
     /// Takes in what a status says, unless this process knows better.
     pub fn recall(&mut self, noted: &RefusedLogin, login: &Login, now: Timestamp) {
@@ -83,9 +66,16 @@ impl Password {
         }
     }
 
-    pub fn may_be_tried(&mut self, secret_uid: &str, digest: Digest, now: Timestamp) -> bool {
+    /// Notes what a Secret has when it first meets the refusal, so that a later edit can be told.
+    pub fn note_secret(&mut self, secret_uid: &str, digest: Digest) {
+        if self.refusal.is_some() {
+            self.secrets.entry(secret_uid.to_owned()).or_insert(digest);
+        }
+    }
+
+    pub fn may_be_tried(&self, secret_uid: &str, digest: Digest, now: Timestamp) -> bool {
         let Some(refusal) = &self.refusal else { return true };
-        let is_edited = *self.secrets.entry(secret_uid.to_owned()).or_insert(digest) != digest;
+        let is_edited = self.secrets.get(secret_uid).is_some_and(|seen| *seen != digest);
         refusal.retry_at <= now || (is_edited && refusal.tries < MOST_PROMPT_TRIES)
     }
 
@@ -96,6 +86,11 @@ impl Password {
         let steps = if answer.is_some() { Some(earlier) } else { earlier.checked_sub(MOST_PROMPT_TRIES - 1) };
         let wait = FIRST_WAIT.saturating_mul(steps.map_or(0, |steps| 4_i32.saturating_pow(steps))).min(LONGEST_WAIT);
         Refusal { tries: earlier.saturating_add(1), retry_at: after(now, wait), answer }
+    }
+
+    pub fn accept(&mut self) {
+        self.refusal = None;
+        self.secrets.clear();
     }
 
     pub fn refuse(&mut self, secret_uid: &str, digest: Digest, answer: String, now: Timestamp) {
@@ -157,8 +152,11 @@ mod tests {
     fn edits_that_keep_the_password_earn_two_more_tries_and_another_secret_none() {
         let mut password = Password::default();
         password.refuse("a", [0; 32], String::new(), at(0));
+        password.note_secret("b", [0; 32]);
         assert!(!password.may_be_tried("b", [0; 32], at(1)));
+        assert!(password.may_be_tried("b", [1; 32], at(1)), "the other Secret's own edit counts");
         for (edit, expected) in [(1, true), (1, false), (2, true), (3, false)] {
+            password.note_secret("a", [edit; 32]);
             assert_eq!(password.may_be_tried("a", [edit; 32], at(1)), expected, "{edit}");
             if expected {
                 assert!(password.may_be_tried("a", [edit; 32], at(1)), "an outage of Keystone has used the try up");
