@@ -1,9 +1,11 @@
 //! Profiles, definitions and the chart. All are cluster-scoped, so each scenario has a cluster of its own.
 
-use std::{env, path::Path};
-
-use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, TestEnv, chart, scenarios, until, workspace};
+use anyhow::{Result, ensure};
+use handover_lab::{
+    Scenario, TestEnv, chart,
+    need::{Need, shared_data},
+    scenarios, until, workspace,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -21,13 +23,8 @@ pub fn scenarios() -> Vec<Scenario> {
         guards_that_are_not_served_are_not_taken_for_deleted,
         the_chart_installs_and_guards_every_kind_that_it_ships,
     ];
-    if env::var_os("HANDOVER_SHARED").is_some() {
-        all.extend(scenarios![nothing_in_use_is_exposed => the_real_definitions_of_heat_and_keystone_work]);
-    } else {
-        eprintln!(
-            "Skipping the_real_definitions_of_heat_and_keystone_work: HANDOVER_SHARED names no folder of test data."
-        );
-    }
+    let real = scenarios![nothing_in_use_is_exposed => the_real_definitions_of_heat_and_keystone_work];
+    all.extend(real.into_iter().map(|scenario| scenario.needs(Need::SHARED_DATA)));
     let alone = all.into_iter().map(Scenario::alone);
     alone.chain(scenarios![nothing_in_use_is_exposed => a_held_credential_that_nears_its_end_is_warned_of]).collect()
 }
@@ -241,7 +238,7 @@ async fn a_held_credential_that_nears_its_end_is_warned_of(env: &TestEnv) -> Res
 
 async fn the_real_definitions_of_heat_and_keystone_work(env: &TestEnv) -> Result<()> {
     let fixture = Fixture::of(env);
-    let data = Path::new(&env::var_os("HANDOVER_SHARED").context("HANDOVER_SHARED is not set")?).join("data/openstack");
+    let data = shared_data("openstack")?;
     for file in ["heat.openstack.org_heats.yaml", "keystone.openstack.org_keystoneapplicationcredentials.yaml"] {
         env.kubectl(&["apply", "--server-side", "--filename=-"], &fs_err::read_to_string(data.join(file))?).await?;
     }
