@@ -1,9 +1,6 @@
 //! Who holds a Secret. The record of that lives on the Secret, and changes in the same write as the finalizers.
 
-use std::{
-    collections::BTreeSet,
-    fmt::{self, Debug},
-};
+use std::{collections::BTreeSet, fmt};
 
 use aws_lc_rs::digest::SHA256;
 use jiff::Timestamp;

@@ -1,7 +1,5 @@
 //! The reasons of a `Ready` condition that is false. Events and metrics use the same.
 
-use std::fmt::Debug;
-
 use handover_common::conditions::Because;
 
 /// Of a `CredentialGuard`. Of several, the first in this order is reported.

@@ -1,8 +1,6 @@
 //! The stored form of a Secret's holds: JSON in an annotation or, if the Secret's own annotations leave no room, the
 //! same in hex across labels, whose total has no limit.
 
-use std::fmt::Debug;
-
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};

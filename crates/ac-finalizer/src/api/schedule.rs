@@ -1,7 +1,5 @@
 //! When a credential is renewed, and when its end is warned of.
 
-use std::fmt::Debug;
-
 use handover_common::{
     conditions::{Because, Conditions, Finding},
     duration,

@@ -1,6 +1,6 @@
 //! The annotation in which an issued Secret says which credential it has, and which of its keys are ours.
 
-use std::{collections::BTreeMap, fmt::Debug};
+use std::collections::BTreeMap;
 
 use handover_common::hash::sha256_fields;
 use jiff::Timestamp;

@@ -1,7 +1,5 @@
 //! Profiles, and the consumers that are read through them.
 
-use std::fmt::Debug;
-
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{api::DynamicObject, core::Expression};

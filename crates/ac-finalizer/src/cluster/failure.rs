@@ -1,6 +1,6 @@
 //! Why something could not be read or written.
 
-use std::{fmt::Debug, ops::Deref, sync::Arc, time::Duration};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use handover_common::conditions::{Because, Finding};
 use handover_runtime::{calls::throttled_for, output::causes};

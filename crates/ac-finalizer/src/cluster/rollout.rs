@@ -1,6 +1,6 @@
 //! What pods and workloads show about a rollout.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     consumer::Profile,

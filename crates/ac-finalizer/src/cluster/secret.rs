@@ -1,7 +1,5 @@
 //! What we keep of a Secret: some of its metadata, and never its data.
 
-use std::fmt::Debug;
-
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Resource, api::ObjectMeta};

@@ -1,6 +1,6 @@
 //! One namespace at one moment. Whatever could not be read is a [`Failure`], and never an empty list.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     consumer::{Consumer, Profile},

@@ -1,6 +1,6 @@
 //! Pods and the workloads that make them, reduced to what holds a Secret.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::collections::BTreeSet;
 
 use handover_runtime::workload::{ContainerStatus, Manifest, ReferenceKind, Spec};
 use jiff::Timestamp;

@@ -43,13 +43,12 @@ const PLACEMENTS_AT_ONCE: usize = 16;
 pub async fn run(manager: &Manager, index: &Index, metrics: &Metrics, queues: &Queues) {
     let (placements, memories, listed) = Default::default();
     let context = &Context { manager, index, metrics, queues, placements, memories, listed };
+    let write = |key, is_retry| apply::write_placement(context, key, is_retry);
     // These names are values of the metrics' label `controller`.
     tokio::join!(
         queues.place.run(manager, "guard-place", NAMESPACES_AT_ONCE, async |namespace| place(context, &namespace)),
-        queues.write.run(manager, "guard-write", PLACEMENTS_AT_ONCE, |key| apply::write_placement(context, key, false)),
-        queues
-            .rewrite
-            .run(manager, "guard-rewrite", apply::WRITES_AT_ONCE, |key| { apply::write_placement(context, key, true) }),
+        queues.write.run(manager, "guard-write", PLACEMENTS_AT_ONCE, |key| write(key, false)),
+        queues.rewrite.run(manager, "guard-rewrite", apply::WRITES_AT_ONCE, |key| write(key, true)),
         queues.reconcile.run(manager, "guard-settle", RECONCILES_AT_ONCE, |namespace| reconcile(context, namespace)),
     );
 }

@@ -1,6 +1,6 @@
 //! Whether a copy of an issued Secret has or had a credential, and who may have read it there. No I/O.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::collections::BTreeSet;
 
 use handover_runtime::cache::Key;
 use jiff::{SignedDuration, Timestamp};

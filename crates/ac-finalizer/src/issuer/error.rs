@@ -1,9 +1,6 @@
 //! Why a reconcile failed, and the reason that `Ready` then gives.
 
-use std::{
-    fmt::{self, Debug},
-    sync::Arc,
-};
+use std::{fmt, sync::Arc};
 
 use handover_common::{
     conditions::{Because, Finding},

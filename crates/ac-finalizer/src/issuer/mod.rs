@@ -55,7 +55,7 @@ use crate::{
     metrics::Metrics,
 };
 
-/// Timers run on the monotonic clock, and these stand for a time of day.
+/// A timer runs on the monotonic clock and a deadline is a time of day, so a long wait could end late.
 const LONGEST_REQUEUE: Duration = Duration::from_secs(3600);
 
 /// Runs until the process is told to stop.

@@ -78,7 +78,8 @@ fn reconcile(p: &TaskPlanner) -> Flow {
 fn maintain(p: &TaskPlanner) -> Flow {
     p.run(Task::AddFinalizer, |p| p.end_with(Step::AddFinalizer))??;
     let issued = p.run(Task::Issue, issue)?;
-    // If issuing could not store the ledger, nothing more may rest on it. The read of the caches ends this check.
+    // If issuing could not store the ledger, nothing more may rest on it. That is asked only until the caches are read,
+    // since the tasks below change the status themselves.
     let is_stored = || p.snapshot.resource.status.as_ref().unwrap_or(&Default::default()) == p.status;
     if p.snapshot.cached.is_none() && !is_stored() {
         return Ok(issued?);
@@ -233,11 +234,11 @@ fn own_secret(p: &TaskPlanner, credential: &Credential, secret: Option<&Secret>)
 /// and no reason to keep a resource or its login for ever.
 fn may_give_up(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -> bool {
     use IssuerReason::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
-    // The present login has to be mended anyway, and what is left in Keystone takes up a place for good.
-    let will_be_mended = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
+    // The user has to repair the present login anyway, and what is left in Keystone counts against the limit for good.
+    let will_be_repaired = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
         && matches!(reason, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml | AddressRefused);
-    let is_hopeless = p.snapshot.is_deleting() || (!reason.is_transient() && !will_be_mended);
-    credential.expires_at.0 <= p.now && !reason.is_local() && is_hopeless
+    let is_final = p.snapshot.is_deleting() || (!reason.is_transient() && !will_be_repaired);
+    credential.expires_at.0 <= p.now && !reason.is_local() && is_final
 }
 
 fn give_up(p: &TaskPlanner, credential: &Credential, error: Error) -> Flow {

@@ -5,7 +5,6 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Debug,
     time::{Duration, Instant},
 };
 

@@ -1,6 +1,6 @@
 //! Who may still have a credential. No I/O.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::collections::BTreeSet;
 
 use handover_common::{one_line, truncate};
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    convert::identity,
     pin::pin,
     sync::{Mutex, OnceLock},
     time::Duration,
@@ -104,9 +105,8 @@ impl Keystone {
         let token: Token = match reply.status {
             StatusCode::CREATED => reply.field("token")?,
             StatusCode::NOT_FOUND if reply.message().is_some() => {
-                return Err(IssuerReason::LoginRefused
-                    .because(reply.refusal("log in", &[&cloud.secret]).to_string())
-                    .into());
+                let why = reply.refusal("log in", &[&cloud.secret]).message;
+                return Err(IssuerReason::LoginRefused.because(why).into());
             }
             _ => return Err(reply.refusal("log in", &[&cloud.secret]).into()),
         };
@@ -129,9 +129,8 @@ impl Keystone {
             StatusCode::CREATED => Ok(()),
             // A proxy may put its own page in place of Keystone's answer, and the failure counts all the same.
             StatusCode::UNAUTHORIZED if reply.message().is_none() && !reply.has_receipt => {
-                Err(IssuerReason::LoginRefused
-                    .because("cannot log in: Keystone, or a proxy before it, answered 401.")
-                    .into())
+                let why = "cannot log in: Keystone, or a proxy before it, answered 401.";
+                Err(IssuerReason::LoginRefused.because(why).into())
             }
             _ => Err(reply.refusal("log in", &[&cloud.secret]).into()),
         }
@@ -150,9 +149,7 @@ impl Keystone {
     }
 
     pub async fn find(&self, session: &Session, user_id: &str, name: &str) -> Result<Option<Issued>> {
-        let reply = self
-            .send(&session.endpoint, self.request(session, Method::GET, user_id, None).await?.query(&[("name", name)]))
-            .await?;
+        let reply = self.call(session, Method::GET, user_id, None, |request| request.query(&[("name", name)])).await?;
         if reply.status != StatusCode::OK {
             return Err(reply.refusal("list credentials", &[&session.token]).into());
         }
@@ -161,7 +158,7 @@ impl Keystone {
     }
 
     pub async fn get(&self, session: &Session, user_id: &str, id: &str) -> Result<Option<Issued>> {
-        let reply = self.send(&session.endpoint, self.request(session, Method::GET, user_id, Some(id)).await?).await?;
+        let reply = self.call(session, Method::GET, user_id, Some(id), identity).await?;
         match reply.status {
             StatusCode::OK => {
                 let found = reply.field::<Described>("application_credential")?.into_issued()?;
@@ -192,11 +189,8 @@ impl Keystone {
         if !spec.access_rules.is_empty() {
             credential["access_rules"] = json!(BTreeSet::from_iter(&spec.access_rules));
         }
-        let request = self
-            .request(session, Method::POST, &session.user_id, None)
-            .await?
-            .json(&json!({"application_credential": credential}));
-        let reply = self.send(&session.endpoint, request).await?;
+        let body = json!({"application_credential": credential});
+        let reply = self.call(session, Method::POST, &session.user_id, None, |request| request.json(&body)).await?;
         if reply.status != StatusCode::CREATED {
             return Err(reply.refusal("create a credential", &[&session.token, secret]).into());
         }
@@ -206,9 +200,7 @@ impl Keystone {
 
     /// Succeeds too if the credential is already gone.
     pub async fn delete(&self, session: &Session, user_id: &str, credential: &Owned) -> Result<()> {
-        let reply = self
-            .send(&session.endpoint, self.request(session, Method::DELETE, user_id, Some(credential.id())).await?)
-            .await?;
+        let reply = self.call(session, Method::DELETE, user_id, Some(credential.id()), identity).await?;
         if reply.status == StatusCode::NO_CONTENT || reply.is_absence_of(credential.id()) {
             Ok(())
         } else {
@@ -216,23 +208,21 @@ impl Keystone {
         }
     }
 
-    /// Keystone's own links leave the user out, so the address is built here.
-    async fn request(
+    /// Calls on a user's credentials. Keystone's own links leave the user out, so the address is built here.
+    async fn call(
         &self,
         session: &Session,
         method: Method,
         user_id: &str,
         id: Option<&str>,
-    ) -> Result<RequestBuilder> {
+        complete: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Reply> {
         // The IDs come from a status, and must not lead to another path.
         let segment = |id| format!("/{}", utf8_percent_encode(id, NON_ALPHANUMERIC));
         let (user, credential) = (segment(user_id), id.map(segment).unwrap_or_default());
         let url = format!("{}/users{user}/application_credentials{credential}", session.endpoint.url);
-        Ok(self
-            .http(&session.endpoint)
-            .await?
-            .request(method, url)
-            .header("x-auth-token", session.token.expose_secret()))
+        let request = self.http(&session.endpoint).await?.request(method, url);
+        self.send(&session.endpoint, complete(request.header("x-auth-token", session.token.expose_secret()))).await
     }
 
     async fn ask_for_token(&self, endpoint: &Endpoint, body: &Value) -> Result<Reply> {

@@ -1,7 +1,5 @@
 //! Why a call to Keystone failed.
 
-use std::fmt::Debug;
-
 use handover_common::conditions::Finding;
 use handover_runtime::process::NotLeading;
 

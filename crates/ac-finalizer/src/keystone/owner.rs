@@ -3,8 +3,6 @@
 //! The ledger can be restored anywhere, or edited. So the owner is recorded in the credential's description in
 //! Keystone, which nobody can change, and that record decides.
 
-use std::fmt::Debug;
-
 use handover_common::{one_line, truncate};
 use handover_runtime::{CLAIM, cache::Key};
 use kube::ResourceExt;

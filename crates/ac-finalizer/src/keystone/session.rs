@@ -1,7 +1,5 @@
 //! What Keystone tells us, as plain data.
 
-use std::fmt::Debug;
-
 use jiff::Timestamp;
 use secrecy::SecretString;
 

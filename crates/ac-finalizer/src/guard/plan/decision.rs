@@ -1,7 +1,5 @@
 //! What the plan says of one hold.
 
-use std::fmt::Debug;
-
 use crate::api::Hold;
 
 #[derive(Debug)]

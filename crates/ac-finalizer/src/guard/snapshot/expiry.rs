@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::Debug,
     sync::Arc,
     time::{Duration, Instant},
 };

@@ -119,7 +119,7 @@ fn fulfil<'a>(
     let (issued, is_new) = match (p.find_pending(session, intent)?, &p.progress.created) {
         (Some(issued), _) => (issued, false),
         (None, Some(Ok(issued))) => (issued, true),
-        // Only its words tell the limit from any other 403, and what has expired is no loss either way.
+        // Only Keystone's message tells the limit from another 403. Deleting what has expired is harmless for either.
         (None, Some(Err(error))) if matches!(error.reason(), IssuerReason::LimitReached | IssuerReason::Forbidden) => {
             return Ok(Some(Obstacle::NoRoom(session, error)));
         }

@@ -2,6 +2,9 @@
 //!
 //! A rule is a function that reads from top to bottom, and is run again from the top after every step. `?` leaves it
 //! with the next step, such as a read of what the snapshot still lacks, or with the failure of its task.
+//!
+//! [`TaskPlanner::run`] has two results in one. The first `?` leaves with the task's next step, and a second `?` makes
+//! the task's failure that of its caller. Without the second, the caller goes on and decides what the failure means.
 
 use std::sync::{Arc, LazyLock};
 

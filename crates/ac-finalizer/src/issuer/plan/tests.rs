@@ -377,7 +377,10 @@ fn a_login_is_released_once_no_credential_needs_it() {
         ("in use", |c| _ = hold(c, "login", "cloud"), "", None),
         ("earlier", |c| _ = hold(c, "old", "cloud"), "release old", None),
         ("another's", |c| _ = hold(c, "old", "other"), "", None),
-        ("to revoke", |c| hold(c, "old", "cloud").status.previous[0].origin.auth_secret_ref.name = "old".into(), "", None),
+        (
+            "still to revoke",
+            |c| hold(c, "old", "cloud").status.previous[0].origin.auth_secret_ref.name = "old".into(), "", None,
+        ),
         ("after a failure", |c| _ = hold(c, "old", "cloud").set("lifetime", "1s"), "", Some(InvalidSpec)),
         ("waiting to go", |c| _ = hold(c, "login", "cloud").delete(), "", None),
         (

@@ -1,6 +1,6 @@
 //! Who may have each credential that is to be revoked, as far as has been read.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     api::Credential,

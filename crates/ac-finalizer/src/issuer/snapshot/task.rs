@@ -1,6 +1,6 @@
 //! The parts of a reconcile, what each can ask to have read, and what it has learned.
 
-use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;

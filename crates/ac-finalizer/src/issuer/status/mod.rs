@@ -13,6 +13,7 @@ use super::{
     context::{Clients, Context},
     error::{Error, Result},
     snapshot::Snapshot,
+    usage::Usage,
 };
 use crate::{
     api::{Credential, EXPIRING, INHERITED},
@@ -32,14 +33,11 @@ pub async fn report(
         metrics.issuer_errors.with_label_values(&[format!("{:?}", error.reason())]).inc();
     }
     // A step that failed may have kept the evidence from being gathered, which does not make a credential unused.
-    let users_of =
-        |credential: &Credential| match snapshot.evidence.as_ref().and_then(|it| it.usage.get(&credential.id)) {
-            Some(usage) => (credential.id.clone(), usage.describe()),
-            None => (
-                credential.id.clone(),
-                clients.views.usage(credential, snapshot.locations.get(&credential.id)).describe(),
-            ),
-        };
+    let users_of = |credential: &Credential| {
+        let from_caches = || clients.views.usage(credential, snapshot.locations.get(&credential.id)).describe();
+        let gathered = snapshot.evidence.as_ref().and_then(|it| it.usage.get(&credential.id));
+        (credential.id.clone(), gathered.map_or_else(from_caches, Usage::describe))
+    };
     let users = snapshot.retiring().map(users_of).collect();
     let (behind, owner) = (clients.views.behind(&snapshot.status), snapshot.owner.as_ref().ok());
     let observed = Observations { error, users: &users, behind, owner };
