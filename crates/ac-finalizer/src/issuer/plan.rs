@@ -13,6 +13,7 @@
 mod cleanup;
 mod issue;
 mod ledger;
+mod lockout;
 #[cfg(test)]
 mod model;
 mod planner;
@@ -32,14 +33,16 @@ use handover_runtime::output::causes;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 
+pub use self::{
+    cleanup::{has_only_revoked, unneeded_logins},
+    lockout::{FirstTry, Password, Refusal},
+    restart::restarts_due,
+    step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
+};
 use self::{
     issue::Obstacle,
     ledger::NOT_OURS,
     planner::{Flow, TaskPlanner},
-};
-pub use self::{
-    restart::restarts_due,
-    step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
 };
 use super::{
     error::{Error, Result},
@@ -75,7 +78,8 @@ fn reconcile(p: &TaskPlanner) -> Flow {
 fn maintain(p: &TaskPlanner) -> Flow {
     p.run(Task::AddFinalizer, |p| p.end_with(Step::AddFinalizer))??;
     let issued = p.run(Task::Issue, issue)?;
-    // If issuing could not store the ledger, nothing more may rest on it. The read of the caches ends this check.
+    // If issuing could not store the ledger, nothing more may rest on it. That is asked only until the caches are read,
+    // since the tasks below change the status themselves.
     let is_stored = || p.snapshot.resource.status.as_ref().unwrap_or(&Default::default()) == p.status;
     if p.snapshot.cached.is_none() && !is_stored() {
         return Ok(issued?);
@@ -85,10 +89,10 @@ fn maintain(p: &TaskPlanner) -> Flow {
     let restarted = p.run(Task::Restart, |p| restart::restart(p, cached))?;
     let retired = p.run(Task::Retire, retire)?;
     let unstaged = p.run(Task::RemoveStrays, |p| cleanup::remove_strays(p, cached))?;
-    let removed = p.run(Task::RemoveReturned, cleanup::remove_returned)?;
+    let removed = p.run(Task::RemoveAllReturned, cleanup::remove_returned)?;
     issued.and(restarted).and(retired).and(unstaged).and(removed)?;
-    let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.clone()).collect();
-    Ok(p.run(Task::ReleaseLogins, |p| p.end_with(Step::ReleaseLogins(needed())))??)
+    let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.as_str()).collect();
+    Ok(p.run(Task::ReleaseLogins, |p| cleanup::release_logins(p, &needed()))??)
 }
 
 /// A deleted resource creates nothing. It keeps its finalizer until its own credentials are revoked.
@@ -110,7 +114,7 @@ fn finalize(p: &TaskPlanner) -> Flow {
         }
         abandoned => abandoned?,
     }
-    cleanup::let_go(p, is_uninstall)
+    cleanup::finish_deletion(p, is_uninstall)
 }
 
 /// Gathers the evidence on each credential that is to be revoked, and revokes those for which it suffices.
@@ -230,11 +234,11 @@ fn own_secret(p: &TaskPlanner, credential: &Credential, secret: Option<&Secret>)
 /// and no reason to keep a resource or its login for ever.
 fn may_give_up(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -> bool {
     use IssuerReason::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
-    // The present login has to be mended anyway, and what is left in Keystone takes up a place for good.
-    let will_be_mended = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
+    // The user has to repair the present login anyway, and what is left in Keystone counts against the limit for good.
+    let will_be_repaired = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
         && matches!(reason, LoginRefused | MultiFactorRequired | NoProject | InvalidCloudsYaml | AddressRefused);
-    let is_hopeless = p.snapshot.is_deleting() || (!reason.is_transient() && !will_be_mended);
-    credential.expires_at.0 <= p.now && !reason.is_local() && is_hopeless
+    let is_final = p.snapshot.is_deleting() || (!reason.is_transient() && !will_be_repaired);
+    credential.expires_at.0 <= p.now && !reason.is_local() && is_final
 }
 
 fn give_up(p: &TaskPlanner, credential: &Credential, error: Error) -> Flow {
