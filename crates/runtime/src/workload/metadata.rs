@@ -8,15 +8,20 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(from = "Sent")]
-pub(super) struct Metadata {
+#[serde(from = "Sent<Mf>")]
+pub(super) struct Metadata<Mf> {
     pub object: ObjectMeta,
-    pub template_written: Option<Timestamp>,
+    pub managed_fields: Option<Mf>,
 }
+
+/// `managedFields`, reduced to the time of the last write that can have set `spec.template`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(from = "Vec<FieldManager>")]
+pub struct TemplateWritten(pub(super) Option<Timestamp>);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Sent {
+struct Sent<Mf> {
     name: Option<String>,
     namespace: Option<String>,
     uid: Option<String>,
@@ -27,7 +32,7 @@ struct Sent {
     labels: Option<BTreeMap<String, String>>,
     annotations: Option<BTreeMap<String, String>>,
     owner_references: Option<Vec<OwnerReference>>,
-    managed_fields: Option<Vec<FieldManager>>,
+    managed_fields: Option<Mf>,
 }
 
 #[derive(Deserialize)]
@@ -49,11 +54,16 @@ struct SpecFields {
     template: Option<IgnoredAny>,
 }
 
-impl From<Sent> for Metadata {
-    fn from(mut sent: Sent) -> Self {
+impl From<Vec<FieldManager>> for TemplateWritten {
+    fn from(managers: Vec<FieldManager>) -> Self {
+        Self(managers.into_iter().filter_map(|manager| manager.fields_v1?.spec?.template.and(manager.time)).max())
+    }
+}
+
+impl<Mf> From<Sent<Mf>> for Metadata<Mf> {
+    fn from(mut sent: Sent<Mf>) -> Self {
         // It repeats the whole object, a Secret's data included.
         sent.annotations.as_mut().map(|all| all.remove("kubectl.kubernetes.io/last-applied-configuration"));
-        let of_template = |manager: FieldManager| manager.fields_v1?.spec?.template.and(manager.time);
         let object = ObjectMeta {
             name: sent.name,
             namespace: sent.namespace,
@@ -67,7 +77,7 @@ impl From<Sent> for Metadata {
             owner_references: sent.owner_references,
             ..ObjectMeta::default()
         };
-        Self { object, template_written: sent.managed_fields.into_iter().flatten().filter_map(of_template).max() }
+        Self { object, managed_fields: sent.managed_fields }
     }
 }
 
@@ -79,13 +89,13 @@ mod tests {
 
     #[test]
     fn only_a_manager_of_the_template_dates_it() {
-        let metadata: Metadata = from_value(json!({"managedFields": [
+        let TemplateWritten(written) = from_value(json!([
             {"time": "2030-01-01T00:00:02Z", "fieldsV1": {"f:spec": {"f:template": {"f:metadata": {}}}}},
             {"time": "2030-01-01T00:00:01Z", "fieldsV1": {"f:spec": {"f:template": {"f:spec": {}}}}},
             {"time": "2030-01-01T00:00:03Z", "fieldsV1": {"f:spec": {"f:replicas": {}}}},
             {"time": "2030-01-01T00:00:04Z", "fieldsV1": {"f:status": {}}},
-        ]}))
+        ]))
         .unwrap();
-        assert_eq!(metadata.template_written.unwrap().to_string(), "2030-01-01T00:00:02Z");
+        assert_eq!(written.unwrap().to_string(), "2030-01-01T00:00:02Z");
     }
 }

@@ -20,15 +20,18 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
 pub use self::{
+    metadata::TemplateWritten,
     spec::{Reference, ReferenceKind, Spec, Template, Use},
     status::{Condition, ContainerStatus, Status},
 };
 
 /// A pod or a workload as the apiserver sends it. Its metadata has no finalizers and no `managedFields`.
+///
+/// The parameters say how its spec, its status and its `managedFields` are decoded.
 #[derive(Debug, Clone, Default, Deserialize)]
-pub struct Manifest<Sp = Spec, St = Status, const METADATA_ONLY: bool = false> {
-    #[serde(default)]
-    metadata: metadata::Metadata,
+pub struct Manifest<Sp = Spec, St = Status, Mf = TemplateWritten, const METADATA_ONLY: bool = false> {
+    #[serde(default, bound = "Mf: Deserialize<'de> + Default")]
+    metadata: metadata::Metadata<Mf>,
     /// Its spec.
     #[serde(default, bound = "Sp: Deserialize<'de> + Default")]
     pub spec: Sp,
@@ -38,10 +41,11 @@ pub struct Manifest<Sp = Spec, St = Status, const METADATA_ONLY: bool = false> {
 }
 
 /// One whose spec and status are decoded on demand, so that one of another shape cannot break the watch on the others.
-pub type RawManifest = Manifest<Option<Box<RawValue>>, Option<Box<RawValue>>>;
+/// Its `managedFields`, which any client can set, are skipped.
+pub type RawManifest = Manifest<Option<Box<RawValue>>, Option<Box<RawValue>>, IgnoredAny>;
 
 /// Any object, of which the apiserver is asked for the metadata alone.
-pub type MetadataOnly = Manifest<IgnoredAny, IgnoredAny, true>;
+pub type MetadataOnly = Manifest<IgnoredAny, IgnoredAny, IgnoredAny, true>;
 
 impl RawManifest {
     /// Its spec.
@@ -55,12 +59,14 @@ impl RawManifest {
     }
 }
 
-impl<Sp, St, const METADATA_ONLY: bool> Manifest<Sp, St, METADATA_ONLY> {
+impl Manifest {
     /// The apiserver's time for the last write that can have set `spec.template`.
     pub fn template_written(&self) -> Option<Timestamp> {
-        self.metadata.template_written
+        self.metadata.managed_fields.as_ref()?.0
     }
+}
 
+impl<Sp, St, Mf, const METADATA_ONLY: bool> Manifest<Sp, St, Mf, METADATA_ONLY> {
     /// The owner that controls it.
     pub fn controller(&self) -> Option<&OwnerReference> {
         self.meta().owner_references.as_ref()?.iter().find(|owner| owner.controller == Some(true))
@@ -83,7 +89,7 @@ impl<Sp, St, const METADATA_ONLY: bool> Manifest<Sp, St, METADATA_ONLY> {
     }
 }
 
-impl<Sp, St, const METADATA_ONLY: bool> Resource for Manifest<Sp, St, METADATA_ONLY> {
+impl<Sp, St, Mf, const METADATA_ONLY: bool> Resource for Manifest<Sp, St, Mf, METADATA_ONLY> {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 
@@ -113,5 +119,21 @@ impl<Sp, St, const METADATA_ONLY: bool> Resource for Manifest<Sp, St, METADATA_O
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.metadata.object
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_str, json};
+
+    use super::*;
+
+    #[test]
+    fn managed_fields_cannot_break_a_watch_that_does_not_need_them() {
+        let time = "9999-12-31T23:59:59Z";
+        assert!(time.parse::<Timestamp>().is_err());
+        let object = json!({"metadata": {"managedFields": [{"time": time}]}}).to_string();
+        from_str::<RawManifest>(&object).unwrap();
+        from_str::<MetadataOnly>(&object).unwrap();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
 /// The spec of a pod, or of any kind of workload.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -16,9 +16,13 @@ pub struct Spec {
     template: Option<Box<Template>>,
     update_strategy: UpdateStrategy,
     workload_ref: Option<IgnoredAny>,
+    #[serde(deserialize_with = "or_default")]
     volumes: Vec<Volume>,
-    containers: Option<Vec<Container>>,
+    #[serde(deserialize_with = "or_default")]
+    containers: Vec<Container>,
+    #[serde(deserialize_with = "or_default")]
     init_containers: Vec<Container>,
+    #[serde(deserialize_with = "or_default")]
     ephemeral_containers: Vec<Container>,
 }
 
@@ -34,7 +38,9 @@ pub struct Template {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 struct TemplateMetadata {
+    #[serde(deserialize_with = "or_default")]
     labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_default")]
     annotations: BTreeMap<String, String>,
 }
 
@@ -58,6 +64,7 @@ struct Volume {
     secret: Option<Named>,
     #[serde(rename = "configMap")]
     config_map: Option<Named>,
+    #[serde(deserialize_with = "or_default")]
     projected: Projected,
     csi: Option<Driver>,
     #[serde(alias = "flexVolume")]
@@ -67,7 +74,8 @@ struct Volume {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 struct Projected {
-    sources: Option<Vec<Source>>,
+    #[serde(deserialize_with = "or_default")]
+    sources: Vec<Source>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -93,15 +101,20 @@ struct Source {
 struct Named {
     #[serde(alias = "secretName")]
     name: Box<str>,
+    #[serde(deserialize_with = "or_default")]
     optional: bool,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
+    #[serde(deserialize_with = "or_default")]
     env: Vec<Variable>,
+    #[serde(deserialize_with = "or_default")]
     env_from: Vec<Source>,
+    #[serde(deserialize_with = "or_default")]
     volume_mounts: Vec<Named>,
+    #[serde(deserialize_with = "or_default")]
     ports: Vec<Port>,
 }
 
@@ -116,6 +129,11 @@ struct Variable {
 struct Port {
     name: String,
     container_port: u16,
+}
+
+/// Go writes some empty lists as null, and a custom resource keeps a null wherever its schema is open.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// One place where a pod's spec names a Secret or a ConfigMap.
@@ -193,7 +211,7 @@ impl Spec {
             let is_mounted = self.containers().flat_map(|c| &c.volume_mounts).any(|mount| *mount.name == volume.name);
             let used_by = if is_mounted { Use::Container } else { Use::UnmountedVolume };
             found.extend(references(&volume.secret, &volume.config_map, used_by));
-            for source in volume.projected.sources.iter().flatten() {
+            for source in &volume.projected.sources {
                 found.extend(references(&source.secret, &source.config_map, used_by));
             }
             for driver in volume.csi.iter().chain(&volume.cinder) {
@@ -221,7 +239,7 @@ impl Spec {
     }
 
     fn containers(&self) -> impl Iterator<Item = &Container> {
-        self.containers.iter().flatten().chain(&self.init_containers)
+        self.containers.iter().chain(&self.init_containers)
     }
 }
 
@@ -275,5 +293,22 @@ mod tests {
                 ("g", Secret, Use::EphemeralContainer),
             ]
         );
+    }
+
+    #[test]
+    fn a_null_in_an_argo_rollouts_template_is_an_absent_field() {
+        let pod = json!({
+            "containers": [{"env": null, "envFrom": null, "volumeMounts": null, "ports": null}],
+            "initContainers": null,
+            "ephemeralContainers": null,
+            "volumes": [{"secret": {"secretName": "a", "optional": null}, "projected": null}],
+        });
+        let metadata = json!({"creationTimestamp": null, "labels": null, "annotations": null});
+        let rollout: Spec = from_value(json!({"template": {"metadata": metadata, "spec": pod}})).unwrap();
+        assert_eq!(rollout.template().unwrap().spec.references()[0].name, "a");
+
+        let empty = json!({"spec": {"containers": null, "volumes": null}});
+        let rollout: Spec = from_value(json!({"workloadRef": {"name": "web"}, "template": empty})).unwrap();
+        assert!(rollout.has_workload_ref());
     }
 }

@@ -60,8 +60,9 @@ pub struct ContainerStatus {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 struct ContainerState {
-    #[serde(alias = "terminated")]
     running: Option<Started>,
+    /// A merge patch of the status can leave both.
+    terminated: Option<Started>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -96,6 +97,30 @@ impl Status {
 impl ContainerStatus {
     /// When its present or last run began, by the kubelet's clock.
     pub fn started_at(&self) -> Option<Timestamp> {
-        self.state.running.as_ref()?.started_at
+        self.state.running.iter().chain(&self.state.terminated).filter_map(|run| run.started_at).max()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_container_with_two_states_has_the_later_start() {
+        let [first, second] = ["2030-01-01T00:00:01Z", "2030-01-01T00:00:02Z"];
+        let state = json!({"running": {"startedAt": second}, "terminated": {"startedAt": first}});
+        let container: ContainerStatus = from_value(json!({"state": state})).unwrap();
+        assert_eq!(container.started_at().unwrap().to_string(), second);
+    }
+
+    #[test]
+    fn an_argo_rollouts_generation_is_text_and_may_be_a_hash() {
+        for (sent, seen) in [(json!(3), Some(3)), (json!("3"), Some(3)), (json!("5d9c7f"), None), (json!(null), None)] {
+            let conditions = json!([{"type": "Progressing", "lastTransitionTime": null}]);
+            let status: Status = from_value(json!({"observedGeneration": sent, "conditions": conditions})).unwrap();
+            assert_eq!(status.observed_generation(), seen);
+        }
     }
 }
