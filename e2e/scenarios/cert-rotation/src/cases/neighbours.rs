@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{Scenario, TestEnv, scenarios, until};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::fixture::{App, Fixture, HASH, NAME, Pair, RECORD, rule};
+use crate::fixture::{App, Fixture, HASH, NAME, Pair, RECORD, next_second, rule, second_of};
 
 pub fn all() -> Vec<Scenario> {
     scenarios![rule =>
@@ -95,7 +96,7 @@ async fn replace_rolls_once_by_itself_and_we_add_none(env: &TestEnv) -> Result<(
         fixture.completes_roll("web", rolls).await?;
         if is_down {
             controller.process().kill();
-            crate::fixture::next_second().await?;
+            next_second().await?;
         }
         env.kubectl(&["replace", "--filename=-"], &app.0.to_string()).await?;
         if is_down {
@@ -108,6 +109,15 @@ async fn replace_rolls_once_by_itself_and_we_add_none(env: &TestEnv) -> Result<(
     Ok(())
 }
 
+/// When the latest revision of the workload's only source began, by its record.
+async fn last_recorded_change(fixture: &Fixture, name: &str) -> Result<Timestamp> {
+    let workload = fixture.get(name).await?;
+    let record: Value =
+        serde_json::from_str(workload["metadata"]["annotations"][RECORD].as_str().context("no record")?)?;
+    let latest = record["sources"][0]["eras"].as_array().and_then(|revisions| revisions.last());
+    Ok(latest.and_then(|revision| revision["since"].as_str()).context("no revision")?.parse()?)
+}
+
 async fn rollout_undo_is_left_alone(env: &TestEnv) -> Result<()> {
     let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), ["web", "stuck"].map(|name| App::new(name, name))).await?;
@@ -116,15 +126,19 @@ async fn rollout_undo_is_left_alone(env: &TestEnv) -> Result<()> {
     env.say("After a finished rollout, undo starts new pods, which have the new certificate whatever the stamp says.");
     fixture.renew("web").await?;
     fixture.completes_roll("web", 1).await?;
+    let first_renewal = last_recorded_change(&fixture, "web").await?;
     undo("web").await?;
     fixture.completes_roll("web", 2).await?;
     env.say("That holds when the old record comes back while we are down.");
-    // A record that ends in the second of the next write cannot date that write, and in doubt a pod is old.
-    crate::fixture::next_second().await?;
+    // That record could not date a renewal in the second of its last change, and would cost one more roll.
+    until("a later second than the recorded change", async || {
+        (second_of(Timestamp::now()) > first_renewal).then_some(()).context("not yet")
+    })
+    .await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 3).await?;
     controller.process().kill();
-    crate::fixture::next_second().await?;
+    next_second().await?;
     undo("web").await?;
     controller.restart(env).await?;
     fixture.completes_roll("web", 4).await?;

@@ -46,6 +46,18 @@ fn pods_of_the_same_second_are_told_apart_and_stay_so_after_a_restart() {
     Model::adopted().write(B).edit_template().finish_rollout().restart().expect(Rollout, 1);
 }
 
+/// `kubectl rollout undo` brings an old record back while the controller is down, and replaces every pod.
+#[test]
+fn an_old_record_cannot_date_a_write_in_the_second_of_its_last_change() {
+    for (seconds_apart, reason, rolls) in [(1, StartedAfterChange, 2), (0, Rollout, 3)] {
+        let mut model = Model::adopted();
+        let old = model.write(B).expect(Rollout, 1).finish_rollout().record.clone();
+        model.wait(seconds_apart).write(C).expect(Rollout, 2).wait(1).finish_rollout();
+        model.wait(5).edit_template().finish_rollout().record = old;
+        model.wait(5).restart().expect(reason, rolls);
+    }
+}
+
 #[test]
 fn another_tools_rollout_is_enough_unless_it_began_before_the_change() {
     let mut model = Model::adopted();
@@ -259,7 +271,7 @@ fn a_probe_does_not_vouch_for_a_ca_that_may_have_changed_unseen() {
 }
 
 #[test]
-fn going_back_to_the_old_content_during_a_stuck_rollout_reslots_the_stuck_pod() {
+fn going_back_to_the_old_content_during_a_stuck_rollout_replaces_the_stuck_pod() {
     Model::adopted().write(B).expect(Rollout, 1).wait(1).add_pod().wait(5).write(A).expect(Rollout, 2);
 }
 
