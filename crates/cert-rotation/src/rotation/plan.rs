@@ -78,7 +78,7 @@ const RELOAD_PROBE_INTERVAL: Duration = Duration::from_secs(2);
 pub enum Plan {
     /// Add this to the snapshot, and plan again.
     Gather(Evidence),
-    /// Ask the limiter, and plan again.
+    /// Ask the limiter, and plan again. No [`Update`] has been built yet, so only the checks are repeated.
     RequestSlot(SlotRequest),
     /// Do and report nothing for now.
     Requeue(Next),

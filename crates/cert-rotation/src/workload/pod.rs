@@ -13,7 +13,7 @@ use kube::Resource;
 use super::{Kind, WorkloadId, references::references};
 use crate::source::SourceId;
 
-/// A kubelet starts a pod within this time of its binding, unless its clock is wrong.
+/// A kubelet sets a pod's `startTime` within this time of its binding, unless its clock is wrong.
 const LONGEST_START_DELAY: SignedDuration = SignedDuration::from_secs(10);
 
 /// A pod of a kind of workload that we roll, unless it has ended.
@@ -97,7 +97,7 @@ impl Pod {
             .min();
         let condition = status.condition("Ready");
         let ready = status.true_condition("Ready").is_some();
-        // The kubelet first says "not ready" as it starts the pod. A later date means that it was ready in between.
+        // The kubelet first says "not ready" at `startTime`. A later date means that it was ready in between.
         let flipped = (condition.and_then(|condition| condition.last_transition_time).zip(status.start_time))
             .is_some_and(|(flipped, start_time)| flipped.duration_since(start_time) > SignedDuration::from_secs(5));
         let pod = Self {

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::fixture::{App, Fixture, NAME, Pair, rule};
 
-const STANDING: [&str; 3] = ["first", "second", "third"];
+const PERMANENT: [&str; 3] = ["first", "second", "third"];
 
 /// In each round one certificate is broken and renewed, one workload comes, and one goes.
 pub struct Renewals(Fixture);
@@ -24,12 +24,12 @@ impl Churn for Renewals {
     async fn start(env: &TestEnv, configure: impl Fn(Launch) -> Launch) -> Result<Self> {
         let (fixture, first) = (Fixture::on(env), passing(0));
         let app = |name| App::new(name, name).spec("revisionHistoryLimit", json!(1));
-        fixture.open(configure(fixture.launch()), STANDING.into_iter().chain([first.as_str()]).map(app)).await?;
+        fixture.open(configure(fixture.launch()), PERMANENT.into_iter().chain([first.as_str()]).map(app)).await?;
         Ok(Self(fixture))
     }
 
     async fn round(&mut self, number: u32) -> Result<()> {
-        let (fixture, name) = (&self.0, STANDING[number as usize % STANDING.len()]);
+        let (fixture, name) = (&self.0, PERMANENT[number as usize % PERMANENT.len()]);
         let rolls = fixture.rolls(name).await?;
         fixture.write_unusable(name, &Pair::mismatched()?).await?;
         fixture.state(name, "Rejected").await?;

@@ -46,17 +46,13 @@ fn sources(builder: &mut Builder<'_>) -> bool {
             builder.opt_in.warn(format!("{PREFIX}auto cannot see a template behind workloadRef: use {PREFIX}secrets"));
         }
     }
-    let named =
+    let listed =
         [named(builder, "secrets", SourceKind::Secret), named(builder, "configmaps", SourceKind::ConfigMap)].concat();
-    let asked = auto || !named.is_empty();
-    named.into_iter().for_each(|id| builder.select(id).scope = Some(Scope::Everything));
-    named_secrets(builder, "exclude").into_iter().for_each(|id| builder.select(id).excluded = true);
-    named_secrets(builder, "unchecked").into_iter().for_each(|id| builder.select(id).unchecked = true);
+    let asked = auto || !listed.is_empty();
+    listed.into_iter().for_each(|id| builder.select(id).scope = Some(Scope::Everything));
+    named(builder, "exclude", SourceKind::Secret).into_iter().for_each(|id| builder.select(id).excluded = true);
+    named(builder, "unchecked", SourceKind::Secret).into_iter().for_each(|id| builder.select(id).unchecked = true);
     asked
-}
-
-fn named_secrets(builder: &mut Builder<'_>, key: &str) -> Vec<SourceId> {
-    named(builder, key, SourceKind::Secret)
 }
 
 fn named(builder: &mut Builder<'_>, key: &str, kind: SourceKind) -> Vec<SourceId> {
@@ -64,7 +60,7 @@ fn named(builder: &mut Builder<'_>, key: &str, kind: SourceKind) -> Vec<SourceId
     builder.names(&key, kind, list(annotations.get(&key).map_or("", String::as_str)))
 }
 
-/// A pause or a window that we cannot read still blocks: its author did not selection a roll at just any time.
+/// A pause or a window that we cannot read still blocks: its author did not want a roll at just any time.
 fn policy(builder: &mut Builder<'_>) {
     let is_rollout = builder.input.kind == Kind::Rollout;
     let strategy = |text: &str| match text.to_ascii_lowercase().as_str() {

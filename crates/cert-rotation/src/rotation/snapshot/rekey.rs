@@ -37,11 +37,9 @@ pub(super) async fn rekey(
             Source { follow: follow.clone(), content }.digest()
         });
         for history in Arc::make_mut(record).sources.iter_mut().filter(|history| history.source == follow.id) {
-            history
-                .revisions
-                .iter_mut()
-                .filter(|revision| revision.digest == old)
-                .for_each(|revision| revision.digest = new);
+            for revision in history.revisions.iter_mut().filter(|revision| revision.digest == old) {
+                revision.digest = new;
+            }
             history.key = Some(ours.id);
         }
     }

@@ -176,7 +176,7 @@ async fn reloaders_scope_flags_leave_out_what_they_did(env: &TestEnv) -> Result<
     });
     let launch = fixture.launch().value("reloader", reloader).value("namespaceSelector", json!("followed=yes"));
     let controller = launch.start().await?;
-    until("a first look", async || controller.metric("handover_reconciles_total", &[]).await?.context("none yet"))
+    until("a first reconcile", async || controller.metric("handover_reconciles_total", &[]).await?.context("none yet"))
         .await?;
     ensure!(fixture.metric("workload_state", "chosen", &[]).await?.is_none(), "the namespace is not selected yet");
     env.kubectl(&["label", "namespace", env.namespace(), "followed=yes"], "").await?;

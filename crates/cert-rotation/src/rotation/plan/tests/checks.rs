@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A case in words, the change of a snapshot that makes it, and the plan's [`summary`].
-type Row = (&'static str, fn(&mut Snapshot<'_>), &'static str);
+type Case = (&'static str, fn(&mut Snapshot<'_>), &'static str);
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -41,7 +41,7 @@ fn summary(plan: Plan) -> String {
 }
 
 #[track_caller]
-fn check(model: &Model, common: fn(&mut Snapshot<'_>), rows: &[Row]) {
+fn check(model: &Model, common: fn(&mut Snapshot<'_>), rows: &[Case]) {
     for (case, change, wanted) in rows {
         let mut snapshot = Snapshot { admission: Some(Admission::Granted), other_release: None, ..model.snapshot() };
         common(&mut snapshot);
@@ -86,7 +86,7 @@ fn erase(snapshot: &mut Snapshot<'_>, restores: usize) {
 /// Each row adds its blocker to all those above it.
 #[test]
 fn the_checks_come_in_their_documented_order() {
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("nothing is in the way", |_| {}, "roll, Send"),
         ("the limiter is full", |s| s.admission = Some(Admission::Queued), "Queued, Send"),
         ("the limiter was not asked", |s| s.admission = None, "request a slot"),
@@ -112,7 +112,7 @@ fn the_checks_come_in_their_documented_order() {
 
 #[test]
 fn another_release_keeps_a_workload_until_it_is_proven_silent() {
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("it answers", |s| asked(s, Liveness::Alive), "stand by OtherRelease"),
         ("we may not ask", |s| asked(s, unknown(false)), "stand by OtherRelease"),
         ("asking is throttled", |s| asked(s, unknown(true)), "stand by Throttled"),
@@ -131,7 +131,7 @@ fn another_release_keeps_a_workload_until_it_is_proven_silent() {
 
 #[test]
 fn opting_out_erases_only_our_own_record() {
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("it is ours", |_| {}, "erase"),
         ("it is another's", |s| s.release = "other/key", "forget, again on a change"),
         ("the workload is gone", |s| s.workload = None, "forget, again on a change"),
@@ -152,7 +152,7 @@ fn a_record_is_written_only_when_that_is_needed_and_can_work() {
         erase(s, 0);
         fail(s, Step::Record);
     };
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("nothing changed", |_| {}, "StartedAfterChange, Skip"),
         ("there is nothing to record", follow_nothing, "NothingFollowed, Skip"),
         ("it was erased", |s| erase(s, 2), "StartedAfterChange, Send"),
@@ -165,7 +165,7 @@ fn a_record_is_written_only_when_that_is_needed_and_can_work() {
 
 #[test]
 fn no_trouble_with_the_record_blocks_a_roll() {
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("it is erased again and again", |s| erase(s, 3), "roll, Send"),
         ("its last write failed", |s| fail(s, Step::Record), "roll, Send"),
         ("it was refused with the roll", |s| s.refusal = Some(String::new()), "roll, LeaveOut"),
@@ -175,7 +175,7 @@ fn no_trouble_with_the_record_blocks_a_roll() {
 
 #[test]
 fn a_refused_roll_that_queues_again_still_reports_the_refusal() {
-    let rows: &[Row] = &[
+    let rows: &[Case] = &[
         ("it is admitted", |_| {}, "roll, Send"),
         ("it queues", |s| s.admission = Some(Admission::Queued), "WriteRefused, Send"),
     ];
