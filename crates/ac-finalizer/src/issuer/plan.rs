@@ -1,13 +1,19 @@
 //! The next step for one `ApplicationCredential`, and every rule by which a credential is deleted in Keystone.
 //!
 //! **A superseded credential is revoked when live reads show that nothing can have it, here or through a copy, and
-//! Keystone's own record shows that it is this resource's.** With `revoke: AtExpiry` it must also have expired. What
-//! cannot be told counts as use, at least until the expiry. Deleting the resource does the same to the current one.
+//! Keystone's own record shows that it is this resource's.** What cannot be told counts as use, at least until the
+//! expiry. The rules are in [`retire`], [`may_revoke`] and [`revoke`].
 //!
-//! The rules are in [`retire`], [`may_revoke`] and [`revoke`]. Three other cases delete a credential that nothing can
-//! use: it has expired and its user needs the room ([`give_way`]), or it was never published ([`abandon`],
-//! [`discard`]). No other file plans a deletion, and `apply` carries out what is planned without judging it again.
+//! - With `revoke: AtExpiry` it must also have expired. With `suspend` none is revoked.
+//! - Deleting the resource revokes each unused one at once, the current one too, whatever those two say. It revokes
+//!   none with `deletionPolicy: Orphan`, or when the CRD is being deleted ([`finalize`]).
 //!
+//! A credential that cannot log in, or that nobody can have, may go without that proof:
+//! - it has expired, is in no Secret, and [`MOST_KEPT_FOR_PODS`] later ones are kept;
+//! - it has expired, and Keystone refuses its user a new one, as it does at the user's limit ([`give_way`]);
+//! - it was never published ([`abandon`], [`discard`]).
+//!
+//! No other file plans a deletion, and `apply` carries out what is planned without judging it again.
 //! [`planner`] tells how to read a rule.
 
 mod cleanup;
@@ -125,7 +131,7 @@ fn retire(p: &TaskPlanner) -> Flow {
     let is_free = |credential: &&Credential| decision_on(credential).is_some_and(|it| it.is_ok());
 
     // The caches only say which credentials are worth live reads. While the resource is suspended none is, unless it
-    // is deleted. Some doubts fall away in a namespace that is being deleted, and only a live read tells that it is.
+    // is deleted. In a namespace that is being deleted, which only a live read tells, fewer doubts block.
     let is_worth_reading = |credential: &&Credential| {
         let has_no_user = evidence.usage.get(&credential.id).is_some_and(|usage| !usage.has_users());
         (is_free(credential) && !p.spec.suspend)

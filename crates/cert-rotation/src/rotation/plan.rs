@@ -11,7 +11,7 @@
 //! |---|---|---|
 //! | [`not_opted_in`] | it has no opt-in, is being deleted, or is in an ignored namespace | none |
 //! | [`watch_down`] | a watch that it needs is down | `NotWatched`, `Throttled` |
-//! | [`cache_behind`] | the cache does not show our last write yet | as before |
+//! | [`cache_behind`] | the cache does not show our last write yet | it keeps its last one |
 //! | [`read_backoff`] | a source or our key could not be read | `SourceUnreadable`, `Throttled` |
 //! | [`other_release`] | another release serves it, or may | `OtherRelease`, `Throttled` |
 //! | [`rejected_source`] | a source has broken, expired or temporary material | `Rejected` |
@@ -25,7 +25,7 @@
 //! | [`late_status`] | its own controller has yet to report | `AwaitingStatus` |
 //! | [`roll_backoff`] | our last patch failed | `WriteRefused`, `WriteFailed`, `Throttled` |
 //! | [`old_reading`] | its sources must first be read again | none: it takes a moment |
-//! | [`same_second`] | the change is dated up to a second ahead | as before |
+//! | [`same_second`] | the change is dated up to a second ahead | it keeps its last one |
 //! | [`limiter`] | all slots are taken, or others failed on this content | `Queued`, `HeldBack` |
 
 mod history;
@@ -290,7 +290,7 @@ fn old_reading(planner: &Planner<'_>) -> Option<Plan> {
     is_old.then_some(Plan::Gather(Evidence::RecentSources))
 }
 
-/// We date some changes ourselves, up to a second late. The new pods must not be older than that.
+/// A change with no time of its own is dated by our clock, up to a second late. New pods must start after that date.
 fn same_second(planner: &Planner<'_>) -> Option<Plan> {
     let wait = planner.record.last_change()?.duration_since(planner.snapshot.earliest_now).try_into().ok()?;
     Some(Plan::Requeue(Next::After(wait)))
