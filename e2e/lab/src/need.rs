@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 pub use libtest_mimic::Trial;
 use libtest_mimic::{Arguments, Completion, Failed};
 
+use crate::programs;
+
 /// Something that not every machine has.
 #[derive(Debug, Clone, Copy)]
 pub enum Need {
@@ -17,6 +19,8 @@ pub enum Need {
     Variable(&'static str),
     /// This program, on the path.
     Program(&'static str),
+    /// This minor version of Kubernetes, or a later one.
+    Kubernetes(&'static str),
     /// Something that the caller has found to be missing, as this says.
     Unmet(&'static str),
 }
@@ -27,6 +31,9 @@ impl Need {
 
     pub(crate) fn unmet(self) -> Option<String> {
         match self {
+            Self::Kubernetes(minor) => {
+                programs::kubernetes_is_before(minor).then(|| format!("it needs Kubernetes {minor}"))
+            }
             Self::Unmet(why) => Some(why.to_owned()),
             Self::Variable(name) => {
                 env::var_os(name).is_none_or(|value| value.is_empty()).then(|| format!("{name} is not set"))

@@ -126,8 +126,14 @@ pub async fn path(program: &str) -> Result<PathBuf> {
 }
 
 /// The minor version that `K8S_VERSION` names, or nothing for the default.
-pub(crate) fn kubernetes_version() -> String {
+fn kubernetes_version() -> String {
     env::var("K8S_VERSION").unwrap_or_default().trim_start_matches('v').to_owned()
+}
+
+/// Whether `K8S_VERSION` names a version before this minor one, such as `1.34`.
+pub fn kubernetes_is_before(minor: &str) -> bool {
+    let mut earlier = CONTROL_PLANES.into_iter().take_while(|(known, ..)| *known != minor);
+    earlier.any(|(known, ..)| known == kubernetes_version())
 }
 
 fn control_plane(version: &str) -> Result<Package> {

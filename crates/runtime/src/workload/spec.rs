@@ -66,9 +66,9 @@ struct Volume {
     config_map: Option<Named>,
     #[serde(deserialize_with = "or_default")]
     projected: Projected,
-    csi: Option<Driver>,
+    csi: Option<DriverSource>,
     #[serde(alias = "flexVolume")]
-    cinder: Option<Driver>,
+    cinder: Option<DriverSource>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -80,7 +80,7 @@ struct Projected {
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Driver {
+struct DriverSource {
     driver: String,
     #[serde(alias = "nodePublishSecretRef")]
     secret_ref: Option<Named>,

@@ -86,7 +86,7 @@ impl ApiServer {
             "--feature-gates=WatchList=false",
         ]);
         // The priority level of `Throttling` has no shares, which 1.29 takes only with this.
-        let is_1_29 = programs::kubernetes_version() == "1.29";
+        let is_1_29 = programs::kubernetes_is_before("1.30");
         command.args(is_1_29.then_some("--feature-gates=ZeroLimitedNominalConcurrencyShares=true"));
         let process = sandbox.start(&format!("kube-apiserver-{port}"), command.args(flags))?;
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));

@@ -13,7 +13,7 @@ use futures::future::try_join_all;
 use handover_lab::{
     Cluster, Objects, TestEnv,
     cluster::{ApiServer, Credentials, Etcd},
-    free_port, output, programs,
+    free_port, output, programs, until,
     workspace::Profile,
 };
 use handover_runtime::lock;
@@ -177,6 +177,14 @@ impl Fixture {
     /// Kills a node's apiserver, starts it with empty caches, and waits until it is ready.
     pub(crate) async fn restart_apiserver(&self, node: &Node) -> Result<()> {
         self.stop_apiserver(node);
+        if programs::kubernetes_is_before("1.34") && node.encryption.exists() {
+            // Its start is the proof that it has loaded the file, and is known only to a second or two.
+            let age = || anyhow::Ok(fs_err::metadata(&node.encryption)?.modified()?.elapsed()?);
+            until("the file to predate the start", async || {
+                (age()?.as_secs() >= 2).then_some(()).context("it is too new")
+            })
+            .await?;
+        }
         let mut flags = vec!["--feature-gates=KMSv1=true".to_owned()];
         flags.extend(
             node.encryption.exists().then(|| format!("--encryption-provider-config={}", node.encryption.display())),

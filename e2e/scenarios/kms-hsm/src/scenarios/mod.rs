@@ -57,10 +57,11 @@ pub fn all() -> Vec<Scenario> {
         new_versions_are_followed_and_a_failing_key_is_announced,
         throttling_is_named_and_clears_no_warning,
         a_throttled_agent_blocks_the_rotation_and_stays_ready,
-        wrong_clocks_neither_block_a_key_nor_free_one,
         a_second_release_stands_by_and_takes_over,
         no_node_drops_a_key_while_a_crd_is_missing,
     ];
+    // Earlier versions are judged by their start time, and libfaketime cannot give a Go program its node's wrong clock.
+    let clocks = scenarios![nothing_is_lost => wrong_clocks_neither_block_a_key_nor_free_one];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
     let inherited = scenarios![nothing_is_lost =>
         a_change_of_encoding_is_rewritten_like_a_change_of_key,
@@ -72,10 +73,10 @@ pub fn all() -> Vec<Scenario> {
         a_local_key_is_kept_through_both_stages,
         an_apiserver_starts_on_a_socket_that_was_made_again,
     ];
-    let upgrades = scenarios![nothing_is_lost =>
-        an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything,
-        an_upgrade_blocks_a_retired_key_until_it_is_proven_again,
-    ];
+    let mut upgrades = scenarios![nothing_is_lost => an_upgrade_in_mid_rotation_rewrites_nothing_and_reads_everything];
+    // It moves the EncryptionConfiguration aside and back, after which an earlier version must be restarted.
+    let moving = scenarios![nothing_is_lost => an_upgrade_blocks_a_retired_key_until_it_is_proven_again];
+    upgrades.extend(moving.into_iter().map(|it| it.needs(Need::Kubernetes("1.34"))));
     use self::{going_back::*, restore::*};
     let ways_back = scenarios![nothing_is_lost =>
         the_way_back_to_hypershift_leads_through_its_name_for_the_new_key,
@@ -86,6 +87,7 @@ pub fn all() -> Vec<Scenario> {
         .chain(on(released, upgrades).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, rollbacks).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, single))
+        .chain(on(async || encrypted(KEY_VAULT, 1).await, clocks).map(|it| it.needs(Need::Kubernetes("1.34"))))
         .chain(on(async || plaintext(2).await, plain))
         .chain(on(async || plaintext(1).await, inherited))
         .chain(on(plaintext_beside_the_double, ways_back))

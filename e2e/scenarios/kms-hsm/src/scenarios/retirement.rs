@@ -68,7 +68,7 @@ pub(super) async fn a_resource_that_was_never_read_keeps_its_key(env: &TestEnv) 
     traffic::verify(env).await.map(drop)
 }
 
-/// An apiserver before 1.34, which `K8S_BIN` can name, gives no hash and must start after the file's last change.
+/// An apiserver before 1.34, which `K8S_VERSION` can name, gives no hash and must start after the file's last change.
 async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<()> {
     let (fixture, node, old) = (&handover.fixture, &handover.fixture.nodes[0], &handover.fixture.first_key);
     let version: Value = serde_json::from_str(&node.apiserver()?.get("/version").await?)?;
@@ -87,8 +87,6 @@ async fn only_a_loaded_file_is_proof(handover: &Handover, file: &str) -> Result<
     fs_err::write(&node.encryption, file)?;
     if !gives_hash {
         handover.key_is(old, KeyState::Unused, unloaded).await?;
-        // A start is known only to the second, so one within a second of the change may have to be repeated.
-        fixture.restart_apiserver(node).await?;
         fixture.restart_apiserver(node).await?;
     }
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
