@@ -130,7 +130,8 @@ async fn a_release_without_the_issuer_leaves_alone_what_another_renews(env: &Tes
     let fixture = Fixture::of(env);
     let (_, cloud) = Cloud::start(&fixture).await?;
     let other = fixture.launch().value("fullnameOverride", json!("other")).start().await?;
-    let first = cloud.issue(json!({"lifetime": "10m", "renewBefore": "597s"})).await?;
+    // If issuing took all the time until the renewal, that would come at two thirds of the lifetime instead.
+    let first = cloud.issue(json!({"lifetime": "10m", "renewBefore": "585s"})).await?;
     cloud.after(&cloud.after(&first).await?).await?;
     until("the other to see it", async || {
         ensure!(other.metric(CONDITION, &[("type", "Ready")]).await? == Some(1.0), "it is not Ready there");

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use handover_lab::{Scenario, TestEnv, http_stub, pki::Authority, scenarios, until};
+use handover_lab::{Scenario, TestEnv, http_stub, need::Need, pki::Authority, scenarios, until};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Semaphore};
 
@@ -32,14 +32,17 @@ const MINUTE: Duration = Duration::from_secs(60);
 const POLICIES: &str = "admissionregistration.k8s.io/v1/validatingadmissionpolicies";
 
 pub fn scenarios() -> Vec<Scenario> {
-    let all = scenarios![nothing_in_use_is_exposed =>
+    let with_policies = scenarios![nothing_in_use_is_exposed =>
         releases_that_admission_refuses_back_off_and_delay_no_hold,
+        a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply,
+    ];
+    let others = scenarios![nothing_in_use_is_exposed =>
         releases_that_time_out_in_admission_are_reported_before_all_are_tried,
         a_guard_whose_profile_is_gone_waits_cheaply,
         a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_no_other,
-        a_release_that_cannot_be_proven_and_a_status_that_cannot_be_stored_wait_cheaply,
     ];
-    all.into_iter().map(Scenario::alone).collect()
+    // ValidatingAdmissionPolicy is off by default before that.
+    with_policies.into_iter().map(|it| it.needs(Need::Kubernetes("1.30"))).chain(others).map(Scenario::alone).collect()
 }
 
 /// Keeps the namespace busy with changes that concern no hold, and checks a minute's requests against the target.

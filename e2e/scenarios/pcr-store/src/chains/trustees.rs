@@ -17,6 +17,7 @@ use handover_lab::{
     chain::{Chain, Driver, Field, conditions_of},
     http_stub,
     pki::Authority,
+    programs,
     registry::behind_tls,
     until,
 };
@@ -53,6 +54,8 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
     let toleration =
         json!({"key": "k", "operator": "Equal", "value": "v", "effect": "NoExecute", "tolerationSeconds": 1});
     let claims = json!({"claims": [{"name": "gpu", "request": "one"}]});
+    // Earlier versions refuse `request` itself, before they look for the pod's claims.
+    let no_such_claim = if programs::kubernetes_is_before("1.31") { "request" } else { "resourceClaims" };
     let resources = json!({"limits": {"cpu": 1}, "requests": {"memory": "64Mi"}});
     let connection = [
         Field::spec("external.url", format!("{secure}/$"), format!("{url}/"))
@@ -94,7 +97,7 @@ pub fn chains(plain: &str, secure: &str, ca: &str) -> Vec<Chain> {
             Field::spec("managed.imagePullSecrets", json!([reference("first")]), json!([reference("second")])),
             Field::spec("managed.resources", resources, json!({"limits": {"cpu": "2"}}))
                 .broken(json!({"limits": {"cpu": "plenty"}}), "quantities must match")
-                .broken(claims, "resourceClaims"),
+                .broken(claims, no_such_claim),
         ]),
         managed(vec![
             Field::spec("managed.url", format!("{url}/"), url.as_str()).broken("kbs", "should match"),
