@@ -1,6 +1,6 @@
 //! Kubernetes objects as plain JSON, which keeps scenarios close to the manifests that users write.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use http::{Method, Request};
 use kube::Client;
 use serde_json::{Value, json};
@@ -46,6 +46,16 @@ impl Objects {
     /// Merges `patch` into an object, or into a subresource such as `NAME/status`.
     pub async fn patch(&self, name: &str, patch: &Value) -> Result<Value> {
         self.send(Method::PATCH, &format!("/{name}"), "application/merge-patch+json", Some(patch)).await
+    }
+
+    /// Dates the object's `managedFields` later than jiff can decode, as any client that may write it can.
+    pub async fn date_out_of_range(&self, name: &str) -> Result<()> {
+        const TIME: &str = "9999-12-31T23:59:59Z";
+        let mut managers = self.get(name).await?["metadata"]["managedFields"].take();
+        managers[0]["time"] = TIME.into();
+        let stored = self.patch(name, &json!({"metadata": {"managedFields": managers}})).await?;
+        ensure!(stored["metadata"]["managedFields"].to_string().contains(TIME), "the apiserver did not keep the time");
+        Ok(())
     }
 
     /// Reads an object that must exist.

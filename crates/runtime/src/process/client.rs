@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header::DATE};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use jiff::fmt::rfc2822::DateTimeParser;
 use kube::{
     Client, Config,
@@ -17,6 +18,7 @@ use tower::BoxError;
 use super::{
     ClusterArgs, NotLeading,
     lease::Leadership,
+    managed_fields,
     middleware::{intercept, is_watch},
     throttle,
 };
@@ -43,7 +45,23 @@ pub async fn connect(args: &ClusterArgs) -> anyhow::Result<Client> {
     // kube would repeat a write for minutes, long after the decision behind it went stale.
     config.default_retry = false;
     let client = Client::try_from(config).context("cannot set up the Kubernetes client")?;
-    Ok(intercept(client, |client, request| within(CALL_DEADLINE, client, request)))
+    let client = intercept(client, |client, request| within(CALL_DEADLINE, client, request));
+    Ok(intercept(client, with_decodable_times))
+}
+
+async fn with_decodable_times(
+    client: Client,
+    request: Request<Body>,
+) -> Result<Response<UnsyncBoxBody<Bytes, kube::Error>>, BoxError> {
+    let is_watch = is_watch(&request);
+    let response = client.send(request).await?;
+    // Any other body has been collected into one chunk.
+    let mut watch = (is_watch && response.status().is_success()).then(managed_fields::WatchBody::default);
+    let mut clamp = move |chunk| match &mut watch {
+        Some(watch) => watch.clamp_times(chunk),
+        None => managed_fields::clamp_times(chunk),
+    };
+    Ok(response.map(|body| body.map_frame(move |frame| frame.map_data(&mut clamp)).boxed_unsync()))
 }
 
 /// The deadline covers the whole reply, except for a watch, whose body is meant to last.
@@ -126,7 +144,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_reply_is_held_to_its_requests_limit() {
-        let server = intercept(stalling_server().await, async |_, _| Ok(Response::new(vec![b'x'; 100].into())));
+        let server = intercept(stalling_server().await, async |_, _| Ok(Response::new(Body::from(vec![b'x'; 100]))));
         let client = intercept(server, |client, request| within(CALL_DEADLINE, client, request));
         let get = |limit| client.request_text(Request::get("/").extension(ReplyLimit(limit)).body(vec![]).unwrap());
         assert_eq!(get(100).await.unwrap().len(), 100);

@@ -12,6 +12,7 @@ mod events;
 mod health;
 mod lease;
 pub mod logs;
+mod managed_fields;
 mod manager;
 mod metrics;
 mod middleware;

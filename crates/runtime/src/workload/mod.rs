@@ -41,7 +41,6 @@ pub struct Manifest<Sp = Spec, St = Status, Mf = TemplateWritten, const METADATA
 }
 
 /// One whose spec and status are decoded on demand, so that one of another shape cannot break the watch on the others.
-/// Its `managedFields`, which any client can set, are skipped.
 pub type RawManifest = Manifest<Option<Box<RawValue>>, Option<Box<RawValue>>, IgnoredAny>;
 
 /// Any object, of which the apiserver is asked for the metadata alone.
@@ -119,21 +118,5 @@ impl<Sp, St, Mf, const METADATA_ONLY: bool> Resource for Manifest<Sp, St, Mf, ME
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
         &mut self.metadata.object
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{from_str, json};
-
-    use super::*;
-
-    #[test]
-    fn managed_fields_cannot_break_a_watch_that_does_not_need_them() {
-        let time = "9999-12-31T23:59:59Z";
-        assert!(time.parse::<Timestamp>().is_err());
-        let object = json!({"metadata": {"managedFields": [{"time": time}]}}).to_string();
-        from_str::<RawManifest>(&object).unwrap();
-        from_str::<MetadataOnly>(&object).unwrap();
     }
 }

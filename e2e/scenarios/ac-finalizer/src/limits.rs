@@ -1,4 +1,4 @@
-//! Huge input, under a cap on memory.
+//! Input beyond a limit: huge, under a cap on memory, or dated out of range.
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
@@ -12,7 +12,20 @@ use crate::{
 };
 
 pub fn scenarios() -> Vec<Scenario> {
-    scenarios![nothing_in_use_is_revoked => huge_input_is_refused_by_name_and_stops_nothing]
+    scenarios![nothing_in_use_is_revoked =>
+        huge_input_is_refused_by_name_and_stops_nothing,
+        a_date_out_of_range_stops_no_watch_and_no_revocation,
+    ]
+}
+
+async fn a_date_out_of_range_stops_no_watch_and_no_revocation(env: &TestEnv) -> Result<()> {
+    let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
+    let first = cloud.issue(json!({})).await?;
+    cloud.fixture.secrets().date_out_of_range(LOGIN).await?;
+    cloud.resources.date_out_of_range(RESOURCE).await?;
+    let second = cloud.renew(&first).await?;
+    controller.restart(env).await?;
+    cloud.keystone_has(&[&cloud.renew(&second).await?]).await
 }
 
 async fn huge_input_is_refused_by_name_and_stops_nothing(env: &TestEnv) -> Result<()> {

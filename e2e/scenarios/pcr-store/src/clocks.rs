@@ -1,4 +1,4 @@
-//! Clocks that are minutes from the apiserver's: pcr-store's own, and Trustee's.
+//! Clocks that are minutes from the apiserver's: pcr-store's own, and Trustee's. And a date that no clock gives.
 
 use std::sync::{Arc, Mutex};
 
@@ -29,6 +29,16 @@ pub async fn a_clock_that_is_behind_and_then_ahead_changes_nothing(env: &TestEnv
 
 pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(env: &TestEnv) -> Result<()> {
     with_clock_off_by(env, 600).await
+}
+
+pub async fn a_date_out_of_range_stops_no_watch(env: &TestEnv) -> Result<()> {
+    let (fixture, controller) = Fixture::standard(env).await?;
+    fixture.publish("old", 1, 1).await?;
+    fixture.images.date_out_of_range("old").await?;
+    env.objects("v1/secrets").date_out_of_range("trustee-auth").await?;
+    fixture.publish("new", 2, 2).await?;
+    controller.restart(env).await?;
+    remove(&fixture.images, "old").await
 }
 
 async fn with_clock_off_by(env: &TestEnv, seconds: i64) -> Result<()> {

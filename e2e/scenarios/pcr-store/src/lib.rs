@@ -107,6 +107,7 @@ pub fn all() -> Vec<Scenario> {
     let mut all = scenarios![rule =>
         every_field_of_an_image_key_or_platform_ends_as_on_a_fresh_start,
         huge_input_is_refused_by_name_and_stops_nothing,
+        a_date_out_of_range_stops_no_watch,
         a_leak_is_found_after_its_object_and_its_process_are_gone,
         fifty_images_at_once_all_commit,
         a_passing_failure_is_retried_and_a_lasting_one_is_a_condition,

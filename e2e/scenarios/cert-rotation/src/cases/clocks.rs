@@ -15,6 +15,7 @@ pub fn all() -> Vec<Scenario> {
         a_removed_root_rolls_once_with_a_clock_that_is_behind,
         a_removed_root_rolls_once_with_a_clock_that_is_ahead,
         a_restored_secret_that_is_dated_tomorrow_rolls_today,
+        a_date_out_of_range_stops_no_watch,
     ]
 }
 
@@ -37,6 +38,18 @@ async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(env: &TestEnv) -> 
     fixture.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
     controller.restart(env).await?;
     fixture.completes_roll("web", 1).await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 2).await
+}
+
+async fn a_date_out_of_range_stops_no_watch(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::on(env);
+    let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
+    fixture.secrets().date_out_of_range("web").await?;
+    env.objects("apps/v1/deployments").date_out_of_range("web").await?;
+    fixture.renew("web").await?;
+    fixture.completes_roll("web", 1).await?;
+    controller.restart(env).await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 2).await
 }

@@ -57,6 +57,8 @@ async fn disable_and_restart_cold(env: &TestEnv, handover: &Handover, old: &Key)
 
 pub(super) async fn a_rotation_survives_kills_lag_a_lost_keyring_and_a_restore(env: &TestEnv) -> Result<()> {
     traffic::seed(env, 0..80).await?;
+    env.objects("v1/secrets").create(&json!({"metadata": {"name": "misdated"}, "stringData": {"a": "b"}})).await?;
+    env.objects("v1/secrets").date_out_of_range("misdated").await?;
     let handover = &Handover::adopt(env).await?;
     let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
     fixture.back_up().await?;

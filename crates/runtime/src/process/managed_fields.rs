@@ -1,0 +1,116 @@
+//! Keeps the times in `managedFields` within the range that the Kubernetes types can decode.
+//!
+//! Any client can set them, and the apiserver takes dates that jiff does not. One such object would fail every list and
+//! watch that includes it, for all namespaces.
+
+use std::mem;
+
+use bytes::Bytes;
+use memchr::{memmem, memrchr};
+use serde_json::{Deserializer, Value};
+
+const TIME_KEY: &[u8] = br#""time":""#;
+const EARLIEST: &str = "0000-01-01T00:00:00Z";
+const LATEST: &str = "9999-01-01T00:00:00Z";
+
+/// `json` is an object, a list, or whole events of a watch. It is parsed only if it may have such a time.
+pub(super) fn clamp_times(json: Bytes) -> Bytes {
+    if memmem::find_iter(&json, TIME_KEY).all(|at| bound_passed(&json[at + TIME_KEY.len()..]).is_none()) {
+        return json;
+    }
+    let clamped = Deserializer::from_slice(&json).into_iter().map(|reply| {
+        let mut reply = reply?;
+        clamp_reply(&mut reply);
+        Ok(format!("{reply}\n"))
+    });
+    // What is no JSON is left for the caller's decoder to report.
+    clamped.collect::<serde_json::Result<String>>().map_or_else(|_| json.clone(), Bytes::from)
+}
+
+/// The same for the body of a watch, whose chunks may end within an event.
+#[derive(Default)]
+pub(super) struct WatchBody {
+    unfinished: Vec<u8>,
+}
+
+impl WatchBody {
+    /// The events that `chunk` completes.
+    pub(super) fn clamp_times(&mut self, mut chunk: Bytes) -> Bytes {
+        let mut events = chunk.split_to(memrchr(b'\n', &chunk).map_or(0, |at| at + 1));
+        if !events.is_empty() && !self.unfinished.is_empty() {
+            self.unfinished.extend_from_slice(&events);
+            events = mem::take(&mut self.unfinished).into();
+        }
+        self.unfinished.extend_from_slice(&chunk);
+        clamp_times(events)
+    }
+}
+
+/// The bound that the time at the start of `text` lies beyond. In UTC its year may be -0001 or 10000.
+fn bound_passed(text: &[u8]) -> Option<&'static str> {
+    match text {
+        [b'-', ..] => Some(EARLIEST),
+        [b'9', b'9', b'9', b'9', ..] | [b'1', b'0', b'0', b'0', b'0', ..] => Some(LATEST),
+        _ => None,
+    }
+}
+
+fn clamp_reply(reply: &mut Value) {
+    let managers = reply.pointer_mut("/metadata/managedFields").and_then(Value::as_array_mut);
+    for time in managers.into_iter().flatten().filter_map(|manager| manager.get_mut("time")) {
+        if let Some(bound) = time.as_str().and_then(|time| bound_passed(time.as_bytes())) {
+            *time = bound.into();
+        }
+    }
+    reply.get_mut("object").into_iter().for_each(clamp_reply);
+    reply.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().for_each(clamp_reply);
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::{from_slice, from_value, json};
+
+    use super::*;
+
+    const TOO_LATE: &str = "9999-12-31T23:59:59Z";
+
+    fn object(time: &str) -> Value {
+        json!({"metadata": {"managedFields": [{}, {"time": time}]}, "data": {"time": TOO_LATE}})
+    }
+
+    #[test]
+    fn times_are_clamped_in_objects_and_lists_and_nothing_else_changes() {
+        let clamp = |reply: Value| from_slice::<Value>(&clamp_times(reply.to_string().into())).unwrap();
+        for (time, bound) in
+            [(TOO_LATE, LATEST), ("10000-01-01T22:59:59Z", LATEST), ("-0001-12-31T23:00:00Z", EARLIEST)]
+        {
+            assert!(from_value::<ConfigMap>(object(time)).is_err(), "{time}");
+            from_value::<ConfigMap>(object(bound)).unwrap();
+            assert_eq!(clamp(object(time)), object(bound));
+            let list = |time| json!({"items": [object("2030-01-01T00:00:00Z"), object(time)]});
+            assert_eq!(clamp(list(time)), list(bound));
+        }
+    }
+
+    #[test]
+    fn what_is_no_json_passes_unchanged() {
+        for text in [r#"requests{"time":"9999"} 1"#, r#"{"time":""#, ""] {
+            assert_eq!(clamp_times(text.into()), text);
+        }
+    }
+
+    #[test]
+    fn the_events_of_a_watch_are_clamped_wherever_its_chunks_end() {
+        let events = |time| {
+            let event = |time| format!("{}\n", json!({"type": "ADDED", "object": object(time)}));
+            [event(time), event("2030-01-01T00:00:00Z"), event(time)].concat()
+        };
+        let sent = events(TOO_LATE);
+        for size in 1..=sent.len() {
+            let mut body = WatchBody::default();
+            let chunks = sent.as_bytes().chunks(size).map(Bytes::copy_from_slice);
+            assert_eq!(Vec::from_iter(chunks.flat_map(|chunk| body.clamp_times(chunk))), events(LATEST).as_bytes());
+        }
+    }
+}
