@@ -52,7 +52,8 @@ impl Objects {
     pub async fn date_out_of_range(&self, name: &str) -> Result<()> {
         const TIME: &str = "9999-12-31T23:59:59Z";
         let mut managers = self.get(name).await?["metadata"]["managedFields"].take();
-        managers[0]["time"] = TIME.into();
+        // The apiserver ignores a write that changes nothing but these times.
+        (managers[0]["manager"], managers[0]["time"]) = ("misdated".into(), TIME.into());
         let stored = self.patch(name, &json!({"metadata": {"managedFields": managers}})).await?;
         ensure!(stored["metadata"]["managedFields"].to_string().contains(TIME), "the apiserver did not keep the time");
         Ok(())
