@@ -69,7 +69,12 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
         // kube prints a refusal together with its whole Debug form.
         if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
             text += if text.is_empty() { "" } else { ": " };
-            text += &status.message;
+            // kube takes a watch's event that it cannot decode for an empty Status.
+            text += if status.code == 0 && status.message.is_empty() {
+                "an object cannot be decoded"
+            } else {
+                &status.message
+            };
             break;
         }
         let part = cause.to_string();

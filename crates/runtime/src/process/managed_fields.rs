@@ -3,11 +3,12 @@
 //! Any client can set them, and the apiserver takes dates that jiff does not. One such object would fail every list and
 //! watch that includes it, for all namespaces.
 
-use std::mem;
+use std::{collections::BTreeMap, mem};
 
 use bytes::Bytes;
 use memchr::{memmem, memrchr};
-use serde_json::{Deserializer, Value};
+use serde::Deserialize;
+use serde_json::{Deserializer, value::RawValue};
 
 const TIME_KEY: &[u8] = br#""time":""#;
 const EARLIEST: &str = "0000-01-01T00:00:00Z";
@@ -18,13 +19,17 @@ pub(super) fn clamp_times(json: Bytes) -> Bytes {
     if memmem::find_iter(&json, TIME_KEY).all(|at| bound_passed(&json[at + TIME_KEY.len()..]).is_none()) {
         return json;
     }
-    let clamped = Deserializer::from_slice(&json).into_iter().map(|reply| {
-        let mut reply = reply?;
-        clamp_reply(&mut reply);
-        Ok(format!("{reply}\n"))
-    });
-    // What is no JSON is left for the caller's decoder to report.
-    clamped.collect::<serde_json::Result<String>>().map_or_else(|_| json.clone(), Bytes::from)
+    // Every other byte stays: kube decodes an event's raw values only if its type comes first.
+    let (mut clamped, mut copied) = (Vec::with_capacity(json.len()), 0);
+    for time in Deserializer::from_slice(&json).into_iter().map_while(Result::ok).flat_map(times) {
+        let time = time.get().trim_matches('"');
+        let Some(bound) = bound_passed(time.as_bytes()) else { continue };
+        let at = time.as_ptr().addr() - json.as_ptr().addr();
+        clamped.extend(json[copied..at].iter().chain(bound.as_bytes()));
+        copied = at + time.len();
+    }
+    clamped.extend_from_slice(&json[copied..]);
+    clamped.into()
 }
 
 /// The same for the body of a watch, whose chunks may end within an event.
@@ -55,21 +60,28 @@ fn bound_passed(text: &[u8]) -> Option<&'static str> {
     }
 }
 
-fn clamp_reply(reply: &mut Value) {
-    let managers = reply.pointer_mut("/metadata/managedFields").and_then(Value::as_array_mut);
-    for time in managers.into_iter().flatten().filter_map(|manager| manager.get_mut("time")) {
-        if let Some(bound) = time.as_str().and_then(|time| bound_passed(time.as_bytes())) {
-            *time = bound.into();
-        }
-    }
-    reply.get_mut("object").into_iter().for_each(clamp_reply);
-    reply.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().for_each(clamp_reply);
+/// The times in the `managedFields` of an object, of a list's items or of an event's object, in the order of the text.
+fn times(reply: &RawValue) -> Vec<&RawValue> {
+    let objects = [reply].into_iter().chain(field(reply, "object")).chain(elements(field(reply, "items")));
+    let managers =
+        objects.flat_map(|object| elements(field(object, "metadata").and_then(|it| field(it, "managedFields"))));
+    let mut times = Vec::from_iter(managers.filter_map(|manager| field(manager, "time")));
+    times.sort_by_key(|time| time.get().as_ptr());
+    times
+}
+
+fn field<'a>(object: &'a RawValue, name: &str) -> Option<&'a RawValue> {
+    BTreeMap::<String, &RawValue>::deserialize(object).ok()?.remove(name)
+}
+
+fn elements(list: Option<&RawValue>) -> Vec<&RawValue> {
+    list.and_then(|list| Vec::deserialize(list).ok()).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::ConfigMap;
-    use serde_json::{from_slice, from_value, json};
+    use serde_json::{Value, from_slice, from_value, json};
 
     use super::*;
 
@@ -103,7 +115,7 @@ mod tests {
     #[test]
     fn the_events_of_a_watch_are_clamped_wherever_its_chunks_end() {
         let events = |time| {
-            let event = |time| format!("{}\n", json!({"type": "ADDED", "object": object(time)}));
+            let event = |time| format!("{{\"type\":\"ADDED\",\"object\":{}}}\n", object(time));
             [event(time), event("2030-01-01T00:00:00Z"), event(time)].concat()
         };
         let sent = events(TOO_LATE);

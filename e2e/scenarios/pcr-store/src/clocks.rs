@@ -34,7 +34,7 @@ pub async fn a_clock_that_is_ahead_and_then_behind_changes_nothing(env: &TestEnv
 pub async fn a_date_out_of_range_stops_no_watch(env: &TestEnv) -> Result<()> {
     let (fixture, controller) = Fixture::standard(env).await?;
     fixture.publish("old", 1, 1).await?;
-    fixture.images.date_out_of_range("old").await?;
+    fixture.trustees.date_out_of_range("main").await?;
     env.objects("v1/secrets").date_out_of_range("trustee-auth").await?;
     fixture.publish("new", 2, 2).await?;
     controller.restart(env).await?;
