@@ -56,7 +56,7 @@ async fn publish(context: &Context, namespace: &str, state: &mut NamespaceState,
     status::trustee_left(context, &snapshot, state.connection.as_ref()).await;
 
     let delivery = deliver(context, &mut snapshot, state, writer).await;
-    let plan = plan::finalizers(&snapshot, delivery.as_ref().map(|it| &it.delivered));
+    let plan = plan::finalizers::plan(&snapshot, delivery.as_ref().map(|it| &it.delivered));
 
     // The Trustee's status comes first, so that a kill cannot let a key go before its paths are reserved there.
     let mut report = Report::new(context, namespace, &snapshot);

@@ -1,10 +1,19 @@
-//! Decides which values go to Trustee, when one is withdrawn, and when a finalizer leaves.
+//! Decides which values go to Trustee, and when one is withdrawn.
 //!
-//! **What goes to Trustee** ([`desired`]): the PCR values of each image that has a prediction and a BootPlatform, with
-//! the mixed states of an upgrade between them; each valid key of ours and each key that upstream trusts; and the paths
-//! that those keys name.
-//! Where upstream's operator runs, only the names that it does not write go ([`our_share`]). Without `takeOver`, a name
-//! that someone else has written is reported and not overwritten.
+//! **What goes to Trustee** ([`desired`]). "Upstream" is the trusted-execution-clusters operator.
+//!
+//! | Name | Has | Goes if upstream runs, or may ([`our_share`]) |
+//! |---|---|---|
+//! | `tpm_pcr_tuples` | The allowed combinations of PCRs 4, 7, 11, 12 and 14 ([`pcr_values`]) | yes |
+//! | `handover_images` | The predictions that those were combined from, for a restore | yes |
+//! | `handover_access` | Each trusted key with the paths that it names, and the reserved paths | yes |
+//! | `tpm_pcr4`, `tpm_pcr7`, `tpm_pcr11`, `tpm_pcr14` | Each PCR's values alone | no |
+//! | `trusted_aks` | The trusted keys alone | no |
+//! | `tpm_svn` | Always `["1"]` | no |
+//!
+//! The PCR values are those of each image that has a prediction and a BootPlatform ([`choose_images`]), with the mixed
+//! states of an upgrade between them. The keys are each valid one of ours, and each that upstream trusts
+//! ([`add_keys`]). A new image or key that does not fit Trustee's limit on a request is left out.
 //!
 //! **A value is withdrawn** only when a complete live list shows that its image or key is deleted or edited, that its
 //! platform has gone, or that its image is refused and has no prediction. It stays while
@@ -13,12 +22,11 @@
 //! - its image has lost its status, or has a successor that is yet to be computed;
 //! - the values would not fit Trustee's limit without dropping something that nodes may be using.
 //!
-//! **A finalizer leaves** ([`finalizers`]) once a delivery has proven that Trustee no longer has the object's values.
-//! It leaves without proof only where none can ever come: there is no Trustee, or a CRD or the namespace is going.
-//! On one of upstream's nodes, it also waits while another object has the same key.
-//!
-//! The two are separate calls because the proof comes between them. [`delivery`] works out the reads and writes that
-//! get the desired values into Trustee, and what they prove.
+//! **How they get there** is [`delivery`]'s part. It adds a `handover_copy_NAME` of each value, and the record
+//! `handover_pcr_store`, which names their owner. In an external Trustee without `takeOver`, it leaves what others
+//! wrote under a name that does not begin with `handover_`. It writes nothing while Trustee has another owner's record,
+//! while a takeover waits and upstream does not run, or while a list fails before the first delivery. What it proves
+//! then decides about the [`finalizers`].
 
 mod access;
 pub mod contents;
@@ -28,11 +36,12 @@ pub mod delivery;
 mod desired;
 pub mod differences;
 mod enforcing;
+pub mod finalizers;
 pub(super) mod nodes;
-mod pcrs;
 pub(super) mod planner;
 pub(super) mod prepare;
 pub(super) mod retry;
+mod size_limit;
 pub mod takeover;
 #[cfg(test)]
 mod tests;
@@ -40,7 +49,7 @@ pub mod writes;
 
 pub use self::desired::{Desired, Inherited, Left, too_large};
 
-use std::{cell::LazyCell, collections::BTreeSet};
+use std::collections::BTreeSet;
 
 use handover_common::conditions::Because;
 use jiff::Timestamp;
@@ -48,20 +57,20 @@ use kube::ResourceExt;
 
 use self::{
     access::{AccessList, KeyCandidate, Priority},
-    delivered::{Delivered, Enforcing},
-    nodes::{NodeObject, NodeRemovals, NodeTrust},
-    pcrs::ImageCandidate,
+    size_limit::ImageCandidate,
 };
-use super::snapshot::{Approved, Snapshot, crds::Crds};
+use super::snapshot::Approved;
 use crate::{
-    api::{
-        ApprovedImage, AttestationKey, BootPlatform, CLAIM, DEFAULT_PLATFORM, FINALIZER, Finding, Reason,
-        ResourcePattern, Trustee, WITHDRAWN,
+    api::{ApprovedImage, CLAIM, DEFAULT_PLATFORM, Reason, ResourcePattern, Trustee},
+    boot::{
+        combine::{Tuple, combine},
+        event::{Digest, PCRS},
+        prediction::Prediction,
     },
-    boot::{combine::Tuple, prediction::Prediction},
     rsa_key::ak_public,
     trustee::values::{
-        self, ACCESS, Access, IMAGES, Image, Images, KEYS, TUPLES, Values, is_about_keys, needed_bytes, to_json,
+        self, ACCESS, Access, IMAGES, Image, Images, KEYS, PCR_LISTS, TUPLES, Values, is_about_keys, needed_bytes,
+        to_json,
     },
     upstream::{UpstreamKey, is_copy},
 };
@@ -71,17 +80,17 @@ struct Inputs<'a> {
     approved: &'a Approved,
     trustee: &'a Trustee,
     inherited: &'a Values,
-    /// Whether the values are those of a resource that this one takes the place of.
-    is_successor: bool,
+    /// Whether the inherited values are those of an earlier Trustee resource, which this one replaces.
+    replaces_trustee: bool,
     /// Whether, moreover, further objects may be on their way.
     is_restoring: bool,
 }
 
-/// Works out what `trustee` should have, given what it has already.
+/// Works out every value for `trustee`, given what it has already. [`our_share`] then says which of them we write.
 pub fn desired(approved: &Approved, trustee: &Trustee, inherited: &Inherited, now: Timestamp) -> Desired {
-    let is_successor = inherited.is_recorded && !trustee.has_published();
-    let is_restoring = is_successor && trustee.is_new(now);
-    let inputs = Inputs { approved, trustee, inherited: &inherited.values, is_successor, is_restoring };
+    let replaces_trustee = inherited.is_recorded && !trustee.has_published();
+    let is_restoring = replaces_trustee && trustee.is_new(now);
+    let inputs = Inputs { approved, trustee, inherited: &inherited.values, replaces_trustee, is_restoring };
     let mut desired = Desired::default();
     add_pcrs(&mut desired, &inputs);
     add_keys(&mut desired, &inputs);
@@ -105,7 +114,10 @@ fn add_pcrs(desired: &mut Desired, inputs: &Inputs) {
     }
 
     // A new image waits for room. It does not push out one that nodes may be running.
-    let (admitted, left_out) = all.split_at(pcrs::fit(desired, &all, limit));
+    let fitted = size_limit::fit(&all, limit, pcr_values);
+    (desired.values, desired.combinations, desired.needed_bytes) =
+        (fitted.values, fitted.combinations, fitted.needed_bytes);
+    let (admitted, left_out) = all.split_at(fitted.images);
     desired.images = admitted.iter().map(|each| each.name.clone()).collect();
     desired.left_out_images = left_out.iter().map(|each| each.name.clone()).collect();
     if left_out.iter().any(|each| each.is_published) {
@@ -122,12 +134,28 @@ fn add_pcrs(desired: &mut Desired, inputs: &Inputs) {
     }
 }
 
+/// The per-PCR values and the tuples for these images, and how many tuples there are.
+fn pcr_values(images: &[ImageCandidate]) -> (Values, usize) {
+    let predictions = images.iter().flat_map(|each| &each.image.predictions);
+    let states = combine(predictions.filter(|prediction| prediction.is_sound()));
+    let mut values = Values::from([("tpm_svn", to_json(&["1"]))]);
+    for (pcr, name) in PCRS.into_iter().zip(PCR_LISTS) {
+        values.insert(name, to_json(&states.keys().filter_map(|tuple| tuple.get(pcr)).collect::<BTreeSet<Digest>>()));
+    }
+    // A tuple has PCR 7 only if a BootPlatform states it. Upstream's policy never read the PCR 7 of what was imported,
+    // so nobody knows whether the nodes match it.
+    let bound = |(tuple, stated): (Tuple, bool)| Tuple { pcr07: tuple.pcr07.filter(|_| stated), ..tuple };
+    let tuples: BTreeSet<Tuple> = states.into_iter().map(bound).collect();
+    values.insert(TUPLES, to_json(&tuples));
+    (values, tuples.len())
+}
+
 /// The images to publish. Those that nodes may be running come first, and then the oldest.
 fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> {
     let stored: Option<Images> = values::parse(inputs.inherited, IMAGES);
     let lost = inputs.approved.lost;
     // Whether Trustee has PCR values of which it does not say which images they are for.
-    let has_unattributed_values = (inputs.is_successor || lost.images || lost.platforms)
+    let has_unattributed_values = (inputs.replaces_trustee || lost.images || lost.platforms)
         && stored.is_none()
         && inputs.inherited.get(TUPLES).is_some_and(|it| it != "[]");
     if has_unattributed_values && inputs.is_restoring {
@@ -322,165 +350,4 @@ fn keep_absent_keys(desired: &mut Desired, access: &mut Access, earlier: Access,
         desired.left.keys = if has_lost { absent.len() } else { 0 };
         access.keys.extend(absent);
     }
-}
-
-/// What is known of Trustee, for the decisions about one kind.
-pub enum Evidence<'a> {
-    /// A CRD or the namespace is being removed, which withdraws nothing. No proof will come.
-    Exempt(Finding),
-    /// Something that the kind depends on cannot be listed.
-    Unknown(&'a Finding),
-    /// The namespace has no Trustee.
-    NoTrustee,
-    /// What a delivery has just shown.
-    Delivered(&'a Trustee, &'a Delivered),
-}
-
-/// What becomes of our finalizer on an image or a key.
-#[derive(Debug, PartialEq)]
-pub enum Decision {
-    /// The object is not being deleted.
-    Keep,
-    /// Its deletion waits.
-    Wait(Finding),
-    /// The deletion may end.
-    Remove,
-}
-
-/// What becomes of all our finalizers in a namespace.
-pub(super) struct Plan<'a> {
-    /// For each of the snapshot's images, in its order.
-    pub images: Vec<Decision>,
-    pub for_images: Evidence<'a>,
-    /// For each of the snapshot's keys, in its order.
-    pub keys: Vec<Decision>,
-    pub for_keys: Evidence<'a>,
-    /// `None` while it is not known whether there is a Trustee.
-    pub nodes: Option<NodeRemovals<'a>>,
-}
-
-/// Decides about the finalizers. `delivered` is absent if the namespace has no Trustee that we write to.
-pub(super) fn finalizers<'a>(snapshot: &'a Snapshot, delivered: Option<&'a Delivered>) -> Plan<'a> {
-    let (approved, [images_exempt, keys_exempt]) = (&snapshot.approved, exemptions(snapshot));
-    let delivery = snapshot.active().map(|target| &target.trustee).zip(delivered);
-    let evidence =
-        |exempt, unlisted: Option<&'a Finding>| match (exempt, unlisted.or(snapshot.target.as_ref().err()), delivery) {
-            (Some(why), ..) => Evidence::Exempt(why),
-            (_, Some(why), _) => Evidence::Unknown(why),
-            (.., Some((trustee, delivered))) => Evidence::Delivered(trustee, delivered),
-            (.., None) => Evidence::NoTrustee,
-        };
-    let (for_images, for_keys) =
-        (evidence(images_exempt, approved.images_unknown.as_ref()), evidence(keys_exempt, None));
-    Plan {
-        images: approved.images.iter().map(|image| image_finalizer(image, &for_images)).collect(),
-        keys: approved.keys.iter().map(|key| key_finalizer(key, approved, &for_keys)).collect(),
-        nodes: snapshot.target.is_ok().then(|| node_finalizers(snapshot, delivery)),
-        for_images,
-        for_keys,
-    }
-}
-
-/// Why the images, and why the keys, lose their finalizer without proof when they are deleted, if they do.
-fn exemptions(snapshot: &Snapshot) -> [Option<Finding>; 2] {
-    let crds = snapshot.crds.as_ref();
-    let all = snapshot.removal.clone().or_else(|| start_blocker(crds?, &snapshot.active()?.trustee));
-    [
-        all.clone().or_else(|| crds?.images.absence::<ApprovedImage>()),
-        all.or_else(|| crds?.keys.absence::<AttestationKey>()),
-    ]
-}
-
-/// Why `trustee` cannot begin, if a CRD is missing. It would replace what Trustee has with policies and no image.
-fn start_blocker(crds: &Crds, trustee: &Trustee) -> Option<Finding> {
-    let absence = crds.images.absence::<ApprovedImage>().or(crds.platforms.absence::<BootPlatform>());
-    absence.filter(|_| !trustee.has_published())
-}
-
-fn image_finalizer(image: &ApprovedImage, evidence: &Evidence) -> Decision {
-    let delivered = match evidence {
-        _ if image.metadata.deletion_timestamp.is_none() => return Decision::Keep,
-        Evidence::Exempt(_) | Evidence::NoTrustee => return Decision::Remove,
-        Evidence::Unknown(why) => return Decision::Wait((*why).clone()),
-        Evidence::Delivered(_, delivered) => delivered,
-    };
-    // An image that has no values in its status may have lost them in a restore.
-    let (name, known) = (image.name_any(), delivered.known_images.as_ref());
-    let may_be_in_trustee = image.predictions().next().is_some() || known.is_none_or(|known| known.contains(&name));
-    if let Some(why) = delivered.doubt_on_pcrs().filter(|_| may_be_in_trustee) {
-        Decision::Wait(unproven(why))
-    } else if let Some(successor) = delivered.desired.successors.get(&name) {
-        Decision::Wait(Reason::AwaitingSuccessor.because(format!(
-            "its values stay until {successor}, which approves the same image, is computed, refused or deleted"
-        )))
-    } else if let Some(Finding { reason, message }) = &delivered.unrecorded {
-        Decision::Wait(
-            reason.because(format!("it is withdrawn, and stays so that no import brings it back: {message}")),
-        )
-    } else {
-        Decision::Remove
-    }
-}
-
-fn key_finalizer(key: &AttestationKey, approved: &Approved, evidence: &Evidence) -> Decision {
-    let (trustee, delivered) = match evidence {
-        _ if key.metadata.deletion_timestamp.is_none() => return Decision::Keep,
-        Evidence::Exempt(_) | Evidence::NoTrustee => return Decision::Remove,
-        Evidence::Unknown(why) => return Decision::Wait((*why).clone()),
-        Evidence::Delivered(trustee, delivered) => (trustee, delivered),
-    };
-    let may_be_in_trustee = ak_public(&key.spec.public_key).is_ok() || key.was_published();
-    if let Some(why) = delivered.doubt_on_keys().filter(|_| may_be_in_trustee) {
-        Decision::Wait(unproven(why))
-    } else if let Some(twin) = copies::followed_twin(key, approved, trustee) {
-        Decision::Wait(Reason::StillTrusted.because(format!(
-            "the deletion waits, as upstream's AttestationKey {} has the same key: delete its Machine, or give \
-             that key the annotation {WITHDRAWN}. To keep the node, remove the finalizer {FINALIZER}",
-            twin.name
-        )))
-    } else {
-        Decision::Remove
-    }
-}
-
-fn unproven(why: &Finding) -> Finding {
-    why.reason.because(format!(
-        "the deletion waits until Trustee no longer holds this: {}. If that Trustee is gone for good, delete its \
-         Trustee resource, or remove the finalizer {FINALIZER}",
-        why.message
-    ))
-}
-
-/// Whether a part of pcr-store or of upstream is being removed, or upstream's keys are not followed.
-fn ignores_nodes(snapshot: &Snapshot, trustee: &Trustee) -> bool {
-    trustee.spec.ignore_upstream_keys
-        || exemptions(snapshot)[1].is_some()
-        || snapshot.crds.as_ref().is_some_and(|crds| crds.missing_upstream().is_some())
-}
-
-/// Our finalizer on upstream's Machines and keys keeps a deletion from ending while Trustee still admits the node. It
-/// does so only where we decide who is admitted. Under its own policy, upstream withdraws a key only once its objects
-/// have gone, so our finalizer would keep the node admitted.
-fn node_finalizers<'a>(snapshot: &'a Snapshot, delivery: Option<(&Trustee, &Delivered)>) -> NodeRemovals<'a> {
-    let in_charge = delivery.filter(|(trustee, delivered)| {
-        let is_other_policy = !trustee.is_ours_alone() && matches!(delivered.enforcing, Enforcing::False(_));
-        !ignores_nodes(snapshot, trustee) && !is_other_policy
-    });
-    let (nodes, trustee, delivered) = match (&snapshot.nodes, in_charge) {
-        (Ok(nodes), Some((trustee, delivered))) => (nodes, trustee, delivered),
-        (Ok(nodes), None) => return NodeRemovals::Each(nodes::protected(nodes).map(|it| (it, None)).collect()),
-        (Err(_), Some(_)) => return NodeRemovals::Each(Vec::new()),
-        (Err(_), None) => return NodeRemovals::AllUnread,
-    };
-    let doubt = delivered.doubt_on_keys().or(delivered.enforcing.doubt());
-    // Upstream's Trustee and its admin key go with the TrustedExecutionCluster. Only then can no proof ever come.
-    let has_lost_trustee = trustee.spec.external.is_some()
-        && doubt.is_some_and(|why| matches!(why.reason, Reason::InvalidSecret | Reason::NoAdminApi));
-    let exempt = if has_lost_trustee { nodes::going_with_cluster(nodes) } else { BTreeSet::new() };
-    let trust = LazyCell::new(|| NodeTrust::new(nodes, &snapshot.approved, &delivered.desired));
-    let blocker = |object: NodeObject| match object.machine() {
-        Some(machine) if exempt.contains(machine) => None,
-        _ => doubt.cloned().or_else(|| trust.blocker(object)),
-    };
-    NodeRemovals::Each(nodes::protected(nodes).filter(|it| it.is_removed()).map(|it| (it, blocker(it))).collect())
 }

@@ -20,8 +20,8 @@ use super::{
     connection::Connection,
     context::{Context, NamespaceState},
     plan::{
-        Decision, Evidence,
         delivered::{Delivered, Delivery, Repair},
+        finalizers::{Decision, Evidence},
         nodes::{NodeObject, NodeRemovals},
     },
     snapshot::{Snapshot, crds::Crds, deleting},

@@ -4,7 +4,7 @@ use handover_common::conditions::Because;
 use pcr_store::{
     api::{AttestationKey, RESTORE_WINDOW, Reason, ResourcePattern},
     publisher::{
-        plan::{Desired, Evidence, Inherited, desired},
+        plan::{Desired, Inherited, desired, finalizers::Evidence},
         snapshot::Approved,
         status::objects,
     },

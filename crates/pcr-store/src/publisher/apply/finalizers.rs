@@ -14,7 +14,7 @@ use crate::{
     cluster::{Namespaced, Writer},
     publisher::{
         plan::{
-            Decision,
+            finalizers::Decision,
             nodes::{NodeObject, NodeRemovals},
             prepare::{self, CopyEdit},
         },

@@ -7,9 +7,8 @@ use kube::ResourceExt;
 use super::{
     copies,
     delivered::Delivered,
-    exemptions, ignores_nodes,
+    finalizers::{exemptions, ignores_nodes, start_blocker},
     nodes::{self, NodeObject},
-    start_blocker,
 };
 use crate::{
     api::{ApprovedImage, AttestationKey, ENFORCING, Finding, MACHINE, Reason, ResourcePattern, Trustee},

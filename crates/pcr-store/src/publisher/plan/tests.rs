@@ -7,16 +7,18 @@ use serde_json::{Value, json};
 
 use super::{
     contents::{Reads, Unread},
-    delivered::Test,
+    delivered::{Delivered, Enforcing, Test},
     delivery::Step,
+    finalizers::{Decision, Plan},
+    nodes::NodeRemovals,
     planner::Planner,
     writes::PolicyKind,
     *,
 };
 use crate::{
-    api::RESTORE_WINDOW,
+    api::{FINALIZER, Finding, RESTORE_WINDOW},
     boot::event::{Digest, Event, Pcr},
-    publisher::snapshot::{Lost, Target},
+    publisher::snapshot::{Lost, Snapshot, Target},
     trustee::{
         client::{Answer, Claims, Stored},
         record::{Owner, RECORD, Record},
@@ -190,7 +192,8 @@ fn a_finalizer_leaves_on_proof_or_where_none_can_come() {
     for (case, edit, expected) in cases {
         let (mut snapshot, mut delivered) = (deletions(), proof());
         edit(&mut snapshot, &mut delivered);
-        let Plan { images, keys, nodes: Some(NodeRemovals::Each(nodes)), .. } = finalizers(&snapshot, Some(&delivered))
+        let Plan { images, keys, nodes: Some(NodeRemovals::Each(nodes)), .. } =
+            finalizers::plan(&snapshot, Some(&delivered))
         else {
             panic!("{case}")
         };
@@ -202,9 +205,9 @@ fn a_finalizer_leaves_on_proof_or_where_none_can_come() {
     }
 
     let unlisted = Snapshot { target: Err(failed()), ..deletions() };
-    let plan = finalizers(&unlisted, None);
+    let plan = finalizers::plan(&unlisted, None);
     assert!(plan.nodes.is_none() && [&plan.images[0], &plan.keys[0]].map(blocker) == [Some(ListFailed); 2]);
-    assert_eq!(finalizers(&snapshot(namespace()), Some(&proof())).images, [Decision::Keep]);
+    assert_eq!(finalizers::plan(&snapshot(namespace()), Some(&proof())).images, [Decision::Keep]);
 }
 
 #[test]

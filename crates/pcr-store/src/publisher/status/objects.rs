@@ -11,7 +11,7 @@ use crate::{
     },
     boot::event::UKI_ADDITIONS,
     publisher::{
-        plan::{self, Evidence, copies, delivered::Delivered, too_large},
+        plan::{self, copies, delivered::Delivered, finalizers::Evidence, too_large},
         snapshot::Approved,
     },
     rsa_key::ak_public,
