@@ -1,8 +1,14 @@
 //! The next step for one `ApplicationCredential`, and every rule by which a credential is deleted in Keystone.
 //!
 //! **A superseded credential is revoked when live reads show that nothing can have it, here or through a copy, and
-//! Keystone's own record shows that it is this resource's.** What cannot be told counts as use, at least until the
-//! expiry. The rules are in [`retire`], [`may_revoke`] and [`revoke`].
+//! Keystone's own record shows that it is this resource's.** The rules are in [`revoke_unused`], [`may_revoke`] and
+//! [`revoke`]. These can have it, and [`Usage`] finds them:
+//!
+//! | Who | Blocks it |
+//! |---|---|
+//! | While it is in its Secret: a hold, pod, workload or consumer that names the Secret | even past the expiry |
+//! | Once it is overwritten there: a pod of the Secret, or of its consumers, from before that | even past the expiry |
+//! | The users of a copy of the Secret, and whatever cannot be read | at least until the expiry |
 //!
 //! - With `revoke: AtExpiry` it must also have expired. With `suspend` none is revoked.
 //! - Deleting the resource revokes each unused one at once, the current one too, whatever those two say. It revokes
@@ -10,11 +16,13 @@
 //!
 //! A credential that cannot log in, or that nobody can have, may go without that proof:
 //! - it has expired, is in no Secret, and [`MOST_KEPT_FOR_PODS`] later ones are kept;
-//! - it has expired, and Keystone refuses its user a new one, as it does at the user's limit ([`give_way`]);
-//! - it was never published ([`abandon`], [`discard`]).
+//! - it has expired, and Keystone refuses its user a new one with 403, as it does at the user's limit. That may be for
+//!   this resource or another ([`delete_for_quota`]);
+//! - it was never published, and is no longer wanted ([`cancel_pending`]) or failed its test login
+//!   ([`delete_failed_pending`]).
 //!
-//! No other file plans a deletion, and `apply` carries out what is planned without judging it again.
-//! [`planner`] tells how to read a rule.
+//! Every step that deletes is returned from this file, and `apply` does not judge it again. In a rule, `?` returns the
+//! next step, and `??` also passes on a task's failure: see [`planner`].
 
 mod cleanup;
 mod issue;
@@ -93,10 +101,10 @@ fn maintain(p: &TaskPlanner) -> Flow {
     // Any other failure to issue stops none of these: revoking may be what makes room.
     let cached = p.need(p.snapshot.cached.as_ref(), || Read::Caches)?;
     let restarted = p.run(Task::Restart, |p| restart::restart(p, cached))?;
-    let retired = p.run(Task::Retire, retire)?;
+    let revoked = p.run(Task::RevokeUnused, revoke_unused)?;
     let unstaged = p.run(Task::RemoveStrays, |p| cleanup::remove_strays(p, cached))?;
     let removed = p.run(Task::RemoveAllReturned, cleanup::remove_returned)?;
-    issued.and(restarted).and(retired).and(unstaged).and(removed)?;
+    issued.and(restarted).and(revoked).and(unstaged).and(removed)?;
     let needed = || p.status.ledger().map(|origin| origin.auth_secret_ref.name.as_str()).collect();
     Ok(p.run(Task::ReleaseLogins, |p| cleanup::release_logins(p, &needed()))??)
 }
@@ -107,24 +115,24 @@ fn finalize(p: &TaskPlanner) -> Flow {
     // Deleting the CRD removes the product, and says nothing of who still needs a credential.
     let is_uninstall = wants_revocation && p.need(p.progress.uninstalling, || Read::Uninstalling)?;
     let revokes = wants_revocation && !is_uninstall;
-    let abandoned = p.run(Task::Abandon, abandon)?;
+    let cancelled = p.run(Task::CancelPending, cancel_pending)?;
     if revokes {
-        p.run(Task::Retire, retire)??;
+        p.run(Task::RevokeUnused, revoke_unused)??;
         if p.status.published().any(|credential| !p.owner.has_inherited(&credential.origin)) {
-            return Ok(abandoned?);
+            return Ok(cancelled?);
         }
     }
-    match abandoned {
+    match cancelled {
         Err(error) if !revokes || error.reason().rules_out_login() => {
             p.run(Task::Forget, |p| p.end_with(Step::Forget(causes(&error))))??;
         }
-        abandoned => abandoned?,
+        cancelled => cancelled?,
     }
     cleanup::finish_deletion(p, is_uninstall)
 }
 
 /// Gathers the evidence on each credential that is to be revoked, and revokes those for which it suffices.
-fn retire(p: &TaskPlanner) -> Flow {
+fn revoke_unused(p: &TaskPlanner) -> Flow {
     let evidence = p.need(p.snapshot.evidence.as_ref(), || Read::CachedUsage)?;
     let decision_on = |credential: &Credential| Some(may_revoke(p, credential, evidence.usage.get(&credential.id)?));
     ledger::note_blockers(p, |credential| decision_on(credential).map(Result::err))?;
@@ -150,8 +158,8 @@ fn retire(p: &TaskPlanner) -> Flow {
     for credential in evidence.candidates.iter().flatten() {
         let Some(usage) = evidence.usage.get(&credential.id) else { continue };
         let revoked = match p.run(Task::Revoke(credential.id.clone()), |p| revoke(p, credential, usage))? {
-            Err(error) if may_give_up(p, credential, error.reason()) => {
-                p.run(Task::GiveUp(credential.id.clone()), |p| give_up(p, credential, error))?
+            Err(error) if may_leave_in_keystone(p, credential, error.reason()) => {
+                p.run(Task::LeaveInKeystone(credential.id.clone()), |p| leave_in_keystone(p, credential, error))?
             }
             revoked => revoked,
         };
@@ -166,6 +174,7 @@ fn retire(p: &TaskPlanner) -> Flow {
 
 /// Why a credential may be revoked, as far as the cluster tells, or else what it waits for.
 fn may_revoke(p: &TaskPlanner, credential: &Credential, usage: &Usage) -> Result<Revocation, String> {
+    // Another resource issued it, as before a restore, and nobody has claimed it for this one.
     if p.owner.has_inherited(&credential.origin) {
         return Err(p.owner.claim_required(&credential.origin));
     }
@@ -238,7 +247,7 @@ fn own_secret(p: &TaskPlanner, credential: &Credential, secret: Option<&Secret>)
 
 /// Whether a credential that could not be revoked for this reason is left in Keystone. What has expired is harmless,
 /// and no reason to keep a resource or its login for ever.
-fn may_give_up(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -> bool {
+fn may_leave_in_keystone(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -> bool {
     use IssuerReason::{AddressRefused, InvalidCloudsYaml, LoginRefused, MultiFactorRequired, NoProject};
     // The user has to repair the present login anyway, and what is left in Keystone counts against the limit for good.
     let will_be_repaired = credential.origin.auth_secret_ref == p.spec.auth_secret_ref
@@ -247,9 +256,9 @@ fn may_give_up(p: &TaskPlanner, credential: &Credential, reason: IssuerReason) -
     credential.expires_at.0 <= p.now && !reason.is_local() && is_final
 }
 
-fn give_up(p: &TaskPlanner, credential: &Credential, error: Error) -> Flow {
+fn leave_in_keystone(p: &TaskPlanner, credential: &Credential, error: Error) -> Flow {
     let secret = own_secret(p, credential, p.secret(&credential.origin.secret_name)?);
-    p.end_with(Step::GiveUp { credential: credential.clone(), secret, error })
+    p.end_with(Step::LeaveInKeystone { credential: credential.clone(), secret, error })
 }
 
 /// Issues a credential when one is due, and deletes what stands in the way of that.
@@ -257,12 +266,12 @@ fn issue(p: &TaskPlanner) -> Flow {
     match issue::advance(p)? {
         None => Ok(()),
         Some(Obstacle::Outdated(login)) => replace_pending(p, login),
-        Some(Obstacle::NoRoom(session, refusal)) => match give_way(p, session)? {
-            Some(deletion) => p.step(Step::GiveWay(deletion)),
+        Some(Obstacle::NoRoom(session, refusal)) => match delete_for_quota(p, session)? {
+            Some(deletion) => p.step(Step::DeleteForQuota(deletion)),
             None => p.fail_after(Step::AskForRoom(session.user_id.clone()), refusal.clone()),
         },
         Some(Obstacle::Unusable { deletion, issued, is_new }) => {
-            Ok(p.run(Task::Discard, |p| discard(p, *deletion, issued, is_new))??)
+            Ok(p.run(Task::DeleteFailedPending, |p| delete_failed_pending(p, *deletion, issued, is_new))??)
         }
     }
 }
@@ -271,11 +280,12 @@ fn issue(p: &TaskPlanner) -> Flow {
 fn make_room_for_others(p: &TaskPlanner) -> Flow {
     let user_id = p.need(p.progress.user_at_limit.as_ref(), || Read::UserAtLimit)?.as_ref().filter(|_| !p.spec.suspend);
     let Some(oldest) = user_id.and_then(|user_id| oldest_expired(p, user_id, p.now)) else { return Ok(()) };
-    give_way(p, p.session_for(&oldest.origin)?)?.map_or(Ok(()), |deletion| p.end_with(Step::GiveWay(deletion)))
+    delete_for_quota(p, p.session_for(&oldest.origin)?)?
+        .map_or(Ok(()), |deletion| p.end_with(Step::DeleteForQuota(deletion)))
 }
 
 /// The deletion of the oldest expired credential, whatever may still have it: it is of no use to them.
-fn give_way(p: &TaskPlanner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
+fn delete_for_quota(p: &TaskPlanner, session: &Arc<Session>) -> Flow<Option<Deletion>> {
     let Some(credential) = oldest_expired(p, &session.user_id, session.time) else { return Ok(None) };
     match p.find_published(session, credential)?.map(|found| confirm(p, session, credential, found, true)) {
         Some(Ok(deletion)) => Ok(Some(deletion)),
@@ -288,38 +298,38 @@ fn oldest_expired<'a>(p: &TaskPlanner<'a>, user_id: &str, now: Timestamp) -> Opt
     p.status.published().find(|it| !p.owner.has_inherited(&it.origin) && it.wastes_quota_of(user_id, now))
 }
 
-/// Gives up the pending credential for one of this login. An earlier login that is of no use must not stop that.
+/// Cancels the pending credential for one of this login. An earlier login that is of no use must not stop that.
 fn replace_pending(p: &TaskPlanner, login: &Arc<Login>) -> Flow {
     let has_moved = p.status.pending.as_ref().is_some_and(|pending| pending.auth_url != login.endpoint.url);
-    match p.run(Task::Abandon, abandon)? {
+    match p.run(Task::CancelPending, cancel_pending)? {
         Err(error) if error.reason().rules_out_login() || (has_moved && !error.reason().is_local()) => {
             Ok(p.run(Task::Forget, |p| p.session(login).and_then(|_| p.end_with(Step::Forget(causes(&error)))))??)
         }
-        abandoned => Ok(abandoned?),
+        cancelled => Ok(cancelled?),
     }
 }
 
-/// Gives up the pending credential, and deletes it if Keystone got as far as making it.
-fn abandon(p: &TaskPlanner) -> Flow {
+/// Cancels the pending credential, and deletes it if Keystone got as far as making it.
+fn cancel_pending(p: &TaskPlanner) -> Flow {
     let Some(intent) = &p.status.pending else { return Ok(()) };
     let session = p.session_for(intent)?;
-    let Some(issued) = p.find_pending(session, intent)? else { return p.end_with(Step::Abandon(None)) };
+    let Some(issued) = p.find_pending(session, intent)? else { return p.end_with(Step::CancelPending(None)) };
     let Ownership::Own(owned) = p.owner.ownership(intent, issued) else {
         return p.end_with(Step::Forget(NOT_OURS.to_owned()));
     };
     p.end_with(match may_have_been_read(p, intent, issued)? {
         Some(credential) => Step::Supersede(credential),
-        None => Step::Abandon(Some(Deletion { session: session.clone(), origin: intent.clone(), owned })),
+        None => Step::CancelPending(Some(Deletion { session: session.clone(), origin: intent.clone(), owned })),
     })
 }
 
 /// Deletes a pending credential that cannot log in. `is_new` says that this reconcile made it.
-fn discard(p: &TaskPlanner, deletion: Deletion, issued: &Issued, is_new: bool) -> Flow {
+fn delete_failed_pending(p: &TaskPlanner, deletion: Deletion, issued: &Issued, is_new: bool) -> Flow {
     if !is_new && let Some(credential) = may_have_been_read(p, &deletion.origin, issued)? {
         return p.fail_after(Step::Supersede(credential), Error::Overtaken);
     }
     let why = "a new credential could not log in, and was not published";
-    p.fail_after(Step::Discard(deletion), IssuerReason::NewCredentialRefused.because(why))
+    p.fail_after(Step::DeleteFailedPending(deletion), IssuerReason::NewCredentialRefused.because(why))
 }
 
 /// An earlier attempt may have published the pending credential, in a Secret that has since been deleted or replaced.

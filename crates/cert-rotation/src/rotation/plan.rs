@@ -11,22 +11,26 @@
 //! |---|---|---|
 //! | [`not_opted_in`] | it has no opt-in, is being deleted, or is in an ignored namespace | none |
 //! | [`watch_down`] | a watch that it needs is down | `NotWatched`, `Throttled` |
-//! | [`cache_behind`] | the cache does not show our last write yet | it keeps its last one |
-//! | [`read_backoff`] | a source or our key could not be read | `SourceUnreadable`, `Throttled` |
+//! | [`cache_behind`] | the cache does not show our last write yet | unchanged |
+//! | [`read_backoff`] | a source, or the key of our digests, could not be read | `SourceUnreadable`, `Throttled` |
 //! | [`other_release`] | another release serves it, or may | `OtherRelease`, `Throttled` |
 //! | [`rejected_source`] | a source has broken, expired or temporary material | `Rejected` |
 //! | [`missing_source`] | a source that the pods need does not exist | `SourceMissing` |
 //! | [`early_source`] | a certificate is not valid yet | `NotYetValid` |
-//! | [`owes_roll`] | no pod is known to be old, we have rolled already, or another rollout will do | see [`progress`] |
+//! | not [`owes_roll`] | it follows no source, or not the one that changed | `NothingFollowed`, or it stays current |
+//! | | the source changed before we first read it | `StartedBeforeLastWrite`, `PredatesCertificate` |
+//! | | we have rolled already, or another rollout will do | `Rollout`, `OtherRollout`, `Stalled`, `StampReverted` |
+//! | | we have rolled, and its strategy keeps the old pods | `OnDelete`, `Partition`, `RolloutPaused` |
 //! | [`self_reload`] | the pods may still reload by themselves | `SelfReload` |
 //! | [`paused`] | it is paused by annotation | `Paused` |
 //! | [`window`] | its maintenance window is shut | `Window` |
 //! | [`settling`] | its delay, or the settling time, has not passed | `Delay`, `Settling` |
 //! | [`late_status`] | its own controller has yet to report | `AwaitingStatus` |
 //! | [`roll_backoff`] | our last patch failed | `WriteRefused`, `WriteFailed`, `Throttled` |
-//! | [`old_reading`] | its sources must first be read again | none: it takes a moment |
-//! | [`same_second`] | the change is dated up to a second ahead | it keeps its last one |
-//! | [`limiter`] | all slots are taken, or others failed on this content | `Queued`, `HeldBack` |
+//! | [`stale_source_read`] | its sources must first be read again | none: it takes a moment |
+//! | [`change_dated_ahead`] | the change is dated up to a second ahead | unchanged |
+//! | [`limiter`] | all slots are taken, or may be: we are still reading its namespace after a start | `Queued` |
+//! | | others failed on this content | `HeldBack` |
 
 mod history;
 mod planner;
@@ -134,8 +138,8 @@ pub fn plan(snapshot: &Snapshot<'_>, now: Timestamp) -> Plan {
 
     // It is time. Can we write it, and is there room?
     roll_backoff(planner)
-        .or_else(|| old_reading(planner))
-        .or_else(|| same_second(planner))
+        .or_else(|| stale_source_read(planner))
+        .or_else(|| change_dated_ahead(planner))
         .or_else(|| limiter(planner, pending))
         .unwrap_or_else(|| decide(Decision::Roll))
 }
@@ -252,7 +256,7 @@ fn paused(planner: &Planner<'_>) -> Option<Blocker> {
     planner.policy.paused.then(|| Blocker::new(Reason::Paused, message()))
 }
 
-/// A window yields if it would open too close to the expiry of the certificate in use.
+/// A window yields if it would open within an hour of the expiry of the certificate in use.
 fn window(planner: &Planner<'_>) -> Option<Blocker> {
     let opens = planner.policy.windows.as_ref()?.next_open(planner.now);
     let expiring_from = planner.expiring_from();
@@ -284,19 +288,19 @@ fn roll_backoff(planner: &Planner<'_>) -> Option<Plan> {
 }
 
 /// A cached reading may trigger a roll, but only a recent one justifies it.
-fn old_reading(planner: &Planner<'_>) -> Option<Plan> {
+fn stale_source_read(planner: &Planner<'_>) -> Option<Plan> {
     let mut contents = planner.sources.iter().filter_map(|source| source.content.as_deref());
     let is_old = !planner.snapshot.is_reread && contents.any(|content| !content.is_recent(planner.now));
     is_old.then_some(Plan::Gather(Evidence::RecentSources))
 }
 
 /// A change with no time of its own is dated by our clock, up to a second late. New pods must start after that date.
-fn same_second(planner: &Planner<'_>) -> Option<Plan> {
+fn change_dated_ahead(planner: &Planner<'_>) -> Option<Plan> {
     let wait = planner.record.last_change()?.duration_since(planner.snapshot.earliest_now).try_into().ok()?;
     Some(Plan::Requeue(Next::After(wait)))
 }
 
-/// `--max-rollouts` and `--max-failures`. A certificate that is about to expire waits for neither.
+/// `--max-failures` yields an hour before the certificate in use expires, and `--max-rollouts` 15 minutes before.
 fn limiter(planner: &Planner<'_>, pending: Pending) -> Option<Plan> {
     let blocker = match &planner.snapshot.admission {
         _ if planner.is_urgent() => return None,

@@ -5,14 +5,16 @@
 //! Only when it is `Retired`, which `retirement` alone says, anew in every reconcile. All of this must be true:
 //!
 //! 1. It is not the write key, nor about to be.
-//! 2. All live data is verified, right now, to be under the write key: `Planner::advance` gets to its end. It does
+//! 2. All live data is verified, right now, to be under the write key: `Planner::verify_data` gets to its end. It does
 //!    not while the resource is suspended, a node is missing or behind, or the plugins' flags disagree.
 //! 3. No plugin has been asked to decrypt with it since the last reconcile.
-//! 4. It has been unused for `spec.backupRetention`, so that no backup needs it. Any use starts that time again.
+//! 4. It has been unused for `spec.backupRetention`, so that no backup needs it. Any use starts that time again, as do
+//!    a restored status, a keyring on a node that the status does not know, and an undeclared resource.
 //! 5. It has no [`Blocker`].
 //!
-//! Whatever cannot be read counts against the key. A stopped controller cannot take `Retired` back, so the command
-//! `keyring` does not repeat it from a status that is out of date.
+//! Whatever cannot be read counts against the key. A stopped controller cannot take `Retired` back: check
+//! `status.keysCheckedAt`, or run `kms-hsm keyring`, which distrusts a status older than 15 minutes. Disable the key's
+//! version, which can be undone, and do not delete the key.
 //!
 //! # How the data comes to be verified
 //!
@@ -122,7 +124,7 @@ pub(super) fn stands_by(other: Option<OtherLease>) -> bool {
 pub fn plan(snapshot: &Snapshot, now: Timestamp) -> Plan {
     let (wanted, members) = (Wanted::parse(&snapshot.spec, now), &Members::of(&snapshot.membership, now));
     let mut planner = Planner::new(snapshot, members, now);
-    let unverified = wanted.as_ref().map_err(Finding::clone).and_then(|wanted| planner.advance(wanted)).err();
+    let unverified = wanted.as_ref().map_err(Finding::clone).and_then(|wanted| planner.verify_data(wanted)).err();
     let (keys, blockers) = planner.key_states(wanted.as_ref().ok(), unverified.is_none());
 
     let Planner { mut status, step, target, objection, all_can_read, .. } = planner;
@@ -250,7 +252,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Takes the steps in order, and stops at the first that is not done. `Ok` means that all live data is verified.
-    fn advance(&mut self, wanted: &Wanted) -> Result<(), Finding> {
+    fn verify_data(&mut self, wanted: &Wanted) -> Result<(), Finding> {
         let (Snapshot { spec, membership, api_servers, .. }, members) = (self.snapshot, self.members);
         if let Some(why) = &membership.gap {
             let coming = |key: &&KeyStatus| matches!(key.state, KeyState::Pending | KeyState::Staged);
@@ -258,10 +260,10 @@ impl<'a> Planner<'a> {
             return Err(if membership.throttled { Reason::Throttled } else { Reason::EvidenceUnavailable }.because(why));
         }
         self.track_resources(wanted);
-        let keyring = keyrings::learn(&mut self.status, self.snapshot, wanted, members, self.now)?;
+        let keyring = keyrings::merge_nodes(&mut self.status, self.snapshot, wanted, members, self.now)?;
         self.void_outdated_proof(wanted, &keyring);
         (self.target, self.objection) = target::choose(&mut self.status, wanted, &keyring, members);
-        conversion::take_in(&mut self.status.conversion, &keyring, members);
+        conversion::record(&mut self.status.conversion, &keyring, members);
         self.status.conversion.last_strays.retain(|node, _| membership.reports.contains_key(node));
         if spec.suspend {
             return Err(Reason::Suspended.because("spec.suspend is set"));
@@ -362,7 +364,7 @@ impl<'a> Planner<'a> {
             self.status.void_proof();
         }
         let rewritten_at = wanted.outside_data_rewritten_at;
-        if uses::take_in(&mut self.status, &self.snapshot.membership, self.members, scrape, rewritten_at) {
+        if uses::record(&mut self.status, &self.snapshot.membership, self.members, scrape, rewritten_at) {
             self.verify_again();
         }
         Ok(scrape)

@@ -79,7 +79,7 @@ pub async fn revoke(
     save(clients, snapshot).await
 }
 
-pub async fn give_up(
+pub async fn leave_in_keystone(
     clients: &Clients<'_>,
     snapshot: &mut Snapshot,
     credential: &Credential,
@@ -94,13 +94,13 @@ pub async fn give_up(
     save(clients, snapshot).await
 }
 
-pub async fn give_way(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: &Deletion) -> Result<()> {
+pub async fn delete_for_quota(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: &Deletion) -> Result<()> {
     delete(clients, deletion).await?;
     tell(clients, snapshot, Revocation::GaveWay, deletion.owned.id()).await;
     amend(clients, snapshot, &Amendment::GaveWay(deletion.owned.id().to_owned())).await
 }
 
-pub async fn abandon(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: Option<Deletion>) -> Result<()> {
+pub async fn cancel_pending(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: Option<Deletion>) -> Result<()> {
     if let Some(deletion) = deletion {
         delete(clients, &deletion).await?;
         count(clients, Revocation::Abandoned);

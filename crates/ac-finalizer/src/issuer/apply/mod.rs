@@ -90,16 +90,16 @@ async fn take(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &Task, s
         Step::Revoke { why, credential, secret, deletion } => {
             credentials::revoke(clients, snapshot, why, &credential, secret, deletion).await?;
         }
-        Step::GiveUp { credential, secret, error } => {
-            credentials::give_up(clients, snapshot, &credential, secret, &error).await?;
+        Step::LeaveInKeystone { credential, secret, error } => {
+            credentials::leave_in_keystone(clients, snapshot, &credential, secret, &error).await?;
         }
-        Step::GiveWay(deletion) => {
-            credentials::give_way(clients, snapshot, &deletion).await?;
+        Step::DeleteForQuota(deletion) => {
+            credentials::delete_for_quota(clients, snapshot, &deletion).await?;
             // There is room now, so a create that was refused may be repeated.
             snapshot.progress(task).created = None;
         }
-        Step::Discard(deletion) => credentials::delete(clients, &deletion).await?,
-        Step::Abandon(deletion) => credentials::abandon(clients, snapshot, deletion).await?,
+        Step::DeleteFailedPending(deletion) => credentials::delete(clients, &deletion).await?,
+        Step::CancelPending(deletion) => credentials::cancel_pending(clients, snapshot, deletion).await?,
         Step::Supersede(credential) => {
             snapshot.status.previous.push(credential);
             credentials::drop_pending(clients, snapshot).await?;

@@ -58,10 +58,10 @@ pub fn advance<'a>(p: &TaskPlanner<'a>) -> Flow<Option<Obstacle<'a>>> {
 fn has_ended(p: &TaskPlanner) -> Flow<bool> {
     let outcome = |task| p.snapshot.outcome(&task).cloned();
     if p.status.pending.is_none() {
-        outcome(Task::Forget).or(outcome(Task::Abandon)).transpose()?;
+        outcome(Task::Forget).or(outcome(Task::CancelPending)).transpose()?;
         outcome(Task::StartOver).transpose()?;
     }
-    Ok(outcome(Task::Publish).or(outcome(Task::Discard)).transpose()?.is_some())
+    Ok(outcome(Task::Publish).or(outcome(Task::DeleteFailedPending)).transpose()?.is_some())
 }
 
 /// Stores the intent for a new credential, if one is needed.

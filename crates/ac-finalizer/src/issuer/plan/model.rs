@@ -221,7 +221,7 @@ impl IssuerModel {
     }
 
     /// Reconciles each resource, and judges every deletion by what really happened. The ledgers stay as they were.
-    fn retire(&mut self) -> Result<(), TestCaseError> {
+    fn revoke_unused(&mut self) -> Result<(), TestCaseError> {
         for (home, Instance { status, claims, deleting }) in self.resources.clone() {
             let exists = |credential: &Credential| self.keystone.iter().any(|(issued, _)| issued.id == credential.id);
             if self.hidden.contains(&home) || !status.retiring(deleting).any(exists) {
@@ -267,11 +267,11 @@ proptest! {
         let mut model = IssuerModel::new(is_upgraded);
         for event in &events {
             model.take(event);
-            model.retire()?;
+            model.revoke_unused()?;
         }
         (model.pods, model.hidden) = Default::default();
         model.resources.values_mut().for_each(|resource| resource.deleting = true);
-        model.retire()?;
+        model.revoke_unused()?;
         prop_assert_eq!(Vec::from_iter(model.keystone.iter().map(|(left, _)| &*left.id)), ["by-hand"]);
     }
 }

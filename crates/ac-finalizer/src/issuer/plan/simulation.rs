@@ -156,14 +156,14 @@ impl Simulation {
                 self.delete(deletion.as_ref());
                 snapshot.status.remove(&credential.id);
             }
-            Step::GiveUp { credential, .. } => snapshot.status.remove(&credential.id),
-            Step::GiveWay(deletion) => {
+            Step::LeaveInKeystone { credential, .. } => snapshot.status.remove(&credential.id),
+            Step::DeleteForQuota(deletion) => {
                 self.delete(Some(&deletion));
                 Amendment::GaveWay(deletion.owned.id().to_owned()).apply_to(&mut snapshot.status);
                 snapshot.progress(task).created = None;
             }
-            Step::Discard(deletion) => self.delete(Some(&deletion)),
-            Step::Abandon(deletion) => {
+            Step::DeleteFailedPending(deletion) => self.delete(Some(&deletion)),
+            Step::CancelPending(deletion) => {
                 self.delete(deletion.as_ref());
                 snapshot.status.pending = None;
             }
@@ -241,8 +241,8 @@ fn describe(step: &Step) -> String {
         Step::StoreIntent { renewal, .. } => format!("intend {renewal:?}"),
         Step::Revoke { why, credential, deletion: Some(_), .. } => format!("revoke {} {why:?}", credential.id),
         Step::Revoke { credential, .. } => format!("remove {}", credential.id),
-        Step::GiveUp { credential, .. } => format!("give up {}", credential.id),
-        Step::GiveWay(deletion) => format!("give way {}", deletion.owned.id()),
+        Step::LeaveInKeystone { credential, .. } => format!("leave {}", credential.id),
+        Step::DeleteForQuota(deletion) => format!("delete for quota {}", deletion.owned.id()),
         Step::ReleaseLogins(secrets) => {
             format!("release {}", Vec::from_iter(secrets.iter().map(|it| &*it.name)).join(" "))
         }
@@ -254,8 +254,8 @@ fn describe(step: &Step) -> String {
             Step::AskForRoom(_) => "ask for room",
             Step::Publish { .. } => "publish",
             Step::Record(_) => "record",
-            Step::Discard(_) => "discard",
-            Step::Abandon(_) => "abandon",
+            Step::DeleteFailedPending(_) => "delete_failed_pending",
+            Step::CancelPending(_) => "cancel_pending",
             Step::Supersede(_) => "supersede",
             Step::Forget(_) => "forget",
             Step::Warn(_) => "warn",

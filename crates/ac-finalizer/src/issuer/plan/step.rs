@@ -92,17 +92,17 @@ pub enum Step {
         deletion: Option<Deletion>,
     },
     /// The same, but leaves it in Keystone because of this error.
-    GiveUp {
+    LeaveInKeystone {
         credential: Credential,
         secret: Option<Secret>,
         error: Error,
     },
     /// Deletes an expired credential in Keystone, and leaves it in the ledger for what may still have it.
-    GiveWay(Deletion),
+    DeleteForQuota(Deletion),
     /// Deletes a new credential that cannot log in. It stays pending.
-    Discard(Deletion),
+    DeleteFailedPending(Deletion),
     /// Deletes the pending credential if Keystone has it, and forgets it.
-    Abandon(Option<Deletion>),
+    CancelPending(Option<Deletion>),
     /// Moves the pending credential to the superseded ones.
     Supersede(Credential),
     /// Forgets the pending credential, and warns for this reason that Keystone may have it.

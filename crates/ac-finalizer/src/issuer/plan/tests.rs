@@ -231,7 +231,7 @@ fn only_an_expired_credential_is_left_in_keystone_and_only_without_hope() {
     use IssuerReason::{Forbidden, KeystoneError, LoginRefused};
     check(|_| {}, &[
         ("valid", |c| _ = c.fail("revoke", Forbidden), "read all, revoke a Unused", Some(Forbidden)),
-        ("expired", |c| _ = c.fail("revoke", Forbidden).at(300), "read all, revoke a Unused, give up a", None),
+        ("expired", |c| _ = c.fail("revoke", Forbidden).at(300), "read all, revoke a Unused, leave a", None),
         ("outage", |c| _ = c.fail("revoke", KeystoneError).at(300), "read all, revoke a Unused", Some(KeystoneError)),
         ("the login", |c| _ = c.fail("revoke", LoginRefused).at(300), "read all, revoke a Unused", Some(LoginRefused)),
     ]);
@@ -277,7 +277,7 @@ fn a_deleted_resource_stays_until_its_own_credentials_are_revoked() {
         ("inherited", |c| _ = c.inherit(), "read all, revoke b Deleted, finish", None),
         ("orphaned", |c| _ = c.set("deletionPolicy", "Orphan"), "disown, disown, finish", None),
         ("uninstalled", |c| c.outside.is_uninstalling = true, "warn, disown, disown, finish", None),
-        ("pending", |c| _ = c.pend(true), "abandon, read all, revoke a Deleted, revoke b Deleted, finish", None),
+        ("pending", |c| _ = c.pend(true), "cancel_pending, read all, revoke a Deleted, revoke b Deleted, finish", None),
         ("an outage", |c| _ = c.fail("revoke", KeystoneError), "read all, revoke a Deleted", Some(KeystoneError)),
         (
             "a refusal", |c| _ = c.fail("revoke", Forbidden),
@@ -328,16 +328,16 @@ fn an_attempt_that_was_cut_short_is_finished_or_given_up_and_never_repeated() {
         ("made", |c| _ = c.pend(true), "stage, publish, record", None),
         ("published", |c| _ = c.pend(true).outside.secrets.insert("t".into(), issued_secret("p", "p")), "record", None),
         ("overtaken", |c| c.pend(true).outside.is_overtaken = true, "stage, unstage", Some(ApiserverError)),
-        ("broken", |c| c.pend(true).outside.broken = vec!["p"], "stage, discard", Some(NewCredentialRefused)),
+        ("broken", |c| c.pend(true).outside.broken = vec!["p"], "stage, delete_failed_pending", Some(NewCredentialRefused)),
         ("not ours", |c| c.pend(true).outside.keystone[2].description.clear(), "stage, forget", Some(KeystoneError)),
         ("restored", |c| c.pend(true).status.pending.as_mut().unwrap().owner = Some("x/y".into()), "forget", None),
         (
             "another user's", |c| c.pend(true).status.pending.as_mut().unwrap().user_id = "other".into(),
-            "abandon", Some(KeystoneError),
+            "cancel_pending", Some(KeystoneError),
         ),
-        ("outdated", |c| _ = outdate(c), "abandon", None),
-        ("its login is useless", |c| _ = outdate(c).fail("abandon", Forbidden), "abandon, forget", None),
-        ("an outage", |c| _ = outdate(c).fail("abandon", KeystoneError), "abandon", Some(KeystoneError)),
+        ("outdated", |c| _ = outdate(c), "cancel_pending", None),
+        ("its login is useless", |c| _ = outdate(c).fail("cancel_pending", Forbidden), "cancel_pending, forget", None),
+        ("an outage", |c| _ = outdate(c).fail("cancel_pending", KeystoneError), "cancel_pending", Some(KeystoneError)),
         (
             "perhaps read", |c| (outdate(c).outside.is_unreadable, c.outside.secrets) = (true, BTreeMap::new()),
             "supersede, intend SecretChanged, issue", None,
@@ -355,9 +355,9 @@ fn only_an_expired_credential_makes_room() {
     }
     check(all_in_use, &[
         ("valid", |c| _ = fill(c), "stage, create, ask for room", Some(LimitReached)),
-        ("expired", |c| _ = fill(c).at(300), "stage, create, give way a, create, publish, record", None),
+        ("expired", |c| _ = fill(c).at(300), "stage, create, delete for quota a, create, publish, record", None),
         ("inherited", |c| _ = fill(c).at(300).inherit(), "stage, create, ask for room", Some(LimitReached)),
-        ("for another", |c| c.at(300).outside.user_at_limit = Some(USER.into()), "give way a", None),
+        ("for another", |c| c.at(300).outside.user_at_limit = Some(USER.into()), "delete for quota a", None),
         ("for another user", |c| c.at(300).outside.user_at_limit = Some("other".into()), "", None),
     ]);
 }

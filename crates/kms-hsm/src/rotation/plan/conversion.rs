@@ -43,7 +43,7 @@ pub(super) fn wanted(
 }
 
 /// Notes whether data under the write key's plain id may have come to be in another encoding than the keyring's.
-pub(super) fn take_in(conversion: &mut Conversion, keyring: &Keyring, members: &Members) {
+pub(super) fn record(conversion: &mut Conversion, keyring: &Keyring, members: &Members) {
     for (name, plugin) in members.plugins() {
         let report = plugin.encoding.as_ref();
         let writes_otherwise = report.is_none_or(|report| report.writes.is_some_and(|it| Some(it) != keyring.encoding));

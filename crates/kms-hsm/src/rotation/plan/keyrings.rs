@@ -21,7 +21,7 @@ use crate::{
 const HISTORY_LENGTH: usize = 5;
 
 /// Makes the published keyring a successor of every node's own, and one that reads with the backup key.
-pub(super) fn learn(
+pub(super) fn merge_nodes(
     status: &mut EncryptionStatus,
     snapshot: &Snapshot,
     wanted: &Wanted,

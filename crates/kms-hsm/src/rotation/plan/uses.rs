@@ -24,11 +24,11 @@ pub fn new_uses<'a>(key: &KeyStatus, reports: &'a BTreeMap<String, ReportSpec>) 
         .collect()
 }
 
-/// Takes the new uses in, and tells the apiservers' own from those of other clients. The scrape must be of every
-/// apiserver, later than the reports, and taken in already. Outside uses up to `rewritten_at` have been dealt with.
+/// Records the new uses, and tells the apiservers' own from those of other clients. The scrape must be of every
+/// apiserver, later than the reports, and recorded already. Outside uses up to `rewritten_at` have been dealt with.
 ///
 /// Returns whether a key has come to be needed by another client. That client's later uses change nothing.
-pub(super) fn take_in(
+pub(super) fn record(
     status: &mut EncryptionStatus,
     membership: &Membership,
     members: &Members,
