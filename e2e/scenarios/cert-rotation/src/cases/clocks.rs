@@ -46,7 +46,6 @@ async fn a_date_out_of_range_stops_no_watch(env: &TestEnv) -> Result<()> {
     let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.secrets().date_out_of_range("web").await?;
-    env.objects("apps/v1/deployments").date_out_of_range("web").await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 1).await?;
     controller.restart(env).await?;
