@@ -51,11 +51,11 @@ impl WatchBody {
     }
 }
 
-/// The bound that the time at the start of `text` lies beyond. In UTC its year may be -0001 or 10000.
+/// The bound that the time at the start of `text` lies beyond. Its year may be negative, or have over four digits.
 fn bound_passed(text: &[u8]) -> Option<&'static str> {
     match text {
         [b'-', ..] => Some(EARLIEST),
-        [b'9', b'9', b'9', b'9', ..] | [b'1', b'0', b'0', b'0', b'0', ..] => Some(LATEST),
+        [b'9', b'9', b'9', b'9', ..] | [_, _, _, _, b'0'..=b'9', ..] => Some(LATEST),
         _ => None,
     }
 }
@@ -95,7 +95,7 @@ mod tests {
     fn times_are_clamped_in_objects_and_lists_and_nothing_else_changes() {
         let clamp = |reply: Value| from_slice::<Value>(&clamp_times(reply.to_string().into())).unwrap();
         for (time, bound) in
-            [(TOO_LATE, LATEST), ("10000-01-01T22:59:59Z", LATEST), ("-0001-12-31T23:00:00Z", EARLIEST)]
+            [(TOO_LATE, LATEST), ("20000-01-01T22:59:59Z", LATEST), ("-0001-12-31T23:00:00Z", EARLIEST)]
         {
             assert!(from_value::<ConfigMap>(object(time)).is_err(), "{time}");
             from_value::<ConfigMap>(object(bound)).unwrap();
