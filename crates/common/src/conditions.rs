@@ -12,8 +12,6 @@ pub const READY: &str = "Ready";
 pub const RECONCILING: &str = "Reconciling";
 /// Present only while nothing can happen until someone edits the resource.
 pub const STALLED: &str = "Stalled";
-/// The reason of a condition or an Event whose cause is that the apiserver answers 429.
-pub const THROTTLED: &str = "Throttled";
 
 const MESSAGE_LIMIT: usize = 32_768;
 

@@ -192,7 +192,7 @@ impl ApplicationCredentialStatus {
     }
 
     /// The credentials that are to be revoked: the superseded ones and, if the resource is deleted, the current one.
-    pub fn retiring(&self, is_deleting: bool) -> impl Iterator<Item = &Credential> {
+    pub fn to_revoke(&self, is_deleting: bool) -> impl Iterator<Item = &Credential> {
         self.previous.iter().chain(self.current.iter().filter(move |_| is_deleting))
     }
 

@@ -61,7 +61,7 @@ impl<'a> CachedViews<'a> {
         let (mut digest, behind) = (UsageDigest::default(), self.behind(&last_seen.status));
         digest.is_behind = behind.is_some();
         let mut details = vec![behind.unwrap_or_default()];
-        for credential in last_seen.status.retiring(last_seen.is_deleting) {
+        for credential in last_seen.status.to_revoke(last_seen.is_deleting) {
             let usage = self.usage(credential, last_seen.locations.get(&credential.id));
             let described = usage.describe();
             digest.unused.extend((!usage.has_users()).then(|| (credential.id.clone(), described.is_some())));

@@ -21,6 +21,8 @@
 //! - it was never published, and is no longer wanted ([`cancel_pending`]) or failed its test login
 //!   ([`delete_failed_pending`]).
 //!
+//! An expired credential that can never be revoked leaves the ledger, and stays in Keystone ([`may_leave_in_keystone`]).
+//!
 //! Every step that deletes is returned from this file, and `apply` does not judge it again. In a rule, `?` returns the
 //! next step, and `??` also passes on a task's failure: see [`planner`].
 
@@ -54,7 +56,7 @@ pub use self::{
     step::{Action, Amendment, Deletion, Plan, Renewal, Revocation, Step},
 };
 use self::{
-    issue::Obstacle,
+    issue::MustDelete,
     ledger::NOT_OURS,
     planner::{Flow, TaskPlanner},
 };
@@ -148,7 +150,7 @@ fn revoke_unused(p: &TaskPlanner) -> Flow {
     // Each read is made only for the credentials that all earlier ones left free, so a candidate has had every one.
     if let Some(source) = evidence.missing() {
         let candidates: Vec<Credential> = match &evidence.candidates {
-            None => p.snapshot.retiring().filter(is_worth_reading).cloned().collect(),
+            None => p.snapshot.to_revoke().filter(is_worth_reading).cloned().collect(),
             Some(so_far) => so_far.iter().filter(is_free).cloned().collect(),
         };
         return if candidates.is_empty() { Ok(()) } else { p.step(Step::Read(Read::LiveUsage(source, candidates))) };
@@ -265,12 +267,12 @@ fn leave_in_keystone(p: &TaskPlanner, credential: &Credential, error: Error) -> 
 fn issue(p: &TaskPlanner) -> Flow {
     match issue::advance(p)? {
         None => Ok(()),
-        Some(Obstacle::Outdated(login)) => replace_pending(p, login),
-        Some(Obstacle::NoRoom(session, refusal)) => match delete_for_quota(p, session)? {
+        Some(MustDelete::Outdated(login)) => replace_pending(p, login),
+        Some(MustDelete::NoRoom(session, refusal)) => match delete_for_quota(p, session)? {
             Some(deletion) => p.step(Step::DeleteForQuota(deletion)),
             None => p.fail_after(Step::AskForRoom(session.user_id.clone()), refusal.clone()),
         },
-        Some(Obstacle::Unusable { deletion, issued, is_new }) => {
+        Some(MustDelete::Unusable { deletion, issued, is_new }) => {
             Ok(p.run(Task::DeleteFailedPending, |p| delete_failed_pending(p, *deletion, issued, is_new))??)
         }
     }
@@ -290,7 +292,7 @@ fn delete_for_quota(p: &TaskPlanner, session: &Arc<Session>) -> Flow<Option<Dele
     match p.find_published(session, credential)?.map(|found| confirm(p, session, credential, found, true)) {
         Some(Ok(deletion)) => Ok(Some(deletion)),
         Some(Err(amendment)) => p.step(Step::Amend(*amendment)),
-        None => p.step(Step::Amend(Amendment::GaveWay(credential.id.clone()))),
+        None => p.step(Step::Amend(Amendment::DeletedForQuota(credential.id.clone()))),
     }
 }
 

@@ -105,13 +105,13 @@ impl Reason {
         if alerts && failure.state() == State::Unknown { self } else { failure }
     }
 
-    pub fn is_obstacle(self) -> bool {
+    pub fn is_rollout_blocker(self) -> bool {
         matches!(self, Self::OnDelete | Self::Partition | Self::RolloutPaused)
     }
 
     /// Whether it is recorded: nobody but the controller can find it out, or we must know later when it ended.
     pub fn is_recorded(self) -> bool {
-        self.is_obstacle()
+        self.is_rollout_blocker()
             || matches!(
                 self,
                 Self::HeldBack | Self::StampReverted | Self::Served | Self::Unreachable | Self::WrongCertificate

@@ -36,7 +36,7 @@ pub struct Record {
     /// Our last roll.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub roll: Option<Roll>,
-    /// When an obstacle to the rollout, such as a pause, last ended.
+    /// When a blocker to the rollout, such as a pause, last ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumed: Option<Timestamp>,
     /// The last value of the annotation `roll` that was handled.

@@ -23,7 +23,7 @@ use crate::{
     },
     limiter::Admission,
     source::{Content, DigestKey, Scope, SourceId, SourceKind},
-    workload::{Kind, Obstacle, Pod, Progress, Reference, WorkloadId},
+    workload::{Kind, Pod, Progress, Reference, RolloutBlocker, WorkloadId},
 };
 
 /// A certificate and a key.
@@ -60,7 +60,7 @@ pub struct Model {
     pub undone: bool,
     pub stamp: Option<String>,
     pub template: u32,
-    pub obstacle: Option<Obstacle>,
+    pub blocker: Option<RolloutBlocker>,
     pub observed: Option<bool>,
     pub replicas: Vec<Replica>,
     pub served: Served,
@@ -91,7 +91,7 @@ impl Model {
             undone: false,
             stamp: None,
             template: 0,
-            obstacle: None,
+            blocker: None,
             observed: Some(true),
             replicas: Vec::new(),
             served: Served::new(),
@@ -187,7 +187,7 @@ impl Model {
 
     /// All evidence but the limiter's answer.
     pub fn snapshot(&self) -> Snapshot<'_> {
-        let (observed, obstacle, replicas) = (self.observed, self.obstacle, self.replicas.len());
+        let (observed, blocker, replicas) = (self.observed, self.blocker, self.replicas.len());
         let updated = self.replicas.iter().filter(|replica| replica.template == self.template).count();
         let mut opt_in = OptIn::default();
         opt_in.policy = self.policy.clone();
@@ -198,7 +198,7 @@ impl Model {
             annotated: self.record.is_some(),
             record: self.record.clone().map(Arc::new),
             stamp: self.stamp.as_deref().map(Box::from),
-            progress: Progress { observed, desired: 2, replicas, updated, obstacle, failed: false },
+            progress: Progress { observed, desired: 2, replicas, updated, blocker, failed: false },
         };
         let id = WorkloadId { key: Key::new("ns", "web"), kind: Kind::Deployment };
         let pods = self.replicas.iter().filter(|_| !self.hidden).map(|replica| replica.pod.clone()).collect();

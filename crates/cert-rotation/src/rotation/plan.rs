@@ -96,9 +96,6 @@ pub enum Plan {
     Update(Update),
 }
 
-/// Why a roll must wait, and until when at the latest.
-type Blocker = TimedFinding;
-
 pub fn plan(snapshot: &Snapshot<'_>, now: Timestamp) -> Plan {
     // Is it ours to decide on, and can we see it?
     let Some((workload, opt_in)) = snapshot.followed() else { return not_opted_in(snapshot) };
@@ -192,23 +189,23 @@ fn other_release(snapshot: &Snapshot<'_>) -> Option<Plan> {
     }
 }
 
-fn rejected_source(planner: &Planner<'_>) -> Option<Blocker> {
+fn rejected_source(planner: &Planner<'_>) -> Option<TimedFinding> {
     planner.states.sources.iter().find_map(|source| {
         let Verdict::Rejected(cause, detail) = source.verdict(planner.now) else { return None };
-        Some(Blocker::new(Reason::Rejected, format!("not rolling onto {} ({cause:?}): {detail}", source.id())))
+        Some(TimedFinding::new(Reason::Rejected, format!("not rolling onto {} ({cause:?}): {detail}", source.id())))
     })
 }
 
-fn missing_source(planner: &Planner<'_>) -> Option<Blocker> {
+fn missing_source(planner: &Planner<'_>) -> Option<TimedFinding> {
     let id = planner.states.sources.iter().find(|source| source.is_missing())?.id();
-    Some(Blocker::new(Reason::SourceMissing, format!("not rolling while {id} does not exist")))
+    Some(TimedFinding::new(Reason::SourceMissing, format!("not rolling while {id} does not exist")))
 }
 
-fn early_source(planner: &Planner<'_>) -> Option<Blocker> {
+fn early_source(planner: &Planner<'_>) -> Option<TimedFinding> {
     planner.states.sources.iter().find_map(|source| {
         let Verdict::NotYetValid(begins) = source.verdict(planner.now) else { return None };
         let message = format!("the certificate in {} is not valid before {begins}", source.id());
-        Some(Blocker::new(Reason::NotYetValid, message).until(begins))
+        Some(TimedFinding::new(Reason::NotYetValid, message).until(begins))
     })
 }
 
@@ -241,45 +238,45 @@ fn pending(planner: &Planner<'_>, has_changed: bool) -> Pending {
 }
 
 /// With `reload-timeout`, and only if a probe could show the reload.
-fn self_reload(planner: &Planner<'_>, pending: Pending) -> Option<Blocker> {
+fn self_reload(planner: &Planner<'_>, pending: Pending) -> Option<TimedFinding> {
     let deadline = after(pending.since, planner.policy.probe.as_ref()?.reload_timeout?);
     let can_be_seen = (planner.states.changed())
         .all(|state| state.old_pods().all(|pod| history::is_visible_to_a_probe(state.source, state.history, pod)));
     (planner.now < deadline && can_be_seen && !planner.is_requested()).then(|| {
         let message = format!("the pods have until {} to serve the new certificate", whole_second(deadline));
-        Blocker::new(Reason::SelfReload, message).until(deadline.min(after(planner.now, RELOAD_PROBE_INTERVAL)))
+        TimedFinding::new(Reason::SelfReload, message).until(deadline.min(after(planner.now, RELOAD_PROBE_INTERVAL)))
     })
 }
 
-fn paused(planner: &Planner<'_>) -> Option<Blocker> {
+fn paused(planner: &Planner<'_>) -> Option<TimedFinding> {
     let message = || format!("a roll is due, and waits for {PREFIX}paused to be removed");
-    planner.policy.paused.then(|| Blocker::new(Reason::Paused, message()))
+    planner.policy.paused.then(|| TimedFinding::new(Reason::Paused, message()))
 }
 
 /// A window yields if it would open within an hour of the expiry of the certificate in use.
-fn window(planner: &Planner<'_>) -> Option<Blocker> {
+fn window(planner: &Planner<'_>) -> Option<TimedFinding> {
     let opens = planner.policy.windows.as_ref()?.next_open(planner.now);
     let expiring_from = planner.expiring_from();
     let Some(opens) = opens else {
-        let blocker = Blocker::new(Reason::Window, "a roll is due, and waits for a window that we can read");
+        let blocker = TimedFinding::new(Reason::Window, "a roll is due, and waits for a window that we can read");
         return expiring_from.is_none_or(|from| planner.now < from).then(|| blocker.until(expiring_from));
     };
     let message = format!("a roll is due, and waits for the window that opens at {opens}");
     (planner.now < opens && expiring_from.is_none_or(|from| opens < from))
-        .then(|| Blocker::new(Reason::Window, message).until(opens))
+        .then(|| TimedFinding::new(Reason::Window, message).until(opens))
 }
 
-fn settling(planner: &Planner<'_>, pending: Pending) -> Option<Blocker> {
+fn settling(planner: &Planner<'_>, pending: Pending) -> Option<TimedFinding> {
     let reason = if planner.policy.delay.is_some() { Reason::Delay } else { Reason::Settling };
     let message = || format!("a roll is due at {}", whole_second(pending.until));
-    (planner.now < pending.until).then(|| Blocker::new(reason, message()).until(pending.until))
+    (planner.now < pending.until).then(|| TimedFinding::new(reason, message()).until(pending.until))
 }
 
 /// Another tool may have just begun a rollout that makes ours needless.
-fn late_status(planner: &Planner<'_>, pending: Pending) -> Option<Blocker> {
+fn late_status(planner: &Planner<'_>, pending: Pending) -> Option<TimedFinding> {
     let until = planner.counts_in_doubt_until()?.min(after(pending.until, planner.snapshot.intervals.rollout_timeout));
     let message = "a roll is due, once the workload's own controller has reported";
-    (planner.now < until).then(|| Blocker::new(Reason::AwaitingStatus, message).until(until))
+    (planner.now < until).then(|| TimedFinding::new(Reason::AwaitingStatus, message).until(until))
 }
 
 fn roll_backoff(planner: &Planner<'_>) -> Option<Plan> {
@@ -308,11 +305,11 @@ fn limiter(planner: &Planner<'_>, pending: Pending) -> Option<Plan> {
         Some(Admission::Granted) => return None,
         Some(Admission::Queued) => {
             let message = "a roll is due, and waits for a slot among the rollouts";
-            Blocker::new(Reason::Queued, message).until(planner.urgent_from())
+            TimedFinding::new(Reason::Queued, message).until(planner.urgent_from())
         }
         Some(Admission::HeldBack(failed)) => {
             let message = format!("held back, because the first rollouts onto {failed}; to go ahead, set {PREFIX}roll");
-            Blocker::new(Reason::HeldBack, message).until(planner.expiring_from())
+            TimedFinding::new(Reason::HeldBack, message).until(planner.expiring_from())
         }
     };
     Some(Plan::Update(update::build(planner, Decision::Wait(blocker, pending))))

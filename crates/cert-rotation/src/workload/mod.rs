@@ -8,6 +8,6 @@ mod references;
 pub use self::{
     id::{Kind, WorkloadId},
     pod::Pod,
-    progress::{Obstacle, Progress, progress},
+    progress::{Progress, RolloutBlocker, progress},
     references::{Reference, references},
 };

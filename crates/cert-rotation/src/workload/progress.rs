@@ -4,7 +4,7 @@ use handover_runtime::workload::{Spec, Status};
 
 /// Why a changed template does not replace every pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Obstacle {
+pub enum RolloutBlocker {
     OnDelete,
     Partition,
     Paused,
@@ -21,21 +21,21 @@ pub struct Progress {
     pub replicas: usize,
     /// How many of `replicas` have the present template.
     pub updated: usize,
-    pub obstacle: Option<Obstacle>,
+    pub blocker: Option<RolloutBlocker>,
     /// It has given up on the rollout.
     pub failed: bool,
 }
 
 pub fn progress(generation: Option<i64>, spec: &Spec, status: &Status) -> Progress {
     let observed = status.observed_generation().map(|seen| Some(seen) == generation);
-    let obstacle = if spec.paused {
-        Some(Obstacle::Paused)
+    let blocker = if spec.paused {
+        Some(RolloutBlocker::Paused)
     } else if status.phase == "Paused" {
-        Some(Obstacle::Step)
+        Some(RolloutBlocker::Step)
     } else if spec.updates_on_delete() {
-        Some(Obstacle::OnDelete)
+        Some(RolloutBlocker::OnDelete)
     } else {
-        (spec.partition() > 0).then_some(Obstacle::Partition)
+        (spec.partition() > 0).then_some(RolloutBlocker::Partition)
     };
     let gave_up =
         status.phase == "Degraded" || status.conditions.iter().any(|c| c.reason == "ProgressDeadlineExceeded");
@@ -44,7 +44,7 @@ pub fn progress(generation: Option<i64>, spec: &Spec, status: &Status) -> Progre
         desired: status.desired_number_scheduled.or(spec.replicas).unwrap_or(1),
         replicas: status.replicas,
         updated: status.updated_replicas,
-        obstacle,
+        blocker,
         failed: gave_up && observed == Some(true),
     }
 }

@@ -58,7 +58,7 @@ fn throttling_ends_neither_a_stall_nor_a_phase() {
     sim.want(0).settles_on(Reason::KeyReused, "v0");
     sim.change = Box::new(throttle);
     sim.settles_on(Reason::KeyReused, "v0");
-    assert_eq!((reason(&sim, UP_TO_DATE), sim.state(0)), (conditions::THROTTLED, KeyState::Unverified));
+    assert_eq!((reason(&sim, UP_TO_DATE), sim.state(0)), ("Throttled", KeyState::Unverified));
 
     let mut sim = Sim::new();
     sim.want(1).reconcile();

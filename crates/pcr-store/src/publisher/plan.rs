@@ -27,6 +27,8 @@
 //! wrote under a name that does not begin with `handover_`. It writes nothing while Trustee has another owner's record,
 //! while a takeover waits and upstream does not run, or while a list fails before the first delivery. What it proves
 //! then decides about the [`finalizers`].
+//!
+//! So there is no single `plan`, as writes come between its parts: [`prepare`], [`desired`], [`delivery`], [`finalizers`].
 
 mod access;
 pub mod contents;

@@ -1,4 +1,4 @@
-//! Stands between the controller and Keystone on loopback, to lose a reply, forge an error, or speak TLS.
+//! Stands between the controller and Keystone on loopback, to lose a reply or forge an error.
 
 use std::{
     net::SocketAddr,
@@ -12,16 +12,10 @@ use axum::{
     extract::State,
     response::{IntoResponse, Response},
 };
-use handover_lab::pki::Identity;
 use handover_runtime::lock;
 use http::{HeaderMap, Method, StatusCode, Uri};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::Notify,
-};
-use tokio_rustls::TlsAcceptor;
+use tokio::{net::TcpListener, sync::Notify};
 use tokio_util::task::AbortOnDropHandle;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -158,23 +152,4 @@ async fn relay(
         _ => {}
     }
     reply
-}
-
-/// Ends TLS in front of `upstream`, for as long as the handle lives.
-pub async fn tls(upstream: SocketAddr, identity: &Identity) -> Result<(SocketAddr, AbortOnDropHandle<()>)> {
-    let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
-    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
-    let builder = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    let config = builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
-    let (acceptor, listener) = (TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await?);
-    let address = listener.local_addr()?;
-    let serve = async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            let handshake = acceptor.accept(stream);
-            tokio::spawn(async move {
-                tokio::io::copy_bidirectional(&mut handshake.await?, &mut TcpStream::connect(upstream).await?).await
-            });
-        }
-    };
-    Ok((address, AbortOnDropHandle::new(tokio::spawn(serve))))
 }

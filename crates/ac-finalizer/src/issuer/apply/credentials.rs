@@ -97,7 +97,7 @@ pub async fn leave_in_keystone(
 pub async fn delete_for_quota(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: &Deletion) -> Result<()> {
     delete(clients, deletion).await?;
     tell(clients, snapshot, Revocation::GaveWay, deletion.owned.id()).await;
-    amend(clients, snapshot, &Amendment::GaveWay(deletion.owned.id().to_owned())).await
+    amend(clients, snapshot, &Amendment::DeletedForQuota(deletion.owned.id().to_owned())).await
 }
 
 pub async fn cancel_pending(clients: &Clients<'_>, snapshot: &mut Snapshot, deletion: Option<Deletion>) -> Result<()> {

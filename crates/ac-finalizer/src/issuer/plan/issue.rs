@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// What must be deleted before issuing can go on. The rules for that are with all other deletions.
-pub enum Obstacle<'a> {
+pub enum MustDelete<'a> {
     /// The pending credential is not the one that the spec and this login ask for.
     Outdated(&'a Arc<Login>),
     /// Keystone has refused a create with this error, perhaps because the user is at the limit.
@@ -35,7 +35,7 @@ pub enum Obstacle<'a> {
 }
 
 /// Brings the current credential in line with the spec and the time.
-pub fn advance<'a>(p: &TaskPlanner<'a>) -> Flow<Option<Obstacle<'a>>> {
+pub fn advance<'a>(p: &TaskPlanner<'a>) -> Flow<Option<MustDelete<'a>>> {
     let schedule = Schedule::parse(p.spec)?;
     if p.spec.suspend || has_ended(p)? {
         return Ok(None);
@@ -48,7 +48,7 @@ pub fn advance<'a>(p: &TaskPlanner<'a>) -> Flow<Option<Obstacle<'a>>> {
     }
     let spec_hash = renewal::spec_hash(p.spec, schedule, &login.cloud.identity(), login.endpoint.ca.as_deref());
     match &p.status.pending {
-        Some(intent) if intent.spec_hash != spec_hash => Ok(Some(Obstacle::Outdated(login))),
+        Some(intent) if intent.spec_hash != spec_hash => Ok(Some(MustDelete::Outdated(login))),
         Some(intent) => fulfil(p, intent, login, schedule),
         None => begin(p, login, schedule, spec_hash).map(|()| None),
     }
@@ -98,14 +98,14 @@ fn fulfil<'a>(
     intent: &Intent,
     login: &'a Arc<Login>,
     schedule: Schedule,
-) -> Flow<Option<Obstacle<'a>>> {
+) -> Flow<Option<MustDelete<'a>>> {
     let start_over = |why: &str| IssuerReason::KeystoneError.because(format!("{why}; starting again"));
     hold(p, login)?;
     let session = p.session(login)?;
     if session.user_id != intent.user_id {
         // This failure is reported once the pending credential has been given up.
         _ = p.run(Task::StartOver, |_| Err(start_over("the login has become another user's").into()))?;
-        return Ok(Some(Obstacle::Outdated(login)));
+        return Ok(Some(MustDelete::Outdated(login)));
     }
     // We choose the secret and store it first, so that no reply can be lost with it.
     let staging = target::staging_name(intent);
@@ -121,7 +121,7 @@ fn fulfil<'a>(
         (None, Some(Ok(issued))) => (issued, true),
         // Only Keystone's message tells the limit from another 403. Deleting what has expired is harmless for either.
         (None, Some(Err(error))) if matches!(error.reason(), IssuerReason::LimitReached | IssuerReason::Forbidden) => {
-            return Ok(Some(Obstacle::NoRoom(session, error)));
+            return Ok(Some(MustDelete::NoRoom(session, error)));
         }
         (None, Some(Err(error))) => return Err(error.clone().into()),
         (None, None) => {
@@ -135,7 +135,7 @@ fn fulfil<'a>(
     let test = || Read::Test(session.endpoint.clone(), issued.id.clone(), secret.clone());
     if !*p.need(p.progress.tests.get(&issued.id), test)? {
         let deletion = Box::new(Deletion { session: session.clone(), origin: intent.clone(), owned });
-        return Ok(Some(Obstacle::Unusable { deletion, issued, is_new }));
+        return Ok(Some(MustDelete::Unusable { deletion, issued, is_new }));
     }
     p.run(Task::Publish, |p| publish::publish(p, intent, login, issued, &secret))??;
     Ok(None)

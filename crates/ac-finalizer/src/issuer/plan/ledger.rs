@@ -70,6 +70,6 @@ pub fn note_blockers(p: &TaskPlanner, blocker: impl Fn(&Credential) -> Option<Op
     // Of two entries with one ID only the first counts, or each would undo the other's note for ever.
     let mut seen = BTreeSet::new();
     let changed = |it: &Credential| Some((it.id.clone(), blocker(it).filter(|blocker| *blocker != it.blocked_by)?));
-    let changes = Vec::from_iter(p.snapshot.retiring().filter(|it| seen.insert(&it.id)).filter_map(changed));
+    let changes = Vec::from_iter(p.snapshot.to_revoke().filter(|it| seen.insert(&it.id)).filter_map(changed));
     if changes.is_empty() { Ok(()) } else { p.step(Step::NoteBlockers(changes)) }
 }

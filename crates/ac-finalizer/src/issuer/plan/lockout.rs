@@ -84,6 +84,7 @@ impl Password {
         let earlier = self.refusal.as_ref().map_or(0, |refusal| refusal.tries);
         let answer = answer.or_else(|| self.refusal.as_ref()?.answer.clone());
         let steps = if answer.is_some() { Some(earlier) } else { earlier.checked_sub(MOST_PROMPT_TRIES - 1) };
+        // Not the shared back-off: each try counts towards Keystone's lockout, so this grows faster and has no jitter.
         let wait = FIRST_WAIT.saturating_mul(steps.map_or(0, |steps| 4_i32.saturating_pow(steps))).min(LONGEST_WAIT);
         Refusal { tries: earlier.saturating_add(1), retry_at: after(now, wait), answer }
     }

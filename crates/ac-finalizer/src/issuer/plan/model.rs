@@ -224,13 +224,13 @@ impl IssuerModel {
     fn revoke_unused(&mut self) -> Result<(), TestCaseError> {
         for (home, Instance { status, claims, deleting }) in self.resources.clone() {
             let exists = |credential: &Credential| self.keystone.iter().any(|(issued, _)| issued.id == credential.id);
-            if self.hidden.contains(&home) || !status.retiring(deleting).any(exists) {
+            if self.hidden.contains(&home) || !status.to_revoke(deleting).any(exists) {
                 continue;
             }
             // The caches know of no user, so that everything rests on the live reads.
             let usage = |it: &Credential| (UsageSource::Home, it.id.clone(), self.usage(home, it));
             let mut outside = Simulation {
-                live: status.retiring(deleting).map(usage).collect(),
+                live: status.to_revoke(deleting).map(usage).collect(),
                 keystone: self.keystone.iter().map(|(issued, _)| issued.clone()).collect(),
                 ..Simulation::default()
             };

@@ -159,7 +159,7 @@ impl Simulation {
             Step::LeaveInKeystone { credential, .. } => snapshot.status.remove(&credential.id),
             Step::DeleteForQuota(deletion) => {
                 self.delete(Some(&deletion));
-                Amendment::GaveWay(deletion.owned.id().to_owned()).apply_to(&mut snapshot.status);
+                Amendment::DeletedForQuota(deletion.owned.id().to_owned()).apply_to(&mut snapshot.status);
                 snapshot.progress(task).created = None;
             }
             Step::DeleteFailedPending(deletion) => self.delete(Some(&deletion)),
@@ -219,7 +219,7 @@ impl Simulation {
             Read::Caches => snapshot.cached = Some(Arc::new(view())),
             Read::CachedUsage => {
                 let usage = |it: &Credential| (it.id.clone(), self.cached.get(&it.id).cloned().unwrap_or_default());
-                snapshot.evidence = Some(Evidence::from_caches(snapshot.retiring().map(usage).collect()));
+                snapshot.evidence = Some(Evidence::from_caches(snapshot.to_revoke().map(usage).collect()));
             }
             Read::LiveUsage(source, candidates) => {
                 let evidence = snapshot.evidence.as_mut().unwrap();

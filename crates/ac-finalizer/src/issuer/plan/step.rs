@@ -133,7 +133,7 @@ pub enum Amendment {
     /// Keystone has something else under this ID.
     Foreign(String),
     /// It no longer takes up a place in Keystone.
-    GaveWay(String),
+    DeletedForQuota(String),
 }
 
 impl Amendment {
@@ -143,14 +143,14 @@ impl Amendment {
             Self::Restored(ids) => ids.iter().for_each(|id| change(id, &|it| it.overwritten = None)),
             Self::Expiry(id, time) => change(id, &|it| it.expires_at = Time(*time)),
             Self::Owner(id, owner) => change(id, &|it| it.origin.owner = Some(owner.clone())),
-            Self::GaveWay(id) => change(id, &|it| it.gave_way = true),
+            Self::DeletedForQuota(id) => change(id, &|it| it.gave_way = true),
             Self::AssignOwners(owner) => owner.assign(status),
             Self::Foreign(id) => status.remove(id),
         }
     }
 }
 
-/// Why a new credential is needed.
+/// Why a new credential is needed. The names are public, as labels of a metric.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
     First,
@@ -165,7 +165,7 @@ pub enum Renewal {
     Refused,
 }
 
-/// Why a credential may be revoked.
+/// Why a credential may be revoked. The names are public, as labels of a metric.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Revocation {
     Unused,

@@ -76,8 +76,8 @@ impl Snapshot {
     }
 
     /// The credentials that are to be revoked.
-    pub fn retiring(&self) -> impl Iterator<Item = &Credential> {
-        self.status.retiring(self.is_deleting())
+    pub fn to_revoke(&self) -> impl Iterator<Item = &Credential> {
+        self.status.to_revoke(self.is_deleting())
     }
 
     pub fn progress(&mut self, task: &Task) -> &mut Progress {

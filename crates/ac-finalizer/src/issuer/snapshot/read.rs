@@ -93,7 +93,7 @@ pub async fn answer(clients: &mut Clients<'_>, snapshot: &mut Snapshot, task: &T
         Read::CachedUsage => {
             snapshot.locations = CopySearch::new(clients, snapshot)?.refresh(&snapshot.locations).await;
             let usage = |it: &Credential| (it.id.clone(), clients.views.usage(it, snapshot.locations.get(&it.id)));
-            snapshot.evidence = Some(Evidence::from_caches(snapshot.retiring().map(usage).collect()));
+            snapshot.evidence = Some(Evidence::from_caches(snapshot.to_revoke().map(usage).collect()));
         }
         Read::LiveUsage(source, candidates) => live_usage(clients, snapshot, source, candidates).await?,
         Read::OwnSecret(credential) => {

@@ -38,7 +38,7 @@ pub async fn report(
         let gathered = snapshot.evidence.as_ref().and_then(|it| it.usage.get(&credential.id));
         (credential.id.clone(), gathered.map_or_else(from_caches, Usage::describe))
     };
-    let users = snapshot.retiring().map(users_of).collect();
+    let users = snapshot.to_revoke().map(users_of).collect();
     let (behind, owner) = (clients.views.behind(&snapshot.status), snapshot.owner.as_ref().ok());
     let observed = Observations { error, users: &users, behind, owner };
     summary::conclude(&snapshot.resource, &mut snapshot.status, &observed, clock::now());

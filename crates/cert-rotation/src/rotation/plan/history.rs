@@ -40,7 +40,7 @@ pub fn updated_record(
     if let Some(roll) = record.roll.as_mut().filter(|_| snapshot.undone) {
         roll.tries = MOST_TRIES;
     }
-    if record.finding.is_some_and(Reason::is_obstacle) && workload.progress.obstacle.is_none() {
+    if record.finding.is_some_and(Reason::is_rollout_blocker) && workload.progress.blocker.is_none() {
         record.resumed = Some(now);
     }
     let changed = changes.contains(&true);

@@ -14,7 +14,7 @@ use crate::{
     },
     material::Digest,
     rotation::{Snapshot, Source},
-    workload::{Obstacle, Pod, Progress},
+    workload::{Pod, Progress, RolloutBlocker},
 };
 
 /// How often we stamp for one change while something keeps taking the stamp off.
@@ -112,7 +112,7 @@ impl Planner<'_> {
     pub fn is_being_replaced(&self) -> bool {
         let progress = self.workload.progress;
         // While no pod is replaced by itself, a stamp restarts nothing and keeps the template true.
-        let keeps_all_pods = matches!(progress.obstacle, Some(Obstacle::OnDelete | Obstacle::Paused));
+        let keeps_all_pods = matches!(progress.blocker, Some(RolloutBlocker::OnDelete | RolloutBlocker::Paused));
         let wants_stamp = keeps_all_pods && self.workload.stamp.as_deref() != Some(&self.states.stamp());
         progress.updated < progress.replicas
             && self.states.newest_first().take(progress.updated).all(|state| state != PodState::Old)
@@ -135,7 +135,7 @@ impl Planner<'_> {
         self.snapshot.pods.iter().filter(|pod| pod.deleted.is_none()).count()
     }
 
-    /// When the rollout counts as stalled. A pod that comes or goes is progress, and so is the end of an obstacle.
+    /// When the rollout counts as stalled. A pod that comes or goes is progress, and so is the end of a blocker.
     pub fn stalls_at(&self, roll: Option<&Roll>) -> Timestamp {
         let began = roll.map(|roll| roll.at).or(self.record.last_change()).max(self.record.resumed);
         let steps = self.states.pods.iter().map(|(pod, _)| pod.deleted.unwrap_or(pod.created));

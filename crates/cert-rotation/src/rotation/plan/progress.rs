@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     api::{Reason, annotations::PREFIX, record::Roll},
-    workload::{Obstacle, Pod},
+    workload::{Pod, RolloutBlocker},
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
@@ -144,10 +144,10 @@ fn what_keeps_old_pods(planner: &Planner<'_>) -> Option<(Reason, &'static str)> 
         return Some((Reason::StampReverted, "our stamp was taken off the template, and we leave it at that"));
     }
     let some_stay = planner.states.staying().any(|(pod, state)| is_behind(planner, pod, state));
-    Some(match planner.workload.progress.obstacle.filter(|_| some_stay && !planner.policy.restart)? {
-        Obstacle::OnDelete => (Reason::OnDelete, "with OnDelete they stay until they are deleted"),
-        Obstacle::Partition => (Reason::Partition, "lower the partition to replace them"),
-        Obstacle::Paused => (Reason::RolloutPaused, "resume the rollout to replace them"),
-        Obstacle::Step => (Reason::RolloutPaused, "promote the Rollout, or give it the strategy restart"),
+    Some(match planner.workload.progress.blocker.filter(|_| some_stay && !planner.policy.restart)? {
+        RolloutBlocker::OnDelete => (Reason::OnDelete, "with OnDelete they stay until they are deleted"),
+        RolloutBlocker::Partition => (Reason::Partition, "lower the partition to replace them"),
+        RolloutBlocker::Paused => (Reason::RolloutPaused, "resume the rollout to replace them"),
+        RolloutBlocker::Step => (Reason::RolloutPaused, "promote the Rollout, or give it the strategy restart"),
     })
 }

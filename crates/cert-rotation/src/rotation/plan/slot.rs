@@ -53,7 +53,7 @@ fn keeps_slot_until(planner: &Planner<'_>, reason: Reason) -> Option<Timestamp> 
     let (roll, progress) = (planner.record.roll.as_ref().filter(|roll| !roll.completed)?, planner.workload.progress);
     // A further change does not stop the rollout that is under way.
     let goes_on =
-        reason.state() == State::Waiting && progress.updated < progress.replicas && progress.obstacle.is_none();
+        reason.state() == State::Waiting && progress.updated < progress.replicas && progress.blocker.is_none();
     let until = planner.stalls_at(Some(roll)).min(planner.record.slot_deadline(roll));
     ((reason == Reason::Rollout || goes_on) && planner.now < until).then_some(until)
 }

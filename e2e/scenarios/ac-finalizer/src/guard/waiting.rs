@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use handover_lab::{Scenario, TestEnv, http_stub, need::Need, pki::Authority, scenarios, until};
+use handover_lab::{Scenario, TestEnv, http_stub, need::Need, pki::Authority, registry::behind_tls, scenarios, until};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::Semaphore};
 
@@ -23,7 +23,6 @@ use crate::{
         FINALIZER, Fixture, GUARD, HOLDS, ensure_mentions, expect, expect_event, expect_gone, expect_metric,
         is_protected, nothing_in_use_is_exposed,
     },
-    gateway,
     rights::{set_rules, withhold},
     service::{HEATS, Heat, profiles},
 };
@@ -192,7 +191,7 @@ async fn a_webhook_that_stalls_and_strips_one_finalizer_is_reported_and_delays_n
     };
     let (plain, _server) = http_stub::serve(|_| Router::new().fallback(review)).await?;
     let authority = Authority::new()?;
-    let (address, _tls) = gateway::tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
+    let (address, _tls) = behind_tls(plain, &authority.issue(&["127.0.0.1"])?).await?;
     let client =
         json!({"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(authority.certificate())});
     let webhook = json!({

@@ -1,7 +1,7 @@
 //! What is issued, when, and in what form.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, TestEnv, output, pki::Authority, scenarios, workspace};
+use handover_lab::{Scenario, TestEnv, output, pki::Authority, registry::behind_tls, scenarios, workspace};
 use serde_json::{Value, json};
 
 use crate::{
@@ -10,7 +10,6 @@ use crate::{
         API, Fixture, ensure_mentions, expect_condition, expect_event, expect_gone, expect_metric, finalizers, items,
         key, text,
     },
-    gateway,
 };
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -137,7 +136,7 @@ async fn clouds_yaml_is_read_as_people_write_it(env: &TestEnv) -> Result<()> {
 async fn a_private_ca_is_trusted_and_passed_on(env: &TestEnv) -> Result<()> {
     let (_, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let authority = Authority::new()?;
-    let (address, _front) = gateway::tls(cloud.address, &authority.issue(&["127.0.0.1"])?).await?;
+    let (address, _front) = behind_tls(cloud.address, &authority.issue(&["127.0.0.1"])?).await?;
     let clouds = cloud.clouds_yaml(&format!("https://{address}")) + "    verify: false\n";
     cloud.set_login(json!({"clouds.yaml": clouds, "cacert": Authority::new()?.certificate()})).await?;
     cloud.create(json!({"target": {"name": TARGET, "caFile": "/etc/openstack/cacert"}})).await?;

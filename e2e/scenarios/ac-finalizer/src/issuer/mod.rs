@@ -8,7 +8,7 @@ mod failures;
 mod issuing;
 mod logins;
 mod owning;
-mod retiring;
+mod revoking;
 mod waiting;
 
 use handover_lab::Scenario;
@@ -16,7 +16,7 @@ use handover_lab::Scenario;
 pub fn scenarios() -> Vec<Scenario> {
     [
         waiting::scenarios(),
-        retiring::scenarios(),
+        revoking::scenarios(),
         failures::scenarios(),
         logins::scenarios(),
         owning::scenarios(),

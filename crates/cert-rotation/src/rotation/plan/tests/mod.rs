@@ -10,7 +10,7 @@ use crate::{
     material::canary_hash,
     rotation::model::{A, B, C, GARBAGE, Model},
     source::{DigestKey, Scope},
-    workload::Obstacle,
+    workload::RolloutBlocker,
 };
 
 #[test]
@@ -202,7 +202,7 @@ fn new_pods_that_never_come_up_are_a_failure_even_when_the_old_ones_are_gone() {
 #[test]
 fn behind_an_obstacle_every_change_is_stamped_once() {
     let mut model = Model::adopted();
-    model.obstacle = Some(Obstacle::OnDelete);
+    model.blocker = Some(RolloutBlocker::OnDelete);
     model.write(B).expect(Rollout, 1).expect(OnDelete, 1).wait(5).write(C).expect(Rollout, 2).expect(OnDelete, 2);
     model.wait(5).write(GARBAGE).expect(Rejected, 2).wait(5).write(C).expect(OnDelete, 2);
 }
@@ -288,7 +288,7 @@ fn a_removed_value_is_not_dated_by_an_earlier_write() {
 fn pods_of_an_earlier_template_without_the_source_are_not_current() {
     let mut model = Model::adopted();
     model.replicas.iter_mut().for_each(|replica| replica.pod.uses = Some([].into()));
-    model.expect(StartedAfterChange, 0).obstacle = Some(Obstacle::OnDelete);
+    model.expect(StartedAfterChange, 0).blocker = Some(RolloutBlocker::OnDelete);
     let report = model.edit_template().expect(OnDelete, 0).reconcile().report;
     assert_eq!((report.old_pods, report.sources[0].in_use_expiry), (2, None));
 }
@@ -331,16 +331,16 @@ fn a_later_pod_that_does_not_come_up_does_not_reopen_a_rollout() {
 
 #[test]
 fn the_time_behind_an_obstacle_is_no_stall() {
-    let stuck_behind = |obstacle, reason| {
+    let stuck_behind = |blocker, reason| {
         let mut model = Model::adopted();
-        model.obstacle = Some(obstacle);
+        model.blocker = Some(blocker);
         model.write(B).expect(Rollout, 1).wait(9999).expect(reason, 1);
         model
     };
-    let mut model = stuck_behind(Obstacle::Paused, RolloutPaused);
-    model.obstacle = None;
+    let mut model = stuck_behind(RolloutBlocker::Paused, RolloutPaused);
+    model.blocker = None;
     model.expect(Rollout, 1).wait(599).expect(Rollout, 1).wait(1).expect(Stalled, 1);
-    let mut model = stuck_behind(Obstacle::OnDelete, OnDelete);
+    let mut model = stuck_behind(RolloutBlocker::OnDelete, OnDelete);
     let now = model.now;
     model.replicas.iter_mut().for_each(|replica| replica.pod.deleted = Some(now));
     model.expect(Rollout, 1);
@@ -357,7 +357,7 @@ fn a_pod_that_waited_for_a_secret_to_be_created_again_has_it() {
 #[test]
 fn another_tools_rollout_behind_a_partition_gets_no_stamp_on_top() {
     let mut model = Model::adopted();
-    model.obstacle = Some(Obstacle::Partition);
+    model.blocker = Some(RolloutBlocker::Partition);
     model.write(B).edit_template().advance_rollout(1).expect(Partition, 0);
 }
 
