@@ -48,14 +48,21 @@ impl Objects {
         self.send(Method::PATCH, &format!("/{name}"), "application/merge-patch+json", Some(patch)).await
     }
 
-    /// Dates the object's `managedFields` later than jiff can decode, as any client that may write it can.
+    /// Dates the object's `managedFields` later than jiff can decode.
     pub async fn date_out_of_range(&self, name: &str) -> Result<()> {
-        const TIME: &str = "9999-12-31T23:59:59Z";
+        self.misdate(name, "9999-12-31T23:59:59Z").await
+    }
+
+    /// Sets the time of the object's first field manager, as any client that may write the object can.
+    pub async fn misdate(&self, name: &str, time: &str) -> Result<()> {
         let mut managers = self.get(name).await?["metadata"]["managedFields"].take();
         // The apiserver ignores a write that changes nothing but these times.
-        (managers[0]["manager"], managers[0]["time"]) = ("misdated".into(), TIME.into());
+        (managers[0]["manager"], managers[0]["time"]) = ("misdated".into(), time.into());
         let stored = self.patch(name, &json!({"metadata": {"managedFields": managers}})).await?;
-        ensure!(stored["metadata"]["managedFields"].to_string().contains(TIME), "the apiserver did not keep the time");
+        ensure!(
+            stored["metadata"]["managedFields"].to_string().contains("misdated"),
+            "the apiserver ignored the write"
+        );
         Ok(())
     }
 

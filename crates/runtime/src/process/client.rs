@@ -20,7 +20,7 @@ use super::{
     lease::Leadership,
     managed_fields,
     middleware::{intercept, is_watch},
-    throttle,
+    redact, throttle,
 };
 use crate::{bounded, clock};
 
@@ -82,7 +82,9 @@ async fn within(deadline: Duration, client: Client, request: Request<Body>) -> R
         }
         let (head, body) = response.into_parts();
         let body = bounded::collect(body.into_data_stream(), limit).await?;
-        Ok(Response::from_parts(head, body.ok_or_else(|| format!("the reply has over {limit} bytes"))?.into()))
+        let body = body.ok_or_else(|| format!("the reply has over {limit} bytes"))?;
+        let body = if head.status == StatusCode::UNPROCESSABLE_ENTITY { redact::quoted_object(body) } else { body };
+        Ok(Response::from_parts(head, body.into()))
     };
     let late = |_| format!("the apiserver did not answer within {}", handover_common::duration::format(deadline));
     tokio::time::timeout(deadline, call).await.map_err(late)?

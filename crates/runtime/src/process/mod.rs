@@ -18,6 +18,7 @@ mod metrics;
 mod middleware;
 mod port;
 mod queue;
+mod redact;
 mod schedule;
 mod throttle;
 mod watch;

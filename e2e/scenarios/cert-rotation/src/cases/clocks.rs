@@ -32,10 +32,8 @@ async fn a_restored_secret_that_is_dated_tomorrow_rolls_today(env: &TestEnv) -> 
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     controller.process().terminate().await?;
     fixture.renew("web").await?;
-    let mut fields = fixture.secrets().get("web").await?["metadata"]["managedFields"].take();
-    fields[0]["manager"] = "restored".into();
-    fields[0]["time"] = json!(second_of(Timestamp::now() + SignedDuration::from_hours(24)));
-    fixture.secrets().patch("web", &json!({"metadata": {"managedFields": fields}})).await?;
+    let tomorrow = second_of(Timestamp::now() + SignedDuration::from_hours(24));
+    fixture.secrets().misdate("web", &tomorrow.to_string()).await?;
     controller.restart(env).await?;
     fixture.completes_roll("web", 1).await?;
     fixture.renew("web").await?;
@@ -46,6 +44,7 @@ async fn a_date_out_of_range_stops_no_watch(env: &TestEnv) -> Result<()> {
     let fixture = Fixture::on(env);
     let controller = fixture.open(fixture.launch(), [App::new("web", "web")]).await?;
     fixture.secrets().date_out_of_range("web").await?;
+    env.objects("apps/v1/deployments").date_out_of_range("web").await?;
     fixture.renew("web").await?;
     fixture.completes_roll("web", 1).await?;
     controller.restart(env).await?;
