@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use aws_lc_rs::hmac;
 use handover_common::hash;
-use handover_runtime::whole_second;
+use handover_runtime::{CLOCK_SLACK, whole_second};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
@@ -14,8 +14,6 @@ use crate::material::{Digest, Material, Values};
 
 /// A watch can fall silent without failing, so no roll rests on a reading older than this.
 const TRUSTED_FOR: SignedDuration = SignedDuration::from_secs(30);
-/// Two readings of the apiserver's clock differ by less than this.
-pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, clap::ValueEnum)]
 pub enum SourceKind {

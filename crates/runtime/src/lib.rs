@@ -14,7 +14,10 @@ pub mod workload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+
+/// Two readings of the apiserver's clock differ by less than this.
+pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(5);
 
 /// The annotation by which a restored resource takes over what it inherited. Its value is the UID of its Namespace.
 pub const CLAIM: &str = "handover.dev/claim";

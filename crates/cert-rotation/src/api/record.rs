@@ -1,12 +1,13 @@
 //! What we keep on a workload, in the annotation `record`. Every later release must read what this one writes.
 
+use handover_runtime::CLOCK_SLACK;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Reason, SourceReport};
 use crate::{
     material::{Digest, Leaf},
-    source::{CLOCK_SLACK, Scope, SourceId},
+    source::{Scope, SourceId},
     workload::Pod,
 };
 

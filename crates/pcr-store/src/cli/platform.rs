@@ -97,8 +97,9 @@ fn add_shim_state(found: &mut Machine, directory: &Path, args: &PlatformArgs) ->
         }
         return Ok(());
     };
-    let binary =
-        Binary::parse(&machine::read(path, MAX_SHIM_BYTES)?)?.context("--shim is no x86-64 EFI application")?;
+    let binary = Binary::parse(&machine::read(path, MAX_SHIM_BYTES)?)
+        .context("--shim")?
+        .context("--shim is no x86-64 EFI application")?;
     let BuiltIn { allowed, denied, .. } = BuiltIn::of(&binary)?;
     for (name, built_in, enrolled) in
         [("MokListRT", allowed, &mut found.mok_list), ("MokListXRT", denied, &mut found.mok_list_x)]

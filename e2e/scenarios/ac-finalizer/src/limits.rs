@@ -6,7 +6,7 @@ use handover_lab::{Scenario, TestEnv, http_stub, memory_limit, scenarios};
 use serde_json::{Value, json};
 
 use crate::{
-    cloud::{Cloud, LOGIN, RESOURCE, nothing_in_use_is_revoked},
+    cloud::{Cloud, LOGIN, RESOURCE, TARGET, nothing_in_use_is_revoked},
     fixture::{API, Fixture, GUARD, ensure_mentions, expect, expect_condition},
     service::{Heat, heat_crd, profiles},
 };
@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
     scenarios![nothing_in_use_is_revoked =>
         huge_input_is_refused_by_name_and_stops_nothing,
         a_date_out_of_range_stops_no_watch_and_no_revocation,
+        a_refusal_that_quotes_the_secret_is_reported_without_it,
     ]
 }
 
@@ -22,10 +23,26 @@ async fn a_date_out_of_range_stops_no_watch_and_no_revocation(env: &TestEnv) -> 
     let (controller, cloud) = Cloud::start(&Fixture::of(env)).await?;
     let first = cloud.issue(json!({})).await?;
     cloud.fixture.secrets().date_out_of_range(LOGIN).await?;
+    cloud.fixture.secrets().date_out_of_range(TARGET).await?;
     cloud.resources.date_out_of_range(RESOURCE).await?;
     let second = cloud.renew(&first).await?;
     controller.restart(env).await?;
     cloud.keystone_has(&[&cloud.renew(&second).await?]).await
+}
+
+/// The search for leaks, which ends every scenario, is the check that the Secret's data is nowhere.
+async fn a_refusal_that_quotes_the_secret_is_reported_without_it(env: &TestEnv) -> Result<()> {
+    let fixture = Fixture::of(env);
+    let (_controller, _heat) = Heat::on_a(&fixture).await?;
+    let password = "correct horse battery staple";
+    env.register_secret(password);
+    fixture.secrets().create(&json!({"metadata": {"name": "dated"}, "stringData": {"password": password}})).await?;
+    // In UTC that is the year 10000, which the apiserver writes and cannot read.
+    fixture.secrets().misdate("dated", "9999-12-31T23:59:59-23:00").await?;
+    Heat::create(&fixture, "second", "dated").await?;
+    ensure_mentions(&fixture.guard_is("WriteFailed").await?, "cannot decode the patched object: parsing time")?;
+    fixture.secrets().patch("dated", &json!({"metadata": {"managedFields": [{}]}})).await?;
+    fixture.protected("dated").await.map(drop)
 }
 
 async fn huge_input_is_refused_by_name_and_stops_nothing(env: &TestEnv) -> Result<()> {
