@@ -97,6 +97,8 @@ impl Task {
 struct Request {
     /// Without its status.
     image: ApprovedImage,
+    /// Its `spec.image`, or why that is no reference.
+    reference: Result<Reference, String>,
     inputs: Digest,
     /// The UID of its Namespace, once that is known.
     namespace_uid: Option<String>,
@@ -125,7 +127,9 @@ impl Predictor {
         let mut image = image.clone();
         let rejected = image.status.take().unwrap_or_default().rejected_logins;
         let (subject, progress) = ((image.metadata.generation, inputs), Arc::new(Mutex::new(Progress::Started)));
-        let request = Request { image, inputs, namespace_uid: None, rejected, is_large: false };
+        // Here on the main thread, since the parser's regex keeps 5 MiB for each thread that has used it.
+        let reference = image.spec.image.parse().map_err(|error| format!("spec.image is no image reference: {error}"));
+        let request = Request { image, reference, inputs, namespace_uid: None, rejected, is_large: false };
         let run = self.clone().run(request, progress.clone());
         Task { subject, progress, _task: AbortOnDropHandle::new(tokio::spawn(run.in_current_span())) }
     }
@@ -205,8 +209,7 @@ impl Predictor {
 
     async fn layout(&self, request: &mut Request) -> Result<Layout, Failure> {
         let (spec, namespace) = (&request.image.spec, request.image.namespace().unwrap_or_default());
-        let reference: Reference =
-            spec.image.parse().map_err(|error| Refusal(format!("spec.image is no image reference: {error}")))?;
+        let reference = request.reference.clone().map_err(Refusal)?;
         if request.namespace_uid.is_none() {
             let found = Api::<Namespace>::all(self.manager.client()).get_metadata(&namespace).await;
             request.namespace_uid = found.ok().and_then(|found| found.uid());
