@@ -200,7 +200,7 @@ fn new_pods_that_never_come_up_are_a_failure_even_when_the_old_ones_are_gone() {
 }
 
 #[test]
-fn behind_an_obstacle_every_change_is_stamped_once() {
+fn behind_a_blocker_every_change_is_stamped_once() {
     let mut model = Model::adopted();
     model.blocker = Some(RolloutBlocker::OnDelete);
     model.write(B).expect(Rollout, 1).expect(OnDelete, 1).wait(5).write(C).expect(Rollout, 2).expect(OnDelete, 2);
@@ -330,7 +330,7 @@ fn a_later_pod_that_does_not_come_up_does_not_reopen_a_rollout() {
 }
 
 #[test]
-fn the_time_behind_an_obstacle_is_no_stall() {
+fn the_time_behind_a_blocker_is_no_stall() {
     let stuck_behind = |blocker, reason| {
         let mut model = Model::adopted();
         model.blocker = Some(blocker);
