@@ -163,7 +163,9 @@ impl<'a> Report<'a> {
         let earlier = std::mem::take(told);
         for (object, why) in waiting {
             let meta = object.meta();
-            if meta.deletion_timestamp.is_none() || why.reason == Reason::Publishing {
+            // A key loses the finalizer with its Machine, before its own deletion. A refusal of that must be seen too.
+            let is_awaited = meta.deletion_timestamp.is_some() || why.reason == Reason::FinalizerRefused;
+            if !is_awaited || why.reason == Reason::Publishing {
                 continue;
             }
             told.insert(meta.uid.clone(), why.reason);
