@@ -415,7 +415,7 @@ spec:
 {{- range fromYamlArray $alerts }}
 {{- $names = append $names .alert }}
 {{- $page := ternary "runbook" "runbook_url" (empty $settings.runbookUrl) }}
-{{- $_ := set .annotations $page (printf "%s#%s" (default "docs/alerts.md" $settings.runbookUrl) (lower .alert)) }}
+{{- $_ := set .annotations $page (printf "%s#%s" (default (printf "docs/%s/troubleshooting.md" $.Chart.Name) $settings.runbookUrl) (lower .alert)) }}
 {{- if not (has .alert $settings.disabled) }}
 {{- $own := default dict (get (default dict $settings.overrides) .alert) }}
 {{- $rules = append $rules (mergeOverwrite . (dict "labels" (default dict $settings.alertLabels | deepCopy)) $own) }}

@@ -1,4 +1,5 @@
-# This chart's own alerts. docs/alerts.md has their runbook, and deploy/ac-finalizer/alerts.yaml is made from them.
+# This chart's own alerts. docs/ac-finalizer/troubleshooting.md has an entry for each.
+# deploy/ac-finalizer/alerts.yaml is made from them.
 # Every selector names its job, which is where the chart narrows it to one release.
 - alert: HandoverHeldCredentialExpiring
   expr: min by (job, namespace) (handover_ac_held_expiry_timestamp_seconds{job="ac-finalizer"}) - time() < 7 * 86400

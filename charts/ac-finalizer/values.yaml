@@ -25,7 +25,7 @@ crds:
 
 # The namespaces to serve, with a Role in each. Empty means all, with a ClusterRole.
 namespaces: []
-# How many replicas to run. One works and the others stand by.
+# How many replicas to run. Only the leader works; another replica takes over if it fails.
 replicaCount: 1
 
 leaderElection:
@@ -35,7 +35,7 @@ leaderElection:
 image:
   # Where you pushed the image.
   repository: localhost/handover/ac-finalizer
-  # Empty means the chart's appVersion.
+  # The image's tag. Empty means the chart's appVersion.
   tag: ""
   # A digest, such as `sha256:...`, takes the place of the tag.
   digest: ""
@@ -43,7 +43,7 @@ image:
   pullPolicy: IfNotPresent
 # Secrets for pulling the image, as `{name: ...}`.
 imagePullSecrets: []
-# Replaces the name that is made from the release's.
+# The name of the chart's objects. Empty derives it from the release's name.
 fullnameOverride: ""
 
 log:
@@ -55,9 +55,9 @@ log:
 serviceAccount:
   # Create the service account.
   create: true
-  # Empty means the release's full name.
+  # The service account's name. Empty means the release's full name.
   name: ""
-  # Its annotations.
+  # The service account's annotations.
   annotations: {}
 
 rbac:
@@ -82,7 +82,7 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# Empty means: across nodes, where possible. One without a `labelSelector` gets that of the controller.
+# Empty spreads replicas across nodes where possible. An entry without a `labelSelector` gets the controller's.
 topologySpreadConstraints: []
 # The pods' priority class.
 priorityClassName: ""
@@ -96,7 +96,7 @@ extraArgs: []
 extraEnv: []
 # Further volumes.
 volumes: []
-# Their mounts.
+# Further volume mounts of the container.
 volumeMounts: []
 
 proxy:
@@ -122,7 +122,7 @@ serviceMonitor:
   labels: {}
 
 podMonitor:
-  # Create a PodMonitor in its place.
+  # Create a PodMonitor instead of a ServiceMonitor.
   enabled: false
   # How often to scrape.
   interval: 30s
@@ -140,7 +140,7 @@ prometheusRule:
   disabled: []
   # Changes to alerts, as `NAME: {expr: ..., for: ..., labels: ..., annotations: ...}`.
   overrides: {}
-  # Where you serve docs/alerts.md. Each alert's `runbook_url` then leads to its entry.
+  # The URL of your copy of this controller's troubleshooting page. Each alert's `runbook_url` then links to its entry.
   runbookUrl: ""
 
 networkPolicy:

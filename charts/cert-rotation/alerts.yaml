@@ -1,4 +1,5 @@
-# This chart's own alerts. docs/alerts.md has their runbook, and deploy/cert-rotation/alerts.yaml is made from them.
+# This chart's own alerts. docs/cert-rotation/troubleshooting.md has an entry for each.
+# deploy/cert-rotation/alerts.yaml is made from them.
 # Every selector names its job, which is where the chart narrows it to one release.
 - alert: HandoverCertificateExpiring
   # Where no pod's certificate is known, the stored one is the best that they can have.

@@ -1,4 +1,5 @@
-# This chart's own alerts. docs/alerts.md has their runbook, and deploy/kms-hsm/alerts.yaml is made from them.
+# This chart's own alerts. docs/kms-hsm/troubleshooting.md has an entry for each.
+# deploy/kms-hsm/alerts.yaml is made from them.
 # Every selector names its job, which is where the chart narrows it to one release.
 - alert: HandoverKeyRotationStuck
   # The reason is left out, so that a change of reason does not start the wait again.

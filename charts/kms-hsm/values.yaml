@@ -52,7 +52,7 @@ crds:
   # Keep them, and so the EtcdEncryption, when the release is uninstalled.
   keep: true
 
-# How many replicas to run. One works and the others stand by.
+# How many replicas to run. Only the leader works; another replica takes over if it fails.
 replicaCount: 1
 
 leaderElection:
@@ -62,7 +62,7 @@ leaderElection:
 image:
   # Where you pushed the image.
   repository: localhost/handover/kms-hsm
-  # Empty means the chart's appVersion.
+  # The image's tag. Empty means the chart's appVersion.
   tag: ""
   # A digest, such as `sha256:...`, takes the place of the tag.
   digest: ""
@@ -70,7 +70,7 @@ image:
   pullPolicy: IfNotPresent
 # Secrets for pulling the image, as `{name: ...}`.
 imagePullSecrets: []
-# Replaces the name that is made from the release's.
+# The name of the chart's objects. Empty derives it from the release's name.
 fullnameOverride: ""
 
 log:
@@ -82,9 +82,9 @@ log:
 serviceAccount:
   # Create the service account.
   create: true
-  # Empty means the release's full name.
+  # The service account's name. Empty means the release's full name.
   name: ""
-  # Its annotations.
+  # The service account's annotations.
   annotations: {}
 
 rbac:
@@ -109,7 +109,7 @@ nodeSelector: {}
 tolerations: []
 # The pods' affinity.
 affinity: {}
-# Empty means: across nodes, where possible. One without a `labelSelector` gets that of the controller.
+# Empty spreads replicas across nodes where possible. An entry without a `labelSelector` gets the controller's.
 topologySpreadConstraints: []
 # The pods' priority class.
 priorityClassName: ""
@@ -123,7 +123,7 @@ extraArgs: []
 extraEnv: []
 # Further volumes.
 volumes: []
-# Their mounts.
+# Further volume mounts of the container.
 volumeMounts: []
 
 proxy:
@@ -149,7 +149,7 @@ serviceMonitor:
   labels: {}
 
 podMonitor:
-  # Create a PodMonitor in its place.
+  # Create a PodMonitor instead of a ServiceMonitor.
   enabled: false
   # How often to scrape.
   interval: 30s
@@ -167,7 +167,7 @@ prometheusRule:
   disabled: []
   # Changes to alerts, as `NAME: {expr: ..., for: ..., labels: ..., annotations: ...}`.
   overrides: {}
-  # Where you serve docs/alerts.md. Each alert's `runbook_url` then leads to its entry.
+  # The URL of your copy of this controller's troubleshooting page. Each alert's `runbook_url` then links to its entry.
   runbookUrl: ""
 
 networkPolicy:

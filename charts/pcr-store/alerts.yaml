@@ -1,4 +1,5 @@
-# This chart's own alerts. docs/alerts.md has their runbook, and deploy/pcr-store/alerts.yaml is made from them.
+# This chart's own alerts. docs/pcr-store/troubleshooting.md has an entry for each.
+# deploy/pcr-store/alerts.yaml is made from them.
 # Every selector names its job, which is where the chart narrows it to one release.
 - alert: HandoverTrusteeOutOfStep
   expr: min by (job, namespace) (handover_pcr_store_trustee_ready{job="pcr-store"}) == 0

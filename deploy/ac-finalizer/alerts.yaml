@@ -4,7 +4,7 @@ groups:
   rules:
   - alert: HandoverControllerDown
     annotations:
-      runbook: docs/alerts.md#handovercontrollerdown
+      runbook: docs/ac-finalizer/troubleshooting.md#handovercontrollerdown
       summary: No replica of ac-finalizer is ready and leading, so its other alerts are blind
     expr: |
       max by (job, namespace, handover_release) (up{job="ac-finalizer"})
@@ -16,7 +16,7 @@ groups:
       severity: critical
   - alert: HandoverReconcilesFailing
     annotations:
-      runbook: docs/alerts.md#handoverreconcilesfailing
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverreconcilesfailing
       summary: Most reconciles of ac-finalizer fail
     expr: |
       sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="ac-finalizer", result="error"}[10m]))
@@ -27,7 +27,7 @@ groups:
       severity: warning
   - alert: HandoverThrottled
     annotations:
-      runbook: docs/alerts.md#handoverthrottled
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverthrottled
       summary: The apiserver keeps throttling ac-finalizer
     expr: |
       sum by (job, handover_release) (rate(handover_api_requests_total{job="ac-finalizer", code="429"}[10m])) > 0
@@ -36,7 +36,7 @@ groups:
       severity: warning
   - alert: HandoverWatchDown
     annotations:
-      runbook: docs/alerts.md#handoverwatchdown
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverwatchdown
       summary: >-
         ac-finalizer cannot watch {{ $labels.resource }} in {{ or
         $labels.watched_namespace "the cluster" }}
@@ -48,7 +48,7 @@ groups:
       severity: warning
   - alert: HandoverHeldCredentialExpiring
     annotations:
-      runbook: docs/alerts.md#handoverheldcredentialexpiring
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverheldcredentialexpiring
       summary: A credential that is held in {{ $labels.namespace }} has under a week left
     expr: >-
       min by (job, namespace)
@@ -58,7 +58,7 @@ groups:
       severity: critical
   - alert: HandoverIssuedCredentialExpiring
     annotations:
-      runbook: docs/alerts.md#handoverissuedcredentialexpiring
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
       summary: >-
         ApplicationCredential {{ $labels.namespace }}/{{ $labels.name }} has a
         credential in use that is near its end
@@ -70,7 +70,7 @@ groups:
       severity: critical
   - alert: HandoverCredentialNotReady
     annotations:
-      runbook: docs/alerts.md#handovercredentialnotready
+      runbook: docs/ac-finalizer/troubleshooting.md#handovercredentialnotready
       summary: ApplicationCredential {{ $labels.namespace }}/{{ $labels.name }} is not Ready
     expr: >-
       max by (job, namespace, name)
@@ -80,7 +80,7 @@ groups:
       severity: warning
   - alert: HandoverHoldBlocked
     annotations:
-      runbook: docs/alerts.md#handoverholdblocked
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverholdblocked
       summary: A consumer in {{ $labels.namespace }} has not left its old credential
     expr: >-
       time() - min by (job, namespace)
@@ -90,7 +90,7 @@ groups:
       severity: warning
   - alert: HandoverGuardFailing
     annotations:
-      runbook: docs/alerts.md#handoverguardfailing
+      runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
       summary: A guard in {{ $labels.namespace }} cannot see or hold all that it should
     expr: |
       max by (job, namespace) (

@@ -4,7 +4,7 @@ groups:
   rules:
   - alert: HandoverControllerDown
     annotations:
-      runbook: docs/alerts.md#handovercontrollerdown
+      runbook: docs/cert-rotation/troubleshooting.md#handovercontrollerdown
       summary: No replica of cert-rotation is ready and leading, so its other alerts are blind
     expr: |
       max by (job, namespace, handover_release) (up{job="cert-rotation"})
@@ -16,7 +16,7 @@ groups:
       severity: critical
   - alert: HandoverReconcilesFailing
     annotations:
-      runbook: docs/alerts.md#handoverreconcilesfailing
+      runbook: docs/cert-rotation/troubleshooting.md#handoverreconcilesfailing
       summary: Most reconciles of cert-rotation fail
     expr: |
       sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="cert-rotation", result="error"}[10m]))
@@ -27,7 +27,7 @@ groups:
       severity: warning
   - alert: HandoverThrottled
     annotations:
-      runbook: docs/alerts.md#handoverthrottled
+      runbook: docs/cert-rotation/troubleshooting.md#handoverthrottled
       summary: The apiserver keeps throttling cert-rotation
     expr: |
       sum by (job, handover_release) (rate(handover_api_requests_total{job="cert-rotation", code="429"}[10m])) > 0
@@ -36,7 +36,7 @@ groups:
       severity: warning
   - alert: HandoverWatchDown
     annotations:
-      runbook: docs/alerts.md#handoverwatchdown
+      runbook: docs/cert-rotation/troubleshooting.md#handoverwatchdown
       summary: >-
         cert-rotation cannot watch {{ $labels.resource }} in {{ or
         $labels.watched_namespace "the cluster" }}
@@ -48,7 +48,7 @@ groups:
       severity: warning
   - alert: HandoverCertificateExpiring
     annotations:
-      runbook: docs/alerts.md#handovercertificateexpiring
+      runbook: docs/cert-rotation/troubleshooting.md#handovercertificateexpiring
       summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under a week left"
     expr: |
       min by (job, namespace, kind, workload, secret) (
@@ -60,7 +60,7 @@ groups:
       severity: warning
   - alert: HandoverCertificateAboutToExpire
     annotations:
-      runbook: docs/alerts.md#handovercertificateabouttoexpire
+      runbook: docs/cert-rotation/troubleshooting.md#handovercertificateabouttoexpire
       summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under 6 hours left"
     expr: |
       min by (job, namespace, kind, workload, secret) (
@@ -72,7 +72,7 @@ groups:
       severity: critical
   - alert: HandoverCertificateRejected
     annotations:
-      runbook: docs/alerts.md#handovercertificaterejected
+      runbook: docs/cert-rotation/troubleshooting.md#handovercertificaterejected
       summary: >-
         Secret {{ $labels.namespace }}/{{ $labels.secret }} is unusable ({{
         $labels.cause }}), and any new pod will get it
@@ -84,7 +84,7 @@ groups:
       severity: critical
   - alert: HandoverPodsStale
     annotations:
-      runbook: docs/alerts.md#handoverpodsstale
+      runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
       summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that no rollout brings up to date"
     expr: |
       max by (job, namespace, kind, workload) (
@@ -96,7 +96,7 @@ groups:
       severity: warning
   - alert: HandoverPodsUnknown
     annotations:
-      runbook: docs/alerts.md#handoverpodsunknown
+      runbook: docs/cert-rotation/troubleshooting.md#handoverpodsunknown
       summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may lack the present certificates"
     expr: |
       max by (job, namespace, kind, workload) (

@@ -4,7 +4,7 @@ groups:
   rules:
   - alert: HandoverControllerDown
     annotations:
-      runbook: docs/alerts.md#handovercontrollerdown
+      runbook: docs/kms-hsm/troubleshooting.md#handovercontrollerdown
       summary: No replica of kms-hsm is ready and leading, so its other alerts are blind
     expr: |
       max by (job, namespace, handover_release) (up{job="kms-hsm"})
@@ -16,7 +16,7 @@ groups:
       severity: critical
   - alert: HandoverReconcilesFailing
     annotations:
-      runbook: docs/alerts.md#handoverreconcilesfailing
+      runbook: docs/kms-hsm/troubleshooting.md#handoverreconcilesfailing
       summary: Most reconciles of kms-hsm fail
     expr: |
       sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="kms-hsm", result="error"}[10m]))
@@ -27,7 +27,7 @@ groups:
       severity: warning
   - alert: HandoverThrottled
     annotations:
-      runbook: docs/alerts.md#handoverthrottled
+      runbook: docs/kms-hsm/troubleshooting.md#handoverthrottled
       summary: The apiserver keeps throttling kms-hsm
     expr: |
       sum by (job, handover_release) (rate(handover_api_requests_total{job="kms-hsm", code="429"}[10m])) > 0
@@ -37,7 +37,7 @@ groups:
       severity: warning
   - alert: HandoverKeyRotationStuck
     annotations:
-      runbook: docs/alerts.md#handoverkeyrotationstuck
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkeyrotationstuck
       summary: For an hour, etcd's data has not been proven to be under the wanted key
     expr: |
       max by (job, handover_release) (
@@ -48,7 +48,7 @@ groups:
       severity: warning
   - alert: HandoverKeyUnusable
     annotations:
-      runbook: docs/alerts.md#handoverkeyunusable
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkeyunusable
       summary: "The vault refuses a key that etcd's data needs or is to use ({{ $labels.reason }}): restart no apiserver"
     expr: |
       max by (job, handover_release, reason) (
@@ -59,7 +59,7 @@ groups:
       severity: critical
   - alert: HandoverKeyExpiring
     annotations:
-      runbook: docs/alerts.md#handoverkeyexpiring
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiring
       summary: The key that encrypts etcd is near its expiry
     expr: >-
       max by (job, handover_release) (handover_kms_condition{job="kms-hsm",
@@ -69,7 +69,7 @@ groups:
       severity: warning
   - alert: HandoverKeyExpiryUnknown
     annotations:
-      runbook: docs/alerts.md#handoverkeyexpiryunknown
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiryunknown
       summary: For two hours, nothing could tell when the key that encrypts etcd expires
     expr: |
       max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown"}) == 1
@@ -78,7 +78,7 @@ groups:
       severity: warning
   - alert: HandoverKmsIdle
     annotations:
-      runbook: docs/alerts.md#handoverkmsidle
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkmsidle
       summary: >-
         For an hour, this release of kms-hsm has served no EtcdEncryption ({{
         $labels.reason }})
@@ -88,7 +88,7 @@ groups:
       severity: warning
   - alert: HandoverKmsPluginUnhealthy
     annotations:
-      runbook: docs/alerts.md#handoverkmspluginunhealthy
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkmspluginunhealthy
       summary: The KMS plugin at {{ $labels.instance }} is down, or cannot use its key
     expr: |
       min by (job, handover_release, instance, pod) (
@@ -99,7 +99,7 @@ groups:
       severity: critical
   - alert: HandoverKmsAgentDown
     annotations:
-      runbook: docs/alerts.md#handoverkmsagentdown
+      runbook: docs/kms-hsm/troubleshooting.md#handoverkmsagentdown
       summary: >-
         The KMS agent at {{ $labels.instance }} is down or not ready, which blocks
         every rotation

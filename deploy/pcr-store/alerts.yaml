@@ -4,7 +4,7 @@ groups:
   rules:
   - alert: HandoverControllerDown
     annotations:
-      runbook: docs/alerts.md#handovercontrollerdown
+      runbook: docs/pcr-store/troubleshooting.md#handovercontrollerdown
       summary: No replica of pcr-store is ready and leading, so its other alerts are blind
     expr: |
       max by (job, namespace, handover_release) (up{job="pcr-store"})
@@ -16,7 +16,7 @@ groups:
       severity: critical
   - alert: HandoverReconcilesFailing
     annotations:
-      runbook: docs/alerts.md#handoverreconcilesfailing
+      runbook: docs/pcr-store/troubleshooting.md#handoverreconcilesfailing
       summary: Most reconciles of pcr-store fail
     expr: |
       sum by (job, handover_release, controller) (rate(handover_reconciles_total{job="pcr-store", result="error"}[10m]))
@@ -27,7 +27,7 @@ groups:
       severity: warning
   - alert: HandoverThrottled
     annotations:
-      runbook: docs/alerts.md#handoverthrottled
+      runbook: docs/pcr-store/troubleshooting.md#handoverthrottled
       summary: The apiserver keeps throttling pcr-store
     expr: |
       sum by (job, handover_release) (rate(handover_api_requests_total{job="pcr-store", code="429"}[10m])) > 0
@@ -36,7 +36,7 @@ groups:
       severity: warning
   - alert: HandoverWatchDown
     annotations:
-      runbook: docs/alerts.md#handoverwatchdown
+      runbook: docs/pcr-store/troubleshooting.md#handoverwatchdown
       summary: >-
         pcr-store cannot watch {{ $labels.resource }} in {{ or
         $labels.watched_namespace "the cluster" }}
@@ -48,7 +48,7 @@ groups:
       severity: warning
   - alert: HandoverTrusteeOutOfStep
     annotations:
-      runbook: docs/alerts.md#handovertrusteeoutofstep
+      runbook: docs/pcr-store/troubleshooting.md#handovertrusteeoutofstep
       summary: >-
         The Trustee of {{ $labels.namespace }} is not proven to enforce the approved
         values
@@ -58,7 +58,7 @@ groups:
       severity: critical
   - alert: HandoverApprovalStuck
     annotations:
-      runbook: docs/alerts.md#handoverapprovalstuck
+      runbook: docs/pcr-store/troubleshooting.md#handoverapprovalstuck
       summary: >-
         An {{ $labels.kind }} in {{ $labels.namespace }} is neither published nor
         withdrawn
@@ -70,7 +70,7 @@ groups:
       severity: warning
   - alert: HandoverAttestationUnknown
     annotations:
-      runbook: docs/alerts.md#handoverattestationunknown
+      runbook: docs/pcr-store/troubleshooting.md#handoverattestationunknown
       summary: >-
         pcr-store cannot tell what {{ $labels.namespace }} approves, or what its
         Trustee enforces
@@ -80,7 +80,7 @@ groups:
       severity: warning
   - alert: HandoverTrusteeNearLimit
     annotations:
-      runbook: docs/alerts.md#handovertrusteenearlimit
+      runbook: docs/pcr-store/troubleshooting.md#handovertrusteenearlimit
       summary: >-
         The approved values of {{ $labels.namespace }} near the largest request that
         Trustee takes

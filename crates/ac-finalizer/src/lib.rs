@@ -25,6 +25,8 @@ mod render;
 mod unserved;
 mod worker;
 
+pub use self::metrics::ALL as METRICS;
+
 use std::fmt::Display;
 
 /// The name of the program, which is also that of its field manager.

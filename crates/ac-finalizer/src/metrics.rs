@@ -1,11 +1,45 @@
 //! Our metrics. A gauge about a namespace or a resource goes away with it.
 
 use handover_common::conditions::{self, READY};
-use handover_runtime::{cache::Key, process::register};
+use handover_runtime::cache::Key;
 use jiff::Timestamp;
-use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry};
+use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Registry};
 
 use crate::api::{ApplicationCredentialStatus, EXPIRING};
+
+handover_runtime::metrics! {
+    /// Holds on Secrets. The state is `in_use` or `blocked`.
+    HOLDS = "handover_ac_holds" ["namespace", "state"];
+    /// When the oldest hold was placed or, for a consumer with pods, when its Secret was superseded.
+    OLDEST_HOLD = "handover_ac_oldest_hold_timestamp_seconds" ["namespace", "state"];
+    /// Holds that a guard placed.
+    PLACED = "handover_ac_holds_placed_total" [];
+    /// Holds that a guard released.
+    RELEASED = "handover_ac_holds_released_total" [];
+    /// Secrets that a consumer names and that cannot be held. Absent while some consumer cannot be read.
+    UNPROTECTED = "handover_ac_unprotected_references" ["namespace"];
+    /// Profiles, lists and records that a guard cannot read, and writes that it cannot make.
+    GUARD_FAILURES = "handover_ac_guard_failures" ["namespace"];
+    /// When the first held credential of keystone-operator expires. For a superseded one it is estimated from
+    /// `expirationDays`. While that cannot be read, the guards' `status.firstExpiry` is used.
+    HELD_EXPIRY = "handover_ac_held_expiry_timestamp_seconds" ["namespace"];
+    /// When the `current` credential expires, and when the first of the `previous` ones does.
+    EXPIRY = "handover_ac_credential_expiry_timestamp_seconds" ["namespace", "name", "state"];
+    /// Credentials that are superseded and not yet revoked.
+    UNREVOKED = "handover_ac_previous_credentials" ["namespace", "name"];
+    /// 1 if the condition `Ready` or `CredentialExpiring` is true. `Ready` is 0 while the resource cannot be read.
+    CONDITION = "handover_ac_credential_condition" ["namespace", "name", "type"];
+    /// Credentials that were issued. The reason is `First`, `Due`, `Inherited`, `SpecChanged`, `Requested`,
+    /// `SecretChanged` or `Refused`.
+    ISSUED = "handover_ac_credentials_issued_total" ["reason"];
+    /// Credentials that were deleted in Keystone. The reason is `Unused`, `Expired`, `Deleted`, `Abandoned` (never
+    /// written to the Secret) or `GaveWay` (expired, and its user was at Keystone's limit).
+    REVOKED = "handover_ac_revocations_total" ["reason"];
+    /// Workloads that were restarted for a new credential.
+    RESTARTS = "handover_ac_restarts_total" [];
+    /// Reconciles of an ApplicationCredential that failed, by the reason of `Ready`.
+    ISSUER_ERRORS = "handover_ac_issuer_errors_total" ["reason"];
+}
 
 pub struct Metrics {
     pub placed: IntCounter,
@@ -26,41 +60,21 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &Registry) -> prometheus::Result<Self> {
-        let opts = |name, help| Opts::new(format!("handover_ac_{name}"), help);
-        let counter = |name, help| register(registry, IntCounter::with_opts(opts(name, help)));
-        let by_reason = |name, help| register(registry, IntCounterVec::new(opts(name, help), &["reason"]));
-        let gauges = |name, help, labels| register(registry, IntGaugeVec::new(opts(name, help), labels));
         Ok(Self {
-            placed: counter("holds_placed_total", "Holds that a guard placed.")?,
-            released: counter("holds_released_total", "Holds that a guard released.")?,
-            issued: by_reason("credentials_issued_total", "Credentials that were published.")?,
-            revoked: by_reason("revocations_total", "Credentials that were deleted in Keystone.")?,
-            restarts: counter("restarts_total", "Workloads that were restarted for a new credential.")?,
-            issuer_errors: by_reason("issuer_errors_total", "Reconciles of an ApplicationCredential that failed.")?,
-            holds: gauges("holds", "Holds on Secrets.", &["namespace", "state"])?,
-            oldest_hold: gauges(
-                "oldest_hold_timestamp_seconds",
-                "Since when the oldest hold has been in its state.",
-                &["namespace", "state"],
-            )?,
-            held_expiry: gauges(
-                "held_expiry_timestamp_seconds",
-                "When the first held credential of keystone-operator expires.",
-                &["namespace"],
-            )?,
-            unprotected: gauges("unprotected_references", "Named Secrets that cannot be held.", &["namespace"])?,
-            guard_failures: gauges("guard_failures", "Profiles, lists and records that fail a guard.", &["namespace"])?,
-            expiry: gauges(
-                "credential_expiry_timestamp_seconds",
-                "When the current credential expires, and the first of the previous ones.",
-                &["namespace", "name", "state"],
-            )?,
-            unrevoked: gauges(
-                "previous_credentials",
-                "Superseded credentials not yet revoked.",
-                &["namespace", "name"],
-            )?,
-            condition: gauges("credential_condition", "1 if the condition is true.", &["namespace", "name", "type"])?,
+            placed: PLACED.register(registry)?,
+            released: RELEASED.register(registry)?,
+            issued: ISSUED.register(registry)?,
+            revoked: REVOKED.register(registry)?,
+            restarts: RESTARTS.register(registry)?,
+            issuer_errors: ISSUER_ERRORS.register(registry)?,
+            holds: HOLDS.register(registry)?,
+            oldest_hold: OLDEST_HOLD.register(registry)?,
+            held_expiry: HELD_EXPIRY.register(registry)?,
+            unprotected: UNPROTECTED.register(registry)?,
+            guard_failures: GUARD_FAILURES.register(registry)?,
+            expiry: EXPIRY.register(registry)?,
+            unrevoked: UNREVOKED.register(registry)?,
+            condition: CONDITION.register(registry)?,
         })
     }
 

@@ -23,7 +23,7 @@ mod source;
 mod window;
 mod workload;
 
-pub use self::api::annotations::KEYS as WORKLOAD_ANNOTATIONS;
+pub use self::{api::annotations::KEYS as WORKLOAD_ANNOTATIONS, metrics::ALL as METRICS};
 
 /// The name of the program, its field manager and its Lease.
 const NAME: &str = "cert-rotation";

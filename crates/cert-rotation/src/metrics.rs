@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_runtime::{lock, process::register};
+use handover_runtime::{lock, metric::register};
 use prometheus::{
-    GaugeVec, IntCounterVec, IntGauge, Opts, Registry, Result,
+    GaugeVec, IntCounterVec, IntGauge, Registry, Result,
     core::{Collector, Desc},
     proto::MetricFamily,
 };
@@ -19,6 +19,23 @@ use crate::{
     workload::{Kind, WorkloadId},
 };
 
+handover_runtime::metrics! {
+    /// Always 1. The labels give the workload's state and the reason.
+    STATE = "handover_cert_rotation_workload_state" ["namespace", "kind", "workload", "state", "reason"];
+    /// Pods that are not proven to have the current content of their Secrets and ConfigMaps.
+    OLD_PODS = "handover_cert_rotation_old_pods" ["namespace", "kind", "workload"];
+    /// The earliest expiry among the certificates that the pods started with. Absent if no pod's certificate is known.
+    IN_USE_EXPIRY = "handover_cert_rotation_in_use_expiry_timestamp_seconds" ["namespace", "kind", "workload", "secret"];
+    /// When the certificate in the Secret expires.
+    STORED_EXPIRY = "handover_cert_rotation_stored_expiry_timestamp_seconds" ["namespace", "kind", "workload", "secret"];
+    /// 1 while the Secret is rejected, so that the workload is not rolled.
+    REJECTED = "handover_cert_rotation_rejected" ["namespace", "kind", "workload", "secret", "cause"];
+    /// Rolls that were started.
+    ROLLS = "handover_cert_rotation_rolls_total" ["kind"];
+    /// Rollouts that count against `--max-rollouts`.
+    IN_PROGRESS = "handover_cert_rotation_rollouts_in_progress" [];
+}
+
 pub struct Metrics {
     pub rolls: IntCounterVec,
     pub in_progress: IntGauge,
@@ -27,12 +44,11 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &Registry, coverage: Coverage) -> Result<Self> {
-        let rolls = register(registry, IntCounterVec::new(opts("rolls_total", "Rolls that were begun."), &["kind"]))?;
+        let rolls: IntCounterVec = ROLLS.register(registry)?;
         // A counter that appears with its first increment hides that increment from `rate`.
         Kind::ALL.iter().for_each(|kind| rolls.with_label_values(&[kind.name()]).reset());
-        let in_progress = IntGauge::with_opts(opts("rollouts_in_progress", "Rollouts that count against the cap."));
         let workloads = Workloads { gauges: Gauges::new()?, reports: Arc::default(), coverage };
-        Ok(Self { rolls, in_progress: register(registry, in_progress)?, workloads: register(registry, Ok(workloads))? })
+        Ok(Self { rolls, in_progress: IN_PROGRESS.register(registry)?, workloads: register(registry, workloads)? })
     }
 
     pub fn report(&self, id: &WorkloadId, report: Report) {
@@ -52,10 +68,6 @@ impl Metrics {
     pub fn forget(&self, id: &WorkloadId) {
         lock(&self.workloads.reports).remove(id);
     }
-}
-
-fn opts(name: &str, help: &str) -> Opts {
-    Opts::new(name, help).namespace("handover").subsystem("cert_rotation")
 }
 
 struct LastReport {
@@ -83,27 +95,12 @@ struct Gauges {
 
 impl Gauges {
     fn new() -> Result<Self> {
-        let gauge = |name, help, labels: &[&str]| {
-            GaugeVec::new(opts(name, help), &[&["namespace", "kind", "workload"], labels].concat())
-        };
         Ok(Self {
-            state: gauge(
-                "workload_state",
-                "1, labelled with the workload's state and the reason.",
-                &["state", "reason"],
-            )?,
-            old_pods: gauge("old_pods", "Pods that are not proven to have the present content.", &[])?,
-            in_use_expiry: gauge(
-                "in_use_expiry_timestamp_seconds",
-                "When the first certificate that a pod started with expires.",
-                &["secret"],
-            )?,
-            stored_expiry: gauge(
-                "stored_expiry_timestamp_seconds",
-                "When the Secret's certificate expires.",
-                &["secret"],
-            )?,
-            rejected: gauge("rejected", "1 while no pod may be rolled onto the Secret.", &["secret", "cause"])?,
+            state: STATE.collector()?,
+            old_pods: OLD_PODS.collector()?,
+            in_use_expiry: IN_USE_EXPIRY.collector()?,
+            stored_expiry: STORED_EXPIRY.collector()?,
+            rejected: REJECTED.collector()?,
         })
     }
 

@@ -33,6 +33,8 @@ pub mod report;
 pub mod rotation;
 pub mod store;
 
+pub use self::metrics::ALL as METRICS;
+
 /// The version of this program.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The API group of our resources.

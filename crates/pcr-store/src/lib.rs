@@ -21,6 +21,8 @@ mod serving;
 pub mod trustee;
 pub mod upstream;
 
+pub use self::metrics::ALL as METRICS;
+
 use std::env;
 
 /// The name under which we write to the apiserver.

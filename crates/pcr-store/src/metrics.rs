@@ -1,12 +1,36 @@
 //! pcr-store's own metrics.
 
-use handover_runtime::process::register;
+use handover_runtime::metric::register;
 use prometheus::{
-    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, core::Collector,
-    exponential_buckets,
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGaugeVec, Registry, core::Collector, exponential_buckets,
 };
 
-/// Each is described where it is registered.
+handover_runtime::metrics! {
+    /// Images and keys. The state is `ready`, `uncommitted`, `unpublished`, `withdrawing` or `unknown`.
+    OBJECTS = "handover_pcr_store_objects" ["namespace", "kind", "state"];
+    /// 1 if the Trustee is `Ready`. 0 if it is not, or if that cannot be checked.
+    IN_STEP = "handover_pcr_store_trustee_ready" ["namespace"];
+    /// 1 while a kind cannot be listed or its CRD is missing, a condition of the Trustee is `Unknown`, or an image or
+    /// key is in the state `unknown`.
+    UNKNOWN = "handover_pcr_store_unknown" ["namespace"];
+    /// Approved combinations of PCR values.
+    COMBINATIONS = "handover_pcr_store_combinations" ["namespace"];
+    /// The size of the largest request that the approved values need. Far beyond the limit, it is a lower bound.
+    REQUEST_BYTES = "handover_pcr_store_request_bytes" ["namespace"];
+    /// The size of the largest request that Trustee accepts.
+    REQUEST_LIMIT = "handover_pcr_store_request_limit_bytes" ["namespace"];
+    /// Reference values that were written to Trustee.
+    WRITES = "handover_pcr_store_trustee_writes_total" ["namespace"];
+    /// Times that values or a policy were put back after Trustee had lost them.
+    REPAIRS = "handover_pcr_store_trustee_repairs_total" ["namespace"];
+    /// Attempts to predict an image's PCRs. The result is `committed`, `failed`, `unavailable` or `refused`.
+    PREDICTIONS = "handover_pcr_store_predictions_total" ["result"];
+    /// A histogram of the time taken to read an image and predict its PCRs.
+    PREDICTION_SECONDS = "handover_pcr_store_prediction_duration_seconds" [];
+    /// Bytes of image layers that were downloaded.
+    LAYER_BYTES = "handover_pcr_store_layer_bytes_total" [];
+}
+
 pub struct Metrics {
     pub predictions: IntCounterVec,
     pub prediction_seconds: Histogram,
@@ -23,36 +47,19 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &Registry) -> prometheus::Result<Self> {
-        let opts = |name: &str, help: &str| Opts::new(format!("handover_pcr_store_{name}"), help);
-        let counters = |name, help, labels| register(registry, IntCounterVec::new(opts(name, help), labels));
-        let gauges = |name, help, labels| register(registry, IntGaugeVec::new(opts(name, help), labels));
-        let seconds = HistogramOpts::from(opts("prediction_duration_seconds", "How long reading and predicting took"));
+        let seconds = HistogramOpts::from(PREDICTION_SECONDS.opts()).buckets(exponential_buckets(0.1, 3.0, 9)?);
         Ok(Self {
-            predictions: counters("predictions_total", "Attempts to predict an image's PCRs", &["result"])?,
-            prediction_seconds: register(
-                registry,
-                Histogram::with_opts(seconds.buckets(exponential_buckets(0.1, 3.0, 9)?)),
-            )?,
-            layer_bytes: register(
-                registry,
-                IntCounter::with_opts(opts("layer_bytes_total", "Bytes of layers downloaded")),
-            )?,
-            writes: counters("trustee_writes_total", "Reference values written to Trustee", &["namespace"])?,
-            repairs: counters(
-                "trustee_repairs_total",
-                "Times that Trustee lost values or policies and got them back",
-                &["namespace"],
-            )?,
-            objects: gauges("objects", "Images and keys by the state of Ready", &["namespace", "kind", "state"])?,
-            combinations: gauges("combinations", "Approved combinations of PCR values", &["namespace"])?,
-            request_bytes: gauges(
-                "request_bytes",
-                "The largest request that the approved values need",
-                &["namespace"],
-            )?,
-            request_limit: gauges("request_limit_bytes", "The largest request that Trustee takes", &["namespace"])?,
-            in_step: gauges("trustee_ready", "1 if the namespace's Trustee is Ready", &["namespace"])?,
-            unknown: gauges("unknown", "1 if something in the namespace cannot be read or tested", &["namespace"])?,
+            predictions: PREDICTIONS.register(registry)?,
+            prediction_seconds: register(registry, Histogram::with_opts(seconds)?)?,
+            layer_bytes: LAYER_BYTES.register(registry)?,
+            writes: WRITES.register(registry)?,
+            repairs: REPAIRS.register(registry)?,
+            objects: OBJECTS.register(registry)?,
+            combinations: COMBINATIONS.register(registry)?,
+            request_bytes: REQUEST_BYTES.register(registry)?,
+            request_limit: REQUEST_LIMIT.register(registry)?,
+            in_step: IN_STEP.register(registry)?,
+            unknown: UNKNOWN.register(registry)?,
         })
     }
 

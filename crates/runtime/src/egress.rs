@@ -27,8 +27,8 @@ const METADATA: [IpAddr; 4] = [
 /// The rule. By default it allows every host but link-local and metadata addresses, which it never allows.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct Egress {
-    /// Call only these hosts, of those that resources name: NAME, *.DOMAIN or IP, each with an optional :PORT
-    /// [default: any]. Link-local addresses are always refused.
+    /// The only hosts that resources may name: NAME, *.DOMAIN or IP, each with an optional :PORT. Link-local and
+    /// cloud metadata addresses are always refused [default: any].
     #[arg(long, env = "HANDOVER_ALLOWED_HOSTS", value_delimiter = ',', value_name = "HOST,HOST")]
     allowed_hosts: Vec<Pattern>,
 }

@@ -7,6 +7,7 @@ pub mod calls;
 pub mod clock;
 pub mod egress;
 pub mod jwt;
+pub mod metric;
 pub mod output;
 pub mod process;
 pub mod text;

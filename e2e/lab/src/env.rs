@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A command that hangs must fail its scenario, not stall the whole run.
-const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
+pub(crate) const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
 
 const LOG: &str = "a log";
 
@@ -44,6 +44,7 @@ struct Recorded {
     neighbours: Vec<TestEnv>,
     secrets: Secrets,
     suggestions: Vec<String>,
+    exports: Vec<(String, String)>,
     forbidden_expected: bool,
     state: http::Extensions,
 }
@@ -131,6 +132,11 @@ impl TestEnv {
         lock(&self.0.recorded).suggestions.push(line.into());
     }
 
+    /// Adds a variable to those that `demo --keep` prints, and that the manual's commands are run with.
+    pub fn export(&self, name: &str, value: impl ToString) {
+        lock(&self.0.recorded).exports.push((name.to_owned(), value.to_string()));
+    }
+
     /// Registers a secret. The run fails if it turns up in a controller's log or metrics, an Event or a status.
     pub fn register_secret(&self, secret: impl AsRef<[u8]>) {
         lock(&self.0.recorded).secrets.add(secret.as_ref());
@@ -193,6 +199,10 @@ impl TestEnv {
 
     pub(crate) fn add_controller(&self, controller: &Controller) {
         lock(&self.0.recorded).controllers.push(controller.clone());
+    }
+
+    pub(crate) fn exports(&self) -> Vec<(String, String)> {
+        lock(&self.0.recorded).exports.clone()
     }
 
     pub(crate) fn suggestions(&self) -> Vec<String> {

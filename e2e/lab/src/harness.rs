@@ -13,7 +13,7 @@ use handover_runtime::process;
 use libtest_mimic::Arguments;
 use tokio::{runtime::Runtime, sync::OnceCell};
 
-use crate::{Cluster, Scenario, TestEnv, history, need, programs, route::Direct};
+use crate::{Cluster, Scenario, TestEnv, history, manual, need, route::Direct, workspace::NAMES};
 
 /// Scenarios mostly wait, so more of them run at once than there are cores.
 const SIDE_BY_SIDE: usize = 6;
@@ -89,19 +89,21 @@ pub struct DemoArgs {
     pub keep: bool,
 }
 
-/// Runs one scenario on a cluster of its own, and prints its steps.
+/// Runs one scenario on a cluster of its own, and prints its steps. The title begins with the controller's name.
 pub async fn demo(title: &str, scenario: Scenario, args: &DemoArgs) -> Result<()> {
-    println!("\n{title}\n  Starting a real control plane on loopback. A stand-in for the kubelet simulates the pods.");
+    println!("\n{title}\n  Starting a real Kubernetes control plane on this machine. Its pods are simulated.");
     let cluster = Shared::default().cluster_for(&scenario).await?;
     let env = TestEnv::new(cluster, "demo", Arc::new(Direct), true).await?;
     scenario.run(&env).await?;
-    println!("  Every step above was checked, and the safety rule held throughout.");
+    println!("  The demo checked every statement above.");
     if args.keep {
         let stop = process::termination()?;
-        let kubectl = programs::path("kubectl").await?;
-        println!("\nIn another terminal:");
+        let path = manual::tool_path(NAMES.into_iter().filter(|name| title.starts_with(name))).await?;
+        println!("\nTo use this cluster, paste these lines into another terminal:");
         println!("  export KUBECONFIG={}", env.cluster().admin_kubeconfig(env.namespace())?.display());
-        println!("  export PATH={}:$PATH", kubectl.parent().unwrap_or(&kubectl).display());
+        println!("  export PATH={}:$PATH", path.display());
+        env.exports().iter().for_each(|(name, value)| println!("  export {name}={value}"));
+        println!("\nThen follow \"Try it\" in the controller's README, or try these:");
         env.suggestions().iter().for_each(|line| println!("  {line}"));
         println!("{KEPT}");
         stop.await;

@@ -19,6 +19,7 @@ pub mod image;
 pub mod keystone;
 pub mod kubelet;
 pub mod leaks;
+pub mod manual;
 pub mod memory_limit;
 pub mod need;
 pub mod node;

@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use fs_err as fs;
 use handover_lab::workspace::root;
 
-use crate::{Files, NAMES, bundle, dashboard, manifests, printed, read, schema, values};
+use crate::{Files, NAMES, bundle, dashboard, manifests, manual, printed, read, schema};
 
 /// What generated files come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Source {
     /// The controllers, which are built for it: the CRDs and kms-hsm's examples.
     Programs,
-    /// The charts and the dashboards' panels: all the rest.
+    /// The charts, the dashboards' panels and the doc comments: all the rest.
     Charts,
 }
 
@@ -32,7 +32,7 @@ pub async fn run(check: bool, only: Option<Source>) -> Result<()> {
 }
 
 fn inside_charts() -> Result<Files> {
-    let mut files = Files::from([("docs/values.md".into(), values::reference()?)]);
+    let mut files = manual::files()?;
     for name in NAMES {
         files.insert(format!("charts/{name}/templates/_handover.tpl").into(), read("charts/_handover.tpl")?);
         files.insert(format!("charts/{name}/values.schema.json").into(), format!("{:#}\n", schema::of_chart(name)?));

@@ -6,6 +6,7 @@ pub mod generate;
 pub mod helm;
 pub mod lint;
 mod manifests;
+mod manual;
 mod printed;
 mod schema;
 pub mod values;

@@ -9,7 +9,7 @@ use super::{lock::NodeLock, uses::UseLog};
 use crate::{
     api::{EtcdEncryption, ReportSpec},
     cluster::resource::ResourceReader,
-    metrics::ResultCounter,
+    metrics::{AGENT_SYNCS, ResultCounter},
 };
 
 /// The node that the agent serves.
@@ -53,8 +53,7 @@ pub(super) struct NodeMemory {
 
 impl Context {
     pub(super) fn new(manager: &Manager, node: Node, watch: WatchHealth) -> prometheus::Result<Self> {
-        let reconciles =
-            ResultCounter::new(manager.registry(), "handover_kms_agent_syncs_total", "The agent's reconciles.")?;
+        let reconciles = ResultCounter::new(manager.registry(), AGENT_SYNCS)?;
         let (reader, (resource_changed, memory)) = (ResourceReader::new(manager), Default::default());
         Ok(Self { manager: manager.clone(), node, reader, reconciles, watch, resource_changed, memory })
     }

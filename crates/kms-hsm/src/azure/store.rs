@@ -14,9 +14,9 @@ use azure_security_keyvault_keys::{
         KeyOperationParameters, KeyOperationResult,
     },
 };
-use handover_runtime::{backoff::Backoff, clock, lock, process::register};
+use handover_runtime::{backoff::Backoff, clock, lock};
 use jiff::Timestamp;
-use prometheus::{IntCounterVec, Opts, Registry};
+use prometheus::{IntCounterVec, Registry};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use zeroize::Zeroizing;
 
@@ -35,6 +35,7 @@ use crate::{
         Key,
         azure::{Vault, VaultType},
     },
+    metrics,
     store::{KeyInfo, KeyStore, StoreError, Version},
 };
 
@@ -95,8 +96,7 @@ impl AzureStore {
                 quiet_until: Mutex::new(Instant::now()),
             });
         }
-        let calls = Opts::new("handover_kms_vault_requests_total", "Calls to the vault, each retry included.");
-        let calls = register(registry, IntCounterVec::new(calls, &["operation", "result"]))?;
+        let calls = metrics::VAULT_REQUESTS.register(registry)?;
         Ok(Self { endpoints, calls })
     }
 

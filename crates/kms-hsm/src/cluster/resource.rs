@@ -85,10 +85,10 @@ mod tests {
     #[tokio::test]
     async fn a_read_that_is_refused_before_the_first_reconcile_counts_as_a_failure() {
         let registry = Registry::new();
-        let reconciles = ResultCounter::new(&registry, "reconciles", "Reconciles.").unwrap();
+        let reconciles = ResultCounter::new(&registry, crate::metrics::RECONCILES).unwrap();
         let refused = async || Err(kube::Error::Api(kube::core::Status::failure("", "").with_code(403).into()).into());
         tokio::time::timeout(Duration::from_millis(50), probe(refused, &reconciles)).await.unwrap_err();
         let page = TextEncoder::new().encode_to_string(&registry.gather()).unwrap();
-        assert!(page.lines().any(|line| line == r#"reconciles{result="error"} 1"#), "{page}");
+        assert!(page.lines().any(|line| line == r#"handover_kms_reconciles_total{result="error"} 1"#), "{page}");
     }
 }

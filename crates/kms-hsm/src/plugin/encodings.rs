@@ -11,9 +11,9 @@ use std::{
     time::Duration,
 };
 
-use handover_runtime::{clock, lock, output::causes, process::register};
+use handover_runtime::{clock, lock, output::causes};
 use jiff::{SignedDuration, Timestamp};
-use prometheus::{IntCounter, IntGaugeVec, Opts, Registry};
+use prometheus::{IntCounter, IntGaugeVec, Registry};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -23,6 +23,7 @@ use crate::{
     files,
     key::Key,
     keyring::Keyring,
+    metrics,
     report::{EncodingMismatch, EncodingReport},
 };
 
@@ -98,12 +99,10 @@ impl Encodings {
     /// The record is kept beside the socket: that folder is writable, and lasts as long as the apiserver does.
     pub(super) fn new(flag: Option<Encoding>, socket: &Path, registry: &Registry) -> prometheus::Result<Self> {
         let file = socket.with_added_extension("encoding");
-        let shown = Opts::new("handover_kms_ciphertext_encoding", "1 for the encoding being written, and its source.");
-        let mismatches = IntCounter::new("handover_kms_other_encoding_total", "Data keys met in the other encoding.");
         Ok(Self {
             state: Mutex::new(EncodingState { record: load(&file), ..EncodingState::default() }),
-            shown: register(registry, IntGaugeVec::new(shown, &["encoding", "source"]))?,
-            mismatches: register(registry, mismatches)?,
+            shown: metrics::CIPHERTEXT_ENCODING.register(registry)?,
+            mismatches: metrics::OTHER_ENCODING.register(registry)?,
             flag,
             file,
         })

@@ -2,8 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use handover_runtime::process::register;
-use prometheus::{HistogramOpts, HistogramVec, Registry};
+use prometheus::{HistogramVec, Registry};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};
 use tracing::{debug, warn};
@@ -11,7 +10,7 @@ use zeroize::Zeroizing;
 
 use super::{error::CallError, service::Service, v1::KmsV1};
 use crate::{
-    VERSION,
+    VERSION, metrics,
     proto::{
         report::{
             ReportRequest, ReportResponse,
@@ -36,12 +35,7 @@ struct Handlers {
 }
 
 pub(super) fn routes(service: Arc<Service>, v1: KmsV1, registry: &Registry) -> anyhow::Result<Routes> {
-    let seconds = HistogramOpts::new("handover_kms_request_duration_seconds", "How long a KMS call takes.");
-    let handlers = Handlers {
-        service,
-        v1: Arc::new(v1),
-        seconds: register(registry, HistogramVec::new(seconds, &["operation", "code"]))?,
-    };
+    let handlers = Handlers { service, v1: Arc::new(v1), seconds: metrics::REQUEST_SECONDS.register(registry)? };
     let v2 = v2::key_management_service_server::KeyManagementServiceServer::new(handlers.clone());
     let v1 = v1::key_management_service_server::KeyManagementServiceServer::new(handlers.clone());
     Ok(Routes::new(v2.max_decoding_message_size(MESSAGE_LIMIT))

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use handover_runtime::{lock, output::causes, process::register};
+use handover_runtime::{lock, output::causes};
 use prometheus::{IntGauge, Registry};
 use tracing::{info, warn};
 
@@ -15,6 +15,7 @@ use crate::{
     files,
     key::Key,
     keyring::Keyring,
+    metrics,
     store::KeyStore,
 };
 
@@ -36,11 +37,8 @@ struct Served {
 impl Keys {
     pub(super) fn new(options: &Options, registry: &Registry) -> prometheus::Result<Self> {
         let (file, flagged, falls_back) = (options.keyring.clone(), options.flagged.clone(), options.falls_back);
-        let disagrees = IntGauge::new(
-            "handover_kms_flags_disagree",
-            "1 if the keyring has never written with the key in the flags.",
-        );
-        Ok(Self { file, flagged, falls_back, state: Mutex::default(), disagrees: register(registry, disagrees)? })
+        let disagrees = metrics::FLAGS_DISAGREE.register(registry)?;
+        Ok(Self { file, flagged, falls_back, state: Mutex::default(), disagrees })
     }
 
     /// The keyring, or why there is none.

@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::Context;
 use axum::{Router, routing::get};
-use handover_runtime::process::{self, register};
+use handover_runtime::process;
 use http::{StatusCode, Uri, header::CONTENT_TYPE};
-use prometheus::{IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use prometheus::{IntGauge, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::time::Instant;
 
 use super::{options::Options, service::Service, socket::Socket};
-use crate::VERSION;
+use crate::{VERSION, metrics};
 
 const SOCKET_LOST: &str = "SocketLost";
 
@@ -60,17 +60,10 @@ fn health(options: &Options, service: Arc<Service>, socket: Arc<Socket>) -> Rout
 }
 
 fn metrics(service: Arc<Service>, socket: Arc<Socket>, registry: Registry) -> prometheus::Result<Router> {
-    let build = Opts::new("handover_build_info", "The running program and its version.")
-        .const_label("component", "kms-hsm-plugin")
-        .const_label("version", VERSION);
-    register(&registry, IntGauge::with_opts(build))?.set(1);
-    let epoch = IntGauge::new("handover_kms_keyring_epoch", "The epoch being served: 0 on the flags, -1 with none.");
-    let epoch = register(&registry, epoch)?;
-    let ignored = IntGauge::new("handover_kms_keyring_file_ignored", "1 if the keyring file is missing or refused.");
-    let ignored = register(&registry, ignored)?;
-    let healthy =
-        IntGauge::new("handover_kms_plugin_healthy", "1 if it has its socket, and the write key last worked.");
-    let healthy = register(&registry, healthy)?;
+    process::register_build_info(&registry, "kms-hsm-plugin", VERSION)?;
+    let epoch: IntGauge = metrics::KEYRING_EPOCH.register(&registry)?;
+    let ignored: IntGauge = metrics::KEYRING_FILE_IGNORED.register(&registry)?;
+    let healthy: IntGauge = metrics::PLUGIN_HEALTHY.register(&registry)?;
     let scrape = async move || {
         epoch.set(service.keys.current().map_or(-1, |keyring| keyring.epoch));
         ignored.set(service.keys.problem().is_some().into());

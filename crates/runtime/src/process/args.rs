@@ -33,13 +33,13 @@ pub struct RunArgs {
     /// Work only while holding a Lease, so that several replicas can run.
     #[arg(long, env = "HANDOVER_LEADER_ELECT", value_parser = BoolishValueParser::new())]
     pub leader_elect: bool,
-    /// The name of that Lease [default: the program's name].
+    /// The name of the leader's Lease [default: the program's name].
     #[arg(long, env = "HANDOVER_LEASE_NAME", value_name = "NAME")]
     pub lease_name: Option<String>,
-    /// The namespace of that Lease [default: the pod's own, or the kubeconfig's].
+    /// The namespace of the leader's Lease [default: the pod's own, or the kubeconfig's].
     #[arg(long, env = "HANDOVER_LEASE_NAMESPACE", value_name = "NAMESPACE")]
     pub lease_namespace: Option<String>,
-    /// How long the others wait for a silent leader. The leader itself stops after two thirds of it.
+    /// How long other replicas wait for a leader that has stopped renewing its Lease.
     #[arg(long, env = "HANDOVER_LEASE_DURATION", default_value = "15s", value_name = "DURATION", value_parser = lease)]
     pub lease_duration: Duration,
     /// How to log.

@@ -28,7 +28,7 @@ pub struct LogArgs {
     /// How to write log lines.
     #[arg(long, env = "HANDOVER_LOG_FORMAT", value_enum, ignore_case = true, default_value = "text")]
     pub log_format: LogFormat,
-    /// The least level to log: error, warn, info, debug or trace.
+    /// The lowest level to log: error, warn, info, debug or trace.
     #[arg(long, env = "HANDOVER_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
     pub log_level: LevelFilter,
 }

@@ -1,10 +1,29 @@
 //! The metrics that every controller exports.
 
-use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result, core::Collector,
-};
+use prometheus::{HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Registry, Result};
 
 use super::Component;
+
+crate::metrics! {
+    /// Always 1. The labels name the running program and its version.
+    BUILD_INFO = "handover_build_info" ["component", "version"];
+    /// 1 if this replica is the one that may write.
+    LEADER = "handover_leader" [];
+    /// 1 if `/readyz` passes.
+    READY = "handover_ready" [];
+    /// Finished reconciles. The result is `success`, `conflict` or `error`.
+    RECONCILES = "handover_reconciles_total" ["controller", "result"];
+    /// A histogram of the time that a reconcile takes.
+    RECONCILE_SECONDS = "handover_reconcile_duration_seconds" ["controller"];
+    /// Objects that are due to be reconciled, and are waiting for a worker.
+    QUEUE_DEPTH = "handover_queue_depth" ["controller"];
+    /// Requests to the apiserver, apart from those for the leader's Lease.
+    REQUESTS = "handover_api_requests_total" ["method", "code"];
+    /// Lists and watches that failed.
+    WATCH_ERRORS = "handover_watch_errors_total" ["resource"];
+    /// 1 if the watch is connected. An empty namespace means all. Absent for a kind that is not installed.
+    WATCH_UP = "handover_watch_up" ["resource", "watched_namespace"];
+}
 
 pub(super) struct Metrics {
     pub registry: Registry,
@@ -25,33 +44,23 @@ impl Metrics {
         if let Ok(pid) = std::process::id().try_into() {
             registry.register(Box::new(prometheus::process_collector::ProcessCollector::new(pid, "handover")))?;
         }
-        let build = Opts::new("handover_build_info", "The running program and its version.")
-            .const_label("component", component.name)
-            .const_label("version", component.version);
-        register(&registry, IntGauge::with_opts(build))?.set(1);
-
-        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
-        let counters = |name, help, labels| register(&registry, IntCounterVec::new(Opts::new(name, help), labels));
-        let seconds = HistogramOpts::new("handover_reconcile_duration_seconds", "How long a reconcile takes.");
-        let depth = Opts::new("handover_queue_depth", "Objects that are due and not yet being reconciled.");
-        let up = Opts::new("handover_watch_up", "1 if this watch is live. An empty namespace stands for all.");
+        register_build_info(&registry, component.name, component.version)?;
         Ok(Self {
-            leader: gauge("handover_leader", "1 if this replica may write.")?,
-            ready: gauge("handover_ready", "1 if the caches are filled and the watches are alive.")?,
-            requests: counters("handover_api_requests_total", "Requests to the apiserver.", &["method", "code"])?,
-            watch_errors: counters("handover_watch_errors_total", "Failed lists and watches.", &["resource"])?,
-            watch_up: register(&registry, IntGaugeVec::new(up, &["resource", "watched_namespace"]))?,
-            reconciles: counters("handover_reconciles_total", "Finished reconciles.", &["controller", "result"])?,
-            reconcile_seconds: register(&registry, HistogramVec::new(seconds, &["controller"]))?,
-            queue_depth: register(&registry, IntGaugeVec::new(depth, &["controller"]))?,
+            leader: LEADER.register(&registry)?,
+            ready: READY.register(&registry)?,
+            requests: REQUESTS.register(&registry)?,
+            watch_errors: WATCH_ERRORS.register(&registry)?,
+            watch_up: WATCH_UP.register(&registry)?,
+            reconciles: RECONCILES.register(&registry)?,
+            reconcile_seconds: RECONCILE_SECONDS.register(&registry)?,
+            queue_depth: QUEUE_DEPTH.register(&registry)?,
             registry,
         })
     }
 }
 
-/// Registers a metric that was just made, and hands it back.
-pub fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: Result<M>) -> Result<M> {
-    let metric = metric?;
-    registry.register(Box::new(metric.clone()))?;
-    Ok(metric)
+/// Registers `handover_build_info`.
+pub fn register_build_info(registry: &Registry, component: &str, version: &str) -> Result<()> {
+    BUILD_INFO.register::<IntGaugeVec>(registry)?.with_label_values(&[component, version]).set(1);
+    Ok(())
 }

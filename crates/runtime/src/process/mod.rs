@@ -38,7 +38,7 @@ pub use self::{
     health::Check,
     lease::{NotLeading, lost_lease},
     manager::Manager,
-    metrics::register,
+    metrics::{ALL as METRICS, register_build_info},
     port::listen,
     queue::Queue,
     schedule::Next,

@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: soon}
             exp_annotations:
-              runbook: docs/alerts.md#handoverheldcredentialexpiring
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverheldcredentialexpiring
               summary: "A credential that is held in soon has under a week left"
       - {alertname: HandoverHeldCredentialExpiring, eval_time: 35m, exp_alerts: []}
 
@@ -36,14 +36,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: cloud, name: csi}
             exp_annotations:
-              runbook: docs/alerts.md#handoverissuedcredentialexpiring
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
               summary: "ApplicationCredential cloud/csi has a credential in use that is near its end"
       - alertname: HandoverCredentialNotReady
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: cloud, name: csi}
             exp_annotations:
-              runbook: docs/alerts.md#handovercredentialnotready
+              runbook: docs/ac-finalizer/troubleshooting.md#handovercredentialnotready
               summary: "ApplicationCredential cloud/csi is not Ready"
       - {alertname: HandoverCredentialNotReady, eval_time: 65m, exp_alerts: []}
 
@@ -61,7 +61,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: cloud, name: csi}
             exp_annotations:
-              runbook: docs/alerts.md#handoverissuedcredentialexpiring
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
               summary: "ApplicationCredential cloud/csi has a credential in use that is near its end"
 
   - name: only a blocked hold grows too old
@@ -78,7 +78,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: stuck}
             exp_annotations:
-              runbook: docs/alerts.md#handoverholdblocked
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverholdblocked
               summary: "A consumer in stuck has not left its old credential"
 
   - name: a failure or an unprotected reference is enough
@@ -98,10 +98,10 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: blind}
             exp_annotations:
-              runbook: docs/alerts.md#handoverguardfailing
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
               summary: "A guard in blind cannot see or hold all that it should"
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: open}
             exp_annotations:
-              runbook: docs/alerts.md#handoverguardfailing
+              runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
               summary: "A guard in open cannot see or hold all that it should"
       - {alertname: HandoverGuardFailing, eval_time: 25m, exp_alerts: []}

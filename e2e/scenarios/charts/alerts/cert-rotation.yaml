@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web, secret: tls}
             exp_annotations:
-              runbook: docs/alerts.md#handovercertificateexpiring
+              runbook: docs/cert-rotation/troubleshooting.md#handovercertificateexpiring
               summary: "Deployment shop/web uses a certificate of tls with under a week left"
       - {alertname: HandoverCertificateAboutToExpire, eval_time: 70m, exp_alerts: []}
       - {alertname: HandoverCertificateExpiring, eval_time: 100m, exp_alerts: []}
@@ -34,7 +34,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: cert-rotation, namespace: shop, kind: Deployment, workload: unknown, secret: tls}
             exp_annotations:
-              runbook: docs/alerts.md#handovercertificateabouttoexpire
+              runbook: docs/cert-rotation/troubleshooting.md#handovercertificateabouttoexpire
               summary: "Deployment shop/unknown uses a certificate of tls with under 6 hours left"
 
   - name: a rejected Secret is one alert however many workloads follow it
@@ -50,7 +50,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: cert-rotation, namespace: shop, secret: tls, cause: KeyMismatch}
             exp_annotations:
-              runbook: docs/alerts.md#handovercertificaterejected
+              runbook: docs/cert-rotation/troubleshooting.md#handovercertificaterejected
               summary: "Secret shop/tls is unusable (KeyMismatch), and any new pod will get it"
       - {alertname: HandoverCertificateRejected, eval_time: 25m, exp_alerts: []}
 
@@ -74,11 +74,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web}
             exp_annotations:
-              runbook: docs/alerts.md#handoverpodsstale
+              runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
               summary: "Deployment shop/web has pods that no rollout brings up to date"
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: api}
             exp_annotations:
-              runbook: docs/alerts.md#handoverpodsstale
+              runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
               summary: "Deployment shop/api has pods that no rollout brings up to date"
 
   - name: a state that stays unknown alerts whatever its reasons, and a takeover or a workload without certificates does not
@@ -99,5 +99,5 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web}
             exp_annotations:
-              runbook: docs/alerts.md#handoverpodsunknown
+              runbook: docs/cert-rotation/troubleshooting.md#handoverpodsunknown
               summary: "Deployment shop/web has pods that may lack the present certificates"

@@ -17,7 +17,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkeyrotationstuck
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkeyrotationstuck
               summary: "For an hour, etcd's data has not been proven to be under the wanted key"
       - {alertname: HandoverKeyRotationStuck, eval_time: 80m, exp_alerts: []}
 
@@ -48,14 +48,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: kms-hsm, reason: KeyUnreadable}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkeyunusable
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkeyunusable
               summary: "The vault refuses a key that etcd's data needs or is to use (KeyUnreadable): restart no apiserver"
       - alertname: HandoverKeyExpiring
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkeyexpiring
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiring
               summary: "The key that encrypts etcd is near its expiry"
 
   - name: an expiry stays unknown, and a release stays idle
@@ -72,7 +72,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkeyexpiryunknown
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiryunknown
               summary: "For two hours, nothing could tell when the key that encrypts etcd expires"
       - {alertname: HandoverKeyExpiryUnknown, eval_time: 135m, exp_alerts: []}
       - {alertname: HandoverKmsIdle, eval_time: 55m, exp_alerts: []}
@@ -81,7 +81,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm, reason: NoResource}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkmsidle
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkmsidle
               summary: "For an hour, this release of kms-hsm has served no EtcdEncryption (NoResource)"
       - {alertname: HandoverKmsIdle, eval_time: 75m, exp_alerts: []}
 
@@ -104,11 +104,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: kms-hsm-plugin, instance: sick}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkmspluginunhealthy
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkmspluginunhealthy
               summary: "The KMS plugin at sick is down, or cannot use its key"
           - exp_labels: {severity: critical, job: kms-hsm-plugin, instance: dead}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkmspluginunhealthy
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkmspluginunhealthy
               summary: "The KMS plugin at dead is down, or cannot use its key"
       - {alertname: HandoverKmsPluginUnhealthy, eval_time: 15m, exp_alerts: []}
 
@@ -127,11 +127,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm-agent, instance: blind}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkmsagentdown
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkmsagentdown
               summary: "The KMS agent at blind is down or not ready, which blocks every rotation"
           - exp_labels: {severity: warning, job: kms-hsm-agent, instance: dead}
             exp_annotations:
-              runbook: docs/alerts.md#handoverkmsagentdown
+              runbook: docs/kms-hsm/troubleshooting.md#handoverkmsagentdown
               summary: "The KMS agent at dead is down or not ready, which blocks every rotation"
       - {alertname: HandoverKmsAgentDown, eval_time: 25m, exp_alerts: []}
 
@@ -148,7 +148,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm, controller: rotation}
             exp_annotations:
-              runbook: docs/alerts.md#handoverreconcilesfailing
+              runbook: docs/kms-hsm/troubleshooting.md#handoverreconcilesfailing
               summary: "Most reconciles of kms-hsm fail"
 
   - name: the apiserver keeps throttling the agents
@@ -162,5 +162,5 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm-agent}
             exp_annotations:
-              runbook: docs/alerts.md#handoverthrottled
+              runbook: docs/kms-hsm/troubleshooting.md#handoverthrottled
               summary: "The apiserver keeps throttling kms-hsm"

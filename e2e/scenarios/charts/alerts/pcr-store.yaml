@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: pcr-store, namespace: lost}
             exp_annotations:
-              runbook: docs/alerts.md#handovertrusteeoutofstep
+              runbook: docs/pcr-store/troubleshooting.md#handovertrusteeoutofstep
               summary: "The Trustee of lost is not proven to enforce the approved values"
       - {alertname: HandoverTrusteeOutOfStep, eval_time: 15m, exp_alerts: []}
 
@@ -35,7 +35,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: pcr-store, namespace: edge, kind: ApprovedImage}
             exp_annotations:
-              runbook: docs/alerts.md#handoverapprovalstuck
+              runbook: docs/pcr-store/troubleshooting.md#handoverapprovalstuck
               summary: "An ApprovedImage in edge is neither published nor withdrawn"
       - {alertname: HandoverApprovalStuck, eval_time: 80m, exp_alerts: []}
 
@@ -52,7 +52,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: pcr-store, namespace: unread}
             exp_annotations:
-              runbook: docs/alerts.md#handoverattestationunknown
+              runbook: docs/pcr-store/troubleshooting.md#handoverattestationunknown
               summary: "pcr-store cannot tell what unread approves, or what its Trustee enforces"
       - {alertname: HandoverAttestationUnknown, eval_time: 25m, exp_alerts: []}
 
@@ -69,6 +69,6 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: pcr-store, namespace: edge}
             exp_annotations:
-              runbook: docs/alerts.md#handovertrusteenearlimit
+              runbook: docs/pcr-store/troubleshooting.md#handovertrusteenearlimit
               summary: "The approved values of edge near the largest request that Trustee takes"
       - {alertname: HandoverTrusteeNearLimit, eval_time: 25m, exp_alerts: []}

@@ -47,7 +47,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: cert-rotation, namespace: one}
             exp_annotations:
-              runbook: docs/alerts.md#handovercontrollerdown
+              runbook: docs/cert-rotation/troubleshooting.md#handovercontrollerdown
               summary: "No replica of cert-rotation is ready and leading, so its other alerts are blind"
 
   - name: no pod is left to scrape
@@ -65,7 +65,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: cert-rotation}
             exp_annotations:
-              runbook: docs/alerts.md#handovercontrollerdown
+              runbook: docs/cert-rotation/troubleshooting.md#handovercontrollerdown
               summary: "No replica of cert-rotation is ready and leading, so its other alerts are blind"
 
   - name: most reconciles fail, and a few failures or conflicts do not count
@@ -86,7 +86,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, controller: bad}
             exp_annotations:
-              runbook: docs/alerts.md#handoverreconcilesfailing
+              runbook: docs/cert-rotation/troubleshooting.md#handoverreconcilesfailing
               summary: "Most reconciles of cert-rotation fail"
 
   - name: a watch is down only if no replica has it
@@ -107,11 +107,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, resource: pods, watched_namespace: gone}
             exp_annotations:
-              runbook: docs/alerts.md#handoverwatchdown
+              runbook: docs/cert-rotation/troubleshooting.md#handoverwatchdown
               summary: "cert-rotation cannot watch pods in gone"
           - exp_labels: {severity: warning, job: cert-rotation, resource: daemonsets}
             exp_annotations:
-              runbook: docs/alerts.md#handoverwatchdown
+              runbook: docs/cert-rotation/troubleshooting.md#handoverwatchdown
               summary: "cert-rotation cannot watch daemonsets in the cluster"
 
   - name: throttling that lasts counts, and a burst does not
@@ -130,5 +130,5 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: cert-rotation, handover_release: a/lasting}
             exp_annotations:
-              runbook: docs/alerts.md#handoverthrottled
+              runbook: docs/cert-rotation/troubleshooting.md#handoverthrottled
               summary: "The apiserver keeps throttling cert-rotation"

@@ -78,7 +78,13 @@ async fn each_alert_has_a_runbook_entry_a_case_that_fires_and_one_that_does_not(
     }
     let all = NAMES.map(alerts).into_iter().collect::<Result<Vec<_>>>()?.concat();
     let names: BTreeSet<_> = all.iter().filter_map(|alert| alert["alert"].as_str().map(str::to_owned)).collect();
-    assert_eq!(words(r"(?m)^### (\w+)$", &read("docs/alerts.md")?), names);
+    for name in NAMES {
+        let page = format!("docs/{name}/troubleshooting.md");
+        let entries = words(r"(?m)^### (Handover\w+)$", &read(&page)?);
+        let links = alerts(name)?.into_iter().map(|alert| alert["annotations"]["runbook"].as_str().map(str::to_owned));
+        let anchors = entries.iter().map(|entry| Some(format!("{page}#{}", entry.to_lowercase())));
+        assert_eq!(BTreeSet::from_iter(links), BTreeSet::from_iter(anchors));
+    }
     assert_eq!(cases, names.iter().flat_map(|name| [(name.clone(), false), (name.clone(), true)]).collect());
     Ok(())
 }

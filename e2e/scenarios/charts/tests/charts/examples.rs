@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use handover_lab::{TestEnv, chart};
+use handover_lab::{TestEnv, chart, manual::page};
 use handover_packaging::{NAMES, objects};
 use regex_lite::Regex;
 use serde_json::json;
@@ -21,7 +21,7 @@ pub async fn apply_all(env: &TestEnv, root: &Path) -> Result<()> {
         dry_run(env, &fs::read_to_string(&file)?).await.with_context(|| file.display().to_string())?;
     }
     let mut applied = 0;
-    for page in files_in(&root.join("docs"))?.into_iter().filter(|path| path.extension() == Some("md".as_ref())) {
+    for page in page::files(&root.join("docs"), "md")? {
         let text = fs::read_to_string(&page)?;
         let both = async { anyhow::Ok(apply_blocks(env, &text).await? + apply_inline(env, &text).await?) };
         applied += both.await.with_context(|| page.display().to_string())?;
