@@ -11,7 +11,7 @@
   for: 1h
   labels: {severity: warning}
   annotations:
-    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under a week left"
+    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate from {{ $labels.secret }} with under a week left"
 - alert: HandoverCertificateAboutToExpire
   expr: |
     min by (job, namespace, kind, workload, secret) (
@@ -21,7 +21,7 @@
   for: 5m
   labels: {severity: critical}
   annotations:
-    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under 6 hours left"
+    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate from {{ $labels.secret }} with under 6 hours left"
 - alert: HandoverCertificateRejected
   expr: max by (job, namespace, secret, cause) (handover_cert_rotation_rejected{job="cert-rotation"}) == 1
   for: 10m
@@ -38,7 +38,7 @@
   for: 30m
   labels: {severity: warning}
   annotations:
-    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that no rollout brings up to date"
+    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has old pods that are not being replaced"
 - alert: HandoverPodsUnknown
   # With NothingFollowed there is no content to be in doubt about.
   expr: |
@@ -48,4 +48,4 @@
   for: 30m
   labels: {severity: warning}
   annotations:
-    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may lack the present certificates"
+    summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may have an old certificate"

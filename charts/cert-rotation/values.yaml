@@ -1,30 +1,30 @@
-# How long a workload's sources must be still before it rolls.
+# How long a workload's sources must stay unchanged before it rolls.
 settle: 2s
-# The longest that further changes can put a roll off.
+# The longest that further changes can postpone a roll.
 settleMax: 30s
-# The most rollouts in progress at once. 0 means no cap.
+# How many rollouts may be in progress at once. 0 means no limit.
 maxRollouts: 10
-# A rollout that makes no progress for this long has failed, and gives up its slot.
+# A rollout that makes no progress for this long has stalled, and no longer counts against `maxRollouts`.
 rolloutTimeout: 10m
-# This many failed rollouts onto one Secret hold the others back. 0 means never.
+# Stop rolling workloads onto a Secret's new content once this many rollouts onto it have stalled. 0 means never.
 maxFailures: 2
-# The pod template annotation that we stamp.
+# The pod template annotation that gets the hash, and so starts a roll.
 hashAnnotation: cert-rotation.handover.dev/hash
-# Namespaces to leave alone.
+# Ignore the workloads in these namespaces.
 ignoreNamespaces: []
 # Work only in namespaces with these labels, such as `team=payments`.
 namespaceSelector: ""
 
 reloader:
-  # Honour the annotations of Reloader and Wave.
+  # Also read the annotations of Reloader and Wave. The other values under `reloader` need it.
   enabled: false
-  # Follow every workload that does not say otherwise.
+  # Treat every workload as if it had Reloader's `auto` annotation, unless it opts out.
   autoReloadAll: false
-  # Kinds that those annotations do not follow: `secrets`, `configmaps`.
+  # Do not follow these kinds through Reloader's annotations: `secrets`, `configmaps`.
   ignore: []
-  # Those annotations follow only Secrets and ConfigMaps with these labels.
+  # Through Reloader's annotations, follow only the Secrets and ConfigMaps with these labels.
   resourceLabelSelector: ""
-  # Renamed annotations, as Reloader's usual key: your key.
+  # Annotations that you renamed in Reloader, as a map from the usual key to yours.
   rename: {}
 
 # The namespaces to serve, with a Role in each. Empty means all, with a ClusterRole.

@@ -49,7 +49,7 @@ groups:
   - alert: HandoverCertificateExpiring
     annotations:
       runbook: docs/cert-rotation/troubleshooting.md#handovercertificateexpiring
-      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under a week left"
+      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate from {{ $labels.secret }} with under a week left"
     expr: |
       min by (job, namespace, kind, workload, secret) (
         handover_cert_rotation_in_use_expiry_timestamp_seconds{job="cert-rotation"}
@@ -61,7 +61,7 @@ groups:
   - alert: HandoverCertificateAboutToExpire
     annotations:
       runbook: docs/cert-rotation/troubleshooting.md#handovercertificateabouttoexpire
-      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate of {{ $labels.secret }} with under 6 hours left"
+      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} uses a certificate from {{ $labels.secret }} with under 6 hours left"
     expr: |
       min by (job, namespace, kind, workload, secret) (
         handover_cert_rotation_in_use_expiry_timestamp_seconds{job="cert-rotation"}
@@ -85,7 +85,7 @@ groups:
   - alert: HandoverPodsStale
     annotations:
       runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
-      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that no rollout brings up to date"
+      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has old pods that are not being replaced"
     expr: |
       max by (job, namespace, kind, workload) (
         handover_cert_rotation_workload_state{job="cert-rotation", state="stale"}
@@ -97,7 +97,7 @@ groups:
   - alert: HandoverPodsUnknown
     annotations:
       runbook: docs/cert-rotation/troubleshooting.md#handoverpodsunknown
-      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may lack the present certificates"
+      summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.workload }} has pods that may have an old certificate"
     expr: |
       max by (job, namespace, kind, workload) (
         handover_cert_rotation_workload_state{job="cert-rotation", state="unknown", reason!="NothingFollowed"}

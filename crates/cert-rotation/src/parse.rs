@@ -20,7 +20,7 @@ pub fn selector(text: &str) -> Result<String, std::convert::Infallible> {
 /// A timeout, which must not be zero.
 pub fn seconds_or_more(text: &str) -> Result<Duration, String> {
     let time = duration::parse(text).map_err(|error| error.to_string())?;
-    (time.as_secs() > 0).then_some(time).ok_or_else(|| "it must be 1s or more, or nothing is ever in time".to_owned())
+    (time.as_secs() > 0).then_some(time).ok_or_else(|| "it must be 1s or more".to_owned())
 }
 
 /// A name that the apiserver takes for a Secret.

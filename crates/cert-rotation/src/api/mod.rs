@@ -7,7 +7,7 @@ mod report;
 mod workload;
 
 pub use self::{
-    reason::{Finding, Reason, State},
+    reason::{EventReason, Finding, Reason, State},
     report::{Report, SourceReport},
     workload::Workload,
 };

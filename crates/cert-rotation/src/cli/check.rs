@@ -23,22 +23,22 @@ const NO_MATERIAL: &str = "no-material";
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Args {
-    /// A Secret in the cluster.
+    /// The name of a Secret in the cluster.
     #[arg(group = "input")]
     secret: Option<String>,
-    /// Its namespace [default: the kubeconfig's].
+    /// The Secret's namespace [default: the kubeconfig's].
     #[arg(short, long, requires = "secret")]
     namespace: Option<String>,
-    /// A manifest with Secrets, as YAML or JSON; `-` is standard input.
+    /// A manifest with Secrets, as YAML or JSON in UTF-8 or UTF-16. `-` is standard input.
     #[arg(short, long, group = "input", value_name = "FILE")]
     filename: Option<PathBuf>,
-    /// A PEM file, as tls.crt.
+    /// A PEM file with the certificate chain, checked byte for byte as `tls.crt`.
     #[arg(long, group = "input", requires = "key", value_name = "FILE")]
     cert: Option<PathBuf>,
-    /// A PEM file, as tls.key.
+    /// A PEM file with the private key, checked as `tls.key`.
     #[arg(long, requires = "cert", value_name = "FILE")]
     key: Option<PathBuf>,
-    /// A PEM file, as ca.crt.
+    /// A PEM file with CA certificates, checked as `ca.crt`.
     #[arg(long, requires = "cert", value_name = "FILE")]
     ca: Option<PathBuf>,
     #[command(flatten)]
@@ -112,9 +112,9 @@ fn judge(Candidate { name, is_tls, values }: Candidate, now: Timestamp) -> Judge
     // The controller knows what the pods have. We know only what the Secret says that it is.
     let verdict = match absent {
         Some((key, cause)) if is_tls => Some(Verdict::Rejected(cause, format!("it is a TLS Secret without {key}"))),
-        Some((key, _)) if is_half => {
-            Some(Verdict::CannotTell(format!("it has no {key}; pods on a whole pair would stay")))
-        }
+        Some((key, _)) if is_half => Some(Verdict::CannotTell(format!(
+            "it has no {key}; pods that have both a certificate and a key would not be rolled"
+        ))),
         _ => material.as_ref().map(|material| material.verdict(now)),
     };
     let (verdict, cause, message) = match verdict {
@@ -122,7 +122,9 @@ fn judge(Candidate { name, is_tls, values }: Candidate, now: Timestamp) -> Judge
         Some(Verdict::Good) if material.as_ref().is_some_and(Material::is_pair) => {
             ("good", None, "the key belongs to the certificate".to_owned())
         }
-        Some(Verdict::Good) => ("good", None, "it holds PEM material, and no pair to compare".to_owned()),
+        Some(Verdict::Good) => {
+            ("good", None, "it holds PEM material, but no certificate and key to compare".to_owned())
+        }
         Some(Verdict::CannotTell(doubt)) => ("cannot-tell", None, doubt),
         Some(Verdict::NotYetValid(begins)) => ("not-yet-valid", None, format!("it would roll at {begins}")),
         Some(Verdict::Rejected(cause, detail)) => ("rejected", Some(cause), detail),

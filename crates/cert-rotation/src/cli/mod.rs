@@ -7,7 +7,7 @@ mod status;
 
 use crate::NAME;
 
-/// Rolls workloads when their certificates change, and shows that the rotation landed.
+/// Rolls workloads when their certificates change, and shows which pods still have an old one.
 #[derive(Debug, clap::Parser)]
 #[command(name = NAME, version, args_override_self = true)]
 pub struct Command {
@@ -18,10 +18,17 @@ pub struct Command {
 #[derive(Debug, clap::Subcommand)]
 enum Subcommand {
     /// Run the controller.
+    ///
+    /// Each flag can also be set in the environment: `--settle-max` is `HANDOVER_SETTLE_MAX`.
     Run(Box<run::Args>),
-    /// List the followed workloads, and whether their pods have the present certificates.
+    /// List the workloads that have opted in, and whether their pods have the current certificates.
+    ///
+    /// It also works while the controller is down. You need permission to list workloads and pods, and to read the
+    /// followed sources. If you may not list one kind, it shows the others and then fails.
     Status(status::Args),
-    /// Judge a Secret as the controller would. Fails if it would be rejected.
+    /// Check a certificate and its key as the controller would.
+    ///
+    /// It fails if they would be rejected, or if it finds no certificate material.
     Check(check::Args),
 }
 

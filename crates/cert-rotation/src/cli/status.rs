@@ -173,7 +173,7 @@ impl Reader {
     }
 
     async fn key(&self, secret: &str) -> Result<DigestKey> {
-        let (namespace, name) = secret.split_once('/').context("that is no NAMESPACE/NAME")?;
+        let (namespace, name) = secret.split_once('/').context("it is not of the form NAMESPACE/NAME")?;
         let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await?;
         DigestKey::from_secret(&secret).context("it holds no key")
     }
@@ -198,9 +198,9 @@ fn report(id: &WorkloadId, workload: &Workload, sources: Vec<Source>, pods: &[Po
     let is_pending = update.record.is_some_and(|planned| planned.pending.is_some());
     let finding = match record {
         None if has_sources => Reason::NotAdopted
-            .because("it has no record: does a controller serve this namespace, and does admission keep it?"),
+            .because("it has no record; check that a controller serves this namespace and admission keeps records"),
         Some(record) if update.roll.is_some() || (record.pending.is_none() && is_pending) => Reason::NotRecorded
-            .because("a roll is due, and is not recorded yet: does the controller run, and may it write?"),
+            .because("a roll is due but not recorded yet; check that the controller runs and may patch the workload"),
         _ => return Ok(update.report),
     };
     Ok(Report { finding, ..update.report })

@@ -21,10 +21,11 @@ use crate::{material::Digest, source::SourceId, workload::WorkloadId};
 /// The limiter's flags.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct Limits {
-    /// The most rollouts in progress at once. 0 means no cap.
+    /// How many rollouts may be in progress at once, across all namespaces. 0 means no limit.
     #[arg(long, env = "HANDOVER_MAX_ROLLOUTS", default_value_t = 10, value_name = "N")]
     pub max_rollouts: usize,
-    /// This many failed rollouts onto one content hold the others back, unless as many succeeded. 0 means never.
+    /// Stop rolling workloads onto a source's new content once this many rollouts onto it have stalled, unless as
+    /// many have completed. 0 means never.
     #[arg(long, env = "HANDOVER_MAX_FAILURES", default_value_t = 2, value_name = "N")]
     pub max_failures: usize,
 }

@@ -6,17 +6,17 @@ use serde::Serialize;
 /// Why no pod may be rolled onto a source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum Cause {
-    /// There is no certificate where one belongs.
+    /// The certificate is missing, or is not a PEM certificate.
     BadCertificate,
-    /// There is no private key where one belongs.
+    /// The private key is missing, or is not a PEM key.
     BadKey,
     /// The private key needs a passphrase.
     EncryptedKey,
-    /// The private key is not the first certificate's.
+    /// The private key does not belong to the first certificate of the chain.
     KeyMismatch,
     /// The certificate has expired.
     Expired,
-    /// It is cert-manager's stand-in for a certificate that is yet to be issued.
+    /// It is the temporary certificate that cert-manager stores until the real one is issued.
     Temporary,
 }
 

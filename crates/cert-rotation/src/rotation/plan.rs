@@ -253,12 +253,12 @@ fn paused(planner: &Planner<'_>) -> Option<TimedFinding> {
     planner.policy.paused.then(|| TimedFinding::new(Reason::Paused, message()))
 }
 
-/// A window yields if it would open within an hour of the expiry of the certificate in use.
+/// A window is ignored if it would open too late: less than an hour before the certificate in use expires.
 fn window(planner: &Planner<'_>) -> Option<TimedFinding> {
     let opens = planner.policy.windows.as_ref()?.next_open(planner.now);
     let expiring_from = planner.expiring_from();
     let Some(opens) = opens else {
-        let blocker = TimedFinding::new(Reason::Window, "a roll is due, and waits for a window that we can read");
+        let blocker = TimedFinding::new(Reason::Window, "a roll is due, and waits because the window is invalid");
         return expiring_from.is_none_or(|from| planner.now < from).then(|| blocker.until(expiring_from));
     };
     let message = format!("a roll is due, and waits for the window that opens at {opens}");
@@ -304,7 +304,7 @@ fn limiter(planner: &Planner<'_>, pending: Pending) -> Option<Plan> {
         None => return Some(Plan::RequestSlot(slot::request(planner, pending))),
         Some(Admission::Granted) => return None,
         Some(Admission::Queued) => {
-            let message = "a roll is due, and waits for a slot among the rollouts";
+            let message = "a roll is due, and waits for other rollouts to finish";
             TimedFinding::new(Reason::Queued, message).until(planner.urgent_from())
         }
         Some(Admission::HeldBack(failed)) => {

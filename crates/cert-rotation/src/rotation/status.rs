@@ -100,6 +100,6 @@ fn overrule(context: &Context<'_>, Snapshot { id, record, .. }: &Snapshot<'_>, r
 async fn publish(context: &Context<'_>, snapshot: &Snapshot<'_>, events: impl IntoIterator<Item = Event>) {
     let Some(workload) = &snapshot.workload else { return };
     for Event { type_, reason, note } in events {
-        context.cluster.manager.event(workload.reference(&snapshot.id), type_, reason, &note).await;
+        context.cluster.manager.event(workload.reference(&snapshot.id), type_, &format!("{reason:?}"), &note).await;
     }
 }

@@ -1,10 +1,7 @@
 //! cert-rotation's act of the demo, which is a scenario like the others.
 
 use anyhow::Result;
-use handover_lab::{
-    Scenario, TestEnv,
-    workspace::{self, Profile},
-};
+use handover_lab::{Scenario, TestEnv};
 use serde_json::json;
 
 use crate::fixture::{App, Fixture, NAME, Pair, in_days, rule, server};
@@ -29,7 +26,7 @@ async fn script(env: &TestEnv) -> Result<()> {
     env.controller(NAME).start().await?;
     fixture.state("web", "Served").await?;
     fixture.has_rolled("web", 0).await?;
-    env.say("cert-rotation starts, with only its chart's rights. It adopts web and restarts nothing.");
+    env.say("cert-rotation starts, with only its chart's rights. It follows web-tls and restarts nothing.");
 
     env.say("The certificate is renewed.");
     let renewed = fixture.renew("web-tls").await?;
@@ -44,16 +41,17 @@ async fn script(env: &TestEnv) -> Result<()> {
     fixture.has_rolled("web", 1).await?;
     env.say("  The pods stay on the certificate that works.");
 
-    env.say("The Secret is repaired with a new pair.");
+    env.say("The Secret is repaired with a new certificate and key.");
     fixture.write("web-tls", &Pair::until(in_days(180))?).await?;
     fixture.completes_roll("web", 2).await?;
     fixture.status("web", "Served").await?;
-    env.say("  web rolls once more, and `cert-rotation status` shows that it landed:");
+    env.say("  web rolls once more, and `cert-rotation status` shows that every pod has the new certificate:");
     env.cli(NAME, &["status"], "").await?.lines().for_each(|line| env.say(format!("  {line}")));
 
-    env.suggest(format!("{} status", workspace::binary(NAME, Profile::Debug).await?.display()));
-    env.suggest(r#"kubectl patch secret web-tls -p '{"stringData": {"tls.key": "oops"}}'"#);
-    env.suggest("kubectl events --for deployment/web");
+    let namespace = env.namespace();
+    env.suggest(format!("{NAME} status --namespace {namespace}"));
+    env.suggest(format!("{NAME} check web-tls --namespace {namespace}"));
+    env.suggest(format!("kubectl events --namespace {namespace} --for deployment/web"));
     env.suggest(format!("curl -s {}/metrics | grep cert_rotation", fixture.controller()?.admin_url()));
     Ok(())
 }

@@ -15,7 +15,7 @@ tests:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web, secret: tls}
             exp_annotations:
               runbook: docs/cert-rotation/troubleshooting.md#handovercertificateexpiring
-              summary: "Deployment shop/web uses a certificate of tls with under a week left"
+              summary: "Deployment shop/web uses a certificate from tls with under a week left"
       - {alertname: HandoverCertificateAboutToExpire, eval_time: 70m, exp_alerts: []}
       - {alertname: HandoverCertificateExpiring, eval_time: 100m, exp_alerts: []}
 
@@ -35,7 +35,7 @@ tests:
           - exp_labels: {severity: critical, job: cert-rotation, namespace: shop, kind: Deployment, workload: unknown, secret: tls}
             exp_annotations:
               runbook: docs/cert-rotation/troubleshooting.md#handovercertificateabouttoexpire
-              summary: "Deployment shop/unknown uses a certificate of tls with under 6 hours left"
+              summary: "Deployment shop/unknown uses a certificate from tls with under 6 hours left"
 
   - name: a rejected Secret is one alert however many workloads follow it
     interval: 1m
@@ -75,11 +75,11 @@ tests:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web}
             exp_annotations:
               runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
-              summary: "Deployment shop/web has pods that no rollout brings up to date"
+              summary: "Deployment shop/web has old pods that are not being replaced"
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: api}
             exp_annotations:
               runbook: docs/cert-rotation/troubleshooting.md#handoverpodsstale
-              summary: "Deployment shop/api has pods that no rollout brings up to date"
+              summary: "Deployment shop/api has old pods that are not being replaced"
 
   - name: a state that stays unknown alerts whatever its reasons, and a takeover or a workload without certificates does not
     interval: 1m
@@ -100,4 +100,4 @@ tests:
           - exp_labels: {severity: warning, job: cert-rotation, namespace: shop, kind: Deployment, workload: web}
             exp_annotations:
               runbook: docs/cert-rotation/troubleshooting.md#handoverpodsunknown
-              summary: "Deployment shop/web has pods that may lack the present certificates"
+              summary: "Deployment shop/web has pods that may have an old certificate"

@@ -25,7 +25,7 @@ use crate::workload::references;
 /// The flags that say which annotations count.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct Rules {
-    /// Leave these namespaces alone.
+    /// Ignore the workloads in these namespaces.
     #[arg(long, env = "HANDOVER_IGNORE_NAMESPACES", value_delimiter = ',', value_name = "A,B")]
     pub ignore_namespaces: Vec<String>,
     #[command(flatten)]

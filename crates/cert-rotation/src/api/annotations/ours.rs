@@ -19,7 +19,7 @@ const CERTIFICATE_DRIVERS: [&str; 4] = ["cert-manager", "secrets-store", "spiffe
 pub(super) fn read(builder: &mut Builder<'_>) -> bool {
     for key in builder.input.annotations.keys().filter_map(|key| key.strip_prefix(PREFIX)) {
         if !KEYS.contains(&key) {
-            builder.opt_in.warn(format!("{PREFIX}{key} is not one of our workload annotations"));
+            builder.opt_in.warn(format!("{PREFIX}{key} is not a known workload annotation"));
         }
     }
     let on_template = builder.input.template.annotations();

@@ -50,22 +50,22 @@ const COMPILED_PATTERN_BYTES: usize = 32 * 1024;
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(next_help_heading = "Reloader and Wave")]
 pub struct ReloaderArgs {
-    /// Honour the annotations of Reloader and Wave.
+    /// Also read the annotations of Reloader and Wave. The other flags of this group need it.
     #[arg(long, env = "HANDOVER_RELOADER_ANNOTATIONS", value_parser = BoolishValueParser::new())]
     pub reloader_annotations: bool,
-    /// Follow every workload whose annotations do not say otherwise.
+    /// Treat every workload as if it had Reloader's `auto` annotation, unless it opts out.
     #[arg(long, env = "HANDOVER_AUTO_RELOAD_ALL", value_parser = BoolishValueParser::new())]
     #[arg(requires = "reloader_annotations")]
     pub auto_reload_all: bool,
-    /// Kinds that Reloader's annotations do not follow.
+    /// Do not follow these kinds through Reloader's annotations.
     #[arg(long, env = "HANDOVER_RESOURCES_TO_IGNORE", value_enum, ignore_case = true, value_delimiter = ',')]
     #[arg(requires = "reloader_annotations", value_name = "KINDS")]
     pub resources_to_ignore: Vec<SourceKind>,
-    /// Reloader's annotations follow only Secrets and ConfigMaps with these labels.
+    /// Through Reloader's annotations, follow only the Secrets and ConfigMaps with these labels.
     #[arg(long, env = "HANDOVER_RESOURCE_LABEL_SELECTOR", value_parser = parse::selector)]
     #[arg(requires = "reloader_annotations", value_name = "SELECTOR")]
     pub resource_label_selector: Option<String>,
-    /// Read one of Reloader's annotations under another key.
+    /// Read one of Reloader's annotations under another key. It replaces flags such as `--auto-annotation`.
     #[arg(long, env = "HANDOVER_RELOADER_RENAME", value_delimiter = ',', value_parser = rename)]
     #[arg(requires = "reloader_annotations", value_name = "USUAL=YOURS")]
     pub reloader_rename: Vec<(String, String)>,
@@ -121,7 +121,7 @@ fn read_kind(builder: &mut Builder<'_>, args: &ReloaderArgs, keys: &Typed) -> bo
         match get(key) {
             "1" | "t" | "T" | "true" | "True" | "TRUE" => auto = true,
             "" | "0" | "f" | "F" | "false" | "False" | "FALSE" => {}
-            other => builder.opt_in.warn(format!("{key} is {}, which Reloader takes for false", quote(other))),
+            other => builder.opt_in.warn(format!("{key} is {}, which Reloader treats as false", quote(other))),
         }
     }
     let trigger = if auto { Some(Trigger::Always) } else { (get(SEARCH) == "true").then_some(Trigger::IfMatched) };
@@ -144,7 +144,9 @@ fn read_kind(builder: &mut Builder<'_>, args: &ReloaderArgs, keys: &Typed) -> bo
         // Reloader adds no group, so `a|b` means "starts with a, or ends with b".
         match RegexBuilder::new(&format!("^{pattern}$")).size_limit(COMPILED_PATTERN_BYTES).build() {
             Ok(expression) => expressions.push(expression),
-            Err(error) => builder.opt_in.warn(format!("{}: {} is no pattern: {error}", keys.reload, quote(pattern))),
+            Err(error) => {
+                builder.opt_in.warn(format!("{}: {} is not a valid pattern: {error}", keys.reload, quote(pattern)))
+            }
         }
     }
     if !expressions.is_empty() {

@@ -22,8 +22,8 @@ pub fn progress(planner: &Planner<'_>) -> TimedFinding {
         .or_else(|| probe_results(planner))
         .unwrap_or_else(|| {
             let message = match planner.snapshot.pods[..] {
-                [] => "it has no pods; new ones will start with the present content",
-                _ => "every pod started with the present content",
+                [] => "it has no pods; new ones will start with the current content",
+                _ => "every pod started with the current content",
             };
             TimedFinding::new(Reason::StartedAfterChange, message)
         })
@@ -40,7 +40,8 @@ fn unseen_pods(planner: &Planner<'_>) -> Option<TimedFinding> {
     let is_between_pods =
         planner.roll().is_some_and(|roll| !roll.completed) && planner.states.changed().next().is_some();
     (planner.snapshot.pods.is_empty() && replicas > 0 && !is_between_pods).then(|| {
-        let message = format!("it reports {replicas} pods, and we find none: is its ReplicaSet named after another?");
+        let message =
+            format!("it reports {replicas} pods, but none is found; check that its ReplicaSet is named after it");
         TimedFinding::new(Reason::PodsNotFound, message)
     })
 }
@@ -71,9 +72,9 @@ fn probe_results(planner: &Planner<'_>) -> Option<TimedFinding> {
         let recorded =
             planner.record.finding.filter(|reason| [Reason::Served, Reason::WrongCertificate].contains(reason));
         return Some(match recorded {
-            Some(reason) => TimedFinding::new(reason, format!("as the controller last found on port {port}")),
+            Some(reason) => TimedFinding::new(reason, format!("this is the result of the last check of port {port}")),
             None => {
-                TimedFinding::new(Reason::Unreachable, format!("the record has no certificate seen on port {port}"))
+                TimedFinding::new(Reason::Unreachable, format!("the controller has seen no certificate on port {port}"))
             }
         });
     };
@@ -86,7 +87,7 @@ fn probe_results(planner: &Planner<'_>) -> Option<TimedFinding> {
         (0, None) => {
             return Some(TimedFinding::new(
                 Reason::Served,
-                format!("every pod serves the present certificate on port {port}"),
+                format!("every pod serves the current certificate on port {port}"),
             ));
         }
         (0, Some(why)) => (Reason::Unreachable, format!("a pod shows no certificate on port {port}: {why}")),
@@ -141,13 +142,15 @@ fn unfinished_rollout(planner: &Planner<'_>) -> Option<TimedFinding> {
 
 fn what_keeps_old_pods(planner: &Planner<'_>) -> Option<(Reason, &'static str)> {
     if planner.states.changed().next().is_some() && planner.is_reverted() && !planner.is_being_replaced() {
-        return Some((Reason::StampReverted, "our stamp was taken off the template, and we leave it at that"));
+        return Some((Reason::StampReverted, "the hash was removed from the pod template; request a roll"));
     }
     let some_stay = planner.states.staying().any(|(pod, state)| is_behind(planner, pod, state));
     Some(match planner.workload.progress.blocker.filter(|_| some_stay && !planner.policy.restart)? {
         RolloutBlocker::OnDelete => (Reason::OnDelete, "with OnDelete they stay until they are deleted"),
         RolloutBlocker::Partition => (Reason::Partition, "lower the partition to replace them"),
         RolloutBlocker::Paused => (Reason::RolloutPaused, "resume the rollout to replace them"),
-        RolloutBlocker::Step => (Reason::RolloutPaused, "promote the Rollout, or give it the strategy restart"),
+        RolloutBlocker::Step => {
+            (Reason::RolloutPaused, "promote the Rollout, or set its strategy annotation to restart")
+        }
     })
 }

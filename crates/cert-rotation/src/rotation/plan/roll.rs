@@ -10,7 +10,10 @@ use super::{
     planner::{Planner, after},
     pod_states::SourceState,
 };
-use crate::{api::record::Roll, material::Verdict};
+use crate::{
+    api::{EventReason, record::Roll},
+    material::Verdict,
+};
 
 #[derive(Debug)]
 pub struct RollAction {
@@ -18,7 +21,7 @@ pub struct RollAction {
     /// The note of `CertRotated`.
     pub note: String,
     /// The Warnings that go with it.
-    pub warnings: Vec<Finding<&'static str>>,
+    pub warnings: Vec<Finding<EventReason>>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -66,17 +69,17 @@ pub fn roll(planner: &Planner<'_>) -> (Roll, RollAction) {
     (roll, RollAction { method, note, warnings })
 }
 
-fn warnings(state: SourceState<'_>, now: Timestamp) -> Vec<Finding<&'static str>> {
+fn warnings(state: SourceState<'_>, now: Timestamp) -> Vec<Finding<EventReason>> {
     let mut warnings = Vec::new();
     if let Verdict::CannotTell(doubt) = state.verdict(now) {
-        let message = format!("rolling onto {} all the same: {doubt}", state.id());
-        warnings.push(Finding { reason: "CertUnverified", message });
+        let message = format!("rolling onto {} without a full check: {doubt}", state.id());
+        warnings.push(Finding { reason: EventReason::CertUnverified, message });
     }
     let was_replaced = state.history.revisions.iter().rev().skip(1).any(|revision| revision.digest.is_some());
     if was_replaced && state.source.content.as_ref().is_some_and(|content| content.immutable) {
         let advice = "a kubelet may still serve its cached copy to new pods; give each new content a new name";
         let message = format!("{} is immutable and was replaced: {advice}", state.id());
-        warnings.push(Finding { reason: "ImmutableReplaced", message });
+        warnings.push(Finding { reason: EventReason::ImmutableReplaced, message });
     }
     warnings
 }

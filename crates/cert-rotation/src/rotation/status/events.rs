@@ -4,7 +4,7 @@ use handover_runtime::process::EventType::{self, Normal, Warning};
 
 use crate::{
     api::{
-        Finding, Reason, Report, State,
+        EventReason, Finding, Reason, Report, State,
         annotations::{self, MOST_SOURCES},
     },
     cluster::releases::{LEASE, Liveness},
@@ -19,11 +19,11 @@ use crate::{
 
 pub struct Event {
     pub type_: EventType,
-    pub reason: &'static str,
+    pub reason: EventReason,
     pub note: String,
 }
 
-fn warning(reason: &'static str, note: String) -> Event {
+fn warning(reason: EventReason, note: String) -> Event {
     Event { type_: Warning, reason, note }
 }
 
@@ -32,10 +32,10 @@ pub fn update(report: &Report, roll: Option<RollAction>, snapshot: &mut Snapshot
     let mut events = Vec::new();
     if snapshot.is_anothers() {
         let note = "the release that served it does not answer, so this one serves it from now on".to_owned();
-        events.push(Event { type_: Normal, reason: "TakenOver", note });
+        events.push(Event { type_: Normal, reason: EventReason::TakenOver, note });
     }
     if let Some(roll) = roll {
-        events.push(Event { type_: Normal, reason: "CertRotated", note: roll.note });
+        events.push(Event { type_: Normal, reason: EventReason::CertRotated, note: roll.note });
         events.extend(roll.warnings.into_iter().map(|finding| warning(finding.reason, finding.message)));
     }
     if let Some(key) = report.event_key
@@ -62,16 +62,16 @@ pub fn failure(reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event
 
 /// Likewise for a workload that is left to another release. It is news when that can no longer be asked.
 pub fn stand_by(reason: Reason, Snapshot { other_release, memory, .. }: &mut Snapshot<'_>) -> Option<Event> {
-    const WHOSE: &str = "its record is that of another release of cert-rotation; this one stands by";
+    const WHOSE: &str = "another release of cert-rotation serves this workload";
     if let Some(OtherRelease::Named(Liveness::Unknown { cause, .. }, _)) = other_release {
-        let cause = format!("{WHOSE}, and cannot ask by the Lease {LEASE} whether that one runs: {cause}");
+        let cause = format!("{WHOSE}, and this one cannot ask through the Lease {LEASE} whether it runs: {cause}");
         return failure(reason, &cause, memory);
     }
-    warn_once(Digest::of([WHOSE]), reason, &format!("{WHOSE}, and takes over once that one is gone"), memory)
+    warn_once(Digest::of([WHOSE]), reason, &format!("{WHOSE}; this one takes over once it is gone"), memory)
 }
 
 fn warn_once(key: Digest, reason: Reason, cause: &str, memory: &mut Memory) -> Option<Event> {
-    let name = if reason.state() == State::Waiting { "RollWaiting" } else { "PodsUnknown" };
+    let name = if reason.state() == State::Waiting { EventReason::RollWaiting } else { EventReason::PodsUnknown };
     (memory.last_state_event.replace(key) != Some(key)).then(|| warning(name, format!("{reason:?}: {cause}")))
 }
 
@@ -79,14 +79,14 @@ fn state_event(finding: &Finding) -> Option<Event> {
     let (type_, reason) = match (finding.reason, finding.reason.state()) {
         // `CertRotated` has said it.
         (Reason::Rollout, _) => return None,
-        (Reason::Rejected, _) => return Some(warning("CertRejected", finding.message.clone())),
-        (Reason::SourceMissing | Reason::HeldBack, _) => (Warning, "RollWaiting"),
-        (Reason::StartedBeforeLastWrite | Reason::AddressRefused, _) => (Warning, "PodsUnknown"),
-        (_, State::Waiting) => (Normal, "RollWaiting"),
-        (_, State::Rolling) => (Normal, "PodsRolling"),
-        (_, State::Current) => (Normal, "PodsCurrent"),
-        (_, State::Unknown) => (Normal, "PodsUnknown"),
-        (_, State::Stale) => (Warning, "PodsStale"),
+        (Reason::Rejected, _) => return Some(warning(EventReason::CertRejected, finding.message.clone())),
+        (Reason::SourceMissing | Reason::HeldBack, _) => (Warning, EventReason::RollWaiting),
+        (Reason::StartedBeforeLastWrite | Reason::AddressRefused, _) => (Warning, EventReason::PodsUnknown),
+        (_, State::Waiting) => (Normal, EventReason::RollWaiting),
+        (_, State::Rolling) => (Normal, EventReason::PodsRolling),
+        (_, State::Current) => (Normal, EventReason::PodsCurrent),
+        (_, State::Unknown) => (Normal, EventReason::PodsUnknown),
+        (_, State::Stale) => (Warning, EventReason::PodsStale),
     };
     Some(Event { type_, reason, note: format!("{:?}: {}", finding.reason, finding.message) })
 }
@@ -95,21 +95,30 @@ fn state_event(finding: &Finding) -> Option<Event> {
 fn warnings(report: &Report, snapshot: &Snapshot<'_>) -> Vec<Event> {
     let (Some((_, opt_in)), memory) = (snapshot.followed(), &snapshot.memory) else { return Vec::new() };
     let mut events: Vec<Event> =
-        opt_in.warnings.iter().map(|note| warning("InvalidAnnotation", note.clone())).collect();
+        opt_in.warnings.iter().map(|note| warning(EventReason::InvalidAnnotation, note.clone())).collect();
     if snapshot.has_too_many_sources {
-        events.push(warning("TooManySources", format!("only its first {MOST_SOURCES} sources are followed")));
+        events
+            .push(warning(EventReason::TooManySources, format!("only its first {MOST_SOURCES} sources are followed")));
     }
     // Of the drivers that we know, this one alone can copy what it mounts into a Secret.
     let is_synced = |driver: &str| driver.contains("secrets-store") && !report.sources.is_empty();
     if let Some(driver) = opt_in.csi_driver.as_deref().filter(|driver| !is_synced(driver)) {
         let remedy = format!("sync it to a Secret and name that in {}secrets", annotations::PREFIX);
-        events.push(warning("NotCovered", format!("what the CSI driver {driver} mounts is not followed: {remedy}")));
+        events.push(warning(
+            EventReason::NotCovered,
+            format!("what the CSI driver {driver} mounts is not followed: {remedy}"),
+        ));
     }
     let lost = |cause: &str| {
-        warning("RecordReverted", format!("{cause}; until that stops, a restart of ours can miss a change"))
+        warning(
+            EventReason::RecordReverted,
+            format!("{cause}; until that stops, a change can be missed while the controller is down"),
+        )
     };
     events.extend(match &memory.unrecorded {
-        Some(Unrecorded::Failed(reason, cause)) => Some(warning("RollWaiting", format!("{reason:?}: {cause}"))),
+        Some(Unrecorded::Failed(reason, cause)) => {
+            Some(warning(EventReason::RollWaiting, format!("{reason:?}: {cause}")))
+        }
         Some(Unrecorded::Dropped(cause)) => Some(lost(cause)),
         None => memory
             .restores_paused_for(snapshot.instant)

@@ -95,8 +95,9 @@ fn terms() -> Vec<Chain> {
 /// Reloader's and Wave's.
 fn foreign() -> Vec<Chain> {
     let switch = |key| Field::annotation(key, "true", "false");
-    let auto = |key| chain(calm(), switch(key).broken("yes", "takes for false"));
-    let reload = |key, set, change| chain(calm(), Field::annotation(key, set, change).broken("(", "is no pattern"));
+    let auto = |key| chain(calm(), switch(key).broken("yes", "treats as false"));
+    let reload =
+        |key, set, change| chain(calm(), Field::annotation(key, set, change).broken("(", "is not a valid pattern"));
     let except = |key, set, change| {
         chain(calm().annotated(RELOADER_AUTO, "true"), Field::annotation(key, set, change).odd("no/name"))
     };

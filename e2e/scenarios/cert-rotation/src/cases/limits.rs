@@ -48,7 +48,7 @@ async fn annotations(fixture: &Fixture) -> Result<()> {
         (ours("delay").with("delay", &"9".repeat(200_000)), "InvalidAnnotation", "delay"),
         (bare("patterns").annotated(reload, &many("p.*")), "InvalidAnnotation", "over 100"),
         (bare("pattern").annotated(reload, "((a{1000}){1000}){1000}"), "InvalidAnnotation", "size limit"),
-        (bare("nesting").annotated(reload, &"(".repeat(200_000)), "InvalidAnnotation", "is no pattern"),
+        (bare("nesting").annotated(reload, &"(".repeat(200_000)), "InvalidAnnotation", "is not a valid pattern"),
     ];
     fixture.deploy(cases.iter().map(|(app, ..)| app.clone())).await?;
     for (app, reason, words) in &cases {
