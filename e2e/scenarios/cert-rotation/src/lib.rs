@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
         upgrade::all,
         chains::all,
         releases::all,
+        manual::all,
         throttling::all,
         clocks::all,
         tenants::all,

@@ -6,6 +6,7 @@ pub mod chains;
 pub mod clocks;
 pub mod following;
 pub mod limits;
+pub mod manual;
 pub mod material;
 pub mod neighbours;
 pub mod probes;
