@@ -6,13 +6,13 @@
   for: 15m
   labels: {severity: critical}
   annotations:
-    summary: "A credential that is held in {{ $labels.namespace }} has under a week left"
+    summary: "A credential that is held in {{ $labels.namespace }} expires within a week"
 - alert: HandoverIssuedCredentialExpiring
   expr: max by (job, namespace, name) (handover_ac_credential_condition{job="ac-finalizer", type="CredentialExpiring"}) == 1
   for: 15m
   labels: {severity: critical}
   annotations:
-    summary: "ApplicationCredential {{ $labels.namespace }}/{{ $labels.name }} has a credential in use that is near its end"
+    summary: "ApplicationCredential {{ $labels.namespace }}/{{ $labels.name }} has a credential in use that expires soon or has expired"
 - alert: HandoverCredentialNotReady
   expr: max by (job, namespace, name) (handover_ac_credential_condition{job="ac-finalizer", type="Ready"}) == 0
   for: 30m
@@ -25,7 +25,7 @@
   for: 1h
   labels: {severity: warning}
   annotations:
-    summary: "A consumer in {{ $labels.namespace }} has not left its old credential"
+    summary: "A consumer in {{ $labels.namespace }} may still use its old credential"
 - alert: HandoverGuardFailing
   expr: |
     max by (job, namespace) (
@@ -34,4 +34,4 @@
   for: 15m
   labels: {severity: warning}
   annotations:
-    summary: "A guard in {{ $labels.namespace }} cannot see or hold all that it should"
+    summary: "A guard in {{ $labels.namespace }} cannot read its consumers, or cannot hold or release a Secret"

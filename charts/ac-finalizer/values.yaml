@@ -1,5 +1,6 @@
 issuer:
-  # Issue, renew and revoke credentials for ApplicationCredential resources. Adds the right to write Secrets' data.
+  # Issue, renew and revoke credentials for ApplicationCredential resources. Adds the rights to get, create, update and
+  # delete Secrets, and to patch workloads.
   enabled: false
   # How often to test that a published credential still logs in.
   verifyInterval: 10m
@@ -12,9 +13,10 @@ profiles:
   # Create the ConsumerProfiles. They are cluster-scoped, so those that another release owns are left to it.
   # Uninstalling leaves them.
   create: true
-  # Shipped profiles to leave out, with their rights.
+  # Shipped profiles to leave out. The controller then gets no right to read their kinds.
   disabled: []
-  # Your own, or changes to shipped ones, as `NAME: {resource: PLURAL, spec: {...}}`. The right to read each is granted.
+  # Your own profiles, or changes to shipped ones, as `NAME: {resource: PLURAL, spec: {...}}`. The chart grants the right
+  # to read each kind.
   extra: {}
 
 crds:

@@ -49,7 +49,7 @@ groups:
   - alert: HandoverHeldCredentialExpiring
     annotations:
       runbook: docs/ac-finalizer/troubleshooting.md#handoverheldcredentialexpiring
-      summary: A credential that is held in {{ $labels.namespace }} has under a week left
+      summary: A credential that is held in {{ $labels.namespace }} expires within a week
     expr: >-
       min by (job, namespace)
       (handover_ac_held_expiry_timestamp_seconds{job="ac-finalizer"}) - time() < 7 * 86400
@@ -61,7 +61,7 @@ groups:
       runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
       summary: >-
         ApplicationCredential {{ $labels.namespace }}/{{ $labels.name }} has a
-        credential in use that is near its end
+        credential in use that expires soon or has expired
     expr: >-
       max by (job, namespace, name)
       (handover_ac_credential_condition{job="ac-finalizer", type="CredentialExpiring"}) == 1
@@ -81,7 +81,7 @@ groups:
   - alert: HandoverHoldBlocked
     annotations:
       runbook: docs/ac-finalizer/troubleshooting.md#handoverholdblocked
-      summary: A consumer in {{ $labels.namespace }} has not left its old credential
+      summary: A consumer in {{ $labels.namespace }} may still use its old credential
     expr: >-
       time() - min by (job, namespace)
       (handover_ac_oldest_hold_timestamp_seconds{job="ac-finalizer", state="blocked"}) > 86400
@@ -91,7 +91,9 @@ groups:
   - alert: HandoverGuardFailing
     annotations:
       runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
-      summary: A guard in {{ $labels.namespace }} cannot see or hold all that it should
+      summary: >-
+        A guard in {{ $labels.namespace }} cannot read its consumers, or cannot hold or
+        release a Secret
     expr: |
       max by (job, namespace) (
         handover_ac_guard_failures{job="ac-finalizer"} > 0 or handover_ac_unprotected_references{job="ac-finalizer"} > 0

@@ -42,10 +42,12 @@ spec:
           old ones.
         properties:
           spec:
-            description: The credential to keep issued.
+            description: >-
+              Describes a Keystone application credential that the issuer keeps in a Secret
+              and renews.
             properties:
               accessRules:
-                description: Limits it to these API calls.
+                description: Limits the credential to these API calls.
                 items:
                   description: An API call that a credential may make.
                   properties:
@@ -54,12 +56,12 @@ spec:
                       pattern: ^(GET|HEAD|POST|PUT|PATCH|DELETE)$
                       type: string
                     path:
-                      description: The path, in which `*` is one segment and `**` is any number.
+                      description: The path, of up to 225 characters. `*` matches one segment and `**` any number.
                       maxLength: 225
                       pattern: ^/
                       type: string
                     service:
-                      description: The type of the service, such as `compute`.
+                      description: The type of the service, such as `compute`, in up to 64 characters.
                       maxLength: 64
                       minLength: 1
                       type: string
@@ -70,14 +72,16 @@ spec:
                   type: object
                 type: array
               authSecretRef:
-                description: The login of the user who owns the credential.
+                description: >-
+                  The login Secret of the Keystone user who owns the credential. It is held until
+                  the last credential is revoked.
                 properties:
                   cloud:
                     description: Which cloud to use, if the file has several.
                     nullable: true
                     type: string
                   name:
-                    description: Its name, in this namespace.
+                    description: The name of the login Secret, in this namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -86,65 +90,71 @@ spec:
                 type: object
               deletionPolicy:
                 default: Revoke
-                description: What deleting this resource does to its credentials and Secrets.
+                description: |-
+                  What deleting this resource does. `Revoke` revokes its credentials and deletes their Secrets once nothing uses
+                  them. `Orphan` leaves both in place.
                 enum:
                 - Revoke
                 - Orphan
                 type: string
               lifetime:
                 default: 720h
-                description: How long each credential lasts, such as `720h` or `30d`.
+                description: How long each credential is valid, such as `720h` or `30d`. The minimum is `5s`.
                 pattern: ^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$
                 type: string
               renewBefore:
-                description: How long before its expiry it is replaced. When absent, a third of the lifetime.
+                description: |-
+                  How long before its expiry in Keystone a credential is renewed. The default is a third of the lifetime. A
+                  credential that is published with less time left is renewed after two thirds of that time.
                 nullable: true
                 pattern: ^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$
                 type: string
               restartConsumers:
                 default: false
-                description: >-
-                  Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an
-                  older credential.
+                description: |-
+                  Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an older credential. It cannot be
+                  combined with `target.immutable`.
                 type: boolean
               revoke:
                 default: AtExpiry
-                description: >-
-                  When a superseded credential is revoked. Either way, not while a consumer here
-                  may hold it.
+                description: |-
+                  When an old credential is revoked. `WhenUnused` does not wait for its expiry, so use it only if the issuer can
+                  see every consumer. Both wait for the pods that use the target Secret.
                 enum:
                 - AtExpiry
                 - WhenUnused
                 type: string
               roles:
-                description: >-
-                  The names of its roles. When empty, all the roles that the user has in the
-                  project.
+                description: |-
+                  The names of the credential's roles. Keystone adds the implied ones. When empty, it gets all the roles that the
+                  user has in the project.
                 items:
                   type: string
                 type: array
               suspend:
                 default: false
-                description: Issues, restarts and revokes nothing. Holds and deletion still work.
+                description: Stops issuing, restarting and revoking. Holds and deletion still work.
                 type: boolean
               target:
-                description: The Secret to publish it in.
+                description: |-
+                  The Secret that receives the credential. It always has `AC_ID`, `AC_SECRET` and `clouds.yaml`, and `cacert` if
+                  the login has one. It names no project, because Keystone refuses a credential with a scope.
                 properties:
                   adopt:
                     default: false
-                    description: >-
-                      Takes over a Secret that exists already. Its other keys stay, and its files get
-                      the credential and keep the rest.
+                    description: |-
+                      Merges the credential into a Secret that already exists. A Secret that is immutable, keystone-operator's, or
+                      another ApplicationCredential's login or target is never adopted.
                     type: boolean
                   caFile:
                     description: >-
-                      The path at which consumers find the key `cacert`, to be written into their
+                      The path at which consumers mount the key `cacert`. It is written into their
                       configuration.
                     nullable: true
                     type: string
                   cloud:
                     description: >-
-                      The name of the cloud in `clouds.yaml`. When absent, the name that it has in
+                      The name of the cloud in the target's `clouds.yaml`. The default is its name in
                       the login.
                     nullable: true
                     type: string
@@ -154,25 +164,27 @@ spec:
                   immutable:
                     default: false
                     description: >-
-                      Makes a new, immutable Secret for each credential. `status.secretName` names
-                      the newest.
+                      Creates a new immutable Secret for each credential. Point consumers at
+                      `status.secretName`.
                     type: boolean
                   name:
-                    description: The name of the Secret or, with `immutable`, the start of each name.
+                    description: >-
+                      The name of the Secret, of up to 240 characters. With `immutable`, it is the
+                      prefix of each name.
                     maxLength: 240
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   templates:
                     additionalProperties:
                       type: string
-                    description: Further keys, such as `cloud.conf`, and the Jinja template of each.
+                    description: Additional keys, such as `cloud.conf`, each with its Jinja template.
                     type: object
                 required:
                 - name
                 type: object
               unrestricted:
                 default: false
-                description: Lets it create and delete other credentials and trusts.
+                description: Lets the credential create and delete other credentials and trusts.
                 type: boolean
             required:
             - authSecretRef
@@ -250,7 +262,7 @@ spec:
                         nullable: true
                         type: string
                       name:
-                        description: Its name, in this namespace.
+                        description: The name of the login Secret, in this namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
@@ -269,9 +281,9 @@ spec:
                     format: date-time
                     type: string
                   gaveWay:
-                    description: >-
-                      It has expired and was deleted in Keystone to make room, and is listed for what
-                      may still have it.
+                    description: |-
+                      It has expired, and was deleted in Keystone to make room under `user_limit`. It stays listed while a pod may
+                      have it.
                     type: boolean
                   id:
                     description: Its ID in Keystone.
@@ -352,9 +364,9 @@ spec:
                 - userId
                 type: object
               lastHandledRenew:
-                description: >-
-                  The last value of the annotation `credentials.handover.dev/renew` that was
-                  acted on. Above 256 bytes, its SHA-256.
+                description: |-
+                  The last value of the annotation `credentials.handover.dev/renew` that was acted on. A value above 256 bytes is
+                  stored as its SHA-256.
                 nullable: true
                 type: string
               observedGeneration:
@@ -363,7 +375,9 @@ spec:
                 nullable: true
                 type: integer
               pending:
-                description: The credential that is being made.
+                description: >-
+                  The credential that is being created. If the spec or login changes before it is
+                  published, it is deleted.
                 nullable: true
                 properties:
                   authSecretRef:
@@ -374,7 +388,7 @@ spec:
                         nullable: true
                         type: string
                       name:
-                        description: Its name, in this namespace.
+                        description: The name of the login Secret, in this namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
@@ -417,7 +431,9 @@ spec:
                 - userId
                 type: object
               previous:
-                description: Superseded credentials that are not yet revoked, oldest first.
+                description: >-
+                  Old credentials that are not yet revoked, oldest first. `blockedBy` says what
+                  each one waits for.
                 items:
                   description: A credential that was published.
                   properties:
@@ -429,7 +445,7 @@ spec:
                           nullable: true
                           type: string
                         name:
-                          description: Its name, in this namespace.
+                          description: The name of the login Secret, in this namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -448,9 +464,9 @@ spec:
                       format: date-time
                       type: string
                     gaveWay:
-                      description: >-
-                        It has expired and was deleted in Keystone to make room, and is listed for what
-                        may still have it.
+                      description: |-
+                        It has expired, and was deleted in Keystone to make room under `user_limit`. It stays listed while a pod may
+                        have it.
                       type: boolean
                     id:
                       description: Its ID in Keystone.
@@ -532,7 +548,9 @@ spec:
                   type: object
                 type: array
               refusedLogins:
-                description: The passwords that Keystone has refused, and that are not tried again for now.
+                description: |-
+                  The logins whose password Keystone has refused, each with the time of its next try. An entry without an `answer`
+                  is a try that is under way or was interrupted.
                 items:
                   description: >-
                     A login whose password Keystone has refused, or has been sent and not yet
@@ -550,7 +568,7 @@ spec:
                           nullable: true
                           type: string
                         name:
-                          description: Its name, in this namespace.
+                          description: The name of the login Secret, in this namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -632,7 +650,9 @@ spec:
           a rollout is over.
         properties:
           spec:
-            description: How to read one kind of consumer.
+            description: |-
+              Tells the controller how one kind of consumer names its Secret, and which pods belong to it. Breaking or deleting a
+              profile releases nothing.
             properties:
               group:
                 default: ""
@@ -644,12 +664,13 @@ spec:
                 type: string
               pods:
                 description: |-
-                  The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
-                  is readiness, and that no pod refers to the Secret.
+                  Selects the pods that use the credential. A rotation must replace all of them, through a new template if a
+                  workload creates them. Without it, a release waits only for readiness, which can be stale, and for pods that
+                  refer to the Secret.
                 nullable: true
                 properties:
                   matchExpressions:
-                    description: Requirements that their labels meet.
+                    description: Requirements that their labels must meet.
                     items:
                       description: >-
                         A label selector requirement is a selector that contains values, a key, and an
@@ -680,29 +701,32 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
-                    description: Labels that the pods have.
+                    description: Labels that the pods must have.
                     nullable: true
                     type: object
                   nameLabel:
                     description: >-
-                      A label whose value is the consumer's name, to tell several consumers of one
-                      kind apart.
+                      A pod label whose value is the consumer's name. Without it, consumers of one
+                      kind wait for each other's pods.
                     nullable: true
                     type: string
                 type: object
               readyCondition:
                 default: Ready
-                description: The condition that is true once a rollout is over.
+                description: |-
+                  The condition that is true once a rollout has finished. The status or the condition must have an
+                  `observedGeneration`, and each that exists must be current. Without one, an old Secret is held until the
+                  consumer is deleted.
                 type: string
               rereadsSecret:
-                description: >-
-                  The consumer reads the Secret anew for each use, so it never keeps a credential
-                  that was overwritten.
+                description: |-
+                  Set this if the consumer reads the Secret for each use, so that the issuer need not wait for it after an update.
+                  Otherwise, without `pods`, the issuer waits until the old credential expires.
                 type: boolean
               secretPaths:
-                description: >-
-                  The fields that name a Secret, such as `spec.auth.applicationCredentialSecret`.
-                  `*` is any key or index.
+                description: |-
+                  Up to 32 fields that name a Secret in the consumer's namespace, such as `spec.auth.applicationCredentialSecret`.
+                  `*` matches any key or index. An absent or empty field is ignored.
                 items:
                   type: string
                 maxItems: 32
@@ -710,14 +734,14 @@ spec:
                 type: array
               statusPaths:
                 description: |-
-                  The fields in which the consumer's own operator remembers the previous Secret. They are only read, to find a
-                  rotation that began before the guard did.
+                  Up to 32 fields in which the consumer's operator records the previous Secret. They reveal a rotation that began
+                  before the guard existed.
                 items:
                   type: string
                 maxItems: 32
                 type: array
               version:
-                description: The version to read. When absent, the one that the apiserver prefers.
+                description: The API version to read. The default is the one that the apiserver prefers.
                 nullable: true
                 type: string
             required:
@@ -771,18 +795,19 @@ spec:
           off it.
         properties:
           spec:
-            description: Which consumers to guard in this namespace.
+            description: Selects the consumers whose credential Secrets are held in this namespace.
             properties:
               finalizer:
                 default: openstack.org/handover-ac-consumer
-                description: >-
-                  The finalizer of this guard's holds. keystone-operator honours only
-                  `openstack.org/<anything>-ac-consumer`.
+                description: |-
+                  The finalizer of this guard's holds. keystone-operator honours only `openstack.org/*-ac-consumer`: any other
+                  name keeps the Secret but not the credential. Never use an operator's own, such as
+                  `openstack.org/heat-ac-consumer`, because each would remove the other's.
                 pattern: >-
                   ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                 type: string
               pods:
-                description: Also guards Secrets for the pods and workloads that refer to them.
+                description: Also holds the selected Secrets for any pod or workload that refers to them.
                 nullable: true
                 properties:
                   secretSelector:
@@ -833,8 +858,8 @@ spec:
                 type: object
               profiles:
                 description: |-
-                  The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
-                  no rotation is under way.
+                  The ConsumerProfiles whose consumers are guarded. Removing one releases its holds, once no pod uses their
+                  Secrets and no rotation is under way.
                 items:
                   type: string
                 type: array
@@ -847,7 +872,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready`, and `CredentialExpiring` while it is true."
+                description: "`Ready`; `CredentialExpiring` and `Stalled` while they are true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -898,9 +923,10 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               consumers:
-                description: >-
-                  The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out
-                  first.
+                description: |-
+                  Each consumer, with up to 200 Secrets in `held` and in `unprotected`, and in `blockedBy` what delays a release.
+                  Beyond 2,000 consumers or 1 MiB the list is cut, starting with those that have nothing to report. No hold is
+                  lost.
                 items:
                   description: One consumer.
                   properties:
@@ -940,7 +966,7 @@ spec:
                   type: object
                 type: array
               firstExpiry:
-                description: When the first of the credentials of keystone-operator that it holds expires.
+                description: The earliest expiry among the held credentials of keystone-operator.
                 format: date-time
                 nullable: true
                 type: string

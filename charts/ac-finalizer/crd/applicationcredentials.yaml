@@ -36,10 +36,12 @@ spec:
           old ones.
         properties:
           spec:
-            description: The credential to keep issued.
+            description: >-
+              Describes a Keystone application credential that the issuer keeps in a Secret
+              and renews.
             properties:
               accessRules:
-                description: Limits it to these API calls.
+                description: Limits the credential to these API calls.
                 items:
                   description: An API call that a credential may make.
                   properties:
@@ -48,12 +50,12 @@ spec:
                       pattern: ^(GET|HEAD|POST|PUT|PATCH|DELETE)$
                       type: string
                     path:
-                      description: The path, in which `*` is one segment and `**` is any number.
+                      description: The path, of up to 225 characters. `*` matches one segment and `**` any number.
                       maxLength: 225
                       pattern: ^/
                       type: string
                     service:
-                      description: The type of the service, such as `compute`.
+                      description: The type of the service, such as `compute`, in up to 64 characters.
                       maxLength: 64
                       minLength: 1
                       type: string
@@ -64,14 +66,16 @@ spec:
                   type: object
                 type: array
               authSecretRef:
-                description: The login of the user who owns the credential.
+                description: >-
+                  The login Secret of the Keystone user who owns the credential. It is held until
+                  the last credential is revoked.
                 properties:
                   cloud:
                     description: Which cloud to use, if the file has several.
                     nullable: true
                     type: string
                   name:
-                    description: Its name, in this namespace.
+                    description: The name of the login Secret, in this namespace.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
@@ -80,65 +84,71 @@ spec:
                 type: object
               deletionPolicy:
                 default: Revoke
-                description: What deleting this resource does to its credentials and Secrets.
+                description: |-
+                  What deleting this resource does. `Revoke` revokes its credentials and deletes their Secrets once nothing uses
+                  them. `Orphan` leaves both in place.
                 enum:
                 - Revoke
                 - Orphan
                 type: string
               lifetime:
                 default: 720h
-                description: How long each credential lasts, such as `720h` or `30d`.
+                description: How long each credential is valid, such as `720h` or `30d`. The minimum is `5s`.
                 pattern: ^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$
                 type: string
               renewBefore:
-                description: How long before its expiry it is replaced. When absent, a third of the lifetime.
+                description: |-
+                  How long before its expiry in Keystone a credential is renewed. The default is a third of the lifetime. A
+                  credential that is published with less time left is renewed after two thirds of that time.
                 nullable: true
                 pattern: ^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$
                 type: string
               restartConsumers:
                 default: false
-                description: >-
-                  Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an
-                  older credential.
+                description: |-
+                  Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an older credential. It cannot be
+                  combined with `target.immutable`.
                 type: boolean
               revoke:
                 default: AtExpiry
-                description: >-
-                  When a superseded credential is revoked. Either way, not while a consumer here
-                  may hold it.
+                description: |-
+                  When an old credential is revoked. `WhenUnused` does not wait for its expiry, so use it only if the issuer can
+                  see every consumer. Both wait for the pods that use the target Secret.
                 enum:
                 - AtExpiry
                 - WhenUnused
                 type: string
               roles:
-                description: >-
-                  The names of its roles. When empty, all the roles that the user has in the
-                  project.
+                description: |-
+                  The names of the credential's roles. Keystone adds the implied ones. When empty, it gets all the roles that the
+                  user has in the project.
                 items:
                   type: string
                 type: array
               suspend:
                 default: false
-                description: Issues, restarts and revokes nothing. Holds and deletion still work.
+                description: Stops issuing, restarting and revoking. Holds and deletion still work.
                 type: boolean
               target:
-                description: The Secret to publish it in.
+                description: |-
+                  The Secret that receives the credential. It always has `AC_ID`, `AC_SECRET` and `clouds.yaml`, and `cacert` if
+                  the login has one. It names no project, because Keystone refuses a credential with a scope.
                 properties:
                   adopt:
                     default: false
-                    description: >-
-                      Takes over a Secret that exists already. Its other keys stay, and its files get
-                      the credential and keep the rest.
+                    description: |-
+                      Merges the credential into a Secret that already exists. A Secret that is immutable, keystone-operator's, or
+                      another ApplicationCredential's login or target is never adopted.
                     type: boolean
                   caFile:
                     description: >-
-                      The path at which consumers find the key `cacert`, to be written into their
+                      The path at which consumers mount the key `cacert`. It is written into their
                       configuration.
                     nullable: true
                     type: string
                   cloud:
                     description: >-
-                      The name of the cloud in `clouds.yaml`. When absent, the name that it has in
+                      The name of the cloud in the target's `clouds.yaml`. The default is its name in
                       the login.
                     nullable: true
                     type: string
@@ -148,25 +158,27 @@ spec:
                   immutable:
                     default: false
                     description: >-
-                      Makes a new, immutable Secret for each credential. `status.secretName` names
-                      the newest.
+                      Creates a new immutable Secret for each credential. Point consumers at
+                      `status.secretName`.
                     type: boolean
                   name:
-                    description: The name of the Secret or, with `immutable`, the start of each name.
+                    description: >-
+                      The name of the Secret, of up to 240 characters. With `immutable`, it is the
+                      prefix of each name.
                     maxLength: 240
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                   templates:
                     additionalProperties:
                       type: string
-                    description: Further keys, such as `cloud.conf`, and the Jinja template of each.
+                    description: Additional keys, such as `cloud.conf`, each with its Jinja template.
                     type: object
                 required:
                 - name
                 type: object
               unrestricted:
                 default: false
-                description: Lets it create and delete other credentials and trusts.
+                description: Lets the credential create and delete other credentials and trusts.
                 type: boolean
             required:
             - authSecretRef
@@ -244,7 +256,7 @@ spec:
                         nullable: true
                         type: string
                       name:
-                        description: Its name, in this namespace.
+                        description: The name of the login Secret, in this namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
@@ -263,9 +275,9 @@ spec:
                     format: date-time
                     type: string
                   gaveWay:
-                    description: >-
-                      It has expired and was deleted in Keystone to make room, and is listed for what
-                      may still have it.
+                    description: |-
+                      It has expired, and was deleted in Keystone to make room under `user_limit`. It stays listed while a pod may
+                      have it.
                     type: boolean
                   id:
                     description: Its ID in Keystone.
@@ -346,9 +358,9 @@ spec:
                 - userId
                 type: object
               lastHandledRenew:
-                description: >-
-                  The last value of the annotation `credentials.handover.dev/renew` that was
-                  acted on. Above 256 bytes, its SHA-256.
+                description: |-
+                  The last value of the annotation `credentials.handover.dev/renew` that was acted on. A value above 256 bytes is
+                  stored as its SHA-256.
                 nullable: true
                 type: string
               observedGeneration:
@@ -357,7 +369,9 @@ spec:
                 nullable: true
                 type: integer
               pending:
-                description: The credential that is being made.
+                description: >-
+                  The credential that is being created. If the spec or login changes before it is
+                  published, it is deleted.
                 nullable: true
                 properties:
                   authSecretRef:
@@ -368,7 +382,7 @@ spec:
                         nullable: true
                         type: string
                       name:
-                        description: Its name, in this namespace.
+                        description: The name of the login Secret, in this namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
@@ -411,7 +425,9 @@ spec:
                 - userId
                 type: object
               previous:
-                description: Superseded credentials that are not yet revoked, oldest first.
+                description: >-
+                  Old credentials that are not yet revoked, oldest first. `blockedBy` says what
+                  each one waits for.
                 items:
                   description: A credential that was published.
                   properties:
@@ -423,7 +439,7 @@ spec:
                           nullable: true
                           type: string
                         name:
-                          description: Its name, in this namespace.
+                          description: The name of the login Secret, in this namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
@@ -442,9 +458,9 @@ spec:
                       format: date-time
                       type: string
                     gaveWay:
-                      description: >-
-                        It has expired and was deleted in Keystone to make room, and is listed for what
-                        may still have it.
+                      description: |-
+                        It has expired, and was deleted in Keystone to make room under `user_limit`. It stays listed while a pod may
+                        have it.
                       type: boolean
                     id:
                       description: Its ID in Keystone.
@@ -526,7 +542,9 @@ spec:
                   type: object
                 type: array
               refusedLogins:
-                description: The passwords that Keystone has refused, and that are not tried again for now.
+                description: |-
+                  The logins whose password Keystone has refused, each with the time of its next try. An entry without an `answer`
+                  is a try that is under way or was interrupted.
                 items:
                   description: >-
                     A login whose password Keystone has refused, or has been sent and not yet
@@ -544,7 +562,7 @@ spec:
                           nullable: true
                           type: string
                         name:
-                          description: Its name, in this namespace.
+                          description: The name of the login Secret, in this namespace.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string

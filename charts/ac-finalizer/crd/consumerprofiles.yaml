@@ -30,7 +30,9 @@ spec:
           a rollout is over.
         properties:
           spec:
-            description: How to read one kind of consumer.
+            description: |-
+              Tells the controller how one kind of consumer names its Secret, and which pods belong to it. Breaking or deleting a
+              profile releases nothing.
             properties:
               group:
                 default: ""
@@ -42,12 +44,13 @@ spec:
                 type: string
               pods:
                 description: |-
-                  The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
-                  is readiness, and that no pod refers to the Secret.
+                  Selects the pods that use the credential. A rotation must replace all of them, through a new template if a
+                  workload creates them. Without it, a release waits only for readiness, which can be stale, and for pods that
+                  refer to the Secret.
                 nullable: true
                 properties:
                   matchExpressions:
-                    description: Requirements that their labels meet.
+                    description: Requirements that their labels must meet.
                     items:
                       description: >-
                         A label selector requirement is a selector that contains values, a key, and an
@@ -78,29 +81,32 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
-                    description: Labels that the pods have.
+                    description: Labels that the pods must have.
                     nullable: true
                     type: object
                   nameLabel:
                     description: >-
-                      A label whose value is the consumer's name, to tell several consumers of one
-                      kind apart.
+                      A pod label whose value is the consumer's name. Without it, consumers of one
+                      kind wait for each other's pods.
                     nullable: true
                     type: string
                 type: object
               readyCondition:
                 default: Ready
-                description: The condition that is true once a rollout is over.
+                description: |-
+                  The condition that is true once a rollout has finished. The status or the condition must have an
+                  `observedGeneration`, and each that exists must be current. Without one, an old Secret is held until the
+                  consumer is deleted.
                 type: string
               rereadsSecret:
-                description: >-
-                  The consumer reads the Secret anew for each use, so it never keeps a credential
-                  that was overwritten.
+                description: |-
+                  Set this if the consumer reads the Secret for each use, so that the issuer need not wait for it after an update.
+                  Otherwise, without `pods`, the issuer waits until the old credential expires.
                 type: boolean
               secretPaths:
-                description: >-
-                  The fields that name a Secret, such as `spec.auth.applicationCredentialSecret`.
-                  `*` is any key or index.
+                description: |-
+                  Up to 32 fields that name a Secret in the consumer's namespace, such as `spec.auth.applicationCredentialSecret`.
+                  `*` matches any key or index. An absent or empty field is ignored.
                 items:
                   type: string
                 maxItems: 32
@@ -108,14 +114,14 @@ spec:
                 type: array
               statusPaths:
                 description: |-
-                  The fields in which the consumer's own operator remembers the previous Secret. They are only read, to find a
-                  rotation that began before the guard did.
+                  Up to 32 fields in which the consumer's operator records the previous Secret. They reveal a rotation that began
+                  before the guard existed.
                 items:
                   type: string
                 maxItems: 32
                 type: array
               version:
-                description: The version to read. When absent, the one that the apiserver prefers.
+                description: The API version to read. The default is the one that the apiserver prefers.
                 nullable: true
                 type: string
             required:

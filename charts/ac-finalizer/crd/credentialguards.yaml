@@ -33,18 +33,19 @@ spec:
           off it.
         properties:
           spec:
-            description: Which consumers to guard in this namespace.
+            description: Selects the consumers whose credential Secrets are held in this namespace.
             properties:
               finalizer:
                 default: openstack.org/handover-ac-consumer
-                description: >-
-                  The finalizer of this guard's holds. keystone-operator honours only
-                  `openstack.org/<anything>-ac-consumer`.
+                description: |-
+                  The finalizer of this guard's holds. keystone-operator honours only `openstack.org/*-ac-consumer`: any other
+                  name keeps the Secret but not the credential. Never use an operator's own, such as
+                  `openstack.org/heat-ac-consumer`, because each would remove the other's.
                 pattern: >-
                   ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                 type: string
               pods:
-                description: Also guards Secrets for the pods and workloads that refer to them.
+                description: Also holds the selected Secrets for any pod or workload that refers to them.
                 nullable: true
                 properties:
                   secretSelector:
@@ -95,8 +96,8 @@ spec:
                 type: object
               profiles:
                 description: |-
-                  The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
-                  no rotation is under way.
+                  The ConsumerProfiles whose consumers are guarded. Removing one releases its holds, once no pod uses their
+                  Secrets and no rotation is under way.
                 items:
                   type: string
                 type: array
@@ -109,7 +110,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready`, and `CredentialExpiring` while it is true."
+                description: "`Ready`; `CredentialExpiring` and `Stalled` while they are true."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -160,9 +161,10 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               consumers:
-                description: >-
-                  The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out
-                  first.
+                description: |-
+                  Each consumer, with up to 200 Secrets in `held` and in `unprotected`, and in `blockedBy` what delays a release.
+                  Beyond 2,000 consumers or 1 MiB the list is cut, starting with those that have nothing to report. No hold is
+                  lost.
                 items:
                   description: One consumer.
                   properties:
@@ -202,7 +204,7 @@ spec:
                   type: object
                 type: array
               firstExpiry:
-                description: When the first of the credentials of keystone-operator that it holds expires.
+                description: The earliest expiry among the held credentials of keystone-operator.
                 format: date-time
                 nullable: true
                 type: string

@@ -1,5 +1,5 @@
 # For the OpenStack cloud controller and Cinder CSI, whose manifests mount the key cloud.conf of Secret cloud-config.
-# First: kubectl create secret generic keystone-login --from-file=clouds.yaml
+# First: kubectl create secret generic keystone-login --namespace NAMESPACE --from-file=clouds.yaml
 apiVersion: credentials.handover.dev/v1alpha1
 kind: ApplicationCredential
 metadata:

@@ -15,7 +15,7 @@ use crate::is_default;
 const DURATION: &str = r"^ *([0-9]+(\.[0-9]+)?([dDhHmMsS]|ms))+ *$";
 const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
-/// The credential to keep issued.
+/// Describes a Keystone application credential that the issuer keeps in a Secret and renews.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
     group = "credentials.handover.dev",
@@ -39,37 +39,43 @@ const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*
 )]
 #[serde(rename_all = "camelCase")]
 pub struct ApplicationCredentialSpec {
-    /// The login of the user who owns the credential.
+    /// The login Secret of the Keystone user who owns the credential. It is held until the last credential is revoked.
     pub auth_secret_ref: AuthSecretRef,
-    /// The names of its roles. When empty, all the roles that the user has in the project.
+    /// The names of the credential's roles. Keystone adds the implied ones. When empty, it gets all the roles that the
+    /// user has in the project.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub roles: Vec<String>,
-    /// Limits it to these API calls.
+    /// Limits the credential to these API calls.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub access_rules: Vec<AccessRule>,
-    /// Lets it create and delete other credentials and trusts.
+    /// Lets the credential create and delete other credentials and trusts.
     #[serde(default)]
     pub unrestricted: bool,
-    /// How long each credential lasts, such as `720h` or `30d`.
+    /// How long each credential is valid, such as `720h` or `30d`. The minimum is `5s`.
     #[serde(default = "default_lifetime")]
     #[schemars(regex(pattern = DURATION))]
     pub lifetime: String,
-    /// How long before its expiry it is replaced. When absent, a third of the lifetime.
+    /// How long before its expiry in Keystone a credential is renewed. The default is a third of the lifetime. A
+    /// credential that is published with less time left is renewed after two thirds of that time.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = DURATION))]
     pub renew_before: Option<String>,
-    /// The Secret to publish it in.
+    /// The Secret that receives the credential. It always has `AC_ID`, `AC_SECRET` and `clouds.yaml`, and `cacert` if
+    /// the login has one. It names no project, because Keystone refuses a credential with a scope.
     pub target: Target,
-    /// Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an older credential.
+    /// Restarts the Deployments, StatefulSets and DaemonSets whose pods may have an older credential. It cannot be
+    /// combined with `target.immutable`.
     #[serde(default)]
     pub restart_consumers: bool,
-    /// When a superseded credential is revoked. Either way, not while a consumer here may hold it.
+    /// When an old credential is revoked. `WhenUnused` does not wait for its expiry, so use it only if the issuer can
+    /// see every consumer. Both wait for the pods that use the target Secret.
     #[serde(default)]
     pub revoke: RevokePolicy,
-    /// What deleting this resource does to its credentials and Secrets.
+    /// What deleting this resource does. `Revoke` revokes its credentials and deletes their Secrets once nothing uses
+    /// them. `Orphan` leaves both in place.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
-    /// Issues, restarts and revokes nothing. Holds and deletion still work.
+    /// Stops issuing, restarting and revoking. Holds and deletion still work.
     #[serde(default)]
     pub suspend: bool,
 }
@@ -77,7 +83,7 @@ pub struct ApplicationCredentialSpec {
 /// A Secret with the key `clouds.yaml`, and optionally `secure.yaml` and `cacert`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuthSecretRef {
-    /// Its name, in this namespace.
+    /// The name of the login Secret, in this namespace.
     #[schemars(length(max = 253), regex(pattern = OBJECT_NAME))]
     pub name: String,
     /// Which cloud to use, if the file has several.
@@ -88,13 +94,13 @@ pub struct AuthSecretRef {
 /// An API call that a credential may make.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct AccessRule {
-    /// The type of the service, such as `compute`.
+    /// The type of the service, such as `compute`, in up to 64 characters.
     #[schemars(length(min = 1, max = 64))]
     pub service: String,
     /// The HTTP method.
     #[schemars(regex(pattern = "^(GET|HEAD|POST|PUT|PATCH|DELETE)$"))]
     pub method: String,
-    /// The path, in which `*` is one segment and `**` is any number.
+    /// The path, of up to 225 characters. `*` matches one segment and `**` any number.
     #[schemars(length(max = 225), regex(pattern = "^/"))]
     pub path: String,
 }
@@ -103,25 +109,26 @@ pub struct AccessRule {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Target {
-    /// The name of the Secret or, with `immutable`, the start of each name.
+    /// The name of the Secret, of up to 240 characters. With `immutable`, it is the prefix of each name.
     #[schemars(length(max = 240), regex(pattern = OBJECT_NAME))]
     pub name: String,
-    /// Makes a new, immutable Secret for each credential. `status.secretName` names the newest.
+    /// Creates a new immutable Secret for each credential. Point consumers at `status.secretName`.
     #[serde(default)]
     pub immutable: bool,
-    /// Takes over a Secret that exists already. Its other keys stay, and its files get the credential and keep the rest.
+    /// Merges the credential into a Secret that already exists. A Secret that is immutable, keystone-operator's, or
+    /// another ApplicationCredential's login or target is never adopted.
     #[serde(default)]
     pub adopt: bool,
     /// Adds a key for each `OS_*` environment variable, for `envFrom`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: bool,
-    /// Further keys, such as `cloud.conf`, and the Jinja template of each.
+    /// Additional keys, such as `cloud.conf`, each with its Jinja template.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub templates: BTreeMap<String, String>,
-    /// The name of the cloud in `clouds.yaml`. When absent, the name that it has in the login.
+    /// The name of the cloud in the target's `clouds.yaml`. The default is its name in the login.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud: Option<String>,
-    /// The path at which consumers find the key `cacert`, to be written into their configuration.
+    /// The path at which consumers mount the key `cacert`. It is written into their configuration.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_file: Option<String>,
 }
@@ -163,19 +170,21 @@ pub struct ApplicationCredentialStatus {
     /// When the current credential will be replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renew_at: Option<Time>,
-    /// The last value of the annotation `credentials.handover.dev/renew` that was acted on. Above 256 bytes, its SHA-256.
+    /// The last value of the annotation `credentials.handover.dev/renew` that was acted on. A value above 256 bytes is
+    /// stored as its SHA-256.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_handled_renew: Option<String>,
     /// The credential that is published.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub current: Option<Credential>,
-    /// The credential that is being made.
+    /// The credential that is being created. If the spec or login changes before it is published, it is deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pending: Option<Intent>,
-    /// Superseded credentials that are not yet revoked, oldest first.
+    /// Old credentials that are not yet revoked, oldest first. `blockedBy` says what each one waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub previous: Vec<Credential>,
-    /// The passwords that Keystone has refused, and that are not tried again for now.
+    /// The logins whose password Keystone has refused, each with the time of its next try. An entry without an `answer`
+    /// is a try that is under way or was interrupted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused_logins: Vec<RefusedLogin>,
 }
@@ -269,7 +278,7 @@ pub struct Intent {
 pub struct Credential {
     /// Its ID in Keystone.
     pub id: String,
-    /// How it came about.
+    /// How it was requested.
     #[serde(flatten)]
     pub origin: Intent,
     /// When it was published.
@@ -282,7 +291,8 @@ pub struct Credential {
     /// When it was itself replaced in its Secret. Only pods from before can have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overwritten: Option<Cutoff>,
-    /// It has expired and was deleted in Keystone to make room, and is listed for what may still have it.
+    /// It has expired, and was deleted in Keystone to make room under `user_limit`. It stays listed while a pod may
+    /// have it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gave_way: bool,
     /// What keeps it from being revoked.

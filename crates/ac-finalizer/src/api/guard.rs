@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::DEFAULT_FINALIZER;
 
-/// Which consumers to guard in this namespace.
+/// Selects the consumers whose credential Secrets are held in this namespace.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
     group = "credentials.handover.dev",
@@ -28,17 +28,19 @@ use super::names::DEFAULT_FINALIZER;
     .message("name at least one profile, or set pods"))]
 #[serde(rename_all = "camelCase")]
 pub struct CredentialGuardSpec {
-    /// The names of `ConsumerProfile`s. Taking one off the list releases its holds, once no pod uses their Secrets and
-    /// no rotation is under way.
+    /// The ConsumerProfiles whose consumers are guarded. Removing one releases its holds, once no pod uses their
+    /// Secrets and no rotation is under way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub profiles: Vec<String>,
-    /// The finalizer of this guard's holds. keystone-operator honours only `openstack.org/<anything>-ac-consumer`.
+    /// The finalizer of this guard's holds. keystone-operator honours only `openstack.org/*-ac-consumer`: any other
+    /// name keeps the Secret but not the credential. Never use an operator's own, such as
+    /// `openstack.org/heat-ac-consumer`, because each would remove the other's.
     #[serde(default = "default_finalizer")]
     #[schemars(regex(
         pattern = r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
     ))]
     pub finalizer: String,
-    /// Also guards Secrets for the pods and workloads that refer to them.
+    /// Also holds the selected Secrets for any pod or workload that refers to them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pods: Option<GuardedPods>,
 }
@@ -58,17 +60,19 @@ pub struct CredentialGuardStatus {
     /// The generation that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// `Ready`, and `CredentialExpiring` while it is true.
+    /// `Ready`; `CredentialExpiring` and `Stalled` while they are true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
     /// How many holds the guard has.
     #[serde(default)]
     pub holds: i64,
-    /// When the first of the credentials of keystone-operator that it holds expires.
+    /// The earliest expiry among the held credentials of keystone-operator.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_expiry: Option<Time>,
-    /// The consumers. Beyond 2,000 or 1 MiB, those with nothing to report are left out first.
+    /// Each consumer, with up to 200 Secrets in `held` and in `unprotected`, and in `blockedBy` what delays a release.
+    /// Beyond 2,000 consumers or 1 MiB the list is cut, starting with those that have nothing to report. No hold is
+    /// lost.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub consumers: Vec<ConsumerStatus>,
 }

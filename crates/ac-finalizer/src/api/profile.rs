@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::is_default;
 
-/// How to read one kind of consumer.
+/// Tells the controller how one kind of consumer names its Secret, and which pods belong to it. Breaking or deleting a
+/// profile releases nothing.
 #[derive(CustomResource, Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "credentials.handover.dev",
@@ -26,28 +27,33 @@ pub struct ConsumerProfileSpec {
     /// The API group of the kind. Empty for the core group.
     #[serde(default)]
     pub group: String,
-    /// The version to read. When absent, the one that the apiserver prefers.
+    /// The API version to read. The default is the one that the apiserver prefers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// The kind, which must be namespaced.
     #[schemars(length(min = 1))]
     pub kind: String,
-    /// The fields that name a Secret, such as `spec.auth.applicationCredentialSecret`. `*` is any key or index.
+    /// Up to 32 fields that name a Secret in the consumer's namespace, such as `spec.auth.applicationCredentialSecret`.
+    /// `*` matches any key or index. An absent or empty field is ignored.
     #[schemars(length(min = 1, max = 32))]
     pub secret_paths: Vec<String>,
-    /// The fields in which the consumer's own operator remembers the previous Secret. They are only read, to find a
-    /// rotation that began before the guard did.
+    /// Up to 32 fields in which the consumer's operator records the previous Secret. They reveal a rotation that began
+    /// before the guard existed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub status_paths: Vec<String>,
-    /// The condition that is true once a rollout is over.
+    /// The condition that is true once a rollout has finished. The status or the condition must have an
+    /// `observedGeneration`, and each that exists must be current. Without one, an old Secret is held until the
+    /// consumer is deleted.
     #[serde(default = "ready")]
     pub ready_condition: String,
-    /// The pods that use the credential, all of which are replaced when it changes. Without it, the only evidence
-    /// is readiness, and that no pod refers to the Secret.
+    /// Selects the pods that use the credential. A rotation must replace all of them, through a new template if a
+    /// workload creates them. Without it, a release waits only for readiness, which can be stale, and for pods that
+    /// refer to the Secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pods: Option<PodSelector>,
-    /// The consumer reads the Secret anew for each use, so it never keeps a credential that was overwritten.
+    /// Set this if the consumer reads the Secret for each use, so that the issuer need not wait for it after an update.
+    /// Otherwise, without `pods`, the issuer waits until the old credential expires.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rereads_secret: bool,
 }
@@ -56,13 +62,13 @@ pub struct ConsumerProfileSpec {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PodSelector {
-    /// Labels that the pods have.
+    /// Labels that the pods must have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub match_labels: Option<BTreeMap<String, String>>,
-    /// Requirements that their labels meet.
+    /// Requirements that their labels must meet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub match_expressions: Option<Vec<LabelSelectorRequirement>>,
-    /// A label whose value is the consumer's name, to tell several consumers of one kind apart.
+    /// A pod label whose value is the consumer's name. Without it, consumers of one kind wait for each other's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name_label: Option<String>,
 }

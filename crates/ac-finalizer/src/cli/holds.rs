@@ -67,7 +67,9 @@ fn describe(namespace: &str, planned: &SecretPlan) -> Vec<HoldRow> {
         let (state, why) = match (decision, &hold.basis) {
             (Decision::InUse, Basis::Claim(claim)) => ("InUse", format!("named at {}", claim.path)),
             (Decision::InUse, Basis::Workload | Basis::Summary(_)) => ("InUse", "its pods refer to it".to_owned()),
-            (Decision::InUse, Basis::Login | Basis::Logins) => ("InUse", "the login is needed to revoke".to_owned()),
+            (Decision::InUse, Basis::Login | Basis::Logins) => {
+                ("InUse", "the issuer needs this login to revoke credentials".to_owned())
+            }
             (Decision::Blocked(why), _) => ("Blocked", why.clone()),
             (Decision::Release | Decision::Waived, _) => ("Releasable", "a running controller releases it".to_owned()),
         };

@@ -10,7 +10,7 @@ use handover_runtime::output;
 
 use crate::{NAME, api};
 
-/// Keeps an OpenStack application credential alive while something still uses it.
+/// Keeps an OpenStack application credential valid while something still uses it.
 #[derive(Debug, Parser)]
 #[command(name = NAME, version)]
 pub struct Cli {
@@ -22,9 +22,11 @@ pub struct Cli {
 enum Command {
     /// Run the controller.
     Run(run::Args),
-    /// Show who holds which Secret, and why. It looks in all namespaces unless given -n.
+    /// List each hold, its state (InUse, Blocked or Releasable) and the reason. It reads all namespaces by default, and
+    /// needs no running controller.
     Holds(holds::Args),
-    /// Free Secrets without proof that nothing uses them.
+    /// Remove ac-finalizer's finalizers without checking whether the Secrets are in use. It works in the kubeconfig
+    /// context's namespace by default or, in a pod, in the pod's own.
     Release(release::Args),
     /// Print the CustomResourceDefinitions as YAML.
     Crds,

@@ -25,12 +25,12 @@ const ATTEMPTS: usize = 5;
 
 #[derive(Debug, clap::Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["secrets", "all"]))]
-#[command(after_help = "It works in the context's namespace unless given -n or -A.")]
 pub struct Args {
     /// The Secrets to free.
     #[arg(value_name = "SECRET", conflicts_with = "all_namespaces")]
     secrets: Vec<String>,
-    /// Free every Secret, and every ApplicationCredential, whose credentials then stay in Keystone.
+    /// Free every Secret and every ApplicationCredential. Their credentials stay in Keystone until they expire, and
+    /// their names are printed.
     #[arg(long)]
     all: bool,
     /// Show what would be freed, and change nothing.
@@ -69,7 +69,7 @@ pub async fn execute(mut args: Args) -> anyhow::Result<()> {
     if let Some(name) = args.secrets.iter().find(|name| held.clone().all(|(_, secret)| *secret.name != ***name)) {
         all_read(&unread)?;
         let place = args.scope.namespaces.join(" or ");
-        bail!("there is no held Secret {name} in namespace {place}; `ac-finalizer holds` lists those that are");
+        bail!("there is no held Secret {name} in namespace {place}; `ac-finalizer holds --all-namespaces` lists them");
     }
     let mut resources = Vec::new();
     if args.all {
@@ -120,7 +120,7 @@ pub async fn execute(mut args: Args) -> anyhow::Result<()> {
     });
     args.output.print(&rows, ["NAMESPACE", "OBJECT", "HOLDERS", "RESULT", "LEFT IN KEYSTONE"], cells)?;
     let failed = rows.iter().filter(|row| row.error.is_some()).count();
-    ensure!(failed == 0, "{failed} of {} could not be freed; put that right and run this again", rows.len());
+    ensure!(failed == 0, "{failed} of {} could not be freed; fix the errors above and run this again", rows.len());
     all_read(&unread)
 }
 

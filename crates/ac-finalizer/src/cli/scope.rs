@@ -22,11 +22,11 @@ use crate::{
 pub struct Scope {
     #[command(flatten)]
     pub cluster: ClusterArgs,
-    /// Only in these namespaces.
+    /// Work only in these namespaces.
     #[arg(short, long, visible_alias = "namespace", value_delimiter = ',', value_name = "A,B")]
     #[arg(value_parser = namespace)]
     pub namespaces: Vec<String>,
-    /// In all namespaces or, in the controller's pod, in all that it serves.
+    /// Work in all namespaces or, in the controller's pod, in all that it serves. With `release`, this needs --all.
     #[arg(short = 'A', long, conflicts_with = "namespaces")]
     pub all_namespaces: bool,
     /// The chart sets this in the controller's pod, which has no rights elsewhere.

@@ -135,7 +135,7 @@ fn unready(status: &Value, condition: &str, generation: i64) -> Option<String> {
     };
     let observed: Vec<i64> = [status, found].iter().filter_map(|part| part["observedGeneration"].as_i64()).collect();
     if observed.is_empty() {
-        Some(format!("its status does not say which generation {condition} is about"))
+        Some(format!("neither its status nor its condition {condition} has an observedGeneration"))
     } else if observed.iter().any(|observed| *observed != generation) {
         Some(format!("its status is not yet about generation {generation}"))
     } else if found["status"] != "True" {

@@ -206,7 +206,7 @@ impl Profiles {
         self.specs.health(namespace)?;
         let (specs, followed) = (self.specs(), lock(&self.followed));
         let read = |name: &String, spec| {
-            let loading = || Failure::new(GuardReason::Loading, format!("ConsumerProfile {name} is not yet followed"));
+            let loading = || Failure::new(GuardReason::Loading, format!("ConsumerProfile {name} is still loading"));
             let followed = followed.get(name).filter(|followed| followed.spec == spec).ok_or_else(loading)?;
             let ConsumerWatch { profile, resource, consumers } = followed.source.as_ref().map_err(Clone::clone)?;
             let items = consumers.read(namespace)?;

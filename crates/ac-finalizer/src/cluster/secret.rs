@@ -1,4 +1,6 @@
 //! What we keep of a Secret: some of its metadata, and never its data.
+//!
+//! The metadata that arrives can still contain the data, in kubectl's last-applied annotation. That is not kept.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;

@@ -273,7 +273,7 @@ fn decide_unguarded(planner: &Planner, plan: &mut Plan, secret: &SecretInfo, hol
     }
     // The Secret that it moves to is kept as well, with what the hold knows of the pods that have had it.
     if planner.leaving.contains(&hold.identity()) {
-        return with_advice(blocked("its rotation is not known to be over"));
+        return with_advice(blocked("its rotation may not have finished"));
     }
     if secret.deleted.is_some_and(|deleted| planner.now.duration_since(deleted) < TEARDOWN_GRACE) {
         plan.has_timer = true;
@@ -340,7 +340,7 @@ fn blocked(why: impl ToString) -> Decision {
 /// Adds how to free a hold that no guard asks for any more.
 fn with_advice(decision: Decision) -> Decision {
     match decision {
-        Decision::Blocked(why) => blocked(format!("{why}; no guard asks for it now, and {RELEASE} frees it")),
+        Decision::Blocked(why) => blocked(format!("{why}; no guard covers it any more, and {RELEASE} frees it")),
         decision => decision,
     }
 }

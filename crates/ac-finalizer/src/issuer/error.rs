@@ -58,7 +58,7 @@ impl fmt::Display for Error {
             Self::Failed(finding) => &finding.message,
             Self::Kube(_) => "a call to the apiserver failed",
             Self::NotLeading(_) => "Keystone was not called",
-            Self::Overtaken => "the work has been dealt with meanwhile",
+            Self::Overtaken => "another replica has already handled the pending credential",
         })
     }
 }

@@ -196,7 +196,7 @@ fn may_revoke(p: &TaskPlanner, credential: &Credential, usage: &Usage) -> Result
         None if p.snapshot.is_deleting() => Ok(Revocation::Deleted),
         None if p.spec.revoke == RevokePolicy::WhenUnused => Ok(Revocation::Unused),
         None if is_expired => Ok(Revocation::Expired),
-        None => Err("nothing here uses it, and revoke is AtExpiry".to_owned()),
+        None => Err("no known consumer uses it, but revoke is AtExpiry".to_owned()),
     }
 }
 

@@ -78,7 +78,7 @@ fn check_writable(secret: &Secret, owner: &str, adopt: bool) -> Result<(), Findi
         Some(stamp) if stamp.owner != owner => format!("belongs to ApplicationCredential {}", stamp.owner),
         _ if secret.immutable == Some(true) => "exists and is immutable".to_owned(),
         _ if KEYSTONE_OPERATOR_LABELS.iter().any(|label| secret.labels().contains_key(*label)) => {
-            "has the labels by which keystone-operator collects Secrets".to_owned()
+            "has keystone-operator's labels, so that operator could delete it".to_owned()
         }
         None if !adopt => "exists already; set target.adopt to take it over".to_owned(),
         _ => return Ok(()),

@@ -129,7 +129,7 @@ impl Keystone {
             StatusCode::CREATED => Ok(()),
             // A proxy may put its own page in place of Keystone's answer, and the failure counts all the same.
             StatusCode::UNAUTHORIZED if reply.message().is_none() && !reply.has_receipt => {
-                let why = "cannot log in: Keystone, or a proxy before it, answered 401.";
+                let why = "cannot log in: Keystone, or a proxy in front of it, answered 401.";
                 Err(IssuerReason::LoginRefused.because(why).into())
             }
             _ => Err(reply.refusal("log in", &[&cloud.secret]).into()),

@@ -117,8 +117,8 @@ impl Owner {
     /// Why an inherited credential stays.
     pub fn claim_required(&self, origin: &Intent) -> String {
         format!(
-            "it belongs to another ApplicationCredential ({}), so it is not revoked or withdrawn. If this one is to \
-             replace it, annotate this one with {CLAIM}={}",
+            "it belongs to another ApplicationCredential ({}), so it is not revoked. If this resource replaces that \
+             one, annotate it with {CLAIM}={}",
             one_line(truncate(origin.owner.as_deref().unwrap_or(UNKNOWN), LONGEST_ID)),
             self.namespace_uid
         )

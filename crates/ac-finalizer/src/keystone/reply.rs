@@ -86,9 +86,9 @@ impl Reply {
         let Some(message) = self.message() else {
             let (reason, why) = match status.as_u16() {
                 408 | 429 | 500.. => {
-                    (IssuerReason::KeystoneUnavailable, "Keystone is down or busy behind a server that")
+                    (IssuerReason::KeystoneUnavailable, "Keystone is down or busy: the server in front of it")
                 }
-                401 | 403 | 407 => (IssuerReason::KeystoneError, "a proxy or firewall before Keystone"),
+                401 | 403 | 407 => (IssuerReason::KeystoneError, "a proxy or firewall in front of Keystone"),
                 300..=399 => (IssuerReason::KeystoneError, "redirects are not followed, so check auth_url: the server"),
                 _ => (IssuerReason::KeystoneError, "check auth_url: a server that is not Keystone"),
             };

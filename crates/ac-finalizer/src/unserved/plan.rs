@@ -8,10 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::snapshot::Snapshot;
 use crate::api::{
-    ApplicationCredentialStatus, CONSUMERS_CURRENT, ISSUER_FINALIZER, Schedule, schedule::warn_of_expiry,
+    ApplicationCredentialStatus, CONSUMERS_CURRENT, ISSUER_FINALIZER, IssuerReason, Schedule, schedule::warn_of_expiry,
 };
-
-const NO_ISSUER: &str = "NoIssuer";
 
 /// How late an issuer may be, as while it restarts. A short-lived credential allows less.
 const GRACE: SignedDuration = SignedDuration::from_mins(5);
@@ -42,13 +40,16 @@ pub fn plan(Snapshot { resource }: &Snapshot, now: Timestamp) -> Plan {
         ),
         None => (
             if resource.spec.suspend { end } else { renew_at },
-            format!("No issuer has renewed credential {id}, whose end is at {end}. Set the chart's issuer.enabled"),
+            format!(
+                "No issuer has renewed credential {id}, which is valid until {end}. Set the chart's issuer.enabled"
+            ),
         ),
     };
     let overdue_at = due.saturating_add(GRACE.min(end.duration_since(renew_at).abs() / 4)).unwrap_or(due);
+    let no_issuer = format!("{:?}", IssuerReason::NoIssuer);
     // Any other reason was given by an issuer.
     let is_unexplained = conditions::find(&status.conditions, READY)
-        .is_some_and(|ready| ready.status == "True" || ready.reason == NO_ISSUER);
+        .is_some_and(|ready| ready.status == "True" || ready.reason == no_issuer);
     let is_unserved = is_unexplained && overdue_at <= now;
     // Nobody looks at the consumers now, so what the issuer last said of them is kept.
     let is_behind = conditions::find(&status.conditions, CONSUMERS_CURRENT).is_some_and(|it| it.status == "False");
@@ -57,7 +58,7 @@ pub fn plan(Snapshot { resource }: &Snapshot, now: Timestamp) -> Plan {
 
     let mut conditions = Conditions::new(&mut status.conditions, resource.metadata.generation, now);
     if is_unserved {
-        conditions.set(READY, false, NO_ISSUER, &why);
+        conditions.set(READY, false, &no_issuer, &why);
     }
     if let Some((credential, why)) = needed.iter().find(|(credential, _)| schedule.warn_at(credential) <= now) {
         warn_of_expiry(&mut conditions, credential, why, now);
@@ -97,7 +98,7 @@ mod tests {
     fn only_what_no_issuer_would_leave_so_is_unserved() {
         assert_eq!(at(204, ("True", "Issued"), false, "True"), (false, false));
         assert_eq!(at(205, ("True", "Issued"), false, "True"), (true, false));
-        assert_eq!(at(250, ("False", NO_ISSUER), false, "True"), (true, true));
+        assert_eq!(at(250, ("False", "NoIssuer"), false, "True"), (true, true));
         assert_eq!(at(250, ("False", "KeystoneUnreachable"), false, "True"), (false, true));
         assert_eq!(at(299, ("True", "Suspended"), true, "True"), (false, true));
         assert_eq!(at(305, ("True", "Suspended"), true, "True"), (true, true));

@@ -15,7 +15,7 @@ tests:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: soon}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverheldcredentialexpiring
-              summary: "A credential that is held in soon has under a week left"
+              summary: "A credential that is held in soon expires within a week"
       - {alertname: HandoverHeldCredentialExpiring, eval_time: 35m, exp_alerts: []}
 
   - name: a renewal fails until the credential is near its end, and then works
@@ -37,7 +37,7 @@ tests:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: cloud, name: csi}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
-              summary: "ApplicationCredential cloud/csi has a credential in use that is near its end"
+              summary: "ApplicationCredential cloud/csi has a credential in use that expires soon or has expired"
       - alertname: HandoverCredentialNotReady
         eval_time: 50m
         exp_alerts:
@@ -62,7 +62,7 @@ tests:
           - exp_labels: {severity: critical, job: ac-finalizer, namespace: cloud, name: csi}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverissuedcredentialexpiring
-              summary: "ApplicationCredential cloud/csi has a credential in use that is near its end"
+              summary: "ApplicationCredential cloud/csi has a credential in use that expires soon or has expired"
 
   - name: only a blocked hold grows too old
     interval: 1m
@@ -79,7 +79,7 @@ tests:
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: stuck}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverholdblocked
-              summary: "A consumer in stuck has not left its old credential"
+              summary: "A consumer in stuck may still use its old credential"
 
   - name: a failure or an unprotected reference is enough
     interval: 1m
@@ -99,9 +99,9 @@ tests:
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: blind}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
-              summary: "A guard in blind cannot see or hold all that it should"
+              summary: "A guard in blind cannot read its consumers, or cannot hold or release a Secret"
           - exp_labels: {severity: warning, job: ac-finalizer, namespace: open}
             exp_annotations:
               runbook: docs/ac-finalizer/troubleshooting.md#handoverguardfailing
-              summary: "A guard in open cannot see or hold all that it should"
+              summary: "A guard in open cannot read its consumers, or cannot hold or release a Secret"
       - {alertname: HandoverGuardFailing, eval_time: 25m, exp_alerts: []}

@@ -196,7 +196,7 @@ impl<'a> Planner<'a> {
 }
 
 /// The command that frees one Secret, as messages advise it.
-pub const RELEASE: &str = "`ac-finalizer release -n NAMESPACE SECRET`";
+pub const RELEASE: &str = "`ac-finalizer release --namespace NAMESPACE SECRET`";
 
 /// Says that a profile has been edited so that it misses what a hold was placed for.
 pub fn unread(claim: &Claim, what: &str) -> String {

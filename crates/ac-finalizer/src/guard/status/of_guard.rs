@@ -41,7 +41,7 @@ pub fn of(guard: &CredentialGuard, plan: &Plan, expiries: &Expiries, now: Timest
     let unprotected = consumers.iter().flat_map(|consumer| {
         consumer.unprotected.iter().map(move |secret| {
             let ConsumerStatus { kind, name, .. } = consumer;
-            let message = format!("{kind}/{name} names Secret {secret}, which is missing or cannot take a hold");
+            let message = format!("{kind}/{name} names Secret {secret}, which is missing or cannot be held");
             GuardReason::Unprotected.because(message)
         })
     });
@@ -62,7 +62,7 @@ pub fn of(guard: &CredentialGuard, plan: &Plan, expiries: &Expiries, now: Timest
         consumer.held.iter().filter_map(move |secret| {
             let expiry = expiries.known.get(secret).filter(|expiry| expiry.warn_from <= now)?;
             Some(format!(
-                "{}/{} holds Secret {secret}, whose credential ends at {}",
+                "{}/{} holds Secret {secret}, whose credential expires at {}",
                 consumer.kind, consumer.name, expiry.at
             ))
         })

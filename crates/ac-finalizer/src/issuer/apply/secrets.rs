@@ -63,7 +63,7 @@ pub async fn keep_originals(clients: &Clients<'_>, snapshot: &Snapshot, of: &Sec
     }
     // Also if it was there, since the attempt that made it may have ended before it could say so.
     let name = backup.name_any();
-    let note = format!("The credential replaces a login in Secret {source}. Secret {name} keeps as it was: {keys}");
+    let note = format!("The credential replaces a login in Secret {source}. Secret {name} has the original of: {keys}");
     announce(clients, snapshot, "Adopted", &note).await;
     Ok(())
 }

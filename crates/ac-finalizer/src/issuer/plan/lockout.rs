@@ -110,7 +110,7 @@ impl Refusal {
         };
         IssuerReason::LoginRefused
             .because(format!(
-                "{why}. So as not to lock the user out, it is not tried again before {}, unless that Secret changes",
+                "{why}. To avoid a lockout, it is not tried again before {}, unless that Secret changes",
                 self.retry_at
             ))
             .into()

@@ -70,7 +70,7 @@ fn compose(
 fn ensure_nobody_needs(p: &TaskPlanner, secret: &String) -> Flow {
     for Neighbour { name, logins, target } in p.need(p.progress.neighbours.as_ref(), || Read::Neighbours)? {
         let why = if logins.contains(secret) {
-            "has the login and the CA of"
+            "is the login of"
         } else if target.as_ref() == Some(secret) && **name != *p.snapshot.key.name {
             "belongs to"
         } else {

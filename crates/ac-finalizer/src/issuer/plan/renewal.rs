@@ -77,6 +77,7 @@ pub fn check_backlog(status: &ApplicationCredentialStatus, renewal: Renewal) -> 
     if status.previous.len() < MOST_PREVIOUS || matches!(renewal, Renewal::Due | Renewal::Inherited) {
         return Ok(());
     }
-    let message = format!("{MOST_PREVIOUS} earlier credentials are not yet revoked, so none is added for {renewal:?}");
+    let message =
+        format!("{MOST_PREVIOUS} earlier credentials are not yet revoked, so this renewal ({renewal:?}) has to wait");
     Err(IssuerReason::TooManyCredentials.because(message))
 }

@@ -56,11 +56,11 @@ pub fn conclude(
             if error.reason() == IssuerReason::InvalidSpec {
                 conditions.set(STALLED, true, &reason, &message);
             }
-            conditions.set(READY, false, &reason, &message)
+            conditions.set(READY, false, &reason, &message);
         }
         (None, current) if deleting => {
             let waits = summarize(current.iter().chain(&status.previous).filter_map(users).collect::<BTreeSet<_>>());
-            conditions.set(READY, false, "InUse", &format!("Deletion waits: {waits}"))
+            not_ready(&mut conditions, IssuerReason::InUse, &format!("The deletion is waiting: {waits}"));
         }
         (None, Some(current)) if now < current.expires_at.0 => {
             let reason = if resource.spec.suspend { "Suspended" } else { "Issued" };
@@ -69,19 +69,18 @@ pub fn conclude(
                 true,
                 reason,
                 &format!("Secret {} has credential {}", current.origin.secret_name, current.id),
-            )
+            );
         }
-        (None, Some(_)) => conditions.set(READY, false, "Expired", "The credential has expired"),
+        (None, Some(_)) => not_ready(&mut conditions, IssuerReason::Expired, "The credential has expired"),
         (None, None) if resource.spec.suspend => {
-            conditions.set(READY, false, "Suspended", "Nothing is issued while spec.suspend is set")
+            not_ready(&mut conditions, IssuerReason::Suspended, "Nothing is issued while spec.suspend is set");
         }
-        (None, None) => conditions.set(
-            READY,
-            false,
-            "NamespaceTerminating",
+        (None, None) => not_ready(
+            &mut conditions,
+            IssuerReason::NamespaceTerminating,
             "Nothing is issued in a namespace that is being deleted",
         ),
-    };
+    }
 
     match inherited {
         Some(Some(message)) => _ = conditions.set(INHERITED, true, "ClaimRequired", &message),
@@ -91,7 +90,7 @@ pub fn conclude(
 
     match status.previous.iter().rev().find_map(users).or(observed.behind.as_deref()) {
         Some(users) => conditions.set(CONSUMERS_CURRENT, false, "RolloutPending", users),
-        None => conditions.set(CONSUMERS_CURRENT, true, "Current", "No consumer here can have an earlier credential"),
+        None => conditions.set(CONSUMERS_CURRENT, true, "Current", "No known consumer can have an earlier credential"),
     };
 
     let in_use = status.previous.iter().filter_map(|old| Some((old, users(old)?)));
@@ -104,6 +103,10 @@ pub fn conclude(
         Some((credential, why)) => warn_of_expiry(&mut conditions, credential, why, now),
         None => _ = conditions.remove(EXPIRING),
     }
+}
+
+fn not_ready(conditions: &mut Conditions, reason: IssuerReason, message: &str) {
+    conditions.set(READY, false, &format!("{reason:?}"), message);
 }
 
 /// The first moment after `since` at which time alone changes something.

@@ -65,7 +65,7 @@ async fn a_running_pod_keeps_its_secret_when_the_selector_drops_it(env: &TestEnv
     fixture.run_pod("worker", "a").await?;
     fixture.held("a", &["Pod/worker"]).await?;
     fixture.secrets().patch("a", &json!({"metadata": {"labels": null}})).await?;
-    fixture.blocked("worker", "a: Pod/worker still refers to it; no guard asks for it now").await?;
+    fixture.blocked("worker", "a: Pod/worker still refers to it; no guard covers it any more").await?;
 
     env.say("Deleting the guard is the way out.");
     fixture.released_by(&["a"], fixture.guards().delete(GUARD)).await
@@ -113,7 +113,7 @@ async fn a_guard_that_is_created_long_after_the_old_one_went_inherits_a_rotation
     fixture.held("c", &["Heat/resting"]).await?;
     // This release shows that the controller has stopped waiting for a new guard.
     fixture.released_by(&["c"], fixture.guards().delete("old")).await?;
-    fixture.listed("`ac-finalizer release -n NAMESPACE SECRET` frees it").await?;
+    fixture.listed("`ac-finalizer release --namespace NAMESPACE SECRET` frees it").await?;
     fixture.guard(json!({"profiles": ["heat"]})).await?;
     finish_under_successor(&fixture, &heat).await
 }

@@ -87,7 +87,7 @@ async fn what_another_resource_needs_is_never_adopted(env: &TestEnv) -> Result<(
     secrets.create(&json!({"metadata": {"name": "theirs"}, "stringData": {"clouds.yaml": clouds}})).await?;
     cloud.create_named("idle", json!({"authSecretRef": {"name": "theirs"}, "suspend": true})).await?;
     cloud.create_named("taker", adopting("theirs")).await?;
-    refused("taker", "login and the CA of ApplicationCredential idle").await?;
+    refused("taker", "is the login of ApplicationCredential idle").await?;
     ensure!(key(&secrets.get("theirs").await?, "clouds.yaml")? == clouds, "the login was overwritten");
     cloud.keystone_has(&[]).await?;
 
@@ -107,7 +107,7 @@ async fn what_another_resource_needs_is_never_adopted(env: &TestEnv) -> Result<(
     cloud.create_named("later", json!({"authSecretRef": {"name": TARGET}, "suspend": true})).await?;
     secrets.patch(TARGET, &json!({"stringData": {"clouds.yaml": clouds}})).await?;
     cloud.request(&second).await?;
-    refused(RESOURCE, "login and the CA of ApplicationCredential later").await?;
+    refused(RESOURCE, "is the login of ApplicationCredential later").await?;
     ensure!(key(&secrets.get(TARGET).await?, "clouds.yaml")? == clouds, "the later login was overwritten");
     cloud.keystone_has(&[&second]).await
 }
