@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use anyhow::{Result, ensure};
-use handover_lab::{Controller, Scenario, TestEnv, kubelet::Behaviour, until};
+use handover_lab::{Controller, Scenario, TestEnv, kubelet::Behaviour, manual, until};
 use handover_runtime::lock;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -21,9 +21,14 @@ const SLOW_START: Duration = Duration::from_secs(1);
 /// The controller restarts both. Pods of the second are slow to become ready, and at times never do.
 const CONSUMERS: [&str; 2] = ["cloud-controller", "cinder-csi"];
 
-/// The act, which is also a test.
+/// The act, as the demo plays it.
+pub fn demo() -> Scenario {
+    Scenario::new("demo", async |env: &TestEnv| play(env).await.map(drop), nothing_in_use_is_revoked)
+}
+
+/// The act and then the README's steps, as a test.
 pub fn scenario() -> Scenario {
-    Scenario::new("no_login_fails_through_twenty_rotations", play, nothing_in_use_is_revoked)
+    Scenario::new("no_login_fails_through_twenty_rotations", play_and_try, nothing_in_use_is_revoked)
 }
 
 /// The act in brief, and without its logins: short enough to be played under every fault.
@@ -45,12 +50,27 @@ async fn play_in_brief(env: &TestEnv) -> Result<()> {
     cloud.published(TARGET, &third).await.map(drop)
 }
 
-async fn play(env: &TestEnv) -> Result<()> {
+async fn play_and_try(env: &TestEnv) -> Result<()> {
+    let (cloud, old) = play(env).await?;
+    let steps = |place| anyhow::Ok(manual::steps(env, place)?.with("demo", env.namespace()));
+    steps("ac-finalizer/README.md#try-it/2")?.run().await?;
+    steps("ac-finalizer/README.md#try-it/3")?.run_until_shown().await?;
+    let new = cloud.after(&old).await?;
+    cloud.keystone_has(&[&old, &new]).await?;
+    steps("ac-finalizer/README.md#try-it/4")?.run().await?;
+    cloud.keystone_has(&[&new]).await?;
+    steps("ac-finalizer/README.md#try-it/5")?.run_until_shown().await?;
+    ensure!(tally(&cloud).1 == 0, "a login failed");
+    Ok(())
+}
+
+/// Returns the ID of the last credential too.
+async fn play(env: &TestEnv) -> Result<(Cloud, String)> {
     env.say("Starting a real Keystone, and ac-finalizer as its issuer.");
     let fixture = Fixture::of(env);
     let (controller, cloud) = Cloud::start(&fixture).await?;
 
-    env.say("First a control: a script revokes the old credential as soon as the new one is published.");
+    env.say("First, for comparison, a script revokes the old credential as soon as the new one is published.");
     let watched = lock(&cloud.consumers()).watched.take();
     let first = begin(&cloud).await?;
     hamper(&fixture, Behaviour::Stuck);
@@ -62,13 +82,15 @@ async fn play(env: &TestEnv) -> Result<()> {
     })
     .await?;
     env.say(format!(
-        "  {1} of {0} logins failed, under a consumer whose rollout was stuck.",
+        "  {1} of {0} logins failed, because one consumer's rollout was stuck.",
         tally(&cloud).0,
         tally(&cloud).1
     ));
     end(&cloud).await?;
 
-    env.say(format!("Now {ROTATIONS} rotations in which ac-finalizer revokes, with revoke: WhenUnused."));
+    env.say(format!(
+        "Now ac-finalizer rotates the credential {ROTATIONS} times, and revokes each old one once it is unused."
+    ));
     let mut fresh = Consumers::default();
     fresh.watched = watched;
     *lock(&cloud.consumers()) = fresh;
@@ -100,12 +122,11 @@ async fn play(env: &TestEnv) -> Result<()> {
     ensure!(failures == 0 && logins >= ROTATIONS, "{failures} of {logins} logins failed");
     env.say(format!("None of {logins} logins failed, and Keystone has exactly the one credential that is in use."));
 
-    env.suggest("kubectl get applicationcredentials");
-    env.suggest(format!(
-        "kubectl annotate applicationcredential {RESOURCE} --overwrite credentials.handover.dev/renew=$RANDOM"
-    ));
-    env.suggest("kubectl events --watch");
-    Ok(())
+    let namespace = env.namespace();
+    env.suggest(format!("kubectl get --namespace {namespace} applicationcredentials.credentials.handover.dev"));
+    env.suggest(format!("ac-finalizer holds --namespace {namespace}"));
+    env.suggest(format!("kubectl events --namespace {namespace} --watch"));
+    Ok((cloud, current))
 }
 
 fn tally(cloud: &Cloud) -> (usize, usize) {

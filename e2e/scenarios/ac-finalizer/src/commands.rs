@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use handover_lab::{
-    Launch, Scenario, TestEnv, chart, output, programs, scenarios, until,
+    Launch, Scenario, TestEnv, chart, manual, output, scenarios, until,
     workspace::{self, Profile},
 };
 use serde_json::{Value, json};
@@ -95,19 +95,6 @@ async fn release_in_the_pod(other: &Fixture, launch: Launch) -> Result<()> {
     Ok(())
 }
 
-/// Runs one block of commands of the manual's section on deleting a namespace, as an administrator.
-async fn follow(fixture: &Fixture, block: usize) -> Result<String> {
-    let page = fs_err::read_to_string(workspace::root().join("docs/ac-finalizer-operations.md"))?;
-    let section = page.split("\n## Deleting a namespace\n").nth(1).context("the manual has no such section")?;
-    let script = section.split("```sh\n").nth(block + 1).and_then(|rest| rest.split("```").next());
-    let programs = [programs::path("kubectl").await?, workspace::binary(NAME, Profile::Debug).await?];
-    let folders = programs.iter().filter_map(|program| program.parent());
-    let mut shell = fixture.env.cluster().command("/bin/sh", fixture.env.namespace())?;
-    shell.env("PATH", std::env::join_paths(folders)?).arg("-ec");
-    shell.arg(script.context("the section has no such block")?.replace("NAMESPACE", &fixture.namespace));
-    output(shell, "").await
-}
-
 /// A listed namespace in which a Deployment uses an issued credential, and a guard holds a Secret for another.
 async fn furnish(cloud: &Cloud) -> Result<String> {
     let fixture = &cloud.fixture;
@@ -129,7 +116,8 @@ async fn the_manuals_steps_revoke_before_a_listed_namespace_is_deleted(env: &Tes
     env.expect_forbidden();
     let (_, _, disposable) = Cloud::start_with_neighbour(env).await?;
     furnish(&disposable).await?;
-    follow(&disposable.fixture, 0).await?;
+    let steps = manual::steps(env, "ac-finalizer/guide.md#delete-a-namespace")?;
+    steps.with("NAMESPACE", &disposable.fixture.namespace).run().await?;
     expect_gone(&env.cluster().objects("v1/namespaces"), &disposable.fixture.namespace).await?;
     ensure!(disposable.keystone.credentials(&disposable.user).await?.is_empty(), "a credential is left in Keystone");
     Ok(())
@@ -152,7 +140,8 @@ async fn the_manuals_steps_end_the_deletion_of_a_listed_namespace(env: &TestEnv)
     ensure!(finalizers(&disposable.resources.get(RESOURCE).await?) == [REVOKE]);
     ensure!(is_protected(&fixture.secrets().get("a").await?));
 
-    let printed = follow(fixture, 1).await?;
+    let steps = manual::steps(env, "ac-finalizer/troubleshooting.md#a-namespace-stays-terminating")?;
+    let printed = steps.with("NAMESPACE", &fixture.namespace).run().await?;
     expect_gone(&namespaces, &fixture.namespace).await?;
     ensure_mentions(&printed, text(&disposable.described(&id).await?["name"]))
 }

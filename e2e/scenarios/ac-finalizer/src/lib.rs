@@ -13,6 +13,7 @@ mod faults;
 mod fixture;
 mod gateway;
 mod guard;
+mod guide;
 mod issuer;
 mod limits;
 mod removal;
@@ -32,6 +33,7 @@ pub fn all() -> Vec<Scenario> {
     [
         vec![act::scenario(), act::abridged()],
         chains::scenarios(),
+        guide::scenarios(),
         upgrade::scenarios(),
         guard::scenarios(),
         issuer::scenarios(),

@@ -17,7 +17,7 @@ enum Task {
 fn main() -> ExitCode {
     harness::main(async {
         match Task::parse() {
-            Task::Demo(args) => harness::demo(TITLE, act::scenario(), &args).await,
+            Task::Demo(args) => harness::demo(TITLE, act::demo(), &args).await,
             Task::Bench(args) => bench::run(&args).await,
         }
     })
