@@ -6,13 +6,13 @@
   for: 5m
   labels: {severity: critical}
   annotations:
-    summary: "The Trustee of {{ $labels.namespace }} is not proven to enforce the approved values"
+    summary: "The Trustee of {{ $labels.namespace }} may not be enforcing the approved values"
 - alert: HandoverApprovalStuck
   expr: sum by (job, namespace, kind) (handover_pcr_store_objects{job="pcr-store", state!="ready"}) > 0
   for: 1h
   labels: {severity: warning}
   annotations:
-    summary: "An {{ $labels.kind }} in {{ $labels.namespace }} is neither published nor withdrawn"
+    summary: "An {{ $labels.kind }} in {{ $labels.namespace }} is still waiting to be published or withdrawn"
 - alert: HandoverAttestationUnknown
   expr: max by (job, namespace) (handover_pcr_store_unknown{job="pcr-store"}) == 1
   for: 15m
@@ -27,4 +27,4 @@
   for: 15m
   labels: {severity: warning}
   annotations:
-    summary: "The approved values of {{ $labels.namespace }} near the largest request that Trustee takes"
+    summary: "The approved values of {{ $labels.namespace }} are close to Trustee's request size limit"

@@ -1,10 +1,10 @@
-# The image of a managed Trustee, v0.20.0 or later with the built-in attestation service. Sets RELATED_IMAGE_TRUSTEE,
-# and grants the rights to deploy it.
+# The image of a managed Trustee: v0.20.0 or later, with the built-in attestation service. Setting it also grants the
+# rights to deploy one, so the chart refuses this image in `extraEnv` or `extraArgs` unless `rbac.create` is false.
 trusteeImage: ""
 # How often to test that each Trustee still enforces the policies and values.
 checkInterval: 10s
-# The only Trustees, registries, token services and redirects to call, as NAME, `*.DOMAIN` or IP, each with an optional
-# `:PORT`. Empty means any. Link-local addresses are always refused.
+# The hosts that pcr-store may call: Trustees, registries, their token services and redirect targets. Each is NAME,
+# `*.DOMAIN` or IP, with an optional `:PORT`. Empty allows any host. Link-local addresses are always refused.
 allowedHosts: []
 # Registries to reach over plain HTTP, as HOST:PORT.
 insecureRegistries: []
@@ -12,11 +12,11 @@ insecureRegistries: []
 registryCa:
   # A ConfigMap in the release's namespace with further certificate authorities for registries.
   configMap: ""
-  # Its key.
+  # The key in that ConfigMap.
   key: ca.crt
 
 managedTrustees:
-  # Deploy Trustees, if there is a `trusteeImage`. Otherwise only external ones work.
+  # Deploy managed Trustees if `trusteeImage` is set. With false, only external ones work.
   enabled: true
 
 crds:

@@ -49,9 +49,7 @@ groups:
   - alert: HandoverTrusteeOutOfStep
     annotations:
       runbook: docs/pcr-store/troubleshooting.md#handovertrusteeoutofstep
-      summary: >-
-        The Trustee of {{ $labels.namespace }} is not proven to enforce the approved
-        values
+      summary: The Trustee of {{ $labels.namespace }} may not be enforcing the approved values
     expr: min by (job, namespace) (handover_pcr_store_trustee_ready{job="pcr-store"}) == 0
     for: 5m
     labels:
@@ -60,8 +58,8 @@ groups:
     annotations:
       runbook: docs/pcr-store/troubleshooting.md#handoverapprovalstuck
       summary: >-
-        An {{ $labels.kind }} in {{ $labels.namespace }} is neither published nor
-        withdrawn
+        An {{ $labels.kind }} in {{ $labels.namespace }} is still waiting to be
+        published or withdrawn
     expr: >-
       sum by (job, namespace, kind) (handover_pcr_store_objects{job="pcr-store",
       state!="ready"}) > 0
@@ -82,8 +80,8 @@ groups:
     annotations:
       runbook: docs/pcr-store/troubleshooting.md#handovertrusteenearlimit
       summary: >-
-        The approved values of {{ $labels.namespace }} near the largest request that
-        Trustee takes
+        The approved values of {{ $labels.namespace }} are close to Trustee's request
+        size limit
     expr: |
       max by (job, namespace) (
         handover_pcr_store_request_bytes{job="pcr-store"} / handover_pcr_store_request_limit_bytes{job="pcr-store"}

@@ -44,7 +44,7 @@ spec:
             description: A bootable image that nodes may run.
             properties:
               chain:
-                description: How it boots, if its files allow more than one way.
+                description: The boot chain. Set it if the image's files allow more than one.
                 enum:
                 - auto
                 - shim-grub
@@ -56,7 +56,7 @@ spec:
                 nullable: true
                 type: string
               image:
-                description: The image, by digest. It cannot be changed.
+                description: The image, as NAME@sha256:DIGEST. It cannot be changed.
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
@@ -65,7 +65,7 @@ spec:
                 - message: image must end in @sha256:DIGEST
                   rule: self.matches('^[^@ ]+@sha256:[0-9a-f]{64}$')
               imagePullSecrets:
-                description: Secrets with logins for its registry.
+                description: Secrets of type kubernetes.io/dockerconfigjson with logins for the registry.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -81,22 +81,26 @@ spec:
                 maxItems: 16
                 type: array
               overrides:
-                description: Corrections to what pcr-store knows of its binaries.
+                description: >-
+                  Settings for boot binaries whose version pcr-store does not know. Check them
+                  with pcr-store explain.
                 nullable: true
                 properties:
                   kernelEvents:
-                    description: How many times the kernel is measured into PCR 4.
+                    description: >-
+                      How many times the kernel is measured into PCR 4, from 0 to 2. It applies to
+                      every platform.
                     format: uint8
                     maximum: 2
                     minimum: 0
                     nullable: true
                     type: integer
                   shimVersion:
-                    description: Take shim to behave as this version does, such as 16.1.
+                    description: Treat shim as this version, such as 16.1.
                     nullable: true
                     type: string
                   systemdVersion:
-                    description: Take systemd-stub and systemd-boot to behave as this version does, such as 257.
+                    description: Treat systemd-stub and systemd-boot as this version, such as 257.
                     format: uint16
                     maximum: 65535
                     minimum: 0
@@ -104,9 +108,9 @@ spec:
                     type: integer
                 type: object
               platformRefs:
-                description: >-
-                  The BootPlatforms that it runs on. Without any, the one named default; with
-                  neither, it is not published.
+                description: |-
+                  The BootPlatforms of the machines that boot this image. If empty, the one named default is used. If that does
+                  not exist either, the image is not published.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -129,7 +133,7 @@ spec:
             nullable: true
             properties:
               chain:
-                description: The chain that was predicted.
+                description: The boot chain that was used.
                 enum:
                 - auto
                 - shim-grub
@@ -142,7 +146,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Committed: the values are stored here. Ready: Trustee holds and enforces them."
+                description: |-
+                  Committed means that the predicted values are stored here. Ready means that Trustee enforces them. Stalled means
+                  that the image is refused.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -193,7 +199,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               files:
-                description: The files that the prediction rests on.
+                description: The boot files that were used.
                 items:
                   description: A file that a prediction rests on.
                   properties:
@@ -214,7 +220,9 @@ spec:
                   type: object
                 type: array
               handoff:
-                description: What the mixed states of an upgrade are worked out from.
+                description: >-
+                  The data needed to combine this image's loader and kernel with those of other
+                  images.
                 nullable: true
                 properties:
                   authorities:
@@ -250,22 +258,22 @@ spec:
                     type: array
                 type: object
               imported:
-                description: Whether the values were taken over by pcr-store import, and not predicted.
+                description: Whether the values came from pcr-store import instead of a prediction.
                 type: boolean
               inputs:
                 description: >-
-                  A digest of the spec, the platforms and the version of pcr-store that the
-                  values were computed from.
+                  A digest of the spec, the platforms and pcr-store's version. The values are
+                  computed again when it changes.
                 nullable: true
                 pattern: ^[0-9a-f]{64}$
                 type: string
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               pcrs:
-                description: The values, and the events that replay to them.
+                description: The PCR values for the first platform, and the events that produce them.
                 items:
                   description: A PCR's value and the events that lead to it.
                   properties:
@@ -315,8 +323,8 @@ spec:
                 type: array
               phases:
                 description: >-
-                  What systemd has measured at the stage that the values are for. With none, they
-                  are for the kernel's start.
+                  The systemd phases that these values include. With none, they are the values
+                  when the kernel starts.
                 items:
                   description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
@@ -329,21 +337,21 @@ spec:
                 type: array
               platform:
                 description: >-
-                  The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
-                  enrolled.
+                  The BootPlatform that these values are for. Without one, they assume Secure
+                  Boot and no enrolled keys.
                 nullable: true
                 type: string
               published:
-                description: Whether values of this image were ever proven to be in a Trustee.
+                description: Whether this image's values were ever confirmed in a Trustee.
                 type: boolean
               rejectedLogins:
                 description: >-
-                  The logins that its registry has rejected. Each waits for up to an hour, or
-                  until its Secret changes.
+                  The logins that the registry rejected. Each is tried again within an hour, or
+                  when its Secret changes.
                 items:
                   properties:
                     at:
-                      description: When.
+                      description: When it was rejected.
                       format: date-time
                       nullable: true
                       type: string
@@ -371,7 +379,9 @@ spec:
                   description: The PCR values of one image, on one platform, at one stage of the boot.
                   properties:
                     handoff:
-                      description: What the mixed states of an upgrade are worked out from.
+                      description: >-
+                        The data needed to combine this image's loader and kernel with those of other
+                        images.
                       nullable: true
                       properties:
                         authorities:
@@ -407,10 +417,10 @@ spec:
                           type: array
                       type: object
                     imported:
-                      description: Whether the values were taken over by pcr-store import, and not predicted.
+                      description: Whether the values came from pcr-store import instead of a prediction.
                       type: boolean
                     pcrs:
-                      description: The values, and the events that replay to them.
+                      description: The PCR values for the first platform, and the events that produce them.
                       items:
                         description: A PCR's value and the events that lead to it.
                         properties:
@@ -460,8 +470,8 @@ spec:
                       type: array
                     phases:
                       description: >-
-                        What systemd has measured at the stage that the values are for. With none, they
-                        are for the kernel's start.
+                        The systemd phases that these values include. With none, they are the values
+                        when the kernel starts.
                       items:
                         description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                         enum:
@@ -474,8 +484,8 @@ spec:
                       type: array
                     platform:
                       description: >-
-                        The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
-                        enrolled.
+                        The BootPlatform that these values are for. Without one, they assume Secure
+                        Boot and no enrolled keys.
                       nullable: true
                       type: string
                   type: object
@@ -522,20 +532,20 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A TPM's attestation key whose quotes are trusted.
+        description: The attestation key of a trusted node's TPM.
         properties:
           spec:
-            description: A TPM's attestation key whose quotes are trusted.
+            description: The attestation key of a trusted node's TPM.
             properties:
               publicKey:
-                description: The RSA public key, in PEM.
+                description: The RSA public key in PEM, of at least 2048 bits.
                 maxLength: 8192
                 type: string
               resources:
                 description: |-
-                  The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
-                  The default is default/NAME/*, with this key's name or, if it was imported, its Machine's id. They stay reserved
-                  when the key has gone.
+                  The paths of this node's secrets in Trustee, as REPOSITORY/TYPE/TAG, where any part may be `*`. Only keys that
+                  list a path can read it, and it stays reserved after they are deleted. The default is `default/NAME/*`, with
+                  this key's name or, for an imported key, its Machine's id.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -552,13 +562,13 @@ spec:
             properties:
               akPublic:
                 description: >-
-                  The key as it was last proven to be in Trustee. It stays there while the spec
-                  holds no valid key.
+                  The key that was last confirmed in Trustee. It stays trusted while the spec has
+                  no valid key.
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: "Ready: Trustee holds the key, and enforces its resources."
+                description: Ready means that Trustee trusts the key and reserves its paths.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -609,12 +619,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               superseded:
-                description: Whether it was imported, and upstream was last seen not to admit its key.
+                description: Whether this is an imported key whose original the operator no longer admits.
                 type: boolean
             type: object
         required:
@@ -659,7 +669,7 @@ spec:
         properties:
           spec:
             description: >-
-              The firmware variables and state of a kind of machine. pcr-store platform
+              The firmware variables and state of a kind of machine. `pcr-store platform`
               prints one.
             properties:
               failedBootOptions:
@@ -670,15 +680,18 @@ spec:
                 minimum: 0
                 type: integer
               mokList:
-                description: "The enrolled machine owner keys, without those built into shim: signature lists in base64."
+                description: >-
+                  The enrolled machine owner keys (MOK), as signature lists in base64. Leave out
+                  those built into shim.
                 type: string
               mokListX:
-                description: The enrolled revocations, likewise.
+                description: The enrolled MOK revocations, in the same format.
                 type: string
               phases:
-                description: >-
-                  What systemd has measured when a node attests. If absent, the image's units
-                  decide; an empty list means nothing.
+                description: |-
+                  The phases that systemd has measured when a node attests: os-separator, enter-initrd, leave-initrd, sysinit or
+                  ready. If unset, the image's units decide. Set it to approve one stage only, or if a unit exists only in the
+                  initrd.
                 items:
                   description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
@@ -692,17 +705,17 @@ spec:
                 type: array
               sbatLevel:
                 description: >-
-                  The SbatLevel that is stored. Shim measures it in place of its own, unless its
-                  own is newer.
+                  The SbatLevel that the machine has stored. Shim measures it unless its own
+                  level is newer.
                 nullable: true
                 type: string
               secureBoot:
                 description: Whether Secure Boot is on.
                 type: boolean
               ukiAdditions:
-                description: >-
-                  What these machines add to a UKI, in the order of PCR 12. A boot with any other
-                  addition is refused.
+                description: |-
+                  What these machines add to a UKI, in the order in which PCR 12 measures it. A boot with any other addition is
+                  refused.
                 items:
                   description: One measurement in PCR 12. It has exactly one of the two fields.
                   properties:
@@ -720,16 +733,18 @@ spec:
                   type: object
                 type: array
               variables:
-                description: The firmware's keys. Without them, PCR 7 is left out.
+                description: |-
+                  The firmware's Secure Boot keys, each in base64 and without the four attribute bytes of efivarfs. Without them
+                  PCR 7 is not checked, so a trusted node can turn Secure Boot off, boot anything and fake an approved PCR 4.
                 nullable: true
                 properties:
                   db:
                     default: ""
-                    description: What may run.
+                    description: The signatures that are allowed.
                     type: string
                   dbx:
                     default: ""
-                    description: What may not.
+                    description: The signatures that are revoked.
                     type: string
                   kek:
                     default: ""
@@ -794,13 +809,15 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: The verifier that this namespace's images and keys are published to.
+        description: The Trustee server to which this namespace's images and keys are published.
         properties:
           spec:
-            description: The verifier that this namespace's images and keys are published to.
+            description: The Trustee server to which this namespace's images and keys are published.
             properties:
               external:
-                description: A Trustee that someone else runs.
+                description: >-
+                  Connects to a Trustee that someone else runs. Set exactly one of external and
+                  managed. You cannot switch later.
                 nullable: true
                 properties:
                   adminKeySecretRef:
@@ -817,29 +834,33 @@ spec:
                     type: object
                   audience:
                     description: >-
-                      The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a
-                      token that has it.
+                      The aud claim of pcr-store's admin tokens, if Trustee requires one. v0.20.0
+                      rejects a token that has it.
                     maxLength: 1024
                     nullable: true
                     type: string
                   caBundle:
-                    description: The certificate authorities to trust for it, in PEM, in place of the system's.
+                    description: >-
+                      The certificate authorities to trust for this Trustee, in PEM. They replace the
+                      system's.
                     nullable: true
                     type: string
                   issuer:
-                    description: >-
-                      The claim iss of our admin tokens, if Trustee demands one. Its own chart
-                      demands TrusteeInHelm.
+                    description: |-
+                      The iss claim of pcr-store's admin tokens, if Trustee requires one. Trustee's chart requires TrusteeInHelm, and
+                      its compose file TrusteeInDocker.
                     maxLength: 1024
                     nullable: true
                     type: string
                   takeOver:
-                    description: >-
-                      Install our policies, and overwrite what someone else wrote. At first it waits
-                      while anyone would gain or lose access.
+                    description: |-
+                      Installs pcr-store's policies, and overwrites values that others wrote. The first time, it waits while any node
+                      would gain or lose access.
                     type: boolean
                   url:
-                    description: The address of its Key Broker Service, without /kbs/v0.
+                    description: >-
+                      The address of Trustee's Key Broker Service, without /kbs/v0. Redirects are not
+                      followed.
                     pattern: ^https?://[^@?# ]+$
                     type: string
                 required:
@@ -848,22 +869,24 @@ spec:
                 type: object
               ignoreUpstreamKeys:
                 description: |-
-                  Do not trust the keys that the trusted-execution-clusters operator approves in this namespace. This also withdraws
-                  those that stay after its CRD was deleted.
+                  Stops trusting the keys that the trusted-execution-clusters operator approves in this namespace, including those
+                  left after its CRD was deleted.
                 type: boolean
               keepResourcePolicy:
-                description: >-
-                  Leave the resource policy alone. Yours must want an affirming verdict, and
-                  decides which key gets what.
+                description: |-
+                  Keeps your own resource policy, which then decides which key gets which secret. It must require an affirming
+                  verdict. pcr-store only tests that it denies an unknown key.
                 type: boolean
               managed:
                 description: >-
-                  A Trustee that pcr-store deploys, from RELATED_IMAGE_TRUSTEE, and keeps
-                  converged.
+                  Has pcr-store deploy a Trustee from the chart's trusteeImage, and keep it up to
+                  date.
                 nullable: true
                 properties:
                   adminSchema:
-                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out."
+                    description: |-
+                      How the image configures administrators: Personas in Trustee v0.20, and Roles later. If unset, the pod detects
+                      it.
                     enum:
                     - Personas
                     - Roles
@@ -872,14 +895,14 @@ spec:
                     type: string
                   affinity:
                     additionalProperties: true
-                    description: >-
-                      Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or
-                      nodeSelector names an architecture.
+                    description: |-
+                      The pod's affinity. Trustee publishes no arm64 image, so the pod runs on amd64 unless you set a nodeAffinity
+                      here or an architecture in nodeSelector.
                     type: object
                   claimRef:
-                    description: >-
-                      A PersistentVolumeClaim of yours for the resources stored in it. Otherwise
-                      pcr-store makes one, and never deletes it.
+                    description: |-
+                      Your own PersistentVolumeClaim for Trustee's storage, which the pod's user or group must be able to write to. If
+                      unset, pcr-store creates one and never deletes it.
                     nullable: true
                     properties:
                       name:
@@ -892,7 +915,7 @@ spec:
                     - name
                     type: object
                   imagePullSecrets:
-                    description: Secrets for pulling its image.
+                    description: Secrets for pulling Trustee's image.
                     items:
                       description: Another object in the same namespace.
                       properties:
@@ -909,17 +932,19 @@ spec:
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: Its pod's nodeSelector.
+                    description: The pod's node selector.
                     type: object
                   plainHttp:
-                    description: Serve plain HTTP, over which the admin token travels too.
+                    description: >-
+                      Serves plain HTTP. Anyone who sees the traffic gets an admin token that is
+                      valid for 5 to 20 minutes.
                     type: boolean
                   priorityClassName:
-                    description: Its pod's priority class.
+                    description: The pod's priority class.
                     nullable: true
                     type: string
                   resources:
-                    description: Its container's requests and limits.
+                    description: The container's requests and limits.
                     nullable: true
                     properties:
                       claims:
@@ -1036,15 +1061,17 @@ spec:
                     type: object
                   runAsUser:
                     description: >-
-                      The user and group to run as. The default is 65532; set 0 to leave the choice
-                      to OpenShift.
+                      The user and group to run as. The default is 65532. Set 0 to let OpenShift
+                      choose.
                     format: uint32
                     maximum: 2147483647
                     minimum: 0
                     nullable: true
                     type: integer
                   serverNames:
-                    description: "Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use."
+                    description: |-
+                      The host names and IP addresses at which nodes reach Trustee. They are added to the certificate that pcr-store
+                      makes.
                     items:
                       maxLength: 253
                       pattern: ^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$
@@ -1052,7 +1079,9 @@ spec:
                     maxItems: 32
                     type: array
                   stopped:
-                    description: Run no pod, as for a backup or a restore of its volume.
+                    description: |-
+                      Stops the pod, for example while you back up or restore its volume. pcr-store undoes any scaling of the
+                      Deployment.
                     type: boolean
                   storageClassName:
                     description: The storage class of the claim that pcr-store makes.
@@ -1060,8 +1089,9 @@ spec:
                     type: string
                   tlsSecretRef:
                     description: |-
-                      A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
-                      what pcr-store trusts.
+                      A TLS Secret to serve instead of pcr-store's certificate. It must also be valid for NAME-kbs.NAMESPACE.svc, or
+                      for the host in url. pcr-store trusts the Secret's ca.crt, or else the system's authorities. The pod restarts
+                      within a minute of a change.
                     nullable: true
                     properties:
                       name:
@@ -1074,7 +1104,7 @@ spec:
                     - name
                     type: object
                   tolerations:
-                    description: Its pod's tolerations.
+                    description: The pod's tolerations.
                     items:
                       description: >-
                         The pod this Toleration is attached to tolerates any taint that matches the
@@ -1113,13 +1143,15 @@ spec:
                       type: object
                     type: array
                   url:
-                    description: Where pcr-store reaches it, if not through its Service.
+                    description: The address at which pcr-store reaches Trustee, if not through its Service.
                     nullable: true
                     pattern: ^https?://[^@?# ]+$
                     type: string
                 type: object
               requestLimitBytes:
-                description: The largest request that Trustee takes. The default is 2 MiB, as is Trustee's.
+                description: |-
+                  The largest request that Trustee accepts, from 4 KiB to 32 MiB. The default is 2 MiB, as in Trustee. A managed
+                  Trustee is configured to match.
                 format: uint32
                 maximum: 33554432
                 minimum: 4096
@@ -1127,14 +1159,15 @@ spec:
                 type: integer
               requireTrustedKey:
                 default: true
-                description: >-
-                  Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no
-                  key that could be checked.
+                description: |-
+                  Admits only TPMs with a trusted key. Azure's SEV-SNP vTPM presents no key, so it needs false. With false,
+                  anyone's Azure machine with approved PCRs gets every path that is not reserved, as its launch measurement is not
+                  checked.
                 type: boolean
               sharedResources:
-                description: >-
-                  Entries of status.reservedResources to end, unless a key still names them.
-                  Delete their secrets first.
+                description: |-
+                  Entries of status.reservedResources to share with all approved nodes again. Delete their secrets first. An entry
+                  must match exactly, and has no effect while a key lists it.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -1161,7 +1194,9 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: "Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed."
+                description: |-
+                  Ready means that Trustee holds and enforces everything that is approved. The others are Enforcing,
+                  PolicyInstalled, WithinLimit, Deployed (if managed) and MatchesUpstream (beside the operator).
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1215,11 +1250,11 @@ spec:
                 additionalProperties:
                   type: string
                 description: >-
-                  By name, the UID of each CRD whose objects account for all that it holds. What
-                  went with a CRD is not withdrawn.
+                  The UID of each CRD, by name. It lets pcr-store tell a reinstalled CRD from
+                  deleted objects.
                 type: object
               image:
-                description: The image of the last pod of a managed Trustee that was available.
+                description: The image of the managed Trustee's last available pod.
                 nullable: true
                 type: string
               keys:
@@ -1229,21 +1264,21 @@ spec:
                 minimum: 0
                 type: integer
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               operatorVersion:
-                description: The version of pcr-store that saw that rollout through.
+                description: The version of pcr-store that completed the managed Trustee's last rollout.
                 nullable: true
                 type: string
               ownership:
-                description: Whose values it was last seen to hold.
+                description: Which Trustee resource owns the values, and whether the takeover has happened.
                 nullable: true
                 properties:
                   claimed:
                     description: >-
-                      The value of the annotation handover.dev/claim that has had its effect. A claim
+                      The value of the annotation handover.dev/claim that has taken effect. A claim
                       counts once.
                     nullable: true
                     type: string
@@ -1252,29 +1287,29 @@ spec:
                     type: string
                   takenOver:
                     description: >-
-                      Whether takeOver has had its effect there. From then on, policies are put back
-                      without a comparison.
+                      Whether the takeover has happened. From then on, policies are restored without
+                      a comparison.
                     type: boolean
                   url:
-                    description: The Trustee that this is about.
+                    description: The address of the Trustee.
                     type: string
                 required:
                 - owner
                 - url
                 type: object
               published:
-                description: Whether it was ever proven to hold what this namespace approves.
+                description: Whether Trustee was ever confirmed to hold what this namespace approves.
                 type: boolean
               publishedBy:
                 description: >-
-                  The UID that this resource had then. Another tells that the status is from a
-                  backup.
+                  This resource's UID when published was set. A different UID shows that the
+                  status came from a backup.
                 nullable: true
                 type: string
               reservedResources:
                 description: >-
-                  The paths that are served only to the keys that name them, those of keys that
-                  have gone included.
+                  The reserved paths, including those of deleted keys. Only a key that lists such
+                  a path can read it.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -1283,11 +1318,11 @@ spec:
                 type: array
               takeoverWaits:
                 description: >-
-                  Whether takeOver has had to wait, and has yet to take effect. It then goes on
-                  waiting if Trustee loses its storage.
+                  Whether the takeover is waiting. It then keeps waiting even if Trustee loses
+                  its storage.
                 type: boolean
               version:
-                description: That image's tag or digest.
+                description: The tag or digest of the image that the managed Trustee runs.
                 nullable: true
                 type: string
             type: object

@@ -37,13 +37,15 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: The verifier that this namespace's images and keys are published to.
+        description: The Trustee server to which this namespace's images and keys are published.
         properties:
           spec:
-            description: The verifier that this namespace's images and keys are published to.
+            description: The Trustee server to which this namespace's images and keys are published.
             properties:
               external:
-                description: A Trustee that someone else runs.
+                description: >-
+                  Connects to a Trustee that someone else runs. Set exactly one of external and
+                  managed. You cannot switch later.
                 nullable: true
                 properties:
                   adminKeySecretRef:
@@ -60,29 +62,33 @@ spec:
                     type: object
                   audience:
                     description: >-
-                      The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a
-                      token that has it.
+                      The aud claim of pcr-store's admin tokens, if Trustee requires one. v0.20.0
+                      rejects a token that has it.
                     maxLength: 1024
                     nullable: true
                     type: string
                   caBundle:
-                    description: The certificate authorities to trust for it, in PEM, in place of the system's.
+                    description: >-
+                      The certificate authorities to trust for this Trustee, in PEM. They replace the
+                      system's.
                     nullable: true
                     type: string
                   issuer:
-                    description: >-
-                      The claim iss of our admin tokens, if Trustee demands one. Its own chart
-                      demands TrusteeInHelm.
+                    description: |-
+                      The iss claim of pcr-store's admin tokens, if Trustee requires one. Trustee's chart requires TrusteeInHelm, and
+                      its compose file TrusteeInDocker.
                     maxLength: 1024
                     nullable: true
                     type: string
                   takeOver:
-                    description: >-
-                      Install our policies, and overwrite what someone else wrote. At first it waits
-                      while anyone would gain or lose access.
+                    description: |-
+                      Installs pcr-store's policies, and overwrites values that others wrote. The first time, it waits while any node
+                      would gain or lose access.
                     type: boolean
                   url:
-                    description: The address of its Key Broker Service, without /kbs/v0.
+                    description: >-
+                      The address of Trustee's Key Broker Service, without /kbs/v0. Redirects are not
+                      followed.
                     pattern: ^https?://[^@?# ]+$
                     type: string
                 required:
@@ -91,22 +97,24 @@ spec:
                 type: object
               ignoreUpstreamKeys:
                 description: |-
-                  Do not trust the keys that the trusted-execution-clusters operator approves in this namespace. This also withdraws
-                  those that stay after its CRD was deleted.
+                  Stops trusting the keys that the trusted-execution-clusters operator approves in this namespace, including those
+                  left after its CRD was deleted.
                 type: boolean
               keepResourcePolicy:
-                description: >-
-                  Leave the resource policy alone. Yours must want an affirming verdict, and
-                  decides which key gets what.
+                description: |-
+                  Keeps your own resource policy, which then decides which key gets which secret. It must require an affirming
+                  verdict. pcr-store only tests that it denies an unknown key.
                 type: boolean
               managed:
                 description: >-
-                  A Trustee that pcr-store deploys, from RELATED_IMAGE_TRUSTEE, and keeps
-                  converged.
+                  Has pcr-store deploy a Trustee from the chart's trusteeImage, and keep it up to
+                  date.
                 nullable: true
                 properties:
                   adminSchema:
-                    description: "How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out."
+                    description: |-
+                      How the image configures administrators: Personas in Trustee v0.20, and Roles later. If unset, the pod detects
+                      it.
                     enum:
                     - Personas
                     - Roles
@@ -115,14 +123,14 @@ spec:
                     type: string
                   affinity:
                     additionalProperties: true
-                    description: >-
-                      Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or
-                      nodeSelector names an architecture.
+                    description: |-
+                      The pod's affinity. Trustee publishes no arm64 image, so the pod runs on amd64 unless you set a nodeAffinity
+                      here or an architecture in nodeSelector.
                     type: object
                   claimRef:
-                    description: >-
-                      A PersistentVolumeClaim of yours for the resources stored in it. Otherwise
-                      pcr-store makes one, and never deletes it.
+                    description: |-
+                      Your own PersistentVolumeClaim for Trustee's storage, which the pod's user or group must be able to write to. If
+                      unset, pcr-store creates one and never deletes it.
                     nullable: true
                     properties:
                       name:
@@ -135,7 +143,7 @@ spec:
                     - name
                     type: object
                   imagePullSecrets:
-                    description: Secrets for pulling its image.
+                    description: Secrets for pulling Trustee's image.
                     items:
                       description: Another object in the same namespace.
                       properties:
@@ -152,17 +160,19 @@ spec:
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: Its pod's nodeSelector.
+                    description: The pod's node selector.
                     type: object
                   plainHttp:
-                    description: Serve plain HTTP, over which the admin token travels too.
+                    description: >-
+                      Serves plain HTTP. Anyone who sees the traffic gets an admin token that is
+                      valid for 5 to 20 minutes.
                     type: boolean
                   priorityClassName:
-                    description: Its pod's priority class.
+                    description: The pod's priority class.
                     nullable: true
                     type: string
                   resources:
-                    description: Its container's requests and limits.
+                    description: The container's requests and limits.
                     nullable: true
                     properties:
                       claims:
@@ -279,15 +289,17 @@ spec:
                     type: object
                   runAsUser:
                     description: >-
-                      The user and group to run as. The default is 65532; set 0 to leave the choice
-                      to OpenShift.
+                      The user and group to run as. The default is 65532. Set 0 to let OpenShift
+                      choose.
                     format: uint32
                     maximum: 2147483647.0
                     minimum: 0.0
                     nullable: true
                     type: integer
                   serverNames:
-                    description: "Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use."
+                    description: |-
+                      The host names and IP addresses at which nodes reach Trustee. They are added to the certificate that pcr-store
+                      makes.
                     items:
                       maxLength: 253
                       pattern: ^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$
@@ -295,7 +307,9 @@ spec:
                     maxItems: 32
                     type: array
                   stopped:
-                    description: Run no pod, as for a backup or a restore of its volume.
+                    description: |-
+                      Stops the pod, for example while you back up or restore its volume. pcr-store undoes any scaling of the
+                      Deployment.
                     type: boolean
                   storageClassName:
                     description: The storage class of the claim that pcr-store makes.
@@ -303,8 +317,9 @@ spec:
                     type: string
                   tlsSecretRef:
                     description: |-
-                      A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
-                      what pcr-store trusts.
+                      A TLS Secret to serve instead of pcr-store's certificate. It must also be valid for NAME-kbs.NAMESPACE.svc, or
+                      for the host in url. pcr-store trusts the Secret's ca.crt, or else the system's authorities. The pod restarts
+                      within a minute of a change.
                     nullable: true
                     properties:
                       name:
@@ -317,7 +332,7 @@ spec:
                     - name
                     type: object
                   tolerations:
-                    description: Its pod's tolerations.
+                    description: The pod's tolerations.
                     items:
                       description: >-
                         The pod this Toleration is attached to tolerates any taint that matches the
@@ -356,13 +371,15 @@ spec:
                       type: object
                     type: array
                   url:
-                    description: Where pcr-store reaches it, if not through its Service.
+                    description: The address at which pcr-store reaches Trustee, if not through its Service.
                     nullable: true
                     pattern: ^https?://[^@?# ]+$
                     type: string
                 type: object
               requestLimitBytes:
-                description: The largest request that Trustee takes. The default is 2 MiB, as is Trustee's.
+                description: |-
+                  The largest request that Trustee accepts, from 4 KiB to 32 MiB. The default is 2 MiB, as in Trustee. A managed
+                  Trustee is configured to match.
                 format: uint32
                 maximum: 33554432.0
                 minimum: 4096.0
@@ -370,14 +387,15 @@ spec:
                 type: integer
               requireTrustedKey:
                 default: true
-                description: >-
-                  Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no
-                  key that could be checked.
+                description: |-
+                  Admits only TPMs with a trusted key. Azure's SEV-SNP vTPM presents no key, so it needs false. With false,
+                  anyone's Azure machine with approved PCRs gets every path that is not reserved, as its launch measurement is not
+                  checked.
                 type: boolean
               sharedResources:
-                description: >-
-                  Entries of status.reservedResources to end, unless a key still names them.
-                  Delete their secrets first.
+                description: |-
+                  Entries of status.reservedResources to share with all approved nodes again. Delete their secrets first. An entry
+                  must match exactly, and has no effect while a key lists it.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -404,7 +422,9 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: "Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed."
+                description: |-
+                  Ready means that Trustee holds and enforces everything that is approved. The others are Enforcing,
+                  PolicyInstalled, WithinLimit, Deployed (if managed) and MatchesUpstream (beside the operator).
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -458,11 +478,11 @@ spec:
                 additionalProperties:
                   type: string
                 description: >-
-                  By name, the UID of each CRD whose objects account for all that it holds. What
-                  went with a CRD is not withdrawn.
+                  The UID of each CRD, by name. It lets pcr-store tell a reinstalled CRD from
+                  deleted objects.
                 type: object
               image:
-                description: The image of the last pod of a managed Trustee that was available.
+                description: The image of the managed Trustee's last available pod.
                 nullable: true
                 type: string
               keys:
@@ -472,21 +492,21 @@ spec:
                 minimum: 0.0
                 type: integer
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               operatorVersion:
-                description: The version of pcr-store that saw that rollout through.
+                description: The version of pcr-store that completed the managed Trustee's last rollout.
                 nullable: true
                 type: string
               ownership:
-                description: Whose values it was last seen to hold.
+                description: Which Trustee resource owns the values, and whether the takeover has happened.
                 nullable: true
                 properties:
                   claimed:
                     description: >-
-                      The value of the annotation handover.dev/claim that has had its effect. A claim
+                      The value of the annotation handover.dev/claim that has taken effect. A claim
                       counts once.
                     nullable: true
                     type: string
@@ -495,29 +515,29 @@ spec:
                     type: string
                   takenOver:
                     description: >-
-                      Whether takeOver has had its effect there. From then on, policies are put back
-                      without a comparison.
+                      Whether the takeover has happened. From then on, policies are restored without
+                      a comparison.
                     type: boolean
                   url:
-                    description: The Trustee that this is about.
+                    description: The address of the Trustee.
                     type: string
                 required:
                 - owner
                 - url
                 type: object
               published:
-                description: Whether it was ever proven to hold what this namespace approves.
+                description: Whether Trustee was ever confirmed to hold what this namespace approves.
                 type: boolean
               publishedBy:
                 description: >-
-                  The UID that this resource had then. Another tells that the status is from a
-                  backup.
+                  This resource's UID when published was set. A different UID shows that the
+                  status came from a backup.
                 nullable: true
                 type: string
               reservedResources:
                 description: >-
-                  The paths that are served only to the keys that name them, those of keys that
-                  have gone included.
+                  The reserved paths, including those of deleted keys. Only a key that lists such
+                  a path can read it.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -526,11 +546,11 @@ spec:
                 type: array
               takeoverWaits:
                 description: >-
-                  Whether takeOver has had to wait, and has yet to take effect. It then goes on
-                  waiting if Trustee loses its storage.
+                  Whether the takeover is waiting. It then keeps waiting even if Trustee loses
+                  its storage.
                 type: boolean
               version:
-                description: That image's tag or digest.
+                description: The tag or digest of the image that the managed Trustee runs.
                 nullable: true
                 type: string
             type: object

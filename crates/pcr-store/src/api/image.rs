@@ -26,23 +26,24 @@ use crate::boot::{chain::Chain, event::Digest, layout::File, prediction::Predict
 #[kube(printcolumn = r#"{"name":"Image","type":"string","jsonPath":".spec.image","priority":1}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct ApprovedImageSpec {
-    /// The image, by digest. It cannot be changed.
+    /// The image, as NAME@sha256:DIGEST. It cannot be changed.
     #[x_kube(validation = Rule::new("self == oldSelf").message("image is immutable: approve another one"))]
     #[x_kube(validation = Rule::new("self.matches('^[^@ ]+@sha256:[0-9a-f]{64}$')").message("image must end in @sha256:DIGEST"))]
     #[schemars(length(max = 1024))]
     pub image: String,
-    /// Secrets with logins for its registry.
+    /// Secrets of type kubernetes.io/dockerconfigjson with logins for the registry.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
     pub image_pull_secrets: Vec<Ref>,
-    /// The BootPlatforms that it runs on. Without any, the one named default; with neither, it is not published.
+    /// The BootPlatforms of the machines that boot this image. If empty, the one named default is used. If that does
+    /// not exist either, the image is not published.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
     pub platform_refs: Vec<Ref>,
-    /// How it boots, if its files allow more than one way.
+    /// The boot chain. Set it if the image's files allow more than one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chain: Option<Chain>,
-    /// Corrections to what pcr-store knows of its binaries.
+    /// Settings for boot binaries whose version pcr-store does not know. Check them with pcr-store explain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overrides: Option<Overrides>,
 }
@@ -50,10 +51,11 @@ pub struct ApprovedImageSpec {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ApprovedImageStatus {
-    /// The generation that this status is about.
+    /// The generation that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Committed: the values are stored here. Ready: Trustee holds and enforces them.
+    /// Committed means that the predicted values are stored here. Ready means that Trustee enforces them. Stalled means
+    /// that the image is refused.
     #[serde(default)]
     #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
@@ -62,19 +64,19 @@ pub struct ApprovedImageStatus {
     /// The values for further platforms and boot stages.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variants: Vec<Prediction>,
-    /// The chain that was predicted.
+    /// The boot chain that was used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chain: Option<Chain>,
-    /// The files that the prediction rests on.
+    /// The boot files that were used.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<File>,
-    /// A digest of the spec, the platforms and the version of pcr-store that the values were computed from.
+    /// A digest of the spec, the platforms and pcr-store's version. The values are computed again when it changes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inputs: Option<Digest>,
-    /// Whether values of this image were ever proven to be in a Trustee.
+    /// Whether this image's values were ever confirmed in a Trustee.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
-    /// The logins that its registry has rejected. Each waits for up to an hour, or until its Secret changes.
+    /// The logins that the registry rejected. Each is tried again within an hour, or when its Secret changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rejected_logins: Vec<RejectedLogin>,
 }
@@ -88,7 +90,7 @@ pub struct RejectedLogin {
     pub resource_version: String,
     /// Which of its logins for this image, from 0 for the most specific.
     pub entry: u8,
-    /// When.
+    /// When it was rejected.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub at: Option<MicroTime>,
 }

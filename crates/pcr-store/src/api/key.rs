@@ -8,14 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::MACHINE;
 use crate::rsa_key;
 
-/// A TPM's attestation key whose quotes are trusted.
+/// The attestation key of a trusted node's TPM.
 #[derive(Debug, Clone, Default, PartialEq, CustomResource, JsonSchema, Serialize, Deserialize)]
 #[kube(group = "attestation.handover.dev", version = "v1alpha1", kind = "AttestationKey", namespaced)]
-#[kube(
-    status = "AttestationKeyStatus",
-    category = "handover",
-    doc = "A TPM's attestation key whose quotes are trusted."
-)]
+#[kube(status = "AttestationKeyStatus", category = "handover", doc = "The attestation key of a trusted node's TPM.")]
 #[kube(
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#
 )]
@@ -25,12 +21,12 @@ use crate::rsa_key;
 #[kube(printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct AttestationKeySpec {
-    /// The RSA public key, in PEM.
+    /// The RSA public key in PEM, of at least 2048 bits.
     #[schemars(length(max = 8192))]
     pub public_key: String,
-    /// The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
-    /// The default is default/NAME/*, with this key's name or, if it was imported, its Machine's id. They stay reserved
-    /// when the key has gone.
+    /// The paths of this node's secrets in Trustee, as REPOSITORY/TYPE/TAG, where any part may be `*`. Only keys that
+    /// list a path can read it, and it stays reserved after they are deleted. The default is `default/NAME/*`, with
+    /// this key's name or, for an imported key, its Machine's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 16))]
     pub resources: Option<Vec<ResourcePattern>>,
@@ -46,17 +42,17 @@ pub struct ResourcePattern(
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AttestationKeyStatus {
-    /// The generation that this status is about.
+    /// The generation that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready: Trustee holds the key, and enforces its resources.
+    /// Ready means that Trustee trusts the key and reserves its paths.
     #[serde(default)]
     #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
-    /// The key as it was last proven to be in Trustee. It stays there while the spec holds no valid key.
+    /// The key that was last confirmed in Trustee. It stays trusted while the spec has no valid key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ak_public: Option<String>,
-    /// Whether it was imported, and upstream was last seen not to admit its key.
+    /// Whether this is an imported key whose original the operator no longer admits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub superseded: bool,
 }

@@ -11,7 +11,7 @@ use crate::boot::{
     machine::{Addition, Machine, Phase, Variables, tidy_sbat_level},
 };
 
-/// The firmware variables and state of a kind of machine. pcr-store platform prints one.
+/// The firmware variables and state of a kind of machine. `pcr-store platform` prints one.
 #[derive(Debug, Clone, PartialEq, CustomResource, JsonSchema, Serialize, Deserialize)]
 #[kube(group = "attestation.handover.dev", version = "v1alpha1", kind = "BootPlatform", namespaced)]
 #[kube(category = "handover", doc = "The firmware variables and state of a kind of machine.")]
@@ -21,31 +21,35 @@ use crate::boot::{
 pub struct BootPlatformSpec {
     /// Whether Secure Boot is on.
     pub secure_boot: bool,
-    /// The firmware's keys. Without them, PCR 7 is left out.
+    /// The firmware's Secure Boot keys, each in base64 and without the four attribute bytes of efivarfs. Without them
+    /// PCR 7 is not checked, so a trusted node can turn Secure Boot off, boot anything and fake an approved PCR 4.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub variables: Option<FirmwareVariables>,
-    /// The enrolled machine owner keys, without those built into shim: signature lists in base64.
+    /// The enrolled machine owner keys (MOK), as signature lists in base64. Leave out those built into shim.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub mok_list: String,
-    /// The enrolled revocations, likewise.
+    /// The enrolled MOK revocations, in the same format.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub mok_list_x: String,
-    /// The SbatLevel that is stored. Shim measures it in place of its own, unless its own is newer.
+    /// The SbatLevel that the machine has stored. Shim measures it unless its own level is newer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sbat_level: Option<String>,
     /// How many boot options fail before the one that works, such as an empty CD drive.
     #[serde(default)]
     #[schemars(range(max = 32))]
     pub failed_boot_options: u8,
-    /// What systemd has measured when a node attests. If absent, the image's units decide; an empty list means nothing.
+    /// The phases that systemd has measured when a node attests: os-separator, enter-initrd, leave-initrd, sysinit or
+    /// ready. If unset, the image's units decide. Set it to approve one stage only, or if a unit exists only in the
+    /// initrd.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub phases: Option<Vec<Phase>>,
-    /// What these machines add to a UKI, in the order of PCR 12. A boot with any other addition is refused.
+    /// What these machines add to a UKI, in the order in which PCR 12 measures it. A boot with any other addition is
+    /// refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub uki_additions: Vec<Addition>,
 }
 
-/// Each is in base64, without the four attribute bytes of efivarfs. One that is absent is empty.
+/// The Secure Boot variables, each in base64 and without the four attribute bytes of efivarfs.
 #[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
 pub struct FirmwareVariables {
     /// The platform key.
@@ -54,10 +58,10 @@ pub struct FirmwareVariables {
     /// The key exchange keys.
     #[serde(default)]
     pub kek: String,
-    /// What may run.
+    /// The signatures that are allowed.
     #[serde(default)]
     pub db: String,
-    /// What may not.
+    /// The signatures that are revoked.
     #[serde(default)]
     pub dbx: String,
 }

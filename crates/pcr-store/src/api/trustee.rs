@@ -21,11 +21,11 @@ pub const MANAGED_PORT: u16 = 8080;
 /// A restore creates objects in any order, so a new Trustee resource waits this long for what its predecessor approved.
 pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
 
-/// The verifier that this namespace's images and keys are published to.
+/// The Trustee server to which this namespace's images and keys are published.
 #[derive(Debug, Clone, PartialEq, CustomResource, KubeSchema, Serialize, Deserialize)]
 #[kube(group = "attestation.handover.dev", version = "v1alpha1", kind = "Trustee", namespaced)]
 #[kube(status = "TrusteeStatus", category = "handover")]
-#[kube(doc = "The verifier that this namespace's images and keys are published to.")]
+#[kube(doc = "The Trustee server to which this namespace's images and keys are published.")]
 #[kube(
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#
 )]
@@ -46,27 +46,32 @@ pub const RESTORE_WINDOW: Duration = Duration::from_secs(60);
 #[x_kube(validation = Rule::new("!has(self.managed) || !has(self.managed.tlsSecretRef) || !has(self.managed.plainHttp) || !self.managed.plainHttp").message("set at most one of tlsSecretRef and plainHttp"))]
 #[serde(rename_all = "camelCase")]
 pub struct TrusteeSpec {
-    /// A Trustee that someone else runs.
+    /// Connects to a Trustee that someone else runs. Set exactly one of external and managed. You cannot switch later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub external: Option<External>,
-    /// A Trustee that pcr-store deploys, from RELATED_IMAGE_TRUSTEE, and keeps converged.
+    /// Has pcr-store deploy a Trustee from the chart's trusteeImage, and keep it up to date.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed: Option<Managed>,
-    /// Leave the resource policy alone. Yours must want an affirming verdict, and decides which key gets what.
+    /// Keeps your own resource policy, which then decides which key gets which secret. It must require an affirming
+    /// verdict. pcr-store only tests that it denies an unknown key.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub keep_resource_policy: bool,
-    /// Accept only plain TPMs with a trusted key. Evidence from Azure's vTPM names no key that could be checked.
+    /// Admits only TPMs with a trusted key. Azure's SEV-SNP vTPM presents no key, so it needs false. With false,
+    /// anyone's Azure machine with approved PCRs gets every path that is not reserved, as its launch measurement is not
+    /// checked.
     #[serde(default = "enabled")]
     pub require_trusted_key: bool,
-    /// Entries of status.reservedResources to end, unless a key still names them. Delete their secrets first.
+    /// Entries of status.reservedResources to share with all approved nodes again. Delete their secrets first. An entry
+    /// must match exactly, and has no effect while a key lists it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 4096))]
     pub shared_resources: Vec<ResourcePattern>,
-    /// Do not trust the keys that the trusted-execution-clusters operator approves in this namespace. This also withdraws
-    /// those that stay after its CRD was deleted.
+    /// Stops trusting the keys that the trusted-execution-clusters operator approves in this namespace, including those
+    /// left after its CRD was deleted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_upstream_keys: bool,
-    /// The largest request that Trustee takes. The default is 2 MiB, as is Trustee's.
+    /// The largest request that Trustee accepts, from 4 KiB to 32 MiB. The default is 2 MiB, as in Trustee. A managed
+    /// Trustee is configured to match.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 4096, max = 33_554_432))]
     pub request_limit_bytes: Option<u32>,
@@ -79,23 +84,25 @@ fn enabled() -> bool {
 #[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct External {
-    /// The address of its Key Broker Service, without /kbs/v0.
+    /// The address of Trustee's Key Broker Service, without /kbs/v0. Redirects are not followed.
     #[schemars(regex(pattern = r"^https?://[^@?# ]+$"))]
     pub url: String,
     /// A Secret whose private.key is an administrator's Ed25519 key, in PEM.
     pub admin_key_secret_ref: Ref,
-    /// The certificate authorities to trust for it, in PEM, in place of the system's.
+    /// The certificate authorities to trust for this Trustee, in PEM. They replace the system's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca_bundle: Option<String>,
-    /// The claim iss of our admin tokens, if Trustee demands one. Its own chart demands TrusteeInHelm.
+    /// The iss claim of pcr-store's admin tokens, if Trustee requires one. Trustee's chart requires TrusteeInHelm, and
+    /// its compose file TrusteeInDocker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub issuer: Option<String>,
-    /// The claim aud of our admin tokens, if Trustee demands one. v0.20.0 refuses a token that has it.
+    /// The aud claim of pcr-store's admin tokens, if Trustee requires one. v0.20.0 rejects a token that has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub audience: Option<String>,
-    /// Install our policies, and overwrite what someone else wrote. At first it waits while anyone would gain or lose access.
+    /// Installs pcr-store's policies, and overwrites values that others wrote. The first time, it waits while any node
+    /// would gain or lose access.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub take_over: bool,
 }
@@ -103,56 +110,62 @@ pub struct External {
 #[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Managed {
-    /// Where pcr-store reaches it, if not through its Service.
+    /// The address at which pcr-store reaches Trustee, if not through its Service.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(regex(pattern = r"^https?://[^@?# ]+$"))]
     pub url: Option<String>,
-    /// A TLS Secret to serve HTTPS with, in place of a certificate that pcr-store makes. Its ca.crt, if it has one, is
-    /// what pcr-store trusts.
+    /// A TLS Secret to serve instead of pcr-store's certificate. It must also be valid for NAME-kbs.NAMESPACE.svc, or
+    /// for the host in url. pcr-store trusts the Secret's ca.crt, or else the system's authorities. The pod restarts
+    /// within a minute of a change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls_secret_ref: Option<Ref>,
-    /// Further host names and IP addresses for the certificate that pcr-store makes: those that nodes use.
+    /// The host names and IP addresses at which nodes reach Trustee. They are added to the certificate that pcr-store
+    /// makes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 32),
         inner(length(max = 253), regex(pattern = r"^(\*\.)?[\w.-]+$|^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$"))
     )]
     pub server_names: Vec<String>,
-    /// Serve plain HTTP, over which the admin token travels too.
+    /// Serves plain HTTP. Anyone who sees the traffic gets an admin token that is valid for 5 to 20 minutes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub plain_http: bool,
-    /// Run no pod, as for a backup or a restore of its volume.
+    /// Stops the pod, for example while you back up or restore its volume. pcr-store undoes any scaling of the
+    /// Deployment.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
-    /// A PersistentVolumeClaim of yours for the resources stored in it. Otherwise pcr-store makes one, and never deletes it.
+    /// Your own PersistentVolumeClaim for Trustee's storage, which the pod's user or group must be able to write to. If
+    /// unset, pcr-store creates one and never deletes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim_ref: Option<Ref>,
     /// The storage class of the claim that pcr-store makes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage_class_name: Option<String>,
-    /// How the image configures administrators: Personas in Trustee v0.20, Roles later. By default the pod finds out.
+    /// How the image configures administrators: Personas in Trustee v0.20, and Roles later. If unset, the pod detects
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admin_schema: Option<AdminSchema>,
-    /// The user and group to run as. The default is 65532; set 0 to leave the choice to OpenShift.
+    /// The user and group to run as. The default is 65532. Set 0 to let OpenShift choose.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 2_147_483_647))]
     pub run_as_user: Option<u32>,
-    /// Secrets for pulling its image.
+    /// Secrets for pulling Trustee's image.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub image_pull_secrets: Vec<Ref>,
-    /// Its container's requests and limits.
+    /// The container's requests and limits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<ResourceRequirements>,
-    /// Its pod's nodeSelector.
+    /// The pod's node selector.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub node_selector: BTreeMap<String, String>,
-    /// Its pod's affinity. It keeps to amd64, unless this has a nodeAffinity or nodeSelector names an architecture.
+    /// The pod's affinity. Trustee publishes no arm64 image, so the pod runs on amd64 unless you set a nodeAffinity
+    /// here or an architecture in nodeSelector.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub affinity: Map<String, Value>,
-    /// Its pod's tolerations.
+    /// The pod's tolerations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
-    /// Its pod's priority class.
+    /// The pod's priority class.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority_class_name: Option<String>,
 }
@@ -166,29 +179,30 @@ pub enum AdminSchema {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TrusteeStatus {
-    /// The generation that this status is about.
+    /// The generation that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready: it holds and enforces all that is approved. Also Enforcing, PolicyInstalled, WithinLimit and, if managed, Deployed.
+    /// Ready means that Trustee holds and enforces everything that is approved. The others are Enforcing,
+    /// PolicyInstalled, WithinLimit, Deployed (if managed) and MatchesUpstream (beside the operator).
     #[serde(default)]
     #[schemars(schema_with = "super::schema::conditions_schema")]
     pub conditions: Vec<Condition>,
-    /// Whether it was ever proven to hold what this namespace approves.
+    /// Whether Trustee was ever confirmed to hold what this namespace approves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
-    /// The UID that this resource had then. Another tells that the status is from a backup.
+    /// This resource's UID when published was set. A different UID shows that the status came from a backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub published_by: Option<String>,
-    /// Whose values it was last seen to hold.
+    /// Which Trustee resource owns the values, and whether the takeover has happened.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ownership: Option<Ownership>,
-    /// Whether takeOver has had to wait, and has yet to take effect. It then goes on waiting if Trustee loses its storage.
+    /// Whether the takeover is waiting. It then keeps waiting even if Trustee loses its storage.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takeover_waits: bool,
-    /// By name, the UID of each CRD whose objects account for all that it holds. What went with a CRD is not withdrawn.
+    /// The UID of each CRD, by name. It lets pcr-store tell a reinstalled CRD from deleted objects.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub crds: BTreeMap<String, String>,
-    /// The paths that are served only to the keys that name them, those of keys that have gone included.
+    /// The reserved paths, including those of deleted keys. Only a key that lists such a path can read it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reserved_resources: Vec<ResourcePattern>,
     /// How many combinations of PCR values are approved.
@@ -197,27 +211,27 @@ pub struct TrusteeStatus {
     /// How many attestation keys are trusted.
     #[serde(default)]
     pub keys: u32,
-    /// The image of the last pod of a managed Trustee that was available.
+    /// The image of the managed Trustee's last available pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// That image's tag or digest.
+    /// The tag or digest of the image that the managed Trustee runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
-    /// The version of pcr-store that saw that rollout through.
+    /// The version of pcr-store that completed the managed Trustee's last rollout.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub operator_version: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Ownership {
-    /// The Trustee that this is about.
+    /// The address of the Trustee.
     pub url: String,
     /// The UID of the owner's Namespace, a slash, and the name of its Trustee resource.
     pub owner: String,
-    /// The value of the annotation handover.dev/claim that has had its effect. A claim counts once.
+    /// The value of the annotation handover.dev/claim that has taken effect. A claim counts once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claimed: Option<String>,
-    /// Whether takeOver has had its effect there. From then on, policies are put back without a comparison.
+    /// Whether the takeover has happened. From then on, policies are restored without a comparison.
     #[serde(default, rename = "takenOver", skip_serializing_if = "std::ops::Not::not")]
     pub taken_over: bool,
 }

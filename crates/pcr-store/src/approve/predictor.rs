@@ -128,7 +128,8 @@ impl Predictor {
         let rejected = image.status.take().unwrap_or_default().rejected_logins;
         let (subject, progress) = ((image.metadata.generation, inputs), Arc::new(Mutex::new(Progress::Started)));
         // Here on the main thread, since the parser's regex keeps 5 MiB for each thread that has used it.
-        let reference = image.spec.image.parse().map_err(|error| format!("spec.image is no image reference: {error}"));
+        let reference =
+            image.spec.image.parse().map_err(|error| format!("spec.image is not an image reference: {error}"));
         let request = Request { image, reference, inputs, namespace_uid: None, rejected, is_large: false };
         let run = self.clone().run(request, progress.clone());
         Task { subject, progress, _task: AbortOnDropHandle::new(tokio::spawn(run.in_current_span())) }

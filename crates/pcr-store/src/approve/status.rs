@@ -85,7 +85,11 @@ fn status(image: &ApprovedImage, progress: Progress, now: Timestamp) -> Approved
     // Only the publisher turns Ready on.
     match committed {
         Ok(_) if settled => {}
-        Ok(_) => set_condition(conditions, READY, &Err(Reason::Publishing.because("not yet proven to be in Trustee"))),
+        Ok(_) => set_condition(
+            conditions,
+            READY,
+            &Err(Reason::Publishing.because("the values are not yet confirmed in Trustee")),
+        ),
         failed => set_condition(conditions, READY, &failed),
     }
     status

@@ -16,19 +16,19 @@ use super::{
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Prediction {
-    /// The values, and the events that replay to them.
+    /// The PCR values for the first platform, and the events that produce them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pcrs: Vec<Pcr>,
-    /// The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be enrolled.
+    /// The BootPlatform that these values are for. Without one, they assume Secure Boot and no enrolled keys.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub platform: Option<String>,
-    /// What systemd has measured at the stage that the values are for. With none, they are for the kernel's start.
+    /// The systemd phases that these values include. With none, they are the values when the kernel starts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub phases: Vec<Phase>,
-    /// What the mixed states of an upgrade are worked out from.
+    /// The data needed to combine this image's loader and kernel with those of other images.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handoff: Option<Handoff>,
-    /// Whether the values were taken over by pcr-store import, and not predicted.
+    /// Whether the values came from pcr-store import instead of a prediction.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub imported: bool,
 }

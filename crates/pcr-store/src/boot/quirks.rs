@@ -1,6 +1,6 @@
 //! How each GRUB, shim and systemd-stub measures, keyed on what the binary says of itself.
 //!
-//! docs/pcr-store-prediction.md lists the evidence for each row. `cargo xtask record-boot` supplies it for a new one.
+//! docs/test-coverage.md lists the evidence for each row. `cargo xtask record-boot` supplies it for a new one.
 
 use std::ops::RangeInclusive;
 
@@ -9,20 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use super::{Refusal, pe::Binary, refuse, until_nul};
 
-/// Corrections to what pcr-store knows of an image's binaries. Check them against a real boot with pcr-store explain.
+/// Settings for boot binaries whose version pcr-store does not know. Check them with pcr-store explain.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::Args)]
 #[serde(rename_all = "camelCase")]
 pub struct Overrides {
-    /// How many times the kernel is measured into PCR 4.
+    /// How many times the kernel is measured into PCR 4, from 0 to 2. It applies to every platform.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=2))]
     #[schemars(range(max = 2))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel_events: Option<u8>,
-    /// Take shim to behave as this version does, such as 16.1.
+    /// Treat shim as this version, such as 16.1.
     #[arg(long, value_name = "VERSION")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shim_version: Option<String>,
-    /// Take systemd-stub and systemd-boot to behave as this version does, such as 257.
+    /// Treat systemd-stub and systemd-boot as this version, such as 257.
     #[arg(long, value_name = "VERSION")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub systemd_version: Option<u16>,

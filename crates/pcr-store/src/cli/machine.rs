@@ -17,16 +17,16 @@ const ATTRIBUTES: usize = 4;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Machine")]
 pub struct MachineArgs {
-    /// The firmware's variables, as in /sys/firmware/efi/efivars. Without them there is no PCR 7.
+    /// A folder of firmware variables, such as /sys/firmware/efi/efivars. PCR 7 cannot be predicted without them.
     #[arg(long, value_name = "DIR")]
     pub efivars: Option<PathBuf>,
     /// Whether Secure Boot is on [default: as --efivars says, or else on].
     #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     secure_boot: Option<bool>,
-    /// The enrolled machine owner keys: signature lists, without attribute bytes or shim's own.
+    /// The enrolled machine owner keys (MOK), as signature lists without attribute bytes or shim's built-in keys.
     #[arg(long, value_name = "FILE")]
     pub mok_list: Option<PathBuf>,
-    /// The enrolled revocations, likewise.
+    /// The enrolled MOK revocations, in the same format.
     #[arg(long, value_name = "FILE")]
     pub mok_list_x: Option<PathBuf>,
     /// The text of the SbatLevel that the machine has stored.
@@ -35,11 +35,12 @@ pub struct MachineArgs {
     /// How many boot options fail before the one that works, such as an empty CD drive [default: 0].
     #[arg(long, value_name = "N")]
     failed_boot_options: Option<u8>,
-    /// What systemd has measured by the time of the quote: none, or some of os-separator, enter-initrd, leave-initrd,
-    /// sysinit, ready [default: enter-initrd for a UKI whose image has that unit, or else none].
+    /// The phases that systemd has measured when the node attests: none, or some of os-separator, enter-initrd,
+    /// leave-initrd, sysinit, ready [default: enter-initrd for a UKI whose image has that unit, or else none].
     #[arg(long, value_name = "none|WORD,...")]
     phases: Option<String>,
-    /// What the machine adds to a UKI, once for each measurement in PCR 12: a command line, or sha256:DIGEST.
+    /// Something that the machine adds to a UKI: a command line, or sha256:DIGEST. Repeat it for each measurement in
+    /// PCR 12.
     #[arg(long = "uki-addition", value_name = "TEXT", value_parser = addition, allow_hyphen_values = true)]
     uki_additions: Vec<Addition>,
 }

@@ -17,7 +17,7 @@ use crate::{api, trustee};
 
 pub use self::machine::read_efivars;
 
-/// Predicts the PCR values of bootable images, and keeps Trustee in step.
+/// Predicts the TPM PCR values of bootable images, and has Trustee enforce them.
 #[derive(Debug, Parser)]
 #[command(name = crate::NAME, version)]
 pub struct Cli {
@@ -34,19 +34,20 @@ enum Command {
         #[command(flatten)]
         process: RunArgs,
     },
-    /// Print the PCR values that booting an image leads to.
+    /// Print the PCR values that a machine has after it boots an image.
     Predict(predict::PredictArgs),
-    /// Compare a prediction with a machine's event log, and name the first event that differs.
+    /// Compare a prediction with a machine's event log. If they differ, name the first different event and exit with 1.
     Explain(predict::ExplainArgs),
     /// Print a BootPlatform, from this machine or from files.
     Platform(platform::PlatformArgs),
-    /// Bring in the images, values and keys of the trusted-execution-clusters operator, and print the Trustee resource.
+    /// Import the images, values and keys of the trusted-execution-clusters operator, and print a Trustee resource.
     Import(import::ImportArgs),
-    /// Name the nodes that would lose or gain access if that operator decided again. It writes nothing.
+    /// List the nodes that would lose or gain access if you went back to the trusted-execution-clusters operator, and
+    /// fail if there are any. It changes nothing.
     CheckRevert(import::Args),
     /// Print a policy, for a Trustee whose policies you install yourself.
     Policy {
-        /// Which one.
+        /// The policy to print: attestation or resource.
         #[arg(value_enum, ignore_case = true, default_value = "attestation")]
         which: Policy,
     },

@@ -25,14 +25,14 @@ pub struct PlatformArgs {
     /// The name of the BootPlatform.
     #[arg(default_value = "default")]
     name: String,
-    /// An event log, for the boot options that fail, what is added to a UKI and, without --efivars, the firmware's
-    /// variables. With neither option, both are read from this machine.
+    /// An event log, which shows failed boot options and additions to a UKI. Without --efivars it also supplies the
+    /// firmware variables, but no enrolled keys or SBAT level. With neither option, both are read from this machine.
     #[arg(long, value_name = "FILE")]
     event_log: Option<PathBuf>,
     /// The shim that the machine booted, to tell its built-in keys from enrolled ones.
     #[arg(long, value_name = "FILE")]
     shim: Option<PathBuf>,
-    /// How to print it.
+    /// The output format.
     #[arg(short, long, value_enum, ignore_case = true, default_value = "yaml")]
     output: Format,
     #[command(flatten)]
@@ -99,7 +99,7 @@ fn add_shim_state(found: &mut Machine, directory: &Path, args: &PlatformArgs) ->
     };
     let binary = Binary::parse(&machine::read(path, MAX_SHIM_BYTES)?)
         .context("--shim")?
-        .context("--shim is no x86-64 EFI application")?;
+        .context("--shim is not an x86-64 EFI application")?;
     let BuiltIn { allowed, denied, .. } = BuiltIn::of(&binary)?;
     for (name, built_in, enrolled) in
         [("MokListRT", allowed, &mut found.mok_list), ("MokListXRT", denied, &mut found.mok_list_x)]

@@ -42,7 +42,7 @@ pub struct PredictArgs {
     /// How the image boots.
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     chain: Chain,
-    /// A file of registry logins [default: podman's, then docker's].
+    /// A file of registry logins. Credential helpers are not run [default: podman's, then docker's].
     #[arg(long, env = "REGISTRY_AUTH_FILE", value_name = "FILE")]
     authfile: Option<PathBuf>,
     /// Keep a small summary of each layer here, so that later runs do not download it again.
@@ -60,7 +60,7 @@ pub struct PredictArgs {
 
 #[derive(Debug, clap::Args)]
 pub struct ExplainArgs {
-    /// The machine's log, as in /sys/kernel/security/tpm0/binary_bios_measurements.
+    /// The machine's event log, such as /sys/kernel/security/tpm0/binary_bios_measurements.
     #[arg(long, value_name = "FILE")]
     event_log: PathBuf,
     #[command(flatten)]

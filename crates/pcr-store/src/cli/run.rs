@@ -49,13 +49,13 @@ pub struct Settings {
     /// Which Trustees and registries may be called.
     #[command(flatten)]
     pub egress: Egress,
-    /// The image of a managed Trustee. Without it none is deployed, and no rights on workloads are needed.
+    /// The image of a managed Trustee. Without it, pcr-store deploys none and needs no rights on workloads.
     #[arg(long, env = "RELATED_IMAGE_TRUSTEE", value_name = "IMAGE")]
     pub trustee_image: Option<String>,
-    /// Deploy no Trustee, so that no rights on workloads are needed.
+    /// Deploy no Trustee, even if an image is set. One that already runs still gets values.
     #[arg(long, env = "HANDOVER_EXTERNAL_ONLY", value_parser = clap::builder::BoolishValueParser::new())]
     pub external_only: bool,
-    /// Tells this release from others in its namespace. Only one release serves each namespace.
+    /// A name that distinguishes this release from others in its namespace. Only one release serves each namespace.
     #[arg(long, env = "HANDOVER_RELEASE_NAME", default_value = crate::NAME, value_name = "NAME")]
     pub release_name: String,
     /// How often to test that Trustee still enforces the policies and values.

@@ -83,7 +83,7 @@ impl<'a> ImageChoice<'a> {
         } else {
             let why = trial.map(|trial| waiting(trial, desired)).unwrap_or_else(|| {
                 Reason::DeploymentFailed.because(format!(
-                    "{desired} started by itself, and not with the volume; to try it again, remove the annotation \
+                    "{desired} started in its trial but failed with the volume; to try it again, remove the annotation \
                      {FAILED} from Secret {}",
                     main.name_any()
                 ))
@@ -96,7 +96,8 @@ impl<'a> ImageChoice<'a> {
 }
 
 fn waiting(deployment: &Deployment, image: &str) -> Finding {
-    let advice = format!("see `kubectl describe pods --selector {TRUSTEE_LABEL}={}`", deployment.name_any());
+    let (namespace, name) = (deployment.namespace().unwrap_or_default(), deployment.name_any());
+    let advice = format!("see `kubectl describe pods --namespace {namespace} --selector {TRUSTEE_LABEL}={name}`");
     match failure(deployment).and_then(|condition| condition.message.as_ref()) {
         Some(why) => Reason::DeploymentFailed
             .because(format!("{image} does not come up: {}; {advice}", why.trim_end_matches('.'))),

@@ -11,8 +11,8 @@ use crate::api::{Reason, Trustee};
 pub async fn warn_of_new_authority(manager: &Manager, trustee: &Trustee, plan: &Plan<'_>) {
     if plan.has_new_authority {
         let name = trustee.managed_name();
-        let note = format!("it has a new CA, and nodes are refused until they have the ca.crt in ConfigMap {name}");
-        manager.event(trustee.object_ref(&()), EventType::Warning, "NewAuthority", &note).await;
+        let note = format!("Trustee has a new CA: nodes cannot connect until they have the ca.crt in ConfigMap {name}");
+        manager.event(trustee.object_ref(&()), EventType::Warning, &Reason::NewAuthority.word(), &note).await;
     }
 }
 

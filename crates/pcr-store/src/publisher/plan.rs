@@ -195,7 +195,8 @@ fn choose_images(desired: &mut Desired, inputs: &Inputs) -> Vec<ImageCandidate> 
             all.push(ImageCandidate { name, image, is_published: true });
         } else if has_unattributed_values {
             desired.keep_pcrs = Some(Reason::Restoring.because(format!(
-                "Trustee's PCR values stay as they are until image {name} is computed or deleted, as some may be its"
+                "Trustee's PCR values stay as they are until image {name} is computed or deleted, as some may belong \
+                 to it"
             )));
         }
     }

@@ -168,13 +168,14 @@ fn listed<K: Namespaced>(
         let (kind, why) = (K::kind(&()), causes(&error));
         let reason = Reason::ListFailed.unless_throttled(&error);
         writer.note(error);
-        reason.because(format!("the {kind}s cannot be listed, so what depends on them stays: {why:.500}"))
+        reason
+            .because(format!("the {kind}s cannot be listed, so nothing that depends on them is withdrawn: {why:.500}"))
     })
 }
 
 fn unread_namespace(error: &kube::Error) -> Finding {
     Reason::ReadFailed.unless_throttled(error).because(format!(
-        "nothing is written without the UID of the Namespace, which tells whose the values are: {}",
+        "nothing is written without the UID of the Namespace, which identifies the owner of the values: {}",
         causes(error)
     ))
 }

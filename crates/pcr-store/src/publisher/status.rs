@@ -32,8 +32,6 @@ use crate::{
     upstream,
 };
 
-const LEFT: &str = "LeftInTrustee";
-
 /// The report of one reconcile.
 pub(super) struct Report<'a> {
     context: &'a Context,
@@ -98,15 +96,15 @@ impl<'a> Report<'a> {
         metrics.writes.with_label_values(&namespace).inc_by(delivered.writes as u64);
         let (type_, reason, note) = match delivered.repair {
             Some(Repair::Content) => {
-                (EventType::Normal, "Repaired", "Trustee had lost or could not use what we wrote, and holds it again")
+                (EventType::Normal, Reason::Repaired, "Trustee had lost its values, and pcr-store wrote them again")
             }
             Some(Repair::Policy) => {
-                (EventType::Warning, "PolicyRestored", "someone had replaced a policy of ours, and it is back in force")
+                (EventType::Warning, Reason::PolicyRestored, "a policy had been replaced, and pcr-store restored it")
             }
             None => return,
         };
         metrics.repairs.with_label_values(&namespace).inc();
-        manager.event(trustee.object_ref(&()), type_, reason, note).await;
+        manager.event(trustee.object_ref(&()), type_, &reason.word(), note).await;
     }
 
     pub async fn image(
@@ -171,13 +169,13 @@ impl<'a> Report<'a> {
             told.insert(meta.uid.clone(), why.reason);
             if earlier.get(&meta.uid) != Some(&why.reason) {
                 let note = format!(
-                    "the deletion waits until Trustee is proven to deny this node: {}. To end it without that, remove \
+                    "the deletion waits until Trustee is proven to deny this node: {}. To stop waiting, remove \
                      the finalizer {FINALIZER}",
                     why.message
                 );
                 let about = DynamicObject { types: None, metadata: meta.clone(), data: serde_json::Value::Null };
                 let about = about.object_ref(&upstream::resource(object.kind()));
-                self.context.manager.event(about, EventType::Warning, "DeletionWaits", &note).await;
+                self.context.manager.event(about, EventType::Warning, &Reason::DeletionWaits.word(), &note).await;
             }
         }
     }
@@ -241,9 +239,9 @@ pub(super) async fn trustee_left(context: &Context, snapshot: &Snapshot, connect
     let cause = snapshot.removal.clone().unwrap_or_else(|| deleting("the Trustee resource")).message;
     let mut note = match last.spec.managed {
         Some(_) => {
-            format!("{cause}. It stops, and for as long as its volume exists, that keeps {}", connection.trusted)
+            format!("{cause}. The managed Trustee stops, and its volume keeps {}", connection.trusted)
         }
-        None => format!("{cause}. The one at {url} goes on trusting {}", connection.trusted),
+        None => format!("{cause}. The Trustee at {url} goes on trusting {}", connection.trusted),
     };
     if let Some(differences) = &connection.differences {
         note += &format!(", until the operator sends its own policy. Then {}", differences.message);
@@ -258,8 +256,8 @@ pub(super) async fn trustee_left(context: &Context, snapshot: &Snapshot, connect
 async fn say_left<K: Namespaced>(context: &Context, snapshot: &Snapshot, object: &K, note: &str) {
     if snapshot.is_terminating {
         // A namespace that is being deleted takes no Event.
-        warn!(reason = LEFT, "{note}");
+        warn!(reason = &Reason::LeftInTrustee.word(), "{note}");
     } else {
-        context.manager.event(object.object_ref(&()), EventType::Warning, LEFT, note).await;
+        context.manager.event(object.object_ref(&()), EventType::Warning, &Reason::LeftInTrustee.word(), note).await;
     }
 }

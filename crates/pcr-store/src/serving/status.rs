@@ -8,6 +8,7 @@ use kube::{Resource, api::ObjectMeta};
 use tracing::info;
 
 use super::{Context, LEASE, plan::Step, snapshot::Snapshot};
+use crate::api::Reason;
 
 pub async fn served_by_another(context: &Context, snapshot: &Snapshot) {
     if snapshot.was_ours != Some(false) {
@@ -15,7 +16,10 @@ pub async fn served_by_another(context: &Context, snapshot: &Snapshot) {
         let note = format!(
             "the release {rival:.300} serves this namespace, so {release} leaves it alone until that one has gone"
         );
-        context.manager.event(snapshot.lease.object_ref(&()), EventType::Warning, "ServedByAnother", &note).await;
+        context
+            .manager
+            .event(snapshot.lease.object_ref(&()), EventType::Warning, &Reason::ServedByAnother.word(), &note)
+            .await;
     }
 }
 
@@ -29,7 +33,7 @@ pub async fn refused(context: &Context, namespace: &Arc<str>, error: &kube::Erro
     if context.note_refusal(namespace) {
         let (name, namespace) = (Some(LEASE.to_owned()), Some(namespace.to_string()));
         let lease = Lease { metadata: ObjectMeta { name, namespace, ..ObjectMeta::default() }, spec: None };
-        let note = format!("cannot settle which release serves this namespace: {}", causes(error));
-        context.manager.event(lease.object_ref(&()), EventType::Warning, "LeaseRefused", &note).await;
+        let note = format!("cannot determine which release serves this namespace: {}", causes(error));
+        context.manager.event(lease.object_ref(&()), EventType::Warning, &Reason::LeaseRefused.word(), &note).await;
     }
 }

@@ -322,7 +322,7 @@ impl Kbs {
         match (error.is_timeout(), error.is_connect()) {
             _ if lost_lease(&error) => lease_lost(NotLeading),
             (true, false) => {
-                Reason::TrusteeHung.because(format!("{url} takes connections and does not answer. {HANG}"))
+                Reason::TrusteeHung.because(format!("{url} accepts connections but does not answer. {HANG}"))
             }
             // A hung Trustee does not finish a TLS handshake either.
             (true, true) => Reason::TrusteeUnreachable
@@ -356,11 +356,10 @@ impl Kbs {
             None if *status == StatusCode::PAYLOAD_TOO_LARGE => {
                 Reason::TooLarge.because(format!("{url} takes smaller requests than requestLimitBytes says"))
             }
-            None if *status == StatusCode::TOO_MANY_REQUESTS => {
-                Reason::RateLimited.because(format!("{url} answered {status}, as a proxy before Trustee would"))
-            }
+            None if *status == StatusCode::TOO_MANY_REQUESTS => Reason::RateLimited
+                .because(format!("{url} answered {status}, probably from a proxy in front of Trustee")),
             None if status.is_server_error() => Reason::TrusteeUnreachable
-                .because(format!("{url} answered {status}, as a load balancer does that has no Trustee behind it")),
+                .because(format!("{url} answered {status}, probably from a load balancer with no Trustee behind it")),
             None => Reason::Rejected.because(format!("{url} answered {status}")),
         }
     }

@@ -64,5 +64,5 @@ fn an_import_finds_an_address_that_the_certificate_has() {
     }
     assert_fails(find(Some("kbs-service:8443"), &["kbs-service"], true), "add kbs-service.tec.svc");
     assert_fails(find(Some("kbs.example"), &["kbs.example"], false), "has no ca.crt");
-    assert_fails(find(Some("https://kbs.example"), &[], false), "is no HOST:PORT");
+    assert_fails(find(Some("https://kbs.example"), &[], false), "is not HOST:PORT");
 }

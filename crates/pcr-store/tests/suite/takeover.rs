@@ -44,11 +44,11 @@ fn every_key_that_would_gain_or_lose_is_named() {
     for (ours, listed, words) in [
         (vec![own.clone()], Some(&only_a[..]), None),
         (vec![own.clone()], None, None),
-        (vec![], None, Some("Denied, the keys: ak-a")),
-        (vec![own.clone()], Some(&both[..]), Some("Denied, the keys: one that only Trustee has")),
-        (vec![own.clone(), other.clone()], None, Some("Admitted, the keys: b")),
+        (vec![], None, Some("keys would be denied: ak-a")),
+        (vec![own.clone()], Some(&both[..]), Some("keys would be denied: one that only Trustee has")),
+        (vec![own.clone(), other.clone()], None, Some("keys would be admitted: b")),
         (vec![own, other], Some(&both[..]), None),
-        (barred.to_vec(), Some(&both[..]), Some("another key, the Machines: machine-a")),
+        (barred.to_vec(), Some(&both[..]), Some("another key: machine-a")),
     ] {
         let found = waits(&external(true), &with_operator(&a, &ours), listed);
         assert_eq!(found.is_some(), words.is_some(), "{found:?}");

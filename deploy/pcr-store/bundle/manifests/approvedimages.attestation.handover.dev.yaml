@@ -44,7 +44,7 @@ spec:
             description: A bootable image that nodes may run.
             properties:
               chain:
-                description: How it boots, if its files allow more than one way.
+                description: The boot chain. Set it if the image's files allow more than one.
                 enum:
                 - auto
                 - shim-grub
@@ -56,7 +56,7 @@ spec:
                 nullable: true
                 type: string
               image:
-                description: The image, by digest. It cannot be changed.
+                description: The image, as NAME@sha256:DIGEST. It cannot be changed.
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
@@ -65,7 +65,7 @@ spec:
                 - message: image must end in @sha256:DIGEST
                   rule: self.matches('^[^@ ]+@sha256:[0-9a-f]{64}$')
               imagePullSecrets:
-                description: Secrets with logins for its registry.
+                description: Secrets of type kubernetes.io/dockerconfigjson with logins for the registry.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -81,22 +81,26 @@ spec:
                 maxItems: 16
                 type: array
               overrides:
-                description: Corrections to what pcr-store knows of its binaries.
+                description: >-
+                  Settings for boot binaries whose version pcr-store does not know. Check them
+                  with pcr-store explain.
                 nullable: true
                 properties:
                   kernelEvents:
-                    description: How many times the kernel is measured into PCR 4.
+                    description: >-
+                      How many times the kernel is measured into PCR 4, from 0 to 2. It applies to
+                      every platform.
                     format: uint8
                     maximum: 2
                     minimum: 0
                     nullable: true
                     type: integer
                   shimVersion:
-                    description: Take shim to behave as this version does, such as 16.1.
+                    description: Treat shim as this version, such as 16.1.
                     nullable: true
                     type: string
                   systemdVersion:
-                    description: Take systemd-stub and systemd-boot to behave as this version does, such as 257.
+                    description: Treat systemd-stub and systemd-boot as this version, such as 257.
                     format: uint16
                     maximum: 65535
                     minimum: 0
@@ -104,9 +108,9 @@ spec:
                     type: integer
                 type: object
               platformRefs:
-                description: >-
-                  The BootPlatforms that it runs on. Without any, the one named default; with
-                  neither, it is not published.
+                description: |-
+                  The BootPlatforms of the machines that boot this image. If empty, the one named default is used. If that does
+                  not exist either, the image is not published.
                 items:
                   description: Another object in the same namespace.
                   properties:
@@ -129,7 +133,7 @@ spec:
             nullable: true
             properties:
               chain:
-                description: The chain that was predicted.
+                description: The boot chain that was used.
                 enum:
                 - auto
                 - shim-grub
@@ -142,7 +146,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: "Committed: the values are stored here. Ready: Trustee holds and enforces them."
+                description: |-
+                  Committed means that the predicted values are stored here. Ready means that Trustee enforces them. Stalled means
+                  that the image is refused.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -193,7 +199,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               files:
-                description: The files that the prediction rests on.
+                description: The boot files that were used.
                 items:
                   description: A file that a prediction rests on.
                   properties:
@@ -214,7 +220,9 @@ spec:
                   type: object
                 type: array
               handoff:
-                description: What the mixed states of an upgrade are worked out from.
+                description: >-
+                  The data needed to combine this image's loader and kernel with those of other
+                  images.
                 nullable: true
                 properties:
                   authorities:
@@ -250,22 +258,22 @@ spec:
                     type: array
                 type: object
               imported:
-                description: Whether the values were taken over by pcr-store import, and not predicted.
+                description: Whether the values came from pcr-store import instead of a prediction.
                 type: boolean
               inputs:
                 description: >-
-                  A digest of the spec, the platforms and the version of pcr-store that the
-                  values were computed from.
+                  A digest of the spec, the platforms and pcr-store's version. The values are
+                  computed again when it changes.
                 nullable: true
                 pattern: ^[0-9a-f]{64}$
                 type: string
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               pcrs:
-                description: The values, and the events that replay to them.
+                description: The PCR values for the first platform, and the events that produce them.
                 items:
                   description: A PCR's value and the events that lead to it.
                   properties:
@@ -315,8 +323,8 @@ spec:
                 type: array
               phases:
                 description: >-
-                  What systemd has measured at the stage that the values are for. With none, they
-                  are for the kernel's start.
+                  The systemd phases that these values include. With none, they are the values
+                  when the kernel starts.
                 items:
                   description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
@@ -329,21 +337,21 @@ spec:
                 type: array
               platform:
                 description: >-
-                  The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
-                  enrolled.
+                  The BootPlatform that these values are for. Without one, they assume Secure
+                  Boot and no enrolled keys.
                 nullable: true
                 type: string
               published:
-                description: Whether values of this image were ever proven to be in a Trustee.
+                description: Whether this image's values were ever confirmed in a Trustee.
                 type: boolean
               rejectedLogins:
                 description: >-
-                  The logins that its registry has rejected. Each waits for up to an hour, or
-                  until its Secret changes.
+                  The logins that the registry rejected. Each is tried again within an hour, or
+                  when its Secret changes.
                 items:
                   properties:
                     at:
-                      description: When.
+                      description: When it was rejected.
                       format: date-time
                       nullable: true
                       type: string
@@ -371,7 +379,9 @@ spec:
                   description: The PCR values of one image, on one platform, at one stage of the boot.
                   properties:
                     handoff:
-                      description: What the mixed states of an upgrade are worked out from.
+                      description: >-
+                        The data needed to combine this image's loader and kernel with those of other
+                        images.
                       nullable: true
                       properties:
                         authorities:
@@ -407,10 +417,10 @@ spec:
                           type: array
                       type: object
                     imported:
-                      description: Whether the values were taken over by pcr-store import, and not predicted.
+                      description: Whether the values came from pcr-store import instead of a prediction.
                       type: boolean
                     pcrs:
-                      description: The values, and the events that replay to them.
+                      description: The PCR values for the first platform, and the events that produce them.
                       items:
                         description: A PCR's value and the events that lead to it.
                         properties:
@@ -460,8 +470,8 @@ spec:
                       type: array
                     phases:
                       description: >-
-                        What systemd has measured at the stage that the values are for. With none, they
-                        are for the kernel's start.
+                        The systemd phases that these values include. With none, they are the values
+                        when the kernel starts.
                       items:
                         description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                         enum:
@@ -474,8 +484,8 @@ spec:
                       type: array
                     platform:
                       description: >-
-                        The BootPlatform. Without one, Secure Boot is taken to be on and nothing to be
-                        enrolled.
+                        The BootPlatform that these values are for. Without one, they assume Secure
+                        Boot and no enrolled keys.
                       nullable: true
                       type: string
                   type: object

@@ -31,20 +31,20 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A TPM's attestation key whose quotes are trusted.
+        description: The attestation key of a trusted node's TPM.
         properties:
           spec:
-            description: A TPM's attestation key whose quotes are trusted.
+            description: The attestation key of a trusted node's TPM.
             properties:
               publicKey:
-                description: The RSA public key, in PEM.
+                description: The RSA public key in PEM, of at least 2048 bits.
                 maxLength: 8192
                 type: string
               resources:
                 description: |-
-                  The resources that are served only to the keys that name them, as REPOSITORY/TYPE/TAG, where a part may be *.
-                  The default is default/NAME/*, with this key's name or, if it was imported, its Machine's id. They stay reserved
-                  when the key has gone.
+                  The paths of this node's secrets in Trustee, as REPOSITORY/TYPE/TAG, where any part may be `*`. Only keys that
+                  list a path can read it, and it stays reserved after they are deleted. The default is `default/NAME/*`, with
+                  this key's name or, for an imported key, its Machine's id.
                 items:
                   description: A path of Trustee's resources, in which a part may be *.
                   maxLength: 320
@@ -61,13 +61,13 @@ spec:
             properties:
               akPublic:
                 description: >-
-                  The key as it was last proven to be in Trustee. It stays there while the spec
-                  holds no valid key.
+                  The key that was last confirmed in Trustee. It stays trusted while the spec has
+                  no valid key.
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: "Ready: Trustee holds the key, and enforces its resources."
+                description: Ready means that Trustee trusts the key and reserves its paths.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -118,12 +118,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
-                description: The generation that this status is about.
+                description: The generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               superseded:
-                description: Whether it was imported, and upstream was last seen not to admit its key.
+                description: Whether this is an imported key whose original the operator no longer admits.
                 type: boolean
             type: object
         required:

@@ -32,7 +32,7 @@ spec:
         properties:
           spec:
             description: >-
-              The firmware variables and state of a kind of machine. pcr-store platform
+              The firmware variables and state of a kind of machine. `pcr-store platform`
               prints one.
             properties:
               failedBootOptions:
@@ -43,15 +43,18 @@ spec:
                 minimum: 0
                 type: integer
               mokList:
-                description: "The enrolled machine owner keys, without those built into shim: signature lists in base64."
+                description: >-
+                  The enrolled machine owner keys (MOK), as signature lists in base64. Leave out
+                  those built into shim.
                 type: string
               mokListX:
-                description: The enrolled revocations, likewise.
+                description: The enrolled MOK revocations, in the same format.
                 type: string
               phases:
-                description: >-
-                  What systemd has measured when a node attests. If absent, the image's units
-                  decide; an empty list means nothing.
+                description: |-
+                  The phases that systemd has measured when a node attests: os-separator, enter-initrd, leave-initrd, sysinit or
+                  ready. If unset, the image's units decide. Set it to approve one stage only, or if a unit exists only in the
+                  initrd.
                 items:
                   description: "A word that systemd measures: os-separator into PCRs 4, 7, 12 and 14, the others into a UKI's PCR 11."
                   enum:
@@ -65,17 +68,17 @@ spec:
                 type: array
               sbatLevel:
                 description: >-
-                  The SbatLevel that is stored. Shim measures it in place of its own, unless its
-                  own is newer.
+                  The SbatLevel that the machine has stored. Shim measures it unless its own
+                  level is newer.
                 nullable: true
                 type: string
               secureBoot:
                 description: Whether Secure Boot is on.
                 type: boolean
               ukiAdditions:
-                description: >-
-                  What these machines add to a UKI, in the order of PCR 12. A boot with any other
-                  addition is refused.
+                description: |-
+                  What these machines add to a UKI, in the order in which PCR 12 measures it. A boot with any other addition is
+                  refused.
                 items:
                   description: One measurement in PCR 12. It has exactly one of the two fields.
                   properties:
@@ -93,16 +96,18 @@ spec:
                   type: object
                 type: array
               variables:
-                description: The firmware's keys. Without them, PCR 7 is left out.
+                description: |-
+                  The firmware's Secure Boot keys, each in base64 and without the four attribute bytes of efivarfs. Without them
+                  PCR 7 is not checked, so a trusted node can turn Secure Boot off, boot anything and fake an approved PCR 4.
                 nullable: true
                 properties:
                   db:
                     default: ""
-                    description: What may run.
+                    description: The signatures that are allowed.
                     type: string
                   dbx:
                     default: ""
-                    description: What may not.
+                    description: The signatures that are revoked.
                     type: string
                   kek:
                     default: ""

@@ -78,7 +78,7 @@ spec:
       kind: ApprovedImage
       name: approvedimages.attestation.handover.dev
       version: v1alpha1
-    - description: A TPM's attestation key whose quotes are trusted.
+    - description: The attestation key of a trusted node's TPM.
       displayName: AttestationKey
       kind: AttestationKey
       name: attestationkeys.attestation.handover.dev
@@ -88,7 +88,7 @@ spec:
       kind: BootPlatform
       name: bootplatforms.attestation.handover.dev
       version: v1alpha1
-    - description: The verifier that this namespace's images and keys are published to.
+    - description: The Trustee server to which this namespace's images and keys are published.
       displayName: Trustee
       kind: Trustee
       name: trustees.attestation.handover.dev

@@ -15,7 +15,7 @@ tests:
           - exp_labels: {severity: critical, job: pcr-store, namespace: lost}
             exp_annotations:
               runbook: docs/pcr-store/troubleshooting.md#handovertrusteeoutofstep
-              summary: "The Trustee of lost is not proven to enforce the approved values"
+              summary: "The Trustee of lost may not be enforcing the approved values"
       - {alertname: HandoverTrusteeOutOfStep, eval_time: 15m, exp_alerts: []}
 
   - name: an image stays unpublished
@@ -36,7 +36,7 @@ tests:
           - exp_labels: {severity: warning, job: pcr-store, namespace: edge, kind: ApprovedImage}
             exp_annotations:
               runbook: docs/pcr-store/troubleshooting.md#handoverapprovalstuck
-              summary: "An ApprovedImage in edge is neither published nor withdrawn"
+              summary: "An ApprovedImage in edge is still waiting to be published or withdrawn"
       - {alertname: HandoverApprovalStuck, eval_time: 80m, exp_alerts: []}
 
   - name: a namespace stays unknown, and a short throttling does not count
@@ -70,5 +70,5 @@ tests:
           - exp_labels: {severity: warning, job: pcr-store, namespace: edge}
             exp_annotations:
               runbook: docs/pcr-store/troubleshooting.md#handovertrusteenearlimit
-              summary: "The approved values of edge near the largest request that Trustee takes"
+              summary: "The approved values of edge are close to Trustee's request size limit"
       - {alertname: HandoverTrusteeNearLimit, eval_time: 25m, exp_alerts: []}

@@ -105,8 +105,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(env: &TestEn
     })
     .await?;
     ensure!(admitted().await? == [true, true, true, false], "access has changed: {trustee}");
-    for words in ["approves them, the images: added", "approve them, the images: withdrawn", "Machines: machine-azure"]
-    {
+    for words in ["nodes would be denied: added", "nodes would be admitted: withdrawn", "Machines: machine-azure"] {
         says(&fixture.trustees, "main", "Ready", words).await?;
     }
     reaches(&fixture.images, "kept", "Ready", WAITS).await?;
@@ -121,7 +120,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(env: &TestEn
     verifier.storage.wipe()?;
     verifier.restart().await?;
     says(&fixture.trustees, "main", "Ready", "holds no PCR values").await?;
-    says(&fixture.trustees, "main", "Ready", "the images: added").await?;
+    says(&fixture.trustees, "main", "Ready", "nodes would be denied: added").await?;
     operator.restart().await?;
     ensure!(!verifier.has_policy());
 
@@ -161,7 +160,7 @@ pub async fn take_over_waits_while_anyone_would_gain_or_lose_access(env: &TestEn
     reaches(&fixture.images, "kept", "Ready", "NoTrustee").await?;
     operator.restart().await?;
     take_over(&fixture, json!({"requireTrustedKey": false})).await?;
-    says(&fixture.trustees, "main", "Ready", "the images: added").await?;
+    says(&fixture.trustees, "main", "Ready", "nodes would be denied: added").await?;
     ensure!(admitted().await? == [true, true, true, false]);
     Ok(())
 }
@@ -189,17 +188,23 @@ pub async fn only_the_very_difference_that_was_shown_can_be_accepted(env: &TestE
 
     env.say("Those lists are no approval either.");
     approve_again(&fixture, &image).await?;
-    says(&fixture.trustees, "main", "Ready", "does not approve them, the images: os").await?;
+    says(&fixture.trustees, "main", "Ready", "nodes would be admitted: os").await?;
 
     env.say("Both approve it, and we would check its PCR 7. The earlier digest does not stand for that.");
     let machine = json!(BootPlatformSpec::from(&fixture.distribution.machine()));
     fixture.platforms.patch("default", &json!({"spec": machine})).await?;
-    says(&fixture.trustees, "main", "Ready", "a PCR 7 that nothing checks now, the nodes of: image os").await?;
+    says(
+        &fixture.trustees,
+        "main",
+        "Ready",
+        "Nothing checks PCR 7 now, and it would have to match on the nodes of: image os",
+    )
+    .await?;
     approve_upstream(&operator, &image).await?;
     annotate(digest).await?;
     until("the images to be the same", async || {
         let trustee = reaches(&fixture.trustees, "main", "Ready", WAITS).await?;
-        ensure!(!message(&trustee, "Ready").contains("the images:"), "{trustee}");
+        ensure!(!message(&trustee, "Ready").contains("these images"), "{trustee}");
         Ok(())
     })
     .await?;
@@ -232,7 +237,7 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(env: &TestEnv) ->
     fill().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     let trustee = reaches(&fixture.trustees, "main", "Ready", WAITS).await?;
-    for words in ["has no TrustedExecutionCluster", &pcr(&image, 4)[..12], "Denied, the keys"] {
+    for words in ["has no TrustedExecutionCluster", &pcr(&image, 4)[..12], "keys would be denied"] {
         ensure!(message(&trustee, "Ready").contains(words), "{trustee}");
     }
     let reads = verifier.reads()?;
@@ -246,7 +251,7 @@ pub async fn a_trustee_that_someone_else_filled_is_not_emptied(env: &TestEnv) ->
     verifier.storage.wipe()?;
     verifier.restart().await?;
     controller.restart(env).await?;
-    says(&fixture.trustees, "main", "Ready", "has lost the lists that it had").await?;
+    says(&fixture.trustees, "main", "Ready", "has lost its lists").await?;
     ensure!(verifier.read(RECORD).await?.is_null() && !verifier.has_policy(), "it has taken over");
     fill().await?;
 

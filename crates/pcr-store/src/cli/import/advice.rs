@@ -27,9 +27,9 @@ const SERVICE: &str = "kbs-service";
 const DEFAULT_PORT: u64 = 8080;
 pub(super) const LACKS_MAPS: &str = "the ConfigMap image-pcrs or trustee-rv-data is missing. Unless this operator \
     keeps its values elsewhere, it cannot fill a new Trustee pod: see \
-    \"After --delete-old\" in docs/pcr-store-import.md";
-const ANY_SIGNER: &str = "this Trustee believes a verdict whoever has signed it (insecure_header_jwk in ConfigMap \
-    trustee-data). No policy, the operator's or ours, keeps out a client that makes its own";
+    \"After --delete-old\" in docs/pcr-store/migrating.md";
+const ANY_SIGNER: &str = "this Trustee accepts a verdict no matter who signed it (insecure_header_jwk in ConfigMap \
+    trustee-data). No policy keeps out a client that forges one, so limit who can reach Trustee";
 
 /// What upstream's Secret for TLS holds.
 #[derive(Debug, Default)]
@@ -56,7 +56,8 @@ pub fn url(cluster: &UpstreamCluster, namespace: &str, tls: &Tls) -> Result<Stri
     let scheme = if tls.ca.is_some() { "https" } else { "http" };
     let parse = |address: &str| {
         let url = Url::parse(&format!("{scheme}://{address}")).ok().filter(|_| !address.contains(['@', '?', '#', ' ']));
-        url.filter(|_| !address.contains("://")).with_context(|| format!("publicTrusteeAddr {address} is no HOST:PORT"))
+        url.filter(|_| !address.contains("://"))
+            .with_context(|| format!("publicTrusteeAddr {address} is not HOST:PORT"))
     };
     let public = cluster.trustee_address.as_deref().map(parse).transpose()?;
     let public = public.filter(|url| url.host_str() != Some(SERVICE));

@@ -39,7 +39,7 @@ pub struct TrusteeConfig {
 pub fn trustee_config(text: Option<String>) -> Result<TrusteeConfig> {
     let config: toml::Table = (text.unwrap_or_default().parse())
         .map_err(|error: toml::de::Error| anyhow!("{}", error.message()))
-        .context("kbs-config.toml in ConfigMap trustee-data is no TOML")?;
+        .context("kbs-config.toml in ConfigMap trustee-data is not TOML")?;
     let setting = |table: &str, key: &str| config.get(table)?.get(key);
     let mut modes = ["type", "authorization_mode"].into_iter().filter_map(|key| setting("admin", key)?.as_str());
     ensure!(

@@ -25,7 +25,7 @@ pub struct Args {
     // The apiserver takes an empty one for all namespaces.
     #[arg(short, long, value_name = "NAMESPACE", value_parser = NonEmptyStringValueParser::new())]
     namespace: Option<String>,
-    /// How to print the result.
+    /// The output format. With yaml, only the manifests go to standard output.
     #[arg(short, long, value_enum, ignore_case = true, default_value = "table")]
     output: ReportFormat,
     #[command(flatten)]
@@ -44,10 +44,10 @@ enum ReportFormat {
 
 #[derive(Debug, clap::Args)]
 pub struct ImportArgs {
-    /// Say what would be done, and write nothing.
+    /// Show what would be imported, and change nothing.
     #[arg(long)]
     dry_run: bool,
-    /// Approve these images of upstream's with its values, even if that was withdrawn here.
+    /// Import these images with the operator's values, even if they were or may have been withdrawn in pcr-store.
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     again: Vec<String>,
     /// Refused, with the reason.
@@ -106,7 +106,7 @@ pub async fn import(args: ImportArgs) -> Result<()> {
     let document = json!({"dryRun": args.dry_run, "objects": rows});
     args.common.print(document, header, rows.iter().map(cells).collect(), &advice)?;
     result?;
-    ensure!(failed == 0, "{failed} of the objects cannot be imported: mend them and run this again");
+    ensure!(failed == 0, "{failed} of the objects cannot be imported: fix them and run this again");
     Ok(())
 }
 
@@ -127,13 +127,16 @@ async fn run(context: &Context, again: &[String], rows: &mut Vec<Row>, advice: &
 }
 
 pub async fn check_revert(args: Args) -> Result<()> {
-    let (differences, advice) = revert::check_revert(&args.connect(true).await?).await?;
-    let cells = |it: &Difference| [format!("{:?}", it.kind), it.name.clone(), format!("{:?}", it.nodes), it.remedy()];
+    let context = args.connect(true).await?;
+    let (differences, advice) = revert::check_revert(&context).await?;
+    let cells = |it: &Difference| {
+        [format!("{:?}", it.kind), it.name.clone(), format!("{:?}", it.nodes), it.remedy(&context.namespace)]
+    };
     let fields =
         |[kind, name, nodes, remedy]: [String; 4]| json!({"kind": kind, "name": name, "nodes": nodes, "mend": remedy});
     let listed = differences.iter().map(cells).map(fields);
     let document = json!({"safe": differences.is_empty(), "differences": Vec::from_iter(listed)});
-    args.print(document, ["KIND", "NAME", "NODES", "TO MEND IT"], differences.iter().map(cells).collect(), &advice)?;
-    ensure!(differences.is_empty(), "going back would change which nodes get in: mend that and run this again");
+    args.print(document, ["KIND", "NAME", "NODES", "FIX"], differences.iter().map(cells).collect(), &advice)?;
+    ensure!(differences.is_empty(), "going back would change which nodes get in: fix that and run this again");
     Ok(())
 }

@@ -131,14 +131,14 @@ impl ImportPlanner<'_> {
         let names =
             [image.name.clone(), format!("{}-{suffix:.12}", format!("{:.240}", image.name).trim_end_matches('.'))];
         let Some(name) = names.into_iter().find(|name| !self.names.contains(name)) else {
-            return leave(Action::Fail, "ours of that name is for another image, or is being deleted");
+            return leave(Action::Fail, "pcr-store's image of that name is for another image, or is being deleted");
         };
         let (action, mut detail) = match values {
             Ok(_) => (Action::Import, "its events replay".to_owned()),
             Err(why) => (Action::Recompute, format!("{why}, so it is left to be computed from its registry")),
         };
         if name != image.name {
-            detail += &format!("; its name is taken, so ours is {name}");
+            detail += &format!("; its name is taken, so it is imported as {name}");
         }
         (action, detail, Some(ImageWrite::Create { name, image: image.clone(), values: values.clone().ok() }))
     }
@@ -158,9 +158,9 @@ fn existing(
             return (Action::Import, "its events replay".to_owned(), Some(write));
         }
         Ok(_) if !has_imported(ours) => {
-            format!("ours, {name}, does not keep imported values: --again {} adds them", image.name)
+            format!("pcr-store's image {name} does not keep imported values: --again {} adds them", image.name)
         }
-        Err(why) if !has_imported(ours) => format!("{why}, so ours, {name}, is computed from its registry"),
+        Err(why) if !has_imported(ours) => format!("{why}, so pcr-store's image {name} is computed from its registry"),
         _ if name != image.name => format!("ours is {name}"),
         _ => String::new(),
     };

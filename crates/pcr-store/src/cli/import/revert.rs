@@ -77,7 +77,7 @@ pub async fn check_revert(context: &Context) -> Result<(Vec<Difference>, Advice)
         advice.notes.push(NOT_TAKEN_OVER.to_owned());
     }
     advice.notes.push(
-        "its policy checks only PCRs 4 and 14, wants no key from Azure, and gives each node every secret".to_owned(),
+        "its policy checks only PCRs 4 and 14, requires no key from Azure, and gives each node every secret".to_owned(),
     );
     Ok((differences, advice))
 }

@@ -45,7 +45,7 @@ pub async fn gather(context: &Context) -> Result<Snapshot> {
     let entries: Option<stored::Entries> = (context.config_value("image-pcrs", "image-pcrs.json").await?)
         .map(|text| serde_json::from_str(&text))
         .transpose()
-        .context("image-pcrs.json in ConfigMap image-pcrs is no JSON object")?;
+        .context("image-pcrs.json in ConfigMap image-pcrs is not a JSON object")?;
     let lists = context.config_value(LISTS_MAP, LISTS_KEY).await?;
     let uses_status = their_images.iter().any(|image| stored::in_status(&image.data["status"]).is_some());
     // The operator installs the oldest, and leaves any other alone.

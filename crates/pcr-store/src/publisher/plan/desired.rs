@@ -77,7 +77,7 @@ pub struct Inherited {
 pub fn too_large(limit: usize) -> Finding {
     Reason::TooLarge.because(format!(
         "the reference values would exceed Trustee's limit of {limit} bytes on a request, or the reserved paths \
-         512 KiB: withdraw old images or keys, end old reservations with sharedResources, or raise the Trustee's \
+         512 KiB: withdraw old images or keys, free old reserved paths with sharedResources, or raise the Trustee's \
          requestLimitBytes"
     ))
 }

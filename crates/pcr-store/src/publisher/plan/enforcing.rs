@@ -32,7 +32,7 @@ pub fn enforcing(seen: &Observation, trustee: &Trustee) -> Enforcing {
     } else {
         "set external.takeOver, or install what `pcr-store policy attestation` and `pcr-store policy resource` print"
     };
-    let install_own = "install a resource policy that wants an affirming verdict, such as the one that \
+    let install_own = "install a resource policy that requires an affirming verdict, such as the one that \
                        `pcr-store policy resource` prints, or remove keepResourcePolicy";
     let failure = match results.resource {
         Answer::Allowed => Reason::AdmitsStrangers.because(format!(

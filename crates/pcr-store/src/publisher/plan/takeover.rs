@@ -74,7 +74,11 @@ pub fn is_wait(why: &Finding) -> bool {
 
 /// The same in few words, as every image and key repeats it.
 pub fn in_brief(why: &Finding) -> Finding {
-    if is_wait(why) { why.reason.because("takeOver waits, and the Trustee's Ready says for what") } else { why.clone() }
+    if is_wait(why) {
+        why.reason.because("takeOver waits, and the Trustee's Ready condition says why")
+    } else {
+        why.clone()
+    }
 }
 
 /// Changes with all in the cluster that [`blocker`] depends on. `desired` is what the namespace alone approves.

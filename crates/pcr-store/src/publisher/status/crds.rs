@@ -67,7 +67,7 @@ pub fn leftovers(crds: &Crds, left: &Left, owner: Option<&Owner>) -> Option<Find
     let reinstalled = owner.filter(|_| !parts.is_empty()).map(|owner| {
         Reason::CrdReinstalled.because(format!(
             "Trustee goes on trusting what went with a deleted CRD: {}. Create those objects again. To withdraw \
-             them instead, tell the Trustee resource: {}",
+             them instead, claim the Trustee resource: {}",
             parts.join("; "),
             owner.how_to_claim()
         ))

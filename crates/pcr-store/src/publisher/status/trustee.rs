@@ -46,8 +46,8 @@ pub fn active(
     let (serving, blocker) = (rollout.and_then(|it| it.serving.as_ref()), rollout.and_then(|it| it.blocker.as_ref()));
     let restoring = desired.awaits_restore.then(|| {
         Reason::Restoring.because(format!(
-            "Trustee holds images or keys that this namespace lacks. A restore may still bring them, so they stay until \
-             this resource is {} s old",
+            "Trustee holds images or keys that this namespace lacks. A restore may still bring them, so they stay \
+             until this resource is {} s old",
             RESTORE_WINDOW.as_secs()
         ))
     });
@@ -128,7 +128,7 @@ fn within_limit(desired: &Desired, limit: usize) -> Outcome {
     match desired.needed_bytes {
         needed if needed > limit || desired.lacks_room => Err(too_large(limit)),
         _ if desired.reserved_bytes * 100 >= MAX_RESERVED_BYTES * WARNING_SHARE => Err(Reason::NearLimit.because(format!(
-            "the reserved paths take over {WARNING_SHARE}% of 512 KiB: end those of removed nodes with sharedResources"
+            "the reserved paths take over {WARNING_SHARE}% of 512 KiB: free those of removed nodes with sharedResources"
         ))),
         needed if needed * 100 >= limit * WARNING_SHARE => Err(Reason::NearLimit.because(format!(
             "the reference values take over {WARNING_SHARE}% of Trustee's limit of {limit} bytes on a request: \
@@ -206,7 +206,7 @@ pub fn compare_upstream(
     let outcome = outcome.map_err(|why| {
         let is_known = why.reason == Reason::DiffersFromUpstream;
         let doubt = if is_known { "" } else { "it is not known whom the upstream operator admits: " };
-        why.reason.because(format!("{doubt}{:.600}. See `pcr-store check-revert -n {namespace}`", why.message))
+        why.reason.because(format!("{doubt}{:.600}. See `pcr-store check-revert --namespace {namespace}`", why.message))
     });
     set_condition(conditions, MATCHES_UPSTREAM, &outcome);
     outcome.err()

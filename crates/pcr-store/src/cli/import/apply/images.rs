@@ -103,6 +103,6 @@ async fn fill(context: &Context, name: &str, digest: &str, values: &Prediction, 
             result = attempt().await;
         }
     }
-    ensure!(result?, "ours was changed meanwhile, and did not get the values: run this again");
+    ensure!(result?, "pcr-store's image was changed meanwhile, and did not get the values: run this again");
     Ok(())
 }

@@ -45,12 +45,12 @@ async fn copy(context: &Context, key: &UpstreamKey) -> Result<(Action, String)> 
     let api = context.api::<AttestationKey>();
     match api.get_opt(&key.name).await? {
         Some(ours) if ours.metadata.deletion_timestamp.is_some() => {
-            return Ok((Action::Skip, "ours of that name is being deleted".to_owned()));
+            return Ok((Action::Skip, "pcr-store's key of that name is being deleted".to_owned()));
         }
         Some(ours) if ours.ak().as_ref() == Some(&claim) => {
             return Ok((Action::Unchanged, String::new()));
         }
-        Some(_) => return Ok((Action::Fail, "ours of that name holds another key".to_owned())),
+        Some(_) => return Ok((Action::Fail, "pcr-store's key of that name holds another key".to_owned())),
         None if key.was_imported => {
             let how = format!("to import it again, remove the label {KEY_LABEL} from its Secret");
             return Ok((Action::Skip, format!("its copy was deleted: {how}")));

@@ -59,7 +59,7 @@ pub fn differences(ours: &Ours, lists: &Lists) -> Vec<AccessChange> {
     match theirs {
         Some(theirs) => comparison.images(theirs),
         None => comparison.note(
-            "Not compared, as Trustee has lost the lists that it had, the nodes",
+            "Trustee has lost its lists, so these nodes cannot be compared",
             "wait until it is filled again",
             lists.values().all(BTreeSet::is_empty).then(|| ("all that it admitted".to_owned(), String::new())),
         ),
@@ -83,12 +83,12 @@ impl Comparison<'_> {
     fn images(&mut self, theirs: &Theirs) {
         let item = |name: &str, digest: &str| (format!("{name}@{digest:.15}"), digest.to_owned());
         self.note(
-            "Denied, as only upstream approves them, the images",
-            "run pcr-store import, or withdraw them upstream",
+            "Only upstream approves these images, so their nodes would be denied",
+            "import them, or withdraw them upstream",
             self.ours.images_only_upstream(theirs).iter().map(|it| item(&it.name, it.digest())),
         );
         self.note(
-            "Admitted, though upstream does not approve them, the images",
+            "Upstream does not approve these images, but their nodes would be admitted",
             "delete them here, or approve them upstream",
             self.ours.images_only_here(theirs).iter().map(|it| item(&it.name_any(), it.digest())),
         );
@@ -98,7 +98,7 @@ impl Comparison<'_> {
                     && !plan::publishable(self.ours.approved, image).all(|it| it.imported)
             });
             self.note(
-                "Not compared, as Trustee holds no PCR values and ours were not imported, the images",
+                "Trustee holds no PCR values, so these images, which were not imported, cannot be compared",
                 "wait until the operator has filled Trustee",
                 Vec::from_iter(predicted.map(|image| (image.name_any(), image.digest().to_owned()))),
             );
@@ -112,22 +112,27 @@ impl Comparison<'_> {
             let ours = self.ours.values(pcr);
             let remedy = match self.theirs {
                 Some(theirs) if theirs.images.is_empty() => {
-                    "upstream approves no image, and has left its last list in Trustee: approve their image on both sides"
+                    "upstream approves no image, and has left its last list in Trustee: approve their image on both \
+                     sides"
                 }
                 Some(_) => "approve the same images on both sides, with their imported values",
                 None => "approve their images here",
             };
             if self.ours.tuples.iter().any(|tuple| tuple.get(pcr).is_none()) {
                 let unchecked = self.states(self.ours.tuples.iter().filter(|tuple| tuple.get(pcr).is_none()));
-                self.note(&format!("Admitted with any PCR {pcr}"), "give their BootPlatform its variables", unchecked);
+                self.note(
+                    &format!("These would be admitted with any PCR {pcr}"),
+                    "give their BootPlatform its variables",
+                    unchecked,
+                );
             } else {
                 let lost = listed.difference(&ours).map(|value| (format!("{value:.12}"), value.clone()));
-                self.note(&format!("Denied, the values of PCR {pcr}"), remedy, lost);
+                self.note(&format!("These values of PCR {pcr} would be denied"), remedy, lost);
             }
             let gained =
                 ours.difference(&listed).map(|it| (format!("{it:.12} of {}", self.origin(pcr, it)), it.clone()));
             self.note(
-                &format!("Admitted, the values of PCR {pcr}"),
+                &format!("These values of PCR {pcr} would be admitted"),
                 "delete the image here, or use the values that upstream has for it",
                 Vec::from_iter(gained),
             );
@@ -151,7 +156,7 @@ impl Comparison<'_> {
             let (bound, free): (Vec<&Tuple>, Vec<_>) = self.ours.tuples.iter().partition(|it| it.get(pcr).is_some());
             let free = BTreeSet::from_iter(free.into_iter().map(|tuple| (tuple.pcr04, tuple.pcr14)));
             self.note(
-                &format!("Denied unless they match a PCR {pcr} that nothing checks now, the nodes of"),
+                &format!("Nothing checks PCR {pcr} now, and it would have to match on the nodes of"),
                 "take over with imported values, or check a node with pcr-store explain and accept this",
                 self.states(bound.into_iter().filter(|tuple| !free.contains(&(tuple.pcr04, tuple.pcr14)))),
             );
@@ -171,20 +176,20 @@ impl Comparison<'_> {
             (names.get(claim).cloned().unwrap_or_else(unnamed), claim.clone())
         };
         self.note(
-            "Denied, the keys",
+            "These keys would be denied",
             "create them as AttestationKeys here, or leave ignoreUpstreamKeys unset",
             listed.union(&approved).filter(|claim| !ours.contains(*claim)).map(named),
         );
         self.note(
-            "Admitted, the keys",
+            "These keys would be admitted",
             "delete them, and add them after the takeover",
             ours.difference(listed).map(named),
         );
     }
 
     fn nodes(&mut self) {
-        const KEYLESS: &str = "Denied, as they have no key, like nodes on Azure";
-        const ALLOW: &str = "set requireTrustedKey: false, or delete those that are no nodes";
+        const KEYLESS: &str = "Nodes without a key, as on Azure, would be denied";
+        const ALLOW: &str = "set requireTrustedKey: false, or delete those that are not real nodes";
         let needs_key = self.ours.access.require_trusted_key;
         let Some(theirs) = self.theirs else {
             let has_no_keys = self.lists.get(KEYS).is_none_or(BTreeSet::is_empty);
@@ -205,9 +210,9 @@ impl Comparison<'_> {
             };
             denied.extend((!is_served).then(|| (node.name.clone(), node.id.clone())));
         }
-        self.note(&format!("{KEYLESS}, the Machines"), ALLOW, keyless);
+        self.note(&format!("{KEYLESS}, namely these Machines"), ALLOW, keyless);
         self.note(
-            "Denied their own disk key, which is reserved for another key, the Machines",
+            "These Machines would be denied their own disk key, which is reserved for another key",
             "correct the resources of that key, and end the reservation with sharedResources",
             denied,
         );

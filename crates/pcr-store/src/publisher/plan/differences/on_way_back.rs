@@ -58,9 +58,10 @@ pub struct Difference {
 }
 
 impl Difference {
-    /// What ends it.
-    pub fn remedy(&self) -> String {
-        let delete = |plural| format!("kubectl delete {plural}.{} {}", upstream::GROUP, self.name);
+    /// What ends it, in the operator's `namespace`.
+    pub fn remedy(&self, namespace: &str) -> String {
+        let delete =
+            |plural| format!("kubectl delete {plural}.{} {} --namespace {namespace}", upstream::GROUP, self.name);
         match (self.nodes, self.kind) {
             (_, Kind::ConfigMap) => "create it again, as the note says".to_owned(),
             (Effect::Lost, _) if self.lacking.is_some() => "apply its manifest, or withdraw it here".to_owned(),
