@@ -24,48 +24,61 @@ fn booted(image: &Value) -> Value {
 pub async fn two_images_are_published_healed_and_withdrawn(env: &TestEnv) -> Result<()> {
     let (fixture, controller) = Fixture::standard(env).await?;
     let registry = if fixture.registry.real().is_some() { "a real registry" } else { "the lab's small registry" };
-    let trustee = if REAL.is_some() { "the real one" } else { "a double" };
-    env.say(format!("Two generated images, which differ in GRUB and kernel, are in {registry}. Trustee is {trustee}."));
-    let old = fixture.publish("stable", 1, 1).await?;
-    env.say(format!("Approved \"stable\". Its layers were streamed, and its PCR 4 is {:.16}...", pcr(&old, 4)));
-    let new = fixture.publish("next", 2, 2).await?;
-    env.say("Approved \"next\". A node may have either loader with either kernel, so Trustee holds four values:");
+    let trustee = if REAL.is_some() { "the real server" } else { "a stand-in" };
+    env.say(format!(
+        "Two bootable images with different boot loaders and kernels are in {registry}. Trustee is {trustee}."
+    ));
+    let old = fixture.publish("os-v1", 1, 1).await?;
+    env.say(format!(
+        "Approved the image os-v1. pcr-store read it, and predicts that PCR 4 will be {:.16}...",
+        pcr(&old, 4)
+    ));
+    let new = fixture.publish("os-v2", 2, 2).await?;
+    env.say("Approved os-v2. A node may boot either loader with either kernel, so Trustee accepts four values:");
     let values = fixture.verifier.list("tpm_pcr4").await?;
     ensure!(values.len() == 4, "{values:?}");
     for value in &values {
-        let own = [(&old, "stable"), (&new, "next")].into_iter().find(|(image, _)| pcr(image, 4) == *value);
-        env.say(format!("  {value:.16}...  {}", own.map_or("in the middle of an upgrade", |(_, name)| name)));
+        let own = [(&old, "os-v1"), (&new, "os-v2")].into_iter().find(|(image, _)| pcr(image, 4) == *value);
+        env.say(format!(
+            "  {value:.16}...  {}",
+            own.map_or("a node that is halfway through the upgrade", |(_, name)| name)
+        ));
     }
     ready(&fixture.trustees, "main").await?;
     ensure!(fixture.verifier.approves(&booted(&old)).await? && fixture.verifier.approves(&booted(&new)).await?);
 
-    env.say("Trustee restarts with empty storage.");
+    env.say("Trustee restarts and loses its storage.");
     let wiped = Instant::now();
     fixture.verifier.restart().await?;
     ensure!(fixture.published("tpm_pcr4", 4).await? == values);
     until("the policy", async || fixture.verifier.approves(&booted(&old)).await?.then_some(()).context("refused"))
         .await?;
-    env.say(format!("The values and the policy were back after {:.1} s.", wiped.elapsed().as_secs_f64()));
+    env.say(format!(
+        "pcr-store noticed, and restored the values and the policies in {:.1} s.",
+        wiped.elapsed().as_secs_f64()
+    ));
     let repairs = async || controller.metric("handover_pcr_store_trustee_repairs_total", &[]).await?.context("none");
     if !env.has_faults() {
         until("the repair to be counted", repairs).await?;
     }
 
-    remove(&fixture.images, "stable").await?;
+    remove(&fixture.images, "os-v1").await?;
     ensure!(fixture.verifier.list("tpm_pcr4").await? == [pcr(&new, 4)]);
     ensure!(!fixture.verifier.approves(&booted(&old)).await? && fixture.verifier.approves(&booted(&new)).await?);
-    env.say("Withdrew \"stable\". It went only once Trustee had dropped its values, and the policy now refuses it.");
+    env.say("Deleted os-v1. The deletion finished only after Trustee had begun to refuse that image.");
 
-    remove(&fixture.images, "next").await?;
+    remove(&fixture.images, "os-v2").await?;
     for name in ["tpm_pcr4", "tpm_pcr14", "tpm_pcr_tuples"] {
         ensure!(fixture.verifier.read(name).await? == json!([]), "{name} is not empty");
     }
     ensure!(!fixture.verifier.approves(&booted(&new)).await?);
-    env.say("Withdrew the last image. Trustee holds empty lists, and not the last ones. Approving it once more.");
-    fixture.approve("next", new["spec"]["image"].as_str().unwrap_or_default()).await?;
-    ready(&fixture.images, "next").await?;
-    env.suggest("kubectl get approvedimages,trustees");
-    env.suggest("kubectl get approvedimage next -o yaml");
+    env.say("Deleted os-v2 too, and Trustee now refuses every image. Approving os-v2 again.");
+    fixture.approve("os-v2", new["spec"]["image"].as_str().unwrap_or_default()).await?;
+    ready(&fixture.images, "os-v2").await?;
+    env.export("NEW_IMAGE", fixture.push(3, 3).await?);
+    let get = format!("kubectl get --namespace {}", env.namespace());
+    env.suggest(format!("{get} approvedimages.attestation.handover.dev,trustees.attestation.handover.dev"));
+    env.suggest(format!("{get} approvedimages.attestation.handover.dev os-v2 --output yaml"));
     // What `demo --keep` leaves running must outlive this script.
     lock(&env.state::<std::sync::Mutex<Vec<Fixture>>>()).push(fixture);
     Ok(())

@@ -1,7 +1,7 @@
 //! What the import checks before it writes, and the rights that it needs.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{TestEnv, until, workspace};
+use handover_lab::{TestEnv, manual, until, workspace};
 use pcr_store::api::IMPORT_RECORD;
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -10,7 +10,6 @@ use crate::{
     fixture::{Fixture, attestation_key},
     import::{import, offer, refused},
     operator::Operator,
-    removal::follow,
     webhook::{Decision, REFUSAL, Webhook},
 };
 
@@ -57,7 +56,7 @@ pub async fn an_import_that_would_go_wrong_writes_nothing(env: &TestEnv) -> Resu
     let (platform, trustee) = (&report["manifests"][0], &report["manifests"][1]["spec"]);
     ensure!(platform["kind"] == "BootPlatform" && platform["metadata"]["name"] == "default", "{report}");
     ensure!(trustee["external"]["url"] == format!("http://kbs-service.{}.svc:8443", env.namespace()), "{report}");
-    ensure!(report["notes"].to_string().contains("whoever has signed it"), "{report}");
+    ensure!(report["notes"].to_string().contains("no matter who signed it"), "{report}");
     ensure!(trustee["requireTrustedKey"] == false, "the Machine on Azure would be locked out: {report}");
     nothing_is_written(&fixture).await?;
 
@@ -66,7 +65,7 @@ pub async fn an_import_that_would_go_wrong_writes_nothing(env: &TestEnv) -> Resu
     maps.delete("trustee-rv-data").await?;
     refused(env, &["check-revert"], "After --delete-old").await?;
     ensure!(operator.replace_trustee().await.is_err(), "the operator does without them");
-    follow(env, "pcr-store-import.md", "--from-literal").await?;
+    manual::steps(env, "pcr-store/migrating.md#after---delete-old")?.run().await?;
     operator.replace_trustee().await?;
     ensure!(import(env, &["--dry-run"]).await? == ["ApprovedImage/os Recompute"]);
     Ok(())
@@ -84,7 +83,7 @@ pub async fn the_import_needs_only_the_role_of_the_guide_and_can_be_stopped(env:
     }
     operator.register("node", &attestation_key()?.0).await?;
 
-    let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store-import.md"))?;
+    let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store/migrating.md"))?;
     let role = guide.split("```yaml\n").nth(1).and_then(|rest| rest.split_once("```")).context("there is no Role")?.0;
     let role: Value = serde_saphyr::from_str(role)?;
     let mut reader = role.clone();

@@ -1,7 +1,7 @@
 //! The guide to running alongside the operator, as it is typed, and the way back.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{TestEnv, pki::Authority, registry::behind_tls, until};
+use handover_lab::{TestEnv, manual, pki::Authority, registry::behind_tls, until};
 use pcr_store::api::{ENFORCING, MATCHES_UPSTREAM};
 use serde_json::{Value, json};
 use trustee_double::{Kind, Version};
@@ -10,12 +10,10 @@ use crate::{
     fixture::{Fixture, attestation_key, condition, object, reaches, ready, remove, says, some_checks_pass},
     import::{import, offer, pushed, refused},
     operator::{Operator, disk_key, set_true},
-    removal::{event_says, follow},
+    removal::event_says,
     tpm::{self, Node},
     verifier::REAL,
 };
-
-const GUIDE: &str = "pcr-store-import.md";
 
 async fn all_unlock(fixture: &Fixture, nodes: &[(String, Node)]) -> Result<()> {
     for (id, node) in nodes {
@@ -62,12 +60,12 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(env: &Tes
 
     env.say("The three steps of the switch.");
     let controller = fixture.launch().start().await?;
-    follow(env, GUIDE, "--dry-run").await?;
-    follow(env, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
+    manual::steps(env, "pcr-store/migrating.md#switch-to-pcr-store/1")?.run().await?;
+    manual::steps(env, "pcr-store/migrating.md#switch-to-pcr-store/2")?.run().await?;
     ensure!(fixture.trustees.get("main").await?["spec"]["external"]["url"].to_string().contains("https://127.0.0.1:"));
     ensure!(!verifier.has_policy());
     all_unlock(&fixture, &nodes).await?;
-    follow(env, GUIDE, r#""takeOver":true"#).await?;
+    manual::steps(env, "pcr-store/migrating.md#switch-to-pcr-store/3")?.run().await?;
     ensure!(verifier.has_policy());
     reaches(&fixture.trustees, "main", MATCHES_UPSTREAM, "SameAsUpstream").await?;
     all_unlock(&fixture, &nodes).await?;
@@ -104,18 +102,24 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(env: &Tes
     until("five disk keys", async || all_unlock(&fixture, &nodes).await).await?;
 
     env.say("The way back is refused until both are mended.");
-    let refusal = follow(env, GUIDE, "handed-back").await.err().context("a node would be lost")?;
+    let refusal = manual::steps(env, "pcr-store/migrating.md#go-back-to-the-operator/3")?
+        .run()
+        .await
+        .err()
+        .context("a node would be lost")?;
     let refusal = format!("{refusal:#}");
     let rows = Vec::from_iter(refusal.lines().map(|line| Vec::from_iter(line.split_whitespace().take(3)).join(" ")));
     ensure!(["Image newest Lost", "Image bad Admitted"].iter().all(|row| rows.contains(&(*row).into())), "{refusal}");
     ensure!(fixture.trustees.get("main").await?["spec"]["external"]["takeOver"] == true);
     operator.withdraw("bad").await?;
-    follow(env, GUIDE, "check-revert --namespace NAMESPACE --output yaml").await?;
+    manual::steps(env, "pcr-store/migrating.md#go-back-to-the-operator/2")?.run().await?;
     refused(env, &["check-revert"], "wait until upstream's image is Committed").await?;
     // The double computes an image only as it creates it.
     ensure!(operator.images.get("newest").await?["spec"]["image"] == only_ours);
     operator.images.delete("newest").await?;
     operator.approve("newest", &only_ours, &pcrs).await?;
+
+    manual::steps(env, "pcr-store/migrating.md#go-back-to-the-operator/1")?.run().await?;
 
     let resync = async {
         until("a change to Trustee's Deployment", async || {
@@ -125,7 +129,7 @@ pub async fn the_import_guide_leads_there_and_back_with_five_disk_keys(env: &Tes
         .await?;
         operator.restart().await
     };
-    tokio::try_join!(follow(env, GUIDE, "handed-back"), resync)?;
+    tokio::try_join!(manual::steps(env, "pcr-store/migrating.md#go-back-to-the-operator/3")?.run(), resync)?;
     ensure!(!verifier.has_policy() && fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     all_unlock(&fixture, &nodes).await?;
 
@@ -219,8 +223,8 @@ pub async fn after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_n
     operator.register("own", &node.public_key).await?;
     operator.register("other", &attestation_key()?.0).await?;
     fixture.launch().start().await?;
-    follow(env, GUIDE, "import --namespace NAMESPACE --output yaml").await?;
-    follow(env, GUIDE, r#""takeOver":true"#).await?;
+    manual::steps(env, "pcr-store/migrating.md#switch-to-pcr-store/2")?.run().await?;
+    manual::steps(env, "pcr-store/migrating.md#switch-to-pcr-store/3")?.run().await?;
     node.gets(&fixture.verifier, &disk_key("own")).await?;
     node.is_denied(&fixture.verifier, &disk_key("other")).await?;
 
@@ -229,7 +233,7 @@ pub async fn after_the_guide_a_node_has_only_its_own_key_and_its_withdrawal_is_n
     says(&fixture.trustees, "main", MATCHES_UPSTREAM, "admits the nodes of Image habit").await?;
     remove(&fixture.keys, "ak-own").await?;
     says(&fixture.trustees, "main", MATCHES_UPSTREAM, "Key ak-own").await?;
-    refused(env, &["check-revert"], "kubectl delete attestationkeys.trusted-execution-clusters.io ak-own")
-        .await
-        .map(drop)
+    let remedy =
+        format!("kubectl delete attestationkeys.trusted-execution-clusters.io ak-own --namespace {}", env.namespace());
+    refused(env, &["check-revert"], &remedy).await.map(drop)
 }

@@ -12,6 +12,7 @@ mod faults;
 mod fixture;
 mod front;
 pub mod generated;
+mod guide;
 mod images;
 mod import;
 mod import_again;
@@ -53,6 +54,7 @@ use crate::{
     clocks::*,
     coexistence::*,
     delivery::*,
+    guide::*,
     import::*,
     import_again::*,
     import_checks::*,
@@ -109,6 +111,7 @@ pub fn all() -> Vec<Scenario> {
         huge_input_is_refused_by_name_and_stops_nothing,
         a_date_out_of_range_stops_no_watch,
         a_leak_is_found_after_its_object_and_its_process_are_gone,
+        the_demo_and_then_the_readme_approve_and_withdraw_images,
         fifty_images_at_once_all_commit,
         a_passing_failure_is_retried_and_a_lasting_one_is_a_condition,
         a_private_registry_opens_to_its_pull_secret,
@@ -182,7 +185,7 @@ pub fn all() -> Vec<Scenario> {
     let with_nodes = scenarios![rule =>
         the_operator_keeps_running_and_our_rules_apply,
         a_managed_trustee_takes_its_keys_ca_and_volume_back,
-        a_secret_is_stored_as_the_guide_shows,
+        the_guide_leads_from_a_new_trustee_to_a_nodes_secret,
         every_way_in_which_upstream_removes_a_node_denies_it,
         upstreams_secret_says_which_key_is_trusted,
         a_node_gets_its_own_disk_key_and_no_other,
@@ -258,6 +261,6 @@ pub fn all() -> Vec<Scenario> {
     all.extend(
         upgrades.into_iter().chain(upgrades_with_nodes.into_iter().map(tpm::needed_by)).map(Scenario::upgrading),
     );
-    all.extend(meddling.into_iter().map(Scenario::alone).chain([act()]));
+    all.extend(meddling.into_iter().map(Scenario::alone));
     all
 }

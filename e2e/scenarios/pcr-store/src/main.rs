@@ -17,7 +17,9 @@ enum Task {
 fn main() -> ExitCode {
     harness::main(async {
         match Task::parse() {
-            Task::Demo(args) => harness::demo("pcr-store: approved images reach the verifier", act(), &args).await,
+            Task::Demo(args) => {
+                harness::demo("pcr-store: only approved images get secrets from Trustee", act(), &args).await
+            }
             Task::Bench(args) => bench::run(&args).await,
             Task::RecordBoot(args) => record::run(&args).await,
         }

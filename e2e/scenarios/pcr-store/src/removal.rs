@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use handover_common::duration;
-use handover_lab::{Controller, Launch, Objects, TestEnv, chart, output, programs, until, workspace};
+use handover_lab::{Controller, Launch, Objects, TestEnv, manual, until};
 use pcr_store::{
     api::{CLAIM, crds},
     trustee::values::{ACCESS, KEYS, TUPLES},
@@ -98,20 +98,6 @@ async fn counts_as_unknown(controller: &Controller, is_unknown: bool) -> Result<
 async fn log_says(controller: &Controller, words: &str) -> Result<()> {
     let says = async || controller.process().log().contains(words).then_some(()).context("it does not");
     until(&format!("the log to say {words:?}"), says).await
-}
-
-/// Runs the commands of a page of the docs that have these words, with the test's namespace for `NAMESPACE`.
-pub async fn follow(env: &TestEnv, page: &str, words: &str) -> Result<()> {
-    let guide = fs_err::read_to_string(workspace::root().join("docs").join(page))?;
-    let mut blocks = guide.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0));
-    let commands = blocks.find(|block| block.contains(words)).with_context(|| format!("{page} lacks {words}"))?;
-    let kubectl = programs::path("kubectl").await?;
-    let ours = workspace::binary("pcr-store", workspace::Profile::Debug).await?;
-    let [kubectl, ours] = [&kubectl, &ours].map(|program| program.parent().unwrap_or(program).display());
-    let path = format!("{kubectl}:{ours}:{}", std::env::var("PATH")?);
-    let mut shell = env.cluster().command("bash", "default")?;
-    shell.env("PATH", path).args(["-euc", &commands.replace("NAMESPACE", env.namespace())]);
-    tokio::time::timeout(CHECK_INTERVAL * 400, output(shell, "")).await.context("the commands did not end")?.map(drop)
 }
 
 pub async fn the_images_outlive_their_crd_until_they_are_back_or_given_up(env: &TestEnv) -> Result<()> {
@@ -355,7 +341,7 @@ pub async fn a_listed_namespace_goes_by_the_steps_of_the_guide(env: &TestEnv) ->
         Ok(())
     })
     .await?;
-    follow(&fixture.env, "pcr-store-removal.md", "--namespace NAMESPACE --output").await?;
+    manual::steps(&fixture.env, "pcr-store/troubleshooting.md#a-namespace-or-crd-stays-terminating")?.run().await?;
     gone(&namespaces, fixture.env.namespace()).await?;
     still_has(&fixture, &before).await?;
     until("its alerts to end", async || {
@@ -378,9 +364,14 @@ async fn loses_sight(controller: &Controller) -> Result<()> {
 
 pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(env: &TestEnv) -> Result<()> {
     let fixture = Fixture::new(env, Kind::Memory).await?;
-    let (release, chart) = (env.namespace(), chart::dir("pcr-store").display().to_string());
-    let listed = format!("--set=namespaces={{{release}}}");
-    env.helm(&["install", release, &chart, "--set=crds.keep=false", &listed]).await?;
+    let release = env.namespace();
+    manual::steps(env, "pcr-store/guide.md#install")?
+        .replace("install pcr-store", format!("install {release} --set crds.keep=false"))
+        .with("handover", release)
+        .with("REGISTRY", "registry.example")
+        .with("TRUSTEE_IMAGE", crate::managed::FIRST)
+        .run()
+        .await?;
     let controller = fixture.launch().value("crds", json!({"keep": false})).start().await?;
     fixture.connect(json!({"takeOver": true})).await?;
     let before = fill(&fixture).await?;
@@ -389,7 +380,7 @@ pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(env: &Test
             .map(backed_up);
 
     env.say("The guide's steps leave no object, and Trustee as it was.");
-    follow(env, "install.md", "kubectl delete trustees").await?;
+    manual::steps(env, "pcr-store/guide.md#uninstall/1")?.run().await?;
     ensure!(fixture.images.list().await?.is_empty() && fixture.keys.list().await?.is_empty());
     still_has(&fixture, &before).await?;
     for (objects, object) in [&fixture.images, &fixture.keys, &fixture.trustees].into_iter().zip(&backup) {
@@ -404,7 +395,7 @@ pub async fn uninstalling_withdraws_nothing_with_or_without_the_steps(env: &Test
     env.helm(&["uninstall", release]).await?;
     crds_go(env, &["bootplatforms", "trustees"]).await?;
     controller.process().kill();
-    follow(env, "pcr-store-removal.md", "--all-namespaces --output").await?;
+    manual::steps(env, "pcr-store/troubleshooting.md#a-namespace-or-crd-stays-terminating")?.run().await?;
     crds_go(env, &ALL).await?;
     still_has(&fixture, &before).await?;
     install_crds(env, &ALL).await

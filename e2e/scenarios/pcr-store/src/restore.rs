@@ -1,7 +1,7 @@
 //! Resources that come back from a backup, in place or somewhere else.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Objects, TestEnv, registry::Fault, until};
+use handover_lab::{Objects, TestEnv, manual, registry::Fault, until};
 use pcr_store::{
     api::CLAIM,
     trustee::{
@@ -115,7 +115,8 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     .await?;
 
     env.say(
-        "A drill restores the Trustee resource in another namespace, annotation and all, with a key and an image of its own.",
+        "A drill restores the Trustee resource in another namespace, annotation and all, with a key and an image of \
+         its own.",
     );
     let [trustees, keys, images, platforms] = ["trustees", "attestationkeys", "approvedimages", "bootplatforms"]
         .map(|it| env.cluster().objects_in(&drill, &format!("{GROUP}/{it}")));
@@ -147,7 +148,7 @@ pub async fn a_second_resource_on_one_trustee_writes_nothing_until_it_is_claimed
     ready(&fixture.trustees, "main").await?;
 
     env.say("It is a move after all. The first resource steps back, though it still has its own claim.");
-    claim(&trustees, drill_uid).await?;
+    manual::steps(env, "pcr-store/guide.md#claim-a-trustee")?.with("NAMESPACE", &drill).run().await?;
     let moved = ready(&images, "os").await?;
     reaches(&fixture.trustees, "main", "Ready", "ClaimRequired").await?;
     some_checks_pass(&controller).await?;

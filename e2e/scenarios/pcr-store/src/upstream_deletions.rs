@@ -1,7 +1,7 @@
 //! When the deletion of upstream's Machines and keys waits, and when it does not.
 
 use anyhow::{Result, ensure};
-use handover_lab::{TestEnv, until};
+use handover_lab::{TestEnv, manual, until};
 use pcr_store::{
     api::{MACHINE, MATCHES_UPSTREAM, WITHDRAWN},
     trustee::values::ACCESS,
@@ -14,7 +14,7 @@ use crate::{
     fixture::{Fixture, attestation_key, gone, object, reaches, ready, remove, says, some_checks_pass},
     import::import,
     operator::{Operator, install_upstream, upstream},
-    removal::{event_says, follow},
+    removal::event_says,
     upstream_nodes::{
         alongside_operator, comes_to_name, finalized, finalizer_becomes, has_finalizer, import_as_before, join,
         paths_of, settle,
@@ -217,7 +217,7 @@ pub async fn our_finalizer_strands_none_of_upstreams_objects(env: &TestEnv) -> R
     env.say("The Trustee resource, the last thing of ours, goes while the controller is down.");
     controller.process().kill();
     remove(&fixture.trustees, "main").await?;
-    let waiting = follow(env, "install.md", "trusted-execution-clusters.io");
+    let waiting = manual::steps(env, "pcr-store/guide.md#uninstall/2")?.run();
     let (is_stored, restarted) = tokio::join!(
         async {
             waiting.await?;
@@ -235,7 +235,7 @@ pub async fn our_finalizer_strands_none_of_upstreams_objects(env: &TestEnv) -> R
     fixture.connect(json!({"takeOver": true})).await?;
     finalizer_becomes(&operator, "a", true).await?;
     controller.process().kill();
-    follow(env, "pcr-store-removal.md", "trusted-execution-clusters.io").await?;
+    manual::steps(env, "pcr-store/troubleshooting.md#the-operators-machines-keep-pcr-stores-finalizer")?.run().await?;
     finalizer_becomes(&operator, "a", false).await?;
     ensure!(operator.machines.get("machine-a").await?["metadata"]["finalizers"].as_array().map(Vec::len) == Some(1));
     Ok(())

@@ -1,7 +1,7 @@
 //! Upstream's nodes across a restore and across the upgrade from the last release.
 
 use anyhow::{Result, ensure};
-use handover_lab::{Objects, TestEnv, output, until, upgrade, workspace};
+use handover_lab::{Objects, TestEnv, manual, output, until, upgrade, workspace};
 use pcr_store::{api::MACHINE, trustee::values::ACCESS};
 use serde_json::{Value, json};
 use trustee_double::Kind;
@@ -10,7 +10,7 @@ use crate::{
     fixture::{Fixture, attestation_key, gone, object, reaches, ready, remove, says},
     import::import,
     operator::{Operator, disk_key},
-    removal::{event_says, follow},
+    removal::event_says,
     restore::backed_up,
     tpm,
     upstream_nodes::{boot, finalized, finalizer_becomes, gets, join, loses, paths_of},
@@ -80,7 +80,7 @@ async fn restore_alongside_a_second_tenant(env: &TestEnv, has_statuses: bool) ->
     event_says(env, "machine-early", "DeletionWaits", "pcr-store's AttestationKey ak-early").await?;
 
     env.say("The guide's command gives both their owners back.");
-    follow(env, "pcr-store-upstream-keys.md", "restored").await?;
+    manual::steps(env, "pcr-store/migrating.md#restore-the-operators-keys")?.run().await?;
     gone(&operator.machines, "machine-early").await?;
     ensure!(paths_of(&fixture, &early).await?.is_null());
     ready(&fixture.trustees, "main").await?;

@@ -1,7 +1,7 @@
 //! The keys of the trusted-execution-clusters operator.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{TestEnv, until};
+use handover_lab::{TestEnv, manual, until};
 use pcr_store::{
     api::{CLAIM, KEY_LABEL},
     upstream::{GROUP, KEYS_CRD, served_as},
@@ -14,7 +14,7 @@ use crate::{
     },
     import::import,
     operator::{install_upstream, set_true, theirs, upstream},
-    removal::{event_says, follow, still_has, stored},
+    removal::{event_says, still_has, stored},
 };
 
 /// Registers a key as upstream does. An approved one gets an unlabelled Secret with `in_secret`.
@@ -124,7 +124,7 @@ pub async fn upstream_keys_and_their_copies_outlive_their_crd(env: &TestEnv) -> 
     let (detached, imported, followed) = (attestation_key()?, attestation_key()?, attestation_key()?);
     register(env, "detached", &detached.0, Some(&detached.0)).await?;
     import(env, &[]).await?;
-    follow(env, "pcr-store-upstream-keys.md", r#""ownerReferences":null"#).await?;
+    manual::steps(env, "pcr-store/migrating.md#uninstall-the-operator")?.run().await?;
     register(env, "imported", &imported.0, Some(&imported.0)).await?;
     import(env, &[]).await?;
     fixture.keys.patch("imported", &json!({"spec": {"resources": ["default/machine/*"]}})).await?;

@@ -64,7 +64,7 @@ async fn the_rights_to_deploy_a_trustee_come_only_with_its_image(env: &TestEnv) 
     let apply = async |folder: &Path| env.kubectl(&["apply", &format!("--kustomize={}", folder.display())], "").await;
     apply(&root().join("deploy/pcr-store")).await?;
     may_deploy(env, "pcr-store-system", false).await?;
-    let (guide, folder) = (fs_err::read_to_string(root().join("docs/pcr-store-managed.md"))?, tempfile::tempdir()?);
+    let (guide, folder) = (fs_err::read_to_string(root().join("docs/pcr-store/guide.md"))?, tempfile::tempdir()?);
     let mut blocks = guide.split("```").filter_map(|block| block.strip_prefix("yaml\n"));
     let kustomization = blocks.find(|block| block.starts_with("resources:")).context("the guide has none")?;
     std::os::unix::fs::symlink(root(), folder.path().join("handover"))?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD};
-use handover_lab::{TestEnv, output, programs, until, workspace};
+use handover_lab::{TestEnv, until};
 use handover_runtime::lock;
 use pcr_store::managed::keys::{TOKEN_AUTHORITY, TOKEN_CHAIN, TOKEN_KEY};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
@@ -124,29 +124,4 @@ pub async fn a_verdict_key_with_a_short_coordinate_is_replaced(env: &TestEnv) ->
         secrets.get(NAME).await?["data"][TOKEN_KEY] != STANDARD.encode(signer[TOKEN_KEY].as_str().unwrap_or_default())
     );
     node.gets(verifier, OWN).await
-}
-
-/// Runs the guide's own commands, which need OpenSSL to read the admin key.
-pub async fn a_secret_is_stored_as_the_guide_shows(env: &TestEnv) -> Result<()> {
-    let (fixture, _) = start(env, json!({"managed": {"serverNames": ["kbs.example"]}})).await?;
-    let (verifier, node) = (&*fixture.verifier, node(&fixture).await?);
-    let guide = fs_err::read_to_string(workspace::root().join("docs/pcr-store.md"))?;
-    let mut blocks = guide.split("```sh\n").filter_map(|rest| Some(rest.split_once("```")?.0));
-    let commands = blocks.find(|block| block.contains("openssl pkeyutl")).context("the guide stores no secret")?;
-    // The lab has no kubelet to forward a port, so something else runs until the guide ends it.
-    let commands = (commands.replace(" --namespace attestation", ""))
-        .replace("kubectl port-forward service/main-kbs 8080", "sleep 600")
-        .replace("127.0.0.1:8080", &verifier.address.to_string());
-
-    let (disk_key, kubectl) = (env.write("guide/disk.key", "what the node needs")?, programs::path("kubectl").await?);
-    let mut shell = env.cluster().command("bash", env.namespace())?;
-    let path = format!("{}:{}", kubectl.parent().context("no folder")?.display(), std::env::var("PATH")?);
-    shell
-        .current_dir(disk_key.parent().context("no folder")?)
-        .env("PATH", path)
-        .args(["-euo", "pipefail", "-c", &commands]);
-    output(shell, "").await?;
-    let found = node.fetch(verifier, &node.attest(verifier).await?, OWN).await?;
-    ensure!(found.as_deref() == Some("what the node needs"), "{found:?}");
-    Ok(())
 }
