@@ -1,4 +1,4 @@
-//! Keeps the code in the shape that `docs/architecture.md` describes.
+//! Keeps the code in the shape that `docs/development/architecture.md` describes.
 
 #![cfg(test)]
 

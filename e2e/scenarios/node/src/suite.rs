@@ -83,7 +83,7 @@ pub async fn check_invariants(charts: &[Installed<'_>]) -> Result<()> {
     try_join_all(charts.iter().map(Installed::check_invariants)).await.map(drop)
 }
 
-/// Uninstalls by the steps of docs/install.md.
+/// Uninstalls by the steps of the controller's guide.
 pub async fn tear_down(fixture: &Fixture, jobs: &mut Jobs<'_>, charts: &[Installed<'_>]) -> Result<()> {
     let end = async |(job, chart): (&mut Box<dyn Job + '_>, &Installed<'_>)| {
         job.before_uninstall().await?;

@@ -8,14 +8,15 @@ use super::{code, table};
 use crate::read;
 
 /// The controller, the file under its `src/`, the enum, and the heading of its table.
-const ENUMS: [(&str, &str, &str, &str); 7] = [
+const ENUMS: [(&str, &str, &str, &str); 8] = [
     ("cert-rotation", "api/reason.rs", "Reason", "Reasons of a workload's state"),
     ("cert-rotation", "material/verdict.rs", "Cause", "Reasons for rejecting a Secret"),
+    ("cert-rotation", "api/reason.rs", "EventReason", "Reasons of Events"),
     ("ac-finalizer", "api/reason.rs", "GuardReason", "Reasons of a CredentialGuard"),
     ("ac-finalizer", "api/reason.rs", "IssuerReason", "Reasons of an ApplicationCredential"),
     ("kms-hsm", "rotation/reason.rs", "Reason", "Reasons of an EtcdEncryption"),
     ("kms-hsm", "cause.rs", "Cause", "Reasons why a key cannot be used"),
-    ("pcr-store", "api/reason.rs", "Reason", "Reasons of conditions"),
+    ("pcr-store", "api/reason.rs", "Reason", "Reasons of conditions and Events"),
 ];
 
 pub fn of(controller: &str) -> Result<String> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{code, codes, one_line, table};
 
 /// Fields of Kubernetes' own types, which its documentation describes.
-const EMBEDDED: [&str; 3] = ["matchExpressions", "resources", "secretSelector"];
+const EMBEDDED: [&str; 4] = ["matchExpressions", "resources", "secretSelector", "tolerations"];
 /// No user writes this kind, so its spec is listed as briefly as a status.
 const WRITTEN_BY_US: &str = "KeyringReport";
 

@@ -1,7 +1,11 @@
 //! The manual's commands, as they are typed.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::{Scenario, TestEnv, manual::steps, scenarios, until};
+use handover_lab::{
+    Scenario, TestEnv,
+    manual::{ensure_shown, page, steps},
+    scenarios, until, workspace,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -28,9 +32,16 @@ async fn the_manual_leads_from_the_demo_to_a_roll_and_a_rejection(env: &TestEnv)
         fixture.completes_roll("web", rolls).await
     };
     demo::act().run_script(env).await?;
+    let readme = page::sections(&fs_err::read_to_string(workspace::root().join("README.md"))?);
+    let shown = readme.iter().flat_map(page::Section::scripts).find_map(|block| block.shown.as_deref());
+    ensure_shown(shown.context("the top README shows no output of the demo")?, &env.diagnostics())?;
+
+    // Midnight may pass during the renewal.
+    let expiry = || in_days(365).strftime("%F").to_string();
+    let earliest = expiry();
     renew(3).await?;
     let status = step("cert-rotation/README.md#try-it/3")?.run_until_shown().await?;
-    ensure!(status.matches(&in_days(365).strftime("%F").to_string()).count() == 2, "{status}");
+    ensure!([earliest, expiry()].iter().any(|day| status.matches(day).count() == 2), "{status}");
 
     step("cert-rotation/README.md#try-it/4")?.run().await?;
     step("cert-rotation/README.md#try-it/5")?.run_until_shown().await?;

@@ -1,6 +1,7 @@
 //! The charts and the plain manifests, with the real Helm on a real apiserver. No controller runs here.
 
 mod examples;
+mod install_guide;
 mod lifecycle;
 mod moving;
 mod pcr_store;
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 fn main() -> std::process::ExitCode {
     handover_lab::harness::test(
         [
+            install_guide::all(),
             lifecycle::all(),
             pcr_store::all(),
             plain::all(),

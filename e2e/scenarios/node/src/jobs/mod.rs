@@ -51,12 +51,12 @@ pub trait Job {
         Ok(())
     }
 
-    /// The steps of docs/install.md that come before `helm uninstall`.
+    /// The steps of the controller's guide that come before `helm uninstall`.
     async fn before_uninstall(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Checks what docs/install.md promises after `helm uninstall`.
+    /// Checks what the controller's guide promises after `helm uninstall`.
     async fn check_after_uninstall(&self) -> Result<()>;
 }
 
