@@ -10,7 +10,7 @@
   for: 1h
   labels: {severity: warning}
   annotations:
-    summary: For an hour, etcd's data has not been proven to be under the wanted key
+    summary: For an hour, etcd's data has not been verified as encrypted with the wanted key
 - alert: HandoverKeyUnusable
   expr: |
     max by (job, handover_release, reason) (
@@ -19,20 +19,20 @@
   for: 5m
   labels: {severity: critical}
   annotations:
-    summary: "The vault refuses a key that etcd's data needs or is to use ({{ $labels.reason }}): restart no apiserver"
+    summary: "The vault refuses a key that etcd's data needs or is moving to ({{ $labels.reason }}): restart no apiserver"
 - alert: HandoverKeyExpiring
   expr: max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="True"}) == 1
   for: 15m
   labels: {severity: warning}
   annotations:
-    summary: The key that encrypts etcd is near its expiry
+    summary: The key that encrypts etcd expires soon or has expired
 - alert: HandoverKeyExpiryUnknown
   expr: |
     max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown"}) == 1
   for: 2h
   labels: {severity: warning}
   annotations:
-    summary: For two hours, nothing could tell when the key that encrypts etcd expires
+    summary: For two hours, no plugin could read the expiry date of the key that encrypts etcd
 - alert: HandoverKmsIdle
   expr: max by (job, handover_release, reason) (handover_kms_idle{job="kms-hsm"}) == 1
   for: 1h

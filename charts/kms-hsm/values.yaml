@@ -1,6 +1,6 @@
-# The resources in the EtcdEncryption's spec.resources. The controller may list and patch these, and no others.
+# The same list as the EtcdEncryption's spec.resources. The controller may list and patch these, and no others.
 encryptedResources: [secrets]
-# The longest that a write can be in flight. Keep it above the apiservers' --request-timeout.
+# How long to wait for writes with the old key to finish. Keep it above the apiservers' --request-timeout.
 writeDrain: 65s
 
 agent:
@@ -10,7 +10,8 @@ agent:
   pluginSocket: /run/kms-hsm/plugin.sock
   # The plugin's keyring file on the node, in a folder of its own.
   keyring: /var/lib/kms-hsm/keyring.json
-  # The apiserver's EncryptionConfiguration on the node. Its folder is mounted read-only. With none, no key is retired.
+  # The apiserver's EncryptionConfiguration on the node. Without it, no key is retired.
+  # The agent mounts its whole folder read-only, so keep it in a folder of its own.
   encryptionConfig: /etc/kubernetes/encryption/encryption-config.yaml
   # The labels of exactly those nodes that run an apiserver.
   nodeSelector:
@@ -39,11 +40,11 @@ agent:
 plugin:
   # With `serviceMonitor` or `podMonitor`, scrape the plugin's pods too. The chart does not install them.
   scrape: true
-  # Their namespace.
+  # The namespace of the plugin's pods.
   namespace: kube-system
-  # Their labels. Empty means those of the static pod that `kms-hsm config` prints.
+  # The labels of the plugin's pods. Empty means those of the static pod that `kms-hsm config` prints.
   selector: {}
-  # The name of their metrics port.
+  # The name of the plugin's metrics port.
   port: metrics
 
 crds:

@@ -38,7 +38,7 @@ groups:
   - alert: HandoverKeyRotationStuck
     annotations:
       runbook: docs/kms-hsm/troubleshooting.md#handoverkeyrotationstuck
-      summary: For an hour, etcd's data has not been proven to be under the wanted key
+      summary: For an hour, etcd's data has not been verified as encrypted with the wanted key
     expr: |
       max by (job, handover_release) (
         handover_kms_condition{job="kms-hsm", type="EtcdDataEncryptionUpToDate", status!="True", reason!="Suspended"}
@@ -49,7 +49,7 @@ groups:
   - alert: HandoverKeyUnusable
     annotations:
       runbook: docs/kms-hsm/troubleshooting.md#handoverkeyunusable
-      summary: "The vault refuses a key that etcd's data needs or is to use ({{ $labels.reason }}): restart no apiserver"
+      summary: "The vault refuses a key that etcd's data needs or is moving to ({{ $labels.reason }}): restart no apiserver"
     expr: |
       max by (job, handover_release, reason) (
         handover_kms_condition{job="kms-hsm", type="Ready", reason=~"KeyUnusable|KeyUnreadable"}
@@ -60,7 +60,7 @@ groups:
   - alert: HandoverKeyExpiring
     annotations:
       runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiring
-      summary: The key that encrypts etcd is near its expiry
+      summary: The key that encrypts etcd expires soon or has expired
     expr: >-
       max by (job, handover_release) (handover_kms_condition{job="kms-hsm",
       type="KeyExpiring", status="True"}) == 1
@@ -70,7 +70,9 @@ groups:
   - alert: HandoverKeyExpiryUnknown
     annotations:
       runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiryunknown
-      summary: For two hours, nothing could tell when the key that encrypts etcd expires
+      summary: >-
+        For two hours, no plugin could read the expiry date of the key that encrypts
+        etcd
     expr: |
       max by (job, handover_release) (handover_kms_condition{job="kms-hsm", type="KeyExpiring", status="Unknown"}) == 1
     for: 2h

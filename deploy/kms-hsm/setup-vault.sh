@@ -6,15 +6,17 @@ shopt -s inherit_errexit
 
 usage() {
   cat >&2 <<'TEXT'
+Creates a vault, a key and the plugin's role on it, and prints the key's URL. It is safe to run again.
+
 Usage: setup-vault.sh --name VAULT --resource-group GROUP --location REGION --principal OBJECT_ID [OPTIONS]
 
   --principal OBJECT_ID    the identity that the plugin signs in as; it may use the key, and not change it
   --admin OBJECT_ID        who may manage keys (default: the signed-in user)
   --key-name NAME          default: etcd
-  --managed-hsm            make a Managed HSM, which is billed by the hour, in place of a Key Vault
+  --managed-hsm            create a Managed HSM, which is billed by the hour, instead of a Key Vault
   --security-domain FILE   where to save a new Managed HSM's security domain
-  --wrapping-cert FILE     a certificate to protect that with; give 3 to 10, of which 2 recover it
-  --aes                    make an AES key (Managed HSM only), which the existing plugins cannot read
+  --wrapping-cert FILE     a certificate that protects the security domain; give 3 to 10, and any 2 recover it
+  --aes                    create an AES key (Managed HSM only), which Azure's and OpenShift's plugins cannot use
 TEXT
   exit 2
 }

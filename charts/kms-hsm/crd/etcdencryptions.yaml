@@ -35,16 +35,16 @@ spec:
         description: Which Azure key encrypts etcd, and what has been proven about the data.
         properties:
           spec:
-            description: Which key encrypts etcd.
+            description: Names the key that encrypts etcd. A cluster has one, named `cluster`.
             properties:
               apiServers:
-                description: How many apiservers there are. Nothing is proven until that many are seen.
+                description: The number of apiservers. The controller waits until it sees exactly that many.
                 format: int32
                 maximum: 100.0
                 minimum: 1.0
                 type: integer
               azure:
-                description: The keys.
+                description: The keys in Azure.
                 properties:
                   activeKey:
                     description: The key to write with. Changing it starts a rotation.
@@ -113,20 +113,22 @@ spec:
                     type: string
                   cloud:
                     default: AzurePublicCloud
-                    description: >-
-                      AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or
-                      AzureBleuCloud.
+                    description: |-
+                      AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or AzureBleuCloud. It must stay
+                      the cloud of the keys in use.
                     maxLength: 64
                     type: string
                   followVersions:
                     default: false
-                    description: >-
-                      Rotate to each new version of the active key, such as those that the vault's
-                      rotation policy makes.
+                    description: |-
+                      Rotate to each new version of the active key, such as those that the vault's rotation policy makes. The plugins
+                      look every 10 minutes. You need not update `activeKey` until you turn this off.
                     type: boolean
                   keyVaultType:
                     default: KeyVault
-                    description: The service that holds both keys. Immutable.
+                    description: >-
+                      The service that holds the keys. It cannot change, even if you recreate the
+                      resource.
                     enum:
                     - KeyVault
                     - ManagedHSM
@@ -142,21 +144,21 @@ spec:
               backupRetention:
                 default: 720h
                 description: >-
-                  How long etcd backups are kept. A key is retired once it has been unused for
+                  How long you keep etcd backups. A key is retired once it has been unused for
                   this long.
                 maxLength: 32
                 pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
                 type: string
               expiryWarning:
                 default: 720h
-                description: How long before the write key expires to warn.
+                description: How long before the write key expires the condition `KeyExpiring` becomes true.
                 maxLength: 32
                 pattern: ^(0|([0-9]+(\.[0-9]+)?(ns|us|ms|s|m|h|d))+)$
                 type: string
               outsideDataRewrittenAt:
                 description: |-
-                  When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
-                  as in `2026-01-31T12:00:00Z`. Their uses of a key before then no longer hold it. It cannot be in the future.
+                  When you last rewrote the data of the plugins' other clients, such as an aggregated apiserver, as in
+                  `2026-01-31T12:00:00Z`. Their earlier uses of a key no longer keep it from retiring. It cannot be in the future.
                 maxLength: 64
                 nullable: true
                 type: string
@@ -173,7 +175,7 @@ spec:
                 - secrets
                 description: |-
                   Every encrypted resource, as the EncryptionConfiguration names it, such as `secrets` or
-                  `widgets.example.com`. Wildcards are not allowed.
+                  `widgets.example.com`. Wildcards are not allowed. Give the chart's `encryptedResources` the same list.
                 items:
                   maxLength: 317
                   pattern: ^[a-z0-9][a-z0-9.-]*$
@@ -183,14 +185,14 @@ spec:
                 type: array
               rewritesPerSecond:
                 default: 100
-                description: How many objects to rewrite a second. 0 sets no limit.
+                description: How many objects to rewrite per second. 0 sets no limit.
                 format: int32
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
               suspend:
                 default: false
-                description: Stops rotating and rewriting. The plugins go on with the keyring that they have.
+                description: Pauses rotating and rewriting. The plugins keep their current keyring.
                 type: boolean
             required:
             - apiServers
@@ -240,7 +242,7 @@ spec:
               conditions:
                 description: >-
                   Ready, EtcdDataEncryptionUpToDate and KeyExpiring; Reconciling or Stalled while
-                  they hold.
+                  they are true.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -291,7 +293,9 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               conversion:
-                description: What the plugins have shown of data in another encoding than the keyring's.
+                description: >-
+                  Whether the plugins have met data that must be rewritten in the keyring's
+                  encoding.
                 properties:
                   due:
                     description: Whether some may be in the other encoding, and the rewrite has yet to begin.
@@ -441,12 +445,12 @@ spec:
                 type: array
               keysCheckedAt:
                 description: |-
-                  When the Unused and Retired keys were last confirmed to be so. A running controller renews it every 5 to 10
-                  minutes; one that is down takes no claim back.
+                  When the Unused and Retired keys were last checked. A running controller renews it every 5 to 10 minutes. If it
+                  is older, do not trust those states.
                 nullable: true
                 type: string
               nodes:
-                description: Each node's report, in short.
+                description: A summary of each node's report.
                 items:
                   description: One node.
                   properties:
@@ -470,7 +474,7 @@ spec:
                       description: Its name.
                       type: string
                     problem:
-                      description: What is wrong there.
+                      description: What is wrong on the node.
                       nullable: true
                       type: string
                     writeKey:
@@ -490,12 +494,12 @@ spec:
               observedUid:
                 description: >-
                   The UID of the resource that this was written for. A status that is restored
-                  onto another proves nothing.
+                  onto another is verified again.
                 nullable: true
                 type: string
               phase:
                 default: ReadOnlyDeploy
-                description: How far the data is on its way to the wanted key.
+                description: The current step of the rotation.
                 enum:
                 - ReadOnlyDeploy
                 - WritePromote
@@ -516,11 +520,11 @@ spec:
                     nullable: true
                     type: string
                   error:
-                    description: Why the resource in hand cannot be listed.
+                    description: Why the current resource cannot be listed.
                     nullable: true
                     type: string
                   pending:
-                    description: The resources that it has yet to finish, the one in hand first.
+                    description: The resources that it has not finished, starting with the current one.
                     items:
                       type: string
                     type: array
@@ -553,7 +557,7 @@ spec:
                     format: int64
                     type: integer
                   remaining:
-                    description: About how many objects of the resource in hand are left, if the apiserver says.
+                    description: About how many objects of the current resource are left, if the apiserver says.
                     format: int64
                     nullable: true
                     type: integer
@@ -602,7 +606,7 @@ spec:
                 - since
                 type: object
               queuedKey:
-                description: The key that waits for that rotation to end.
+                description: The key that waits for the current rotation to end.
                 nullable: true
                 type: string
               rotation:
@@ -629,20 +633,20 @@ spec:
                 type: object
               servedBy:
                 description: |-
-                  The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. That of another release stands by
-                  while it is renewed.
+                  The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. Other releases wait while that
+                  Lease is renewed.
                 nullable: true
                 type: string
               uncheckedResources:
                 description: |-
-                  Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
+                  Resources and wildcards that an apiserver's loaded EncryptionConfiguration has ever encrypted with KMS, and that
                   `spec.resources` lacks. No key is retired while there is one.
                 items:
                   type: string
                 type: array
               undeclaredResources:
                 description: >-
-                  Resources that an apiserver was seen to keep under KMS, and that
+                  Resources that an apiserver was seen to encrypt with KMS, and that
                   `spec.resources` lacks.
                 items:
                   type: string

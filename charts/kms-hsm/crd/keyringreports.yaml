@@ -26,15 +26,17 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: >-
-          What one node's KMS plugin really does. Its agent writes it; it is named after
-          the node.
+        description: The state of one node's KMS plugin. Its agent writes it, under the node's name.
         properties:
           spec:
-            description: What an agent saw on its node.
+            description: >-
+              The state of one node's plugin. The node's agent writes it, and you only read
+              it.
             properties:
               encryptionConfig:
-                description: The file that the agent's `--encryption-config` names.
+                description: >-
+                  The names in the apiserver's EncryptionConfiguration, with its hash and the
+                  time of its last change.
                 nullable: true
                 properties:
                   changedAt:
@@ -69,16 +71,14 @@ spec:
                 - hash
                 type: object
               encryptionConfigProblem:
-                description: Why that cannot be read.
+                description: Why the EncryptionConfiguration cannot be read.
                 nullable: true
                 type: string
               foreignPlugin:
-                description: Whether the socket is served by a plugin that knows nothing of keyrings.
+                description: Whether the socket is served by a plugin that does not support keyrings.
                 type: boolean
               nodeTime:
-                description: >-
-                  The same moment by the node's clock, which made the plugin's and the files'
-                  times.
+                description: "`reportedAt` by the node's clock, which is used to correct the other times in the report."
                 nullable: true
                 type: string
               outsideUses:
@@ -96,8 +96,8 @@ spec:
                   - node
                   type: object
                 description: >-
-                  The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the
-                  status.
+                  The node's copy of each key's `outsideUse`, by the key's URL. It survives the
+                  loss of the status.
                 type: object
               plugin:
                 description: The plugin's answer. Absent if it gave none.

@@ -13,9 +13,9 @@ pub enum Cause {
     SignInFailed,
     /// The identity lacks a role or an access policy.
     AccessDenied,
-    /// The vault's network rules keep this node out.
+    /// The vault's network rules block this node.
     BlockedByFirewall,
-    /// No such key or version, or it is deleted.
+    /// The key or version does not exist, or is deleted.
     KeyNotFound,
     /// The version is disabled.
     KeyDisabled,
@@ -23,19 +23,19 @@ pub enum Cause {
     KeyExpired,
     /// The version decrypts, but does not yet encrypt.
     KeyNotYetValid,
-    /// The key's own list of operations lacks ours.
+    /// The key does not permit the operations that the plugin needs.
     OperationNotPermitted,
     /// The key is neither RSA nor AES on a Managed HSM.
     UnsupportedKeyType,
     /// The vault refused the input, such as damaged ciphertext.
     BadRequest,
-    /// The vault refused a request that held no stored data, as it does an API version that it lacks.
+    /// The vault refused a request that held no stored data, usually for its API version.
     RequestNotUnderstood,
-    /// The vault's answer makes no sense.
+    /// The vault's answer could not be understood.
     BadAnswer,
-    /// The vault asks for fewer calls.
+    /// The vault answers 429.
     Throttled,
-    /// No answer, or a server error. A cause from a newer version reads as this too.
+    /// The vault did not answer, or had a server error. A newer plugin's unknown reason is also shown as this.
     #[serde(other)]
     Unreachable,
 }

@@ -44,16 +44,16 @@ pub(crate) enum Login {
 /// Where the cluster goes back to.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Peer {
-    /// What is to take our place.
+    /// The program that is to replace kms-hsm.
     #[arg(long, value_enum, ignore_case = true)]
     to: Program,
     /// For openshift and hypershift: the release of the plugin and of the hosted cluster, such as 4.19.
     #[arg(long, value_name = "X.Y", value_parser = release)]
     release: Option<Release>,
-    /// Your build of the fork puts the key's URL in lower case before it hashes it.
+    /// Your build of OpenShift's plugin puts the key's URL in lower case before it hashes it.
     #[arg(long)]
     pub lower_case_key_id: bool,
-    /// Your build of the fork, from 4.19, is known to reach a Managed HSM.
+    /// Your build of OpenShift's plugin, from 4.19, supports a Managed HSM.
     #[arg(long)]
     reaches_managed_hsm: bool,
 }

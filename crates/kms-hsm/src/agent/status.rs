@@ -20,7 +20,7 @@ pub(super) async fn publish(
 ) -> Result<(), Error> {
     let Some(report) = report.map(|report| *report) else { return Ok(()) };
     if report.problem.is_some() && memory.sent.as_ref().is_none_or(|sent| sent.problem != report.problem) {
-        warn!(problem = report.problem, "this node is not in order");
+        warn!(problem = report.problem, "this node has a problem");
     }
     let (name, reports) = (&context.node.name, Api::<KeyringReport>::all(context.manager.client()));
     let object = Patch::Apply(KeyringReport::new(name, report.clone()));

@@ -37,7 +37,7 @@ pub fn crds() -> [CustomResourceDefinition; 2] {
     [EtcdEncryption::crd(), KeyringReport::crd()]
 }
 
-/// Which key encrypts etcd.
+/// Names the key that encrypts etcd. A cluster has one, named `cluster`.
 #[derive(CustomResource, KubeSchema, Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "kms.handover.dev",
@@ -59,36 +59,36 @@ pub struct EncryptionSpec {
     /// The name of the KMS v2 provider that comes first in the apiservers' EncryptionConfiguration.
     #[schemars(length(min = 1, max = 253), pattern("^[^:]+$"))]
     pub provider_name: String,
-    /// How many apiservers there are. Nothing is proven until that many are seen.
+    /// The number of apiservers. The controller waits until it sees exactly that many.
     #[schemars(range(min = 1, max = 100))]
     pub api_servers: i32,
     /// Every encrypted resource, as the EncryptionConfiguration names it, such as `secrets` or
-    /// `widgets.example.com`. Wildcards are not allowed.
+    /// `widgets.example.com`. Wildcards are not allowed. Give the chart's `encryptedResources` the same list.
     #[serde(default = "default_resources")]
     #[schemars(length(min = 1, max = 100), inner(length(max = 317), pattern("^[a-z0-9][a-z0-9.-]*$")))]
     pub resources: Vec<String>,
-    /// How long etcd backups are kept. A key is retired once it has been unused for this long.
+    /// How long you keep etcd backups. A key is retired once it has been unused for this long.
     #[serde(default = "thirty_days")]
     #[schemars(length(max = 32), pattern(DURATION))]
     pub backup_retention: String,
-    /// When you last moved the data of the plugins' other clients, such as an aggregated apiserver, to the write key,
-    /// as in `2026-01-31T12:00:00Z`. Their uses of a key before then no longer hold it. It cannot be in the future.
+    /// When you last rewrote the data of the plugins' other clients, such as an aggregated apiserver, as in
+    /// `2026-01-31T12:00:00Z`. Their earlier uses of a key no longer keep it from retiring. It cannot be in the future.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub outside_data_rewritten_at: Option<String>,
-    /// How long before the write key expires to warn.
+    /// How long before the write key expires the condition `KeyExpiring` becomes true.
     #[serde(default = "thirty_days")]
     #[schemars(length(max = 32), pattern(DURATION))]
     pub expiry_warning: String,
-    /// How many objects to rewrite a second. 0 sets no limit.
+    /// How many objects to rewrite per second. 0 sets no limit.
     #[serde(default = "default_rate")]
     // The apiserver does not hold a number to its format, and a larger one could not be read.
     #[schemars(range(min = 0, max = 2_147_483_647))]
     pub rewrites_per_second: i32,
-    /// Stops rotating and rewriting. The plugins go on with the keyring that they have.
+    /// Pauses rotating and rewriting. The plugins keep their current keyring.
     #[serde(default)]
     pub suspend: bool,
-    /// The keys.
+    /// The keys in Azure.
     pub azure: AzureSpec,
 }
 
@@ -145,11 +145,12 @@ fn default_rate() -> i32 {
 )]
 #[serde(rename_all = "camelCase")]
 pub struct AzureSpec {
-    /// AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or AzureBleuCloud.
+    /// AzurePublicCloud, AzureUSGovernmentCloud, AzureChinaCloud, AzureGermanCloud or AzureBleuCloud. It must stay
+    /// the cloud of the keys in use.
     #[serde(default = "default_cloud")]
     #[schemars(length(max = 64))]
     pub cloud: String,
-    /// The service that holds both keys. Immutable.
+    /// The service that holds the keys. It cannot change, even if you recreate the resource.
     #[serde(default)]
     pub key_vault_type: VaultType,
     /// The key to write with. Changing it starts a rotation.
@@ -157,7 +158,8 @@ pub struct AzureSpec {
     /// A further key to read with, in the same vault. It is not retired while it is named here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup_key: Option<KeyRef>,
-    /// Rotate to each new version of the active key, such as those that the vault's rotation policy makes.
+    /// Rotate to each new version of the active key, such as those that the vault's rotation policy makes. The plugins
+    /// look every 10 minutes. You need not update `activeKey` until you turn this off.
     #[serde(default)]
     pub follow_versions: bool,
     /// How RSA ciphertext is stored: `azure` for Azure's plugin to read, `openshift` for OpenShift's from 4.19. Setting
@@ -194,13 +196,13 @@ pub struct KeyRef {
     pub key_version: String,
 }
 
-/// What an agent saw on its node.
+/// The state of one node's plugin. The node's agent writes it, and you only read it.
 #[derive(CustomResource, JsonSchema, Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "kms.handover.dev",
     version = "v1alpha1",
     kind = "KeyringReport",
-    doc = "What one node's KMS plugin really does. Its agent writes it; it is named after the node.",
+    doc = "The state of one node's KMS plugin. Its agent writes it, under the node's name.",
     derive = "PartialEq",
     printcolumn(name = "Epoch", type_ = "integer", json_path = ".spec.plugin.keyring.epoch"),
     printcolumn(name = "Write key", type_ = "string", json_path = ".spec.plugin.keyring.write"),
@@ -212,7 +214,7 @@ pub struct ReportSpec {
     /// When the agent asked the plugin, by the apiserver's clock.
     #[schemars(with = "String")]
     pub reported_at: Timestamp,
-    /// The same moment by the node's clock, which made the plugin's and the files' times.
+    /// `reportedAt` by the node's clock, which is used to correct the other times in the report.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub node_time: Option<Timestamp>,
@@ -222,19 +224,19 @@ pub struct ReportSpec {
     /// The keyring in the node's file, if the plugin does not serve it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unserved: Option<Keyring>,
-    /// Whether the socket is served by a plugin that knows nothing of keyrings.
+    /// Whether the socket is served by a plugin that does not support keyrings.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign_plugin: bool,
     /// Why the plugin did not answer, or why the agent did not write the wanted keyring.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
-    /// The file that the agent's `--encryption-config` names.
+    /// The names in the apiserver's EncryptionConfiguration, with its hash and the time of its last change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption_config: Option<EncryptionConfig>,
-    /// Why that cannot be read.
+    /// Why the EncryptionConfiguration cannot be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption_config_problem: Option<String>,
-    /// The node's copy of each key's `outsideUse`, by the key's URL. It outlasts the status.
+    /// The node's copy of each key's `outsideUse`, by the key's URL. It survives the loss of the status.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub outside_uses: BTreeMap<String, OutsideUse>,
 }

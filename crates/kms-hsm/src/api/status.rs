@@ -22,17 +22,17 @@ pub struct EncryptionStatus {
     /// The generation of the spec that this describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The UID of the resource that this was written for. A status that is restored onto another proves nothing.
+    /// The UID of the resource that this was written for. A status that is restored onto another is verified again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_uid: Option<String>,
-    /// The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. That of another release stands by
-    /// while it is renewed.
+    /// The Lease, as `NAMESPACE/NAME`, of the controller that serves this resource. Other releases wait while that
+    /// Lease is renewed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub served_by: Option<String>,
-    /// How far the data is on its way to the wanted key.
+    /// The current step of the rotation.
     #[serde(default)]
     pub phase: Phase,
-    /// Ready, EtcdDataEncryptionUpToDate and KeyExpiring; Reconciling or Stalled while they hold.
+    /// Ready, EtcdDataEncryptionUpToDate and KeyExpiring; Reconciling or Stalled while they are true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".to_owned()]))]
     pub conditions: Vec<Condition>,
@@ -42,21 +42,21 @@ pub struct EncryptionStatus {
     /// Each key, and whether data may need it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub keys: Vec<KeyStatus>,
-    /// When the Unused and Retired keys were last confirmed to be so. A running controller renews it every 5 to 10
-    /// minutes; one that is down takes no claim back.
+    /// When the Unused and Retired keys were last checked. A running controller renews it every 5 to 10 minutes. If it
+    /// is older, do not trust those states.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub keys_checked_at: Option<Timestamp>,
-    /// Each node's report, in short.
+    /// A summary of each node's report.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<NodeStatus>,
     /// The rotation under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation: Option<Rotation>,
-    /// The key that waits for that rotation to end.
+    /// The key that waits for the current rotation to end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queued_key: Option<Key>,
-    /// What the plugins have shown of data in another encoding than the keyring's.
+    /// Whether the plugins have met data that must be rewritten in the keyring's encoding.
     #[serde(default, skip_serializing_if = "Conversion::is_empty")]
     pub conversion: Conversion,
     /// Present once every apiserver is proven to write with the write key.
@@ -68,11 +68,11 @@ pub struct EncryptionStatus {
     /// Each apiserver's counters when they were last read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub api_servers: Vec<Baseline>,
-    /// Resources that an apiserver was seen to keep under KMS, and that `spec.resources` lacks.
+    /// Resources that an apiserver was seen to encrypt with KMS, and that `spec.resources` lacks.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
     pub undeclared_resources: BTreeSet<String>,
-    /// Resources and wildcards that an apiserver's loaded EncryptionConfiguration has had under KMS, and that
+    /// Resources and wildcards that an apiserver's loaded EncryptionConfiguration has ever encrypted with KMS, and that
     /// `spec.resources` lacks. No key is retired while there is one.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<String>")]
@@ -217,7 +217,7 @@ pub struct NodeStatus {
     /// The encoding that its plugin writes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encoding: Option<Encoding>,
-    /// What is wrong there.
+    /// What is wrong on the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
@@ -267,7 +267,7 @@ pub struct Proof {
 pub struct Progress {
     /// Whether it began after the last write under an old key must have landed. Only such a pass can verify.
     pub conclusive: bool,
-    /// The resources that it has yet to finish, the one in hand first.
+    /// The resources that it has not finished, starting with the current one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending: Vec<String>,
     /// Where the list of that resource goes on.
@@ -275,7 +275,7 @@ pub struct Progress {
     pub cursor: Option<String>,
     /// How many objects were patched or found gone.
     pub settled: i64,
-    /// About how many objects of the resource in hand are left, if the apiserver says.
+    /// About how many objects of the current resource are left, if the apiserver says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remaining: Option<i64>,
     /// How many objects could not be patched.
@@ -283,7 +283,7 @@ pub struct Progress {
     /// The first of those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refusals: Vec<Refusal>,
-    /// Why the resource in hand cannot be listed.
+    /// Why the current resource cannot be listed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }

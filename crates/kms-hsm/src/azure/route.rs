@@ -9,10 +9,11 @@ use crate::key::azure::VaultType;
 /// The flags that `plugin`, `check` and `check-revert` share.
 #[derive(Debug, Clone, Default, Args)]
 pub struct RouteArgs {
-    /// The vault's API version. The default is the oldest that serves us: 2016-10-01, or 7.2 on a Managed HSM.
+    /// The vault's API version. The default is the oldest that works: 2016-10-01, or 7.2 on a Managed HSM.
     #[arg(long, value_name = "VERSION", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     vault_api_version: Option<String>,
-    /// Send calls in the clear to --proxy-address, which passes them on by the header x-azure-proxy-target.
+    /// Send credentials and data keys unencrypted to --proxy-address, which routes them by the header
+    /// x-azure-proxy-target. A managed identity is still asked directly.
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), value_name = "BOOL")]
     proxy_mode: Option<bool>,

@@ -22,7 +22,7 @@ pub struct AgentArgs {
     /// of its resources and providers, its hash and the time of its last change are reported.
     #[arg(long, value_name = "FILE")]
     encryption_config: Option<PathBuf>,
-    /// The name to report under, one for each apiserver. No Node of that name need exist.
+    /// The name of this agent's report, usually the apiserver's host name. It need not be a Node's name.
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
     node_name: String,
     #[command(flatten)]

@@ -25,13 +25,14 @@ use crate::{
 pub struct AuditArgs {
     #[command(flatten)]
     source: SourceArgs,
-    /// An EncryptionConfiguration. Name the providers that it lacks, and fail if a live value needs one.
+    /// List the providers that this EncryptionConfiguration lacks, and fail if a live value needs one.
     #[arg(long, value_name = "FILE")]
     encryption_config: Option<PathBuf>,
-    /// Fail unless the backup is shown to hold no plaintext.
+    /// Fail if the backup holds plaintext, or may hold some.
     #[arg(long)]
     deny_plaintext: bool,
-    /// The resources that should be encrypted, besides secrets and those that have an encrypted value.
+    /// The resources that should be encrypted, besides secrets and those that have an encrypted value. Pass
+    /// the list from your EncryptionConfiguration, without wildcards.
     #[arg(long, value_delimiter = ',', value_name = "RESOURCE")]
     resources: Vec<String>,
     /// A keyring, to name the keys of values that another plugin wrote.

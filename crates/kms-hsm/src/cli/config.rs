@@ -47,21 +47,21 @@ pub struct ConfigArgs {
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     /// The provider's name. It is part of the stored data: a cluster that is already encrypted must keep its own
-    /// [default: the one that --from has at our static pod's socket, or at that of Azure's plugin or HyperShift's
+    /// [default: the one that --from has at the static pod's socket, or at that of Azure's plugin or HyperShift's
     /// active sidecar, or else azurekmsprovider].
     #[arg(long, value_name = "NAME")]
     provider_name: Option<String>,
     /// To move the data to a new --provider-name: the KMS provider in --from whose socket and resources it takes over.
     #[arg(long, value_name = "NAME", requires_all = ["from", "provider_name"])]
     socket_of: Option<String>,
-    /// How many apiservers there are.
+    /// The number of apiservers.
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100))]
     api_servers: u8,
     /// The resources to encrypt, beside those that have the provider in --from [default: those, or else secrets and all
     /// that --from encrypts by name].
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     resources: Vec<String>,
-    /// Former keys that the keyring must read with, when it is rebuilt for a backup.
+    /// An earlier key that the keyring must also decrypt with. Repeat it for several.
     #[arg(long, value_name = "KEY_URL")]
     old_key: Vec<Key>,
     /// The plugin's image.
@@ -70,10 +70,10 @@ pub struct ConfigArgs {
     /// Print only this file.
     #[arg(long, value_name = "FILE", value_parser = FILES)]
     only: Option<String>,
-    /// Write the files into this folder. None is overwritten.
+    /// Write the files into this folder. Existing files are never overwritten.
     #[arg(long, value_name = "DIR", conflicts_with = "output")]
     out_dir: Option<PathBuf>,
-    /// YAML documents, or one JSON object of file names and contents.
+    /// Print YAML documents, or one JSON object of file names and contents.
     #[arg(short, long, ignore_case = true, value_parser = ["yaml", "json"])]
     output: Option<String>,
 }
@@ -133,7 +133,7 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
     ensure!(
         present.as_ref().is_none_or(ExistingConfig::uses_our_socket) || !FOR_OUR_SOCKET.into_iter().any(is_wanted),
         "--from has the provider {provider_name} at another socket than that of our static pod, which no apiserver \
-         would call; put our plugin in the place of that one, as docs/kms-hsm-adoption.md says, and use --only for \
+         would call; replace that plugin as docs/kms-hsm/migrating.md describes, and use --only for \
          {ENCRYPTION_CONFIG}, keyring.json or etcd-encryption.yaml"
     );
     if let Some(other) = present.as_ref().and_then(ExistingConfig::other_plugin) {

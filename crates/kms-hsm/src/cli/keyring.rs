@@ -28,7 +28,7 @@ const LONGEST_SILENCE: SignedDuration = SignedDuration::from_mins(15);
 /// The arguments of `keyring`.
 #[derive(Debug, clap::Args)]
 pub struct KeyringArgs {
-    /// Write the keyring to this file, in one step. A keyring that is already there is never set back.
+    /// Write the keyring to this file atomically. A newer keyring in the file is never replaced.
     #[arg(long, value_name = "FILE")]
     file: Option<PathBuf>,
     /// How to print it. The JSON is the keyring file.

@@ -24,19 +24,19 @@ use crate::api;
 pub enum Command {
     /// Serve KMS to the apiserver on this node. Takes the flags of Azure/kubernetes-kms.
     Plugin(Box<plugin::PluginArgs>),
-    /// Keep this node's keyring file current, and report what its plugin does.
+    /// Keep this node's keyring file current, and report the state of its plugin.
     Agent(agent::AgentArgs),
     /// Run the controller, which drives rotations.
     Run(run::ControllerArgs),
-    /// Try a key with this machine's credential, and name what is wrong.
+    /// Test a key with this machine's credential, and say what is wrong.
     Check(check::CheckArgs),
-    /// Print the files that set a cluster up for a key.
+    /// Print the files that set up a cluster to use a key.
     Config(config::ConfigArgs),
-    /// Export the cluster's keyring, for a node that joins or is restored.
+    /// Print the cluster's keyring, or with -o table the state of each key.
     Keyring(keyring::KeyringArgs),
-    /// Count what etcd or a backup of it holds, by key. It only reads, and decrypts nothing.
+    /// Count the values in etcd or in a backup, by key. It only reads, and decrypts nothing.
     Audit(audit::AuditArgs),
-    /// Check that Azure's plugin, OpenShift's or HyperShift can read all that is stored, and print its settings.
+    /// Check that Azure's plugin, OpenShift's or HyperShift could read all stored data, and print its settings.
     CheckRevert(revert::RevertArgs),
     /// Print the CustomResourceDefinitions.
     Crds,

@@ -86,7 +86,8 @@ fn go_bool(flag: clap::Arg) -> clap::Arg {
 #[derive(Debug, Clone, Args)]
 #[command(args_override_self = true, mut_args = go_bool)]
 pub struct PluginArgs {
-    /// The socket to serve KMS on.
+    /// The socket to serve KMS on. Only its owner can connect. An abstract socket, unix://@NAME, has no permissions, so
+    /// every process in the network namespace could decrypt.
     #[arg(long, default_value = "unix:///opt/azurekms.socket", value_name = "unix://PATH", value_parser = socket_path)]
     pub listen_addr: PathBuf,
     /// The vault that the plugin may use.
@@ -98,32 +99,32 @@ pub struct PluginArgs {
     /// The vaults are Managed HSMs.
     #[arg(long)]
     managed_hsm: Option<bool>,
-    /// The key to use until the keyring file exists.
+    /// The key to write with until the keyring file exists. It always decrypts.
     #[arg(long, value_name = "NAME", requires = "key_version", value_parser = unquoted)]
     key_name: Option<String>,
-    /// That key's version.
+    /// The version of --key-name.
     #[arg(long, value_name = "VERSION", requires = "key_name", value_parser = unquoted)]
     key_version: Option<String>,
-    /// The keyring file, which is read again as it changes.
+    /// The keyring file, which is read every second.
     #[arg(long, value_name = "FILE")]
     pub keyring: Option<PathBuf>,
     /// Without the keyring file, wait for it and do not fall back to --key-name.
     #[arg(long)]
     require_keyring: Option<bool>,
-    /// The cloud and the credential.
+    /// The azure.json that names the cloud and the credential.
     #[arg(long, default_value = "/etc/kubernetes/azure.json", value_name = "FILE")]
     pub config_file_path: PathBuf,
     /// Which existing plugin can read what this one writes. Both encodings are always read [default: that of the
     /// stored data, or else azure].
     #[arg(long, value_enum, ignore_case = true)]
     pub ciphertext_encoding: Option<Encoding>,
-    /// The key to take a KMS v1 value for, when two keys each give what may be its data key.
+    /// The key that decrypts a KMS v1 value which would otherwise fail with `AmbiguousKey`.
     #[arg(long, value_name = "KEY_URL")]
     pub v1_key: Option<Key>,
-    /// How long a key's successful round trip is trusted.
+    /// How long to cache a successful test of a key.
     #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = duration::parse)]
     pub health_cache: Duration,
-    /// How long a key's expiry date and newest version are trusted.
+    /// How long to cache a key's expiry date and newest version.
     #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = duration::parse)]
     pub attribute_cache: Duration,
     /// The address of the health and metrics ports. :: is every address of IPv6 and IPv4.
@@ -135,13 +136,13 @@ pub struct PluginArgs {
     /// The path of the liveness check, which never depends on the vault.
     #[arg(long, default_value = "/healthz", value_name = "PATH", value_parser = url_path)]
     pub healthz_path: String,
-    /// How long a round trip to the vault may take.
+    /// How long a test of a key may take.
     #[arg(long, default_value = HEALTHZ_TIMEOUT, value_name = "DURATION", value_parser = healthz_timeout)]
     pub healthz_timeout: Duration,
-    /// The port of /metrics. If it is empty, any free one.
+    /// The port of /metrics. If it is empty, a free port is used.
     #[arg(long, default_value = "8095", value_name = "[IP:]PORT")]
     metrics_addr: String,
-    /// The only backend.
+    /// Accepted for compatibility with Azure's plugin.
     #[arg(long, default_value = "prometheus", value_parser = ["prometheus"], ignore_case = true)]
     metrics_backend: String,
     /// The same as --log-format json.

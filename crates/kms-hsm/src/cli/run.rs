@@ -12,7 +12,7 @@ const COMPONENT: Component = Component { name: "kms-hsm", version: crate::VERSIO
 /// The flags of `run`.
 #[derive(Debug, Clone, clap::Args)]
 pub struct ControllerArgs {
-    /// The longest that a write can be in flight. Keep it above the apiservers' --request-timeout.
+    /// How long to wait for writes with the old key to finish. Keep it above the apiservers' --request-timeout.
     #[arg(long, env = "HANDOVER_WRITE_DRAIN", default_value = "65s", value_name = "DURATION", value_parser = duration::parse)]
     write_drain: Duration,
     /// Where to keep the canary Secret or ConfigMap [default: the pod's own namespace, or the kubeconfig's].
@@ -26,7 +26,7 @@ pub(super) async fn run(args: &ControllerArgs) -> anyhow::Result<()> {
     let process = &args.process;
     anyhow::ensure!(
         process.namespaces().is_empty(),
-        "--namespaces cannot be honoured: a key is unused only if no object in any namespace needs it"
+        "--namespaces is not supported: a key is unused only if no object in any namespace needs it"
     );
     process::run(COMPONENT, process, async |manager| {
         let or_own =

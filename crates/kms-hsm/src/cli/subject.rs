@@ -21,12 +21,12 @@ pub(super) struct SubjectArgs {
     /// The key, as https://VAULT.SUFFIX/keys/NAME/VERSION, spelled as in the plugin's flags.
     #[arg(value_name = "KEY_URL")]
     key_url: Option<String>,
-    /// The cloud and the credential.
+    /// The azure.json that names the cloud and the credential.
     #[arg(long, default_value = "/etc/kubernetes/azure.json", value_name = "FILE")]
     config_file_path: PathBuf,
     #[command(flatten)]
     route: RouteArgs,
-    /// Our plugin's arguments, in place of KEY_URL and of the flags that it has too. What it would refuse is refused.
+    /// The plugin's arguments, after --, in place of KEY_URL. The command fails if the plugin would refuse them.
     #[arg(last = true, value_name = "PLUGIN_ARGUMENTS")]
     #[arg(conflicts_with_all = ["key_url", "config_file_path", "RouteArgs"])]
     plugin: Vec<OsString>,

@@ -420,7 +420,7 @@ impl<'a> Planner<'a> {
             self.status.progress = None;
             self.status.restart_retention(|_| true);
             return Err(Reason::UndeclaredResource.because(format!(
-                "the apiservers also keep {} under KMS; add that to spec.resources",
+                "the apiservers also encrypt {} with KMS; add that to spec.resources",
                 list(&self.status.undeclared_resources)
             )));
         }
@@ -442,7 +442,7 @@ impl<'a> Planner<'a> {
         }
         let drained = proof.since.checked_add(self.snapshot.write_drain).is_ok_and(|end| end <= self.now);
         if proof.passes > 0 && !drained {
-            let why = "waiting for writes under an old key to land before checking the data";
+            let why = "waiting for writes with an old key to finish before checking the data";
             return Err(Reason::Draining.because(why));
         }
         proof.passes = proof.passes.saturating_add(1);

@@ -8,63 +8,63 @@ use serde::Deserialize;
 /// The reason of a condition and of an Event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 pub enum Reason {
-    /// All live data is under the wanted key.
+    /// All live data is encrypted with the wanted key.
     Verified,
-    /// The plugins are taking up a new keyring, or trying a new key.
+    /// The plugins are loading a new keyring, or testing a new key.
     WaitingForNodes,
-    /// An apiserver has yet to switch to the write key.
+    /// An apiserver has not yet switched to the write key.
     WaitingForApiServers,
-    /// A pass over the data is under way.
+    /// The controller is rewriting or checking the objects.
     Rewriting,
-    /// Writes under the old key may still be in flight.
+    /// The controller is waiting for writes with the old key to finish.
     Draining,
-    /// Reports, Leases and `spec.apiServers` differ in number.
+    /// The number of reporting agents or of live apiservers differs from `spec.apiServers`.
     MembersDisagree,
     /// A plugin does not answer its agent.
     PluginUnreachable,
     /// An apiserver could not be reached, or its metrics could not be read.
     ApiServerUnreachable,
-    /// An apiserver's version could not be found out.
+    /// An apiserver's version could not be determined.
     VersionUnknown,
-    /// Something else that a proof rests on could not be read.
+    /// Something else that the verification needs could not be read.
     EvidenceUnavailable,
     /// The apiserver answers 429.
     Throttled,
     /// The newest version of the key could not be looked up.
     NewestVersionUnknown,
-    /// An apiserver is known to be too old for KMS v2.
+    /// An apiserver is too old for KMS v2.
     ApiServerTooOld,
-    /// A node runs a plugin that knows nothing of keyrings, or of their encoding.
+    /// A node runs a plugin that does not support keyrings, or their encoding.
     PluginTooOld,
     /// The plugins' flags ask for different encodings.
     EncodingsDisagree,
-    /// A plugin's flags name a key that the keyring has never written with.
+    /// A plugin's flags name a key that has never been the write key.
     FlagsDisagree,
-    /// An apiserver has never heard from our provider.
+    /// An apiserver has had no answer from the provider in `spec.providerName`.
     ProviderNotConfigured,
-    /// An apiserver does not write a declared resource under our provider.
+    /// An apiserver does not write one of `spec.resources` with that provider.
     ResourceNotEncrypted,
-    /// A plugin cannot wrap and unwrap with the wanted key.
+    /// A plugin cannot encrypt and decrypt with the write key, or with the new key.
     KeyUnusable,
-    /// A plugin cannot use a key that data may need.
+    /// A plugin cannot use an older key that data may need.
     KeyUnreadable,
     /// An apiserver has just failed to decrypt a stored value.
     DecryptionFailed,
-    /// The canary could not be written.
+    /// The controller's test write failed.
     CanaryFailed,
     /// A resource cannot be listed.
     ListFailed,
-    /// Some objects cannot be patched.
+    /// Some objects cannot be rewritten.
     ObjectsRefused,
-    /// A resource is under KMS and not in `spec.resources`.
+    /// A resource is encrypted with KMS but is not in `spec.resources`.
     UndeclaredResource,
     /// `spec.suspend` is set.
     Suspended,
-    /// The spec makes no sense.
+    /// A field of the spec is invalid.
     InvalidSpec,
     /// The spec names another cloud or type of vault than the keys in use.
     KeyVaultTypeChanged,
-    /// The spec goes back to a former write key.
+    /// The spec names an earlier write key, which is never used again.
     KeyReused,
 }
 

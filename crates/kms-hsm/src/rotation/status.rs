@@ -70,7 +70,7 @@ pub(super) fn report_no_resource(context: &Context, memory: &mut ResourceMemory)
 
 pub(super) async fn report_served_elsewhere(context: &Context, memory: &mut ResourceMemory, resource: &EtcdEncryption) {
     if becomes_idle(context, memory, SERVED_ELSEWHERE) {
-        let note = "a second release stands by until the one in status.servedBy stops";
+        let note = "a second release waits until the one in status.servedBy stops";
         context.manager.event(resource.object_ref(&()), EventType::Warning, SERVED_ELSEWHERE, note).await;
     }
 }
@@ -116,7 +116,7 @@ pub fn describe(snapshot: &Snapshot, plan: &Plan) -> EncryptionStatus {
 pub(super) fn held_by(blocker: &Blocker) -> String {
     match blocker {
         Blocker::OutsideUse(OutsideUse { node, at }) => format!(
-            "at {at:.0} the plugin on {node} was asked to decrypt with it, and no kube-apiserver counts that; \
+            "at {at:.0} the plugin on {node} was asked to decrypt with it by a client other than kube-apiserver; \
              rewrite the data of whatever shares the plugin, then set spec.outsideDataRewrittenAt"
         ),
         Blocker::ConfigurationUnproven(why) => why.clone(),
@@ -134,9 +134,9 @@ pub(super) fn held_by(blocker: &Blocker) -> String {
 fn key_expiring(expiry: &Expiry) -> (Status, &'static str, String) {
     let unknown = |why: &str| (Status::Unknown, "ExpiryUnknown", why.to_owned());
     match expiry {
-        Expiry::NoWriteKey => unknown("there is no write key to judge"),
+        Expiry::NoWriteKey => unknown("there is no write key yet, or the spec is invalid"),
         Expiry::Unread => {
-            unknown("no plugin has read the write key's attributes, which takes the permission to get the key")
+            unknown("no plugin has read the write key's attributes, which needs the permission to read the key")
         }
         Expiry::Never(key) => (Status::False, "NoExpiry", format!("{key} has no expiry date")),
         Expiry::Later(key, end) => (Status::False, "NotSoon", format!("{key} expires at {end}")),
@@ -200,7 +200,7 @@ fn events(before: &EncryptionStatus, after: &EncryptionStatus, ready: &Finding) 
         let (type_, reason, note) = match (former.state, key.state) {
             (was, is) if was == is && (held_by.is_none() || former.held_by == key.held_by) => continue,
             (_, KeyState::Retired) => {
-                let note = format!("{url} is safe to disable; do not delete the key, which takes all its versions");
+                let note = format!("{url} is safe to disable; do not delete the key, as that deletes all its versions");
                 (EventType::Normal, "KeyRetired", note)
             }
             (KeyState::Unverified | KeyState::Unused | KeyState::Retired, KeyState::ReadOnly) => {

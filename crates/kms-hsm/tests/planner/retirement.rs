@@ -37,7 +37,7 @@ fn retires(sim: &mut Sim) {
 fn a_configured_resource_that_no_series_shows_blocks_the_key_until_it_is_declared() {
     let mut sim = Sim::new();
     configure(&mut sim, &["secrets", WIDGETS]);
-    is_blocked(sim.want(1), "widgets.example.com under KMS, unchecked; add that to spec.resources");
+    is_blocked(sim.want(1), "widgets.example.com for KMS, and that data is not checked; add that to spec.resources");
     configure(&mut sim, &["secrets"]);
     is_blocked(&mut sim, WIDGETS);
     sim.snapshot.spec.resources.push(WIDGETS.to_owned());

@@ -18,7 +18,7 @@ tests:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
               runbook: docs/kms-hsm/troubleshooting.md#handoverkeyrotationstuck
-              summary: "For an hour, etcd's data has not been proven to be under the wanted key"
+              summary: "For an hour, etcd's data has not been verified as encrypted with the wanted key"
       - {alertname: HandoverKeyRotationStuck, eval_time: 80m, exp_alerts: []}
 
   - name: a suspended rotation and a key that does not expire wake nobody
@@ -49,14 +49,14 @@ tests:
           - exp_labels: {severity: critical, job: kms-hsm, reason: KeyUnreadable}
             exp_annotations:
               runbook: docs/kms-hsm/troubleshooting.md#handoverkeyunusable
-              summary: "The vault refuses a key that etcd's data needs or is to use (KeyUnreadable): restart no apiserver"
+              summary: "The vault refuses a key that etcd's data needs or is moving to (KeyUnreadable): restart no apiserver"
       - alertname: HandoverKeyExpiring
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
               runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiring
-              summary: "The key that encrypts etcd is near its expiry"
+              summary: "The key that encrypts etcd expires soon or has expired"
 
   - name: an expiry stays unknown, and a release stays idle
     interval: 1m
@@ -73,7 +73,7 @@ tests:
           - exp_labels: {severity: warning, job: kms-hsm}
             exp_annotations:
               runbook: docs/kms-hsm/troubleshooting.md#handoverkeyexpiryunknown
-              summary: "For two hours, nothing could tell when the key that encrypts etcd expires"
+              summary: "For two hours, no plugin could read the expiry date of the key that encrypts etcd"
       - {alertname: HandoverKeyExpiryUnknown, eval_time: 135m, exp_alerts: []}
       - {alertname: HandoverKmsIdle, eval_time: 55m, exp_alerts: []}
       - alertname: HandoverKmsIdle

@@ -52,10 +52,10 @@ pub struct RevertArgs {
     subject: SubjectArgs,
     #[command(flatten)]
     peer: Peer,
-    /// The EncryptionConfiguration that the apiservers run with.
+    /// The EncryptionConfiguration that the apiservers run with. If it holds local keys, it is never printed.
     #[arg(long, value_name = "FILE")]
     encryption_config: PathBuf,
-    /// Our plugin's keyring file. If it does not exist, the plugin has only KEY_URL.
+    /// The plugin's keyring file. If it does not exist, the plugin has only KEY_URL.
     #[arg(long, value_name = "FILE", conflicts_with = "plugin")]
     keyring: Option<PathBuf>,
     #[command(flatten)]

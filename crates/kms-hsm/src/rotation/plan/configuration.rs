@@ -37,7 +37,10 @@ pub(super) fn gap(
     } else {
         "add that to spec.resources"
     };
-    Some(format!("an EncryptionConfiguration has had {} under KMS, unchecked; {remedy}", list(&*unchecked)))
+    Some(format!(
+        "an EncryptionConfiguration has listed {} for KMS, and that data is not checked; {remedy}",
+        list(&*unchecked)
+    ))
 }
 
 /// The file that this apiserver is proven to run with, or what that proof needs.

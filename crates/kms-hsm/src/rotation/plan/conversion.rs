@@ -36,8 +36,10 @@ pub(super) fn wanted(
     // An earlier release's plugin would ignore the keyring's encoding, and cannot read the interim id.
     let unable: Vec<_> = members.plugins().filter(|(_, it)| it.encoding.is_none()).map(|(name, _)| name).collect();
     match wanted {
-        Some(encoding) if !unable.is_empty() => Err(Reason::PluginTooOld
-            .because(format!("the plugin on {} cannot be told to write {encoding}; upgrade it", list(unable)))),
+        Some(encoding) if !unable.is_empty() => Err(Reason::PluginTooOld.because(format!(
+            "the plugin on {} is too old to switch to the {encoding} encoding; upgrade it",
+            list(unable)
+        ))),
         _ => Ok(wanted),
     }
 }

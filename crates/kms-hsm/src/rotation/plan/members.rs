@@ -62,8 +62,10 @@ impl<'a> Members<'a> {
             Some((name, report)) if report.foreign_plugin => {
                 Err(Reason::PluginTooOld.because(format!("node {name} runs a plugin without keyrings; replace it")))
             }
-            Some((name, report)) => Err(Reason::PluginUnreachable
-                .because(format!("node {name}: {}", report.problem.as_deref().unwrap_or("the plugin is silent")))),
+            Some((name, report)) => Err(Reason::PluginUnreachable.because(format!(
+                "node {name}: {}",
+                report.problem.as_deref().unwrap_or("the plugin does not answer")
+            ))),
         }
     }
 
@@ -124,8 +126,8 @@ impl<'a> Members<'a> {
 fn key_disagreement(plugin: &PluginReport, keyring: &Keyring) -> Option<String> {
     let flagged = plugin.flagged_key().filter(|key| !keyring.has_written_with(key))?;
     Some(format!(
-        "the plugin's flags name {flagged}, but {} is written with; keep both enabled, and set spec.azure.activeKey \
-         to the former or correct the flags",
+        "the plugin's flags name {flagged}, but the write key is {}; keep both enabled, and either correct the \
+         flags or set spec.azure.activeKey to their key",
         keyring.write
     ))
 }

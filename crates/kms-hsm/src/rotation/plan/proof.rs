@@ -195,7 +195,7 @@ fn around_canary<'a>(lease: &Lease, server: &'a ApiServerMetrics) -> Result<(&'a
     match &server.canary {
         Some(Ok(before)) => Ok((&before.writes, &server.counters.writes)),
         Some(Err(why)) => Err(Reason::CanaryFailed.because(format!("apiserver {lease}: {why}"))),
-        None => Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} awaits a canary"))),
+        None => Err(Reason::WaitingForApiServers.because(format!("apiserver {lease} needs a test write"))),
     }
 }
 

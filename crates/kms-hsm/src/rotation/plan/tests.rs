@@ -35,7 +35,7 @@ fn a_key_is_safe_to_disable_only_if_verified_and_unused_for_the_retention() {
 fn any_blocker_keeps_a_key_and_is_named() {
     let (a, b) = (|| "a".to_owned(), "b".to_owned());
     for (blocker, state, words) in [
-        (Blocker::OutsideUse(OutsideUse { node: a(), at: NOW }), ReadOnly, "no kube-apiserver counts that"),
+        (Blocker::OutsideUse(OutsideUse { node: a(), at: NOW }), ReadOnly, "a client other than kube-apiserver"),
         (Blocker::ConfigurationUnproven("restart it".to_owned()), Unused, "restart it"),
         (Blocker::UsesNotCounted(vec![a()]), Unused, "on a does not count"),
         (Blocker::Fallback(vec![a(), b]), Unused, "on a, b would write"),

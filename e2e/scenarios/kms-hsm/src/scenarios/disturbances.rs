@@ -148,7 +148,7 @@ pub(super) async fn wrong_clocks_neither_block_a_key_nor_free_one(env: &TestEnv)
     // The plugin's stamp is earlier than this, and the use was later.
     handover.edit(json!({"outsideDataRewrittenAt": began})).await?;
     handover.verified(new).await?;
-    handover.key_is(old, KeyState::ReadOnly, "no kube-apiserver counts that").await?;
+    handover.key_is(old, KeyState::ReadOnly, "a client other than kube-apiserver").await?;
     handover.edit(json!({"outsideDataRewrittenAt": Timestamp::now() + SignedDuration::from_secs(5)})).await?;
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
