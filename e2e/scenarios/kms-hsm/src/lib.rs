@@ -6,6 +6,7 @@ pub mod churn;
 mod fixture;
 mod handover;
 mod legacy;
+mod manual;
 pub mod netns;
 mod peer;
 pub mod plugin;

@@ -173,6 +173,11 @@ impl TestVault {
         Ok(())
     }
 
+    /// The variables with which a program reaches this vault.
+    pub(crate) fn variables(&self) -> &[(&'static str, OsString)] {
+        &self.env
+    }
+
     /// `kms-hsm`, set up to reach this vault.
     pub async fn command(&self, profile: Profile) -> Result<Command> {
         let mut command = self.sandbox.command(workspace::binary("kms-hsm", profile).await?);

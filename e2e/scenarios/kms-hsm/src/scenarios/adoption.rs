@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     fixture::{Fixture, PROVIDER},
     handover::{Handover, state_of},
-    legacy,
+    legacy, manual,
     plugin::key_flags,
     traffic::{self, Traffic},
 };
@@ -71,7 +71,7 @@ pub(super) async fn a_plaintext_cluster_is_encrypted_in_two_stages(env: &TestEnv
     traffic::verify(env).await.map(drop)
 }
 
-/// The steps of docs/kms-hsm-adoption.md, on a file with two entries and a wildcard, as Windows saves it.
+/// The steps of docs/kms-hsm/migrating.md, on a file with two entries and a wildcard, as Windows saves it.
 pub(super) async fn a_local_key_is_kept_through_both_stages(env: &TestEnv) -> Result<()> {
     const MOVED: [&str; 2] = ["secrets", "configmaps"];
     let fixture = Fixture::of(env)?;
@@ -114,9 +114,9 @@ resources:
         let refusal = config(flags).await.err().with_context(|| format!("{flags:?} printed a file"))?.to_string();
         ensure!(refusal.contains(cause) && !refusal.contains(cbc), "{refusal}");
     }
-    let roll_out = async |name: &str, flag: &str| {
-        let folder = fixture.vault.sandbox.dir().join(name);
-        config(&["--from", &from, "--stage", name, flag, "--out-dir", &folder.to_string_lossy()]).await?;
+    let roll_out = async |name: &str, place: &str, folder: &str| {
+        manual::steps(env, place, &fixture.first_key)?.run().await?;
+        let folder = manual::path(env, folder);
         let file = folder.join("encryption-config.yaml");
         ensure!(fs_err::metadata(&file)?.mode() & 0o077 == 0, "others can read the local keys");
         fixture.put(node, &fs_err::read_to_string(file)?).await?;
@@ -133,7 +133,8 @@ resources:
     };
 
     env.say("Stage one: the apiserver learns to read with the key, and writes with its local keys as before.");
-    let resource = fs_err::read_to_string(roll_out("read", "--api-servers=1").await?.join("etcd-encryption.yaml"))?;
+    let files = roll_out("read", "kms-hsm/migrating.md#move-from-a-local-key", "files").await?;
+    let resource = fs_err::read_to_string(files.join("etcd-encryption.yaml"))?;
     let handover = Handover::install(env, &MOVED).await?;
     env.kubectl(&["apply", "-f-"], &resource).await?;
     handover.ready_says("ResourceNotEncrypted", "every apiserver has the provider").await?;
@@ -141,7 +142,7 @@ resources:
     is_under("configmaps", "k8s:enc:aesgcm:v1:key2:").await?;
 
     env.say("Stage two: it writes with the key, and the controller moves the data.");
-    roll_out("write", "--only=encryption-config.yaml").await?;
+    roll_out("write", "kms-hsm/guide.md#turn-encryption-on/1", "write").await?;
     handover.edit(json!({"rewritesPerSecond": 99})).await?;
     handover.verified(&fixture.first_key).await?;
     fixture.all_under("configmaps", &fixture.first_key).await?;
@@ -253,8 +254,15 @@ pub(super) async fn a_backup_holds_plaintext_until_compaction_and_defrag(env: &T
 
     env.say("After a rotation, that backup needs the old key, and a new one needs it only for its history.");
     let second = fixture.vault.new_version().await?;
-    handover.want(&second).await?;
-    handover.verified(&second).await?;
+    let steps = |place| anyhow::Ok(manual::steps(env, place, &second)?.with("OLD_KEY_URL", first));
+    steps("kms-hsm/guide.md#rotate-the-key")?.with("VERSION", second.azure().version()).run().await?;
+    fixture.all_under("secrets", &second).await?;
+    let states = steps("kms-hsm/guide.md#disable-the-old-key")?.run().await?;
+    ensure!(states.lines().any(|row| row.contains(&second.to_string()) && row.contains("Active")), "{states}");
+    let snapshot = fixture.vault.sandbox.dir().join("snapshot.db");
+    steps("kms-hsm/guide.md#back-up-and-restore-etcd")?.replace("backup.db", snapshot.display()).run().await?;
+    let both = manual::steps_with_vault(env, "kms-hsm/migrating.md#keep-a-second-key", &second)?;
+    both.with("OLD_KEY_URL", first).run().await?;
     let table = Backup::check(&fixture, &[]).await?;
     ensure!(
         table.contains(&format!("Needs: kms:v2:{PROVIDER} {first} (")) && !table.contains(second.azure().version())
@@ -301,6 +309,8 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(env: &Test
     node.configure(&["secrets"], &[hypershifts.clone(), identity.clone()])?;
     fixture.restart_apiserver(node).await?;
     traffic::seed(env, 0..10).await?;
+    manual::steps_with_vault(env, "kms-hsm/migrating.md#replace-azures-or-openshifts-plugin/1", old)?.run().await?;
+    manual::steps(env, "kms-hsm/migrating.md#replace-azures-or-openshifts-plugin/2", old)?.run().await?;
     let handover = Handover::install(env, &["secrets"]).await?;
     let mut resource = handover.manifest().await?;
     resource["spec"]["providerName"] = old.azure().provider_name().into();
@@ -326,15 +336,16 @@ pub(super) async fn a_cluster_is_taken_over_from_the_existing_plugins(env: &Test
     fixture
         .restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=openshift".into()]].concat())
         .await?;
-    node.configure(&["secrets"], &[v1.clone(), hypershifts.clone(), identity.clone()])?;
+    node.configure(&["secrets"], &[v1, hypershifts, identity])?;
     fixture.restart_apiserver(node).await?;
     traffic::seed(env, 10..20).await?;
     ensure!(fixture.raw("secrets").await?.values().any(|value| value.starts_with("k8s:enc:kms:v1:")), "nothing is v1");
 
     env.say("All of it moves to one provider. The old plugin can still read the result.");
     fixture.restart_plugin_with(node, [key_flags(old), vec!["--ciphertext-encoding=azure".into()]].concat()).await?;
-    node.configure(&["secrets"], &[ours.clone(), hypershifts, v1, identity])?;
-    fixture.restart_apiserver(node).await?;
+    let stages = manual::steps(env, "kms-hsm/migrating.md#move-from-kms-v1", old)?;
+    stages.with("NEW_NAME", PROVIDER).with("OLD_NAME", "azurekmsv1").run().await?;
+    manual::roll_out(env, "write").await?;
     handover.edit(json!({"providerName": PROVIDER})).await?;
     handover.resume().await?;
     handover.verified(old).await?;

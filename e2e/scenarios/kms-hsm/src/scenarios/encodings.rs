@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::{
     fixture::{Fixture, Node, PROVIDER},
     handover::{Handover, state_of},
-    legacy,
+    legacy, manual,
     plugin::{Plugin, key_flags},
     traffic::{self, Traffic},
 };
@@ -118,7 +118,12 @@ pub(super) async fn a_change_of_encoding_is_rewritten_like_a_change_of_key(env: 
 
     env.say("The flag is changed. All data follows it, under the same key and the same key id.");
     fixture.restart_plugin_with(node, flags(first, Encoding::Openshift)).await?;
-    let handover = Handover::adopt(env).await?;
+    let handover = Handover::install(env, &["secrets"]).await?;
+    manual::steps(env, "kms-hsm/migrating.md#replace-azures-or-openshifts-plugin/3", first)?.run().await?;
+    handover.edit(json!({"backupRetention": "0s"})).await?;
+    handover.verified(first).await?;
+    let check = manual::steps_with_vault(env, "kms-hsm/migrating.md#go-back-to-the-old-plugin", first)?;
+    check.replace(" --keyring=", " --ciphertext-encoding=openshift --keyring=").run_until_shown().await?;
     let status = handover.ready_says("Verified", "in the openshift encoding").await?;
     ensure!(status.nodes[0].encoding == Some(Encoding::Openshift) && stored(&fixture).await?[0] == 0, "{status:?}");
     handover.stop();
@@ -128,10 +133,21 @@ pub(super) async fn a_change_of_encoding_is_rewritten_like_a_change_of_key(env: 
     fixture.restart_plugin(node).await?;
     fixture.restart_apiserver(node).await?;
     handover.resume().await?;
-    handover.edit(json!({"azure": {"ciphertextEncoding": "azure"}})).await?;
+    let change = manual::steps(env, "kms-hsm/migrating.md#change-the-encoding", first)?.run();
+    let (_, second) = tokio::try_join!(change, interrupt_with_a_new_key(env, &handover))?;
+    ensure!(stored(&fixture).await?[1] == 0, "values in OpenShift's encoding are left");
+    handover.stop();
+    the_peer_reads(env, &second, Encoding::Azure).await.map(drop)
+}
+
+/// Waits until a change of encoding is half done, and returns the new key once the data is under it.
+async fn interrupt_with_a_new_key(env: &TestEnv, handover: &Handover) -> Result<Key> {
+    let fixture = &handover.fixture;
+    let (node, first) = (&fixture.nodes[0], &fixture.first_key);
     let is_half_way = |status: &EncryptionStatus| {
         status.keyring.as_ref().is_some_and(|it| it.interim) && status.proof.as_ref().is_some_and(|it| it.passes > 1)
     };
+    handover.until("the change to begin", |status| status.keyring.as_ref().is_some_and(|it| it.interim)).await?;
     handover.until("the first pass", |status| is_half_way(status) || status.conditions[0].reason == "Draining").await?;
     handover.stop();
     fixture.restart_plugin(node).await?;
@@ -142,9 +158,7 @@ pub(super) async fn a_change_of_encoding_is_rewritten_like_a_change_of_key(env: 
     handover.verified(&second).await?;
     handover.key_is(first, KeyState::Retired, "").await?;
     traffic.stop().await?;
-    ensure!(stored(&fixture).await?[1] == 0, "values in OpenShift's encoding are left");
-    handover.stop();
-    the_peer_reads(env, &second, Encoding::Azure).await.map(drop)
+    Ok(second)
 }
 
 pub(super) async fn a_stale_keyring_file_hides_neither_the_data_nor_the_flags_key(env: &TestEnv) -> Result<()> {

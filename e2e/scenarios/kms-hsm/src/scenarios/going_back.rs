@@ -1,4 +1,4 @@
-//! The way back after a rotation, as docs/kms-hsm-going-back.md has it. The peer is started with what `check-revert`
+//! The way back after a rotation, as docs/kms-hsm/migrating.md has it. The peer is started with what `check-revert`
 //! printed, and each obstacle is removed with the commands that it printed.
 
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use super::swap::all_forty_are_read;
 use crate::{
     fixture::{Fixture, PROVIDER},
     handover::Handover,
+    manual,
     peer::{self, Peer, Socket},
     plugin::key_flags,
     traffic,
@@ -135,10 +136,8 @@ impl<'a> Trip<'a> {
             self.run(&format!("{config} --provider-name {PROVIDER} --stage write --out-dir write")).await?;
         }
         let handover = Handover::install(env, &SERVED).await?;
-        let mut resource = handover.manifest().await?;
-        resource["spec"]["resources"] = json!(SERVED);
-        resource["spec"]["providerName"] = if version == "v1" { PROVIDER } else { name }.into();
-        handover.resources.create(&resource).await?;
+        let creation = manual::steps(env, "kms-hsm/migrating.md#replace-hypershifts-sidecars", key)?;
+        creation.with("PROVIDER", if version == "v1" { PROVIDER } else { name }).run().await?;
         handover.ready_says("Verified", key.azure().version()).await?;
         traffic::seed(env, 20..40).await?;
         Ok(handover)

@@ -6,6 +6,7 @@ mod disturbances;
 mod encodings;
 mod faults;
 mod going_back;
+mod guide;
 mod obstacles;
 mod operation;
 mod restore;
@@ -19,8 +20,8 @@ use handover_lab::{Cluster, Scenario, need::Need, scenarios, workspace::Profile}
 
 pub use self::faults::subjects;
 use self::{
-    adoption::*, chains::*, disturbances::*, encodings::*, obstacles::*, operation::*, retirement::*, rotation::*,
-    waiting::*,
+    adoption::*, chains::*, disturbances::*, encodings::*, guide::*, obstacles::*, operation::*, retirement::*,
+    rotation::*, waiting::*,
 };
 use crate::{fixture::Fixture, handover::nothing_is_lost, peer, upgrade::*, vault::TestVault};
 
@@ -64,6 +65,7 @@ pub fn all() -> Vec<Scenario> {
     let clocks = scenarios![nothing_is_lost => wrong_clocks_neither_block_a_key_nor_free_one];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
     let inherited = scenarios![nothing_is_lost =>
+        the_guide_leads_from_install_to_uninstall,
         a_change_of_encoding_is_rewritten_like_a_change_of_key,
         a_cluster_is_taken_over_from_the_existing_plugins,
         the_forks_encoding_is_kept_with_no_flag_and_no_keyring,
@@ -82,8 +84,10 @@ pub fn all() -> Vec<Scenario> {
         the_way_back_to_hypershift_leads_through_its_name_for_the_new_key,
         a_restore_needs_the_provider_that_audit_names,
     ];
+    let readme = scenarios![nothing_is_lost => the_readme_rotates_the_key_after_the_demo];
     let rollbacks = scenarios![nothing_is_lost => a_rollback_and_a_second_upgrade_lose_no_key];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
+        .chain(on(async || encrypted(MANAGED_HSM, 2).await, readme))
         .chain(on(released, upgrades).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, rollbacks).map(Scenario::upgrading))
         .chain(on(async || encrypted(KEY_VAULT, 1).await, single))
@@ -91,7 +95,6 @@ pub fn all() -> Vec<Scenario> {
         .chain(on(async || plaintext(2).await, plain))
         .chain(on(async || plaintext(1).await, inherited))
         .chain(on(plaintext_beside_the_double, ways_back))
-        .chain([demo()])
         .collect()
 }
 

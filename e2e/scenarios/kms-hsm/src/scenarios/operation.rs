@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     handover::{Handover, state_of},
+    manual,
     traffic::{self, Traffic},
 };
 
@@ -53,6 +54,13 @@ pub(super) async fn new_versions_are_followed_and_a_failing_key_is_announced(env
     let apiserver = fixture.nodes[0].apiserver()?;
     fixture.vault.update(&new, json!({"enabled": false})).await?;
     handover.ready_says("KeyUnusable", "KeyDisabled").await?;
+    let check = manual::steps_with_vault(
+        env,
+        "kms-hsm/troubleshooting.md#the-vault-refuses-a-key-or-a-plugin-is-not-ready",
+        &new,
+    )?;
+    let refusal = check.run().await.err().context("a disabled key passed the check")?;
+    ensure!(format!("{refusal:#}").contains("KeyDisabled"), "{refusal:#}");
     until("readiness to fail", async || apiserver.get("/readyz").await.err().context("it is ready")).await?;
     apiserver.get("/livez").await?;
     fixture.vault.update(&new, json!({"enabled": true})).await?;

@@ -125,7 +125,7 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(env: &TestEnv) ->
     env.cluster().objects("kms.handover.dev/v1alpha1/keyringreports").delete(&node.name).await?;
     handover.resume().await?;
     let is_kept = async || {
-        handover.key_is(old, KeyState::ReadOnly, "no kube-apiserver counts that").await?;
+        handover.key_is(old, KeyState::ReadOnly, "a client other than kube-apiserver").await?;
         let status = handover.verified(new).await?;
         ensure!(state_of(&status, old) == Some(KeyState::ReadOnly), "a clean pass freed the key");
         let verified_at = |status: &EncryptionStatus| status.proof.as_ref()?.verified_at;
@@ -143,7 +143,10 @@ pub(super) async fn another_client_of_the_plugin_keeps_its_key(env: &TestEnv) ->
     .await?;
     restore(handover, false).await?;
     is_kept().await?;
-    handover.edit(json!({"outsideDataRewrittenAt": jiff::Timestamp::now()})).await?;
+    let table =
+        handover_lab::manual::steps(env, "kms-hsm/troubleshooting.md#the-old-key-is-not-retired")?.run().await?;
+    ensure!(table.contains("was asked to decrypt with it"), "{table}");
+    handover_lab::manual::steps(env, "kms-hsm/troubleshooting.md#another-client-uses-the-key")?.run().await?;
     handover.key_is(old, KeyState::Retired, "").await.map(drop)
 }
 

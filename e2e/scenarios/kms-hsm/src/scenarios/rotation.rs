@@ -18,7 +18,7 @@ pub(super) async fn the_key_changes_under_running_apiservers(env: &TestEnv) -> R
     traffic::seed(env, 0..50).await?;
     let handover = Handover::adopt(env).await?;
     let (fixture, old) = (&handover.fixture, &handover.fixture.first_key);
-    let what = if fixture.vault.azure().is_ok() { "a double of Azure, with real cryptography" } else { "a real vault" };
+    let what = if fixture.vault.azure().is_ok() { "a simulated vault with real cryptography" } else { "a real vault" };
     env.say(format!("Two apiservers share one etcd. {} is {what}.", fixture.vault.host));
 
     let new = match old.azure().vault.type_ {
@@ -27,11 +27,13 @@ pub(super) async fn the_key_changes_under_running_apiservers(env: &TestEnv) -> R
         }
         VaultType::KeyVault => fixture.vault.new_version().await?,
     };
-    env.say(format!("Readers and writers start, and activeKey becomes version {}.", new.azure().version()));
+    env.say(format!("While clients read and write Secrets, activeKey is set to version {}.", new.azure().version()));
     let traffic = Traffic::start(env)?;
     handover.want(&new).await?;
     handover.until("the promotion", |status| state_of(status, &new) == Some(KeyState::Active)).await?;
-    env.say("Both plugins read with it, so now they write with it. Each apiserver must show that it follows.");
+    env.say(
+        "Both plugins can decrypt with the new key, so they now encrypt with it. The controller rewrites the data.",
+    );
     let status = handover.verified(&new).await?;
     env.say(format!("No apiserver restarted, and none of {} reads and writes failed.", traffic.stop().await? * 3));
     ensure!(state_of(&status, old) == Some(KeyState::Retired), "the old key is not retired");
@@ -43,15 +45,18 @@ pub(super) async fn the_key_changes_under_running_apiservers(env: &TestEnv) -> R
     env.say("`kms-hsm audit` reads etcd's raw values:");
     fixture.vault.cli(&["audit", &endpoints]).await?.lines().for_each(|line| env.say(format!("  {line}")));
 
+    env.export("NEW_VERSION", fixture.vault.new_version().await?.azure().version());
+    env.export("ETCDCTL_ENDPOINTS", fixture.etcd_url());
     env.suggest("kubectl get etcdencryption,keyringreports");
+    env.suggest("kms-hsm keyring -o table");
     disable_and_restart_cold(env, &handover, old).await
 }
 
 async fn disable_and_restart_cold(env: &TestEnv, handover: &Handover, old: &Key) -> Result<()> {
-    env.say("The old key is reported as retired. We disable it, and restart everything with empty caches.");
+    env.say("The old key is Retired. The demo disables it, and restarts everything so that no cache hides a loss.");
     handover.fixture.vault.update(old, json!({"enabled": false})).await?;
     handover.restart_cold().await?;
-    env.say(format!("All {} Secrets read back through every apiserver.", traffic::verify(env).await?));
+    env.say(format!("All {} Secrets can still be read through every apiserver.", traffic::verify(env).await?));
     Ok(())
 }
 
