@@ -26,14 +26,14 @@ const ATTEMPTS: usize = 5;
 #[derive(Debug, clap::Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["secrets", "all"]))]
 pub struct Args {
-    /// The Secrets to free.
+    /// The Secrets to release.
     #[arg(value_name = "SECRET", conflicts_with = "all_namespaces")]
     secrets: Vec<String>,
-    /// Free every Secret and every ApplicationCredential. Their credentials stay in Keystone until they expire, and
+    /// Release every Secret and every ApplicationCredential. Their credentials stay in Keystone until they expire, and
     /// their names are printed.
     #[arg(long)]
     all: bool,
-    /// Show what would be freed, and change nothing.
+    /// Show what would be released, and change nothing.
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -120,7 +120,7 @@ pub async fn execute(mut args: Args) -> anyhow::Result<()> {
     });
     args.output.print(&rows, ["NAMESPACE", "OBJECT", "HOLDERS", "RESULT", "LEFT IN KEYSTONE"], cells)?;
     let failed = rows.iter().filter(|row| row.error.is_some()).count();
-    ensure!(failed == 0, "{failed} of {} could not be freed; fix the errors above and run this again", rows.len());
+    ensure!(failed == 0, "{failed} of {} could not be released; fix the errors above and run this again", rows.len());
     all_read(&unread)
 }
 

@@ -11,6 +11,7 @@ use crate::{
 
 /// The flags of `agent`.
 #[derive(Debug, Clone, clap::Args)]
+#[command(mut_arg("namespaces", |arg| arg.hide(true)))]
 pub struct AgentArgs {
     /// The keyring file that the plugin reads.
     #[arg(long, value_name = "FILE")]

@@ -11,6 +11,7 @@ const COMPONENT: Component = Component { name: "kms-hsm", version: crate::VERSIO
 
 /// The flags of `run`.
 #[derive(Debug, Clone, clap::Args)]
+#[command(mut_arg("namespaces", |arg| arg.hide(true)))]
 pub struct ControllerArgs {
     /// How long to wait for writes with the old key to finish. Keep it above the apiservers' --request-timeout.
     #[arg(long, env = "HANDOVER_WRITE_DRAIN", default_value = "65s", value_name = "DURATION", value_parser = duration::parse)]

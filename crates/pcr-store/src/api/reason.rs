@@ -17,7 +17,8 @@ pub enum Reason {
     Computing,
     /// The image's predicted values are stored in its status.
     ImageCommitted,
-    /// The values cannot be predicted. With `Stalled`, the image is refused and is not retried.
+    /// The values cannot be predicted. With `Stalled`, the image is refused until its spec, its platforms or
+    /// pcr-store's version changes.
     ComputationFailed,
     /// The registry or its token service keeps failing, or sends content that does not match its digest.
     RegistryUnavailable,

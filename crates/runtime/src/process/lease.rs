@@ -62,7 +62,7 @@ impl Leadership {
 
 /// The end of a term that this replica did not choose.
 #[derive(Debug, thiserror::Error)]
-#[error("lost the Lease {0}; stopping, so that the next start begins from a fresh view")]
+#[error("lost the Lease {0}; stopping, so that the next start reads the cluster again")]
 pub(super) struct Lost(String);
 
 /// A write that was not sent.
@@ -188,7 +188,7 @@ impl Elector {
             Ok::<_, kube::Error>(())
         };
         if !matches!(timeout(Duration::from_secs(5), release).await, Ok(Ok(()))) {
-            warn!(lease = self.name, "cannot release the Lease; it will lapse");
+            warn!(lease = self.name, "cannot release the Lease; it will expire");
         }
     }
 }

@@ -90,7 +90,7 @@ pub async fn run(
         let mut controller = pin!(controller(manager.clone()));
         tokio::select! {
             result = &mut controller => return result,
-            () = terminated => info!("told to stop: finishing the work in hand"),
+            () = terminated => info!("stopping: finishing the running reconciles"),
         }
         manager.0.stop.cancel();
         let drain = async {
@@ -99,7 +99,7 @@ pub async fn run(
             Ok(())
         };
         tokio::time::timeout(DRAIN_DEADLINE, drain).await.unwrap_or_else(|_| {
-            warn!("some work did not finish in time; the next start takes it up");
+            warn!("some reconciles did not finish in time; they run again at the next start");
             Ok(())
         })
     };

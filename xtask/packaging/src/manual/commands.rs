@@ -6,11 +6,12 @@ use super::{code, codes, one_line, table};
 
 pub fn of(mut program: Command) -> String {
     program.build();
+    let is_listed = |arg: &&Arg| !arg.is_hide_set() && arg.get_id() != "help" && arg.get_id() != "version";
     let (mut text, mut listed) = (String::new(), Vec::<[String; 3]>::new());
     for command in program.get_subcommands().filter(|command| !command.is_hide_set() && command.get_name() != "help") {
         let about = command.get_long_about().or(command.get_about()).map(ToString::to_string).unwrap_or_default();
         text += &format!("### {} {}\n\n{}\n\n", program.get_name(), command.get_name(), sentence(&about));
-        let arguments = command.get_arguments().filter(|arg| !arg.is_hide_set() && arg.get_id() != "help");
+        let arguments = command.get_arguments().filter(is_listed);
         let (known, new): (Vec<_>, Vec<_>) = arguments.partition(|arg| listed.contains(&row(arg)));
         if !new.is_empty() {
             text += &format!("{}\n", table(["Argument", "Default", "Meaning"], new.iter().copied().map(row)));

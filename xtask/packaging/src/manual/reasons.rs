@@ -1,7 +1,7 @@
 //! The reasons that a controller reports, from the doc comments of its enums.
 
 use anyhow::{Context, Result, ensure};
-use handover_lab::manual::page;
+use handover_lab::manual::page::{self, Section};
 use syn::{Attribute, Expr, ExprLit, Item, Lit};
 
 use super::{code, table};
@@ -21,15 +21,17 @@ const ENUMS: [(&str, &str, &str, &str); 8] = [
 
 pub fn of(controller: &str) -> Result<String> {
     let troubleshooting = page::sections(&read(&format!("docs/{controller}/troubleshooting.md"))?);
-    let linked = |reason: &String| match troubleshooting.iter().find(|section| section.spans.contains(reason)) {
-        Some(section) => format!("[{}](troubleshooting.md#{})", code(reason), section.anchor),
-        None => code(reason),
-    };
     let mut text = String::new();
     for (_, file, name, heading) in ENUMS.into_iter().filter(|(owner, ..)| *owner == controller) {
         let source = read(&format!("crates/{controller}/src/{file}"))?;
         let variants = variants(&source, name).with_context(|| format!("cannot read {name} in {file}"))?;
-        let rows = variants.into_iter().map(|(reason, meaning)| [linked(&reason), meaning]);
+        // Two enums can have a reason of one name, so the link goes to the section that has most of this enum's.
+        let share = |section: &&Section| variants.iter().filter(|(reason, _)| section.spans.contains(reason)).count();
+        let linked = |reason: &String| {
+            let section = troubleshooting.iter().rev().filter(|it| it.spans.contains(reason)).max_by_key(share);
+            section.map_or(code(reason), |section| format!("[{}](troubleshooting.md#{})", code(reason), section.anchor))
+        };
+        let rows = variants.iter().map(|(reason, meaning)| [linked(reason), meaning.clone()]);
         text += &format!("### {heading}\n\n{}\n", table(["Reason", "Meaning"], rows));
     }
     Ok(text)

@@ -145,7 +145,7 @@ fn read_kind(builder: &mut Builder<'_>, args: &ReloaderArgs, keys: &Typed) -> bo
         match RegexBuilder::new(&format!("^{pattern}$")).size_limit(COMPILED_PATTERN_BYTES).build() {
             Ok(expression) => expressions.push(expression),
             Err(error) => {
-                builder.opt_in.warn(format!("{}: {} is not a valid pattern: {error}", keys.reload, quote(pattern)))
+                builder.opt_in.warn(format!("{}: {} is not a valid pattern: {error}", keys.reload, quote(pattern)));
             }
         }
     }

@@ -65,7 +65,6 @@ pub fn all() -> Vec<Scenario> {
     let clocks = scenarios![nothing_is_lost => wrong_clocks_neither_block_a_key_nor_free_one];
     let plain = scenarios![nothing_is_lost => a_plaintext_cluster_is_encrypted_in_two_stages];
     let inherited = scenarios![nothing_is_lost =>
-        the_guide_leads_from_install_to_uninstall,
         a_change_of_encoding_is_rewritten_like_a_change_of_key,
         a_cluster_is_taken_over_from_the_existing_plugins,
         the_forks_encoding_is_kept_with_no_flag_and_no_keyring,
@@ -84,6 +83,7 @@ pub fn all() -> Vec<Scenario> {
         the_way_back_to_hypershift_leads_through_its_name_for_the_new_key,
         a_restore_needs_the_provider_that_audit_names,
     ];
+    let guide = scenarios![nothing_is_lost => the_guide_leads_from_install_to_uninstall];
     let readme = scenarios![nothing_is_lost => the_readme_rotates_the_key_after_the_demo];
     let rollbacks = scenarios![nothing_is_lost => a_rollback_and_a_second_upgrade_lose_no_key];
     (on(async || encrypted(KEY_VAULT, 2).await, pair))
@@ -94,6 +94,7 @@ pub fn all() -> Vec<Scenario> {
         .chain(on(async || encrypted(KEY_VAULT, 1).await, clocks).map(|it| it.needs(Need::Kubernetes("1.34"))))
         .chain(on(async || plaintext(2).await, plain))
         .chain(on(async || plaintext(1).await, inherited))
+        .chain(on(async || plaintext(1).await, guide).map(|it| it.needs(Need::Program("jq"))))
         .chain(on(plaintext_beside_the_double, ways_back))
         .collect()
 }
