@@ -26,7 +26,7 @@ pub fn load_keyring(path: &Path) -> anyhow::Result<Option<Keyring>> {
         Keyring::parse(&text::decode(&bytes.with_context(|| format!("it has over {} MiB", LARGEST_KEYRING >> 20))?)?)
     };
     match fs_err::File::open(path).and_then(|file| bounded::read(file, LARGEST_KEYRING)) {
-        Ok(bytes) => parse(bytes).map(Some).with_context(|| format!("{} is no keyring", path.display())),
+        Ok(bytes) => parse(bytes).map(Some).with_context(|| format!("{} is not a keyring", path.display())),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error.into()),
     }
@@ -42,7 +42,7 @@ pub(crate) fn load_encryption_config(path: &Path) -> anyhow::Result<EncryptionCo
     let bytes = read_encryption_config(path)?;
     // The time is taken last, so that it is never older than the content.
     EncryptionConfig::parse(&bytes, last_change(path)?)
-        .with_context(|| format!("{} is no EncryptionConfiguration", path.display()))
+        .with_context(|| format!("{} is not an EncryptionConfiguration", path.display()))
 }
 
 /// Reads an EncryptionConfiguration in full, to find out what it can decrypt.

@@ -55,7 +55,7 @@ fn describe(namespace: &str, planned: &SecretPlan) -> Vec<HoldRow> {
     let secret = &planned.secret;
     let blank = || HoldRow { namespace: namespace.to_owned(), secret: secret.name.to_string(), ..HoldRow::default() };
     if secret.is_marked() && secret.holds().is_empty() {
-        let why = secret.unreadable().unwrap_or("it has our finalizer but no record of holds").to_owned();
+        let why = secret.unreadable().unwrap_or("it has the guard's finalizer but no record of holds").to_owned();
         return vec![HoldRow { state: "Unknown", why, ..blank() }];
     }
     // A summary's members have rows of their own, and it needs one only when it is all that is left.

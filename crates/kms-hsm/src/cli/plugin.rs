@@ -225,7 +225,7 @@ impl PluginArgs {
     fn warn(&self) {
         if !self.ignored.is_empty() {
             let words = self.ignored.join(" ");
-            warn!(words, "ignoring what follows the first word that is no flag, as Go does; write --flag=true");
+            warn!(words, "ignoring what follows the first word that is not a flag, as Go does; write --flag=true");
         }
         if let Ok(Some(proxy)) = self.route.proxy() {
             warn!(%proxy, "proxy mode sends credentials and data keys to the proxy in the clear");

@@ -99,7 +99,7 @@ impl Entry {
     /// Those of a file's first document, which is the one that an apiserver reads.
     pub(crate) fn all_of(bytes: &[u8]) -> anyhow::Result<Vec<Self>> {
         let outline =
-            EncryptionConfig::parse(bytes, Timestamp::UNIX_EPOCH).context("it is no EncryptionConfiguration")?;
+            EncryptionConfig::parse(bytes, Timestamp::UNIX_EPOCH).context("it is not an EncryptionConfiguration")?;
         let document = documents::<Value>(bytes)?.into_iter().next().unwrap_or_default();
         let mut entries = Vec::new();
         for (at, entry) in outline.entries.into_iter().enumerate() {

@@ -220,7 +220,7 @@ impl FromStr for AzureKey {
         let (cloud, type_) = (DESCRIBED.get().into_iter().chain(&CLOUDS))
             .flat_map(|cloud| [(cloud, VaultType::KeyVault), (cloud, VaultType::ManagedHsm)])
             .find(|(cloud, type_)| cloud.suffix(*type_).eq_ignore_ascii_case(suffix))
-            .ok_or_else(|| invalid("its host is no Key Vault or Managed HSM in any of Azure's clouds"))?;
+            .ok_or_else(|| invalid("its host is not a Key Vault or Managed HSM in any of Azure's clouds"))?;
         Vault::new(cloud, type_, vault)?.key(name, version)
     }
 }

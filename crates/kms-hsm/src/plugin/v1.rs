@@ -104,7 +104,7 @@ impl KmsV1 {
                 return Ok(stored);
             }
             if plaintext.len() != DATA_KEY_LENGTH {
-                let detail = "this is no data key of 32 bytes, and could not be told from noise when it is read";
+                let detail = "this is not a data key of 32 bytes, and could not be told from noise when it is read";
                 let readable = self.refuses_wrong_keys(key, &value, deadline).await?;
                 return if readable { Ok(stored) } else { Err(CallError::of(Cause::BadRequest, detail)) };
             }
@@ -255,7 +255,7 @@ impl KmsV1 {
 
 fn no_key_decrypts(answers: &[(Key, Answer)], more: &str) -> CallError {
     let reasons = answers.iter().map(|(key, answer)| match answer {
-        Ok(_) => format!("key {key}: the result is no data key"),
+        Ok(_) => format!("key {key}: the result is not a data key"),
         Err(error) => error.to_string(),
     });
     let reasons = reasons.collect::<Vec<_>>().join("; ");

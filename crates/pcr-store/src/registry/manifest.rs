@@ -93,7 +93,7 @@ fn choose(entries: &[Descriptor], tag: Option<&str>) -> Result<Digest, Refusal> 
 
 fn layer(descriptor: &Descriptor) -> Result<(Digest, u64), Refusal> {
     if !descriptor.media_type.contains(".tar") || descriptor.media_type.contains("encrypted") {
-        refuse!("a layer has the type {:.100}, which is no readable file system", descriptor.media_type);
+        refuse!("a layer has the type {:.100}, which is not a readable file system", descriptor.media_type);
     }
     Ok((parse_digest(&descriptor.digest)?, descriptor.size))
 }

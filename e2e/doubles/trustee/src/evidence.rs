@@ -57,7 +57,8 @@ fn sized<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
 
 /// A JWE of `content` for this RSA key.
 pub fn encrypt(jwk: &Value, mut content: Vec<u8>) -> Result<Value> {
-    let number = |name: &str| anyhow::Ok(URL_SAFE_NO_PAD.decode(jwk[name].as_str().context("this is no RSA key")?)?);
+    let number =
+        |name: &str| anyhow::Ok(URL_SAFE_NO_PAD.decode(jwk[name].as_str().context("this is not an RSA key")?)?);
     let public: PublicEncryptingKey = PublicKeyComponents { n: number("n")?, e: number("e")? }.try_into()?;
     let public = OaepPublicEncryptingKey::new(public)?;
     let (mut key, mut iv, mut wrapped) = ([0; 32], [0; 12], vec![0; public.ciphertext_size()]);

@@ -107,7 +107,9 @@ pub async fn publish(
     let admitted = store(true).await?;
     if !Stamp::of(&admitted).is_some_and(|stored| stored.id == issued.id && stored.is_intact(&admitted)) {
         let name = &intent.secret_name;
-        let why = format!("admission changes our keys in Secret {name}, or removes its label or annotation {ISSUED}");
+        let why = format!(
+            "admission changes the issuer's keys in Secret {name}, or removes its label or annotation {ISSUED}"
+        );
         return Err(IssuerReason::ApiserverRefused.because(why).into());
     }
     Ok(store(false).await?)

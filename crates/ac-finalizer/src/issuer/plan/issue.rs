@@ -130,7 +130,10 @@ fn fulfil<'a>(
         }
     };
     let Ownership::Own(owned) = p.owner.ownership(intent, issued) else {
-        return p.fail_after(Step::Forget(NOT_OURS.to_owned()), start_over("a credential of that name is not ours"));
+        return p.fail_after(
+            Step::Forget(NOT_OURS.to_owned()),
+            start_over("a credential of that name belongs to someone else"),
+        );
     };
     let test = || Read::Test(session.endpoint.clone(), issued.id.clone(), secret.clone());
     if !*p.need(p.progress.tests.get(&issued.id), test)? {

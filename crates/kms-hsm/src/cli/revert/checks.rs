@@ -77,9 +77,9 @@ pub(super) fn obstacles(facts: &Facts) -> Vec<Obstacle> {
     let [spelled, lowered] = facts.key.ids();
     if facts.peer.lower_case_key_id && spelled != lowered {
         obstacles.push(ObstacleKind::KeySpelling.because(
-            format!("our plugin derives its key id from {}, and {} from that in lower case", facts.key, facts.peer),
+            format!("kms-hsm derives its key id from {}, and {} from that in lower case", facts.key, facts.peer),
             format!(
-                "write KEY_URL and our flags in lower case or, after the swap, {}",
+                "write KEY_URL and kms-hsm's flags in lower case or, after the swap, {}",
                 rotate("a new version, so spelled")
             ),
         ));
@@ -104,7 +104,7 @@ fn unsettled(facts: &Facts) -> Vec<Obstacle> {
     let mut obstacles = Vec::new();
     if let Some(other) = facts.keyrings.iter().map(|keyring| &keyring.write).find(|key| key.id() != facts.key.id()) {
         obstacles.push(ObstacleKind::NotSettled.because(
-            format!("our plugins write with {other}, and not with {}", facts.key),
+            format!("kms-hsm's plugins write with {other}, and not with {}", facts.key),
             match facts.stored.resource {
                 Some(_) => "name that key or none, and wait until every node has the resource's keyring",
                 None => {
@@ -117,7 +117,7 @@ fn unsettled(facts: &Facts) -> Vec<Obstacle> {
     // KMS v1 stores no key id, so there the interim one does no harm.
     if facts.keyrings.iter().any(|keyring| keyring.interim) && !facts.writes_v1() {
         let problem = format!(
-            "a change of encoding is half done, and our plugins write under a key id that {} does not read",
+            "a change of encoding is half done, and kms-hsm writes under a key id that {} does not read",
             facts.peer
         );
         let step = facts.declaration(&[]) + "let the controller finish it";
@@ -280,7 +280,7 @@ fn lacking_flag(facts: &Facts) -> Option<Obstacle> {
     let decide = facts.status().is_none() && facts.keyrings.iter().all(|keyring| keyring.encoding.is_none());
     let flagged = facts.flagged_encoding.filter(|flagged| decide && *flagged != wanted)?;
     Some(ObstacleKind::OtherEncoding.because(
-        format!("with these arguments our plugin may write the encoding {flagged}, and {peer} reads only {wanted}"),
-        format!("give our plugin --ciphertext-encoding={wanted}"),
+        format!("with these arguments kms-hsm may write the encoding {flagged}, and {peer} reads only {wanted}"),
+        format!("give kms-hsm's plugin --ciphertext-encoding={wanted}"),
     ))
 }

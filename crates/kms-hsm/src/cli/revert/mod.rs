@@ -208,7 +208,7 @@ async fn try_key(args: &RevertArgs, subject: &Subject, key: &Key) -> Option<Obst
         Ok(Some(url)) if url == key.to_string() || peer.lower_case_key_id => None,
         Ok(Some(url)) => Some(ObstacleKind::KeySpelling.because(
             format!("the vault spells {key} as {url}, and {peer} encrypts nothing unless its flags do so too"),
-            format!("if our plugins have written with this spelling, {}", rotate("a new version, in the vault's")),
+            format!("if kms-hsm has written with this spelling, {}", rotate("a new version, in the vault's")),
         )),
     }
 }

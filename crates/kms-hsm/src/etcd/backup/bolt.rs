@@ -208,7 +208,9 @@ impl<F: Read + Seek> Database<F> {
         match length % page_size {
             0 => {}
             rest if rest == SHA256_OUTPUT_LEN as u64 => database.check_hash(length - rest)?,
-            rest => bail!("it is cut short or was added to: it ends in {rest} bytes that are no page and no hash"),
+            rest => {
+                bail!("it is cut short or was added to: it ends in {rest} bytes that are neither a page nor a hash")
+            }
         }
         Ok(database)
     }

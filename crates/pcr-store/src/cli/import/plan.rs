@@ -161,7 +161,7 @@ fn existing(
             format!("pcr-store's image {name} does not keep imported values: --again {} adds them", image.name)
         }
         Err(why) if !has_imported(ours) => format!("{why}, so pcr-store's image {name} is computed from its registry"),
-        _ if name != image.name => format!("ours is {name}"),
+        _ if name != image.name => format!("it is imported as {name}"),
         _ => String::new(),
     };
     (Action::Unchanged, detail, None)

@@ -85,7 +85,8 @@ pub async fn annotate_copies(
 pub async fn add_to_nodes(manager: &Manager, objects: Vec<NodeObject<'_>>, writer: &mut Writer<'_>) -> Option<Finding> {
     let mut failure = None;
     for object in objects {
-        let added = edit_node(manager, object, Edit::default().with(FINALIZER), "given our finalizer", writer).await;
+        let added =
+            edit_node(manager, object, Edit::default().with(FINALIZER), "given pcr-store's finalizer", writer).await;
         failure = failure.or(added.err().filter(|why| why.reason != Reason::Publishing));
     }
     failure
@@ -108,7 +109,7 @@ pub async fn remove_from_nodes<'a>(
         let is_early = matches!(object, NodeObject::Machine(machine) if with_waiting_key.contains(&machine.name));
         if blocker.is_none() && !is_early {
             let edit = Edit::default().without(FINALIZER);
-            blocker = edit_node(manager, object, edit, "freed of our finalizer", writer).await.err();
+            blocker = edit_node(manager, object, edit, "freed of pcr-store's finalizer", writer).await.err();
         }
         if let Some(why) = blocker {
             with_waiting_key.extend(object.machine());

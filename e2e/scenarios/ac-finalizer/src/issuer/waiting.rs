@@ -89,7 +89,7 @@ async fn a_secret_or_a_restart_that_admission_undoes_is_reported(env: &TestEnv) 
     env.say("A Secret that would lose its label is not written, so credentials do not follow each other.");
     let webhook = Webhook::install(env, "secrets", |secret| secret["metadata"]["labels"] = json!({})).await?;
     cloud.request(&first).await?;
-    ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "admission changes our keys")?;
+    ensure_mentions(&cloud.condition("Ready", "ApiserverRefused").await?, "admission changes the issuer's keys")?;
     cloud.published(TARGET, &first).await?;
     drop(webhook);
     let second = cloud.after(&first).await?;

@@ -48,7 +48,7 @@ async fn one_socket_serves_every_key_and_a_bad_file_changes_nothing() -> Result<
 
     let back = Keyring { read: vec![new.clone()], ..Keyring::new(3, old.clone()) };
     for (file, problem) in [
-        (Some("{\"version\": 1, \"epo".to_owned()), "is no keyring"),
+        (Some("{\"version\": 1, \"epo".to_owned()), "is not a keyring"),
         (Some(Keyring { epoch: 1, ..rotated.clone() }.to_json()?), "is not above 2"),
         (Some(Keyring::new(3, new.clone()).to_json()?), "it lacks"),
         (Some(back.to_json()?), "goes back"),

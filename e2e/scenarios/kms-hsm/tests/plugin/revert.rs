@@ -76,7 +76,7 @@ async fn the_plugins_arguments_are_judged_before_it_runs_with_them() -> Result<(
         assert_fails(run("check", more).await, why);
     }
     assert_fails(run("check --proxy-mode", "").await, "cannot be used with");
-    assert_fails(run(fork, "").await, "give our plugin --ciphertext-encoding=openshift");
+    assert_fails(run(fork, "").await, "give kms-hsm's plugin --ciphertext-encoding=openshift");
     run(fork, "--ciphertext-encoding=openshift").await?;
 
     let port = format!("--proxy-port={}", vault.azure()?.relay_address().port());
