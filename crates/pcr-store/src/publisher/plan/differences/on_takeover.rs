@@ -21,14 +21,34 @@ use crate::{
 /// Lists in Trustee, by name. One that it does not hold is left out.
 pub type Lists = BTreeMap<&'static str, BTreeSet<String>>;
 
-/// One way in which access would change.
+/// The sorts of change. Their names are part of the digest that a user accepts.
+#[derive(Debug, Serialize)]
+enum Kind {
+    ListsLost,
+    ImagesDenied,
+    ImagesAdmitted,
+    ImagesNotCompared,
+    PcrUnchecked(u8),
+    PcrNewlyChecked(u8),
+    ValuesDenied(u8),
+    ValuesAdmitted(u8),
+    KeysDenied,
+    KeysAdmitted,
+    KeylessDenied,
+    DiskKeyDenied,
+}
+
+/// One way in which access would change. Its sentences are not serialized, so rewording them ends no acceptance.
 #[derive(Debug, Serialize)]
 pub struct AccessChange {
+    kind: Kind,
     /// What would happen.
+    #[serde(skip)]
     pub effect: String,
     /// To whom.
     pub who: BTreeSet<String>,
     /// The step that ends it.
+    #[serde(skip)]
     pub remedy: &'static str,
     /// What else an acceptance is bound to, as a name may come to stand for something else.
     values: BTreeSet<String>,
@@ -59,6 +79,7 @@ pub fn differences(ours: &Ours, lists: &Lists) -> Vec<AccessChange> {
     match theirs {
         Some(theirs) => comparison.images(theirs),
         None => comparison.note(
+            Kind::ListsLost,
             "Trustee has lost its lists, so these nodes cannot be compared",
             "wait until it is filled again",
             lists.values().all(BTreeSet::is_empty).then(|| ("all that it admitted".to_owned(), String::new())),
@@ -73,21 +94,29 @@ pub fn differences(ours: &Ours, lists: &Lists) -> Vec<AccessChange> {
 
 impl Comparison<'_> {
     /// Each of `items` is a name for people, and the value that it stands for.
-    fn note(&mut self, effect: &str, remedy: &'static str, items: impl IntoIterator<Item = (String, String)>) {
+    fn note(
+        &mut self,
+        kind: Kind,
+        effect: &str,
+        remedy: &'static str,
+        items: impl IntoIterator<Item = (String, String)>,
+    ) {
         let (who, values): (BTreeSet<_>, _) = items.into_iter().unzip();
         if !who.is_empty() {
-            self.found.push(AccessChange { effect: effect.to_owned(), who, remedy, values });
+            self.found.push(AccessChange { kind, effect: effect.to_owned(), who, remedy, values });
         }
     }
 
     fn images(&mut self, theirs: &Theirs) {
         let item = |name: &str, digest: &str| (format!("{name}@{digest:.15}"), digest.to_owned());
         self.note(
+            Kind::ImagesDenied,
             "Only upstream approves these images, so their nodes would be denied",
             "import them, or withdraw them upstream",
             self.ours.images_only_upstream(theirs).iter().map(|it| item(&it.name, it.digest())),
         );
         self.note(
+            Kind::ImagesAdmitted,
             "Upstream does not approve these images, but their nodes would be admitted",
             "delete them here, or approve them upstream",
             self.ours.images_only_here(theirs).iter().map(|it| item(&it.name_any(), it.digest())),
@@ -98,6 +127,7 @@ impl Comparison<'_> {
                     && !plan::publishable(self.ours.approved, image).all(|it| it.imported)
             });
             self.note(
+                Kind::ImagesNotCompared,
                 "Trustee holds no PCR values, so these images, which were not imported, cannot be compared",
                 "wait until the operator has filled Trustee",
                 Vec::from_iter(predicted.map(|image| (image.name_any(), image.digest().to_owned()))),
@@ -121,17 +151,19 @@ impl Comparison<'_> {
             if self.ours.tuples.iter().any(|tuple| tuple.get(pcr).is_none()) {
                 let unchecked = self.states(self.ours.tuples.iter().filter(|tuple| tuple.get(pcr).is_none()));
                 self.note(
+                    Kind::PcrUnchecked(pcr),
                     &format!("These would be admitted with any PCR {pcr}"),
                     "give their BootPlatform its variables",
                     unchecked,
                 );
             } else {
                 let lost = listed.difference(&ours).map(|value| (format!("{value:.12}"), value.clone()));
-                self.note(&format!("These values of PCR {pcr} would be denied"), remedy, lost);
+                self.note(Kind::ValuesDenied(pcr), &format!("These values of PCR {pcr} would be denied"), remedy, lost);
             }
             let gained =
                 ours.difference(&listed).map(|it| (format!("{it:.12} of {}", self.origin(pcr, it)), it.clone()));
             self.note(
+                Kind::ValuesAdmitted(pcr),
                 &format!("These values of PCR {pcr} would be admitted"),
                 "delete the image here, or use the values that upstream has for it",
                 Vec::from_iter(gained),
@@ -156,6 +188,7 @@ impl Comparison<'_> {
             let (bound, free): (Vec<&Tuple>, Vec<_>) = self.ours.tuples.iter().partition(|it| it.get(pcr).is_some());
             let free = BTreeSet::from_iter(free.into_iter().map(|tuple| (tuple.pcr04, tuple.pcr14)));
             self.note(
+                Kind::PcrNewlyChecked(pcr),
                 &format!("Nothing checks PCR {pcr} now, and it would have to match on the nodes of"),
                 "take over with imported values, or check a node with pcr-store explain and accept this",
                 self.states(bound.into_iter().filter(|tuple| !free.contains(&(tuple.pcr04, tuple.pcr14)))),
@@ -176,11 +209,13 @@ impl Comparison<'_> {
             (names.get(claim).cloned().unwrap_or_else(unnamed), claim.clone())
         };
         self.note(
+            Kind::KeysDenied,
             "These keys would be denied",
             "create them as AttestationKeys here, or leave ignoreUpstreamKeys unset",
             listed.union(&approved).filter(|claim| !ours.contains(*claim)).map(named),
         );
         self.note(
+            Kind::KeysAdmitted,
             "These keys would be admitted",
             "delete them, and add them after the takeover",
             ours.difference(listed).map(named),
@@ -194,7 +229,7 @@ impl Comparison<'_> {
         let Some(theirs) = self.theirs else {
             let has_no_keys = self.lists.get(KEYS).is_none_or(BTreeSet::is_empty);
             let all = (needs_key && has_no_keys).then(|| ("all that Trustee admits now".to_owned(), String::new()));
-            return self.note(KEYLESS, "set requireTrustedKey: false", all);
+            return self.note(Kind::KeylessDenied, KEYLESS, "set requireTrustedKey: false", all);
         };
         let (mut keyless, mut denied) = (Vec::new(), Vec::new());
         for node in &theirs.nodes {
@@ -210,8 +245,9 @@ impl Comparison<'_> {
             };
             denied.extend((!is_served).then(|| (node.name.clone(), node.id.clone())));
         }
-        self.note(&format!("{KEYLESS}, namely these Machines"), ALLOW, keyless);
+        self.note(Kind::KeylessDenied, &format!("{KEYLESS}, namely these Machines"), ALLOW, keyless);
         self.note(
+            Kind::DiskKeyDenied,
             "These Machines would be denied their own disk key, which is reserved for another key",
             "correct the resources of that key, and end the reservation with sharedResources",
             denied,
@@ -231,5 +267,18 @@ impl Comparison<'_> {
         };
         let image = self.ours.images.iter().find(has_it);
         image.map_or_else(|| "a mixed state of an upgrade".to_owned(), |image| format!("image {}", image.name_any()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_user_accepts_has_the_kind_and_none_of_the_sentences() {
+        let (who, values) = (["os".to_owned()].into(), ["ab".to_owned()].into());
+        let change = AccessChange { kind: Kind::ValuesDenied(4), effect: "effect".into(), who, remedy: "fix", values };
+        let accepted = serde_json::to_string(&change).unwrap();
+        assert_eq!(accepted, r#"{"kind":{"ValuesDenied":4},"who":["os"],"values":["ab"]}"#);
     }
 }
