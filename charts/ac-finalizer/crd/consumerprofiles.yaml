@@ -50,7 +50,7 @@ spec:
                 nullable: true
                 properties:
                   matchExpressions:
-                    description: Requirements that their labels must meet.
+                    description: Requirements that the pods' labels must meet.
                     items:
                       description: >-
                         A label selector requirement is a selector that contains values, a key, and an

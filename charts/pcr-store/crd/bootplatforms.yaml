@@ -83,7 +83,7 @@ spec:
                       nullable: true
                       type: string
                     digest:
-                      description: The digest in the event log of anything else, such as credentials.
+                      description: The event log's digest of any other addition, such as credentials.
                       nullable: true
                       pattern: ^[0-9a-f]{64}$
                       type: string

@@ -10,7 +10,7 @@ use crate::api::{ApplicationCredentialStatus, EXPIRING};
 handover_runtime::metrics! {
     /// Holds on Secrets. The state is `in_use` or `blocked`.
     HOLDS = "handover_ac_holds" ["namespace", "state"];
-    /// When the oldest hold was placed or, for a consumer with pods, when its Secret was superseded.
+    /// When the oldest hold was placed or, for a consumer with pods, when its Secret was replaced.
     OLDEST_HOLD = "handover_ac_oldest_hold_timestamp_seconds" ["namespace", "state"];
     /// Holds that a guard placed.
     PLACED = "handover_ac_holds_placed_total" [];
@@ -20,12 +20,12 @@ handover_runtime::metrics! {
     UNPROTECTED = "handover_ac_unprotected_references" ["namespace"];
     /// Profiles, lists and records that a guard cannot read, and writes that it cannot make.
     GUARD_FAILURES = "handover_ac_guard_failures" ["namespace"];
-    /// When the first held credential of keystone-operator expires. For a superseded one it is estimated from
+    /// When the first held credential of keystone-operator expires. For a replaced one it is estimated from
     /// `expirationDays`. While that cannot be read, the guards' `status.firstExpiry` is used.
     HELD_EXPIRY = "handover_ac_held_expiry_timestamp_seconds" ["namespace"];
     /// When the `current` credential expires, and when the first of the `previous` ones does.
     EXPIRY = "handover_ac_credential_expiry_timestamp_seconds" ["namespace", "name", "state"];
-    /// Credentials that are superseded and not yet revoked.
+    /// Previous credentials that are not yet revoked.
     UNREVOKED = "handover_ac_previous_credentials" ["namespace", "name"];
     /// 1 if the condition `Ready` or `CredentialExpiring` is true. `Ready` is 0 while the resource cannot be read.
     CONDITION = "handover_ac_credential_condition" ["namespace", "name", "type"];

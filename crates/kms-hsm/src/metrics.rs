@@ -14,7 +14,8 @@ handover_runtime::metrics! {
     KEYS = "handover_kms_keys" ["state"];
     /// Controller: the number of nodes that do, and that do not, serve the wanted keyring.
     NODES = "handover_kms_nodes" ["current"];
-    /// Controller: objects in the latest pass over the data. The outcome is `settled` or `refused`.
+    /// Controller: objects in the latest pass over the data. The outcome is `settled` (rewritten or checked) or
+    /// `refused`.
     OBJECTS = "handover_kms_pass_objects" ["outcome"];
     /// Controller: when the write key expires.
     EXPIRY = "handover_kms_key_expiry_timestamp_seconds" [];

@@ -14,7 +14,8 @@ pub enum InvalidKey {
     NotPem,
     /// It is of another kind.
     #[error(
-        "publicKey is not an RSA key, and Trustee verifies only RSASSA quotes: make one with `tpm2_createak -G rsa -s rsassa`"
+        "publicKey is not an RSA key, and Trustee verifies only RSASSA quotes: make one with \
+     `tpm2_createak -G rsa -s rsassa`"
     )]
     NotRsa,
     /// Someone else could work out its private key.

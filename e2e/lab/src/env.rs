@@ -137,6 +137,17 @@ impl TestEnv {
         lock(&self.0.recorded).exports.push((name.to_owned(), value.to_string()));
     }
 
+    /// The value that [`Self::export`] was given.
+    pub fn exported(&self, name: &str) -> Result<String> {
+        let found = self.exports().into_iter().find(|(exported, _)| exported == name);
+        Ok(found.with_context(|| format!("{name} was not exported"))?.1)
+    }
+
+    /// This test's scratch folder, where [`Self::write`] puts files and the manual's commands run.
+    pub fn folder(&self) -> PathBuf {
+        self.cluster().sandbox.dir().join(self.namespace())
+    }
+
     /// Registers a secret. The run fails if it turns up in a controller's log or metrics, an Event or a status.
     pub fn register_secret(&self, secret: impl AsRef<[u8]>) {
         lock(&self.0.recorded).secrets.add(secret.as_ref());

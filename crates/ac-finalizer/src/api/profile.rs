@@ -65,7 +65,7 @@ pub struct PodSelector {
     /// Labels that the pods must have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub match_labels: Option<BTreeMap<String, String>>,
-    /// Requirements that their labels must meet.
+    /// Requirements that the pods' labels must meet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub match_expressions: Option<Vec<LabelSelectorRequirement>>,
     /// A pod label whose value is the consumer's name. Without it, consumers of one kind wait for each other's pods.

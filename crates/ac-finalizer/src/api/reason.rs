@@ -16,7 +16,7 @@ pub enum GuardReason {
     Forbidden,
     /// The apiserver answered 429. The call is repeated after its `Retry-After`.
     Throttled,
-    /// Some kind cannot be read for another cause. The effect is that of `Forbidden`.
+    /// A list or watch fails, although the controller has the permission. Nothing that depends on it is released.
     ListFailed,
     /// A Secret cannot be patched, or an admission policy undoes the patch. Other Secrets are not affected.
     WriteFailed,

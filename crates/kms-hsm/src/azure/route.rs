@@ -17,10 +17,10 @@ pub struct RouteArgs {
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), value_name = "BOOL")]
     proxy_mode: Option<bool>,
-    /// That proxy's host. The default is this machine.
+    /// The host of the proxy for --proxy-mode. The default is this machine.
     #[arg(long, value_name = "HOST")]
     proxy_address: Option<String>,
-    /// That proxy's port. The default is 7788.
+    /// The port of the proxy for --proxy-mode. The default is 7788.
     #[arg(long, value_name = "PORT", value_parser = crate::go::integer)]
     proxy_port: Option<i128>,
 }

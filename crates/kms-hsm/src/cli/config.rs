@@ -132,14 +132,14 @@ fn files(args: &ConfigArgs) -> anyhow::Result<Vec<(&'static str, String)>> {
     let is_wanted = |name: &str| args.only.as_ref().is_none_or(|only| only == name);
     ensure!(
         present.as_ref().is_none_or(ExistingConfig::uses_our_socket) || !FOR_OUR_SOCKET.into_iter().any(is_wanted),
-        "--from has the provider {provider_name} at another socket than that of kms-hsm's static pod, which no apiserver \
-         would call; replace that plugin as docs/kms-hsm/migrating.md describes, and use --only for \
+        "--from has the provider {provider_name} at another socket than that of kms-hsm's static pod, which no \
+         apiserver would call; replace that plugin as docs/kms-hsm/migrating.md describes, and use --only for \
          {ENCRYPTION_CONFIG}, keyring.json or etcd-encryption.yaml"
     );
     if let Some(other) = present.as_ref().and_then(ExistingConfig::other_plugin) {
         eprintln!(
-            "warning: the provider {provider_name} is new, and calls kms-hsm's static pod; if its plugin has the socket of \
-             {0}, pass --provider-name {0}, or --socket-of {0} to change the name",
+            "warning: the provider {provider_name} is new, and calls kms-hsm's static pod; if its plugin has the \
+             socket of {0}, pass --provider-name {0}, or --socket-of {0} to change the name",
             one_line(other)
         );
     }

@@ -26,7 +26,7 @@ pub struct EtcdArgs {
     /// A client certificate.
     #[arg(long, env = "ETCDCTL_CERT", value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
-    /// Its private key.
+    /// The client certificate's private key.
     #[arg(long, env = "ETCDCTL_KEY", value_name = "FILE", requires = "cert")]
     key: Option<PathBuf>,
 }

@@ -26,7 +26,7 @@ pub enum Reason {
     ApiServerUnreachable,
     /// An apiserver's version could not be determined.
     VersionUnknown,
-    /// Something else that the verification needs could not be read.
+    /// The controller cannot read something that the verification needs. The message names it.
     EvidenceUnavailable,
     /// The apiserver answers 429.
     Throttled,

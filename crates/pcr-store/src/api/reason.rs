@@ -49,7 +49,8 @@ pub enum Reason {
     Rejected,
     /// Trustee accepted a value but kept the old one.
     WriteDropped,
-    /// Someone else wrote the value or created the object, or pcr-store is set not to manage it.
+    /// pcr-store will not overwrite a value in Trustee, or a Kubernetes object, that it did not create. Also given for a
+    /// managed Trustee under `--external-only`.
     NotOurs,
     /// Trustee's values belong to another Trustee resource.
     ClaimRequired,

@@ -40,7 +40,7 @@ pub struct Addition {
     /// A command line that the loader, an add-on or SMBIOS passes, exactly as it is passed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command_line: Option<String>,
-    /// The digest in the event log of anything else, such as credentials.
+    /// The event log's digest of any other addition, such as credentials.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
 }

@@ -110,7 +110,7 @@ impl Steps<'_> {
 
     /// The scenario's scratch folder, made to look like the top of the checkout.
     fn folder(&self) -> Result<PathBuf> {
-        let folder = self.env.cluster().sandbox.dir().join(self.env.namespace());
+        let folder = self.env.folder();
         fs::create_dir_all(&folder)?;
         for name in ["charts", "deploy"].into_iter().filter(|name| !folder.join(name).exists()) {
             fs::os::unix::fs::symlink(workspace::root().join(name), folder.join(name))?;

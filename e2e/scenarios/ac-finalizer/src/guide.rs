@@ -5,7 +5,7 @@ use handover_lab::{Scenario, TestEnv, manual, scenarios, until};
 use serde_json::{Value, json};
 
 use crate::{
-    cloud::{Cloud, LOGIN, TARGET, nothing_in_use_is_revoked},
+    cloud::{Cloud, LOGIN, TARGET, nothing_in_use_is_revoked, transplanted},
     fixture::{Fixture, ensure_mentions, expect, expect_gone, finalizers, text},
     service::{Heat, heat_crd},
 };
@@ -71,6 +71,12 @@ async fn issue(cloud: &Cloud) -> Result<String> {
     let first = after("").await?;
     let describe = manual::steps(env, "ac-finalizer/troubleshooting.md#an-applicationcredential-is-not-ready")?;
     ensure_mentions(&describe.with("NAME", RESOURCE).run().await?, &first)?;
+    restore(cloud, &first).await?;
+
+    let login = fixture.secrets().get(LOGIN).await?["data"].take();
+    fixture.secrets().patch(LOGIN, &json!({"stringData": {"clouds.yaml": "oops"}})).await?;
+    manual::steps(env, "ac-finalizer/troubleshooting.md#the-login-fails")?.with("SECRET", LOGIN).run().await?;
+    ensure!(fixture.secrets().get(LOGIN).await?["data"] == login, "the login Secret was not repaired");
 
     fixture.run_pod("bare", TARGET).await?;
     manual::steps(env, "ac-finalizer/guide.md#renew-a-credential-now")?.run().await?;
@@ -80,8 +86,25 @@ async fn issue(cloud: &Cloud) -> Result<String> {
     })
     .await?;
 
-    manual::steps(env, "ac-finalizer/guide.md#restore-or-move-an-applicationcredential")?.run().await?;
+    manual::steps(env, "ac-finalizer/guide.md#restore-or-move-an-applicationcredential/3")?.run().await?;
     let annotations = cloud.resources.get(RESOURCE).await?["metadata"]["annotations"].take();
     ensure!(annotations[handover_runtime::CLAIM] == cloud.namespace_uid().await?, "no claim is in {annotations}");
     after(&first).await
+}
+
+/// The resource and its target Secret are lost, and come back with the same credential.
+async fn restore(cloud: &Cloud, current: &str) -> Result<()> {
+    let (env, secrets) = (&cloud.fixture.env, cloud.fixture.secrets());
+    manual::steps(env, "ac-finalizer/guide.md#restore-or-move-an-applicationcredential/1")?.run().await?;
+    let target = secrets.get(TARGET).await?;
+    cloud.resources.patch(RESOURCE, &json!({"spec": {"deletionPolicy": "Orphan"}})).await?;
+    for (objects, name) in [(&cloud.resources, RESOURCE), (&secrets, TARGET)] {
+        objects.delete(name).await?;
+        expect_gone(objects, name).await?;
+    }
+    secrets.create(&transplanted(&target)).await?;
+    manual::steps(env, "ac-finalizer/guide.md#restore-or-move-an-applicationcredential/2")?.run().await?;
+    let status = cloud.resources.get(RESOURCE).await?["status"].take();
+    ensure!(status["current"]["id"] == current, "the restore issued a credential: {status}");
+    cloud.keystone_has(&[current]).await
 }

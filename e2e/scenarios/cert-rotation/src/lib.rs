@@ -34,5 +34,5 @@ pub fn all() -> Vec<Scenario> {
         limits::all,
         basics::all,
     ];
-    groups.into_iter().flat_map(|group| group()).chain([demo::act()]).collect()
+    groups.into_iter().flat_map(|group| group()).collect()
 }

@@ -1,7 +1,5 @@
 //! The manual's commands, pointed at a fixture. Every path of a real node is replaced by one in the sandbox.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 use handover_lab::{TestEnv, manual::Steps};
 use kms_hsm::key::Key;
@@ -34,14 +32,9 @@ pub(crate) fn steps_with_vault<'a>(env: &'a TestEnv, place: &str, key: &Key) -> 
     Ok(fixture.vault.variables().iter().fold(steps, |steps, (name, value)| steps.var(name, value.display())))
 }
 
-/// A path in the folder where the commands run.
-pub(crate) fn path(env: &TestEnv, name: &str) -> PathBuf {
-    env.cluster().sandbox.dir().join(env.namespace()).join(name)
-}
-
 /// Restarts the first node's apiserver with the EncryptionConfiguration that a command wrote into `folder`.
 pub(crate) async fn roll_out(env: &TestEnv, folder: &str) -> Result<()> {
-    let (fixture, file) = (Fixture::of(env)?, path(env, folder).join("encryption-config.yaml"));
+    let (fixture, file) = (Fixture::of(env)?, env.folder().join(folder).join("encryption-config.yaml"));
     fixture.put(&fixture.nodes[0], &fs_err::read_to_string(file)?).await?;
     fixture.restart_apiserver(&fixture.nodes[0]).await
 }

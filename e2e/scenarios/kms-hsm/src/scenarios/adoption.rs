@@ -116,7 +116,7 @@ resources:
     }
     let roll_out = async |name: &str, place: &str, folder: &str| {
         manual::steps(env, place, &fixture.first_key)?.run().await?;
-        let folder = manual::path(env, folder);
+        let folder = env.folder().join(folder);
         let file = folder.join("encryption-config.yaml");
         ensure!(fs_err::metadata(&file)?.mode() & 0o077 == 0, "others can read the local keys");
         fixture.put(node, &fs_err::read_to_string(file)?).await?;

@@ -1,6 +1,6 @@
 //! The README and the guide, followed as they are typed.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use handover_lab::{TestEnv, programs};
 use kms_hsm::files::load_keyring;
 
@@ -17,7 +17,12 @@ pub(super) async fn the_readme_rotates_the_key_after_the_demo(env: &TestEnv) -> 
     handover_lab::manual::steps(env, "kms-hsm/README.md#try-it/2")?.run().await?;
     // The rewrite's own reads of the old key may be reported after the short drain of these scenarios.
     handover_lab::manual::steps(env, "kms-hsm/README.md#try-it/3")?.run_until_shown().await?;
-    handover_lab::manual::steps(env, "kms-hsm/README.md#try-it/4")?.run().await?;
+    let audit = handover_lab::manual::steps(env, "kms-hsm/README.md#try-it/4")?.run().await?;
+    let fixture = Fixture::of(env)?;
+    let write = load_keyring(&fixture.nodes[0].keyring)?.context("the node has no keyring")?.write;
+    let version = env.exported("NEW_VERSION")?;
+    ensure!(write.azure().version() == version && audit.contains(&version), "{audit}");
+    fixture.all_under("secrets", &write).await?;
     traffic::verify(env).await.map(drop)
 }
 
@@ -54,7 +59,7 @@ pub(super) async fn the_guide_leads_from_install_to_uninstall(env: &TestEnv) -> 
     let shown = steps("kms-hsm/troubleshooting.md#troubleshooting-kms-hsm")?.run().await?;
     ensure!(shown.contains("Ready=True Verified: ") && shown.contains(&node.name), "{shown}");
     steps("kms-hsm/guide.md#add-or-remove-a-control-plane-node")?.run().await?;
-    ensure!(load_keyring(&manual::path(env, "node/keyring.json"))? == status.keyring, "the export differs");
+    ensure!(load_keyring(&env.folder().join("node/keyring.json"))? == status.keyring, "the export differs");
     node.configure(&["secrets", "configmaps"], &[node.provider("v2", PROVIDER)])?;
     steps("kms-hsm/guide.md#remove-a-provider")?.with("NEW_FILE", node.encryption.display()).run().await?;
     steps("kms-hsm/guide.md#uninstall")?.run().await?;
